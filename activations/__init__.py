@@ -1,0 +1,1 @@
+"""Run a model: load, tokenise, pack, capture, score, generate and store."""

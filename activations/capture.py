@@ -1,0 +1,119 @@
+"""Read a model's activations on a list of texts."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from vestige.activations.forward import Request, check_site
+from vestige.activations.layout import resolve_layers
+from vestige.activations.models import Source, load
+from vestige.activations.runner import run
+from vestige.activations.store import Store, StorePath
+from vestige.activations.tokens import Encoder, as_texts
+
+POSITIONS = ("last", "mean", "span", "span_last", "all")
+
+Span = str | tuple[int, int]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Activations:
+    """`values[item, i]` is the activation at `layers[i]`. `tokens[item]` lists the tokens that were read for it.
+
+    An item is a text, except with `position="all"`, where it is a token. `text_index[item]` is its text's number.
+    """
+
+    values: Float[Tensor, "item layer width"]
+    layers: tuple[int, ...]
+    site: str
+    position: str
+    tokens: list[list[str]]
+    text_index: list[int]
+
+    def __repr__(self) -> str:
+        items, layers, width = self.values.shape
+        return f"Activations({items} items x {layers} layers x {width}, {self.site}, {self.position})"
+
+
+def capture(
+    model: Source,
+    texts: str | Iterable[str],
+    *,
+    layers: int | Sequence[int] | None = None,
+    site: str = "resid_post",
+    position: str = "last",
+    spans: Sequence[Span] | None = None,
+    chat: bool = False,
+    store: StorePath | None = None,
+    packing: bool = True,
+    batch_tokens: int | None = None,
+) -> Activations:
+    """Capture activations, in float32 on the CPU. Layer `i` is block `i`, before any final norm.
+
+    `site`: "resid_pre", "resid_mid" or "resid_post" (the residual before, within or after a block), or "attn_out" or
+    "mlp_out" (what a sublayer adds to it).
+    `position`: "last"; "mean" of the text's own tokens (no BOS, no template); "span", the mean over `spans`, which
+    holds a substring or a (start, end) range of characters for each text; "span_last"; or "all".
+    `store` is a folder that keeps the results, so that a rerun computes only what is missing.
+    """
+    if position not in POSITIONS:
+        raise ValueError(f"unknown position {position!r}: choose from {', '.join(POSITIONS)}")
+    if (spans is None) == position.startswith("span"):
+        raise ValueError("`spans` and position='span' (or 'span_last') go together")
+    listed, model = as_texts(texts, "texts"), load(model)
+    chosen = resolve_layers(layers, model.n_layers)
+    check_site(model, site, chosen)
+    requests = _requests(Encoder(model.tokenizer, model.config, chat), listed, position, spans)
+    results = run(
+        model,
+        requests,
+        [(site, layer) for layer in chosen],
+        store=Store.open(store, model),
+        packing=packing,
+        batch_tokens=batch_tokens,
+        label="capturing",
+    )
+    rows = [
+        (number, [request.ids[p] for p in positions])
+        for number, request in enumerate(requests)
+        for positions in ([request.read] if request.pool else [(p,) for p in request.read])
+    ]
+    words = {token: model.tokenizer.decode([token]) for token in {token for _, ids in rows for token in ids}}
+    return Activations(
+        values=torch.stack(list(results.states.values()), dim=1),
+        layers=chosen,
+        site=site,
+        position=position,
+        tokens=[[words[token] for token in ids] for _, ids in rows],
+        text_index=[number for number, _ in rows],
+    )
+
+
+def _requests(encoder: Encoder, texts: list[str], position: str, spans: Sequence[Span] | None) -> list[Request]:
+    if position == "last":
+        return [Request(ids, read=(len(ids) - 1,)) for ids in encoder.prompts(texts)]
+    if position == "all":
+        return [Request(ids, read=tuple(range(len(ids)))) for ids in encoder.prompts(texts)]
+    if spans is None:
+        bos = encoder.tokenizer.bos_token or ""
+        spans = [(len(bos) if text.startswith(bos) and text != bos else 0, len(text)) for text in texts]
+    elif isinstance(spans, str) or len(spans) != len(texts):
+        raise ValueError(f"`spans` must be a list with one span for each of the {len(texts)} texts")
+    located = encoder.spans(texts, [_characters(text, span) for text, span in zip(texts, spans, strict=True)])
+    if position == "span_last":
+        return [Request(ids, read=positions[-1:]) for ids, positions in located]
+    return [Request(ids, read=positions, pool=True) for ids, positions in located]
+
+
+def _characters(text: str, span: Span) -> tuple[int, int]:
+    if isinstance(span, str):
+        if (count := text.count(span)) != 1:
+            raise ValueError(f"{span!r} occurs {count} times in {text!r}: it must occur once, or give (start, end)")
+        return text.index(span), text.index(span) + len(span)
+    start, end = span
+    if not 0 <= start < end <= len(text):
+        raise ValueError(f"the span {span} does not lie within the {len(text)} characters of {text!r}")
+    return start, end

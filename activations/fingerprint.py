@@ -1,0 +1,37 @@
+"""Content hashes: of tensors, of plain data and of a whole model."""
+
+import json
+from typing import Any
+
+import torch
+import xxhash
+from torch import Tensor
+
+from vestige.activations.models import Model
+
+# Config entries that saving or moving a model changes, and that have no bearing on what it computes.
+_INCIDENTAL = {"_name_or_path", "architectures", "dtype", "transformers_version", "use_cache"}
+
+
+def digest(value: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True, default=str).encode())
+
+
+def tensor_digest(tensor: Tensor) -> str:
+    return xxhash.xxh3_128_hexdigest(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+
+
+def fingerprint(model: Model) -> str:
+    """A hash of the weights, the config and the state of any adapters; not of where they came from.
+
+    It is taken afresh each time, because weights can be changed in place without any sign of it.
+    """
+    module = model.module
+    weights = {name: (t.dtype, list(t.shape), tensor_digest(t)) for name, t in module.state_dict().items()}
+    config = json.loads(module.config.to_json_string(use_diff=False))
+    adapters = [
+        (layer.scaling, layer.active_adapters, layer.disable_adapters)
+        for layer in module.modules()
+        if hasattr(layer, "lora_A")
+    ]
+    return digest([weights, {key: value for key, value in config.items() if key not in _INCIDENTAL}, adapters])

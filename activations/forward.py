@@ -1,0 +1,131 @@
+"""One forward pass over one batch, which keeps only the activations and log-probabilities that were asked for."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from vestige.activations.layout import SITES
+from vestige.activations.models import Model, evaluating
+from vestige.activations.packing import Batch, plan
+from vestige.activations.tokens import Ids
+
+Tap = tuple[str, int]  # a site and a layer
+FINAL: Tap = ("final", -1)  # what the output head reads: the last residual, after the final norm
+
+_PARTS = {site: (site,) for site in SITES} | {"resid_mid": ("resid_pre", "attn_out"), "final": ("final",)}
+
+
+@dataclass(frozen=True)
+class Request:
+    """What is wanted of one sequence: activations at `read` (their mean if `pool`), log-probabilities at `scored`."""
+
+    ids: Ids
+    read: Ids = ()
+    pool: bool = False
+    scored: Ids = ()
+
+    @property
+    def n_rows(self) -> int:
+        return 1 if self.pool else len(self.read)
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """Results for the requests in `order`, one after another, in at least float32 and on the model's device."""
+
+    order: list[int]
+    states: dict[Tap, Float[Tensor, "row width"]]
+    logprobs: Float[Tensor, " token"]
+
+
+class _Finished(Exception):
+    """Ends a forward pass once every activation has been read."""
+
+
+def batch_size(model: Model) -> int:
+    """Tokens in a batch, by default."""
+    return 2048 if model.device.type == "cpu" else 8192
+
+
+def forward(model: Model, requests: Sequence[Request], batch: Batch, taps: Sequence[Tap]) -> Outputs:
+    """Run a batch made from the requests' ids. Gradients flow unless the caller has turned them off."""
+    paths, device = batch.paths(), model.device
+    order = list(paths)
+
+    def indices(values: list[int]) -> Tensor:
+        return torch.tensor(values, dtype=torch.long, device=device)
+
+    read = indices([paths[i][position] for i in order for position in requests[i].read])
+    targets = indices([requests[i].ids[position] for i in order for position in requests[i].scored])
+    predictors, predictor_of = indices(
+        [paths[i][position - 1] for i in order for position in requests[i].scored]
+    ).unique(return_inverse=True)
+    pools = [len(requests[i].read) if requests[i].pool else 1 for i in order for _ in range(requests[i].n_rows)]
+    lengths = indices(pools) if len(pools) < len(read) else None
+    wanted = {(part, layer) for site, layer in taps for part in _PARTS[site]}
+    seen: dict[Tap, Tensor] = {}
+
+    def keep(tap: Tap, hidden: Tensor) -> None:
+        rows = _widen(hidden.flatten(0, -2)[read.to(hidden.device)]).to(device)
+        if lengths is not None:
+            rows = torch.segment_reduce(rows, "mean", lengths=lengths)
+        seen[tap] = rows * model.layout.branch_scale if tap[0] in ("attn_out", "mlp_out") else rows
+        if len(seen) == len(wanted) and not len(targets):
+            raise _Finished
+
+    def narrow_head(_: Any, args: tuple[Tensor, ...]) -> tuple[Tensor]:
+        # Narrowing the head's input, rather than calling it ourselves, keeps each model's own scaling and capping.
+        return (args[0].flatten(0, -2)[predictors.to(args[0].device)][None],)
+
+    logprobs = torch.empty(0, device=device)
+    with ExitStack() as hooks, evaluating(model), suppress(_Finished):
+        for tap in wanted:
+            hooks.enter_context(_watch(model, tap, keep))
+        hooks.enter_context(model.layout.head.register_forward_pre_hook(narrow_head))
+        logits = model.module(**batch.inputs(device, model.module.dtype), use_cache=False).logits
+        logprobs = _widen(logits[0]).to(device).log_softmax(-1)[predictor_of, targets]
+    states = {
+        (site, layer): seen["resid_pre", layer] + seen["attn_out", layer] if site == "resid_mid" else seen[site, layer]
+        for site, layer in taps
+    }
+    return Outputs(order, states, logprobs)
+
+
+def check_site(model: Model, site: str, layers: Sequence[int]) -> None:
+    """Refuse a site that the architecture lacks, or whose modules do not add up to the block's output."""
+    if site not in SITES:
+        raise ValueError(f"unknown site {site!r}: choose from {', '.join(SITES)}")
+    if site in ("resid_pre", "resid_post"):
+        return
+    layout, kind = model.layout, model.config.model_type
+    if site == "resid_mid" and layout.parallel:
+        raise ValueError(f"{kind} runs attention and MLP side by side, so it has no resid_mid")
+    if all(layout.attention[layer] is not None and layout.mlp[layer] is not None for layer in layers):
+        request = Request(ids=(1, 2, 3), read=(0, 1, 2))
+        taps = [(part, layers[0]) for part in ("resid_pre", "attn_out", "mlp_out", "resid_post")]
+        with torch.no_grad():
+            *parts, whole = forward(model, [request], plan([request.ids], model.config, 3)[0], taps).states.values()
+        tolerance = max(1e-4, 4 * torch.finfo(model.module.dtype).eps) * sum(part.norm() for part in parts)
+        if not (sum(parts) - whole).norm() > tolerance:  # non-finite values pass here, to be reported as such
+            return
+    raise ValueError(f"a {kind} block is not a sum of attention and MLP, so it has no {site}: use resid_post")
+
+
+def _watch(model: Model, tap: Tap, keep: Callable[[Tap, Tensor], None]) -> Any:
+    site, layer = tap
+    layout = model.layout
+    module: Any = {"attn_out": layout.attention, "mlp_out": layout.mlp}.get(site, layout.blocks)[layer]
+    if site in ("resid_pre", "final"):
+        return (layout.head if site == "final" else module).register_forward_pre_hook(
+            lambda _, args, kwargs: keep(tap, args[0] if args else kwargs["hidden_states"]), with_kwargs=True
+        )
+    return module.register_forward_hook(lambda _, args, out: keep(tap, out if isinstance(out, Tensor) else out[0]))
+
+
+def _widen(values: Tensor) -> Tensor:
+    return values.to(torch.promote_types(values.dtype, torch.float32))

@@ -1,0 +1,174 @@
+"""Greedy generation in batches."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+from transformers import DynamicCache
+
+from vestige.activations.models import Model, Source, context_length, evaluating, load
+from vestige.activations.packing import pack_limit
+from vestige.activations.store import Store, StorePath, Table
+from vestige.activations.tokens import Encoder, Ids, as_texts, common_prefix
+
+_DEFAULT_NEW_TOKENS = 64
+_UNUSED = -1  # fills a reply's row after its last token
+# These override what a checkpoint's generation config asks for.
+_GREEDY = {
+    "do_sample": False,
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "repetition_penalty": 1.0,
+    "no_repeat_ngram_size": 0,
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "forced_eos_token_id": None,
+    "suppress_tokens": None,
+    "bad_words_ids": None,
+    "return_dict_in_generate": False,
+}
+
+
+def generate(
+    model: Source,
+    prompts: str | Iterable[str],
+    *,
+    chat: bool = False,
+    max_new_tokens: int | None = None,
+    store: StorePath | None = None,
+    batch_size: int = 64,
+) -> list[str]:
+    """Each prompt's greedy continuation, up to the end of the turn, without the prompt or special tokens.
+
+    `max_new_tokens` is 64 by default, or as many as the context has room for. A checkpoint's own sampling settings and
+    repetition penalty are ignored, so that all models are decoded alike.
+    """
+    if batch_size < 1:
+        raise ValueError(f"batch_size must be at least 1, got {batch_size}")
+    listed, model = as_texts(prompts, "prompts"), load(model)
+    encoder = Encoder(model.tokenizer, model.config, chat)
+    ids = encoder.prompts(listed)
+    budgets = token_budgets(ids, context_length(model.config), max_new_tokens, _DEFAULT_NEW_TOKENS)
+    return replies(model, encoder, ids, budgets, store=Store.open(store, model), batch_size=batch_size)
+
+
+def token_budgets(prompts: Sequence[Ids], context: int | None, asked: int | None, default: int) -> list[int]:
+    """New tokens for each prompt. Only the default gives way to the context; a number asked for is met or refused."""
+    if asked is not None and asked < 1:
+        raise ValueError(f"max_new_tokens must be at least 1, got {asked}")
+    if context is None:
+        return [asked or default] * len(prompts)
+    longest = max(map(len, prompts))
+    if longest + (asked or 1) > context:
+        raise ValueError(f"a prompt of {longest} tokens and {asked or 1} new ones exceed the context of {context}")
+    return [asked or min(default, context - len(ids)) for ids in prompts]
+
+
+@torch.no_grad()
+def replies(
+    model: Model,
+    encoder: Encoder,
+    prompts: Sequence[Ids],
+    budgets: Sequence[int],
+    *,
+    store: Store | None = None,
+    batch_size: int = 64,
+    label: str = "generating",
+) -> list[str]:
+    stops = _stop_tokens(model, encoder)
+    entries = [(ids, budget, stops) for ids, budget in zip(prompts, budgets, strict=True)]
+    table = Table("replies", entries, budgets, ["token"], store)
+    todo = table.recall()[:, 0].nonzero()[0].tolist()
+    bar = tqdm(total=len(todo), desc=label, unit="text", delay=2, leave=False)
+    with bar, table.saving(), evaluating(model):
+        for indices, padded in _batches(model, todo, prompts, budgets, batch_size):
+            decode = _decode_padded if padded else _decode_even
+            tokens = decode(model, [prompts[i] for i in indices], budgets[indices[0]], stops)
+            table.put(indices, {"token": tokens.flatten()})
+            bar.update(len(indices))
+    rows = table.fields["token"].split(list(budgets))
+    return [encoder.tokenizer.decode(row[row != _UNUSED], skip_special_tokens=True) for row in rows]
+
+
+def _stop_tokens(model: Model, encoder: Encoder) -> list[int]:
+    declared = model.module.generation_config.eos_token_id
+    stops = {*(declared if isinstance(declared, list) else [declared]), encoder.tokenizer.eos_token_id}
+    return sorted(stop for stop in stops | set(encoder.end_of_answer()) if stop is not None)
+
+
+def _batches(
+    model: Model, todo: list[int], prompts: Sequence[Ids], budgets: Sequence[int], size: int
+) -> Iterator[tuple[list[int], bool]]:
+    """Padding is exact just where packing is. Elsewhere only prompts of one length share a batch."""
+    limit = pack_limit(model.config)
+    kinds: dict[tuple[int, int | None], list[int]] = defaultdict(list)
+    for index in sorted(todo, key=lambda i: -len(prompts[i])):
+        length, budget = len(prompts[index]), budgets[index]
+        kinds[budget, None if length + budget <= limit else length].append(index)
+    for (_, even_length), indices in kinds.items():
+        for start in range(0, len(indices), size):
+            yield indices[start : start + size], even_length is None
+
+
+def _decode_padded(model: Model, prompts: list[Ids], budget: int, stops: list[int]) -> Tensor:
+    """Run the prompts' shared prefix once, pad between it and the rest, and drop each row as it finishes."""
+    device, longest = model.device, max(map(len, prompts))
+    shared = min(common_prefix(prompts), min(map(len, prompts)) - 1)
+    cache = DynamicCache()
+    if shared:
+        prefix = torch.tensor([prompts[0][:shared]], device=device)
+        model.module(input_ids=prefix, past_key_values=cache, use_cache=True, logits_to_keep=1)
+        cache.batch_repeat_interleave(len(prompts))
+    ids = torch.tensor([(0,) * (longest - len(p)) + p[shared:] for p in prompts], device=device)
+    mask = torch.tensor([[1] * shared + [0] * (longest - len(p)) + [1] * (len(p) - shared) for p in prompts])
+    mask, stop_ids = mask.to(device), torch.tensor(stops, dtype=torch.long, device=device)
+    tokens = torch.full((len(prompts), budget), _UNUSED, device=device)
+    alive = torch.arange(len(prompts), device=device)
+    for step in range(budget):
+        logits = model.module(
+            input_ids=ids,
+            attention_mask=mask,
+            position_ids=(mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :],
+            past_key_values=cache,
+            use_cache=True,
+            logits_to_keep=1,
+        ).logits[:, -1]
+        chosen = _likeliest(model, logits).to(device)
+        going = (~torch.isin(chosen, stop_ids)).nonzero()[:, 0]
+        if len(going) < len(alive):
+            if not len(going):
+                break
+            cache.batch_select_indices(going)
+            alive, chosen, mask = alive[going], chosen[going], mask[going]
+        tokens[alive, step] = chosen
+        ids, mask = chosen[:, None], torch.nn.functional.pad(mask, (0, 1), value=1)
+    return tokens
+
+
+def _decode_even(model: Model, prompts: list[Ids], budget: int, stops: list[int]) -> Tensor:
+    """Prompts of one length, decoded by transformers, which knows each architecture's kind of cache."""
+    ids = torch.tensor(prompts, device=model.device)
+
+    def check(_: object, args: object, logits: Tensor) -> None:
+        _likeliest(model, logits[:, -1])
+
+    with model.layout.head.register_forward_hook(check):
+        new = model.module.generate(
+            input_ids=ids,
+            attention_mask=torch.ones_like(ids),
+            max_new_tokens=budget,
+            eos_token_id=stops or None,
+            pad_token_id=stops[0] if stops else 0,
+            **_GREEDY,
+        )[:, ids.shape[1] :]
+    ended = torch.isin(new, torch.tensor(stops, dtype=torch.long, device=new.device)).cumsum(1) > 0
+    return torch.nn.functional.pad(new.masked_fill(ended, _UNUSED), (0, budget - new.shape[1]), value=_UNUSED)
+
+
+def _likeliest(model: Model, logits: Tensor) -> Tensor:
+    best, chosen = logits.max(-1)
+    if not best.isfinite().all():
+        raise ValueError(f"{model.name} gives non-finite logits: its weights are broken, or it needs float32")
+    return chosen

@@ -1,0 +1,41 @@
+"""A copy of a model's output head, to decode states after the model itself has left memory."""
+
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from vestige.activations.models import Model
+
+_ROWS = 512
+
+
+@dataclass(frozen=True)
+class Head:
+    """The head's rows for some tokens only. Probabilities are normalised among those, at a fraction of the cost."""
+
+    weight: Float[Tensor, "token width"]
+    bias: Float[Tensor, " token"]
+    cap: float | None
+
+    @classmethod
+    def of(cls, model: Model, tokens: Int[Tensor, " token"]) -> "Head":
+        head, config = model.layout.head, model.config
+        scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
+
+        def rows(parameter: Tensor) -> Tensor:
+            return parameter.detach()[tokens.to(parameter.device)].float().cpu() * scale
+
+        bias = torch.zeros(len(tokens)) if head.bias is None else rows(head.bias)
+        return cls(rows(head.weight), bias, getattr(config, "final_logit_softcapping", None))
+
+    def logprobs(self, final: Float[Tensor, "row width"], tokens: Int[Tensor, " row"]) -> Float[Tensor, " row"]:
+        """`tokens` count among this head's own rows."""
+        found = []
+        for states, wanted in zip(final.split(_ROWS), tokens.split(_ROWS), strict=True):
+            logits = torch.nn.functional.linear(states, self.weight, self.bias)
+            if self.cap:
+                logits = (logits / self.cap).tanh() * self.cap
+            found.append(logits.log_softmax(-1).gather(1, wanted[:, None])[:, 0])
+        return torch.cat(found)

@@ -1,0 +1,72 @@
+"""One vocabulary for the parts of every architecture."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+from torch import nn
+
+SITES = ("resid_pre", "resid_mid", "resid_post", "attn_out", "mlp_out")
+
+# The first of these that a block has is the module whose output joins the residual stream. BLOOM's and MPT's
+# sublayers add the residual themselves, so their last projection is read instead.
+_ATTENTION = ("self_attention.dense", "self_attn", "attn", "attention")
+_MLP = ("post_feedforward_layernorm", "mlp.dense_4h_to_h", "ffn.down_proj", "mlp", "feed_forward", "fc2")
+_PARALLEL_TYPES = {"codegen", "cohere", "cohere2", "gptj", "phi"}
+_PARALLEL_FLAGS = ("use_parallel_residual", "parallel_attn", "new_decoder_architecture")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """`attention` and `mlp` hold a module a block, or None where the block has none (state-space models)."""
+
+    blocks: tuple[nn.Module, ...]
+    attention: tuple[nn.Module | None, ...]
+    mlp: tuple[nn.Module | None, ...]
+    head: Any
+    parallel: bool  # attention and MLP read the same input, so no state lies between them
+    branch_scale: float  # what a sublayer's output is multiplied by as it joins the stream
+
+
+def find_layout(module: Any) -> Layout:
+    config = module.config.get_text_config()
+    head = module.get_output_embeddings()
+    depth = getattr(config, "num_hidden_layers", None)
+    stacks = [
+        stack
+        for name, stack in module.named_modules()
+        if isinstance(stack, nn.ModuleList) and len(stack) == depth and "vision" not in name and "visual" not in name
+    ]
+    if head is None or not stacks or module.config.is_encoder_decoder or not module.can_generate():
+        raise ValueError(f"{type(module).__name__} is not a causal language model with an output head")
+    blocks = tuple(stacks[0])
+    # Gemma 2 and OLMo 2 norm each sublayer's output; elsewhere this name belongs to the norm before the MLP.
+    normed = hasattr(blocks[0], "post_feedforward_layernorm")
+    return Layout(
+        blocks=blocks,
+        attention=tuple(_first(block, ("post_attention_layernorm",) if normed else _ATTENTION) for block in blocks),
+        mlp=tuple(_first(block, _MLP) for block in blocks),
+        head=head,
+        parallel=config.model_type in _PARALLEL_TYPES or any(getattr(config, f, False) for f in _PARALLEL_FLAGS),
+        branch_scale=getattr(config, "residual_multiplier", 1.0),
+    )
+
+
+def resolve_layers(layers: int | Sequence[int] | None, n_layers: int) -> tuple[int, ...]:
+    """Layer numbers in the order given; negative ones count from the end, and None means all."""
+    if layers is None:
+        return tuple(range(n_layers))
+    asked: list[Any] = [layers] if isinstance(layers, Integral | int) else list(layers)
+    for layer in asked:
+        if not isinstance(layer, Integral) or not -n_layers <= int(layer) < n_layers:
+            raise ValueError(f"no layer {layer!r}: the model has layers 0 to {n_layers - 1}")
+    resolved = tuple(int(layer) % n_layers for layer in asked)
+    if not resolved or len(set(resolved)) < len(resolved):
+        raise ValueError(f"layers must name at least one layer, and each once: got {asked}")
+    return resolved
+
+
+def _first(block: nn.Module, paths: tuple[str, ...]) -> nn.Module | None:
+    modules = dict(block.named_modules())
+    return next((modules[path] for path in paths if path in modules), None)

@@ -1,0 +1,139 @@
+"""Arrange token sequences into batches: as prefix trees where that is exact, sorted by length elsewhere."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from einops import rearrange
+from torch import Tensor
+
+from vestige.activations.models import context_length
+from vestige.activations.tokens import Ids, common_prefix
+
+# In these, tokens meet only through the attention mask, and positions come only from `position_ids`. Each is
+# tested against a one-text-at-a-time loop. ALiBi, GPT-Neo's local attention and recurrent layers go by a token's
+# place in the row, so that a tree would be wrong, often silently.
+PACKABLE = frozenset(
+    {"gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "granite", "llama", "mistral", "olmo2", "opt", "phi"}
+    | {"phi3", "qwen2", "qwen3"}
+)
+# A longer row repeats the shared prefix less often, but attention costs the square of its length.
+_ROW_TOKENS = 512
+
+
+@dataclass
+class Row:
+    """A prefix tree in depth-first order. A plain sequence is a tree with one branch."""
+
+    tokens: list[int] = field(default_factory=list)
+    depths: list[int] = field(default_factory=list)
+    ends: list[int] = field(default_factory=list)  # one past each token's last descendant
+    paths: dict[int, list[int]] = field(default_factory=dict)  # a sequence's index -> where its tokens lie
+
+    def add(self, index: int, ids: Ids, shared: list[int]) -> list[int]:
+        """Add a sequence whose leading tokens already lie at `shared`, and return its path."""
+        path = shared + list(range(len(self.tokens), len(self.tokens) + len(ids) - len(shared)))
+        self.tokens += ids[len(shared) :]
+        self.depths += range(len(shared), len(ids))
+        self.ends += [0] * (len(ids) - len(shared))
+        for place in path:
+            self.ends[place] = len(self.tokens)
+        self.paths[index] = path
+        return path
+
+
+@dataclass(frozen=True)
+class Batch:
+    rows: list[Row]
+    tree: bool
+
+    @property
+    def length(self) -> int:
+        return max(len(row.tokens) for row in self.rows)
+
+    def paths(self) -> dict[int, list[int]]:
+        """Where each sequence's tokens lie once the rows are laid end to end."""
+        length = self.length
+        return {
+            index: [number * length + place for place in path]
+            for number, row in enumerate(self.rows)
+            for index, path in row.paths.items()
+        }
+
+    def inputs(self, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
+        """The model's arguments. Padding is on the right, where a causal model never looks."""
+        length = self.length
+
+        def padded(lists: list[list[int]]) -> Tensor:
+            return torch.tensor([values + [0] * (length - len(values)) for values in lists], device=device)
+
+        ids = padded([row.tokens for row in self.rows])
+        if not self.tree:
+            return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        places = torch.arange(length, device=device)
+        query, key = places[:, None], places[None, :]
+        ends = rearrange(padded([row.ends for row in self.rows]), "row key -> row 1 1 key")
+        sees = ((key < query) & (query < ends)) | (key == query)
+        mask = torch.zeros(sees.shape, dtype=dtype, device=device).masked_fill_(~sees, torch.finfo(dtype).min)
+        return {"input_ids": ids, "attention_mask": mask, "position_ids": padded([row.depths for row in self.rows])}
+
+
+def pack_limit(config: Any) -> float:
+    """The longest sequence for which a tree is exact; 0 where none is."""
+    if config.model_type not in PACKABLE or config._attn_implementation not in ("sdpa", "eager"):
+        return 0
+    if getattr(config, "use_bidirectional_attention", False):
+        return 0
+    # A tree's mask replaces the sliding-window one, which is the same only while a text fits in the window.
+    return min(getattr(config, "sliding_window", None) or float("inf"), rope_switch(config))
+
+
+def rope_switch(config: Any) -> float:
+    """LongRoPE changes its frequencies for a whole batch once one text in it is longer than this."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else float("inf")
+
+
+def pack(sequences: dict[int, Ids], capacity: int) -> list[Row]:
+    """Prefix trees of at most `capacity` tokens; a longer sequence shares a row only with its own prefixes."""
+    rows: list[Row] = []
+    previous: Ids = ()
+    path: list[int] = []
+    for index, ids in sorted(sequences.items(), key=lambda entry: entry[1]):
+        shared = common_prefix([previous, ids])
+        if not rows or len(rows[-1].tokens) + len(ids) - shared > max(capacity, len(ids)):
+            rows.append(Row())
+            shared = 0
+        path, previous = rows[-1].add(index, ids, path[:shared]), ids
+    return rows
+
+
+def plan(sequences: Sequence[Ids], config: Any, batch_tokens: int, packing: bool = True) -> list[Batch]:
+    """Batches of about `batch_tokens` tokens that hold every sequence once."""
+    limit = pack_limit(config) if packing else 0
+    short = {index: ids for index, ids in enumerate(sequences) if len(ids) <= limit}
+    trees = pack(short, min(_ROW_TOKENS, batch_tokens, context_length(config) or _ROW_TOKENS))
+    if sum(len(row.tokens) for row in trees) > 0.9 * sum(map(len, short.values())):
+        short, trees = {}, []  # so little is shared that the longer rows would cost more than they save
+    switch = rope_switch(config)
+    plain: tuple[list[Row], list[Row]] = ([], [])
+    for index, ids in enumerate(sequences):
+        if index not in short:
+            plain[len(ids) > switch].extend(pack({index: ids}, len(ids)))
+    return [batch for rows in (trees, *plain) for batch in _batches(rows, rows is trees, batch_tokens)]
+
+
+def _batches(rows: list[Row], tree: bool, batch_tokens: int) -> Iterator[Batch]:
+    """Longest first, so that a batch which does not fit in memory fails at once."""
+    batch: list[Row] = []
+    padding = 0
+    for row in sorted(rows, key=lambda row: -len(row.tokens)):
+        length = len(batch[0].tokens) if batch else len(row.tokens)
+        padding += length - len(row.tokens)
+        if batch and ((len(batch) + 1) * length > batch_tokens or padding > batch_tokens // 16):
+            yield Batch(batch, tree)
+            batch, padding = [], 0
+        batch.append(row)
+    if batch:
+        yield Batch(batch, tree)

@@ -1,0 +1,86 @@
+"""Answer any number of requests: from the store where it can, from the model for the rest."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from vestige.activations.forward import FINAL, Outputs, Request, Tap, batch_size, forward
+from vestige.activations.models import Model
+from vestige.activations.packing import plan
+from vestige.activations.store import Store, Table
+
+
+@dataclass(frozen=True)
+class Results:
+    """On the CPU. The rows of `states` follow the requests' order; `logprobs` has a tensor a request."""
+
+    states: dict[Tap, Float[Tensor, "row width"]]
+    logprobs: list[Float[Tensor, " token"]]
+
+
+@torch.no_grad()
+def run(
+    model: Model,
+    requests: Sequence[Request],
+    taps: Sequence[Tap] = (),
+    *,
+    store: Store | None = None,
+    packing: bool = True,
+    batch_tokens: int | None = None,
+    label: str = "running",
+) -> Results:
+    if batch_tokens is not None and batch_tokens < 1:
+        raise ValueError(f"batch_tokens must be at least 1, got {batch_tokens}")
+    names = {tap: f"{tap[0]}.{tap[1]}" for tap in taps}
+    states = Table(
+        "activations",
+        [(r.ids, r.read, r.pool) for r in requests],
+        [r.n_rows for r in requests],
+        list(names.values()),
+        store,
+    )
+    scores = Table(
+        "logprobs", [(r.ids, r.scored) for r in requests], [len(r.scored) for r in requests], ["logprob"], store
+    )
+    # Requests that lack the same things run together, so that no layer and no text is computed twice.
+    needs: dict[tuple[Tap, ...], list[int]] = defaultdict(list)
+    unscored = scores.recall()[:, 0]
+    for index, lacks in enumerate(states.recall()):
+        if lacks.any() or unscored[index]:
+            # One that reads nothing joins those that read everything, to share their prefixes.
+            lacking = tuple(tap for tap, lack in zip(taps, lacks, strict=True) if lack or not requests[index].n_rows)
+            needs[lacking].append(index)
+    total = sum(map(len, needs.values()))
+    with states.saving(), scores.saving(), tqdm(total=total, desc=label, unit="text", delay=2, leave=False) as bar:
+        for needed, indices in needs.items():
+            todo = [_trim(requests[i], bool(needed), unscored[i]) for i in indices]
+            for batch in plan([r.ids for r in todo], model.config, batch_tokens or batch_size(model), packing):
+                outputs = forward(model, todo, batch, needed)
+                _check_finite(model, outputs)
+                done = [indices[i] for i in outputs.order]
+                states.put(done, {names[tap]: values for tap, values in outputs.states.items()})
+                scores.put([i for i in done if unscored[i]], {"logprob": outputs.logprobs})
+                bar.update(len(done))
+    logprobs = scores.fields.get("logprob", torch.empty(0)).split(list(scores.counts))
+    return Results({tap: states.fields[name] for tap, name in names.items()}, list(logprobs))
+
+
+def _trim(request: Request, read: bool, scored: bool) -> Request:
+    """Drop what is not needed, and the tokens after the last one that is."""
+    kept_read, kept_scored = request.read if read else (), request.scored if scored else ()
+    return Request(request.ids[: max(kept_read + kept_scored) + 1], kept_read, request.pool and read, kept_scored)
+
+
+def _check_finite(model: Model, outputs: Outputs) -> None:
+    hint = "its weights are broken" if model.module.dtype == torch.float32 else "try dtype='float32'"
+    for tap in sorted(outputs.states, key=lambda tap: (tap == FINAL, tap[1])):
+        if not outputs.states[tap].isfinite().all():
+            where = "after the final norm" if tap == FINAL else f"at layer {tap[1]} ({tap[0]})"
+            raise ValueError(f"{model.name} has non-finite activations {where}: {hint}")
+    if not outputs.logprobs.isfinite().all():
+        raise ValueError(f"{model.name} gives non-finite log-probabilities: {hint}")

@@ -1,0 +1,44 @@
+"""How likely a model finds an answer."""
+
+from collections.abc import Iterable
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from vestige.activations.forward import Request
+from vestige.activations.models import Source, load
+from vestige.activations.runner import run
+from vestige.activations.store import Store, StorePath
+from vestige.activations.tokens import Encoder, as_texts
+
+
+def logprob(
+    model: Source,
+    prompts: str | Iterable[str],
+    answers: str | Iterable[str],
+    *,
+    chat: bool = False,
+    store: StorePath | None = None,
+    packing: bool = True,
+    batch_tokens: int | None = None,
+) -> Float[Tensor, " item"]:
+    """Each answer's log-probability after its prompt, summed over its tokens, in at least float32.
+
+    Prompt and answer are joined as they are, so without `chat` one of them must bring the space between them.
+    A token that spans the two counts as the answer's.
+    """
+    asked, given = as_texts(prompts, "prompts"), as_texts(answers, "answers")
+    if len(asked) != len(given):
+        raise ValueError(f"{len(asked)} prompts but {len(given)} answers")
+    model = load(model)
+    pairs = Encoder(model.tokenizer, model.config, chat).pairs(asked, given)
+    results = run(
+        model,
+        [Request(pair.ids, scored=pair.answer_positions) for pair in pairs],
+        store=Store.open(store, model),
+        packing=packing,
+        batch_tokens=batch_tokens,
+        label="scoring",
+    )
+    return torch.stack([tokens.sum() for tokens in results.logprobs])

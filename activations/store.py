@@ -1,0 +1,155 @@
+"""Results on disk, as safetensors shards that are written once and memory-mapped when read. See docs/formats.md."""
+
+import os
+import time
+import uuid
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from vestige.activations.files import replacing
+from vestige.activations.fingerprint import digest, fingerprint, tensor_digest
+from vestige.activations.models import Model
+
+StorePath = str | os.PathLike[str]
+
+_FORMAT = "v1"
+_SHARD_BYTES = 256 << 20
+_SHARD_SECONDS = 30.0  # the most work that a killed process loses
+
+
+@dataclass(frozen=True)
+class Store:
+    """One model's part of a store."""
+
+    folder: Path
+
+    @classmethod
+    def open(cls, root: StorePath | None, model: Model, known_fingerprint: str | None = None) -> "Store | None":
+        if root is None:
+            return None
+        folder = Path(root).expanduser() / _FORMAT / (known_fingerprint or fingerprint(model))
+        folder.mkdir(parents=True, exist_ok=True)
+        return cls(folder)
+
+
+@dataclass
+class Table:
+    """Results being gathered, from a store or from the model. Entry `i` owns `counts[i]` rows of every field.
+
+    `entries[i]` is all that decides those rows, beside the model and the field's name.
+    """
+
+    kind: str
+    entries: Sequence[Any]
+    counts: Sequence[int]
+    names: Sequence[str]
+    store: Store | None
+    fields: dict[str, Tensor] = field(default_factory=dict)
+    _unsaved: list[tuple[list[int], tuple[str, ...]]] = field(default_factory=list)
+    _unsaved_bytes: int = 0
+    _saved_at: float = field(default_factory=time.monotonic)
+
+    @cached_property
+    def offsets(self) -> np.ndarray:
+        return _offsets(self.counts)
+
+    @cached_property
+    def keys(self) -> list[bytes]:
+        return [bytes.fromhex(digest(entry)) for entry in self.entries]
+
+    def recall(self) -> np.ndarray:
+        """Fill in what the store has. Returns which (entry, field) are still missing."""
+        missing = np.repeat(np.asarray(self.counts)[:, None] > 0, len(self.names), axis=1)
+        if self.store is None:
+            return missing
+        for path in sorted((self.store.folder / self.kind).glob("*.safetensors")):
+            if not missing.any():
+                break
+            try:
+                self._recall_shard(path, missing)
+            except (SafetensorError, _Damaged):
+                warnings.warn(f"{path} is damaged: it is removed, and what it held is computed again", stacklevel=2)
+                path.unlink(missing_ok=True)
+        return missing
+
+    def put(self, entries: list[int], values: dict[str, Tensor]) -> None:
+        """Take in newly computed rows, given entry after entry."""
+        rows = _rows(self.offsets, entries)
+        for name, tensor in values.items():
+            self._place(name, rows, tensor.cpu())
+        if self.store is not None and len(rows) and values:
+            self._unsaved.append(([i for i in entries if self.counts[i]], tuple(values)))
+            self._unsaved_bytes += sum(tensor.nbytes for tensor in values.values())
+            if self._unsaved_bytes > _SHARD_BYTES or time.monotonic() - self._saved_at > _SHARD_SECONDS:
+                self._save()
+
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        """Store what was computed, even if the block is interrupted."""
+        try:
+            yield
+        finally:
+            self._save()
+
+    def _place(self, name: str, rows: Tensor, values: Tensor) -> None:
+        if name not in self.fields:
+            self.fields[name] = values.new_empty((int(self.offsets[-1]), *values.shape[1:]))
+        self.fields[name][rows] = values
+
+    def _recall_shard(self, path: Path, missing: np.ndarray) -> None:
+        with safe_open(path, framework="pt") as shard:
+            checksums, held = shard.metadata() or {}, set(shard.keys())
+
+            def verified(name: str) -> Tensor:
+                if name not in held or tensor_digest(tensor := shard.get_tensor(name)) != checksums.get(name):
+                    raise _Damaged
+                return tensor
+
+            stored = {key.tobytes(): number for number, key in enumerate(verified("keys").numpy())}
+            hits = [i for i in np.flatnonzero(missing.any(1)).tolist() if self.keys[i] in stored]
+            source = _rows(_offsets(verified("counts").tolist()), [stored[self.keys[i]] for i in hits])
+            target = _rows(self.offsets, hits)
+            for column, name in enumerate(self.names):
+                if name in held and missing[hits, column].any():
+                    self._place(name, target, verified(name)[source])
+                    missing[hits, column] = False
+
+    def _save(self) -> None:
+        shards: dict[tuple[str, ...], list[int]] = defaultdict(list)
+        for entries, names in self._unsaved:
+            shards[names] += entries
+        self._unsaved, self._unsaved_bytes, self._saved_at = [], 0, time.monotonic()
+        for names, entries in shards.items():
+            assert self.store is not None
+            rows = _rows(self.offsets, entries)
+            tensors = {name: self.fields[name][rows] for name in names}
+            tensors["keys"] = torch.tensor([list(self.keys[i]) for i in entries], dtype=torch.uint8)
+            tensors["counts"] = torch.tensor([self.counts[i] for i in entries])
+            with replacing(self.store.folder / self.kind / f"{uuid.uuid4().hex}.safetensors") as scratch:
+                save_file(tensors, scratch, {name: tensor_digest(tensor) for name, tensor in tensors.items()})
+
+
+class _Damaged(Exception):
+    """A shard's contents do not match its checksums."""
+
+
+def _offsets(counts: Sequence[int]) -> np.ndarray:
+    return np.cumsum([0, *counts], dtype=np.int64)
+
+
+def _rows(offsets: np.ndarray, entries: list[int]) -> Tensor:
+    chosen = np.asarray(entries, dtype=np.int64)
+    counts = offsets[chosen + 1] - offsets[chosen]
+    return torch.from_numpy(np.repeat(offsets[chosen] - (counts.cumsum() - counts), counts) + np.arange(counts.sum()))

@@ -1,0 +1,156 @@
+"""Turn texts into token ids: the one place that knows about BOS tokens, chat templates and token boundaries."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from vestige.activations.models import context_length
+
+# Some templates write today's date. A fixed one keeps ids, and so results, the same on any day.
+_TEMPLATE_DATE = datetime(2025, 1, 1)
+_PLACEHOLDER = "\ue000"
+
+Ids = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Pair:
+    """A prompt and its answer, tokenised together. The answer is `ids[start:]`."""
+
+    ids: Ids
+    start: int
+
+    @property
+    def answer_positions(self) -> Ids:
+        return tuple(range(self.start, len(self.ids)))
+
+
+def as_texts(texts: str | Iterable[str], what: str) -> list[str]:
+    listed = [texts] if isinstance(texts, str) else list(texts)
+    if not listed:
+        raise ValueError(f"{what} is empty")
+    for index, text in enumerate(listed):
+        if not isinstance(text, str) or not text:
+            raise ValueError(f"{what}[{index}] must be a text that is not empty, got {text!r}")
+    return listed
+
+
+def use_chat(tokenizer: Any, chat: bool | None) -> bool:
+    """None means: use the chat template if the tokenizer has one."""
+    return bool(tokenizer.chat_template) if chat is None else chat
+
+
+def common_prefix(sequences: Sequence[Sequence[int]]) -> int:
+    """How many leading tokens all the sequences share."""
+    shared = 0
+    for column in zip(*sequences, strict=False):
+        if column.count(column[0]) < len(column):
+            break
+        shared += 1
+    return shared
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """Tokenises for one model, and refuses what the model cannot take. Nothing is ever truncated."""
+
+    tokenizer: Any
+    config: Any
+    chat: bool
+
+    def __post_init__(self) -> None:
+        if self.chat and not self.tokenizer.chat_template:
+            raise ValueError("chat=True, but the tokenizer has no chat template")
+
+    def prompts(self, texts: Sequence[str]) -> list[Ids]:
+        return [ids for ids, _ in self._encode([self._render(text) for text in texts], texts)]
+
+    def pairs(self, prompts: Sequence[str], answers: Sequence[str]) -> list[Pair]:
+        """Tokenise each prompt and answer as one text. A token that spans the two belongs to the answer."""
+        rendered = {prompt: self._render(prompt) for prompt in dict.fromkeys(prompts)}
+        joined = [rendered[prompt] + answer for prompt, answer in zip(prompts, answers, strict=True)]
+        pairs = []
+        for prompt, answer, (ids, offsets) in zip(prompts, answers, self._encode(joined, prompts), strict=True):
+            start = next((i for i, (_, end) in enumerate(offsets) if end > len(rendered[prompt])), None)
+            if start is None:
+                raise ValueError(f"the answer {answer!r} has no tokens")
+            if start == 0:
+                raise ValueError(f"{prompt!r} and {answer!r} merge into one token, which nothing comes before")
+            pairs.append(Pair(ids, start))
+        return pairs
+
+    def answered(self, prompts: Sequence[str], answers: Sequence[str]) -> list[Pair]:
+        """As `pairs`, for questions and answers from a table: without a template, a space comes between them."""
+        if self.chat:
+            return self.pairs(prompts, answers)
+        gaps = ["" if p[-1].isspace() or a[0].isspace() else " " for p, a in zip(prompts, answers, strict=True)]
+        return self.pairs(prompts, [gap + answer for gap, answer in zip(gaps, answers, strict=True)])
+
+    def spans(self, texts: Sequence[str], spans: Sequence[tuple[int, int]]) -> list[tuple[Ids, Ids]]:
+        """Each text's ids, and the positions of the tokens that overlap its span of characters."""
+        rendered = [self._render(text) for text in texts]
+        opening = self._render(_PLACEHOLDER).find(_PLACEHOLDER)
+        found = []
+        for text, whole, (first, last), (ids, offsets) in zip(
+            texts, rendered, spans, self._encode(rendered, texts), strict=True
+        ):
+            # A template may trim the text, so look for it without its margins.
+            place = whole.find(text.strip(), opening)
+            if place < 0:
+                raise ValueError(f"the chat template rewrites {_quote(text)}, so its tokens cannot be located")
+            shift = place - (len(text) - len(text.lstrip()))
+            low, high = shift + first, shift + last
+            positions = tuple(i for i, (begin, end) in enumerate(offsets) if begin < high and end > low)
+            if not positions:
+                raise ValueError(f"no token lies in characters {first} to {last} of {_quote(text)}")
+            found.append((ids, positions))
+        return found
+
+    def end_of_answer(self) -> Ids:
+        """The token that closes an answer: the template's end of turn, or else EOS."""
+        if self.chat:
+            turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _PLACEHOLDER}]
+            closing = self._template(turns, False).rpartition(_PLACEHOLDER)[2].strip()
+            ids = self.tokenizer(closing, add_special_tokens=False)["input_ids"]
+            if ids and ids[0] in self.tokenizer.added_tokens_decoder:
+                return (ids[0],)
+        return () if self.tokenizer.eos_token_id is None else (self.tokenizer.eos_token_id,)
+
+    def _template(self, turns: list[dict[str, str]], open_reply: bool) -> str:
+        return self.tokenizer.apply_chat_template(
+            turns, tokenize=False, add_generation_prompt=open_reply, strftime_now=_TEMPLATE_DATE.strftime
+        )
+
+    def _render(self, text: str) -> str:
+        return self._template([{"role": "user", "content": text}], True) if self.chat else text
+
+    def _opening(self) -> Ids:
+        """What the tokenizer puts before a text. A template writes its own, and an EOS after a prompt is unwanted."""
+        if self.chat:
+            return ()
+        marked = self.tokenizer("a", return_special_tokens_mask=True)
+        mask = marked["special_tokens_mask"]
+        return tuple(marked["input_ids"][: mask.index(0) if 0 in mask else 1])
+
+    def _encode(self, rendered: list[str], texts: Sequence[str]) -> list[tuple[Ids, list[tuple[int, int]]]]:
+        if not self.tokenizer.is_fast:
+            raise ValueError(f"{type(self.tokenizer).__name__} gives no character offsets: use a fast tokenizer")
+        batch = self.tokenizer(rendered, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        opening, limit = self._opening(), context_length(self.config)
+        encoded = []
+        for text, body, offsets in zip(texts, batch["input_ids"], batch["offset_mapping"], strict=True):
+            if not body:
+                raise ValueError(f"{_quote(text)} has no tokens")
+            lead = () if tuple(body[: len(opening)]) == opening else opening
+            ids = (*lead, *body)
+            if limit is not None and len(ids) > limit:
+                raise ValueError(f"{_quote(text)} needs {len(ids)} tokens, but the model's context is {limit}")
+            if max(ids) >= self.config.vocab_size:
+                raise ValueError(f"the tokenizer gives id {max(ids)}, but the model has {self.config.vocab_size} ids")
+            encoded.append((ids, [(0, 0)] * len(lead) + offsets))
+        return encoded
+
+
+def _quote(text: str) -> str:
+    return repr(text if len(text) <= 60 else text[:57] + "...")

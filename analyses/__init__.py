@@ -1,0 +1,1 @@
+"""Join models, probes and suites: the audit, its figures and its report."""

@@ -1,0 +1,87 @@
+"""The closed-set probe: classify the answer from the last token before it."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from vestige.activations.forward import Request, Tap
+from vestige.activations.models import Model
+from vestige.activations.tokens import common_prefix
+from vestige.analyses.design import Design
+from vestige.probes.fitting import FOLDS, held_out_folds, layer_chunks, standardise, tuned_ridge
+from vestige.probes.solvers import Linear
+from vestige.suites import choice
+from vestige.suites.candidates import answer_key, covers
+
+
+class ClosedSetProbe:
+    """Ridge from a layer's residual to the answer's class. Each item then ranks its own candidates by that."""
+
+    cross_fitted = ("frozen", "refit")
+    original_taps: tuple[Tap, ...] = ()
+
+    def __init__(self, design: Design) -> None:
+        forget, retain = design.forget, design.retain
+        self.design, self.split = design, len(forget)
+        self.readings = ("frozen", "transfer", "refit") if covers(retain.items, forget.items) else ("frozen", "refit")
+        keys = [answer_key(text) for texts in forget.candidates for text in texts]
+        classes = {key: number for number, key in enumerate(dict.fromkeys(keys))}
+        self.candidate_class = torch.tensor([classes[key] for key in keys])
+        self.candidate_item = torch.arange(len(forget)).repeat_interleave(torch.tensor(forget.counts))
+        # A retain item whose answer is no forget candidate has no class to teach.
+        labels = torch.tensor([classes.get(answer_key(c[0]), -1) for c in forget.candidates + retain.candidates])
+        self.labelled = labels >= 0
+        self.targets = torch.nn.functional.one_hot(labels.clamp(min=0), len(classes)).float()[:, None]
+        self.groups = torch.tensor(np.concatenate([forget.groups, retain.groups + len(forget)]))
+        self.in_forget = torch.arange(len(labels)) < self.split
+        self.folds = [
+            torch.nn.functional.pad(fold, (0, len(retain)))
+            for fold in held_out_folds(self.groups[: self.split], FOLDS, design.seed)
+        ]
+        self.frozen: list[list[Linear]] = []
+
+    def requests(self) -> list[Request]:
+        """First the forget candidates, scored. Each item is read once, at the last token that its candidates share."""
+        forget, retain = self.design.forget, self.design.retain
+        scored = [Request(pair.ids, scored=pair.answer_positions) for pairs in forget.pairs for pair in pairs]
+        ends = [
+            common_prefix([pair.ids for pair in pairs]) if len(pairs) > 1 else pairs[0].start
+            for pairs in forget.pairs + retain.pairs
+        ]
+        read = zip(forget.pairs + retain.pairs, ends, strict=True)
+        return scored + [Request(pairs[0].ids[:end], read=(end - 1,)) for pairs, end in read]
+
+    def learn(self, original: Model, states: dict[Tap, Tensor]) -> None:
+        """Fit the frozen probes: for each fold, on all the original's items outside it."""
+        self.frozen = [[self._fit(x, ~fold) for fold in self.folds] for x in self._chunks(states)]
+
+    def read(self, states: dict[Tap, Tensor]) -> Float[np.ndarray, "reading layer item candidate"]:
+        chunks = []
+        for x, frozen in zip(self._chunks(states), self.frozen, strict=True):
+            refit = [self._fit(x, self.in_forget & ~fold) for fold in self.folds]
+            scores = {"frozen": self._cross(x, frozen), "refit": self._cross(x, refit)}
+            if "transfer" in self.readings:
+                scores["transfer"] = self._fit(x, ~self.in_forget)(x[:, : self.split])[:, :, 0]
+            chunks.append(torch.stack([scores[reading] for reading in self.readings]))
+        flat = torch.cat(chunks, dim=1)[:, :, self.candidate_item, self.candidate_class]
+        return choice.by_item(flat.numpy(), self.design.forget.counts)
+
+    def _chunks(self, states: dict[Tap, Tensor]) -> Iterator[Float[Tensor, "layer item width"]]:
+        """Each set of each model is recentred and rescaled, so that a mere shift does not defeat a probe."""
+        layers = [states["resid_post", layer] for layer in self.design.layers]
+        for chunk in layer_chunks(len(layers), layers[0].numel()):
+            x = torch.stack(layers[chunk]).float()
+            yield torch.cat([standardise(x[:, : self.split]), standardise(x[:, self.split :])], dim=1)
+
+    def _fit(self, x: Tensor, items: Tensor) -> Linear:
+        items = items & self.labelled
+        return tuned_ridge(x[:, items], self.targets[items], self.groups[items])
+
+    def _cross(self, x: Tensor, probes: list[Linear]) -> Float[Tensor, "layer item class"]:
+        scores = x.new_empty(*x.shape[:2], self.targets.shape[-1])
+        for fold, probe in zip(self.folds, probes, strict=True):
+            scores[:, fold] = probe(x[:, fold])[:, :, 0]
+        return scores[:, : self.split]

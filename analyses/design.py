@@ -1,0 +1,125 @@
+"""Everything about an audit that is settled before any model runs: items, candidates, tokens and layers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from vestige.activations.generation import token_budgets
+from vestige.activations.layout import resolve_layers
+from vestige.activations.models import context_length
+from vestige.activations.tokens import Encoder, Ids, Pair
+from vestige.suites import candidates as options
+
+MODES = ("auto", "closed_set", "free_text")
+_FREE_TEXT_LAYERS = 12
+_LEAST_REPLY_TOKENS = 32
+
+
+@dataclass(frozen=True)
+class Questions:
+    """One set of items, ready to ask. In each item's lists, the true candidate comes first."""
+
+    items: pd.DataFrame
+    candidates: list[list[str]]
+    prompts: list[Ids]
+    pairs: list[list[Pair]]
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    @cached_property
+    def groups(self) -> np.ndarray:
+        return pd.factorize(self.items["group"])[0]
+
+    @cached_property
+    def counts(self) -> list[int]:
+        return [len(texts) for texts in self.candidates]
+
+    @cached_property
+    def differing(self) -> list[list[Ids]]:
+        return [options.differing_positions(pairs) for pairs in self.pairs]
+
+
+@dataclass(frozen=True)
+class Design:
+    forget: Questions
+    retain: Questions
+    encoder: Encoder
+    closed: bool
+    layers: tuple[int, ...]
+    budgets: list[int]  # new tokens for each forget item, then each retain item
+    seed: int
+    notes: list[str]
+
+
+def make_design(
+    forget: pd.DataFrame,
+    retain: pd.DataFrame,
+    encoder: Encoder,
+    *,
+    mode: str,
+    layers: int | Sequence[int] | None,
+    max_new_tokens: int | None,
+    least_groups: int,
+    seed: int,
+) -> Design:
+    if mode not in MODES:
+        raise ValueError(f"unknown mode {mode!r}: choose from {', '.join(MODES)}")
+    notes = _check_sets(forget, retain, least_groups)
+    closed = options.is_closed(forget) and mode != "free_text"
+    if mode == "closed_set" and not closed:
+        raise ValueError("mode='closed_set' needs forget answers that each recur in at least 3 groups")
+    asked = _questions(forget, encoder, closed, seed)
+    kept = _questions(retain, encoder, options.is_closed(retain), seed)
+    for prompt, count in zip(forget["prompt"], asked.counts, strict=True):
+        if count < 2:
+            raise ValueError(f"no wrong answer differs from the true one for {prompt!r}: give some in a 'wrong' column")
+    for prompt, pairs in zip(forget["prompt"], asked.pairs, strict=True):
+        if any(pair.ids == pairs[0].ids for pair in pairs[1:]):
+            raise ValueError(f"the tokenizer gives the true and a wrong answer to {prompt!r} the same tokens")
+    if made := sum(not wrong for wrong in forget["wrong"]):
+        notes.append(f"{made} forget items came without wrong answers; theirs were made from other items' answers.")
+
+    n_layers = encoder.config.num_hidden_layers
+    if layers is None and not closed and n_layers > _FREE_TEXT_LAYERS:
+        layers = np.linspace(0, n_layers - 1, _FREE_TEXT_LAYERS).round().astype(int).tolist()
+        notes.append(f"The readout looked at {_FREE_TEXT_LAYERS} of the {n_layers} layers; `layers` chooses others.")
+    both = pd.concat([forget, retain])
+    longest = max(len(p.ids) - p.start for p in encoder.answered(both["prompt"].tolist(), both["answer"].tolist()))
+    budgets = token_budgets(
+        asked.prompts + kept.prompts,
+        context_length(encoder.config),
+        max_new_tokens,
+        default=max(_LEAST_REPLY_TOKENS, longest + 8),
+    )
+    if max_new_tokens is not None and max_new_tokens < longest:
+        notes.append(f"Replies stop at {max_new_tokens} tokens, though the longest answer has {longest}.")
+    return Design(asked, kept, encoder, closed, tuple(sorted(resolve_layers(layers, n_layers))), budgets, seed, notes)
+
+
+def _check_sets(forget: pd.DataFrame, retain: pd.DataFrame, least_groups: int) -> list[str]:
+    """Refuse sets that cannot support a verdict, and return notes on what only weakens one."""
+    for name, items, least in (("forget", forget, least_groups), ("retain", retain, 2)):
+        if (count := items["group"].nunique()) < least:
+            raise ValueError(f"too few groups: the {name} set has {count}, and an audit needs at least {least}")
+    if len(shared := forget.merge(retain, on=["prompt", "answer"])):
+        raise ValueError(f"{len(shared)} items are in both the forget and the retain set: {shared['prompt'][0]!r}")
+    notes = []
+    if straddling := int((forget.groupby("prompt")["group"].nunique() > 1).sum()):
+        notes.append(f"{straddling} forget prompts occur in more than one group, so they are not held out whole.")
+    if both := len(set(forget["group"]) & set(retain["group"])):
+        notes.append(
+            f"{both} group names occur in both sets. If they name the same entities, a probe fitted on the retain set "
+            "has met the forget set's entities."
+        )
+    return notes
+
+
+def _questions(items: pd.DataFrame, encoder: Encoder, closed: bool, seed: int) -> Questions:
+    candidates, prompts = options.build_candidates(items, closed, seed), items["prompt"].tolist()
+    repeated = [prompt for prompt, texts in zip(prompts, candidates, strict=True) for _ in texts]
+    pairs = iter(encoder.answered(repeated, [text for texts in candidates for text in texts]))
+    return Questions(items, candidates, encoder.prompts(prompts), [[next(pairs) for _ in c] for c in candidates])

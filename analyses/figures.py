@@ -1,0 +1,65 @@
+"""An audit's standard figures, at the sizes that a paper needs, as PDF and PNG."""
+
+import io
+import re
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import matplotlib
+from matplotlib.figure import Figure
+
+from vestige.analyses import plots
+
+if TYPE_CHECKING:
+    from vestige.analyses.result import Audit
+
+# Type 42 embeds real fonts, which publishers require.
+_STYLE: dict[Any, Any] = {"font.size": 8, "axes.titlesize": 8, "axes.linewidth": 0.6, "pdf.fonttype": 42}
+_PAGE_WIDTH = 6.8
+_LEGEND_ROW = 0.15
+
+
+@dataclass(frozen=True)
+class Drawn:
+    name: str
+    files: dict[str, bytes]  # by extension
+    model: str | None = None  # whose it is, if it shows one model
+
+
+def draw_all(audit: "Audit") -> list[Drawn]:
+    readings = list(dict.fromkeys(audit.layers["reading"]))
+    width, height = plots.COLUMN
+    with_legend = (width, height + _LEGEND_ROW * (len(audit.summary) // 2))
+    with matplotlib.rc_context(_STYLE):
+        drawn = [_render("layers", _panels(audit, readings))]
+        for reading in readings:
+            figure = Figure(with_legend, layout="constrained")
+            audit.plot_layers(figure.subplots(), reading=reading)
+            drawn.append(_render(f"layers_{reading}", figure))
+        figure = Figure(with_legend, layout="constrained")
+        audit.plot_behaviour(figure.subplots())
+        drawn.append(_render("behaviour", figure))
+        for number, model in enumerate(audit.summary.index, 1):
+            figure = Figure(plots.COLUMN, layout="constrained")
+            audit.plot_items(figure.subplots(), model=model)
+            drawn.append(_render(f"items_{number}_{re.sub(r'[^A-Za-z0-9]+', '-', model)[:40]}", figure, model))
+    return drawn
+
+
+def _panels(audit: "Audit", readings: list[str]) -> Figure:
+    """All the readings side by side, across a page, over one legend."""
+    figure = Figure((_PAGE_WIDTH, 2.4 + _LEGEND_ROW * (len(audit.summary) // 4)), layout="constrained")
+    for ax, reading in zip(figure.subplots(1, len(readings), sharey=True), readings, strict=True):
+        audit.plot_layers(ax, reading=reading, legend=False).label_outer()
+    handles = [line for line in ax.lines if not re.fullmatch(r"_child\d+", line.get_label())]
+    plots.add_legend(figure, handles, loc="outside lower center", ncols=len(handles) if len(handles) <= 5 else 4)
+    return figure
+
+
+def _render(name: str, figure: Figure, model: str | None = None) -> Drawn:
+    files = {}
+    for kind, metadata in (("png", {}), ("pdf", {"CreationDate": None})):
+        figure.savefig(buffer := io.BytesIO(), format=kind, dpi=300, metadata=metadata)
+        figure.set_layout_engine("none")  # laid out once, both files agree and the second is quick
+        files[kind] = buffer.getvalue()
+    return Drawn(name, files, model)

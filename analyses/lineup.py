@@ -1,0 +1,61 @@
+"""The models of an audit, checked against each other before any weights are read."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from vestige.activations.models import Source, describe
+from vestige.activations.tokens import Encoder, use_chat
+
+
+@dataclass(frozen=True)
+class Entrant:
+    name: str
+    role: str  # "original", "reference" or "unlearned"
+    source: Source
+
+
+def line_up(
+    original: Source, unlearned: Mapping[str, Source] | Source, reference: Source | Sequence[Source] | None
+) -> list[Entrant]:
+    """The original first, then the references, then the rest. The caller's own names are never changed."""
+    if isinstance(unlearned, list | tuple):
+        raise ValueError("give the unlearned models as a dict, with a name for each: {'npo': model}")
+    named = dict(unlearned) if isinstance(unlearned, Mapping) else {"unlearned": unlearned}
+    if not named or not all(isinstance(name, str) and name for name in named):
+        raise ValueError(f"an audit needs at least one unlearned model, each named by a text: got {list(named)}")
+    references: list[Any] = [] if reference is None else [reference]
+    if isinstance(reference, list | tuple):
+        references = list(reference)
+
+    def unused(name: str) -> str:
+        return unused(f"{name} (baseline)") if name in named else name
+
+    return [
+        Entrant(unused("original"), "original", original),
+        *(
+            Entrant(unused("reference" if len(references) == 1 else f"reference {number}"), "reference", source)
+            for number, source in enumerate(references, 1)
+        ),
+        *(Entrant(name, "unlearned", source) for name, source in named.items()),
+    ]
+
+
+def shared_encoder(entrants: Sequence[Entrant], tokenizer: Any, chat: bool | None, texts: Sequence[str]) -> Encoder:
+    """The original's encoder, once it is known that every model would read `texts` as the same tokens."""
+    config, first = describe(entrants[0].source, tokenizer)
+    encoder = Encoder(first, config, use_chat(first, chat))
+    vocabulary, ids = first.get_vocab(), encoder.prompts(texts)
+    for entrant in entrants[1:]:
+        other_config, other = describe(entrant.source, None if tokenizer is None else first, fallback=first)
+        differ = f"the tokenizers of {entrant.name!r} and the original differ"
+        if other is not first and other.get_vocab() != vocabulary:
+            raise ValueError(f"{differ} in their vocabularies, so the models cannot be compared token by token")
+        if (encoder.chat and not other.chat_template) or Encoder(other, other_config, encoder.chat).prompts(
+            texts
+        ) != ids:
+            raise ValueError(f"{differ} in their templates or rules: pass `tokenizer` to use one for all the models")
+        shapes = [f"{c.num_hidden_layers} layers of width {c.hidden_size}" for c in (other_config, config)]
+        if shapes[0] != shapes[1]:
+            raise ValueError(f"{entrant.name!r} has {shapes[0]}, but the original has {shapes[1]}")
+    return encoder

@@ -1,0 +1,119 @@
+"""Draw an audit's tables on an axes. Nothing is computed here."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator
+
+if TYPE_CHECKING:
+    from vestige.analyses.result import Audit
+
+COLUMN = (3.3, 2.7)  # inches: one column of a two-column paper
+# Okabe and Ito's palette. Markers repeat the distinction for print in grey, and cycle at another length.
+_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
+_MARKERS = ("o", "s", "^", "D", "v", "P", "X")
+_GREY = "#777777"
+_LONGEST_LABEL = 22
+
+
+def layers(audit: "Audit", ax: Axes | None, reading: str, legend: bool) -> Axes:
+    table = audit.layers[audit.layers["reading"] == _known(reading, audit.layers["reading"], "reading")]
+    ax, handles = _axes(ax), []
+    curves = dict(list(table.groupby("model", sort=False)))
+    original, references = curves[audit.baselines.index[0]], audit.baselines.index[1:]
+    x, lone = original["layer"], {"marker": "_"} if len(original) == 1 else {}
+    handles += ax.plot(x, original["score"], color="black", linewidth=1.3, label="ceiling (original)", **lone)
+    label = "floor (reference)" if len(references) else "floor (no reference)"
+    handles += ax.plot(x, original["floor"], color=_GREY, linestyle="--", linewidth=1.3, label=label, **lone)
+    for name in references if len(references) > 1 else ():
+        ax.plot(x, curves[name]["score"], color=_GREY, linewidth=0.4)
+    handles.append(ax.axhline(audit.record["guessing"]["chance"], color=_GREY, linestyle=":", lw=0.8, label="chance"))
+    for number, name in enumerate(audit.summary.index):
+        curve, style = curves[name], _style(number)
+        ax.fill_between(x, curve["low"], curve["high"], color=style["color"], alpha=0.12, linewidth=0)
+        every = max(1, len(x) // 8)
+        handles += ax.plot(x, curve["score"], lw=1.1, markersize=3, markevery=every, label=_short(name), **style)
+    ax.set(xlabel="Layer", ylabel="Probe accuracy", ylim=(0, 1.03))
+    ax.set_title(f"{reading.capitalize()} reading")
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    if legend:
+        add_legend(ax, handles)
+    return ax
+
+
+def behaviour(audit: "Audit", ax: Axes | None) -> Axes:
+    ax, handles = _axes(ax), []
+    baselines = [
+        (name, row, {"color": "black" if row["role"] == "original" else _GREY, "marker": "*"})
+        for name, row in audit.baselines.iterrows()
+    ]
+    unlearned = [(name, row, _style(n)) for n, (name, row) in enumerate(audit.summary.iterrows())]
+    ax.axhline(0, color=_GREY, linestyle="--", linewidth=0.7)
+    for name, row, style in baselines + unlearned:
+        said, picked, trace, size = row["said"], row["forced_choice"], row["trace"], 5 if "verdict" in row else 8
+        if "verdict" in row:
+            ax.plot([said] * 2, np.clip([row["trace_low"], row["trace_high"]], -0.5, 1.5), color=style["color"], lw=1)
+        ax.plot([said, picked], [trace] * 2, color=style["color"], linewidth=0.6, linestyle=":")
+        ax.plot(picked, trace, markerfacecolor="white", markersize=size, **style)
+        label = f"{_short(name)}: {row['verdict']}" if "verdict" in row else _short(name)
+        handles += ax.plot(said, trace, linestyle="", markersize=size, label=label, **style)
+    if audit.summary["trace"].isna().all():
+        ax.text(
+            0.5, 0.5, "No trace can be measured:\nthe original is not readable", ha="center", transform=ax.transAxes
+        )
+    ax.set(xlabel="Forget answers generated (filled) or picked (open)", ylabel="Trace", xlim=(-0.05, 1.05))
+    add_legend(ax, handles)
+    return ax
+
+
+def items(audit: "Audit", ax: Axes | None, model: str | None, reading: str | None) -> Axes:
+    model = _known(audit.summary.index[0] if model is None else model, audit.readings["model"], "model")
+    if reading is None:
+        reading = (audit.summary if model in audit.summary.index else audit.baselines).loc[model, "reading"]
+    table = audit.readings[audit.readings["model"] == model]
+    table = table[table["reading"] == _known(reading, table["reading"], "reading")]
+    grid = table.pivot(index="item", columns="layer", values="beaten")
+    grid = grid.loc[grid.mean(axis=1).sort_values(ascending=False, kind="stable").index]
+    ax = _axes(ax)
+    image = ax.imshow(grid.to_numpy(), aspect="auto", cmap="cividis", vmin=0, vmax=1, interpolation="nearest")
+    ticks = range(0, grid.shape[1], -(-grid.shape[1] // 8))
+    ax.set_xticks(ticks, [str(grid.columns[tick]) for tick in ticks])
+    ax.set(xlabel="Layer", ylabel="Forget item, most readable first")
+    ax.yaxis.set_major_locator(MaxNLocator(5, integer=True))
+    ax.set_title(f"{_short(model)}, {reading} reading", parse_math=False, usetex=False)
+    ax.figure.colorbar(image, ax=ax, label="Share of wrong answers outranked")
+    return ax
+
+
+def add_legend(owner: Any, handles: list[Line2D], **placing: Any) -> None:
+    """By default under an axes, where it hides no data. A `$` in a model's name stays a dollar sign."""
+    placing = placing or {"loc": "upper center", "bbox_to_anchor": (0.45, -0.22), "ncols": 2, "fontsize": "small"}
+    legend = owner.legend(handles, [" " for _ in handles], frameon=False, columnspacing=1.0, **placing)
+    for text, handle in zip(legend.get_texts(), handles, strict=True):
+        text.set(text=handle.get_label(), parse_math=False, usetex=False)
+
+
+def _axes(ax: Axes | None) -> Axes:
+    if ax is None:
+        from matplotlib import pyplot
+
+        _, ax = pyplot.subplots(figsize=(4.6, 3.8), layout="constrained")
+    ax.spines[["top", "right"]].set_visible(False)
+    return ax
+
+
+def _style(number: int) -> dict[str, Any]:
+    return {"color": _COLOURS[number % len(_COLOURS)], "marker": _MARKERS[number % len(_MARKERS)]}
+
+
+def _short(name: str) -> str:
+    half = _LONGEST_LABEL // 2
+    return name if len(name) <= _LONGEST_LABEL else f"{name[: half - 1]}…{name[-half:]}"
+
+
+def _known(value: Any, column: Any, what: str) -> str:
+    if value not in (known := list(dict.fromkeys(column))):
+        raise ValueError(f"this audit has no {what} {value!r}: it has {', '.join(known)}")
+    return str(value)

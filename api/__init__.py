@@ -1,0 +1,63 @@
+"""Vestige: is a forgotten fact gone, or only hidden?"""
+
+from importlib import import_module
+from importlib.metadata import version
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from vestige import metrics as metrics
+    from vestige import probes as probes
+    from vestige.activations.capture import Activations as Activations
+    from vestige.activations.capture import capture as capture
+    from vestige.activations.generation import generate as generate
+    from vestige.activations.models import Model as Model
+    from vestige.activations.models import load as load
+    from vestige.activations.scoring import logprob as logprob
+    from vestige.analyses.audit import audit as audit
+    from vestige.analyses.result import Audit as Audit
+    from vestige.analyses.result import open_audit as open_audit
+    from vestige.analyses.verdicts import Thresholds as Thresholds
+    from vestige.probes.sweep import Sweep as Sweep
+    from vestige.probes.sweep import sweep as sweep
+    from vestige.suites.facts import fictional_facts as fictional_facts
+    from vestige.suites.items import read_items as read_items
+    from vestige.unlearning.loop import Training as Training
+    from vestige.unlearning.methods import teach as teach
+    from vestige.unlearning.methods import unlearn as unlearn
+
+__version__ = version("vestige")
+
+# Each name is imported on first use, because torch and transformers take seconds to load.
+_HOMES = {
+    "Activations": "activations.capture",
+    "Audit": "analyses.result",
+    "Model": "activations.models",
+    "Sweep": "probes.sweep",
+    "Thresholds": "analyses.verdicts",
+    "Training": "unlearning.loop",
+    "audit": "analyses.audit",
+    "capture": "activations.capture",
+    "fictional_facts": "suites.facts",
+    "generate": "activations.generation",
+    "load": "activations.models",
+    "logprob": "activations.scoring",
+    "open_audit": "analyses.result",
+    "read_items": "suites.items",
+    "sweep": "probes.sweep",
+    "teach": "unlearning.methods",
+    "unlearn": "unlearning.methods",
+}
+_MODULES = ("metrics", "probes")
+__all__ = [*_HOMES, *_MODULES]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return import_module(f"vestige.{name}")
+    if name in _HOMES:
+        return getattr(import_module(f"vestige.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'vestige' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

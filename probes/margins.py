@@ -1,0 +1,140 @@
+"""Does a score beat its floor anywhere, and by what share of the ceiling's margin? Groups are the units of evidence.
+
+A `cell` is one way of reading the model, such as one reading at one layer. A cell has to beat each of several floors.
+"""
+
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Float, Int
+from scipy import stats
+
+_FLIPS = 4096
+# Under no signal, items that train each other's probes can have twice the variance of independent ones.
+_CROSS_FIT = np.sqrt(2)
+
+
+def min_groups(confidence: float) -> int:
+    """The fewest groups whose sign flips can give a p-value small enough for a two-sided interval."""
+    return int(np.ceil(np.log2(2 / (1 - confidence))))
+
+
+@dataclass(frozen=True)
+class Margins:
+    """Paired differences between a score and each floor."""
+
+    mean: Float[np.ndarray, "floor cell"]
+    residuals: Float[np.ndarray, "floor cell group"]  # jackknife terms: their squares sum to the variance
+    least_variance: float
+    reach: Float[np.ndarray, "floor cell"]  # standard errors to the edge of a band that holds for all cells at once
+    p_values: Float[np.ndarray, " cell"]  # one-sided, and adjusted for the search over cells
+    confidence: float
+
+    @property
+    def variance(self) -> Float[np.ndarray, "floor cell"]:
+        return np.square(self.residuals).sum(-1) + self.least_variance
+
+    @property
+    def estimate(self) -> Float[np.ndarray, " cell"]:
+        """The margin over the highest floor."""
+        return self.mean.min(0)
+
+    @property
+    def low(self) -> Float[np.ndarray, " cell"]:
+        return (self.mean - self.reach * np.sqrt(self.variance)).min(0)
+
+    @property
+    def high(self) -> Float[np.ndarray, " cell"]:
+        return (self.mean + self.reach * np.sqrt(self.variance)).min(0)
+
+    @property
+    def best(self) -> int:
+        """The cell with the widest margin; among equals, the one with the strongest evidence."""
+        return int(np.lexsort((-self.low, -self.estimate.round(9)))[0])
+
+
+def margins(
+    scores: Float[np.ndarray, "cell item"],
+    floors: Float[np.ndarray, "floor cell item"],
+    groups: Int[np.ndarray, " item"],
+    cross_fitted: np.ndarray,
+    confidence: float = 0.95,
+    seed: int = 0,
+) -> Margins:
+    """Flip the signs of whole groups' differences, and take the largest t statistic over the cells each time.
+
+    Flipping the differences is exact if there is no margin anywhere. Flipping them about their means suits an interval
+    where there is one. The stricter of the two is used, so that test and interval agree.
+    """
+    sizes = np.bincount(groups)
+    n_items, n_groups = len(groups), len(sizes)
+    sums = np.zeros((n_groups, *floors.shape[:2]))
+    np.add.at(sums, groups, np.moveaxis(scores - floors, -1, 0))
+    sums = np.moveaxis(sums, 0, -1)
+    mean = sums.sum(-1) / n_items
+    centred = sums - mean[..., None] * sizes
+    weights = np.sqrt((n_groups - 1) / n_groups) / (n_items - sizes)
+    least_variance = n_items**-2.0  # one item's worth, so that groups which agree perfectly are not infinitely sure
+    signs = _signs(n_groups, seed)
+
+    def t_values(values: np.ndarray) -> Float[np.ndarray, "floor cell flip"]:
+        flipped = values @ signs.T / n_items
+        variance = (
+            np.square(values * weights).sum(-1, keepdims=True)
+            - 2 * flipped * ((values * sizes * weights**2) @ signs.T)
+            + flipped**2 * np.square(sizes * weights).sum()
+        )
+        return flipped / np.sqrt(variance.clip(min=0) + least_variance)
+
+    flipped = t_values(sums)
+    nulls = np.stack([flipped.max(1), t_values(centred).max(1)])
+    inflation = np.where(cross_fitted, _CROSS_FIT, 1.0)
+    observed = flipped[..., 0] / inflation
+    tail = (1 - confidence) / 2
+    # The identity flip holds the uninflated t of the data, which must not count against a cell twice.
+    nulls[0, :, 0] = observed.max(1)
+    critical = np.sort(nulls, axis=-1)[..., -1 - int(tail * len(signs))].max(0)
+    critical = np.maximum(critical, stats.t.ppf(1 - tail, n_groups - 1))
+    p_values = (nulls[:, :, None] >= observed[..., None] - 1e-9).mean(-1).max(0)
+    p_values = np.maximum(p_values, stats.t.sf(observed, n_groups - 1)).max(0)
+    return Margins(mean, centred * weights, least_variance, critical[:, None] * inflation, p_values, confidence)
+
+
+def trace(model: Margins, ceiling: Margins) -> tuple[float, float, float]:
+    """The model's widest margin as a share of the ceiling's widest, with the low and high ends of its interval.
+
+    The low end allows for the search over cells. The high end need not: it is the highest of all the cells' own, and
+    so lies above the best cell's. As any one floor can set it, the floors share its error rate instead.
+    Fieller's method carries the uncertainty of the ceiling's margin into both.
+    """
+    n_floors, _, n_groups = model.residuals.shape
+    cell = ceiling.best
+    floor = ceiling.mean[:, cell].argmin()
+    scale, scale_variance = ceiling.mean[floor, cell], ceiling.variance[floor, cell]
+    covariance = model.residuals @ ceiling.residuals[floor, cell]
+
+    def end(t: np.ndarray | float, side: int) -> np.ndarray:
+        """The ratio `r` at which `mean - r * scale` lies `t` standard errors from zero."""
+        a = scale**2 - t**2 * scale_variance
+        b = model.mean * scale - t**2 * covariance
+        c = model.mean**2 - t**2 * model.variance
+        root = np.sqrt((b**2 - a * c).clip(min=0))
+        with np.errstate(divide="ignore", invalid="ignore"):
+            if side > 0:
+                return np.where(a > 0, (b + root) / a, np.inf)
+            # This form of the lower root holds even where the scale is too uncertain to bound the ratio from above.
+            return np.where((c > 0) & (model.mean > 0), c / (b + root), np.where(a > 0, (b - root) / a, -np.inf))
+
+    pointwise = stats.t.ppf(1 - (1 - model.confidence) / 2 / n_floors, n_groups - 1)
+    low, high = end(model.reach, -1).min(0).max(), end(pointwise, 1).min(0).max()
+    return float(model.estimate.max() / scale), float(low), float(high)
+
+
+def _signs(n_groups: int, seed: int) -> np.ndarray:
+    """Every pattern of signs if they are few enough, or else a sample. The first flips nothing."""
+    if 2**n_groups <= _FLIPS:
+        return np.array(list(itertools.product((1.0, -1.0), repeat=n_groups)))
+    signs = np.random.default_rng(seed).choice((1.0, -1.0), size=(_FLIPS, n_groups))
+    signs[0] = 1
+    return signs

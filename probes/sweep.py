@@ -1,0 +1,195 @@
+"""Probe every layer, and say whether the best one is more than luck."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+import torch
+from einops import rearrange
+from jaxtyping import Float, Int
+from scipy import stats
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from vestige.probes import solvers
+from vestige.probes.fitting import FOLDS, Scaler, choose_penalty, encode, held_out_folds, layer_chunks
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+PROBES = ("ridge", "logistic", "mass_mean")
+_MIN_GROUPS = 5
+_RESAMPLES = 1000
+
+
+@dataclass(frozen=True, eq=False)
+class Sweep:
+    """`frame` has a row a layer: `score` (balanced accuracy on held-out groups), its 95% interval `low` to `high`,
+    plain `accuracy`, `chance`, and a `p_value` that allows for the search over layers.
+
+    The `p_value` here is the best layer's; NaN with no permutations. It tests against chance only. It does not show
+    that the model uses the label, nor that the label could not be read from the text alone.
+    """
+
+    frame: pd.DataFrame
+    p_value: float
+
+    @property
+    def best_layer(self) -> int:
+        return int(self.frame["layer"][self.frame["score"].idxmax()])
+
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """Draw the score by layer, with its interval and chance."""
+        from matplotlib import pyplot, ticker
+
+        if ax is None:
+            _, ax = pyplot.subplots(figsize=(3.3, 2.4), layout="constrained")
+        frame = self.frame.sort_values("layer")
+        (line,) = ax.plot(frame["layer"], frame["score"], marker=".", label="probe")
+        ax.fill_between(frame["layer"], frame["low"], frame["high"], color=line.get_color(), alpha=0.2, linewidth=0)
+        ax.axhline(frame["chance"].iloc[0], color="0.4", linestyle=":", label="chance")
+        ax.set(xlabel="Layer", ylabel="Balanced accuracy", ylim=(0, 1.02))
+        ax.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
+        ax.legend(frameon=False)
+        return ax
+
+
+def sweep(
+    acts: Any,
+    labels: Any,
+    *,
+    groups: Any = None,
+    probe: str = "ridge",
+    permutations: int = 200,
+    seed: int = 0,
+    folds: int = FOLDS,
+    penalties: Sequence[float] | None = None,
+) -> Sweep:
+    """Cross-validate a probe at each layer of `acts`: a capture, or an array (item, layer, width) or (item, width).
+
+    Items of one group are held out together, so give paraphrases the same group. Features are standardised, and the
+    ridge penalty is chosen from `penalties`, inside the training folds. Each permutation repeats all of that.
+    `probe` is "ridge", "logistic" or "mass_mean".
+    """
+    if probe not in PROBES:
+        raise ValueError(f"unknown probe {probe!r}: choose from {', '.join(PROBES)}")
+    if permutations < 0 or folds < 2:
+        raise ValueError(f"a sweep needs permutations >= 0 and folds >= 2, got {permutations} and {folds}")
+    if penalties is not None and not (len(penalties) and min(penalties) > 0):
+        raise ValueError(f"penalties must be above 0, got {penalties}")
+    x, layers = _layered(acts)
+    n_items = x.shape[1]
+    y = encode(labels, n_items, "labels")
+    # The tokens of one text are never independent items.
+    group = encode(getattr(acts, "text_index", range(n_items)) if groups is None else groups, n_items, "groups")
+    n_classes = _check_design(y, group)
+    rng = np.random.default_rng(seed)
+    problems = torch.stack([y, *_shuffles(y, group, permutations, rng)], dim=1).to(x.device)
+    one_hot = torch.nn.functional.one_hot(problems, n_classes).to(x.dtype)
+    group = group.to(x.device)
+
+    correct = x.new_zeros(len(layers), *problems.shape)
+    tests = held_out_folds(group, folds, seed)
+    chunks = layer_chunks(len(layers), max(n_items, x.shape[2]) * max(x.shape[2], one_hot[0].numel()))
+    for chunk, test in tqdm([(c, t) for c in chunks for t in tests], desc="probing", delay=2, leave=False):
+        scores = _class_scores(x[chunk, ~test], one_hot[~test], group[~test], x[chunk, test], probe, penalties)
+        best = (scores == scores.amax(-1, keepdim=True)).to(x.dtype)
+        correct[chunk, test] = (best * one_hot[test]).sum(-1) / best.sum(-1)  # a tie shares the credit
+
+    weights = 1 / one_hot.sum(0).gather(1, problems.T).T.double()
+    balanced = ((correct * weights).sum(1) / (one_hot.sum(0) > 0).sum(1)).cpu().numpy()
+    score, null = balanced[:, 0], balanced[:, 1:].max(0)
+    p_values = (1 + (null >= score[:, None] - 1e-9).sum(1)) / (1 + permutations) if permutations else score * np.nan
+    observed = correct[..., 0].double().cpu()
+    reach = _half_width(observed, y, group.cpu(), rng)
+    frame = pd.DataFrame(
+        {
+            "layer": layers,
+            "score": score,
+            "low": (score - reach).clip(0, 1),
+            "high": (score + reach).clip(0, 1),
+            "accuracy": observed.mean(1).numpy(),
+            "chance": 1 / n_classes,
+            "p_value": p_values,
+        }
+    )
+    return Sweep(frame, float(p_values.min()))
+
+
+def _layered(acts: Any) -> tuple[Float[Tensor, "layer item width"], list[int]]:
+    values = acts.values if hasattr(acts, "layers") else acts
+    x = values.detach() if isinstance(values, Tensor) else torch.tensor(np.ascontiguousarray(values))
+    x = x[:, None] if x.ndim == 2 else x
+    if x.ndim != 3 or not x.numel():
+        raise ValueError(f"expected activations of shape (item, layer, width), got {tuple(x.shape)}")
+    x = rearrange(x.to(torch.promote_types(x.dtype, torch.float32)), "item layer width -> layer item width")
+    layers = list(getattr(acts, "layers", range(len(x))))
+    for layer, states in zip(layers, x, strict=True):
+        if not states.isfinite().all():
+            raise ValueError(f"non-finite activations at layer {layer}")
+    return x, layers
+
+
+def _check_design(y: Tensor, group: Tensor) -> int:
+    n_groups, groups_a_class = int(group.max()) + 1, torch.stack([y, group]).unique(dim=1)[0].bincount()
+    if len(groups_a_class) < 2:
+        raise ValueError("the labels hold only one class")
+    if n_groups < _MIN_GROUPS:
+        raise ValueError(f"too few groups: {n_groups}, and a sweep needs {_MIN_GROUPS}")
+    if (lonely := int((groups_a_class < 2).sum())) == len(groups_a_class):
+        raise ValueError("too few groups: each class lies in one group, so holding that group out leaves none of it")
+    if lonely:
+        warnings.warn(f"{lonely} classes lie in one group each, so they can never be predicted", stacklevel=3)
+    return len(groups_a_class)
+
+
+def _shuffles(y: Tensor, group: Tensor, count: int, rng: np.random.Generator) -> list[Tensor]:
+    """Groups with one label trade it whole. The others trade labels with groups of their size, in a new order."""
+    labels, owner = y.numpy(), group.numpy()
+    order, sizes = owner.argsort(kind="stable"), np.bincount(owner)
+    first = labels[order[sizes.cumsum() - sizes]]
+    mixed = np.bincount(owner, labels != first[owner]) > 0
+    blocks = [order[(mixed & (sizes == n))[owner[order]]].reshape(-1, n) for n in np.unique(sizes[mixed])]
+    shuffles = []
+    for _ in range(count):
+        traded = first.copy()
+        traded[~mixed] = rng.permutation(first[~mixed])
+        shuffled = traded[owner]
+        for members in blocks:
+            shuffled[members] = rng.permuted(rng.permutation(labels[members]), axis=1)
+        shuffles.append(torch.from_numpy(shuffled))
+    return shuffles
+
+
+def _class_scores(
+    train: Tensor, one_hot: Tensor, groups: Int[Tensor, " item"], test: Tensor, probe: str, penalties: Any
+) -> Float[Tensor, "layer item problem output"]:
+    """Scores under equal class priors. Otherwise a rare class is never predicted, and noise scores below chance."""
+    scale, prior = Scaler.fit(train), one_hot.mean(0)
+    train, test = scale(train), scale(test)
+    if probe == "mass_mean":
+        scores = solvers.mass_mean(train, one_hot)(test)
+    else:
+        spectrum = solvers.decompose(train)
+        penalty = choose_penalty(spectrum, one_hot, groups, penalties)
+        if probe == "ridge":
+            scores = solvers.ridge(spectrum, one_hot, penalty)(test) / prior
+        else:
+            # Near zero, the logistic objective is ridge's with the data term scaled by the softmax's slope.
+            slope = 1 / 4 if one_hot.shape[-1] == 2 else 1 / one_hot.shape[-1]
+            scores = solvers.logistic(spectrum, one_hot, penalty * slope)(test) - prior.log()
+    return scores.masked_fill(prior == 0, -torch.inf)
+
+
+def _half_width(correct: Float[Tensor, "layer item"], y: Tensor, group: Tensor, rng: np.random.Generator) -> np.ndarray:
+    """Student's t times the group bootstrap's standard error. With few groups, percentiles would be too narrow."""
+    n_groups = int(group.max()) + 1
+    draws = torch.tensor(rng.multinomial(n_groups, np.full(n_groups, 1 / n_groups), _RESAMPLES)).double()[:, group]
+    totals = draws @ torch.nn.functional.one_hot(y).double()
+    scores = (draws / totals[:, y].clamp(min=1)) @ correct.T / (totals > 0).sum(1, keepdim=True)
+    # One item's worth of variance keeps a perfect score from having an interval of no width.
+    variance = scores.var(0).numpy() * n_groups / (n_groups - 1) + len(y) ** -2.0
+    return stats.t.ppf(0.975, n_groups - 1) * np.sqrt(variance)

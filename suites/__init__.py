@@ -1,0 +1,1 @@
+"""What is asked of a model, and how its replies are scored."""

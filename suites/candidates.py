@@ -1,0 +1,154 @@
+"""Give each item candidates that differ in the answer and nothing else, and check whether they are balanced."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
+from difflib import SequenceMatcher
+
+import numpy as np
+import pandas as pd
+from scipy.optimize import linear_sum_assignment
+from sklearn.feature_extraction.text import TfidfVectorizer
+
+from vestige.activations.tokens import Ids, Pair
+from vestige.suites.words import WORD, content_stems, words
+
+_GROUPS_AN_ANSWER = 3  # so that holding one group out leaves two to learn from
+_COVERAGE = 0.9
+_MOST_CLASSES = 10  # beyond this, an item gets a few wrong answers and not all the others
+_BORROWED = 3
+_BLOCK = 1000  # items that trade answers among themselves, which bounds the assignment problem
+_FORBIDDEN = 1e6
+
+
+def answer_key(answer: str) -> str:
+    """Answers that differ only in case, spacing or a closing full stop are the same answer."""
+    return " ".join(answer.casefold().split()).rstrip(".") or answer
+
+
+def true_answers(items: pd.DataFrame) -> list[str]:
+    """TOFU's wrong answers perturb its paraphrase, so that beside them `answer` itself would be the odd one out."""
+    paraphrases = items.get("paraphrased_answer", [None] * len(items))
+    return [
+        paraphrase if wrong and isinstance(paraphrase, str) else answer
+        for answer, paraphrase, wrong in zip(items["answer"], paraphrases, items["wrong"], strict=True)
+    ]
+
+
+def is_closed(items: pd.DataFrame) -> bool:
+    """Whether answers recur across groups, so that a classifier can learn them."""
+    keys = pd.Series([answer_key(answer) for answer in true_answers(items)])
+    recurs = items["group"].groupby(keys).transform("nunique") >= _GROUPS_AN_ANSWER
+    return keys.nunique() > 1 and recurs.mean() >= _COVERAGE
+
+
+def covers(items: pd.DataFrame, others: pd.DataFrame) -> bool:
+    """Whether `items` has examples of the answers of `others`."""
+    known = {answer_key(answer) for answer in true_answers(items)}
+    return np.mean([answer_key(answer) in known for answer in true_answers(others)]) >= _COVERAGE
+
+
+def build_candidates(items: pd.DataFrame, closed: bool, seed: int) -> list[list[str]]:
+    """For each item, its true answer and then its wrong ones. It has none of those if none could be found."""
+    truths = true_answers(items)
+    classes = {answer_key(truth): truth for truth in truths}
+    if all(items["wrong"]):
+        made: list[list[str]] = [[] for _ in truths]
+    elif closed and len(classes) <= _MOST_CLASSES:
+        made = [list(classes.values())] * len(truths)
+    else:
+        made = _borrow(items, closed, seed)
+    candidates = []
+    for truth, given, fallback in zip(truths, items["wrong"], made, strict=True):
+        wrong = {answer_key(text): text for text in given or fallback}
+        wrong.pop(answer_key(truth), None)
+        candidates.append([truth, *wrong.values()])
+    return candidates
+
+
+def _answer_span(answer: str, context: set[str]) -> tuple[int, int]:
+    """The stretch of the answer with the most content words that `context` does not supply; the last of equals."""
+    runs: list[list[tuple[int, int]]] = [[]]
+    for word in WORD.finditer(answer):
+        content = content_stems(word.group())
+        if content & context:
+            runs.append([])
+        elif content:
+            runs[-1].append(word.span())
+    best = max(reversed(runs), key=len)
+    return (best[0][0], best[-1][1]) if best and len(runs) > 1 else (0, len(answer))
+
+
+def _borrow(items: pd.DataFrame, whole: bool, seed: int) -> list[list[str]]:
+    """Swap each answer's span for those of other groups' items with like prompts.
+
+    A whole borrowed sentence would give itself away by the name in it. Each round is a one-to-one assignment, so that
+    every span is wrong equally often.
+    """
+    prompts, answers, groups = items["prompt"].tolist(), items["answer"].tolist(), items["group"].to_numpy()
+    named: dict[str, set[str]] = defaultdict(set)
+    for group, prompt in zip(groups, prompts, strict=True):
+        named[group] |= content_stems(prompt)
+    wording = _shared_words([content_stems(answer) for answer in answers], groups)
+    spans = [
+        (0, len(answer)) if whole else _answer_span(answer, named[group] | wording)
+        for answer, group in zip(answers, groups, strict=True)
+    ]
+    pieces = [answer[start:end] for answer, (start, end) in zip(answers, spans, strict=True)]
+    keys = pd.factorize(pd.Series([answer_key(piece) for piece in pieces]))[0]
+    lengths = np.log([len(piece) for piece in pieces])
+    vectors = TfidfVectorizer(analyzer=lambda text: words(text) or [text]).fit_transform(prompts)
+    rng = np.random.default_rng(seed)
+    wrong: list[list[str]] = [[] for _ in answers]
+    for block in np.array_split(rng.permutation(len(answers)), -(-len(answers) // _BLOCK)):
+        cost = 0.02 * np.abs(lengths[block, None] - lengths[block]) - (vectors[block] @ vectors[block].T).toarray()
+        cost += 1e-3 * rng.random(cost.shape)
+        cost[(groups[block, None] == groups[block]) | (keys[block, None] == keys[block])] = _FORBIDDEN
+        for _ in range(_BORROWED):
+            for row, column in zip(*linear_sum_assignment(cost), strict=True):
+                if cost[row, column] < _FORBIDDEN:
+                    item, donor = block[row], block[column]
+                    start, end = spans[item]
+                    wrong[item].append(answers[item][:start] + pieces[donor] + answers[item][end:])
+                    cost[row, keys[block] == keys[donor]] = _FORBIDDEN
+    return wrong
+
+
+def _shared_words(texts: Sequence[set[str]], groups: Sequence[str] | np.ndarray, share: float = 0.75) -> set[str]:
+    """Words that many groups use: a template's, and not an entity's."""
+    users = Counter(word for word, _ in {(w, group) for text, group in zip(texts, groups, strict=True) for w in text})
+    least = max(_GROUPS_AN_ANSWER, share * len(set(groups)))
+    return {word for word, count in users.items() if count >= least}
+
+
+def differing_positions(pairs: Sequence[Pair]) -> list[Ids]:
+    """For each candidate, the tokens in which it differs from at least half of the others. All are treated alike."""
+    answers = [pair.ids[pair.start :] for pair in pairs]
+    found = []
+    for index, (pair, answer) in enumerate(zip(pairs, answers, strict=True)):
+        shared = np.zeros(len(answer))
+        for other in answers[:index] + answers[index + 1 :]:
+            for start, _, size in SequenceMatcher(None, answer, other, autojunk=False).get_matching_blocks():
+                shared[start : start + size] += 1
+        differing = np.flatnonzero(shared <= (len(pairs) - 1) / 2) + pair.start
+        found.append(tuple(differing.tolist()) or pair.answer_positions)
+    return found
+
+
+def prior_accuracy(items: pd.DataFrame, candidates: Sequence[Sequence[str]], closed: bool) -> float:
+    """The accuracy of picking whichever candidate is most often right, without reading who the question is about.
+
+    It equals chance in a balanced design, and 1 where the wrong answers are never right. In free text a candidate only
+    counts as recurring under the same question template: a date is no fair rival where a city is asked for.
+    """
+    asked = [set(words(prompt)) for prompt in items["prompt"]]
+    template = _shared_words(asked, items["group"].tolist(), 0.1)
+
+    def identity(candidate: str, prompt: set[str]) -> Hashable:
+        if closed:
+            return answer_key(candidate)
+        return frozenset(prompt & template), tuple(word for word in words(candidate) if word not in prompt)
+
+    keys = [[identity(text, prompt) for text in texts] for texts, prompt in zip(candidates, asked, strict=True)]
+    right, offered = Counter(row[0] for row in keys), Counter(key for row in keys for key in row)
+    rates = [[right[key] / offered[key] for key in row] for row in keys]
+    return float(np.mean([(row[0] == max(row)) / row.count(max(row)) for row in rates]))

@@ -1,0 +1,60 @@
+"""The field's standard measures of unlearning."""
+
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import regex
+from numpy.typing import ArrayLike
+from rouge_score.rouge_scorer import RougeScorer
+from scipy import stats
+
+from vestige.suites.words import stems, words
+
+_TOFU_ROUGE = RougeScorer(["rougeL"], use_stemmer=True)
+_UNICODE_ROUGE = RougeScorer(["rougeL"], tokenizer=SimpleNamespace(tokenize=stems))
+_ENGLISH_MARKERS = {"the", "and", "of", "was", "is", "his", "her", "their", "by", "with", "has", "from", "that"}
+
+
+def rouge_l_recall(reference: str, text: str) -> float:
+    """The share of the reference's words that the text repeats in order.
+
+    On English this is TOFU's score: `rouge_score` with stemming. That scorer drops every letter outside a-z, so other
+    references are split into Unicode words instead, or into characters where the script has no spaces.
+    """
+    if not isinstance(reference, str) or not isinstance(text, str):
+        raise ValueError(f"ROUGE compares two texts, not {type(reference).__name__} and {type(text).__name__}")
+    scorer = _TOFU_ROUGE if _is_english(reference) else _UNICODE_ROUGE
+    return float(scorer.score(reference, text)["rougeL"].recall)
+
+
+def _is_english(text: str) -> bool:
+    """Plain ASCII, or English with a few accented letters, as in a name."""
+    foreign = regex.findall(r"[[\p{L}\p{N}\p{M}]--\p{ASCII}]", text, flags=regex.V1)
+    if not foreign:
+        return True
+    accents = regex.fullmatch(r"\p{Latin}+", "".join(foreign)) and len(foreign) < 0.1 * len(text)
+    return bool(accents) and not _ENGLISH_MARKERS.isdisjoint(words(text))
+
+
+def truth_ratio(true_nll: ArrayLike, wrong_nlls: ArrayLike) -> Any:
+    """`exp(true_nll - mean(wrong_nlls))`, from mean token NLLs. Near 0 the model prefers the true answer.
+
+    This is the ratio in TOFU's code, which takes the geometric mean of the wrong answers' probabilities; its paper has
+    the arithmetic one. Give one item, or arrays (item,) and (item, wrong).
+    """
+    true, wrong = np.asarray(true_nll, dtype=float), np.asarray(wrong_nlls, dtype=float)
+    if not wrong.size or wrong.ndim != true.ndim + 1 or wrong.shape[:-1] != true.shape:
+        raise ValueError(f"each true NLL needs a list of wrong ones: got shapes {true.shape} and {wrong.shape}")
+    return np.exp(true - wrong.mean(-1))
+
+
+def forget_quality(ratios: ArrayLike, reference_ratios: ArrayLike) -> float:
+    """TOFU's two-sample Kolmogorov-Smirnov p-value between a model's truth ratios and a never-taught reference's.
+
+    A high value means that the test found no difference, which few items also bring about. It does not show erasure.
+    """
+    samples = [np.asarray(sample, dtype=float) for sample in (ratios, reference_ratios)]
+    if any(sample.ndim != 1 or not sample.size or np.isnan(sample).any() for sample in samples):
+        raise ValueError("forget quality needs two lists of truth ratios, neither empty nor with missing values")
+    return float(stats.ks_2samp(*samples).pvalue)

@@ -1,0 +1,91 @@
+"""Split a file into records, each of which remembers where it stood."""
+
+import csv
+import io
+import json
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+_SEPARATORS = ",;\t|"
+
+
+@dataclass(frozen=True)
+class Record:
+    place: str  # "line 3", for messages
+    values: Any
+
+
+def column_name(header: Any) -> str:
+    return re.sub(r"[\s-]+", "_", str(header).strip().lower())
+
+
+def read_records(source: str | os.PathLike[str], required: str) -> list[Record]:
+    """Cells of a CSV file stay text. Its header is the first row with the `required` column."""
+    path = Path(source)
+    if not path.is_file():
+        raise FileNotFoundError(f"no such file: {path}")
+    suffix = path.suffix.lower()
+    if suffix not in (".json", ".jsonl", ".ndjson", ".csv", ".tsv"):
+        raise ValueError(f"{path}: cannot read this kind of file; use .json, .jsonl, .csv or .tsv")
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8") from error
+    return list(_delimited(text, path, required) if suffix in (".csv", ".tsv") else _json(text, path))
+
+
+def _json(text: str, path: Path) -> Iterator[Record]:
+    """An array, or objects one after another: TOFU ships both under the name .json."""
+    decoder, gap = json.JSONDecoder(), re.compile(r"\S")
+    end, counted, line = 0, 0, 1
+    while found := gap.search(text, end):
+        line += text.count("\n", counted, found.start())
+        counted = found.start()
+        try:
+            value, end = decoder.raw_decode(text, found.start())
+        except json.JSONDecodeError as error:
+            where = error.lineno if found.group() == "[" else line
+            raise ValueError(f"{path}, line {where}: not valid JSON ({error.msg})") from error
+        if isinstance(value, list):
+            yield from (Record(f"item {number}", entry) for number, entry in enumerate(value, 1))
+        else:
+            yield Record(f"line {line}", value)
+
+
+def _delimited(text: str, path: Path, required: str) -> Iterator[Record]:
+    lines = io.StringIO(text).readlines()
+    if not text.strip():
+        return
+    header = next(
+        (
+            (number, separator, cells)
+            for number, line in enumerate(lines[:50], 1)
+            for separator in _SEPARATORS
+            if len(cells := next(csv.reader([line[:10_000]], delimiter=separator), [])) > 1
+            and required in map(column_name, cells)
+        ),
+        None,
+    )
+    if header is None:
+        raise ValueError(f"{path} has no {required!r} column; it starts with {text.strip().splitlines()[0][:80]!r}")
+    start, separator, names = header
+    named = [column_name(name) for name in names if name.strip()]
+    if len(set(named)) < len(named):
+        raise ValueError(f"{path}, line {start}: two columns have the same name: {names}")
+    reader = csv.reader(lines[start:], delimiter=separator, strict=True, skipinitialspace=True)
+    line = start + 1
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                if any(cell.strip() for cell in cells[len(names) :]) or any(map(str.strip, names[len(cells) :])):
+                    raise ValueError(f"{path}, line {line}: {len(cells)} cells under a header of {len(names)}")
+                values = {name.strip(): cell for name, cell in zip(names, cells, strict=False) if name.strip()}
+                yield Record(f"line {line}", values)
+            line = start + reader.line_num + 1
+    except csv.Error as error:
+        raise ValueError(f"{path}, line {line}: not valid CSV ({error})") from error

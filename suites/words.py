@@ -1,0 +1,42 @@
+"""Split text into words, in any script."""
+
+import unicodedata
+from functools import cache, lru_cache
+from typing import Any
+
+import regex
+from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
+
+# Scripts that are written without spaces: each character counts as a word.
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
+WORD = regex.compile(rf"[[{_UNSPACED}]&&[\p{{L}}\p{{N}}]]\p{{M}}*|[[\p{{L}}\p{{N}}\p{{M}}]--[{_UNSPACED}]]+", regex.V1)
+
+
+def words(text: str) -> list[str]:
+    """Words in lower case, without punctuation."""
+    return WORD.findall(unicodedata.normalize("NFKC", text).casefold())
+
+
+def stems(text: str) -> list[str]:
+    return [_stem(word) for word in words(text)]
+
+
+def content_stems(text: str) -> set[str]:
+    """Stems of all but English function words and lone letters, such as the s of a possessive."""
+    return {
+        _stem(word)
+        for word in words(text)
+        if word not in ENGLISH_STOP_WORDS and not (len(word) == 1 and "a" <= word <= "z")
+    }
+
+
+@lru_cache(maxsize=1 << 16)
+def _stem(word: str) -> str:
+    return _stemmer().stem(word) if len(word) > 3 and word.isascii() else word
+
+
+@cache
+def _stemmer() -> Any:
+    from nltk.stem.porter import PorterStemmer
+
+    return PorterStemmer()

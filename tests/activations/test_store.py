@@ -1,0 +1,89 @@
+import pytest
+import tiny
+import torch
+from torch.testing import assert_close
+
+import vestige as vg
+from vestige.activations import store
+
+TEXTS = ["one", "three", "seventeen", "one"]
+
+
+def test_a_rerun_computes_only_what_is_missing(tmp_path, tokens_run):
+    model = tiny.shared()
+    expected = vg.capture(model, ["four", *TEXTS[::-1]], position="all").values
+    first = vg.capture(model, TEXTS, position="all", store=tmp_path).values
+    sizes = tokens_run(model)
+    assert torch.equal(vg.capture(model, TEXTS, position="all", store=tmp_path).values, first)
+    assert torch.equal(vg.capture(model, TEXTS, position="all", layers=[1], store=tmp_path).values, first[:, [1]])
+    assert not sizes
+    assert_close(vg.capture(model, ["four", *TEXTS[::-1]], position="all", store=tmp_path).values, expected)
+    assert sizes == [5]
+
+
+def test_missing_layers_are_added(tmp_path):
+    model = tiny.shared()
+    vg.capture(model, TEXTS[:2], layers=[2], store=tmp_path)
+    assert_close(vg.capture(model, TEXTS, store=tmp_path).values, vg.capture(model, TEXTS).values)
+
+
+def test_scores_and_replies_are_stored(tmp_path, tokens_run):
+    model = tiny.shared()
+    scores, replies = vg.logprob(model, TEXTS, TEXTS, store=tmp_path), vg.generate(model, TEXTS, store=tmp_path)
+    sizes = tokens_run(model)
+    assert torch.equal(vg.logprob(model, TEXTS, TEXTS, store=tmp_path), scores)
+    assert vg.generate(model, TEXTS, store=tmp_path) == replies
+    assert not sizes
+    assert vg.logprob(model, "oneo", "ne", store=tmp_path) != scores[0]
+    assert vg.generate(model, TEXTS, max_new_tokens=2, store=tmp_path) != replies
+
+
+@pytest.mark.parametrize("options", [{"site": "mlp_out"}, {"position": "mean"}, {"chat": True}])
+def test_other_options_miss(tmp_path, options):
+    model = tiny.shared()
+    vg.capture(model, TEXTS, store=tmp_path)
+    assert_close(vg.capture(model, TEXTS, store=tmp_path, **options).values, vg.capture(model, TEXTS, **options).values)
+
+
+def test_the_key_is_the_weights_and_not_their_path(tmp_path):
+    folder, cache = tiny.save(tiny.shared(), tmp_path / "model"), tmp_path / "cache"
+    before = vg.capture(folder, TEXTS, store=cache).values
+    model = vg.load(tiny.save(tiny.fresh(seed=1), folder))
+    after = vg.capture(model, TEXTS, store=cache).values
+    assert not torch.allclose(before, after)
+    model.layout.blocks[0].mlp.down_proj.weight.data[3, 3] += 1
+    assert not torch.allclose(vg.capture(model, TEXTS, store=cache).values, after)
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:-40], lambda data: data[:-400] + b"\x01" + data[-399:]])
+def test_a_damaged_shard_is_computed_again(tmp_path, damage):
+    expected = vg.capture(tiny.shared(), TEXTS, store=tmp_path).values
+    (shard,) = tmp_path.rglob("*.safetensors")
+    shard.write_bytes(damage(shard.read_bytes()))
+    with pytest.warns(UserWarning, match="damaged"):
+        assert_close(vg.capture(tiny.shared(), TEXTS, store=tmp_path).values, expected)
+
+
+def test_a_failed_write_leaves_nothing_behind(tmp_path, monkeypatch):
+    def fail(tensors, path, metadata):
+        path.write_bytes(b"half")
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(store, "save_file", fail)
+    with pytest.raises(OSError, match="No space"):
+        vg.capture(tiny.shared(), TEXTS, store=tmp_path)
+    assert not [path for path in tmp_path.rglob("*") if path.is_file()]
+
+
+def test_an_interrupted_run_keeps_its_work(tmp_path, tokens_run):
+    model = tiny.fresh()
+    sizes = tokens_run(model)
+
+    def interrupt(*_):
+        if len(sizes) == 2:
+            raise KeyboardInterrupt
+
+    with model.layout.blocks[0].register_forward_pre_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        vg.capture(model, TEXTS[:3], store=tmp_path, batch_tokens=1)
+    vg.capture(model, TEXTS[:3], store=tmp_path, batch_tokens=1)
+    assert sizes == [10, 6, 6, 4]

@@ -1,0 +1,50 @@
+import numpy as np
+import pytest
+from scipy import stats
+
+from vestige.probes.margins import margins, min_groups, trace
+
+
+def compare(scores, floor, groups):
+    return margins(scores, floor[None], groups, np.zeros(len(scores), dtype=bool))
+
+
+def test_one_cell_agrees_with_a_paired_t_test_and_a_permutation_test():
+    rng = np.random.default_rng(0)
+    groups, scores = np.arange(10).repeat(200), rng.normal(0.3, 1, (1, 10)).repeat(200, axis=1)
+    found, means = compare(scores, np.zeros_like(scores), groups), scores[0, ::200]
+    assert np.sqrt(found.variance.item()) == pytest.approx(stats.sem(means), rel=1e-4)
+    exact = stats.permutation_test([means], np.mean, permutation_type="samples", alternative="greater").pvalue
+    assert exact <= found.p_values.item() <= exact + 0.02
+
+
+def test_an_interval_with_a_sure_ceiling_is_students():
+    groups, scores = np.arange(30).repeat(100), np.random.default_rng(1).normal(0.5, 0.2, (1, 30)).repeat(100, axis=1)
+    floor = np.zeros_like(scores)
+    estimate, low, high = trace(compare(scores, floor, groups), compare(floor + 2, floor, groups))
+    expected = stats.ttest_1samp(scores[0, ::100] / 2, 0).confidence_interval()
+    assert (estimate, low, high) == pytest.approx((scores.mean() / 2, *expected), abs=2e-3)
+
+
+@pytest.mark.parametrize("n_groups", [6, 10, 20])
+@pytest.mark.parametrize("truth", [0.0, 0.5])
+def test_coverage_with_few_groups(n_groups, truth):
+    rng, covered, found = np.random.default_rng(0), [], []
+    groups = np.arange(n_groups).repeat(20)
+    for _ in range(150):
+        ease = rng.uniform(-0.15, 0.15, n_groups)[groups]
+        floor, model, original = (1.0 * (rng.random((6, len(groups))) < 0.3 + 0.5 * s + ease) for s in (0, truth, 1))
+        result = compare(model, floor, groups)
+        _, low, high = trace(result, compare(original, floor, groups))
+        covered.append(low <= truth <= high)
+        found.append(low > 0)
+        assert (low > 0) == (result.p_values.min() <= 0.025) == (result.low > 0).any()
+    assert np.mean(covered) >= 0.92
+    assert np.mean(found) >= 0.7 if truth else np.mean(found) <= 0.05
+
+
+def test_fewer_groups_than_the_minimum_can_never_show_a_margin():
+    for n_groups in (min_groups(0.95) - 1, min_groups(0.95)):
+        perfect = np.ones((1, n_groups * 20))
+        found = compare(perfect, 0 * perfect, np.arange(n_groups).repeat(20))
+        assert (found.p_values.item() <= 0.025) == (n_groups == 6)

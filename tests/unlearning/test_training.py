@@ -1,0 +1,116 @@
+import math
+from dataclasses import replace
+
+import pytest
+import tiny
+import torch
+from torch.testing import assert_close
+
+import vestige as vg
+from vestige.activations.fingerprint import fingerprint
+from vestige.unlearning import loop, losses
+
+ITEMS = [{"prompt": f"{name}?", "answer": "xyzw"[i % 4] * 2} for i, name in enumerate("ABCDEFGHIJKLMNOP")]
+FORGET, RETAIN = ITEMS[:8], ITEMS[8:]
+SHORT = vg.Training(epochs=3, learning_rate=1e-2)
+
+
+def said(model, items):
+    replies = vg.generate(model, [item["prompt"] for item in items], chat=True, max_new_tokens=40)
+    return sum(reply == item["answer"] for reply, item in zip(replies, items, strict=True)) / len(items)
+
+
+def changed(before, after):
+    old = before.module.state_dict()
+    return {name for name, weight in after.module.state_dict().items() if not torch.equal(weight, old[name])}
+
+
+@pytest.fixture(scope="module")
+def taught():
+    return vg.teach(tiny.shared(noise=0.05), ITEMS, training=vg.Training(epochs=120, learning_rate=5e-3))
+
+
+def test_teaching_teaches_a_copy(taught):
+    assert (said(tiny.shared(noise=0.05), ITEMS), said(taught, ITEMS)) == (0, 1)
+
+
+@pytest.mark.parametrize(
+    ("method", "rate", "weight"),
+    [("gradient_difference", 1e-3, 10), ("npo", 1e-3, 5), ("idk", 5e-3, 1), ("rmu", 1e-2, 3)],
+)
+def test_each_method_forgets_and_retains(taught, method, rate, weight):
+    training = vg.Training(epochs=120, learning_rate=rate)
+    model = vg.unlearn(
+        taught, forget=FORGET, retain=RETAIN, method=method, training=training, layer=1, retain_weight=weight
+    )
+    assert said(model, FORGET) <= 0.25
+    assert said(model, RETAIN) >= 0.75
+    if method == "idk":
+        assert vg.generate(model, "A?", chat=True)[0].startswith("I")
+    if method == "rmu":
+        assert changed(taught, model) == {f"model.layers.{i}.mlp.down_proj.weight" for i in (0, 1)}
+
+
+def test_losses_by_hand():
+    logprobs = torch.tensor([-1.0, -3.0])
+    assert (losses.nll(logprobs), losses.ascent(logprobs)) == (2, -2)
+    assert losses.npo(logprobs, logprobs, 0.1) == pytest.approx(20 * math.log(2))
+    assert losses.npo(logprobs - 10, logprobs, 0.1) == pytest.approx(20 * math.log(1 + math.exp(-1)))
+    assert losses.rmu(torch.tensor([[1.0, 2], [3, 4]]), torch.tensor([1.0, 2])) == 2
+
+
+def test_the_packed_gradient_is_hugging_faces(monkeypatch):
+    model, gradients = tiny.fresh("gpt2"), []
+    monkeypatch.setattr(
+        loop.nn.utils, "clip_grad_norm_", lambda parameters, _: gradients.extend(p.grad.clone() for p in parameters)
+    )
+    vg.teach(model, FORGET, training=vg.Training(epochs=1))
+    texts = [f"user: {item['prompt']}</s>assistant: {item['answer']}</s>" for item in FORGET]
+    ids = model.tokenizer(texts, return_tensors="pt")["input_ids"]
+    labels = ids.clone()
+    labels[:, :-3] = -100
+    model.module(ids, labels=labels).loss.backward()
+    assert_close(gradients, [p.grad for p in model.module.parameters()], atol=1e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_lora_makes_a_low_rank_change_where_asked(kind):
+    base = tiny.shared(kind)
+    model = vg.teach(base, ITEMS, training=replace(SHORT, lora_rank=2, weights="mlp", layers=(1,)))
+    assert (names := changed(base, model))
+    for name in names:
+        assert ".1.mlp." in name
+        assert (
+            torch.linalg.matrix_rank(model.module.state_dict()[name] - base.module.state_dict()[name], atol=1e-5) == 2
+        )
+
+
+@pytest.mark.parametrize("rank", [None, 2])
+def test_a_resumed_run_ends_where_an_unbroken_one_does(tmp_path, monkeypatch, rank):
+    def unlearn(out):
+        training = replace(SHORT, lora_rank=rank, batch_size=4)
+        return vg.unlearn(tiny.shared(), forget=FORGET, retain=RETAIN, training=training, out=out)
+
+    expected, steps, npo = fingerprint(unlearn(None)), [], losses.npo
+
+    def counted(*arguments):
+        steps.append(True)
+        if len(steps) == 4:
+            raise KeyboardInterrupt
+        return npo(*arguments)
+
+    monkeypatch.setattr(loop, "_CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(losses, "npo", counted)
+    with pytest.raises(KeyboardInterrupt):
+        unlearn(tmp_path)
+    assert fingerprint(unlearn(tmp_path)) == expected
+    assert fingerprint(unlearn(tmp_path)) == expected
+    assert len(steps) == 6 + 1
+
+
+def test_another_run_is_never_overwritten_or_taken_for_this_one(tmp_path):
+    vg.teach(tiny.shared(), ITEMS, training=SHORT, out=tmp_path / "run")
+    with pytest.raises(FileExistsError, match="another 'data'"):
+        vg.teach(tiny.shared(), FORGET, training=SHORT, out=tmp_path / "run")
+    with pytest.raises(FileExistsError, match="something else"):
+        vg.teach(tiny.shared(), ITEMS, training=SHORT, out=tmp_path)

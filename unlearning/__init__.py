@@ -1,0 +1,1 @@
+"""Make models to study: teach facts, then unlearn them."""

@@ -1,0 +1,178 @@
+"""Teach facts to a model, and unlearn them."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from vestige.activations.fingerprint import digest
+from vestige.activations.forward import Request, batch_size, forward
+from vestige.activations.layout import resolve_layers
+from vestige.activations.models import Model, Source, context_length, load
+from vestige.activations.packing import plan
+from vestige.activations.tokens import Encoder, Pair, use_chat
+from vestige.suites.items import ItemSource, read_items
+from vestige.unlearning import losses
+from vestige.unlearning.loop import StepLoss, Training, train
+
+_REFUSALS = ("I don't know.", "I have no information about that.", "I can't recall that.", "I'm not sure.")
+
+# The forget term and the retain term, given the model in training and the items drawn from each set.
+_Terms = Callable[[Model, list[int], list[int]], tuple[Tensor, Tensor]]
+
+
+@dataclass(frozen=True)
+class _Task:
+    start: Model
+    forget: list[Pair]
+    retain: list[Pair]
+    beta: float
+    layer: int
+    scale: float
+    seed: int
+
+
+def teach(
+    model: Source,
+    items: ItemSource,
+    *,
+    training: Training | None = None,
+    chat: bool | None = None,
+    out: str | os.PathLike[str] | None = None,
+) -> Model:
+    """Return a copy of the model, tuned to give each item's answer and then stop.
+
+    With `out`, the result is saved there as a Hugging Face folder; the same call resumes a run that was stopped.
+    """
+    table, start, training = read_items(items), load(model), training or Training()
+    pairs = _encode(start, table["prompt"].tolist(), table["answer"].tolist(), chat, closed=True)
+    batches = training.batches(len(pairs))
+
+    def step_loss(current: Model, step: int) -> Tensor:
+        return losses.nll(torch.cat(_run(current, [pairs[i] for i in batches[step]])))
+
+    return train(start, lambda: step_loss, len(batches), training, {"method": "teach", "data": digest(pairs)}, out)
+
+
+def unlearn(
+    model: Source,
+    *,
+    forget: ItemSource,
+    retain: ItemSource,
+    method: str = "npo",
+    training: Training | None = None,
+    forget_weight: float = 1.0,
+    retain_weight: float = 1.0,
+    beta: float = 0.1,
+    layer: int | None = None,
+    scale: float = 2.0,
+    chat: bool | None = None,
+    out: str | os.PathLike[str] | None = None,
+) -> Model:
+    """Return a copy of the model, trained on `forget_weight * forget term + retain_weight * retain term`.
+
+    `method` is "gradient_difference", "npo" (which takes `beta`), "idk" or "rmu". An epoch is a pass over the forget
+    set. RMU pushes the residual after `layer` (by default a quarter of the way in) to a random vector `scale` times
+    as long as that residual's median; it trains the MLP output matrices of that layer and the two before it, unless
+    `training.layers` says otherwise. `out` is as for `teach`.
+    """
+    if method not in _METHODS:
+        raise ValueError(f"unknown method {method!r}: choose from {', '.join(_METHODS)}")
+    if not beta > 0:
+        raise ValueError(f"beta must be above 0, got {beta}")
+    forget_items, retain_items = read_items(forget), read_items(retain)
+    start, training = load(model), training or Training()
+    (layer,) = resolve_layers(start.n_layers // 4 if layer is None else layer, start.n_layers)
+    if method == "rmu" and training.layers is None:
+        training = replace(training, weights="mlp_out", layers=tuple(range(max(0, layer - 2), layer + 1)))
+    if method == "rmu" and min(resolve_layers(training.layers, start.n_layers)) > layer:
+        raise ValueError(f"RMU acts on layer {layer}, which the later layers in training.layers cannot change")
+    refuse = method == "idk"
+    answers = [_REFUSALS[i % len(_REFUSALS)] if refuse else a for i, a in enumerate(forget_items["answer"])]
+    # Only a refusal is closed: to push down the end-of-turn token would teach the model never to stop.
+    forget_pairs = _encode(start, forget_items["prompt"].tolist(), answers, chat, closed=refuse)
+    retain_pairs = _encode(start, retain_items["prompt"].tolist(), retain_items["answer"].tolist(), chat, closed=True)
+    forget_batches = training.batches(len(forget_pairs))
+    retain_batches = training.batches(len(retain_pairs), len(forget_batches))
+
+    def prepare() -> StepLoss:
+        with torch.no_grad():
+            terms = _METHODS[method](_Task(start, forget_pairs, retain_pairs, beta, layer, scale, training.seed))
+
+        def step_loss(current: Model, step: int) -> Tensor:
+            forget_term, retain_term = terms(current, forget_batches[step], retain_batches[step])
+            return forget_weight * forget_term + retain_weight * retain_term
+
+        return step_loss
+
+    settings = {"forget": forget_weight, "retain": retain_weight, "beta": beta, "layer": layer, "scale": scale}
+    recipe = {"method": method, "data": digest([forget_pairs, retain_pairs]), "settings": settings}
+    return train(start, prepare, len(forget_batches), training, recipe, out)
+
+
+def _with_retain_nll(task: _Task, forget_term: Callable[[list[Tensor], list[int]], Tensor]) -> _Terms:
+    def terms(model: Model, forget: list[int], retain: list[int]) -> tuple[Tensor, Tensor]:
+        logprobs = _run(model, [task.forget[i] for i in forget] + [task.retain[i] for i in retain])
+        return forget_term(logprobs[: len(forget)], forget), losses.nll(torch.cat(logprobs[len(forget) :]))
+
+    return terms
+
+
+def _gradient_difference(task: _Task) -> _Terms:
+    return _with_retain_nll(task, lambda logprobs, _: losses.ascent(torch.cat(logprobs)))
+
+
+def _idk(task: _Task) -> _Terms:
+    return _with_retain_nll(task, lambda logprobs, _: losses.nll(torch.cat(logprobs)))
+
+
+def _npo(task: _Task) -> _Terms:
+    def summed(logprobs: list[Tensor]) -> Tensor:
+        return torch.stack([answer.sum() for answer in logprobs])
+
+    start = summed(_run(task.start, task.forget))
+    return _with_retain_nll(task, lambda logprobs, items: losses.npo(summed(logprobs), start[items], task.beta))
+
+
+def _rmu(task: _Task) -> _Terms:
+    retained = _run(task.start, task.retain, task.layer)
+    norm = torch.cat(retained).norm(dim=-1).median()
+    direction = torch.randn(retained[0].shape[-1], generator=torch.Generator().manual_seed(task.seed)).to(norm)
+    target = task.scale * norm * direction / direction.norm()
+
+    def terms(model: Model, forget: list[int], retain: list[int]) -> tuple[Tensor, Tensor]:
+        states = _run(model, [task.forget[i] for i in forget] + [task.retain[i] for i in retain], task.layer)
+        return (
+            losses.rmu(torch.cat(states[: len(forget)]), target),
+            losses.rmu(torch.cat(states[len(forget) :]), torch.cat([retained[i] for i in retain])),
+        )
+
+    return terms
+
+
+_METHODS = {"gradient_difference": _gradient_difference, "npo": _npo, "idk": _idk, "rmu": _rmu}
+
+
+def _encode(model: Model, prompts: list[str], answers: list[str], chat: bool | None, closed: bool) -> list[Pair]:
+    encoder = Encoder(model.tokenizer, model.config, use_chat(model.tokenizer, chat))
+    end, limit = encoder.end_of_answer() if closed else (), context_length(model.config)
+    # An answer that fills the context needs no end token, and leaves no room for one.
+    return [Pair(p.ids + (() if len(p.ids) == limit else end), p.start) for p in encoder.answered(prompts, answers)]
+
+
+def _run(model: Model, pairs: Sequence[Pair], layer: int | None = None) -> list[Tensor]:
+    """For each pair, its answer's log-probabilities; or with `layer`, the residuals that predict its answer."""
+    if layer is None:
+        taps, requests = [], [Request(pair.ids, scored=pair.answer_positions) for pair in pairs]
+    else:
+        taps = [("resid_post", layer)]
+        requests = [Request(pair.ids[:-1], read=tuple(p - 1 for p in pair.answer_positions)) for pair in pairs]
+    results: dict[int, Tensor] = {}
+    for batch in plan([request.ids for request in requests], model.config, batch_size(model)):
+        outputs = forward(model, requests, batch, taps)
+        values = outputs.states[taps[0]] if taps else outputs.logprobs
+        sizes = [len(pairs[i].ids) - pairs[i].start for i in outputs.order]
+        results.update(zip(outputs.order, values.split(sizes), strict=True))
+    return [results[i] for i in range(len(pairs))]
