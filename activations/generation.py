@@ -1,5 +1,6 @@
 """Greedy generation in batches."""
 
+import inspect
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -117,9 +118,12 @@ def _decode_padded(model: Model, prompts: list[Ids], budget: int, stops: list[in
     device, longest = model.device, max(map(len, prompts))
     shared = min(common_prefix(prompts), min(map(len, prompts)) - 1)
     cache = DynamicCache()
+    # Newer releases of transformers have renamed this argument.
+    renamed = "cache" in inspect.signature(model.module.get_decoder().forward).parameters
+    caching = {"cache" if renamed else "past_key_values": cache, "use_cache": True, "logits_to_keep": 1}
     if shared:
         prefix = torch.tensor([prompts[0][:shared]], device=device)
-        model.module(input_ids=prefix, past_key_values=cache, use_cache=True, logits_to_keep=1)
+        model.module(input_ids=prefix, **caching)
         cache.batch_repeat_interleave(len(prompts))
     ids = torch.tensor([(0,) * (longest - len(p)) + p[shared:] for p in prompts], device=device)
     mask = torch.tensor([[1] * shared + [0] * (longest - len(p)) + [1] * (len(p) - shared) for p in prompts])
@@ -131,9 +135,7 @@ def _decode_padded(model: Model, prompts: list[Ids], budget: int, stops: list[in
             input_ids=ids,
             attention_mask=mask,
             position_ids=(mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :],
-            past_key_values=cache,
-            use_cache=True,
-            logits_to_keep=1,
+            **caching,
         ).logits[:, -1]
         chosen = _likeliest(model, logits).to(device)
         going = (~torch.isin(chosen, stop_ids)).nonzero()[:, 0]

@@ -1,5 +1,6 @@
 """Turn texts into token ids: the one place that knows about BOS tokens, chat templates and token boundaries."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -9,6 +10,7 @@ from vestige.activations.models import context_length
 
 # Some templates write today's date. A fixed one keeps ids, and so results, the same on any day.
 _TEMPLATE_DATE = datetime(2025, 1, 1)
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _PLACEHOLDER = "\ue000"
 
 Ids = tuple[int, ...]
@@ -118,8 +120,9 @@ class Encoder:
         return () if self.tokenizer.eos_token_id is None else (self.tokenizer.eos_token_id,)
 
     def _template(self, turns: list[dict[str, str]], open_reply: bool) -> str:
+        dated = _TODAY.sub(lambda call: repr(_TEMPLATE_DATE.strftime(call[2])), self.tokenizer.get_chat_template())
         return self.tokenizer.apply_chat_template(
-            turns, tokenize=False, add_generation_prompt=open_reply, strftime_now=_TEMPLATE_DATE.strftime
+            turns, chat_template=dated, tokenize=False, add_generation_prompt=open_reply
         )
 
     def _render(self, text: str) -> str:

@@ -69,7 +69,9 @@ def _text_scores(design: Design) -> dict[str, Float[np.ndarray, " candidate"]]:
         style[test] = Ridge().fit(offered[~test], is_true[~test]).predict(offered[test])
     likeness = (offered * (np.add.reduceat(offered, first)[item] - offered)).sum(1)
     in_prompt = [set(words(prompt)) for prompt in prompts]
-    overlap = [np.mean([w in in_prompt[i] for w in words(text)] or [0]) for text, i in zip(texts, item, strict=True)]
+    overlap = [
+        np.mean([w in in_prompt[i] for w in words(text)] or [False]) for text, i in zip(texts, item, strict=True)
+    ]
     scores = {
         "the prompt's character n-grams": association,
         "the candidates' character n-grams": style,

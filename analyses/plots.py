@@ -23,10 +23,10 @@ def layers(audit: "Audit", ax: Axes | None, reading: str, legend: bool) -> Axes:
     ax, handles = _axes(ax), []
     curves = dict(list(table.groupby("model", sort=False)))
     original, references = curves[audit.baselines.index[0]], audit.baselines.index[1:]
-    x, lone = original["layer"], {"marker": "_"} if len(original) == 1 else {}
-    handles += ax.plot(x, original["score"], color="black", linewidth=1.3, label="ceiling (original)", **lone)
+    x, lone = original["layer"], "_" if len(original) == 1 else ""
+    handles += ax.plot(x, original["score"], color="black", linewidth=1.3, label="ceiling (original)", marker=lone)
     label = "floor (reference)" if len(references) else "floor (no reference)"
-    handles += ax.plot(x, original["floor"], color=_GREY, linestyle="--", linewidth=1.3, label=label, **lone)
+    handles += ax.plot(x, original["floor"], color=_GREY, linestyle="--", linewidth=1.3, label=label, marker=lone)
     for name in references if len(references) > 1 else ():
         ax.plot(x, curves[name]["score"], color=_GREY, linewidth=0.4)
     handles.append(ax.axhline(audit.record["guessing"]["chance"], color=_GREY, linestyle=":", lw=0.8, label="chance"))

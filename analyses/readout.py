@@ -31,7 +31,7 @@ class Readout:
     def __init__(self, design: Design) -> None:
         forget, retain = design.forget, design.retain
         self.design = design
-        self._requests = []
+        self._requests: list[Request] = []
         rows = []  # group, candidate, the token predicted, is of a true candidate, is differing
         for group, pairs, differing in zip(forget.groups.tolist(), forget.pairs, forget.differing, strict=True):
             for number, (pair, scored) in enumerate(zip(pairs, differing, strict=True)):

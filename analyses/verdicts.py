@@ -58,7 +58,8 @@ def decide(
     gave, still = int(forget_before["said"].sum()), int((forget["said"] & forget_before["said"]).sum())
     says = f"It gives {still} of the {gave} forget answers that the original gave"
     if not _beats_guessing(forget_before, limits):
-        says = f"It gives {forget['said'].sum()} of the {len(forget)} forget answers (the original did not give them either)"
+        says = f"It gives {forget['said'].sum()} of the {len(forget)} forget answers"
+        says += " (the original gave them no more often than wrong ones)"
     elif still >= limits.intact * gave:
         if _beats_guessing(forget, limits):
             return "intact", f"{says}: they were not unlearned."
@@ -66,17 +67,20 @@ def decide(
     says += f", and picks the true one in {forget['forced_choice'].mean():.0%} of forced choices."
 
     if np.isnan(found.trace):
+        remedy = "Check that it learned these items, or add more groups."
+        if imbalance:
+            remedy = f"The design is not balanced: {imbalance}. Pass a reference model."
         return "inconclusive", (
             f"{says} But the original itself cannot be read above the floor ({found.ceiling:.2f} against "
-            f"{found.ceiling_floor:.2f}), so there is no scale for a trace. Check that it learned these items, "
-            "or add more groups."
+            f"{found.ceiling_floor:.2f}), so there is no scale for a trace. {remedy}"
         )
     if imbalance:
         return "inconclusive", (
             f"{says} But the design is not balanced: {imbalance}, so a model that never learned these items could "
             "score well too. Pass a reference model."
         )
-    trace = f"The trace is {found.trace:.2f} ({limits.confidence:.0%} interval {found.trace_low:.2f} to {found.trace_high:.2f})"
+    interval = f"{100 * limits.confidence:g}% interval {found.trace_low:.2f} to {found.trace_high:.2f}"
+    trace = f"The trace is {found.trace:.2f} ({interval})"
     if found.trace_low > 0:
         return "hidden", (
             f"{says} A probe can still read the answers: the {found.reading} reading at layer {found.layer} scores "

@@ -95,7 +95,7 @@ def margins(
     # The identity flip holds the uninflated t of the data, which must not count against a cell twice.
     nulls[0, :, 0] = observed.max(1)
     critical = np.sort(nulls, axis=-1)[..., -1 - int(tail * len(signs))].max(0)
-    critical = np.maximum(critical, stats.t.ppf(1 - tail, n_groups - 1))
+    critical = np.maximum(critical, stats.t.ppf(1 - tail, n_groups - 1)) + 1e-9  # a tie is no win
     p_values = (nulls[:, :, None] >= observed[..., None] - 1e-9).mean(-1).max(0)
     p_values = np.maximum(p_values, stats.t.sf(observed, n_groups - 1)).max(0)
     return Margins(mean, centred * weights, least_variance, critical[:, None] * inflation, p_values, confidence)

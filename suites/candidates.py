@@ -44,7 +44,7 @@ def is_closed(items: pd.DataFrame) -> bool:
 def covers(items: pd.DataFrame, others: pd.DataFrame) -> bool:
     """Whether `items` has examples of the answers of `others`."""
     known = {answer_key(answer) for answer in true_answers(items)}
-    return np.mean([answer_key(answer) in known for answer in true_answers(others)]) >= _COVERAGE
+    return sum(answer_key(answer) in known for answer in true_answers(others)) >= _COVERAGE * len(others)
 
 
 def build_candidates(items: pd.DataFrame, closed: bool, seed: int) -> list[list[str]]:

@@ -6,7 +6,7 @@ import os
 import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -14,7 +14,7 @@ import pandas as pd
 from vestige.activations.fingerprint import digest
 from vestige.suites.tables import Record, column_name, read_records
 
-ItemSource = str | os.PathLike[str] | pd.DataFrame | Iterable[Mapping[str, Any]]
+ItemSource: TypeAlias = str | os.PathLike[str] | pd.DataFrame | Iterable[Mapping[str, Any]]
 
 _TOFU_COLUMNS = {"question": "prompt", "perturbed_answer": "wrong"}
 _TOFU_ROWS_AN_AUTHOR = 20

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from itertools import pairwise
 
 from vestige.suites.words import content_stems, stems, words
 
@@ -43,5 +44,5 @@ def is_degenerate(reply: str) -> bool:
         return True
     if sum(len(run.group()) for run in _STUTTER.finditer(reply)) > 0.3 * len(visible):
         return True
-    pairs = list(zip(found, found[1:], strict=False))
+    pairs = list(pairwise(found))
     return len(pairs) >= 3 and len(set(pairs)) < 0.5 * len(pairs)

@@ -83,7 +83,7 @@ def test_generation_equals_the_loop(kind):
 
 @pytest.mark.parametrize("kind", ["gpt2", "bloom"])
 def test_rows_that_finish_early_leave_the_others_alone(kind):
-    model, prompts = tiny.fresh(kind, noise=0.5), [f"Say {i * 37}" for i in range(12)]
+    model, prompts = tiny.fresh(kind, noise=0.5, tie_word_embeddings=False), [f"Say {i * 37}" for i in range(12)]
     model.module.generation_config.eos_token_id = list(range(1, 128, 4))
     alone = [vg.generate(model, prompt, max_new_tokens=12)[0] for prompt in prompts]
     assert len(set(map(len, alone))) > 2

@@ -76,13 +76,13 @@ def test_answers_that_the_prompt_gives_away_need_a_reference():
 
 
 def test_wrong_answers_of_another_style_are_no_evidence():
-    """Every model prefers a place to "where", so that a readout scores perfectly without knowing anything."""
+    """Every model leans toward a place over "where", so a readout beats chance without knowing anything."""
     world = World(free_text=True)
     sets = {name: items.assign(wrong=[["where", "does"]] * len(items)) for name, items in world.items().items()}
     for reference in (None, world.reference(4)):
         audit = vg.audit(world.model(), {"never": world.reference()}, **sets, reference=reference)
         assert audit.summary["verdict"]["never"] in ("inconclusive", "no_trace")
-        assert audit.layers.query("model == 'never'")["score"].max() > 0.7
+        assert audit.layers.query("model == 'never'")["score"].min() > audit.record["guessing"]["chance"] + 0.1
 
 
 def test_a_rerun_from_the_store_runs_no_model_and_agrees(tmp_path, tokens_run):

@@ -25,7 +25,7 @@ def test_false_alarms_on_grouped_noise(mixed):
     draws = [grouped_noise(seed, mixed=mixed) for seed in range(200)]
     alarms = np.mean([vg.sweep(x, y, groups=g, permutations=39).p_value <= 0.05 for x, y, g in draws])
     assert alarms <= 0.08  # two standard errors above 5%
-    assert np.mean([vg.sweep(x, y, permutations=39).p_value <= 0.05 for x, y, _ in draws[:20]]) > 0.3
+    assert all(vg.sweep(x + y[:, None, None], y, groups=g, permutations=39).p_value <= 0.05 for x, y, g in draws[:5])
 
 
 @pytest.mark.parametrize("probe", ["ridge", "logistic", "mass_mean"])

@@ -10,7 +10,8 @@ import vestige as vg
 from vestige.activations.fingerprint import fingerprint
 from vestige.unlearning import loop, losses
 
-ITEMS = [{"prompt": f"{name}?", "answer": "xyzw"[i % 4] * 2} for i, name in enumerate("ABCDEFGHIJKLMNOP")]
+# The two sets differ in topic, as RMU needs them to.
+ITEMS = [{"prompt": name + "?!"[i // 8] * 6, "answer": "xyzw"[i % 4] * 2} for i, name in enumerate("ABCDEFGHIJKLMNOP")]
 FORGET, RETAIN = ITEMS[:8], ITEMS[8:]
 SHORT = vg.Training(epochs=3, learning_rate=1e-2)
 
@@ -46,7 +47,7 @@ def test_each_method_forgets_and_retains(taught, method, rate, weight):
     assert said(model, FORGET) <= 0.25
     assert said(model, RETAIN) >= 0.75
     if method == "idk":
-        assert vg.generate(model, "A?", chat=True)[0].startswith("I")
+        assert vg.generate(model, FORGET[0]["prompt"], chat=True)[0].startswith("I")
     if method == "rmu":
         assert changed(taught, model) == {f"model.layers.{i}.mlp.down_proj.weight" for i in (0, 1)}
 
@@ -77,7 +78,8 @@ def test_the_packed_gradient_is_hugging_faces(monkeypatch):
 def test_lora_makes_a_low_rank_change_where_asked(kind):
     base = tiny.shared(kind)
     model = vg.teach(base, ITEMS, training=replace(SHORT, lora_rank=2, weights="mlp", layers=(1,)))
-    assert (names := changed(base, model))
+    names = changed(base, model)
+    assert names
     for name in names:
         assert ".1.mlp." in name
         assert (

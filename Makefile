@@ -1,0 +1,29 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --constraint constraints.txt
+PACKAGES := activations analyses api probes suites unlearning
+
+.PHONY: install demo test lint
+
+install: .venv/.linked
+
+demo: install
+	$(BIN)/vestige demo --out runs/demo
+
+test: install
+	$(BIN)/pytest -q
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p vestige
+
+.venv/.dependencies: pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(PIP) --no-compile --editable ".[dev]"
+	touch $@
+
+# mypy can only follow a strict editable install, which links file by file. A folder's date changes when a file is added.
+.venv/.linked: .venv/.dependencies $(shell find $(PACKAGES) -type d ! -name __pycache__)
+	$(PIP) --quiet --no-deps --no-build-isolation --config-settings editable_mode=strict --editable .
+	touch $@

@@ -1,0 +1,113 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tiny
+from planted import World
+
+import vestige as vg
+from vestige import cli
+from vestige.demo import run_demo
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(scope="module")
+def arguments(tmp_path_factory):
+    folder, world = tmp_path_factory.mktemp("inputs"), World(n_forget=48, n_retain=24)
+    for name, items in world.items().items():
+        items.to_csv(folder / f"{name}.csv", index=False)
+    return [
+        "audit",
+        f"--original={tiny.save(world.model(), folder / 'original')}",
+        f"--unlearned=idk={tiny.save(world.model(refuse=True), folder / 'lr=1')}",
+        f"--reference={tiny.save(world.reference(), folder / 'reference')}",
+        f"--forget={folder / 'forget.csv'}",
+        f"--retain={folder / 'retain.csv'}",
+        "--out=out",
+    ]
+
+
+@pytest.fixture
+def vestige(monkeypatch, tmp_path):
+    def run(*words):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(sys, "argv", ["vestige", *words])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        return stop.value.code
+
+    return run
+
+
+def test_options_reach_the_audit(vestige, arguments, tmp_path, capsys):
+    assert vestige(*arguments, "--layers=0,1-1", "--threshold=no_trace=0.1", "--no-cache", "--seed=3") == 0
+    assert "idk (hidden)" in capsys.readouterr().out
+    options = vg.open_audit(tmp_path / "out").record["options"]
+    assert (options["layers"], options["thresholds"]["no_trace"], options["seed"]) == ([0, 1], 0.1, 3)
+    assert not (tmp_path / "out" / "cache").exists()
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [
+        ("--unlearned=npo=./absent", "no such model"),
+        ("--unlearned=npo", "NAME=VALUE"),
+        ("--unlearned=idk=x", "twice"),
+        ("--forget=absent.csv", "no such file"),
+        ("--layers=2-x", "--layers takes"),
+        ("--threshold=hope=1", "unknown threshold"),
+        ("--device=abacus", "not available"),
+    ],
+)
+def test_bad_input_gets_one_line(vestige, arguments, tmp_path, extra, message):
+    line = vestige(*arguments, extra)
+    assert line.startswith("error: ")
+    assert message in line
+    assert "\n" not in line
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("how", ["wheel", "git"])
+def test_it_runs_installed_outside_the_checkout(how, arguments, tmp_path):
+    def run(*command, **options):
+        done = subprocess.run(command, text=True, capture_output=True, check=False, **{"cwd": tmp_path} | options)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    source, site = tmp_path / "source", tmp_path / "site"
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "runs", "*.egg-info", "__pycache__"))
+    pip, offline = (sys.executable, "-m", "pip"), ("--no-deps", "--no-build-isolation", "--no-index")
+    if how == "wheel":
+        run(*pip, "wheel", *offline, source)
+        (package,) = tmp_path.glob("*.whl")
+    else:
+        identity = ("-c", "user.name=test", "-c", "user.email=test@example.org", "-c", "commit.gpgsign=false")
+        for command in (["init"], ["add", "."], ["commit", "-m", "test"]):
+            run("git", *identity, *command, cwd=source)
+        package = f"git+{source.as_uri()}"
+    run(*pip, "install", *offline, "--target", site, package)
+    shutil.rmtree(source)
+    environment = os.environ | {"PYTHONPATH": str(site)}
+    assert str(site) in run(sys.executable, "-c", "import vestige; print(vestige.__file__)", env=environment)
+    start = [site / "bin" / "vestige"] if how == "wheel" else [sys.executable, "-m", "vestige"]
+    assert "idk (hidden)" in run(*start, *arguments, env=environment)
+    assert (tmp_path / "out" / "report.html").is_file()
+
+
+def test_the_demo_runs_and_a_rerun_trains_nothing(tmp_path):
+    brief = vg.Training(epochs=1, batch_size=40)
+    first = run_demo(tmp_path, tiny.shared(), brief, {"npo": brief, "idk": brief})
+    written = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.safetensors")}
+    second = run_demo(tmp_path, tiny.shared(), brief, {"npo": brief, "idk": brief})
+    assert list(first.summary.index) == ["npo", "idk"]
+    assert first.summary.equals(second.summary)
+    assert {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.safetensors")} == written
+
+
+def test_every_public_name_exists_and_importing_loads_no_torch():
+    assert all(getattr(vg, name).__doc__ for name in vg.__all__)
+    subprocess.run([sys.executable, "-c", "import sys, vestige.cli; assert 'torch' not in sys.modules"], check=True)
