@@ -20,7 +20,7 @@ lint: install
 
 .venv/.dependencies: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(PIP) --no-compile --editable ".[dev]"
+	$(PIP) --editable ".[dev]"
 	touch $@
 
 # mypy can only follow a strict editable install, which links file by file. A folder's date changes when a file is added.
