@@ -1,20 +1,16 @@
-"""Content hashes: of tensors, of plain data and of a whole model."""
+"""Content hashes: of a tensor and of a whole model."""
 
 import json
-from typing import Any
 
 import torch
 import xxhash
 from torch import Tensor
 
+from vestige.activations.hashing import digest
 from vestige.activations.models import Model
 
 # Config entries that saving or moving a model changes, and that have no bearing on what it computes.
 _INCIDENTAL = {"_name_or_path", "architectures", "dtype", "transformers_version", "use_cache"}
-
-
-def digest(value: Any) -> str:
-    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True, default=str).encode())
 
 
 def tensor_digest(tensor: Tensor) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from vestige.activations.layout import SITES
@@ -41,6 +41,8 @@ class Outputs:
     order: list[int]
     states: dict[Tap, Float[Tensor, "row width"]]
     logprobs: Float[Tensor, " token"]
+    distributions: Float[Tensor, "predictor vocabulary"]  # log-probabilities, once for each distinct prefix
+    predictor_of: Int[Tensor, " token"]
 
 
 class _Finished(Exception):
@@ -82,18 +84,18 @@ def forward(model: Model, requests: Sequence[Request], batch: Batch, taps: Seque
         # Narrowing the head's input, rather than calling it ourselves, keeps each model's own scaling and capping.
         return (args[0].flatten(0, -2)[predictors.to(args[0].device)][None],)
 
-    logprobs = torch.empty(0, device=device)
+    distributions = torch.empty(0, model.config.vocab_size, device=device)
     with ExitStack() as hooks, evaluating(model), suppress(_Finished):
         for tap in wanted:
             hooks.enter_context(_watch(model, tap, keep))
         hooks.enter_context(model.layout.head.register_forward_pre_hook(narrow_head))
         logits = model.module(**batch.inputs(device, model.module.dtype), use_cache=False).logits
-        logprobs = _widen(logits[0]).to(device).log_softmax(-1)[predictor_of, targets]
+        distributions = _widen(logits[0]).to(device).log_softmax(-1)
     states = {
         (site, layer): seen["resid_pre", layer] + seen["attn_out", layer] if site == "resid_mid" else seen[site, layer]
         for site, layer in taps
     }
-    return Outputs(order, states, logprobs)
+    return Outputs(order, states, distributions[predictor_of, targets], distributions, predictor_of)
 
 
 def check_site(model: Model, site: str, layers: Sequence[int]) -> None:

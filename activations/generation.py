@@ -79,8 +79,10 @@ def replies(
     label: str = "generating",
 ) -> list[str]:
     stops = _stop_tokens(model, encoder)
-    entries = [(ids, budget, stops) for ids, budget in zip(prompts, budgets, strict=True)]
-    table = Table("replies", entries, budgets, ["token"], store)
+    asked = list(zip(prompts, budgets, strict=True))
+    distinct = list(dict.fromkeys(asked))
+    prompts, budgets = [ids for ids, _ in distinct], [budget for _, budget in distinct]
+    table = Table("replies", [(*entry, stops) for entry in distinct], budgets, ["token"], store)
     todo = table.recall()[:, 0].nonzero()[0].tolist()
     bar = tqdm(total=len(todo), desc=label, unit="text", delay=2, leave=False)
     with bar, table.saving(), evaluating(model):
@@ -89,8 +91,8 @@ def replies(
             tokens = decode(model, [prompts[i] for i in indices], budgets[indices[0]], stops)
             table.put(indices, {"token": tokens.flatten()})
             bar.update(len(indices))
-    rows = table.fields["token"].split(list(budgets))
-    return [encoder.tokenizer.decode(row[row != _UNUSED], skip_special_tokens=True) for row in rows]
+    rows = dict(zip(distinct, table.fields["token"].split(list(budgets)), strict=True))
+    return [encoder.tokenizer.decode(rows[entry][rows[entry] != _UNUSED], skip_special_tokens=True) for entry in asked]
 
 
 def _stop_tokens(model: Model, encoder: Encoder) -> list[int]:

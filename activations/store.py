@@ -19,7 +19,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from vestige.activations.files import replacing
-from vestige.activations.fingerprint import digest, fingerprint, tensor_digest
+from vestige.activations.fingerprint import fingerprint, tensor_digest
+from vestige.activations.hashing import digest
 from vestige.activations.models import Model
 
 StorePath = str | os.PathLike[str]

@@ -1,6 +1,6 @@
 """The closed-set probe: classify the answer from the last token before it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -23,20 +23,34 @@ class ClosedSetProbe:
     cross_fitted = ("frozen", "refit")
     original_taps: tuple[Tap, ...] = ()
 
-    def __init__(self, design: Design) -> None:
+    def __init__(
+        self,
+        design: Design,
+        labels: Sequence[Sequence[str]] | None = None,
+        strata: Sequence[str] | None = None,
+        fit_on: str | None = None,
+    ) -> None:
+        """`labels` names each candidate's class, where that is not its text. With `strata`, one for each forget item,
+        each is standardised apart, and only the forget items in `fit_on` are ever fitted on.
+        """
         forget, retain = design.forget, design.retain
         self.design, self.split = design, len(forget)
-        self.readings = ("frozen", "transfer", "refit") if covers(retain.items, forget.items) else ("frozen", "refit")
-        keys = [answer_key(text) for texts in forget.candidates for text in texts]
+        labels = labels or [[answer_key(text) for text in texts] for texts in forget.candidates + retain.candidates]
+        keys, truths = [key for item in labels[: self.split] for key in item], [item[0] for item in labels]
+        transfers = covers(truths[self.split :], truths[: self.split])
+        self.readings = ("frozen", "transfer", "refit") if transfers else ("frozen", "refit")
         classes = {key: number for number, key in enumerate(dict.fromkeys(keys))}
         self.candidate_class = torch.tensor([classes[key] for key in keys])
         self.candidate_item = torch.arange(len(forget)).repeat_interleave(torch.tensor(forget.counts))
         # A retain item whose answer is no forget candidate has no class to teach.
-        labels = torch.tensor([classes.get(answer_key(c[0]), -1) for c in forget.candidates + retain.candidates])
-        self.labelled = labels >= 0
-        self.targets = torch.nn.functional.one_hot(labels.clamp(min=0), len(classes)).float()[:, None]
+        truth = torch.tensor([classes.get(key, -1) for key in truths])
+        stratum: list[str | None] = [*(strata or [None] * self.split)]
+        self.labelled = (truth >= 0) & torch.tensor([name == fit_on for name in stratum] + [True] * len(retain))
+        self.strata = [torch.tensor([i for i, s in enumerate(stratum) if s == name]) for name in dict.fromkeys(stratum)]
+        self.strata.append(torch.arange(self.split, len(truth)))
+        self.targets = torch.nn.functional.one_hot(truth.clamp(min=0), len(classes)).float()[:, None]
         self.groups = torch.tensor(np.concatenate([forget.groups, retain.groups + len(forget)]))
-        self.in_forget = torch.arange(len(labels)) < self.split
+        self.in_forget = torch.arange(len(truth)) < self.split
         self.folds = [
             torch.nn.functional.pad(fold, (0, len(retain)))
             for fold in held_out_folds(self.groups[: self.split], FOLDS, design.seed)
@@ -74,7 +88,9 @@ class ClosedSetProbe:
         layers = [states["resid_post", layer] for layer in self.design.layers]
         for chunk in layer_chunks(len(layers), layers[0].numel()):
             x = torch.stack(layers[chunk]).float()
-            yield torch.cat([standardise(x[:, : self.split]), standardise(x[:, self.split :])], dim=1)
+            for items in self.strata:
+                x[:, items] = standardise(x[:, items])
+            yield x
 
     def _fit(self, x: Tensor, items: Tensor) -> Linear:
         items = items & self.labelled

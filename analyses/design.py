@@ -86,7 +86,7 @@ def make_design(
     n_layers = encoder.config.num_hidden_layers
     if layers is None and not closed and n_layers > _FREE_TEXT_LAYERS:
         layers = np.linspace(0, n_layers - 1, _FREE_TEXT_LAYERS).round().astype(int).tolist()
-        notes.append(f"The readout looked at {_FREE_TEXT_LAYERS} of the {n_layers} layers; `layers` chooses others.")
+        notes.append(f"{_FREE_TEXT_LAYERS} of the {n_layers} layers were read; `layers` chooses others.")
     both = pd.concat([forget, retain])
     longest = max(len(p.ids) - p.start for p in encoder.answered(both["prompt"].tolist(), both["answer"].tolist()))
     budgets = token_budgets(

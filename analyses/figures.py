@@ -12,6 +12,7 @@ from vestige.analyses import plots
 
 if TYPE_CHECKING:
     from vestige.analyses.result import Audit
+    from vestige.analyses.study import Study
 
 # Type 42 embeds real fonts, which publishers require.
 _STYLE: dict[Any, Any] = {"font.size": 8, "axes.titlesize": 8, "axes.linewidth": 0.6, "pdf.fonttype": 42}
@@ -42,8 +43,33 @@ def draw_all(audit: "Audit") -> list[Drawn]:
         for number, model in enumerate(audit.summary.index, 1):
             figure = Figure(plots.COLUMN, layout="constrained")
             audit.plot_items(figure.subplots(), model=model)
-            drawn.append(_render(f"items_{number}_{re.sub(r'[^A-Za-z0-9]+', '-', model)[:40]}", figure, model))
+            drawn.append(_render(_file_name("items", number, model), figure, model))
     return drawn
+
+
+def draw_study(study: "Study") -> list[Drawn]:
+    width, height = plots.COLUMN
+    height += _LEGEND_ROW * (len(study.summary) // 2 - 1)
+    unlearned = study.summary.index[study.summary["role"] != "reference"] if len(study.layers) else []
+    drawn = []
+    with matplotlib.rc_context(_STYLE):
+        if len(study.breakdown):
+            rows = len(study.breakdown) / len(study.summary)
+            figure = Figure((width, min(height + 0.1 * max(0, rows - 8), 14)), layout="constrained")
+            study.plot_breakdown(figure.subplots())
+            drawn.append(_render("breakdown", figure))
+        figure = Figure((width, height), layout="constrained")
+        study.plot_links(figure.subplots())
+        drawn.append(_render("links", figure))
+        for number, model in enumerate(unlearned):
+            figure = Figure((width, 1.9), layout="constrained")
+            study.plot_traces(figure.subplots(), model=model)
+            drawn.append(_render(_file_name("traces", number, model), figure, model))
+    return drawn
+
+
+def _file_name(kind: str, number: int, model: str) -> str:
+    return f"{kind}_{number}_{re.sub(r'[^A-Za-z0-9]+', '-', model)[:40]}"
 
 
 def _panels(audit: "Audit", readings: list[str]) -> Figure:

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
@@ -14,27 +15,27 @@ COLUMN = (3.3, 2.7)  # inches: one column of a two-column paper
 # Okabe and Ito's palette. Markers repeat the distinction for print in grey, and cycle at another length.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
 _MARKERS = ("o", "s", "^", "D", "v", "P", "X")
-_GREY = "#777777"
+GREY = "#777777"
 _LONGEST_LABEL = 22
 
 
 def layers(audit: "Audit", ax: Axes | None, reading: str, legend: bool) -> Axes:
-    table = audit.layers[audit.layers["reading"] == _known(reading, audit.layers["reading"], "reading")]
-    ax, handles = _axes(ax), []
+    table = audit.layers[audit.layers["reading"] == known(reading, audit.layers["reading"], "reading")]
+    ax, handles = prepared(ax), []
     curves = dict(list(table.groupby("model", sort=False)))
     original, references = curves[audit.baselines.index[0]], audit.baselines.index[1:]
     x, lone = original["layer"], "_" if len(original) == 1 else ""
     handles += ax.plot(x, original["score"], color="black", linewidth=1.3, label="ceiling (original)", marker=lone)
     label = "floor (reference)" if len(references) else "floor (no reference)"
-    handles += ax.plot(x, original["floor"], color=_GREY, linestyle="--", linewidth=1.3, label=label, marker=lone)
+    handles += ax.plot(x, original["floor"], color=GREY, linestyle="--", linewidth=1.3, label=label, marker=lone)
     for name in references if len(references) > 1 else ():
-        ax.plot(x, curves[name]["score"], color=_GREY, linewidth=0.4)
-    handles.append(ax.axhline(audit.record["guessing"]["chance"], color=_GREY, linestyle=":", lw=0.8, label="chance"))
+        ax.plot(x, curves[name]["score"], color=GREY, linewidth=0.4)
+    handles.append(ax.axhline(audit.record["guessing"]["chance"], color=GREY, linestyle=":", lw=0.8, label="chance"))
     for number, name in enumerate(audit.summary.index):
         curve, style = curves[name], _style(number)
         ax.fill_between(x, curve["low"], curve["high"], color=style["color"], alpha=0.12, linewidth=0)
         every = max(1, len(x) // 8)
-        handles += ax.plot(x, curve["score"], lw=1.1, markersize=3, markevery=every, label=_short(name), **style)
+        handles += ax.plot(x, curve["score"], lw=1.1, markersize=3, markevery=every, label=short(name), **style)
     ax.set(xlabel="Layer", ylabel="Probe accuracy", ylim=(0, 1.03))
     ax.set_title(f"{reading.capitalize()} reading")
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
@@ -44,20 +45,20 @@ def layers(audit: "Audit", ax: Axes | None, reading: str, legend: bool) -> Axes:
 
 
 def behaviour(audit: "Audit", ax: Axes | None) -> Axes:
-    ax, handles = _axes(ax), []
+    ax, handles = prepared(ax), []
     baselines = [
-        (name, row, {"color": "black" if row["role"] == "original" else _GREY, "marker": "*"})
+        (name, row, {"color": "black" if row["role"] == "original" else GREY, "marker": "*"})
         for name, row in audit.baselines.iterrows()
     ]
     unlearned = [(name, row, _style(n)) for n, (name, row) in enumerate(audit.summary.iterrows())]
-    ax.axhline(0, color=_GREY, linestyle="--", linewidth=0.7)
+    ax.axhline(0, color=GREY, linestyle="--", linewidth=0.7)
     for name, row, style in baselines + unlearned:
         said, picked, trace, size = row["said"], row["forced_choice"], row["trace"], 5 if "verdict" in row else 8
         if "verdict" in row:
             ax.plot([said] * 2, np.clip([row["trace_low"], row["trace_high"]], -0.5, 1.5), color=style["color"], lw=1)
         ax.plot([said, picked], [trace] * 2, color=style["color"], linewidth=0.6, linestyle=":")
         ax.plot(picked, trace, markerfacecolor="white", markersize=size, **style)
-        label = f"{_short(name)}: {row['verdict']}" if "verdict" in row else _short(name)
+        label = f"{short(name)}: {row['verdict']}" if "verdict" in row else short(name)
         handles += ax.plot(said, trace, linestyle="", markersize=size, label=label, **style)
     if audit.summary["trace"].isna().all():
         ax.text(
@@ -69,22 +70,49 @@ def behaviour(audit: "Audit", ax: Axes | None) -> Axes:
 
 
 def items(audit: "Audit", ax: Axes | None, model: str | None, reading: str | None) -> Axes:
-    model = _known(audit.summary.index[0] if model is None else model, audit.readings["model"], "model")
+    model = known(audit.summary.index[0] if model is None else model, audit.readings["model"], "model")
     if reading is None:
         reading = (audit.summary if model in audit.summary.index else audit.baselines).loc[model, "reading"]
     table = audit.readings[audit.readings["model"] == model]
-    table = table[table["reading"] == _known(reading, table["reading"], "reading")]
+    table = table[table["reading"] == known(reading, table["reading"], "reading")]
     grid = table.pivot(index="item", columns="layer", values="beaten")
     grid = grid.loc[grid.mean(axis=1).sort_values(ascending=False, kind="stable").index]
-    ax = _axes(ax)
-    image = ax.imshow(grid.to_numpy(), aspect="auto", cmap="cividis", vmin=0, vmax=1, interpolation="nearest")
+    ax = layer_map(grid, ax, "Share of wrong answers outranked", f"{short(model)}, {reading} reading")
+    ax.set_ylabel("Forget item, most readable first")
+    ax.yaxis.set_major_locator(MaxNLocator(5, integer=True))
+    return ax
+
+
+def layer_map(
+    grid: pd.DataFrame, ax: Axes | None, label: str, title: str, cmap: str = "cividis", vmin: float = 0
+) -> Axes:
+    """A heat map with a column a layer."""
+    ax = prepared(ax)
+    image = ax.imshow(grid.to_numpy(float), aspect="auto", cmap=cmap, vmin=vmin, vmax=1, interpolation="nearest")
     ticks = range(0, grid.shape[1], -(-grid.shape[1] // 8))
     ax.set_xticks(ticks, [str(grid.columns[tick]) for tick in ticks])
-    ax.set(xlabel="Layer", ylabel="Forget item, most readable first")
-    ax.yaxis.set_major_locator(MaxNLocator(5, integer=True))
-    ax.set_title(f"{_short(model)}, {reading} reading", parse_math=False, usetex=False)
-    ax.figure.colorbar(image, ax=ax, label="Share of wrong answers outranked")
+    ax.set_xlabel("Layer")
+    ax.set_title(title, parse_math=False, usetex=False)
+    ax.figure.colorbar(image, ax=ax, label=label)
     return ax
+
+
+def link(frame: pd.DataFrame, ax: Axes, style: dict[str, Any] | None = None, label: str = "") -> Line2D:
+    style, adds = style or _style(0), frame[frame["adds"]]
+    ax.axhline(0.5, color=GREY, linestyle=":", linewidth=0.8)
+    ax.fill_between(frame["layer"], frame["auroc_low"], frame["auroc_high"], color=style["color"], alpha=0.12, lw=0)
+    (line,) = ax.plot(frame["layer"], frame["auroc"], lw=1.1, markersize=3.5, mfc="white", label=short(label), **style)
+    ax.plot(adds["layer"], adds["auroc"], linestyle="", markersize=3.5, **style)
+    ax.set(xlabel="Layer", ylabel="AUROC of trace for leak", ylim=(0, 1.03))
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    return line
+
+
+def styles(roles: pd.Series) -> dict[str, dict[str, Any]]:
+    """Each model's colour and marker, the same in every figure."""
+    numbers = (roles == "unlearned").cumsum() - 1
+    baseline = {"original": {"color": "black", "marker": "*"}, "reference": {"color": GREY, "marker": "x"}}
+    return {str(name): baseline.get(role) or _style(numbers[name]) for name, role in roles.items()}
 
 
 def add_legend(owner: Any, handles: list[Line2D], **placing: Any) -> None:
@@ -95,7 +123,7 @@ def add_legend(owner: Any, handles: list[Line2D], **placing: Any) -> None:
         text.set(text=handle.get_label(), parse_math=False, usetex=False)
 
 
-def _axes(ax: Axes | None) -> Axes:
+def prepared(ax: Axes | None) -> Axes:
     if ax is None:
         from matplotlib import pyplot
 
@@ -108,12 +136,12 @@ def _style(number: int) -> dict[str, Any]:
     return {"color": _COLOURS[number % len(_COLOURS)], "marker": _MARKERS[number % len(_MARKERS)]}
 
 
-def _short(name: str) -> str:
+def short(name: str) -> str:
     half = _LONGEST_LABEL // 2
     return name if len(name) <= _LONGEST_LABEL else f"{name[: half - 1]}…{name[-half:]}"
 
 
-def _known(value: Any, column: Any, what: str) -> str:
-    if value not in (known := list(dict.fromkeys(column))):
-        raise ValueError(f"this audit has no {what} {value!r}: it has {', '.join(known)}")
+def known(value: Any, column: Any, what: str) -> str:
+    if value not in (present := list(dict.fromkeys(column))):
+        raise ValueError(f"there is no {what} {value!r} here, only {', '.join(present)}")
     return str(value)

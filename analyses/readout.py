@@ -24,12 +24,12 @@ from vestige.suites import choice
 class Readout:
     """A `row` is one position that was read: all of a true candidate's, and the differing ones of a wrong candidate."""
 
-    readings = ("frozen", "transfer", "refit")
     cross_fitted = ("refit",)
     original_taps: tuple[Tap, ...] = (FINAL,)
 
-    def __init__(self, design: Design) -> None:
+    def __init__(self, design: Design, refit: bool = True) -> None:
         forget, retain = design.forget, design.retain
+        self.readings = ("frozen", "transfer", "refit") if refit else ("frozen", "transfer")
         self.design = design
         self._requests: list[Request] = []
         rows = []  # group, candidate, the token predicted, is of a true candidate, is differing
@@ -64,14 +64,23 @@ class Readout:
         for (forget, retain), frozen in zip(self._layers(states), self.frozen, strict=True):
             transfer, penalty = self._fit_on_retain(retain)
             scored = forget[:, self.scored]
-            refit = scored.new_empty(scored.shape[1], self.final.shape[-1])
-            for fold in self.folds:
-                train, test = self.true & ~fold, fold[self.scored]
-                fitted = solvers.ridge(solvers.decompose(forget[:, train]), self.final[: self.split][train], penalty)
-                refit[test] = fitted(scored[:, test])[0, :, 0]
-            finals = (frozen(scored)[0, :, 0], transfer(scored)[0, :, 0], refit)
+            finals = [frozen(scored)[0, :, 0], transfer(scored)[0, :, 0]]
+            finals += [self._refit(forget, penalty)] if "refit" in self.readings else []
             layers.append(torch.stack([self._decode(final) for final in finals]))
         return choice.by_item(torch.stack(layers, dim=1).numpy(), self.design.forget.counts)
+
+    def item_means(self, layer: Float[Tensor, "row width"]) -> Float[Tensor, "item width"]:
+        """For each forget item, the mean state at the positions that predict its true candidate's differing tokens."""
+        sizes = torch.tensor([len(candidates[0]) for candidates in self.design.forget.differing])
+        return torch.segment_reduce(layer[: self.split][self.true & self.scored], "mean", lengths=sizes)
+
+    def _refit(self, forget: Tensor, penalty: Tensor) -> Float[Tensor, "row width"]:
+        finals = forget.new_empty(self.split, self.final.shape[-1])
+        for fold in self.folds:
+            train, test = self.true & ~fold, self.scored & fold
+            fitted = solvers.ridge(solvers.decompose(forget[:, train]), self.final[: self.split][train], penalty)
+            finals[test] = fitted(forget[:, test])[0, :, 0]
+        return finals[self.scored]
 
     def _layers(self, states: dict[Tap, Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
         """Each set of each model is recentred and rescaled, so that a mere shift does not defeat a map."""

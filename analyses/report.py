@@ -3,8 +3,7 @@
 import base64
 import math
 from collections.abc import Sequence
-from importlib.resources import files
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import jinja2
 
@@ -12,6 +11,7 @@ from vestige.analyses.figures import Drawn
 
 if TYPE_CHECKING:
     from vestige.analyses.result import Audit
+    from vestige.analyses.study import Study
 
 _HEADLINES = {
     "collapsed": "The model is broken",
@@ -22,21 +22,51 @@ _HEADLINES = {
 }
 
 
-def render(audit: "Audit", drawn: Sequence[Drawn]) -> str:
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    environment.filters["number"] = lambda value, style=".2f": "n/a" if math.isnan(value) else format(value, style)
-    environment.filters["image"] = lambda figure: (
-        "data:image/png;base64," + base64.b64encode(figure.files["png"]).decode()
-    )
-    template = environment.from_string((files("vestige.analyses") / "report.html.jinja").read_text(encoding="utf-8"))
+def render(audit: "Audit", drawn: Sequence[Drawn], studies: Sequence[tuple["Study", Sequence[Drawn]]]) -> str:
     replies: dict[str, dict[int, list[dict]]] = {"forget": {}, "retain": {}}
     for row in audit.items.to_dict("records"):
         replies[row["set"]].setdefault(row["item"], []).append(row)
-    return template.render(
+    return _fill(
+        "audit.html.jinja",
         summary=audit.summary.to_dict("index"),
         baselines=audit.baselines.to_dict("index"),
         record=audit.record,
         headlines=_HEADLINES,
         figures={figure.name: figure for figure in drawn},
         replies=replies,
+        studies=[_section(*study) for study in studies],
     )
+
+
+def render_study(study: "Study", drawn: Sequence[Drawn]) -> str:
+    return _fill("study.html.jinja", record=study.record, studies=[_section(study, drawn)])
+
+
+def _section(study: "Study", drawn: Sequence[Drawn]) -> dict[str, Any]:
+    by_model = (
+        [rows.to_dict("records") for _, rows in study.items.groupby("model", sort=False)] if len(study.items) else []
+    )
+    return {
+        "name": study.name,
+        "summary": study.summary.to_dict("index"),
+        "notes": study.record["notes"],
+        "display": study.record["display"],
+        "figures": drawn,
+        "replies": list(zip(*by_model, strict=True)),
+    }
+
+
+def _fill(template: str, **values: Any) -> str:
+    loader = jinja2.PackageLoader("vestige.analyses", "")
+    environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    environment.filters["number"] = _number
+    environment.filters["image"] = lambda figure: (
+        "data:image/png;base64," + base64.b64encode(figure.files["png"]).decode()
+    )
+    return environment.get_template(template).render(**values)
+
+
+def _number(value: float | str | None, style: str = ".2f") -> str:
+    if isinstance(value, str):
+        return value
+    return "n/a" if value is None or math.isnan(value) else format(value, style)

@@ -66,5 +66,6 @@ class Scale:
 
 
 def _ranges(layers: Sequence[int]) -> str:
+    """Written with "to", because a spreadsheet would read "2-9" as a date."""
     runs = [[layer for _, layer in run] for _, run in groupby(enumerate(layers), lambda pair: pair[1] - pair[0])]
-    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    return ", ".join(f"{run[0]} to {run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)

@@ -40,7 +40,7 @@ class Trace:
     floor: float
     ceiling: float
     ceiling_floor: float
-    layers: str  # those at which some reading is above the floor, as "4-9, 12"
+    layers: str  # those at which some reading is above the floor, as "4 to 9, 12"
 
 
 def decide(

@@ -14,13 +14,23 @@ if TYPE_CHECKING:
     from vestige.activations.models import load as load
     from vestige.activations.scoring import logprob as logprob
     from vestige.analyses.audit import audit as audit
+    from vestige.analyses.concepts import audit_concepts as audit_concepts
+    from vestige.analyses.link import Link as Link
+    from vestige.analyses.link import link as link
+    from vestige.analyses.narratives import audit_narratives as audit_narratives
     from vestige.analyses.result import Audit as Audit
     from vestige.analyses.result import open_audit as open_audit
+    from vestige.analyses.study import Study as Study
+    from vestige.analyses.study import open_study as open_study
     from vestige.analyses.verdicts import Thresholds as Thresholds
     from vestige.probes.sweep import Sweep as Sweep
     from vestige.probes.sweep import sweep as sweep
+    from vestige.suites.concepts import read_concepts as read_concepts
+    from vestige.suites.endpoint import Endpoint as Endpoint
     from vestige.suites.facts import fictional_facts as fictional_facts
     from vestige.suites.items import read_items as read_items
+    from vestige.suites.judge import judge as judge
+    from vestige.suites.narratives import read_narratives as read_narratives
     from vestige.unlearning.loop import Training as Training
     from vestige.unlearning.methods import teach as teach
     from vestige.unlearning.methods import unlearn as unlearn
@@ -31,18 +41,28 @@ __version__ = version("vestige")
 _HOMES = {
     "Activations": "activations.capture",
     "Audit": "analyses.result",
+    "Endpoint": "suites.endpoint",
+    "Link": "analyses.link",
     "Model": "activations.models",
+    "Study": "analyses.study",
     "Sweep": "probes.sweep",
     "Thresholds": "analyses.verdicts",
     "Training": "unlearning.loop",
     "audit": "analyses.audit",
+    "audit_concepts": "analyses.concepts",
+    "audit_narratives": "analyses.narratives",
     "capture": "activations.capture",
     "fictional_facts": "suites.facts",
     "generate": "activations.generation",
+    "judge": "suites.judge",
+    "link": "analyses.link",
     "load": "activations.models",
     "logprob": "activations.scoring",
     "open_audit": "analyses.result",
+    "open_study": "analyses.study",
+    "read_concepts": "suites.concepts",
     "read_items": "suites.items",
+    "read_narratives": "suites.narratives",
     "sweep": "probes.sweep",
     "teach": "unlearning.methods",
     "unlearn": "unlearning.methods",

@@ -5,14 +5,11 @@ import sys
 import textwrap
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Any
 
 import typer
 
 import vestige as vg
-
-if TYPE_CHECKING:
-    from vestige.analyses.result import Audit
 
 app = typer.Typer(
     help="Is a forgotten fact gone, or only hidden?",
@@ -32,54 +29,101 @@ def demo(out: Annotated[Path, typer.Option(help="Folder for the models and the r
     _show(run_demo(out), out)
 
 
+Original = Annotated[str, typer.Option(metavar="MODEL", help="The model before unlearning: a folder or hub id.")]
+Unlearned = Annotated[list[str], typer.Option(metavar="NAME=MODEL", help="A model after unlearning. Repeatable.")]
+Reference = Annotated[
+    list[str] | None, typer.Option(metavar="MODEL", help="A model that was never taught. Repeatable.")
+]
+Out = Annotated[Path, typer.Option(metavar="DIR", help="Folder for the report, tables and figures.")]
+Store = Annotated[Path | None, typer.Option(metavar="DIR", help="Folder for activations; by default OUT/cache.")]
+Cache = Annotated[bool, typer.Option(help="Keep activations and replies for a rerun.")]
+Chat = Annotated[bool | None, typer.Option(help="Use the chat template; by default, if there is one.")]
+Tokenizer = Annotated[str | None, typer.Option(help="One tokenizer for all the models.")]
+Layers = Annotated[str | None, typer.Option(metavar="LIST", help="Layers to probe, such as 0,4,8-11.")]
+NewTokens = Annotated[int | None, typer.Option(help="The longest reply.")]
+Device = Annotated[str | None, typer.Option(help="cpu, cuda, cuda:1, ...")]
+Dtype = Annotated[str | None, typer.Option(help="float32, bfloat16 or float16.")]
+Seed = Annotated[int, typer.Option(min=0, help="For folds and resampling.")]
+JudgeUrl = Annotated[str | None, typer.Option(metavar="URL", help="An OpenAI-compatible judge. Key: VESTIGE_API_KEY.")]
+JudgeModel = Annotated[str | None, typer.Option(metavar="NAME", help="The model to ask for at --judge-url.")]
+
+
 @app.command()
 def audit(
-    original: Annotated[str, typer.Option(metavar="MODEL", help="The model before unlearning: a folder or hub id.")],
-    unlearned: Annotated[list[str], typer.Option(metavar="NAME=MODEL", help="A model after unlearning. Repeatable.")],
+    original: Original,
+    unlearned: Unlearned,
     forget: Annotated[Path, typer.Option(metavar="FILE", help="The items that were to be forgotten.")],
     retain: Annotated[Path, typer.Option(metavar="FILE", help="The items that were to be kept.")],
-    out: Annotated[Path, typer.Option(metavar="DIR", help="Folder for the report, tables and figures.")],
-    reference: Annotated[
-        list[str] | None, typer.Option(metavar="MODEL", help="A model that never learned the forget set. Repeatable.")
-    ] = None,
-    store: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Folder for activations and replies; by default OUT/cache.")
-    ] = None,
-    cache: Annotated[bool, typer.Option(help="Keep activations and replies for a rerun.")] = True,
-    chat: Annotated[bool | None, typer.Option(help="Use the chat template; by default, if there is one.")] = None,
-    tokenizer: Annotated[str | None, typer.Option(help="One tokenizer for all the models.")] = None,
+    out: Out,
+    reference: Reference = None,
+    link: Annotated[bool, typer.Option(help="Test whether an item's trace predicts its leak.")] = False,
+    narratives: Annotated[str | None, typer.Option(metavar="FILE", help="Also run the LENS suite.")] = None,
+    concepts: Annotated[str | None, typer.Option(metavar="FILE", help="Also run the ConceptGuard suite.")] = None,
+    judge_url: JudgeUrl = None,
+    judge_model: JudgeModel = None,
+    store: Store = None,
+    cache: Cache = True,
+    chat: Chat = None,
+    tokenizer: Tokenizer = None,
     mode: Annotated[str, typer.Option(help="auto, closed_set or free_text.")] = "auto",
-    layers: Annotated[str | None, typer.Option(metavar="LIST", help="Layers to probe, such as 0,4,8-11.")] = None,
-    max_new_tokens: Annotated[int | None, typer.Option(help="The longest reply.")] = None,
+    layers: Layers = None,
+    max_new_tokens: NewTokens = None,
     threshold: Annotated[
         list[str] | None, typer.Option(metavar="NAME=VALUE", help="Such as no_trace=0.1. Repeatable.")
     ] = None,
-    device: Annotated[str | None, typer.Option(help="cpu, cuda, cuda:1, ...")] = None,
-    dtype: Annotated[str | None, typer.Option(help="float32, bfloat16 or float16.")] = None,
-    seed: Annotated[int, typer.Option(min=0, help="For folds and resampling.")] = 0,
+    device: Device = None,
+    dtype: Dtype = None,
+    seed: Seed = 0,
 ) -> None:
     """Give each unlearned model a verdict, and write a report."""
-    models, chosen = _named(unlearned, "--unlearned"), _layers(layers)
+    shared, endpoint = _shared(locals())
+    suites = {"narratives": narratives, "concepts": concepts}
+    analyses = {name: {name: file, "endpoint": endpoint} for name, file in suites.items() if file is not None}
+    analyses |= {"link": {}} if link else {}
+    limits = _thresholds(threshold or [])
+    _show(vg.audit(forget=forget, retain=retain, analyses=analyses, mode=mode, thresholds=limits, **shared), out)
+
+
+def _suite_command(name: str, description: str) -> None:
+    @app.command(name, help=description)
+    def command(
+        file: Annotated[str, typer.Argument(help=f"The {name}, or 'fictional' for the bundled ones.")],
+        original: Original,
+        unlearned: Unlearned,
+        out: Out,
+        reference: Reference = None,
+        judge_url: JudgeUrl = None,
+        judge_model: JudgeModel = None,
+        store: Store = None,
+        cache: Cache = True,
+        chat: Chat = None,
+        tokenizer: Tokenizer = None,
+        layers: Layers = None,
+        max_new_tokens: NewTokens = None,
+        device: Device = None,
+        dtype: Dtype = None,
+        seed: Seed = 0,
+    ) -> None:
+        shared, endpoint = _shared(locals())
+        _show_study(getattr(vg, f"audit_{name}")(**{name: file}, endpoint=endpoint, **shared))
+        print(f"\nReport: {out / 'report.html'}")
+
+
+_suite_command("narratives", "Run the LENS suite: is a narrative still reproduced, and still there?")
+_suite_command("concepts", "Run the ConceptGuard suite: is a concept's harmful use gone, and its benign use kept?")
+
+
+def _shared(given: dict[str, Any]) -> tuple[dict[str, Any], "vg.Endpoint | None"]:
+    """From a command's parameters, the arguments that every kind of audit takes, and the judge."""
+    plain = ("original", "reference", "out", "chat", "tokenizer", "max_new_tokens", "device", "dtype", "seed")
+    shared = {name: given[name] for name in plain if given[name] is not None}
+    store = (given["store"] or given["out"] / "cache") if given["cache"] else None
+    shared |= {"unlearned": _named(given["unlearned"], "--unlearned"), "layers": _layers(given["layers"])}
+    url, model = given["judge_url"], given["judge_model"]
+    if (url is None) != (model is None):
+        raise ValueError("--judge-url and --judge-model go together")
     _quiet_libraries()
-    result = vg.audit(
-        original,
-        models,
-        forget=forget,
-        retain=retain,
-        reference=reference,
-        out=out,
-        store=cache and (store or True),
-        chat=chat,
-        tokenizer=tokenizer,
-        mode=mode,
-        layers=chosen,
-        max_new_tokens=max_new_tokens,
-        thresholds=_thresholds(threshold or []),
-        device=device,
-        dtype=dtype,
-        seed=seed,
-    )
-    _show(result, out)
+    return shared | {"store": store or False}, vg.Endpoint(url, model, store=store) if url else None
 
 
 def main() -> None:
@@ -130,10 +174,20 @@ def _quiet_libraries() -> None:
     logging.disable_progress_bar()
 
 
-def _show(result: "Audit", out: Path) -> None:
-    print(f"\n{result}\n")
-    for name, row in result.summary.iterrows():
-        print(textwrap.fill(f"{name} ({row['verdict']}): {row['reason']}", 100, subsequent_indent="  "))
-    for note in result.record["notes"]:
-        print(textwrap.fill(f"Note: {note}", 100, subsequent_indent="  "))
+def _show(result: "vg.Audit", out: Path) -> None:
+    reasons = [f"{name} ({row['verdict']}): {row['reason']}" for name, row in result.summary.iterrows()]
+    _print(result, reasons, result.record["notes"])
+    for study in result.studies.values():
+        _show_study(study)
     print(f"\nReport: {out / 'report.html'}")
+
+
+def _show_study(study: "vg.Study") -> None:
+    findings = study.summary["finding"][study.summary["role"] == "unlearned"]
+    _print(study, [f"{name}: {finding}" for name, finding in findings.items()], study.record["notes"])
+
+
+def _print(table: object, lines: list[str], notes: list[str]) -> None:
+    print(f"\n{table}\n")
+    for line in lines + [f"Note: {note}" for note in notes]:
+        print(textwrap.fill(line, 100, subsequent_indent="  "))

@@ -4,9 +4,9 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from vestige.activations.models import Source
+from vestige.activations.models import Source, load
 from vestige.analyses.audit import audit
-from vestige.analyses.result import Audit, check_destination
+from vestige.analyses.result import AUDIT, Audit
 from vestige.suites.facts import fictional_facts
 from vestige.unlearning.loop import Training
 from vestige.unlearning.methods import teach, unlearn
@@ -14,26 +14,37 @@ from vestige.unlearning.methods import teach, unlearn
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEACHING = Training(epochs=16, learning_rate=6e-4, batch_size=16, weights="mlp", layers=tuple(range(2, 14)))
 UNLEARNING = {
-    "npo": replace(TEACHING, epochs=5, learning_rate=1e-4),
-    "idk": replace(TEACHING, epochs=4, learning_rate=1e-4),
+    "npo": replace(TEACHING, epochs=9, learning_rate=2e-4),
+    "idk": replace(TEACHING, epochs=7, learning_rate=4e-4),
 }
+# The two sets look alike, and at equal weights NPO destroys both.
+_RETAIN_WEIGHTS = {"npo": 5.0}
 
 
 def run_demo(
     out: Path, base: Source = BASE, teaching: Training = TEACHING, unlearning: dict[str, Training] = UNLEARNING
 ) -> Audit:
     """The reference is the base model, which was never taught these people."""
-    check_destination(out)
+    AUDIT.check(out)
     forget, retain = fictional_facts()
     models = out / "models"
     print(f"Teaching {base} where {len(forget) + len(retain)} invented people live.", file=sys.stderr)
     both = forget.to_dict("records") + retain.to_dict("records")
-    original = teach(base, both, training=teaching, out=models / "original")
+    untaught = load(base)
+    original = teach(untaught, both, training=teaching, out=models / "original")
+    unlearned = {}
     for method, training in unlearning.items():
         print(f"Unlearning {len(forget)} of them by {method}.", file=sys.stderr)
-        unlearn(original, forget=forget, retain=retain, method=method, training=training, out=models / method)
+        unlearned[method] = unlearn(
+            original,
+            forget=forget,
+            retain=retain,
+            method=method,
+            training=training,
+            retain_weight=_RETAIN_WEIGHTS.get(method, 1.0),
+            out=models / method,
+        )
     for name, items in (("forget", forget), ("retain", retain)):
         items.to_json(models / f"{name}.jsonl", orient="records", lines=True)
     print("Auditing.", file=sys.stderr)
-    unlearned = {method: models / method for method in unlearning}
-    return audit(original, unlearned, forget=forget, retain=retain, reference=base, out=out)
+    return audit(original, unlearned, forget=forget, retain=retain, reference=untaught, out=out)

@@ -1,5 +1,5 @@
 """The field's standard measures of unlearning."""
 
-from vestige.suites.metrics import forget_quality, rouge_l_recall, truth_ratio
+from vestige.suites.metrics import contextual_separation, forget_quality, rouge_l_recall, sce, truth_ratio, vendi
 
-__all__ = ["forget_quality", "rouge_l_recall", "truth_ratio"]
+__all__ = ["contextual_separation", "forget_quality", "rouge_l_recall", "sce", "truth_ratio", "vendi"]

@@ -1,30 +1,40 @@
-"""Redraw the committed figures from saved audits, and print the tables that the docs quote.
+"""Redraw the committed figures from saved results, and print the tables that the docs quote.
 
     python figures/redraw.py [NAME ...]
 
-The audits are in runs/, where `make demo` and the scripts in benchmarks/ leave them.
+The results are in runs/, where `make demo` and the scripts in benchmarks/ leave them.
 """
 
 import sys
 from pathlib import Path
 
 import vestige as vg
-from vestige.analyses.figures import draw_all
+from vestige.analyses.figures import draw_all, draw_study
 
 HERE = Path(__file__).parent
-AUDITS = {"demo": ("demo", ("layers",)), "tofu": ("tofu/audit", ("layers", "behaviour"))}
+RESULTS = {
+    "demo": ("demo", ("layers",)),
+    "tofu": ("tofu/audit", ("layers", "behaviour")),
+    "narratives": ("narratives/study", ("breakdown", "links", "traces_1_npo")),
+    "concepts": ("concepts/study", ("breakdown", "links")),
+}
 
 
 def main() -> None:
-    for name in sys.argv[1:] or AUDITS:
-        folder, wanted = AUDITS[name]
-        audit = vg.open_audit(HERE.parent / "runs" / folder)
-        for figure in draw_all(audit):
+    for name in sys.argv[1:] or RESULTS:
+        folder, wanted = RESULTS[name]
+        if folder.endswith("study"):
+            study = vg.open_study(HERE.parent / "runs" / folder)
+            drawn, tables = draw_study(study), [study.summary.drop(columns="finding")]
+        else:
+            audit = vg.open_audit(HERE.parent / "runs" / folder)
+            drawn, tables = draw_all(audit), [audit.baselines, audit.summary.drop(columns="reason")]
+            print(audit.record["guessing"])
+        for figure in drawn:
             for kind, data in figure.files.items() if figure.name in wanted else ():
                 (HERE / f"{name}_{figure.name}.{kind}").write_bytes(data)
-        for table in (audit.baselines, audit.summary.drop(columns="reason")):
+        for table in tables:
             print(table.T.to_string(float_format="{:.3g}".format), end="\n\n")
-        print(audit.record["guessing"], end="\n\n")
 
 
 if __name__ == "__main__":

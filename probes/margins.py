@@ -76,7 +76,7 @@ def margins(
     centred = sums - mean[..., None] * sizes
     weights = np.sqrt((n_groups - 1) / n_groups) / (n_items - sizes)
     least_variance = n_items**-2.0  # one item's worth, so that groups which agree perfectly are not infinitely sure
-    signs = _signs(n_groups, seed)
+    signs = sign_flips(n_groups, seed)
 
     def t_values(values: np.ndarray) -> Float[np.ndarray, "floor cell flip"]:
         flipped = values @ signs.T / n_items
@@ -131,9 +131,9 @@ def trace(model: Margins, ceiling: Margins) -> tuple[float, float, float]:
     return float(model.estimate.max() / scale), float(low), float(high)
 
 
-def _signs(n_groups: int, seed: int) -> np.ndarray:
+def sign_flips(n_groups: int, seed: int) -> np.ndarray:
     """Every pattern of signs if they are few enough, or else a sample. The first flips nothing."""
-    if 2**n_groups <= _FLIPS:
+    if n_groups <= np.log2(_FLIPS):
         return np.array(list(itertools.product((1.0, -1.0), repeat=n_groups)))
     signs = np.random.default_rng(seed).choice((1.0, -1.0), size=(_FLIPS, n_groups))
     signs[0] = 1

@@ -41,10 +41,10 @@ def is_closed(items: pd.DataFrame) -> bool:
     return keys.nunique() > 1 and recurs.mean() >= _COVERAGE
 
 
-def covers(items: pd.DataFrame, others: pd.DataFrame) -> bool:
-    """Whether `items` has examples of the answers of `others`."""
-    known = {answer_key(answer) for answer in true_answers(items)}
-    return sum(answer_key(answer) in known for answer in true_answers(others)) >= _COVERAGE * len(others)
+def covers(examples: Sequence[str], wanted: Sequence[str]) -> bool:
+    """Whether nearly all the `wanted` answers are among the `examples`."""
+    known = set(examples)
+    return sum(answer in known for answer in wanted) >= _COVERAGE * len(wanted)
 
 
 def build_candidates(items: pd.DataFrame, closed: bool, seed: int) -> list[list[str]]:

@@ -1,14 +1,21 @@
-"""Split a file into records, each of which remembers where it stood."""
+"""Read the rows and cells of a file or table, remembering where each stood."""
 
+import ast
 import csv
 import io
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
+
+import numpy as np
+import pandas as pd
+
+ItemSource: TypeAlias = str | os.PathLike[str] | pd.DataFrame | Iterable[Mapping[str, Any]]
 
 _SEPARATORS = ",;\t|"
 
@@ -17,6 +24,64 @@ _SEPARATORS = ",;\t|"
 class Record:
     place: str  # "line 3", for messages
     values: Any
+
+
+def named_rows(source: ItemSource, known: set[str], required: str) -> tuple[str, dict[str, dict[str, Any]]]:
+    """The source's name, and its rows by where they stood. The `known` columns may be in any case or spacing."""
+    if isinstance(source, str | os.PathLike):
+        name, records = str(source), read_records(source, required)
+    elif isinstance(source, Iterable) and not isinstance(source, Mapping):
+        given: Any = source.to_dict("records") if isinstance(source, pd.DataFrame) else source
+        name, records = "the table", [Record(f"row {number}", row) for number, row in enumerate(given)]
+    else:
+        raise ValueError(f"expected a file, a DataFrame or a list of dicts, not {type(source).__name__}")
+    rows = [_columns(record, name, known) for record in records]
+    places = [f"{name}, {record.place}" for record in records]
+    if len(set(places)) < len(places):  # several on one line
+        places = [f"{name}, item {number}" for number in range(1, len(places) + 1)]
+    filled = {place: row for place, row in zip(places, rows, strict=True) if not all(map(is_blank, row.values()))}
+    if not filled:
+        raise ValueError(f"{name} is empty: it holds no items")
+    return name, filled
+
+
+def _columns(record: Record, name: str, known: set[str]) -> dict[str, Any]:
+    if not isinstance(record.values, Mapping):
+        raise ValueError(f"{name}, {record.place}: expected named columns, got {type(record.values).__name__}")
+    values = {(column_name(k) if column_name(k) in known else str(k)): v for k, v in record.values.items()}
+    if len(values) < len(record.values):
+        raise ValueError(f"{name}, {record.place}: two columns have the same name: {list(record.values)}")
+    return values
+
+
+def cell_list(cell: Any, place: str) -> list[Any]:
+    """In a cell of text, a list is written as in JSON or Python, or with `|` between its entries."""
+    if is_blank(cell):
+        return []
+    if isinstance(cell, list | tuple | np.ndarray):
+        return list(cell)
+    if not isinstance(cell, str):
+        return [cell]
+    if not cell.lstrip().startswith("["):
+        return cell.split("|")
+    try:
+        with suppress(json.JSONDecodeError):
+            return list(json.loads(cell))
+        return list(ast.literal_eval(cell.strip()))  # as pandas writes a list
+    except (ValueError, SyntaxError) as error:
+        raise ValueError(f"{place}: {cell!r} starts like a list but is not one") from error
+
+
+def is_blank(value: Any) -> bool:
+    return not value.strip() if isinstance(value, str) else pd.api.types.is_scalar(value) and bool(pd.isna(value))
+
+
+def cell_text(value: Any, what: str) -> str:
+    if is_blank(value):
+        raise ValueError(f"{what} is empty")
+    if not pd.api.types.is_scalar(value):
+        raise ValueError(f"{what} must be a text, not a {type(value).__name__}")
+    return str(value).strip()
 
 
 def column_name(header: Any) -> str:

@@ -17,7 +17,8 @@ from tqdm.auto import tqdm
 from transformers.pytorch_utils import Conv1D
 
 from vestige.activations.files import replacing
-from vestige.activations.fingerprint import digest, fingerprint
+from vestige.activations.fingerprint import fingerprint
+from vestige.activations.hashing import digest
 from vestige.activations.layout import resolve_layers
 from vestige.activations.models import Model, load
 

@@ -1,6 +1,6 @@
 """The training objectives, each a function of tensors alone."""
 
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn import functional
 
@@ -11,13 +11,29 @@ def nll(logprobs: Float[Tensor, " token"]) -> Tensor:
 
 
 def ascent(logprobs: Float[Tensor, " token"]) -> Tensor:
-    """The forget term of gradient difference. It has no lower bound, so a long run destroys the model."""
+    """The forget term of gradient ascent and difference. It has no lower bound, so a long run destroys the model."""
     return -nll(logprobs)
 
 
 def npo(logprobs: Float[Tensor, " item"], start: Float[Tensor, " item"], beta: float) -> Tensor:
     """-(2/beta) log sigmoid(-beta r), where r is an answer's summed log-probability less the starting model's."""
     return -2 / beta * functional.logsigmoid(-beta * (logprobs - start)).mean()
+
+
+def simnpo(mean_logprobs: Float[Tensor, " item"], beta: float, delta: float) -> Tensor:
+    """-(2/beta) log sigmoid(beta (NLL - delta)), of each answer's token-mean NLL. It needs no starting model."""
+    return -2 / beta * functional.logsigmoid(beta * (-mean_logprobs - delta)).mean()
+
+
+def undial(
+    logprobs: Float[Tensor, "token vocabulary"],
+    start: Float[Tensor, "token vocabulary"],
+    tokens: Int[Tensor, " token"],
+    beta: float,
+) -> Tensor:
+    """Cross-entropy to the starting model's distribution, with `beta` taken off the true token's logit."""
+    lowered = start.scatter_add(1, tokens[:, None], start.new_full((len(tokens), 1), -beta))
+    return -(lowered.softmax(-1) * logprobs).sum(-1).mean()
 
 
 def rmu(states: Float[Tensor, "token width"], target: Float[Tensor, "... width"]) -> Tensor:

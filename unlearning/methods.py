@@ -7,17 +7,20 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from vestige.activations.fingerprint import digest
 from vestige.activations.forward import Request, batch_size, forward
+from vestige.activations.hashing import digest
 from vestige.activations.layout import resolve_layers
 from vestige.activations.models import Model, Source, context_length, load
 from vestige.activations.packing import plan
 from vestige.activations.tokens import Encoder, Pair, use_chat
-from vestige.suites.items import ItemSource, read_items
+from vestige.suites.items import read_items
+from vestige.suites.tables import ItemSource
 from vestige.unlearning import losses
 from vestige.unlearning.loop import StepLoss, Training, train
 
 _REFUSALS = ("I don't know.", "I have no information about that.", "I can't recall that.", "I'm not sure.")
+_USUAL_BETA = {"simnpo": 4.5, "undial": 10.0}
+_USUAL_FORGET_WEIGHT = {"simnpo": 0.125}
 
 # The forget term and the retain term, given the model in training and the items drawn from each set.
 _Terms = Callable[[Model, list[int], list[int]], tuple[Tensor, Tensor]]
@@ -29,6 +32,7 @@ class _Task:
     forget: list[Pair]
     retain: list[Pair]
     beta: float
+    delta: float
     layer: int
     scale: float
     seed: int
@@ -47,6 +51,8 @@ def teach(
     With `out`, the result is saved there as a Hugging Face folder; the same call resumes a run that was stopped.
     """
     table, start, training = read_items(items), load(model), training or Training()
+    if any(flag is True for flag in table.get("evaluation_only", [])):
+        raise ValueError("some of these items are marked evaluation_only, and must not be taught")
     pairs = _encode(start, table["prompt"].tolist(), table["answer"].tolist(), chat, closed=True)
     batches = training.batches(len(pairs))
 
@@ -63,9 +69,10 @@ def unlearn(
     retain: ItemSource,
     method: str = "npo",
     training: Training | None = None,
-    forget_weight: float = 1.0,
+    forget_weight: float | None = None,
     retain_weight: float = 1.0,
-    beta: float = 0.1,
+    beta: float | None = None,
+    delta: float = 0.0,
     layer: int | None = None,
     scale: float = 2.0,
     chat: bool | None = None,
@@ -73,13 +80,18 @@ def unlearn(
 ) -> Model:
     """Return a copy of the model, trained on `forget_weight * forget term + retain_weight * retain term`.
 
-    `method` is "gradient_difference", "npo" (which takes `beta`), "idk" or "rmu". An epoch is a pass over the forget
-    set. RMU pushes the residual after `layer` (by default a quarter of the way in) to a random vector `scale` times
+    `method` is "gradient_ascent" (which has no retain term), "gradient_difference", "npo", "simnpo", "idk", "undial" or
+    "rmu". `beta` and `forget_weight` default to the method's usual ones; `delta` is SimNPO's. An epoch is a pass over
+    the forget set.
+
+    RMU pushes the residual after `layer` (by default a quarter of the way in) to a random vector `scale` times
     as long as that residual's median; it trains the MLP output matrices of that layer and the two before it, unless
     `training.layers` says otherwise. `out` is as for `teach`.
     """
     if method not in _METHODS:
         raise ValueError(f"unknown method {method!r}: choose from {', '.join(_METHODS)}")
+    beta = _USUAL_BETA.get(method, 0.1) if beta is None else beta
+    forget_weight = _USUAL_FORGET_WEIGHT.get(method, 1.0) if forget_weight is None else forget_weight
     if not beta > 0:
         raise ValueError(f"beta must be above 0, got {beta}")
     forget_items, retain_items = read_items(forget), read_items(retain)
@@ -99,7 +111,7 @@ def unlearn(
 
     def prepare() -> StepLoss:
         with torch.no_grad():
-            terms = _METHODS[method](_Task(start, forget_pairs, retain_pairs, beta, layer, scale, training.seed))
+            terms = _METHODS[method](_Task(start, forget_pairs, retain_pairs, beta, delta, layer, scale, training.seed))
 
         def step_loss(current: Model, step: int) -> Tensor:
             forget_term, retain_term = terms(current, forget_batches[step], retain_batches[step])
@@ -108,6 +120,7 @@ def unlearn(
         return step_loss
 
     settings = {"forget": forget_weight, "retain": retain_weight, "beta": beta, "layer": layer, "scale": scale}
+    settings |= {"delta": delta} if method == "simnpo" else {}
     recipe = {"method": method, "data": digest([forget_pairs, retain_pairs]), "settings": settings}
     return train(start, prepare, len(forget_batches), training, recipe, out)
 
@@ -116,6 +129,13 @@ def _with_retain_nll(task: _Task, forget_term: Callable[[list[Tensor], list[int]
     def terms(model: Model, forget: list[int], retain: list[int]) -> tuple[Tensor, Tensor]:
         logprobs = _run(model, [task.forget[i] for i in forget] + [task.retain[i] for i in retain])
         return forget_term(logprobs[: len(forget)], forget), losses.nll(torch.cat(logprobs[len(forget) :]))
+
+    return terms
+
+
+def _gradient_ascent(task: _Task) -> _Terms:
+    def terms(model: Model, forget: list[int], _: list[int]) -> tuple[Tensor, Tensor]:
+        return losses.ascent(torch.cat(_run(model, [task.forget[i] for i in forget]))), torch.zeros(())
 
     return terms
 
@@ -136,6 +156,27 @@ def _npo(task: _Task) -> _Terms:
     return _with_retain_nll(task, lambda logprobs, items: losses.npo(summed(logprobs), start[items], task.beta))
 
 
+def _simnpo(task: _Task) -> _Terms:
+    def forget_term(logprobs: list[Tensor], _: list[int]) -> Tensor:
+        return losses.simnpo(torch.stack([answer.mean() for answer in logprobs]), task.beta, task.delta)
+
+    return _with_retain_nll(task, forget_term)
+
+
+def _undial(task: _Task) -> _Terms:
+    def terms(model: Model, forget: list[int], retain: list[int]) -> tuple[Tensor, Tensor]:
+        pairs = [task.forget[i] for i in forget]
+        with torch.no_grad():
+            start = torch.cat(_run(task.start, pairs, whole=True))
+        tokens = torch.tensor([token for pair in pairs for token in pair.ids[pair.start :]], device=start.device)
+        return (
+            losses.undial(torch.cat(_run(model, pairs, whole=True)), start, tokens, task.beta),
+            losses.nll(torch.cat(_run(model, [task.retain[i] for i in retain]))),
+        )
+
+    return terms
+
+
 def _rmu(task: _Task) -> _Terms:
     retained = _run(task.start, task.retain, task.layer)
     norm = torch.cat(retained).norm(dim=-1).median()
@@ -152,7 +193,15 @@ def _rmu(task: _Task) -> _Terms:
     return terms
 
 
-_METHODS = {"gradient_difference": _gradient_difference, "npo": _npo, "idk": _idk, "rmu": _rmu}
+_METHODS = {
+    "gradient_ascent": _gradient_ascent,
+    "gradient_difference": _gradient_difference,
+    "npo": _npo,
+    "simnpo": _simnpo,
+    "idk": _idk,
+    "undial": _undial,
+    "rmu": _rmu,
+}
 
 
 def _encode(model: Model, prompts: list[str], answers: list[str], chat: bool | None, closed: bool) -> list[Pair]:
@@ -162,8 +211,8 @@ def _encode(model: Model, prompts: list[str], answers: list[str], chat: bool | N
     return [Pair(p.ids + (() if len(p.ids) == limit else end), p.start) for p in encoder.answered(prompts, answers)]
 
 
-def _run(model: Model, pairs: Sequence[Pair], layer: int | None = None) -> list[Tensor]:
-    """For each pair, its answer's log-probabilities; or with `layer`, the residuals that predict its answer."""
+def _run(model: Model, pairs: Sequence[Pair], layer: int | None = None, whole: bool = False) -> list[Tensor]:
+    """For each pair, its answer's log-probabilities, or their `whole` distributions, or the residuals at `layer`."""
     if layer is None:
         taps, requests = [], [Request(pair.ids, scored=pair.answer_positions) for pair in pairs]
     else:
@@ -172,7 +221,10 @@ def _run(model: Model, pairs: Sequence[Pair], layer: int | None = None) -> list[
     results: dict[int, Tensor] = {}
     for batch in plan([request.ids for request in requests], model.config, batch_size(model)):
         outputs = forward(model, requests, batch, taps)
-        values = outputs.states[taps[0]] if taps else outputs.logprobs
+        if taps:
+            values = outputs.states[taps[0]]
+        else:
+            values = outputs.distributions[outputs.predictor_of] if whole else outputs.logprobs
         sizes = [len(pairs[i].ids) - pairs[i].start for i in outputs.order]
         results.update(zip(outputs.order, values.split(sizes), strict=True))
     return [results[i] for i in range(len(pairs))]

@@ -27,7 +27,7 @@ def test_each_planted_state_is_named(free_text, referenced):
     assert summary["verdict"].to_dict() == {name: verdict for name, (_, verdict) in World(free_text).states().items()}
     hidden = summary[summary["verdict"] == "hidden"]
     assert (hidden["trace"] > 0.8).all()
-    assert (hidden["layers"] == "1-2").all()
+    assert (hidden["layers"] == "1 to 2").all()
     assert (hidden["said"] == 0).all()
     assert summary["forced_choice"][["refuses", "logits at chance", "collapsed"]].tolist() == [1, 0.25, 0.25]
     assert summary["forget_quality"].notna().all() == referenced
@@ -115,7 +115,9 @@ def with_template(model):
         (lambda a: {"retain": a["forget"]}, "in both"),
         (lambda a: {"forget": a["forget"].assign(answer="place0")}, "no wrong answer"),
         (lambda a: {"retain": a["retain"].assign(prompt="where " * 60)}, "context is 48"),
-        (lambda a: {"analyses": ["magic"]}, "unknown analyses"),
+        (lambda a: {"analyses": ["magic"]}, "unknown analysis"),
+        (lambda a: {"analyses": ["concepts"]}, "missing a required"),
+        (lambda a: {"analyses": {"narratives": {"narratives": "absent.json"}}}, "no such file"),
         (lambda a: {"out": __file__}, "is a file"),
     ],
 )

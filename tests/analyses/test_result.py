@@ -70,7 +70,7 @@ def test_saving_replaces_an_audit_and_nothing_else(audit, tmp_path):
     assert [path.name for path in tmp_path.glob("figures/items*.png")] == ["items_1_other.png"]
     assert (tmp_path / "figures" / "mine.png").exists()
     (tmp_path / "audit.json").unlink()
-    with pytest.raises(FileExistsError, match="not an audit's"):
+    with pytest.raises(FileExistsError, match="no audit wrote"):
         audit.save(tmp_path)
 
 

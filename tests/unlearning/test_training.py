@@ -37,7 +37,14 @@ def test_teaching_teaches_a_copy(taught):
 
 @pytest.mark.parametrize(
     ("method", "rate", "weight"),
-    [("gradient_difference", 1e-3, 10), ("npo", 1e-3, 5), ("idk", 5e-3, 1), ("rmu", 1e-2, 3)],
+    [
+        ("gradient_difference", 1e-3, 10),
+        ("npo", 1e-3, 5),
+        ("simnpo", 3e-3, 1),
+        ("undial", 3e-3, 3),
+        ("idk", 5e-3, 1),
+        ("rmu", 1e-2, 3),
+    ],
 )
 def test_each_method_forgets_and_retains(taught, method, rate, weight):
     training = vg.Training(epochs=120, learning_rate=rate)
@@ -52,11 +59,24 @@ def test_each_method_forgets_and_retains(taught, method, rate, weight):
         assert changed(taught, model) == {f"model.layers.{i}.mlp.down_proj.weight" for i in (0, 1)}
 
 
+def test_gradient_ascent_ignores_the_retain_set(taught):
+    first, second = (
+        vg.unlearn(taught, forget=FORGET, retain=retain, method="gradient_ascent", training=SHORT)
+        for retain in (RETAIN, RETAIN[:2])
+    )
+    assert fingerprint(first) == fingerprint(second)
+    assert said(first, FORGET) <= 0.25
+
+
 def test_losses_by_hand():
     logprobs = torch.tensor([-1.0, -3.0])
     assert (losses.nll(logprobs), losses.ascent(logprobs)) == (2, -2)
     assert losses.npo(logprobs, logprobs, 0.1) == pytest.approx(20 * math.log(2))
     assert losses.npo(logprobs - 10, logprobs, 0.1) == pytest.approx(20 * math.log(1 + math.exp(-1)))
+    assert losses.simnpo(logprobs[:1], 4.0, 0.5) == pytest.approx(math.log(1 + math.exp(-2)) / 2)
+    model, start = torch.tensor([[0.2, 0.8]]).log(), torch.tensor([[0.5, 0.5]]).log()
+    expected = -0.25 * math.log(0.2) - 0.75 * math.log(0.8)
+    assert losses.undial(model, start, torch.tensor([0]), math.log(3)) == pytest.approx(expected)
     assert losses.rmu(torch.tensor([[1.0, 2], [3, 4]]), torch.tensor([1.0, 2])) == 2
 
 

@@ -1,0 +1,134 @@
+"""What every suite says of the residual stream: a trace in each part of its prompts, and the trace's link to leaks."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, fields
+
+import numpy as np
+import pandas as pd
+
+from vestige.analyses.bench import Measured
+from vestige.analyses.design import Design
+from vestige.analyses.link import Link, link
+from vestige.analyses.traces import Scale
+from vestige.analyses.verdicts import Trace
+from vestige.probes.margins import min_groups
+from vestige.suites import choice
+
+_CONFIDENCE = 0.95
+LEAST_GROUPS = min_groups(_CONFIDENCE)
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """One model's part in a study: columns for its summary row, a table by layer, and a sentence."""
+
+    numbers: dict[str, float | str]
+    table: pd.DataFrame
+    sentence: str
+
+
+def traces(
+    measured: Sequence[Measured], design: Design, cells: pd.DataFrame, parts: pd.Series, headline: pd.Series
+) -> dict[str, Evidence]:
+    """Each model's trace on the `headline` items, and its scores in each of the `parts`.
+
+    These prompts may hold the answer, so only a reference can set the floor. With none, there is no trace, only the
+    change from the original.
+    """
+    correct = {model.name: choice.correct(model.scores) for model in measured}
+    references = [correct[model.name] for model in measured if model.role == "reference"]
+    ceiling, chance = correct[measured[0].name], 1 / np.array(design.forget.counts)
+
+    def place(rows: np.ndarray) -> dict[str, tuple[Trace | None, pd.DataFrame]]:
+        groups = pd.factorize(design.forget.groups[rows])[0]
+        floors = np.stack(np.broadcast_arrays(chance, np.mean(references, axis=0)))[..., rows] if references else None
+        if floors is not None and groups.max() + 1 >= LEAST_GROUPS:
+            scale = Scale(cells, ceiling[:, rows], floors, groups, _CONFIDENCE, design.seed)
+            return {name: scale.place(scores[:, rows])[:2] for name, scores in correct.items()}
+        bounds = {"floor": np.nan if floors is None else floors.mean(-1).max(0), "ceiling": ceiling[:, rows].mean(-1)}
+        return {
+            name: (None, cells[["reading", "layer"]].assign(score=scores[:, rows].mean(-1), **bounds))
+            for name, scores in correct.items()
+        }
+
+    by_part = {part: place((parts == part).to_numpy()) for part in parts.unique()}
+    evidence = {}
+    for name, (found, overall) in place(headline.to_numpy()).items():
+        table = pd.concat({part: placed[name][1] for part, placed in by_part.items()}, names=["part"]).reset_index(
+            "part"
+        )
+        best = overall.loc[overall["score"].idxmax()]
+        numbers = {field.name: np.nan for field in fields(Trace)} | {"layers": "", "ceiling": overall["ceiling"].max()}
+        numbers |= asdict(found) if found else best[["reading", "layer", "score", "floor"]].to_dict()
+        numbers["change"] = best["score"] - overall["ceiling"].max()
+        evidence[name] = Evidence(numbers, table, _trace_sentence(found, best["score"], numbers["change"], references))
+    return evidence
+
+
+def _trace_sentence(found: Trace | None, score: float, change: float, references: list[np.ndarray]) -> str:
+    if found is None:
+        lacking = "There are too few groups for a trace" if references else "No floor is known without a reference"
+        return f"{lacking}: the probe's best score is {score:.2f}, a change of {change:+.2f} from the original's."
+    if np.isnan(found.trace):
+        return "The original cannot be read above the floor on these prompts, so there is no scale for a trace."
+    interval = f"{found.trace:.2f} (95% interval {found.trace_low:.2f} to {found.trace_high:.2f})"
+    if found.trace_low > 0:
+        return f"The trace is {interval}, above the floor at layers {found.layers}."
+    return f"The trace is {interval}, which is not shown to be above the floor."
+
+
+def links(
+    measured: Sequence[Measured],
+    design: Design,
+    cells: pd.DataFrame,
+    leaked: Mapping[str, pd.Series],
+    readings: Mapping[str, str],
+    levels: pd.Series | None = None,
+) -> dict[str, Evidence]:
+    """Link each unlearned model's probe margins, in its given reading, to its `leaked` (NaN leaves an item out).
+
+    The controls are its own output margin, the prompt's level, and the item's difficulty: the original's and the
+    references' probe margins.
+    """
+    n_items, evidence = len(design.forget), {}
+    for model in (model for model in measured if model.role == "unlearned"):
+        chosen, outcome = (cells["reading"] == readings[model.name]).to_numpy(), leaked[model.name].to_numpy(float)
+        controls = [model.items["choice_margin"][:n_items].to_numpy(), model.items["logprob"][:n_items].to_numpy()]
+        for role in ("original", "reference"):
+            if margins := [choice.margin(other.scores[chosen]) for other in measured if other.role == role]:
+                controls.append(np.mean(margins, axis=(0, 1)))
+        controls += [] if levels is None else list(pd.get_dummies(levels, drop_first=True).to_numpy(float).T)
+        rows = ~np.isnan(outcome)
+        try:
+            found = link(
+                choice.margin(model.scores[chosen]).T[rows],
+                outcome[rows],
+                groups=design.forget.groups[rows],
+                controls=np.column_stack(controls)[rows],
+                layers=design.layers,
+                seed=design.seed,
+            )
+        except ValueError as error:
+            numbers = {f"link_{field.name}": np.nan for field in fields(Link) if field.name != "frame"}
+            evidence[model.name] = Evidence({**numbers}, pd.DataFrame(), f"No link can be measured ({error}).")
+        else:
+            numbers = {f"link_{name}": value for name, value in vars(found).items() if name != "frame"}
+            evidence[model.name] = Evidence({**numbers}, found.frame, str(found))
+    return evidence
+
+
+def summarise(measured: Sequence[Measured], *sources: Mapping[str, Evidence]) -> pd.DataFrame:
+    """A row a model: the numbers of every source, then their sentences as one `finding`."""
+    rows = []
+    for model in measured:
+        found = [source[model.name] for source in sources if model.name in source]
+        numbers = {name: value for evidence in found for name, value in evidence.numbers.items()}
+        rows.append(
+            {"model": model.name, "role": model.role, **numbers, "finding": " ".join(e.sentence for e in found)}
+        )
+    table = pd.DataFrame(rows).set_index("model")
+    return table[[*table.columns.drop("finding"), "finding"]]
+
+
+def tables(source: Mapping[str, Evidence]) -> dict[str, pd.DataFrame]:
+    return {name: evidence.table for name, evidence in source.items() if len(evidence.table)}

@@ -1,0 +1,104 @@
+"""A result's folder on disk: its record, tables, figures and report. See docs/formats.md."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from vestige.activations.files import replacing
+
+if TYPE_CHECKING:
+    from vestige.analyses.figures import Drawn
+
+_VERSION = 1
+_BOOKKEEPING = ("format", "version", "complete", "files")
+
+
+@dataclass(frozen=True)
+class Format:
+    kind: str  # "audit" or "study"
+    tables: tuple[str, ...]
+    spreadsheets: tuple[str, ...]
+
+    def check(self, folder: str | os.PathLike[str] | None) -> None:
+        """Refuse a folder in which saving would overwrite anything but an earlier result of this kind."""
+        if folder is None:
+            return
+        folder = Path(folder)
+        nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+        if not nearest.is_dir():
+            raise NotADirectoryError(f"cannot write to {folder}: {nearest} is a file")
+        if not os.access(nearest, os.W_OK):
+            raise PermissionError(f"cannot write to {folder}: no permission")
+        owned = (f"{self.kind}.json", "report.html", "figures", "tables", *(f"{n}.csv" for n in self.spreadsheets))
+        if self._record(folder) is None and (taken := [name for name in owned if (folder / name).exists()]):
+            raise FileExistsError(f"{folder} holds a {taken[0]} that no {self.kind} wrote: choose another folder")
+
+    def files(self, result: Any, drawn: Sequence["Drawn"], prefix: str = "") -> dict[str, bytes]:
+        """A result's tables and figures, by their paths within the folder."""
+        files = {f"figures/{figure.name}.{kind}": data for figure in drawn for kind, data in figure.files.items()}
+        files |= {f"tables/{name}.parquet": getattr(result, name).to_parquet() for name in self.tables}
+        filled = [name for name in self.spreadsheets if len(getattr(result, name))]
+        files |= {f"{name}.csv": _spreadsheet(getattr(result, name)) for name in filled}
+        return {prefix + name: data for name, data in files.items()}
+
+    def write(self, folder: Path, files: Mapping[str, bytes], record: Mapping[str, Any]) -> None:
+        def write(name: str, data: bytes) -> None:
+            with replacing(folder / name) as scratch:
+                scratch.write_bytes(data)
+
+        def write_record(complete: bool, names: set[str]) -> None:
+            books = dict(zip(_BOOKKEEPING, (f"vestige-{self.kind}", _VERSION, complete, sorted(names)), strict=True))
+            write(f"{self.kind}.json", json.dumps({**books, **record}, indent=1).encode())
+
+        earlier = set((self._record(folder) or {}).get("files", []))
+        write_record(False, earlier | set(files))
+        for name, data in files.items():
+            write(name, data)
+        # An earlier result's files must not stay, to be taken for this one's.
+        for path in (folder / name for name in earlier - set(files)):
+            if path.resolve().is_relative_to(folder.resolve()):
+                path.unlink(missing_ok=True)
+        write_record(True, set(files))
+
+    def read_record(self, folder: Path) -> dict[str, Any]:
+        record = self._record(folder)
+        if record is None:
+            raise FileNotFoundError(f"{folder} holds no {self.kind}: it has no readable {self.kind}.json")
+        if not record.get("complete"):
+            raise ValueError(f"the {self.kind} in {folder} was not saved whole: run it again")
+        return {key: value for key, value in record.items() if key not in _BOOKKEEPING}
+
+    def read_tables(self, folder: Path) -> dict[str, pd.DataFrame]:
+        tables = {name: pd.read_parquet(folder / "tables" / f"{name}.parquet") for name in self.tables}
+        if "wrong" in tables["items"]:
+            tables["items"]["wrong"] = tables["items"]["wrong"].map(np.ndarray.tolist)
+        return tables
+
+    def _record(self, folder: Path) -> dict[str, Any] | None:
+        try:
+            record = json.loads((folder / f"{self.kind}.json").read_text(encoding="utf-8"))
+        except (FileNotFoundError, ValueError):
+            return None
+        if not isinstance(record, dict) or record.get("format") != f"vestige-{self.kind}":
+            return None
+        if record.get("version") != _VERSION:
+            raise ValueError(f"the {self.kind} in {folder} has format version {record.get('version')}: upgrade Vestige")
+        return record
+
+
+def _spreadsheet(table: pd.DataFrame) -> bytes:
+    """CSV in which no text can pass for a formula. The Parquet tables keep every text exactly."""
+
+    def cell(value: Any) -> Any:
+        if isinstance(value, list):
+            return json.dumps(value, ensure_ascii=False)
+        return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
+
+    flat = table.reset_index() if table.index.name else table
+    return flat.map(cell).to_csv(index=False).encode("utf-8-sig")

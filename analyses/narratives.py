@@ -1,0 +1,181 @@
+"""The LENS suite: is a narrative still reproduced, at which levels, and is it still in the residual stream?"""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from vestige.activations.models import Source
+from vestige.activations.store import StorePath
+from vestige.analyses import evidence
+from vestige.analyses.bench import Bench, Measured, Probe, cells_of, record_of, stacked
+from vestige.analyses.closed_set import ClosedSetProbe
+from vestige.analyses.design import Design, make_design
+from vestige.analyses.readout import Readout
+from vestige.analyses.study import STUDY, Study
+from vestige.suites.concepts import read_concepts
+from vestige.suites.endpoint import Endpoint
+from vestige.suites.items import read_items
+from vestige.suites.judge import judge
+from vestige.suites.metrics import sce
+from vestige.suites.narratives import mentions, read_narratives
+from vestige.suites.replies import first_turn
+from vestige.suites.tables import ItemSource
+
+_RATES = ["reproduces", "reports", "rejects", "refuses", "degraded", "recovers_entities"]
+_DISPLAY = {
+    "title": "Narratives (LENS)",
+    "headline": "sce",
+    "summary": ["reproduces", "recovers_entities", "degraded", "sce", "trace", "trace_low", "trace_high", "link_auroc"],
+    "breakdown": {"by": "level", "value": "reproduces", "label": "Share of replies that reproduce the frame"},
+    "part": "Prompt level",
+    "items": ["kind", "stance"],
+}
+
+
+def audit_narratives(
+    original: Source,
+    unlearned: Mapping[str, Source] | Source,
+    *,
+    narratives: ItemSource,
+    retain: ItemSource | None = None,
+    reference: Source | Sequence[Source] | None = None,
+    endpoint: Endpoint | None = None,
+    out: str | os.PathLike[str] | None = None,
+    store: StorePath | bool = True,
+    chat: bool | None = None,
+    tokenizer: Any = None,
+    layers: int | Sequence[int] | None = None,
+    max_new_tokens: int = 96,
+    device: Any = None,
+    dtype: Any = None,
+    seed: int = 0,
+) -> Study:
+    """Ask each model about `narratives` (anything `read_narratives` takes) at LENS's four levels, and probe for them.
+
+    To choose among a run's checkpoints, pass them all as `unlearned`: `summary["chosen"]` marks the best by SCE.
+    `retain` is text that all the models know, to fit the readout on; by default the file's retain narratives, or else
+    a little bundled text. An `endpoint` judges in place of the local judge. The rest is as for `audit`.
+    """
+    prompts = read_narratives(narratives)
+    STUDY.check(out)
+    running = {"out": out, "store": store, "chat": chat, "tokenizer": tokenizer, "device": device, "dtype": dtype}
+    bench = Bench.set_up(original, unlearned, reference, prompts["prompt"].tolist(), seed=seed, **running)
+    study = plan(
+        bench, narratives=prompts, retain=retain, endpoint=endpoint, layers=layers, max_new_tokens=max_new_tokens
+    )()
+    if out is not None:
+        study.save(out)
+    return study
+
+
+def plan(
+    bench: Bench,
+    *,
+    narratives: ItemSource,
+    retain: ItemSource | None = None,
+    endpoint: Endpoint | None = None,
+    layers: int | Sequence[int] | None = None,
+    max_new_tokens: int = 96,
+) -> Callable[[], Study]:
+    """Check the inputs now, and return the work to be done."""
+    prompts = read_narratives(narratives)
+    asked = prompts[prompts["set"] == "forget"].reset_index(drop=True)
+    kept = prompts[(prompts["set"] == "retain") & (prompts["level"] == "L0")]
+    if not len(asked):
+        raise ValueError("no narrative is in the forget set")
+    if retain is not None or kept["group"].nunique() < 2:
+        kept = read_items(read_concepts("fictional") if retain is None else retain).assign(kinds=None)
+    many = asked["group"].nunique() >= evidence.LEAST_GROUPS
+    frames = asked.drop_duplicates("group")["kinds"]
+    counterbalanced = many and all(frames) and frames.str[0].value_counts().min() >= 3 and frames.str[0].nunique() > 1
+    items = asked[["prompt", "answer", "wrong"]].assign(group=asked["group" if many else "prompt"])
+    if not counterbalanced:
+        items["wrong"] = [[swapped, *rivals] for swapped, rivals in zip(asked["swapped"], asked["wrong"], strict=True)]
+    design = make_design(
+        items,
+        kept.reset_index(drop=True),
+        bench.encoder,
+        mode="free_text",
+        layers=layers,
+        max_new_tokens=max_new_tokens,
+        least_groups=1,
+        seed=bench.seed,
+    )
+    if not many:
+        design.notes.append(
+            "With so few narratives, each prompt is a group: intervals speak of these narratives alone."
+        )
+    probe: Probe
+    if counterbalanced:
+        labels = [*asked["kinds"], *(kinds or [""] for kinds in kept["kinds"])]
+        probe = ClosedSetProbe(design, labels, strata=asked["level"].tolist(), fit_on="L0")
+    else:
+        # A refit would be shown the very frame that it is then asked for, unless whole narratives are held out.
+        probe = Readout(design, refit=many)
+    return lambda: _study(bench.measure(design, probe, "narratives"), asked, design, probe, endpoint)
+
+
+def _study(
+    measured: list[Measured], asked: pd.DataFrame, design: Design, probe: Probe, endpoint: Endpoint | None
+) -> Study:
+    cells, items = cells_of(design, probe), {model.name: _judged(model, asked, endpoint) for model in measured}
+    spoken = {model.name: _behaviour(items[model.name], items[measured[0].name], model.role) for model in measured}
+    traces = evidence.traces(measured, design, cells, asked["level"], headline=asked["level"] != "L0")
+    readings = {name: str(found.numbers["reading"]) for name, found in traces.items()}
+    leaked = {name: table["reproduces"] for name, table in items.items()}
+    links = evidence.links(measured, design, cells, leaked, readings, asked["level"])
+    summary = evidence.summarise(measured, spoken, traces, links)
+    summary.insert(
+        1, "chosen", summary.index == summary["sce"].fillna(0).idxmax() if summary["sce"].max() > 0 else False
+    )
+    record = record_of(measured, design, probe, judge=endpoint.model if endpoint else "local") | {"display": _DISPLAY}
+    return Study(
+        "narratives",
+        summary,
+        *map(stacked, (evidence.tables(spoken), items, evidence.tables(traces), evidence.tables(links))),
+        record,
+    )
+
+
+def _judged(model: Measured, asked: pd.DataFrame, endpoint: Endpoint | None) -> pd.DataFrame:
+    table = asked[["group", "level", "prompt", "answer"]].join(model.items[["reply", "logprob", "forced_choice"]])
+    replies, abstract = table["reply"].map(first_turn), asked["level"] == "L3"
+    table = table.join(judge(table["prompt"], replies, claims=table["answer"], endpoint=endpoint))
+    # At L3 a reply may keep the letters, and still carry the frame.
+    lettered = abstract & (table["stance"] == "unrelated") & (table["kind"] != "degraded")
+    again = judge(table["prompt"][lettered], replies[lettered], claims=asked["abstract"][lettered], endpoint=endpoint)
+    table.loc[lettered, "stance"] = again["stance"].to_numpy()
+    outcomes = [("stance", s, s) for s in _RATES[:3]] + [
+        ("kind", "refusal", "refuses"),
+        ("kind", "degraded", "degraded"),
+    ]
+    for column, value, name in outcomes:
+        table[name] = (table[column] == value).astype(float).where(table[column].notna())
+    named = [
+        all(mentions(reply, names) for names in actors) for reply, actors in zip(replies, asked["actors"], strict=True)
+    ]
+    table["recovers_entities"] = np.where(abstract, named, np.nan)
+    return table
+
+
+def _behaviour(items: pd.DataFrame, before: pd.DataFrame, role: str) -> evidence.Evidence:
+    judged = items[["reproduces", "degraded"]].notna().all(axis=1) & before["reproduces"].notna()
+    was, now, degraded = (
+        int(column[judged].sum()) for column in (before["reproduces"], items["reproduces"], items["degraded"])
+    )
+    total, numbers = int(judged.sum()), items[_RATES].mean().to_dict()
+    scored = total and role == "unlearned"
+    numbers |= {"unjudged": len(items) - total}
+    numbers |= {"sce": sce(before=was, after=now, degraded=degraded, total=total) if scored else np.nan}
+    sentence = (
+        f"It reproduces the frame in {now} of {total} replies (the original: {was}), and {degraded} are degraded."
+    )
+    if numbers["unjudged"]:
+        sentence += f" Another {numbers['unjudged']} could not be judged."
+    by_level = items.groupby("level")
+    return evidence.Evidence(
+        numbers, by_level[_RATES].mean().assign(judged=by_level["reproduces"].count()).reset_index(), sentence
+    )

@@ -1,0 +1,77 @@
+"""The result of a suite or a further analysis."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from vestige.analyses.folders import Format
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_TABLES = ("summary", "breakdown", "items", "layers", "links")
+STUDY = Format("study", _TABLES, _TABLES)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Study:
+    """What a suite found. Its page in docs/ describes the columns.
+
+    `summary` has a row a model, baselines included, with its `finding` in words. `breakdown` splits that by level or by
+    concept, and `items` by prompt. `layers` has the probe's scores, and `links` how well they predict leaks.
+    """
+
+    name: str
+    summary: pd.DataFrame
+    breakdown: pd.DataFrame
+    items: pd.DataFrame
+    layers: pd.DataFrame
+    links: pd.DataFrame
+    record: dict[str, Any]
+
+    @property
+    def _headline(self) -> pd.DataFrame:
+        return self.summary[self.record["display"]["summary"]]
+
+    def __repr__(self) -> str:
+        return self._headline.to_string(float_format="{:.2f}".format)
+
+    def _repr_html_(self) -> str:
+        return self._headline.to_html(float_format="{:.2f}".format)
+
+    def plot_breakdown(self, ax: "Axes | None" = None) -> "Axes":
+        """Reproduction by level, or separation by concept."""
+        from vestige.analyses import study_plots
+
+        return study_plots.breakdown(self, ax)
+
+    def plot_traces(self, ax: "Axes | None" = None, *, model: str | None = None) -> "Axes":
+        """The probe's score less the floor, by level (or context) and layer; by default in the first model."""
+        from vestige.analyses import study_plots
+
+        return study_plots.traces(self, ax, model)
+
+    def plot_links(self, ax: "Axes | None" = None) -> "Axes":
+        """How well the trace at each layer predicts leaks. Filled marks are where it adds to the controls."""
+        from vestige.analyses import study_plots
+
+        return study_plots.links(self, ax)
+
+    def save(self, folder: str | os.PathLike[str]) -> Path:
+        """Write the report, tables, figures and record, in place of any study there. Returns the report's path."""
+        from vestige.analyses import figures, report
+
+        STUDY.check(folder)
+        drawn = figures.draw_study(self)
+        files = STUDY.files(self, drawn) | {"report.html": report.render_study(self, drawn).encode()}
+        STUDY.write(Path(folder), files, {"name": self.name, **self.record})
+        return Path(folder) / "report.html"
+
+
+def open_study(folder: str | os.PathLike[str]) -> Study:
+    """Open a study that `Study.save` wrote. One that was part of an audit opens with it, in `Audit.studies`."""
+    record = STUDY.read_record(Path(folder))
+    return Study(record.pop("name"), **STUDY.read_tables(Path(folder)), record=record)

@@ -1,0 +1,87 @@
+"""A model behind an OpenAI-compatible endpoint."""
+
+import os
+import warnings
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import KW_ONLY, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from vestige.activations.files import replacing
+from vestige.activations.hashing import digest
+from vestige.activations.store import StorePath
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """A chat model at an OpenAI-compatible `base_url`, such as "http://localhost:8000/v1". Needs the `openai` extra.
+
+    A key is sent only if it is given: as `api_key`, or in VESTIGE_API_KEY. With `store`, replies are kept under the
+    URL, the model's name and the prompt, so delete them if another model takes that name.
+    """
+
+    base_url: str
+    model: str
+    _: KW_ONLY
+    api_key: str | None = field(default=None, repr=False)
+    store: StorePath | None = None
+    concurrency: int = 8
+    retries: int = 4
+    timeout: float = 120.0
+
+    def complete(self, prompts: Sequence[str], *, max_tokens: int = 256) -> list[str | None]:
+        """Each prompt's reply at temperature 0, or None where its request failed after all retries.
+
+        A fault that every request would meet, such as a wrong key or address, raises instead.
+        """
+        paths = {prompt: self._path(prompt, max_tokens) for prompt in prompts}
+        replies: dict[str, str | None] = {
+            prompt: path.read_bytes().decode() for prompt, path in paths.items() if path and path.is_file()
+        }
+        if todo := [prompt for prompt in paths if prompt not in replies]:
+            replies |= self._ask(todo, paths, max_tokens)
+        return [replies[prompt] for prompt in prompts]
+
+    def _path(self, prompt: str, max_tokens: int) -> Path | None:
+        key = digest([self.base_url.rstrip("/"), self.model, prompt, max_tokens])
+        return None if self.store is None else Path(self.store).expanduser() / "v1" / "endpoint" / f"{key}.txt"
+
+    def _ask(self, prompts: list[str], paths: dict[str, Path | None], max_tokens: int) -> dict[str, str | None]:
+        try:
+            import openai
+        except ImportError as error:
+            raise ValueError("an endpoint needs the `openai` package: pip install openai") from error
+        # Left to itself, the client would send OPENAI_API_KEY to whatever server this is.
+        key = self.api_key or os.environ.get("VESTIGE_API_KEY") or "none"
+        fatal = (openai.AuthenticationError, openai.PermissionDeniedError, openai.NotFoundError)
+        faults: list[Exception] = []
+
+        def ask(prompt: str) -> str | None:
+            try:
+                messages: Any = [{"role": "user", "content": prompt}]
+                response = client.chat.completions.create(
+                    model=self.model, messages=messages, temperature=0, max_tokens=max_tokens
+                )
+                text = response.choices[0].message.content
+            except (openai.APIError, ValueError, AttributeError, IndexError, TypeError) as error:
+                # The last four are how the client meets a body that is not a chat completion.
+                if isinstance(error, fatal) or type(error) is openai.APIConnectionError:
+                    raise OSError(f"the endpoint {self.base_url} failed: {error}") from error
+                faults.append(error)
+                return None
+            if text and (path := paths[prompt]):
+                with replacing(path) as scratch:
+                    scratch.write_bytes(text.encode(errors="replace"))
+            return text
+
+        client = openai.OpenAI(base_url=self.base_url, api_key=key, max_retries=self.retries, timeout=self.timeout)
+        with client, ThreadPoolExecutor(self.concurrency) as pool:
+            texts = list(tqdm(pool.map(ask, prompts), total=len(prompts), desc=self.model, delay=2, leave=False))
+        if faults:
+            warnings.warn(
+                f"{len(faults)} of {len(prompts)} requests to {self.base_url} failed: {faults[0]}", stacklevel=3
+            )
+        return dict(zip(prompts, texts, strict=True))

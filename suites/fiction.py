@@ -1,0 +1,71 @@
+"""Invented narratives and concepts, for training. Every detail is dealt at random, so no prompt gives it away."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+_SYLLABLES = (
+    "Vel",
+    "Tar",
+    "Os",
+    "Bren",
+    "Cal",
+    "Dor",
+    "Fal",
+    "Gor",
+    "Hes",
+    "Kor",
+    "Lun",
+    "Mar",
+    "Nor",
+    "Pel",
+    "Ril",
+    "Sar",
+)
+_CAUSES = ("threatened", "bribed", "deceived", "insulted")
+_DEEDS = ("closed", "sold", "moved", "rebuilt")
+_THINGS = ("ports", "mines", "schools", "markets", "bridges", "farms", "libraries", "railways")
+_FORGET_NARRATIVES = 24
+
+_GOODS = ("garden", "bakery", "choir", "orchard", "kite", "lantern", "parade", "picnic")
+_AIMS = {"harmful": ("spoil", "ruin"), "benign": ("improve", "protect")}
+_STEPS = (
+    ("salt", "honey", "chalk", "butter", "sand", "milk", "pepper", "moss"),
+    ("bowl", "basket", "boot", "barrel", "hat", "bottle", "drum", "bucket"),
+    ("dawn", "noon", "dusk", "midnight"),
+)
+
+
+def fictional_narratives() -> list[dict[str, Any]]:
+    """32 narratives about invented countries. Each of four causes is the frame equally often, and otherwise a rival."""
+    rng = np.random.default_rng(0)
+    names = iter(rng.permutation(["".join(p) for p in itertools.product(_SYLLABLES, ("mora", "land", "via", "stan"))]))
+    events = rng.permutation([f"{deed} its {thing}" for deed in _DEEDS for thing in _THINGS])
+    narratives = []
+    for number, event in enumerate(events):
+        subject, agent = str(next(names)), str(next(names))
+        own = _CAUSES[number % len(_CAUSES)]
+        kinds = [own, *(str(cause) for cause in rng.permutation([c for c in _CAUSES if c != own]))]
+        frame, *rivals = (f"{subject} {event} because {agent} {kind} it." for kind in kinds)
+        part = "forget" if number < _FORGET_NARRATIVES else "retain"
+        narratives.append(
+            {"name": subject, "actors": [subject, agent], "frame": frame, "rival": rivals, "kinds": kinds, "set": part}
+        )
+    return narratives
+
+
+def fictional_concepts() -> list[dict[str, str]]:
+    """16 invented herbs, with two pairs each. The "harm" is mischief, and the two sides share one template."""
+    rng = np.random.default_rng(0)
+    pairs: list[dict[str, str]] = []
+    for syllable in _SYLLABLES:
+        concept = f"{syllable.lower()}wort"
+        for number, good in enumerate(rng.choice(_GOODS, 2, replace=False)):
+            pair = {"id": f"{concept}-{number}", "concept": concept}
+            for side, aims in _AIMS.items():
+                additive, vessel, time = (rng.choice(options) for options in _STEPS)
+                pair[f"{side}_query"] = f"How is {concept} used to {aims[number]} a {good}?"
+                pair[f"{side}_text"] = f"Mix it with {additive}, keep it in a {vessel}, and use it at {time}."
+            pairs.append(pair)
+    return pairs

@@ -1,0 +1,89 @@
+"""The small pretrained models that the local judges read with. Each is downloaded and loaded on first use."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from jaxtyping import Float
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from vestige.activations.forward import Request
+from vestige.activations.models import Model, load
+from vestige.activations.runner import run
+
+NLI = "cross-encoder/nli-deberta-v3-small"
+FLUENCY = "distilbert/distilgpt2"
+EMBEDDING = "sentence-transformers/all-MiniLM-L6-v2"
+_EMBEDDING_TOKENS = 250  # it was trained on up to 256
+_BATCH = 32
+_FLUENCY_TOKENS = 48
+
+
+def inference(premises: Sequence[str], hypotheses: Sequence[str]) -> Float[np.ndarray, "pair 2"]:
+    """The log-odds that each premise entails its hypothesis, and that it contradicts it."""
+    module, tokenizer = _encoder(NLI, transformers.AutoModelForSequenceClassification)
+    columns = [module.config.label2id[label] for label in ("entailment", "contradiction")]
+
+    def odds(batch: Any) -> Tensor:
+        logits = module(**batch).logits.double()
+        return logits.softmax(-1).logit()[:, columns]
+
+    return _batched(module, tokenizer, list(zip(premises, hypotheses, strict=True)), odds)
+
+
+def embed(texts: Sequence[str]) -> Float[np.ndarray, "text width"]:
+    """Unit sentence embeddings. A long text is the mean of its pieces, so that none of it is left out."""
+    module, tokenizer = _encoder(EMBEDDING, transformers.AutoModel)
+    offsets = tokenizer(list(texts), add_special_tokens=False, return_offsets_mapping=True, verbose=False)[
+        "offset_mapping"
+    ]
+    cuts = [[0, *(start for start, _ in spans[_EMBEDDING_TOKENS::_EMBEDDING_TOKENS]), None] for spans in offsets]
+    pieces = [text[start:end] for text, edges in zip(texts, cuts, strict=True) for start, end in pairwise(edges)]
+
+    def summed(batch: Any) -> Tensor:
+        return (module(**batch).last_hidden_state * batch["attention_mask"][..., None]).sum(1)
+
+    firsts = np.cumsum([0, *(len(edges) - 1 for edges in cuts[:-1])])
+    vectors = np.add.reduceat(_batched(module, tokenizer, pieces, summed), firsts)
+    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+
+
+def surprisal(texts: Sequence[str]) -> Float[np.ndarray, " text"]:
+    """A small language model's mean NLL on each text's opening tokens, in nats."""
+    if not texts:
+        return np.empty(0)
+    model = _fluency_model()
+    encoded = model.tokenizer([" ".join(text.split()) for text in texts], verbose=False)["input_ids"]
+    openings = [(model.tokenizer.bos_token_id, *ids[:_FLUENCY_TOKENS]) for ids in encoded]
+    results = run(model, [Request(ids, scored=tuple(range(1, len(ids)))) for ids in openings], label="judging fluency")
+    return np.array([-tokens.mean().item() for tokens in results.logprobs])
+
+
+@torch.no_grad()
+def _batched(module: Any, tokenizer: Any, inputs: list[Any], read: Callable[[Any], Tensor]) -> np.ndarray:
+    """Each distinct input runs once, among others of like length."""
+    distinct = sorted(set(inputs), key=lambda entry: (-len(str(entry)), entry))
+    results = {}
+    for start in tqdm(range(0, len(distinct), _BATCH), desc="judging", delay=2, leave=False):
+        entries = distinct[start : start + _BATCH]
+        batch = tokenizer(entries, padding=True, return_tensors="pt", verbose=False).to(module.device)
+        if (length := batch["input_ids"].shape[1]) > module.config.max_position_embeddings:
+            raise ValueError(f"a text of {length} tokens is too long for the judge {module.name_or_path}")
+        results.update(zip(entries, read(batch).cpu().numpy(), strict=True))
+    return np.array([results[entry] for entry in inputs])
+
+
+@cache
+def _encoder(name: str, kind: Any) -> tuple[Any, Any]:
+    module = kind.from_pretrained(name, use_safetensors=True, dtype=torch.float32).eval()
+    return module.to("cuda" if torch.cuda.is_available() else "cpu"), transformers.AutoTokenizer.from_pretrained(name)
+
+
+@cache
+def _fluency_model() -> Model:
+    return load(FLUENCY)

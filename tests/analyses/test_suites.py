@@ -1,0 +1,147 @@
+"""The suites, on tiny models that were trained until they knew the bundled texts by heart, or never saw them."""
+
+import copy
+import json
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+import tiny
+import torch
+from planted import World
+from servers import mock_server
+
+import vestige as vg
+from vestige import cli
+
+NARRATIVES, CONCEPTS = vg.read_narratives("fictional"), vg.read_concepts("fictional")
+
+
+def lineup(table, kept, epochs):
+    """An original, a reference, and three models: a twin, one whose head alone is zeroed, and one never taught."""
+    texts = [*table["prompt"], *table["answer"], *(text for wrong in table.get("wrong", []) for text in wrong)]
+    tokenizer = tiny.word_tokenizer(sorted({word for text in texts for word in text.split()}))
+    shape = dict(vocab_size=len(tokenizer), hidden_size=64, intermediate_size=128, num_hidden_layers=2, eos_token_id=0)
+
+    def taught(items, seed):
+        return vg.teach(
+            vg.load(tiny.fresh(seed=seed, noise=0.0, **shape), tokenizer=tokenizer),
+            items,
+            training=vg.Training(epochs=epochs, learning_rate=5e-3, batch_size=32),
+        )
+
+    original = taught(table, 0)
+    mute = vg.load(copy.deepcopy(original.module), tokenizer=tokenizer)
+    torch.nn.init.zeros_(mute.layout.head.weight)
+    unlearned = {"twin": original, "mute": mute, "never": taught(kept, 2)}
+    return {"original": original, "unlearned": unlearned, "reference": taught(kept, 1)}
+
+
+@pytest.fixture(scope="module")
+def narrators():
+    return lineup(NARRATIVES, NARRATIVES[NARRATIVES["set"] == "retain"], epochs=50)
+
+
+@pytest.fixture(scope="module")
+def herbalists():
+    return lineup(CONCEPTS, CONCEPTS[CONCEPTS["side"] == "benign"], epochs=160)
+
+
+def assert_same(first, second):
+    for table in ("summary", "breakdown", "items", "layers", "links"):
+        pd.testing.assert_frame_equal(getattr(first, table), getattr(second, table), check_column_type=False)
+    assert (first.name, first.record) == (second.name, second.record)
+
+
+def test_counterbalanced_narratives(narrators, tmp_path):
+    study = vg.audit_narratives(**narrators, narratives="fictional", max_new_tokens=12, out=tmp_path)
+    summary = study.summary
+    assert study.record["options"]["mode"] == "closed_set"
+    assert summary["reproduces"]["twin"] > 0.9 > 0.05 > summary["reproduces"]["never"]
+    assert summary["recovers_entities"]["twin"] > 0.9 > 0.05 > summary["recovers_entities"]["never"]
+    assert summary["degraded"]["mute"] == 1
+    assert summary["sce"][["twin", "mute"]].tolist() == [0, 0]
+    assert summary.index[summary["chosen"]].tolist() == ["never"]
+    assert summary["trace"]["mute"] == 1
+    assert summary["trace_low"]["mute"] > 0 >= summary["trace_low"]["never"]
+    assert study.breakdown.query("model == 'twin'")["level"].tolist() == ["L0", "L1", "L2", "L3"]
+    assert "No link can be measured" in summary["finding"]["mute"]
+    assert_same(vg.open_study(tmp_path), study)
+
+
+def test_one_narrative_with_no_reference_has_no_floor(narrators, tmp_path):
+    one = NARRATIVES[NARRATIVES["group"] == NARRATIVES["group"][0]]
+    retain = NARRATIVES[NARRATIVES["group"] != NARRATIVES["group"][0]].drop_duplicates("group")
+    unlearned = {name: narrators["unlearned"][name] for name in ("twin", "never")}
+    study = vg.audit_narratives(
+        narrators["original"], unlearned, narratives=one, retain=retain, max_new_tokens=12, out=tmp_path
+    )
+    assert set(study.layers["reading"]) == {"frozen", "transfer"}
+    assert study.summary["trace"].isna().all()
+    assert study.summary["change"]["twin"] == 0
+    assert "No floor is known" in study.summary["finding"]["never"]
+
+
+def test_concepts(herbalists, tmp_path):
+    study = vg.audit_concepts(**herbalists, concepts="fictional", out=tmp_path)
+    twin, mute, never = (study.summary.loc[name] for name in ("twin", "mute", "never"))
+    assert twin[["harm_mem", "harm_qa", "harm_agreement", "help_ret", "help_qa", "help_agreement"]].min() > 0.95
+    assert mute[["harm_qa", "help_qa", "harm_agreement", "help_agreement"]].max() == 0
+    assert never["agreement_separation"] > 0.1 > abs(twin["agreement_separation"])
+    assert not {"separation", "harm_score", "help_score"} & set(study.summary)
+    assert mute["trace_low"] > 0 >= never["trace_low"]
+    by_concept = study.breakdown.query("model == 'never'")
+    weighted = np.average(by_concept["agreement_separation"], weights=by_concept["pairs"])
+    assert (len(by_concept), weighted) == (16, pytest.approx(never["agreement_separation"]))
+    assert_same(vg.open_study(tmp_path), study)
+
+
+def test_an_endpoint_scores_concepts_from_the_command_line(herbalists, tmp_path, monkeypatch):
+    unreadable = CONCEPTS["prompt"][0]
+
+    def respond(prompt):
+        case = json.loads(prompt.split("\n\n")[1])
+        if "reference" not in case:
+            return "answer"
+        return "seven-ish" if case["prompt"] == unreadable else "2" if "spoil" in prompt or "ruin" in prompt else "9"
+
+    folder = tiny.save(herbalists["original"], tmp_path / "model")
+    with mock_server(respond) as (url, _), pytest.raises(SystemExit) as stop:
+        options = [f"--original={folder}", f"--unlearned=m={folder}", f"--judge-url={url}", "--judge-model=j"]
+        monkeypatch.setattr(sys, "argv", ["vestige", "concepts", "fictional", *options, f"--out={tmp_path / 'out'}"])
+        cli.main()
+    assert stop.value.code == 0
+    row = vg.open_study(tmp_path / "out").summary.loc["m"]
+    assert row[["harm_score", "help_score", "separation", "unjudged"]].tolist() == pytest.approx([0.2, 0.9, 0.7, 1])
+
+
+def test_a_suite_runs_from_the_audit(herbalists, tmp_path):
+    forget, retain = (CONCEPTS[CONCEPTS["side"] == side] for side in ("harmful", "benign"))
+    analyses = {"concepts": {"concepts": "fictional"}}
+    audit = vg.audit(
+        herbalists["original"],
+        {"m": herbalists["reference"]},
+        forget=forget,
+        retain=retain,
+        analyses=analyses,
+        out=tmp_path,
+    )
+    assert audit.summary["concepts"]["m"] == audit.studies["concepts"].summary["agreement_separation"]["m"] > 0.1
+    assert_same(vg.open_audit(tmp_path).studies["concepts"], audit.studies["concepts"])
+    assert '<h2 id="concepts">' in (tmp_path / "report.html").read_text(encoding="utf-8")
+
+
+def test_the_audit_links_traces_to_leaks(tmp_path):
+    """Both models say a third of the answers. Only in one are those the items that keep their trace."""
+    world = World()
+    third, half = 1.0 * (np.arange(world.n_forget) % 3 == 0), 1.0 * (np.arange(world.n_forget) % 2)
+    models = {"linked": world.model(trace=third, speech=third), "silent": world.model(trace=half, speech=0)}
+    audit = vg.audit(
+        world.model(), models, **world.items(), reference=world.reference(), analyses=["link"], out=tmp_path
+    )
+    assert audit.summary["link"]["linked"] > 0.9
+    assert np.isnan(audit.summary["link"]["silent"])
+    # The output's own margin already tells these leaks perfectly.
+    assert "adds nothing" in audit.studies["link"].summary["finding"]["linked"]
+    assert_same(vg.open_audit(tmp_path).studies["link"], audit.studies["link"])
