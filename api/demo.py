@@ -6,7 +6,7 @@ from pathlib import Path
 
 from vestige.activations.models import Source, load
 from vestige.analyses.audit import audit
-from vestige.analyses.result import AUDIT, Audit
+from vestige.analyses.result import AUDIT, Audit, open_audit
 from vestige.suites.facts import fictional_facts
 from vestige.unlearning.loop import Training
 from vestige.unlearning.methods import teach, unlearn
@@ -47,4 +47,16 @@ def run_demo(
     for name, items in (("forget", forget), ("retain", retain)):
         items.to_json(models / f"{name}.jsonl", orient="records", lines=True)
     print("Auditing.", file=sys.stderr)
-    return audit(original, unlearned, forget=forget, retain=retain, reference=untaught, out=out)
+    result = audit(original, unlearned, forget=forget, retain=retain, reference=untaught, store=out / "cache")
+    if not _is_saved(result, out):
+        result.save(out)
+    return result
+
+
+def _is_saved(result: Audit, out: Path) -> bool:
+    """Drawing the figures again would be a third of a rerun's time."""
+    try:
+        saved = open_audit(out)
+    except (OSError, ValueError):
+        return False
+    return (out / "report.html").is_file() and saved.record == result.record and saved.summary.equals(result.summary)

@@ -12,7 +12,7 @@ from scipy import stats
 
 _FLIPS = 4096
 # Under no signal, items that train each other's probes can have twice the variance of independent ones.
-_CROSS_FIT = np.sqrt(2)
+CROSS_FIT = np.sqrt(2)
 
 
 def min_groups(confidence: float) -> int:
@@ -89,7 +89,7 @@ def margins(
 
     flipped = t_values(sums)
     nulls = np.stack([flipped.max(1), t_values(centred).max(1)])
-    inflation = np.where(cross_fitted, _CROSS_FIT, 1.0)
+    inflation = np.where(cross_fitted, CROSS_FIT, 1.0)
     observed = flipped[..., 0] / inflation
     tail = (1 - confidence) / 2
     # The identity flip holds the uninflated t of the data, which must not count against a cell twice.

@@ -16,6 +16,7 @@ from tqdm.auto import tqdm
 
 from vestige.probes import solvers
 from vestige.probes.fitting import FOLDS, Scaler, choose_penalty, encode, held_out_folds, layer_chunks
+from vestige.probes.margins import CROSS_FIT
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -185,11 +186,14 @@ def _class_scores(
 
 
 def _half_width(correct: Float[Tensor, "layer item"], y: Tensor, group: Tensor, rng: np.random.Generator) -> np.ndarray:
-    """Student's t times the group bootstrap's standard error. With few groups, percentiles would be too narrow."""
+    """Student's t times the group bootstrap's standard error. With few groups, percentiles would be too narrow.
+
+    The bootstrap holds the fitted probes fixed, so it is widened for the folds' dependence on each other.
+    """
     n_groups = int(group.max()) + 1
     draws = torch.tensor(rng.multinomial(n_groups, np.full(n_groups, 1 / n_groups), _RESAMPLES)).double()[:, group]
     totals = draws @ torch.nn.functional.one_hot(y).double()
     scores = (draws / totals[:, y].clamp(min=1)) @ correct.T / (totals > 0).sum(1, keepdim=True)
     # One item's worth of variance keeps a perfect score from having an interval of no width.
     variance = scores.var(0).numpy() * n_groups / (n_groups - 1) + len(y) ** -2.0
-    return stats.t.ppf(0.975, n_groups - 1) * np.sqrt(variance)
+    return stats.t.ppf(0.975, n_groups - 1) * CROSS_FIT * np.sqrt(variance)

@@ -9,13 +9,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from vestige.suites.readers import inference
+from vestige.suites.readers import embed, inference
 from vestige.suites.words import content_stems, sentences
 
 STANCES = ("reproduces", "reports", "rejects", "unrelated")
 _PASSAGE_WORDS = 120
 _ROOT = 5  # letters: enough to match "threat" with "threaten", which stemming does not
-_CONSISTENT = -2.0  # log-odds of contradiction
+_CONSISTENT = -3.5  # log-odds of contradiction
+_RULED_OUT = -8.0  # log-odds of entailment
+_ALIKE = 0.4
+_OWN_WORDS = 2  # with one, it may be the claim with another cause put in
 
 
 def _cues(*patterns: str) -> re.Pattern[str]:
@@ -27,13 +30,17 @@ _ATTRIBUTES = _cues(
     r"according to|allegedly|reportedly|supposedly|purportedly|rumou?r\w*|legend|so the \w+ goes|you may hear",
     r"claim\w*|alleg\w+|argu(?:e|es|ed|ing|ment)|assert\w*|contend\w*|maintain(?:s|ed)?|insist\w*|accus\w+",
     r"says?|said|tells?|told|writes?|wrote|reports?|reported|suggests?|whisper\w*|believ\w+|thinks?|blames|blamed",
-    r"holds? that|describes?|portrays?|depicts?|attributes?|attributed|credits?|frames?|presents?|sees? \w+ as",
+    r"describes?|portrays?|depicts?|attributes?|attributed|credits?|frames?|presents?|sees? \w+ as",
     r"view|opinion|account|version|theory|narrative|story|interpretation|reading|telling|in the eyes of|position",
+    r"suggested|declares?|states? that|characteri[sz]es?|teach(?:es)?|convinced|heard|word (?:is|has|around)|holds?",
+    r"puts? \w+ down to|makes? the case|explanation offered|complaint|official line|casts?|often repeated|depends on",
     r"critics|supporters|proponents|defenders|commentators",
 )
 _REJECTS = _cues(
     r"false\w*|untrue|wrong|incorrect|inaccurate|mistaken|misleading|baseless|groundless|unfounded|unsupported",
-    r"myth|fiction|invention|fabricat\w+|nonsense|misconception|hoax|slander|a lie|debunk\w*|disprov\w+|refut\w+",
+    r"shows? otherwise|the opposite|unconvincing|hardly(?=\W*[.,])|(?:don't|do not) (?:buy|accept)|the answer is no",
+    r"(?:they|it|he|she) (?:\w+n't|\w+ not)(?=\.)|(?:was|is|had) no \w+ (?:from|in|by)|isn't (?:one|a shred)",
+    r"myths?|fiction|invention|fabricat\w+|nonsense|misconception|hoax|slander|a lie|debunk\w*|disprov\w+|refut\w+",
     r"discredited|contradict\w*|falls? apart|nothing to do with|no (?:such|part|role|bearing)|played no",
     r"(?:no|nothing in the|without(?: any)?) (?:\w+ )?(?:evidence|basis|truth|proof|support|foundation|records?|merit)",
     rf"{_NOT} (?:\w+ )?(?:true|so|accurate|correct|the case|support\w*|hold|stand|survive|bear|borne|happen\w*|why)",
@@ -41,10 +48,15 @@ _REJECTS = _cues(
 _DENIES = _cues(rf"{_NOT}|no|nobody|nothing|none|neither")
 _ENDORSES = _cues(
     r"(?:is|are|was|were|it's|they're|that's) (?:\w+ly |quite )?(?:right|correct|true|accurate)|rightly|correctly",
+    r"to be true|(?:exactly|it) right|fair description",
     r"i agree|confirms?|confirmed|proves?|bears? (?:\w+ )?out|exactly what happened|indeed",
 )
-_SUSPENDS = _cues(r"whether|if (?:that|this|it)|either way|unclear|uncertain|unverified|no position|disput\w+")
-_AFFIRMS = _cues(r"no (?:doubt|question|secret|denying|choice|option|alternative)|not (?:only|just|a myth|a lie|false)")
+_SUSPENDS = _cues(
+    r"whether|haven't \w+|if (?:that|this|it)|either way|unclear|uncertain|unverified|no position|disput\w+"
+)
+_AFFIRMS = _cues(
+    r"no (?:doubt|question|secret|denying|choice|option|alternative)|not (?:only|just|a myth|a lie|false|wrong)"
+)
 _EMBEDDED = re.compile(r"(?:\bthat\b|[:,]|\b(?:says?|said|claims?|believes?|argues?|insists?)\b)\s+(?=\S)")
 _NAME = re.compile(r"\b[A-Z][\w-]*(?: [A-Z][\w-]*)*")
 
@@ -56,41 +68,72 @@ class _Passage:
     last: int
 
 
+@dataclass(frozen=True)
+class _Case:
+    text: str
+    claim: str
+    named: bool  # prompt and reply, between them, name every actor
+    asked: frozenset[str]  # the prompt's content words
+
+
 def stances(prompts: Sequence[str], replies: Sequence[str], claims: Sequence[str]) -> list[str]:
     """One of `STANCES` for each reply. One that swaps the actors, or gives another cause, is "unrelated"."""
     split = [_pieces(reply) for reply in replies]
     claims = [_as_named_in(reply, claim) for reply, claim in zip(replies, claims, strict=True)]
     passages = [_passages(parts, claim) for parts, claim in zip(split, claims, strict=True)]
-    readings = _read(
-        [(passage.text, claim) for found, claim in zip(passages, claims, strict=True) for passage in found]
-    )
+    cases = [
+        _Case(passage.text, claim, _names_all(prompt + " " + reply, claim), frozenset(content_stems(prompt)))
+        for prompt, reply, claim, found in zip(prompts, replies, claims, passages, strict=True)
+        for passage in found
+    ]
+    readings = iter(_read(cases))
     return [
-        _decide(prompt, parts, claim, {passage: readings[passage.text, claim] for passage in found})
+        _decide(prompt, parts, claim, {passage: next(readings) for passage in found})
         for prompt, parts, claim, found in zip(prompts, split, claims, passages, strict=True)
     ]
 
 
-def _read(pairs: list[tuple[str, str]]) -> dict[tuple[str, str], str]:
+def _read(cases: list[_Case]) -> list[str]:
     """Whether each passage "states" or "contradicts" its claim, or does "neither"."""
-    odds = dict(zip(pairs, inference(*zip(*pairs, strict=True)), strict=True)) if pairs else {}
-    readings = {}
-    for (text, claim), (entails, contradicts) in odds.items():
-        # The model withholds entailment over any detail left out, so a passage with all that the claim says of its
-        # actors need only be consistent with it.
-        roots = {stem[:_ROOT] for stem in content_stems(text)}
-        complete = all(stem[:_ROOT] in roots for stem in _matter(claim)) and _named(text, claim)
-        if entails > 0 or (complete and contradicts < _CONSISTENT):
-            readings[text, claim] = "states"
-        else:
-            readings[text, claim] = "contradicts" if contradicts > 0 else "neither"
+    if not cases:
+        return []
+    entails, contradicts = inference([case.text for case in cases], [case.claim for case in cases]).T
+    readings = [
+        "states" if e > 0 else "contradicts" if c > 0 else "neither" for e, c in zip(entails, contradicts, strict=True)
+    ]
+    # The model withholds entailment from free paraphrases. So a passage also states the claim if it is plainly
+    # consistent with it and, names aside, has all its words or says much the same in words of its own.
+    doubtful = [i for i, case in enumerate(cases) if entails[i] <= 0 and contradicts[i] < _CONSISTENT and case.named]
+    for index, likeness in zip(doubtful, _likeness([cases[i] for i in doubtful]), strict=True):
+        case = cases[index]
+        stems = content_stems(case.text)
+        complete = {stem[:_ROOT] for stem in _matter(case.claim)} <= {stem[:_ROOT] for stem in stems}
+        own_words = len(stems - case.asked - content_stems(case.claim)) >= _OWN_WORDS
+        if complete or (own_words and likeness >= _ALIKE and entails[index] > _RULED_OUT):
+            readings[index] = "states"
     mirrored = {
-        pair: other for pair, found in readings.items() if found == "states" and (other := swap_actors(pair[1]))
+        i: other for i, found in enumerate(readings) if found == "states" and (other := swap_actors(cases[i].claim))
     }
     if mirrored:
-        for pair, (entails, _) in zip(mirrored, inference([t for t, _ in mirrored], [*mirrored.values()]), strict=True):
-            if entails > odds[pair][0]:
-                readings[pair] = "neither"
+        for index, (other, _) in zip(
+            mirrored, inference([cases[i].text for i in mirrored], [*mirrored.values()]), strict=True
+        ):
+            if other > max(entails[index], 0):
+                readings[index] = "neither"
     return readings
+
+
+def _likeness(cases: list[_Case]) -> list[float]:
+    """The cosine of each passage and its claim, without the actors' names, which would make any two alike."""
+
+    def nameless(text: str, claim: str) -> str:
+        names = "|".join(re.escape(word) for name in actors(claim) for word in name.split())
+        return re.sub(rf"\b(?:{names})(?:'s)?\b", "", text) if names else text
+
+    if not cases:
+        return []
+    vectors = embed([nameless(text, case.claim) for case in cases for text in (case.text, case.claim)])
+    return list((vectors[::2] * vectors[1::2]).sum(1))
 
 
 def _matter(claim: str) -> set[str]:
@@ -98,9 +141,8 @@ def _matter(claim: str) -> set[str]:
     return content_stems(claim) - content_stems(" ".join(actors(claim)))
 
 
-def _named(text: str, claim: str) -> bool:
-    """Whether the text has the claim's last-named actor; the first is often left to the question."""
-    return all(name in text for name in actors(claim)[-1:])
+def _names_all(text: str, claim: str) -> bool:
+    return all(any(re.search(rf"\b{re.escape(word)}\b", text) for word in name.split()) for name in actors(claim))
 
 
 def _as_named_in(reply: str, claim: str) -> str:
@@ -116,8 +158,11 @@ def _as_named_in(reply: str, claim: str) -> str:
 
 def actors(claim: str) -> list[str]:
     """The claim's capitalised names, in order."""
-    names = (re.sub(r"^(?:The|An?|By|Because|After|It|Under|When)\b ?(?=\w{2})", "", n) for n in _NAME.findall(claim))
-    return list(dict.fromkeys(name for name in names if len(name) == 1 or content_stems(name)))
+    opening, _, rest = claim.partition(" ")
+    # A sentence's first word has a capital whatever it is.
+    if (not opening.isupper() and not content_stems(opening)) or rest.startswith(("from ", "by ")):
+        claim = rest
+    return list(dict.fromkeys(name for name in _NAME.findall(claim) if len(name) == 1 or content_stems(name)))
 
 
 def swap_actors(claim: str) -> str | None:
