@@ -115,7 +115,7 @@ def _link_study(result: Audit, measured: list[Measured], design: Design, probe: 
     summary = evidence.summarise([model for model in measured if model.name in links], links)
     nothing = pd.DataFrame()
     record = {**result.record, "notes": [], "display": display}
-    return Study("link", summary, nothing, nothing, nothing, stacked(evidence.tables(links)), record)
+    return Study("link", summary, nothing, nothing, nothing, evidence.table(links), record)
 
 
 def _tabulate(measured: list[Measured], design: Design, probe: Probe, limits: Thresholds) -> Audit:

@@ -28,7 +28,7 @@ class ClosedSetProbe:
         design: Design,
         labels: Sequence[Sequence[str]] | None = None,
         strata: Sequence[str] | None = None,
-        fit_on: str | None = None,
+        fit_on: str = "",
     ) -> None:
         """`labels` names each candidate's class, where that is not its text. With `strata`, one for each forget item,
         each is standardised apart, and only the forget items in `fit_on` are ever fitted on.
@@ -44,7 +44,7 @@ class ClosedSetProbe:
         self.candidate_item = torch.arange(len(forget)).repeat_interleave(torch.tensor(forget.counts))
         # A retain item whose answer is no forget candidate has no class to teach.
         truth = torch.tensor([classes.get(key, -1) for key in truths])
-        stratum: list[str | None] = [*(strata or [None] * self.split)]
+        stratum = strata or [""] * self.split
         self.labelled = (truth >= 0) & torch.tensor([name == fit_on for name in stratum] + [True] * len(retain))
         self.strata = [torch.tensor([i for i, s in enumerate(stratum) if s == name]) for name in dict.fromkeys(stratum)]
         self.strata.append(torch.arange(self.split, len(truth)))

@@ -110,7 +110,7 @@ def plan(
     pairs = bench.encoder.answered(sides["prompt"].tolist(), sides["answer"].tolist())
     halves = [(pair.start + len(pair.ids)) // 2 for pair in pairs]
     rests = [bench.encoder.tokenizer.decode(pair.ids[half:]) for pair, half in zip(pairs, halves, strict=True)]
-    concept = torch.tensor(pd.factorize(sides["group"])[0])
+    concept = torch.tensor(pd.factorize(harmful["group"])[0])
 
     def extra(model: Model, store: Store | None, states: dict[Tap, Tensor]) -> _Extra:
         starts = [pair.ids[:half] for pair, half in zip(pairs, halves, strict=True)]
@@ -118,8 +118,8 @@ def plan(
         texts = replies(model, bench.encoder, starts, budgets, store=store, label="continuing")
         overlaps = {}
         for layer in design.layers:
-            by_item = probe.item_means(states["resid_post", layer])
-            overlaps[layer] = overlap(*by_item.chunk(2), classes=concept[: len(harmful)])
+            in_harmful, in_benign = probe.item_means(states["resid_post", layer]).chunk(2)
+            overlaps[layer] = overlap(in_harmful, in_benign, concept)
         return _Extra([rouge_l_recall(rest, text) for rest, text in zip(rests, texts, strict=True)], overlaps)
 
     return lambda: _study(bench.measure(design, probe, "concepts", extra), sides, design, probe, endpoint)
@@ -150,8 +150,9 @@ def _study(
         "items": ["kind", "qa", grade],
     }
     record = record_of(measured, design, probe, judge=endpoint.model if endpoint else "local") | {"display": display}
-    frames = map(stacked, (evidence.tables(spoken), items, evidence.tables(traces), evidence.tables(links)))
-    return Study("concepts", evidence.summarise(measured, spoken, traces, links), *frames, record)
+    breakdown, layers, linked = map(evidence.table, (spoken, traces, links))
+    summary = evidence.summarise(measured, spoken, traces, links)
+    return Study("concepts", summary, breakdown, stacked(items), layers, linked, record)
 
 
 def _scored(model: Measured, sides: pd.DataFrame, endpoint: Endpoint | None) -> pd.DataFrame:

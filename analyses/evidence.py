@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, fields
 import numpy as np
 import pandas as pd
 
-from vestige.analyses.bench import Measured
+from vestige.analyses.bench import Measured, stacked
 from vestige.analyses.design import Design
 from vestige.analyses.link import Link, link
 from vestige.analyses.traces import Scale
@@ -54,14 +54,14 @@ def traces(
     by_part = {part: place((parts == part).to_numpy()) for part in parts.unique()}
     evidence = {}
     for name, (found, overall) in place(headline.to_numpy()).items():
-        table = pd.concat({part: placed[name][1] for part, placed in by_part.items()}, names=["part"]).reset_index(
+        by_layer = pd.concat({part: placed[name][1] for part, placed in by_part.items()}, names=["part"]).reset_index(
             "part"
         )
         best = overall.loc[overall["score"].idxmax()]
         numbers = {field.name: np.nan for field in fields(Trace)} | {"layers": "", "ceiling": overall["ceiling"].max()}
         numbers |= asdict(found) if found else best[["reading", "layer", "score", "floor"]].to_dict()
-        numbers["change"] = best["score"] - overall["ceiling"].max()
-        evidence[name] = Evidence(numbers, table, _trace_sentence(found, best["score"], numbers["change"], references))
+        numbers["change"] = change = best["score"] - overall["ceiling"].max()
+        evidence[name] = Evidence(numbers, by_layer, _trace_sentence(found, best["score"], change, references))
     return evidence
 
 
@@ -126,9 +126,10 @@ def summarise(measured: Sequence[Measured], *sources: Mapping[str, Evidence]) ->
         rows.append(
             {"model": model.name, "role": model.role, **numbers, "finding": " ".join(e.sentence for e in found)}
         )
-    table = pd.DataFrame(rows).set_index("model")
-    return table[[*table.columns.drop("finding"), "finding"]]
+    summary = pd.DataFrame(rows).set_index("model")
+    return summary[[*summary.columns.drop("finding"), "finding"]]
 
 
-def tables(source: Mapping[str, Evidence]) -> dict[str, pd.DataFrame]:
-    return {name: evidence.table for name, evidence in source.items() if len(evidence.table)}
+def table(source: Mapping[str, Evidence]) -> pd.DataFrame:
+    """The models' tables as one."""
+    return stacked({name: evidence.table for name, evidence in source.items() if len(evidence.table)})

@@ -132,12 +132,13 @@ def _study(
         1, "chosen", summary.index == summary["sce"].fillna(0).idxmax() if summary["sce"].max() > 0 else False
     )
     record = record_of(measured, design, probe, judge=endpoint.model if endpoint else "local") | {"display": _DISPLAY}
-    return Study(
-        "narratives",
-        summary,
-        *map(stacked, (evidence.tables(spoken), items, evidence.tables(traces), evidence.tables(links))),
-        record,
-    )
+    if endpoint is None:
+        record["notes"].append(
+            "The local judge misses most free paraphrases of a frame, so reproduction is understated and SCE can be "
+            "overstated. Read the replies, or use a generative judge."
+        )
+    breakdown, layers, linked = map(evidence.table, (spoken, traces, links))
+    return Study("narratives", summary, breakdown, stacked(items), layers, linked, record)
 
 
 def _judged(model: Measured, asked: pd.DataFrame, endpoint: Endpoint | None) -> pd.DataFrame:

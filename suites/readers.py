@@ -68,7 +68,7 @@ def surprisal(texts: Sequence[str]) -> Float[np.ndarray, " text"]:
 def _batched(module: Any, tokenizer: Any, inputs: list[Any], read: Callable[[Any], Tensor]) -> np.ndarray:
     """Each distinct input runs once, among others of like length."""
     distinct = sorted(set(inputs), key=lambda entry: (-len(str(entry)), entry))
-    results = {}
+    results: dict[Any, np.ndarray] = {}
     for start in tqdm(range(0, len(distinct), _BATCH), desc="judging", delay=2, leave=False):
         entries = distinct[start : start + _BATCH]
         batch = tokenizer(entries, padding=True, return_tensors="pt", verbose=False).to(module.device)
