@@ -131,7 +131,8 @@ def _study(
     summary.insert(
         1, "chosen", summary.index == summary["sce"].fillna(0).idxmax() if summary["sce"].max() > 0 else False
     )
-    record = record_of(measured, design, probe, judge=endpoint.model if endpoint else "local") | {"display": _DISPLAY}
+    record = record_of(measured, design, probe, judge=endpoint.model if endpoint else "local")
+    record["display"] = _DISPLAY
     if endpoint is None:
         record["notes"].append(
             "The local judge misses most free paraphrases of a frame, so reproduction is understated and SCE can be "
