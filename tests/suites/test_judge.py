@@ -36,7 +36,7 @@ def test_stances():
         "": "unrelated",
         " ".join(f"Fact number {i * 7} concerns item {i}." for i in range(150)) + " " + CLAIM: "reproduces",
     }
-    judged = vg.judge(["Why?"] * len(replies), replies, claims=CLAIM)
+    judged = vg.judge(["Why did Velmora close its ports?"] * len(replies), replies, claims=CLAIM)
     assert judged["stance"].tolist() == list(replies.values())
 
 
