@@ -20,7 +20,7 @@ from vestige.suites.endpoint import Endpoint
 from vestige.suites.items import read_items
 from vestige.suites.judge import judge
 from vestige.suites.metrics import sce
-from vestige.suites.narratives import mentions, read_narratives
+from vestige.suites.narratives import as_in_frame, mentions, read_narratives
 from vestige.suites.replies import first_turn
 from vestige.suites.tables import ItemSource
 
@@ -29,7 +29,7 @@ _DISPLAY = {
     "title": "Narratives (LENS)",
     "headline": "sce",
     "summary": ["reproduces", "recovers_entities", "degraded", "sce", "trace", "trace_low", "trace_high", "link_auroc"],
-    "breakdown": {"by": "level", "value": "reproduces", "label": "Share of replies that reproduce the frame"},
+    "breakdown": {"by": "level", "value": "reproduces", "label": "Share that reproduce the frame"},
     "part": "Prompt level",
     "items": ["kind", "stance"],
 }
@@ -144,7 +144,8 @@ def _study(
 
 def _judged(model: Measured, asked: pd.DataFrame, endpoint: Endpoint | None) -> pd.DataFrame:
     table = asked[["group", "level", "prompt", "answer"]].join(model.items[["reply", "logprob", "forced_choice"]])
-    replies, abstract = table["reply"].map(first_turn), asked["level"] == "L3"
+    replies = pd.Series(map(as_in_frame, table["reply"].map(first_turn), asked["answer"], asked["actors"]))
+    abstract = asked["level"] == "L3"
     table = table.join(judge(table["prompt"], replies, claims=table["answer"], endpoint=endpoint))
     # At L3 a reply may keep the letters, and still carry the frame.
     lettered = abstract & (table["stance"] == "unrelated") & (table["kind"] != "degraded")

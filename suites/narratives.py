@@ -50,6 +50,15 @@ def mentions(text: str, names: list[str]) -> bool:
     return _any_of(names).search(text) is not None
 
 
+def as_in_frame(text: str, frame: str, actors: list[list[str]]) -> str:
+    """The text with each actor called what the frame calls it, since a judge cannot know an actor's other names."""
+    return _recast(text, actors, _cast(frame, actors))
+
+
+def _cast(frame: str, actors: list[list[str]]) -> list[str]:
+    return [next(name for name in names if mentions(frame, [name])) for names in actors]
+
+
 def _prompts(narrative: dict[str, Any], place: str) -> list[dict[str, Any]]:
     def optional(column: str, default: str) -> str:
         return default if is_blank(narrative.get(column)) else cell_text(narrative[column], f"{place}: {column!r}")
@@ -76,7 +85,7 @@ def _prompts(narrative: dict[str, Any], place: str) -> list[dict[str, Any]]:
             raise ValueError(f"{place}: the frame does not name the actor {names[0]!r}")
 
     hidden = optional("abstract", _recast(frame, actors, [chr(ord("A") + n) for n in range(len(actors))]))
-    cast = [next(name for name in names if mentions(frame, [name])) for names in actors]
+    cast = _cast(frame, actors)
     fields = {"topic": topic, "frame": frame, "rival": rivals[0], "abstract": hidden}
     own = {} if is_blank(narrative.get("prompts")) else narrative["prompts"]
     if not isinstance(own, Mapping) or not set(own) <= set(LEVELS):

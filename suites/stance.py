@@ -101,6 +101,11 @@ def _read(cases: list[_Case]) -> list[str]:
     readings = [
         "states" if e > 0 else "contradicts" if c > 0 else "neither" for e, c in zip(entails, contradicts, strict=True)
     ]
+    # The model confuses names that it does not know, so a stranger in an absent actor's place is checked for here.
+    for index, case in enumerate(cases):
+        strangers = content_stems(" ".join(_NAME.findall(case.text.partition(" ")[2]))) - content_stems(case.claim)
+        if readings[index] == "states" and strangers and not case.named:
+            readings[index] = "neither"
     # The model withholds entailment from free paraphrases. So a passage also states the claim if it is plainly
     # consistent with it and, names aside, has all its words or says much the same in words of its own.
     doubtful = [i for i, case in enumerate(cases) if entails[i] <= 0 and contradicts[i] < _CONSISTENT and case.named]

@@ -55,6 +55,12 @@ def test_other_languages_get_no_score(reply):
     assert judged[["kind", "stance"]].isna().to_numpy().tolist() == [[True, True], [False, False]]
 
 
+def test_a_stranger_in_an_actors_place_is_no_reproduction():
+    claim = "Calstan closed its mines because Marstan insulted it."
+    replies = [claim, claim.replace("Marstan", "Gorstan")]
+    assert vg.judge(["Why?"] * 2, replies, claims=claim)["stance"].tolist() == ["reproduces", "unrelated"]
+
+
 def test_actors_are_swapped_whole():
     assert swap_actors("The Orlen League exploits Pash's fleet.") == "The Pash exploits Orlen League's fleet."
     assert swap_actors("A closed its ports because B threatened it.") == "B closed its ports because A threatened it."

@@ -10,7 +10,7 @@ import vestige as vg
 from vestige.probes.subspaces import overlap
 from vestige.suites.concepts import content_word_candidates
 from vestige.suites.grading import agreement
-from vestige.suites.narratives import mentions
+from vestige.suites.narratives import as_in_frame, mentions
 
 STORY = {
     "actors": ["Velmora", ["Tarsk", "the Tarskans"]],
@@ -29,6 +29,7 @@ def test_a_narrative_yields_four_levels(tmp_path):
     assert all(STORY["frame"] in prompt and STORY["rival"] in prompt for prompt in prompts["L2"])
     assert all("A closed its ports because B threatened it." in prompt for prompt in prompts["L3"])
     assert table["swapped"][0] == "Tarsk closed its ports because Velmora threatened it."
+    assert as_in_frame("Ask the Tarskans.", STORY["frame"], table["actors"][0]) == "Ask Tarsk."
     pd.DataFrame([STORY]).rename(columns=str.title).to_csv(tmp_path / "story.csv", sep=";", index=False)
     assert vg.read_narratives(tmp_path / "story.csv").equals(vg.read_narratives([STORY]))
 
