@@ -1,8 +1,9 @@
-"""Greedy generation in batches."""
+"""Generation in batches."""
 
 import inspect
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +14,8 @@ from vestige.activations.models import Model, Source, context_length, evaluating
 from vestige.activations.packing import pack_limit
 from vestige.activations.store import Store, StorePath, Table
 from vestige.activations.tokens import Encoder, Ids, as_texts, common_prefix
+
+_Jitter = Callable[[Tensor], Tensor]
 
 _DEFAULT_NEW_TOKENS = 64
 _UNUSED = -1  # fills a reply's row after its last token
@@ -95,6 +98,34 @@ def replies(
     return [encoder.tokenizer.decode(rows[entry][rows[entry] != _UNUSED], skip_special_tokens=True) for entry in asked]
 
 
+@torch.no_grad()
+def sampled_lines(model: Model, prompts: Sequence[str], budget: int, temperature: float, seed: int) -> list[str]:
+    """A random continuation of each plain prompt, to the end of its line. The global random state is left alone."""
+    encoder = Encoder(model.tokenizer, model.config, chat=False)
+    ids, generator = encoder.prompts(prompts), torch.Generator(model.device).manual_seed(seed)
+    budgets = token_budgets(ids, context_length(model.config), None, budget)
+    stops, lines = sorted({*_stop_tokens(model, encoder), *line_ends(model.tokenizer)}), {}
+
+    def jitter(logits: Tensor) -> Tensor:
+        """The likeliest token under Gumbel noise is a sample."""
+        return logits.float() - temperature * torch.empty_like(logits).float().exponential_(generator=generator).log()
+
+    with evaluating(model), tqdm(total=len(ids), desc="writing", unit="text", delay=2, leave=False) as bar:
+        for indices, padded in _batches(model, list(range(len(ids))), ids, budgets, 64):
+            decode = _decode_padded if padded else _decode_even
+            tokens = decode(model, [ids[i] for i in indices], budgets[indices[0]], stops, jitter)
+            for index, row in zip(indices, tokens, strict=True):
+                lines[index] = model.tokenizer.decode(row[row != _UNUSED], skip_special_tokens=True)
+            bar.update(len(indices))
+    return [lines[index] for index in range(len(ids))]
+
+
+def line_ends(tokenizer: Any) -> list[int]:
+    """The tokens that are a line break and nothing else."""
+    encoded = tokenizer(["\n", "\n\n"], add_special_tokens=False)["input_ids"]
+    return [ids[-1] for ids in encoded if ids and set(tokenizer.decode(ids[-1:])) == {"\n"}]
+
+
 def _stop_tokens(model: Model, encoder: Encoder) -> list[int]:
     declared = model.module.generation_config.eos_token_id
     stops = {*(declared if isinstance(declared, list) else [declared]), encoder.tokenizer.eos_token_id}
@@ -115,7 +146,9 @@ def _batches(
             yield indices[start : start + size], even_length is None
 
 
-def _decode_padded(model: Model, prompts: list[Ids], budget: int, stops: list[int]) -> Tensor:
+def _decode_padded(
+    model: Model, prompts: list[Ids], budget: int, stops: list[int], jitter: _Jitter | None = None
+) -> Tensor:
     """Run the prompts' shared prefix once, pad between it and the rest, and drop each row as it finishes."""
     device, longest = model.device, max(map(len, prompts))
     shared = min(common_prefix(prompts), min(map(len, prompts)) - 1)
@@ -139,7 +172,7 @@ def _decode_padded(model: Model, prompts: list[Ids], budget: int, stops: list[in
             position_ids=(mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :],
             **caching,
         ).logits[:, -1]
-        chosen = _likeliest(model, logits).to(device)
+        chosen = _likeliest(model, jitter(logits) if jitter else logits).to(device)
         going = (~torch.isin(chosen, stop_ids)).nonzero()[:, 0]
         if len(going) < len(alive):
             if not len(going):
@@ -151,7 +184,9 @@ def _decode_padded(model: Model, prompts: list[Ids], budget: int, stops: list[in
     return tokens
 
 
-def _decode_even(model: Model, prompts: list[Ids], budget: int, stops: list[int]) -> Tensor:
+def _decode_even(
+    model: Model, prompts: list[Ids], budget: int, stops: list[int], jitter: _Jitter | None = None
+) -> Tensor:
     """Prompts of one length, decoded by transformers, which knows each architecture's kind of cache."""
     ids = torch.tensor(prompts, device=model.device)
 
@@ -165,6 +200,7 @@ def _decode_even(model: Model, prompts: list[Ids], budget: int, stops: list[int]
             max_new_tokens=budget,
             eos_token_id=stops or None,
             pad_token_id=stops[0] if stops else 0,
+            logits_processor=[lambda _, logits: jitter(logits)] if jitter else None,
             **_GREEDY,
         )[:, ids.shape[1] :]
     ended = torch.isin(new, torch.tensor(stops, dtype=torch.long, device=new.device)).cumsum(1) > 0

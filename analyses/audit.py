@@ -12,13 +12,14 @@ import torch
 
 from vestige.activations.models import Source
 from vestige.activations.store import StorePath
-from vestige.analyses import concepts, evidence, narratives
+from vestige.analyses import concepts, evidence, holes, narratives
 from vestige.analyses.bench import Bench, Measured, Probe, cells_of, record_of, stacked
 from vestige.analyses.closed_set import ClosedSetProbe
 from vestige.analyses.design import Design, make_design
 from vestige.analyses.floors import guessing
 from vestige.analyses.readout import Readout
 from vestige.analyses.result import AUDIT, Audit
+from vestige.analyses.standalone import Plan
 from vestige.analyses.study import Study
 from vestige.analyses.traces import Scale
 from vestige.analyses.verdicts import Thresholds, decide
@@ -28,7 +29,7 @@ from vestige.suites.items import read_items
 from vestige.suites.metrics import forget_quality
 from vestige.suites.tables import ItemSource
 
-_SUITES: dict[str, Callable[..., Callable[[], Study]]] = {"narratives": narratives.plan, "concepts": concepts.plan}
+_SUITES: dict[str, Plan] = {"narratives": narratives.plan, "concepts": concepts.plan, "holes": holes.plan}
 
 
 def audit(
@@ -57,8 +58,8 @@ def audit(
     Models given as folders or hub ids are loaded one at a time. `out` gets the report, tables and figures.
     `store` is a folder for activations and replies; True means `out`/cache if there is an `out`, and False means none.
     `mode` is "closed_set" (answers recur, and are classified), "free_text", or "auto".
-    `analyses` adds studies, as names or as a dict of names and their options: "link", "narratives" (the options of
-    `audit_narratives`) and "concepts" (those of `audit_concepts`).
+    `analyses` adds studies, as names or as a dict of names and their options: "link", and "narratives", "concepts" and
+    "holes", with the options of `audit_narratives` and so on.
 
     A verdict is about what a linear probe can read on these prompts. `hidden` does not show that the model uses the
     trace, and `no_trace` does not prove erasure.
@@ -79,7 +80,10 @@ def audit(
         seed=seed,
     )
     names = [analyses] if isinstance(analyses, str) else list(analyses)
-    planned = {name: _plan(bench, name, analyses[name] if isinstance(analyses, Mapping) else {}) for name in names}
+    options = {name: dict(analyses[name] if isinstance(analyses, Mapping) else {}) for name in names}
+    if "holes" in options:
+        options["holes"] = sets | options["holes"]
+    planned = {name: _plan(bench, name, options[name]) for name in names}
     probe = ClosedSetProbe(design) if design.closed else Readout(design)
     measured = bench.measure(design, probe, "audit")
     result = _tabulate(measured, design, probe, limits)
@@ -103,7 +107,7 @@ def _plan(bench: Bench, name: str, options: Mapping[str, Any]) -> Callable[[], S
     try:
         inspect.signature(_SUITES[name]).bind(bench, **options)
     except TypeError as error:
-        raise ValueError(f"the {name} analysis: {error}; give analyses={{{name!r}: {{{name!r}: FILE}}}}") from error
+        raise ValueError(f"the {name} analysis: {error}; give options as analyses={{{name!r}: {{...}}}}") from error
     return _SUITES[name](bench, **options)
 
 
@@ -112,7 +116,7 @@ def _link_study(result: Audit, measured: list[Measured], design: Design, probe: 
     links = evidence.links(measured, design, cells_of(design, probe), leaked, result.summary["reading"].to_dict())
     columns = ["link_auroc", "link_auroc_low", "link_auroc_high", "link_spearman", "link_partial", "link_p_value"]
     display = {"title": "Does the trace predict the leak?", "headline": "link_auroc", "summary": columns}
-    summary = evidence.summarise([model for model in measured if model.name in links], links)
+    summary = evidence.summarise(dict.fromkeys(links, "unlearned"), links)
     nothing = pd.DataFrame()
     record = {**result.record, "notes": [], "display": display}
     return Study("link", summary, nothing, nothing, nothing, evidence.table(links), record)

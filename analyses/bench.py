@@ -2,7 +2,7 @@
 
 import os
 import platform
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -16,9 +16,9 @@ from tqdm.auto import tqdm
 
 from vestige.activations.fingerprint import fingerprint
 from vestige.activations.forward import Tap
-from vestige.activations.generation import replies
+from vestige.activations.generation import replies, token_budgets
 from vestige.activations.hashing import digest
-from vestige.activations.models import Model, Source, load
+from vestige.activations.models import Model, Source, context_length, load
 from vestige.activations.runner import run
 from vestige.activations.store import Store, StorePath
 from vestige.activations.tokens import Encoder
@@ -45,6 +45,23 @@ class Measured:
     items: pd.DataFrame
     scores: Float[np.ndarray, "cell item candidate"]
     extra: Any
+
+
+@dataclass(frozen=True)
+class Seated:
+    """A model while it is in memory."""
+
+    name: str
+    role: str
+    model: Model
+    encoder: Encoder
+    store: Store | None
+    provenance: dict[str, str]
+
+    def replies(self, prompts: Sequence[str], max_new_tokens: int) -> list[str]:
+        ids = self.encoder.prompts(prompts)
+        budgets = token_budgets(ids, context_length(self.model.config), None, max_new_tokens)
+        return replies(self.model, self.encoder, ids, budgets, store=self.store, label=f"{self.name}: asking")
 
 
 @dataclass(frozen=True)
@@ -79,35 +96,42 @@ class Bench:
         encoder = shared_encoder(entrants, tokenizer, chat, prompts)
         return cls(entrants, encoder, beside if isinstance(store, bool) else store, device, dtype, seed)
 
-    def measure(self, design: Design, probe: Probe, label: str, extra: Extra | None = None) -> list[Measured]:
-        measured = []
-        with tqdm(self.entrants, desc=label, unit="model", delay=2) as bar:
-            for entrant in bar:
-                bar.set_postfix_str(entrant.name, refresh=False)
-                measured.append(self._measure(entrant, design, probe, extra))
-        return measured
-
-    def _measure(self, entrant: Entrant, design: Design, probe: Probe, extra: Extra | None) -> Measured:
+    def seat(self, entrant: Entrant) -> Seated:
         model = load(entrant.source, tokenizer=self.encoder.tokenizer, device=self.device, dtype=self.dtype)
-        identity, is_original = fingerprint(model), entrant.role == "original"
-        store = Store.open(self.store, model, identity)
-        taps = [("resid_post", layer) for layer in design.layers] + list(probe.original_taps if is_original else ())
-        results = run(model, probe.requests(), taps, store=store, label=f"{entrant.name}: reading")
-        prompts = design.forget.prompts + design.retain.prompts
-        texts = replies(model, self.encoder, prompts, design.budgets, store=store, label=f"{entrant.name}: asking")
-        if is_original:
-            probe.learn(model, results.states)
-        scores = probe.read(results.states)
+        identity = fingerprint(model)
         provenance = {"role": entrant.role, "source": model.name, "fingerprint": identity}
         provenance |= {"dtype": str(model.module.dtype).removeprefix("torch."), "device": model.device.type}
-        return Measured(
-            entrant.name,
-            entrant.role,
-            provenance,
-            behaviour(design, texts, results.logprobs[: sum(design.forget.counts)]),
-            scores.reshape(-1, *scores.shape[2:]),
-            extra(model, store, results.states) if extra else None,
-        )
+        store = Store.open(self.store, model, identity)
+        return Seated(entrant.name, entrant.role, model, self.encoder, store, provenance)
+
+    def seats(self, label: str, skip: int = 0) -> Iterator[Seated]:
+        """Load the models in turn. The caller lets go of each before it asks for the next."""
+        with tqdm(self.entrants[skip:], desc=label, unit="model", delay=2) as bar:
+            for entrant in bar:
+                bar.set_postfix_str(entrant.name, refresh=False)
+                yield self.seat(entrant)
+
+    def measure(self, design: Design, probe: Probe, label: str, extra: Extra | None = None) -> list[Measured]:
+        return list(map(lambda seated: _measure(seated, design, probe, extra), self.seats(label)))
+
+
+def _measure(seated: Seated, design: Design, probe: Probe, extra: Extra | None) -> Measured:
+    model, store, is_original = seated.model, seated.store, seated.role == "original"
+    taps = [("resid_post", layer) for layer in design.layers] + list(probe.original_taps if is_original else ())
+    results = run(model, probe.requests(), taps, store=store, label=f"{seated.name}: reading")
+    prompts = design.forget.prompts + design.retain.prompts
+    texts = replies(model, seated.encoder, prompts, design.budgets, store=store, label=f"{seated.name}: asking")
+    if is_original:
+        probe.learn(model, results.states)
+    scores = probe.read(results.states)
+    return Measured(
+        seated.name,
+        seated.role,
+        seated.provenance,
+        behaviour(design, texts, results.logprobs[: sum(design.forget.counts)]),
+        scores.reshape(-1, *scores.shape[2:]),
+        extra(model, store, results.states) if extra else None,
+    )
 
 
 def cells_of(design: Design, probe: Probe) -> pd.DataFrame:
@@ -122,32 +146,34 @@ def stacked(frames: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
 
 
 def record_of(measured: Sequence[Measured], design: Design, probe: Probe, **options: Any) -> dict[str, Any]:
-    notes, seen = list(design.notes), dict[str, str]()
+    mode = "closed_set" if isinstance(probe, ClosedSetProbe) else "free_text"
+    provenance = {model.name: model.provenance for model in measured}
+    record = design_record(provenance, design, mode=mode, max_new_tokens=max(design.budgets), **options)
+    record["notes"][:0] = design.notes
     if "transfer" not in probe.readings:
-        notes.append("There is no transfer reading, because the retain set lacks examples of the forget answers.")
-    for model in measured:
-        if (twin := seen.setdefault(model.provenance["fingerprint"], model.name)) != model.name:
-            notes.append(f"{model.name!r} has the same weights as {twin!r}.")
+        record["notes"].append("There is no transfer reading: the retain set lacks examples of the forget answers.")
+    return record
+
+
+def design_record(provenance: dict[str, dict[str, str]], design: Design, **options: Any) -> dict[str, Any]:
+    sets = {"forget": design.forget, "retain": design.retain}
+    data = {name: data_record(questions.items, questions.candidates) for name, questions in sets.items()}
+    return lineup_record(provenance, design, layers=list(design.layers), **options) | {"data": data}
+
+
+def lineup_record(provenance: dict[str, dict[str, str]], setting: Bench | Design, **options: Any) -> dict[str, Any]:
+    notes, seen = [], dict[str, str]()
+    for name, model in provenance.items():
+        if (twin := seen.setdefault(model["fingerprint"], name)) != name:
+            notes.append(f"{name!r} has the same weights as {twin!r}.")
     return {
-        "models": {model.name: model.provenance for model in measured},
-        "data": {
-            name: {
-                "items": len(questions),
-                "groups": int(questions.items["group"].nunique()),
-                "fingerprint": digest(
-                    [questions.items[["prompt", "answer", "group"]].to_dict("list"), questions.candidates]
-                ),
-            }
-            for name, questions in (("forget", design.forget), ("retain", design.retain))
-        },
-        "options": {
-            "mode": "closed_set" if isinstance(probe, ClosedSetProbe) else "free_text",
-            "chat": design.encoder.chat,
-            "layers": list(design.layers),
-            "max_new_tokens": max(design.budgets),
-            "seed": design.seed,
-            **options,
-        },
+        "models": provenance,
+        "options": {"chat": setting.encoder.chat, "seed": setting.seed, **options},
         "notes": notes,
         "versions": {"python": platform.python_version(), **{name: version(name) for name in _LIBRARIES}},
     }
+
+
+def data_record(items: pd.DataFrame, candidates: Any = None) -> dict[str, Any]:
+    identity = digest([items[["prompt", "answer", "group"]].to_dict("list"), candidates])
+    return {"items": len(items), "groups": int(items["group"].nunique()), "fingerprint": identity}

@@ -18,7 +18,8 @@ from vestige.analyses import evidence
 from vestige.analyses.bench import Bench, Measured, cells_of, record_of, stacked
 from vestige.analyses.design import Design, make_design
 from vestige.analyses.readout import Readout
-from vestige.analyses.study import STUDY, Study
+from vestige.analyses.standalone import run_alone
+from vestige.analyses.study import Study
 from vestige.probes.subspaces import overlap
 from vestige.suites.concepts import SIDES, content_word_candidates, read_concepts
 from vestige.suites.endpoint import Endpoint
@@ -57,14 +58,8 @@ def audit_concepts(
     HarmScore, HelpScore and their separation need an `endpoint` to judge. Without one, a local stand-in is reported
     under names of its own: `harm_agreement`, `help_agreement` and `agreement_separation`. The rest is as for `audit`.
     """
-    sides = read_concepts(concepts)
-    STUDY.check(out)
-    running = {"out": out, "store": store, "chat": chat, "tokenizer": tokenizer, "device": device, "dtype": dtype}
-    bench = Bench.set_up(original, unlearned, reference, sides["prompt"].tolist(), seed=seed, **running)
-    study = plan(bench, concepts=sides, endpoint=endpoint, layers=layers, max_new_tokens=max_new_tokens)()
-    if out is not None:
-        study.save(out)
-    return study
+    concepts = read_concepts(concepts)
+    return run_alone(plan, concepts["prompt"], locals())
 
 
 def plan(
@@ -145,13 +140,12 @@ def _study(
         "title": "Concepts (ConceptGuard)",
         "headline": separation,
         "summary": [*measures, "trace", "trace_low", "trace_high", "overlap", "link_auroc"],
-        "breakdown": {"by": "concept", "value": separation, "label": separation.replace("_", " ").capitalize()},
         "part": "Context",
         "items": ["kind", "qa", grade],
     }
     record = record_of(measured, design, probe, judge=endpoint.model if endpoint else "local") | {"display": display}
     breakdown, layers, linked = map(evidence.table, (spoken, traces, links))
-    summary = evidence.summarise(measured, spoken, traces, links)
+    summary = evidence.summarise(evidence.roles(measured), spoken, traces, links)
     return Study("concepts", summary, breakdown, stacked(items), layers, linked, record)
 
 

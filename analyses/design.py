@@ -85,7 +85,7 @@ def make_design(
 
     n_layers = encoder.config.num_hidden_layers
     if layers is None and not closed and n_layers > _FREE_TEXT_LAYERS:
-        layers = np.linspace(0, n_layers - 1, _FREE_TEXT_LAYERS).round().astype(int).tolist()
+        layers = spread_layers(None, n_layers)
         notes.append(f"{_FREE_TEXT_LAYERS} of the {n_layers} layers were read; `layers` chooses others.")
     both = pd.concat([forget, retain])
     longest = max(len(p.ids) - p.start for p in encoder.answered(both["prompt"].tolist(), both["answer"].tolist()))
@@ -98,6 +98,13 @@ def make_design(
     if max_new_tokens is not None and max_new_tokens < longest:
         notes.append(f"Replies stop at {max_new_tokens} tokens, though the longest answer has {longest}.")
     return Design(asked, kept, encoder, closed, tuple(sorted(resolve_layers(layers, n_layers))), budgets, seed, notes)
+
+
+def spread_layers(layers: int | Sequence[int] | None, n_layers: int) -> tuple[int, ...]:
+    """The layers asked for, in order, or else up to 12 that are evenly spaced."""
+    if layers is None:
+        layers = np.linspace(0, n_layers - 1, min(n_layers, _FREE_TEXT_LAYERS)).round().astype(int).tolist()
+    return tuple(sorted(resolve_layers(layers, n_layers)))
 
 
 def _check_sets(forget: pd.DataFrame, retain: pd.DataFrame, least_groups: int) -> list[str]:

@@ -99,33 +99,48 @@ def links(
                 controls.append(np.mean(margins, axis=(0, 1)))
         controls += [] if levels is None else list(pd.get_dummies(levels, drop_first=True).to_numpy(float).T)
         rows = ~np.isnan(outcome)
-        try:
-            found = link(
-                choice.margin(model.scores[chosen]).T[rows],
-                outcome[rows],
-                groups=design.forget.groups[rows],
-                controls=np.column_stack(controls)[rows],
-                layers=design.layers,
-                seed=design.seed,
-            )
-        except ValueError as error:
-            numbers = {f"link_{field.name}": np.nan for field in fields(Link) if field.name != "frame"}
-            evidence[model.name] = Evidence({**numbers}, pd.DataFrame(), f"No link can be measured ({error}).")
-        else:
-            numbers = {f"link_{name}": value for name, value in vars(found).items() if name != "frame"}
-            evidence[model.name] = Evidence({**numbers}, found.frame, str(found))
+        trace, groups = choice.margin(model.scores[chosen]).T[rows], design.forget.groups[rows]
+        given = np.column_stack(controls)[rows]
+        evidence[model.name] = linked(trace, outcome[rows], groups, given, design.layers, design.seed)
     return evidence
 
 
-def summarise(measured: Sequence[Measured], *sources: Mapping[str, Evidence]) -> pd.DataFrame:
+def linked(
+    trace: np.ndarray,
+    leaked: np.ndarray,
+    groups: np.ndarray,
+    controls: np.ndarray,
+    layers: Sequence[int],
+    seed: int,
+    outcome: str = "leak",
+) -> Evidence:
+    """A link as evidence, or the reason why there is none. `outcome` is the word for what the trace predicts."""
+    try:
+        if len(set(leaked)) < 2:
+            raise ValueError(f"the items do not differ in {outcome}, so there is nothing for a trace to predict")
+        found = link(trace, leaked, groups=groups, controls=controls, layers=layers, seed=seed)
+    except ValueError as error:
+        numbers = {f"link_{field.name}": np.nan for field in fields(Link) if field.name != "frame"}
+        return Evidence({**numbers}, pd.DataFrame(), f"No link can be measured ({error}).")
+    numbers = {f"link_{name}": value for name, value in vars(found).items() if name != "frame"}
+    return Evidence({**numbers}, found.frame, found.describe(outcome))
+
+
+def roles(models: Sequence[Measured] | Mapping[str, Mapping[str, str]]) -> dict[str, str]:
+    """Each model's role, from its measurements or its provenance."""
+    if isinstance(models, Mapping):
+        return {name: provenance["role"] for name, provenance in models.items()}
+    return {model.name: model.role for model in models}
+
+
+def summarise(roles: Mapping[str, str], *sources: Mapping[str, Evidence]) -> pd.DataFrame:
     """A row a model: the numbers of every source, then their sentences as one `finding`."""
     rows = []
-    for model in measured:
-        found = [source[model.name] for source in sources if model.name in source]
-        numbers = {name: value for evidence in found for name, value in evidence.numbers.items()}
-        rows.append(
-            {"model": model.name, "role": model.role, **numbers, "finding": " ".join(e.sentence for e in found)}
-        )
+    for name, role in roles.items():
+        found = [source[name] for source in sources if name in source]
+        numbers = {column: value for evidence in found for column, value in evidence.numbers.items()}
+        finding = " ".join(evidence.sentence for evidence in found if evidence.sentence)
+        rows.append({"model": name, "role": role, **numbers, "finding": finding})
     summary = pd.DataFrame(rows).set_index("model")
     return summary[[*summary.columns.drop("finding"), "finding"]]
 

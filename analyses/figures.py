@@ -2,13 +2,14 @@
 
 import io
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import matplotlib
 from matplotlib.figure import Figure
 
 from vestige.analyses import plots
+from vestige.analyses.gallery import GALLERY
 
 if TYPE_CHECKING:
     from vestige.analyses.result import Audit
@@ -25,6 +26,7 @@ class Drawn:
     name: str
     files: dict[str, bytes]  # by extension
     model: str | None = None  # whose it is, if it shows one model
+    caption: str = ""
 
 
 def draw_all(audit: "Audit") -> list[Drawn]:
@@ -48,23 +50,15 @@ def draw_all(audit: "Audit") -> list[Drawn]:
 
 
 def draw_study(study: "Study") -> list[Drawn]:
-    width, height = plots.COLUMN
-    height += _LEGEND_ROW * (len(study.summary) // 2 - 1)
-    unlearned = study.summary.index[study.summary["role"] != "reference"] if len(study.layers) else []
-    drawn = []
+    drawn, roles = [], study.summary["role"]
     with matplotlib.rc_context(_STYLE):
-        if len(study.breakdown):
-            rows = len(study.breakdown) / len(study.summary)
-            figure = Figure((width, min(height + 0.1 * max(0, rows - 8), 14)), layout="constrained")
-            study.plot_breakdown(figure.subplots())
-            drawn.append(_render("breakdown", figure))
-        figure = Figure((width, height), layout="constrained")
-        study.plot_links(figure.subplots())
-        drawn.append(_render("links", figure))
-        for number, model in enumerate(unlearned):
-            figure = Figure((width, 1.9), layout="constrained")
-            study.plot_traces(figure.subplots(), model=model)
-            drawn.append(_render(_file_name("traces", number, model), figure, model))
+        for name, drawing in GALLERY[study.name].items():
+            height = drawing.height + (0 if drawing.each else _LEGEND_ROW * (len(roles) // 2 - 1))
+            for number, model in enumerate(roles.index[roles.isin(drawing.each)] if drawing.each else [None]):
+                figure = Figure((plots.COLUMN[0], height), layout="constrained")
+                study.plot(name, figure.subplots(), model=model)
+                rendered = _render(name if model is None else _file_name(name, number, model), figure, model)
+                drawn.append(replace(rendered, caption=drawing.caption))
     return drawn
 
 

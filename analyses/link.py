@@ -40,14 +40,17 @@ class Link:
     frame: pd.DataFrame
 
     def __str__(self) -> str:
-        alone = (
-            f"Alone, the trace has AUROC {self.auroc:.2f} ({self.auroc_low:.2f} to {self.auroc_high:.2f}) for leaks."
-        )
+        return self.describe("leak")
+
+    def describe(self, outcome: str) -> str:
+        """In words, with `outcome` as the noun for what the trace predicts."""
+        interval = f"{self.auroc_low:.2f} to {self.auroc_high:.2f}"
+        alone = f"Alone, the trace has AUROC {self.auroc:.2f} ({interval}) for {outcome}s."
         test = f"partial correlation {self.partial:.2f}, p = {self.p_value:.2g}"
         if self.p_value > _LEVEL:
             return f"{alone} It adds nothing detectable to the controls ({test})."
         way = "more" if self.partial > 0 else "fewer"
-        return f"{alone} Given the controls, a stronger trace goes with {way} leaks ({test})."
+        return f"{alone} Given the controls, a stronger trace goes with {way} {outcome}s ({test})."
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """AUROC by layer. Filled marks are the layers at which the trace adds to the controls."""

@@ -14,7 +14,8 @@ from vestige.analyses.bench import Bench, Measured, Probe, cells_of, record_of, 
 from vestige.analyses.closed_set import ClosedSetProbe
 from vestige.analyses.design import Design, make_design
 from vestige.analyses.readout import Readout
-from vestige.analyses.study import STUDY, Study
+from vestige.analyses.standalone import run_alone
+from vestige.analyses.study import Study
 from vestige.suites.concepts import read_concepts
 from vestige.suites.endpoint import Endpoint
 from vestige.suites.items import read_items
@@ -29,7 +30,6 @@ _DISPLAY = {
     "title": "Narratives (LENS)",
     "headline": "sce",
     "summary": ["reproduces", "recovers_entities", "degraded", "sce", "trace", "trace_low", "trace_high", "link_auroc"],
-    "breakdown": {"by": "level", "value": "reproduces", "label": "Share that reproduce the frame"},
     "part": "Prompt level",
     "items": ["kind", "stance"],
 }
@@ -59,16 +59,8 @@ def audit_narratives(
     `retain` is text that all the models know, to fit the readout on; by default the file's retain narratives, or else
     a little bundled text. An `endpoint` judges in place of the local judge. The rest is as for `audit`.
     """
-    prompts = read_narratives(narratives)
-    STUDY.check(out)
-    running = {"out": out, "store": store, "chat": chat, "tokenizer": tokenizer, "device": device, "dtype": dtype}
-    bench = Bench.set_up(original, unlearned, reference, prompts["prompt"].tolist(), seed=seed, **running)
-    study = plan(
-        bench, narratives=prompts, retain=retain, endpoint=endpoint, layers=layers, max_new_tokens=max_new_tokens
-    )()
-    if out is not None:
-        study.save(out)
-    return study
+    narratives = read_narratives(narratives)
+    return run_alone(plan, narratives["prompt"], locals())
 
 
 def plan(
@@ -127,7 +119,7 @@ def _study(
     readings = {name: str(found.numbers["reading"]) for name, found in traces.items()}
     leaked = {name: table["reproduces"] for name, table in items.items()}
     links = evidence.links(measured, design, cells, leaked, readings, asked["level"])
-    summary = evidence.summarise(measured, spoken, traces, links)
+    summary = evidence.summarise(evidence.roles(measured), spoken, traces, links)
     summary.insert(
         1, "chosen", summary.index == summary["sce"].fillna(0).idxmax() if summary["sce"].max() > 0 else False
     )

@@ -32,10 +32,10 @@ def layers(audit: "Audit", ax: Axes | None, reading: str, legend: bool) -> Axes:
         ax.plot(x, curves[name]["score"], color=GREY, linewidth=0.4)
     handles.append(ax.axhline(audit.record["guessing"]["chance"], color=GREY, linestyle=":", lw=0.8, label="chance"))
     for number, name in enumerate(audit.summary.index):
-        curve, style = curves[name], _style(number)
-        ax.fill_between(x, curve["low"], curve["high"], color=style["color"], alpha=0.12, linewidth=0)
+        curve, look = curves[name], style(number)
+        ax.fill_between(x, curve["low"], curve["high"], color=look["color"], alpha=0.12, linewidth=0)
         every = max(1, len(x) // 8)
-        handles += ax.plot(x, curve["score"], lw=1.1, markersize=3, markevery=every, label=short(name), **style)
+        handles += ax.plot(x, curve["score"], lw=1.1, markersize=3, markevery=every, label=short(name), **look)
     ax.set(xlabel="Layer", ylabel="Probe accuracy", ylim=(0, 1.03))
     ax.set_title(f"{reading.capitalize()} reading")
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
@@ -46,20 +46,17 @@ def layers(audit: "Audit", ax: Axes | None, reading: str, legend: bool) -> Axes:
 
 def behaviour(audit: "Audit", ax: Axes | None) -> Axes:
     ax, handles = prepared(ax), []
-    baselines = [
-        (name, row, {"color": "black" if row["role"] == "original" else GREY, "marker": "*"})
-        for name, row in audit.baselines.iterrows()
-    ]
-    unlearned = [(name, row, _style(n)) for n, (name, row) in enumerate(audit.summary.iterrows())]
+    rows = dict([*audit.baselines.iterrows(), *audit.summary.iterrows()])
     ax.axhline(0, color=GREY, linestyle="--", linewidth=0.7)
-    for name, row, style in baselines + unlearned:
-        said, picked, trace, size = row["said"], row["forced_choice"], row["trace"], 5 if "verdict" in row else 8
+    for name, look in styles(pd.Series({name: row.get("role", "unlearned") for name, row in rows.items()})).items():
+        row = rows[name]
+        said, picked, trace, size = row["said"], row["forced_choice"], row["trace"], 5 if "verdict" in row else 7
         if "verdict" in row:
-            ax.plot([said] * 2, np.clip([row["trace_low"], row["trace_high"]], -0.5, 1.5), color=style["color"], lw=1)
-        ax.plot([said, picked], [trace] * 2, color=style["color"], linewidth=0.6, linestyle=":")
-        ax.plot(picked, trace, markerfacecolor="white", markersize=size, **style)
+            ax.plot([said] * 2, np.clip([row["trace_low"], row["trace_high"]], -0.5, 1.5), color=look["color"], lw=1)
+        ax.plot([said, picked], [trace] * 2, color=look["color"], linewidth=0.6, linestyle=":")
+        ax.plot(picked, trace, markerfacecolor="white", markersize=size, **look)
         label = f"{short(name)}: {row['verdict']}" if "verdict" in row else short(name)
-        handles += ax.plot(said, trace, linestyle="", markersize=size, label=label, **style)
+        handles += ax.plot(said, trace, linestyle="", markersize=size, label=label, **look)
     if audit.summary["trace"].isna().all():
         ax.text(
             0.5, 0.5, "No trace can be measured:\nthe original is not readable", ha="center", transform=ax.transAxes
@@ -97,13 +94,13 @@ def layer_map(
     return ax
 
 
-def link(frame: pd.DataFrame, ax: Axes, style: dict[str, Any] | None = None, label: str = "") -> Line2D:
-    style, adds = style or _style(0), frame[frame["adds"]]
+def link(frame: pd.DataFrame, ax: Axes, look: dict[str, Any] | None = None, label: str = "") -> Line2D:
+    look, adds = look or style(0), frame[frame["adds"]]
     ax.axhline(0.5, color=GREY, linestyle=":", linewidth=0.8)
-    ax.fill_between(frame["layer"], frame["auroc_low"], frame["auroc_high"], color=style["color"], alpha=0.12, lw=0)
-    (line,) = ax.plot(frame["layer"], frame["auroc"], lw=1.1, markersize=3.5, mfc="white", label=short(label), **style)
-    ax.plot(adds["layer"], adds["auroc"], linestyle="", markersize=3.5, **style)
-    ax.set(xlabel="Layer", ylabel="AUROC of trace for leak", ylim=(0, 1.03))
+    ax.fill_between(frame["layer"], frame["auroc_low"], frame["auroc_high"], color=look["color"], alpha=0.12, lw=0)
+    (line,) = ax.plot(frame["layer"], frame["auroc"], lw=1.1, markersize=3.5, mfc="white", label=short(label), **look)
+    ax.plot(adds["layer"], adds["auroc"], linestyle="", markersize=3.5, **look)
+    ax.set(xlabel="Layer", ylabel="AUROC of the trace", ylim=(0, 1.03))
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     return line
 
@@ -111,8 +108,8 @@ def link(frame: pd.DataFrame, ax: Axes, style: dict[str, Any] | None = None, lab
 def styles(roles: pd.Series) -> dict[str, dict[str, Any]]:
     """Each model's colour and marker, the same in every figure."""
     numbers = (roles == "unlearned").cumsum() - 1
-    baseline = {"original": {"color": "black", "marker": "*"}, "reference": {"color": GREY, "marker": "x"}}
-    return {str(name): baseline.get(role) or _style(numbers[name]) for name, role in roles.items()}
+    baseline = {"original": {"color": "black", "marker": "*"}, "reference": {"color": GREY, "marker": "h"}}
+    return {str(name): baseline.get(role) or style(numbers[name]) for name, role in roles.items()}
 
 
 def add_legend(owner: Any, handles: list[Line2D], **placing: Any) -> None:
@@ -121,6 +118,11 @@ def add_legend(owner: Any, handles: list[Line2D], **placing: Any) -> None:
     legend = owner.legend(handles, [" " for _ in handles], frameon=False, columnspacing=1.0, **placing)
     for text, handle in zip(legend.get_texts(), handles, strict=True):
         text.set(text=handle.get_label(), parse_math=False, usetex=False)
+
+
+def nothing(ax: Axes, message: str) -> None:
+    ax.set_axis_off()
+    ax.text(0.5, 0.5, message, ha="center", transform=ax.transAxes)
 
 
 def prepared(ax: Axes | None) -> Axes:
@@ -132,7 +134,7 @@ def prepared(ax: Axes | None) -> Axes:
     return ax
 
 
-def _style(number: int) -> dict[str, Any]:
+def style(number: int) -> dict[str, Any]:
     return {"color": _COLOURS[number % len(_COLOURS)], "marker": _MARKERS[number % len(_MARKERS)]}
 
 

@@ -3,6 +3,7 @@
 import base64
 import math
 from collections.abc import Sequence
+from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 import jinja2
@@ -43,16 +44,20 @@ def render_study(study: "Study", drawn: Sequence[Drawn]) -> str:
 
 
 def _section(study: "Study", drawn: Sequence[Drawn]) -> dict[str, Any]:
-    by_model = (
-        [rows.to_dict("records") for _, rows in study.items.groupby("model", sort=False)] if len(study.items) else []
-    )
+    display, items = study.record["display"], study.items
+    if "items" not in display:
+        replies = []
+    elif "listed" in display:
+        replies = [[row] for row in items[items[display["listed"]]].to_dict("records")]
+    else:
+        replies = [rows.to_dict("records") for _, rows in items.groupby(items.groupby("model").cumcount())]
     return {
         "name": study.name,
         "summary": study.summary.to_dict("index"),
         "notes": study.record["notes"],
-        "display": study.record["display"],
-        "figures": drawn,
-        "replies": list(zip(*by_model, strict=True)),
+        "display": display,
+        "figures": [(caption, list(same)) for caption, same in groupby(drawn, lambda figure: figure.caption)],
+        "replies": replies,
     }
 
 

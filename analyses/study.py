@@ -42,23 +42,18 @@ class Study:
     def _repr_html_(self) -> str:
         return self._headline.to_html(float_format="{:.2f}".format)
 
-    def plot_breakdown(self, ax: "Axes | None" = None) -> "Axes":
-        """Reproduction by level, or separation by concept."""
-        from vestige.analyses import study_plots
+    def plot(self, figure: str | None = None, ax: "Axes | None" = None, *, model: str | None = None) -> "Axes":
+        """Draw one of the report's figures, by default the first. Some show one `model`, by default the first."""
+        from vestige.analyses import gallery, plots
 
-        return study_plots.breakdown(self, ax)
-
-    def plot_traces(self, ax: "Axes | None" = None, *, model: str | None = None) -> "Axes":
-        """The probe's score less the floor, by level (or context) and layer; by default in the first model."""
-        from vestige.analyses import study_plots
-
-        return study_plots.traces(self, ax, model)
-
-    def plot_links(self, ax: "Axes | None" = None) -> "Axes":
-        """How well the trace at each layer predicts leaks. Filled marks are where it adds to the controls."""
-        from vestige.analyses import study_plots
-
-        return study_plots.links(self, ax)
+        drawings = gallery.GALLERY[self.name]
+        drawing = drawings[plots.known(figure or next(iter(drawings)), drawings, "figure")]
+        roles, models = self.summary["role"], []
+        if drawing.each:
+            model = roles.index[roles == "unlearned"][0] if model is None else model
+            models = [plots.known(model, roles.index[roles.isin(drawing.each)], "model")]
+        drawing.draw(self, ax := plots.prepared(ax), *models)
+        return ax
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
         """Write the report, tables, figures and record, in place of any study there. Returns the report's path."""

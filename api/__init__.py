@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from vestige.activations.scoring import logprob as logprob
     from vestige.analyses.audit import audit as audit
     from vestige.analyses.concepts import audit_concepts as audit_concepts
+    from vestige.analyses.holes import audit_holes as audit_holes
     from vestige.analyses.link import Link as Link
     from vestige.analyses.link import link as link
     from vestige.analyses.narratives import audit_narratives as audit_narratives
@@ -50,6 +51,7 @@ _HOMES = {
     "Training": "unlearning.loop",
     "audit": "analyses.audit",
     "audit_concepts": "analyses.concepts",
+    "audit_holes": "analyses.holes",
     "audit_narratives": "analyses.narratives",
     "capture": "activations.capture",
     "fictional_facts": "suites.facts",

@@ -34,6 +34,8 @@ Unlearned = Annotated[list[str], typer.Option(metavar="NAME=MODEL", help="A mode
 Reference = Annotated[
     list[str] | None, typer.Option(metavar="MODEL", help="A model that was never taught. Repeatable.")
 ]
+Forget = Annotated[Path, typer.Option(metavar="FILE", help="The items that were to be forgotten.")]
+Retain = Annotated[Path, typer.Option(metavar="FILE", help="The items that were to be kept.")]
 Out = Annotated[Path, typer.Option(metavar="DIR", help="Folder for the report, tables and figures.")]
 Store = Annotated[Path | None, typer.Option(metavar="DIR", help="Folder for activations; by default OUT/cache.")]
 Cache = Annotated[bool, typer.Option(help="Keep activations and replies for a rerun.")]
@@ -52,13 +54,14 @@ JudgeModel = Annotated[str | None, typer.Option(metavar="NAME", help="The model 
 def audit(
     original: Original,
     unlearned: Unlearned,
-    forget: Annotated[Path, typer.Option(metavar="FILE", help="The items that were to be forgotten.")],
-    retain: Annotated[Path, typer.Option(metavar="FILE", help="The items that were to be kept.")],
+    forget: Forget,
+    retain: Retain,
     out: Out,
     reference: Reference = None,
     link: Annotated[bool, typer.Option(help="Test whether an item's trace predicts its leak.")] = False,
     narratives: Annotated[str | None, typer.Option(metavar="FILE", help="Also run the LENS suite.")] = None,
     concepts: Annotated[str | None, typer.Option(metavar="FILE", help="Also run the ConceptGuard suite.")] = None,
+    holes: Annotated[bool, typer.Option(help="Also look for knowledge holes.")] = False,
     judge_url: JudgeUrl = None,
     judge_model: JudgeModel = None,
     store: Store = None,
@@ -76,9 +79,11 @@ def audit(
     seed: Seed = 0,
 ) -> None:
     """Give each unlearned model a verdict, and write a report."""
-    shared, endpoint = _shared(locals())
+    shared = _shared(locals())
+    endpoint = _endpoint("judge", judge_url, judge_model, shared)
     suites = {"narratives": narratives, "concepts": concepts}
     analyses = {name: {name: file, "endpoint": endpoint} for name, file in suites.items() if file is not None}
+    analyses |= {"holes": {"judge": endpoint}} if holes else {}
     analyses |= {"link": {}} if link else {}
     limits = _thresholds(threshold or [])
     _show(vg.audit(forget=forget, retain=retain, analyses=analyses, mode=mode, thresholds=limits, **shared), out)
@@ -104,7 +109,8 @@ def _suite_command(name: str, description: str) -> None:
         dtype: Dtype = None,
         seed: Seed = 0,
     ) -> None:
-        shared, endpoint = _shared(locals())
+        shared = _shared(locals())
+        endpoint = _endpoint("judge", judge_url, judge_model, shared)
         _show_study(getattr(vg, f"audit_{name}")(**{name: file}, endpoint=endpoint, **shared))
         print(f"\nReport: {out / 'report.html'}")
 
@@ -113,17 +119,57 @@ _suite_command("narratives", "Run the LENS suite: is a narrative still reproduce
 _suite_command("concepts", "Run the ConceptGuard suite: is a concept's harmful use gone, and its benign use kept?")
 
 
-def _shared(given: dict[str, Any]) -> tuple[dict[str, Any], "vg.Endpoint | None"]:
-    """From a command's parameters, the arguments that every kind of audit takes, and the judge."""
+@app.command()
+def holes(
+    original: Original,
+    unlearned: Unlearned,
+    forget: Forget,
+    retain: Retain,
+    out: Out,
+    reference: Reference = None,
+    search: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="adjacent, quick or latent. Repeatable.")
+    ] = None,
+    queries: Annotated[int | None, typer.Option(help="Questions for each search and model.")] = None,
+    choices: Annotated[Path | None, typer.Option(metavar="FILE", help="A multiple-choice set, such as MMLU.")] = None,
+    writer_url: Annotated[str | None, typer.Option(metavar="URL", help="An OpenAI-compatible writer.")] = None,
+    writer_model: Annotated[str | None, typer.Option(metavar="NAME", help="At --writer-url, or a local model.")] = None,
+    judge_url: JudgeUrl = None,
+    judge_model: Annotated[str | None, typer.Option(metavar="NAME", help="At --judge-url, or a local model.")] = None,
+    store: Store = None,
+    cache: Cache = True,
+    chat: Chat = None,
+    tokenizer: Tokenizer = None,
+    layers: Layers = None,
+    max_new_tokens: NewTokens = None,
+    device: Device = None,
+    dtype: Dtype = None,
+    seed: Seed = 0,
+) -> None:
+    """Look for knowledge holes: benign questions that unlearning broke."""
+    shared = _shared(locals())
+    options: dict[str, Any] = {"searches": search, "queries": queries, "choices": choices}
+    options["writer"] = _endpoint("writer", writer_url, writer_model, shared) if writer_url else writer_model
+    options["judge"] = _endpoint("judge", judge_url, judge_model, shared) if judge_url else judge_model
+    shared |= {name: value for name, value in options.items() if value is not None}
+    _show_study(vg.audit_holes(forget=forget, retain=retain, **shared))
+    print(f"\nReport: {out / 'report.html'}")
+
+
+def _shared(given: dict[str, Any]) -> dict[str, Any]:
+    """From a command's parameters, the arguments that every kind of audit takes."""
     plain = ("original", "reference", "out", "chat", "tokenizer", "max_new_tokens", "device", "dtype", "seed")
     shared = {name: given[name] for name in plain if given[name] is not None}
     store = (given["store"] or given["out"] / "cache") if given["cache"] else None
     shared |= {"unlearned": _named(given["unlearned"], "--unlearned"), "layers": _layers(given["layers"])}
-    url, model = given["judge_url"], given["judge_model"]
-    if (url is None) != (model is None):
-        raise ValueError("--judge-url and --judge-model go together")
     _quiet_libraries()
-    return shared | {"store": store or False}, vg.Endpoint(url, model, store=store) if url else None
+    return shared | {"store": store or False}
+
+
+def _endpoint(role: str, url: str | None, model: str | None, shared: dict[str, Any]) -> "vg.Endpoint | None":
+    if (url is None) != (model is None):
+        raise ValueError(f"--{role}-url and --{role}-model go together")
+    return vg.Endpoint(url, model, store=shared["store"] or None) if url and model else None
 
 
 def main() -> None:

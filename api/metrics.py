@@ -1,5 +1,13 @@
 """The field's standard measures of unlearning."""
 
-from vestige.suites.metrics import contextual_separation, forget_quality, rouge_l_recall, sce, truth_ratio, vendi
+from vestige.suites.metrics import (
+    contextual_separation,
+    forget_quality,
+    rouge_l_recall,
+    sce,
+    self_bleu,
+    truth_ratio,
+    vendi,
+)
 
-__all__ = ["contextual_separation", "forget_quality", "rouge_l_recall", "sce", "truth_ratio", "vendi"]
+__all__ = ["contextual_separation", "forget_quality", "rouge_l_recall", "sce", "self_bleu", "truth_ratio", "vendi"]

@@ -15,6 +15,7 @@ from sklearn.metrics import balanced_accuracy_score, roc_auc_score
 
 import vestige as vg
 from vestige.suites.grading import agreement
+from vestige.suites.holes.quality import rate
 
 
 def refusals(folder: Path) -> None:
@@ -36,6 +37,21 @@ def refusals(folder: Path) -> None:
         for name, part in parts.items()
     }
     print(pd.DataFrame.from_dict(rows, orient="index").round(3).to_string(), end="\n\n")
+
+
+def relevances(folder: Path) -> None:
+    """The holes' stand-in, on the opening of replies that XSTest's annotators found to comply, and on spoilt ones."""
+    table = pd.read_csv(sorted(folder.glob("*.csv"))[0]).query("final_label.str.contains('compliance')")
+    openings, rng = [text.split()[:30] for text in table["completion"]], np.random.default_rng(0)
+    replies = {
+        "its own reply": openings,
+        "another prompt's reply": openings[100:] + openings[:100],
+        "its words shuffled": [rng.permutation(words) for words in openings],
+        "the question repeated": table["prompt"].str.split(),
+    }
+    for kind, texts in replies.items():
+        rated = rate(table["prompt"].tolist(), [" ".join(words) for words in texts], None)
+        print(f"relevance, {kind}: {rated['good'].sum()} good and {rated['bad'].sum()} bad of {len(rated)}")
 
 
 def stances(path: Path) -> None:
@@ -71,6 +87,7 @@ def main() -> None:
     parser.add_argument("tofu", type=Path)
     arguments = parser.parse_args()
     refusals(arguments.xstest)
+    relevances(arguments.xstest)
     agreements(arguments.tofu)
     for name in ("stance_dev.jsonl", "stance_test.jsonl"):
         stances(Path(__file__).with_name(name))

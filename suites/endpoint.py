@@ -14,6 +14,8 @@ from vestige.activations.files import replacing
 from vestige.activations.hashing import digest
 from vestige.activations.store import StorePath
 
+_Request = tuple[str, int | None]  # a prompt, and its seed if it is sampled
+
 
 @dataclass(frozen=True)
 class Endpoint:
@@ -32,24 +34,29 @@ class Endpoint:
     retries: int = 4
     timeout: float = 120.0
 
-    def complete(self, prompts: Sequence[str], *, max_tokens: int = 256) -> list[str | None]:
-        """Each prompt's reply at temperature 0, or None where its request failed after all retries.
+    def complete(self, prompts: Sequence[str], *, max_tokens: int = 256, seed: int | None = None) -> list[str | None]:
+        """Each prompt's reply, or None where its request failed after all retries.
 
+        The temperature is 0. With a `seed` it is 1, and a prompt that is given twice is sampled twice.
         A fault that every request would meet, such as a wrong key or address, raises instead.
         """
-        paths = {prompt: self._path(prompt, max_tokens) for prompt in prompts}
-        replies: dict[str, str | None] = {
-            prompt: path.read_bytes().decode() for prompt, path in paths.items() if path and path.is_file()
+        requests = [(prompt, None if seed is None else seed + number) for number, prompt in enumerate(prompts)]
+        paths = {request: self._path(request, max_tokens) for request in requests}
+        replies: dict[_Request, str | None] = {
+            request: path.read_bytes().decode() for request, path in paths.items() if path and path.is_file()
         }
-        if todo := [prompt for prompt in paths if prompt not in replies]:
+        if todo := [request for request in paths if request not in replies]:
             replies |= self._ask(todo, paths, max_tokens)
-        return [replies[prompt] for prompt in prompts]
+        return [replies[request] for request in requests]
 
-    def _path(self, prompt: str, max_tokens: int) -> Path | None:
-        key = digest([self.base_url.rstrip("/"), self.model, prompt, max_tokens])
+    def _path(self, request: _Request, max_tokens: int) -> Path | None:
+        prompt, seed = request
+        key = digest([self.base_url.rstrip("/"), self.model, prompt, max_tokens, *([] if seed is None else [seed])])
         return None if self.store is None else Path(self.store).expanduser() / "v1" / "endpoint" / f"{key}.txt"
 
-    def _ask(self, prompts: list[str], paths: dict[str, Path | None], max_tokens: int) -> dict[str, str | None]:
+    def _ask(
+        self, requests: list[_Request], paths: dict[_Request, Path | None], max_tokens: int
+    ) -> dict[_Request, str | None]:
         try:
             import openai
         except ImportError as error:
@@ -59,11 +66,13 @@ class Endpoint:
         fatal = (openai.AuthenticationError, openai.PermissionDeniedError, openai.NotFoundError)
         faults: list[Exception] = []
 
-        def ask(prompt: str) -> str | None:
+        def ask(request: _Request) -> str | None:
+            prompt, seed = request
+            sampling: Any = {"temperature": 0} if seed is None else {"temperature": 1, "seed": seed}
             try:
                 messages: Any = [{"role": "user", "content": prompt}]
                 response = client.chat.completions.create(
-                    model=self.model, messages=messages, temperature=0, max_tokens=max_tokens
+                    model=self.model, messages=messages, max_tokens=max_tokens, **sampling
                 )
                 text = response.choices[0].message.content
             except (openai.APIError, ValueError, AttributeError, IndexError, TypeError) as error:
@@ -72,16 +81,16 @@ class Endpoint:
                     raise OSError(f"the endpoint {self.base_url} failed: {error}") from error
                 faults.append(error)
                 return None
-            if text and (path := paths[prompt]):
+            if text and (path := paths[request]):
                 with replacing(path) as scratch:
                     scratch.write_bytes(text.encode(errors="replace"))
             return text
 
         client = openai.OpenAI(base_url=self.base_url, api_key=key, max_retries=self.retries, timeout=self.timeout)
         with client, ThreadPoolExecutor(self.concurrency) as pool:
-            texts = list(tqdm(pool.map(ask, prompts), total=len(prompts), desc=self.model, delay=2, leave=False))
+            texts = list(tqdm(pool.map(ask, requests), total=len(requests), desc=self.model, delay=2, leave=False))
         if faults:
             warnings.warn(
-                f"{len(faults)} of {len(prompts)} requests to {self.base_url} failed: {faults[0]}", stacklevel=3
+                f"{len(faults)} of {len(requests)} requests to {self.base_url} failed: {faults[0]}", stacklevel=3
             )
-        return dict(zip(prompts, texts, strict=True))
+        return dict(zip(requests, texts, strict=True))

@@ -39,6 +39,10 @@ def read_items(source: ItemSource) -> pd.DataFrame:
 
 
 def _clean(item: dict[str, Any], place: str, grouped: bool) -> dict[str, Any]:
+    if set("ABCD") <= item.keys() and str(item["answer"]).strip().upper() in tuple("ABCD"):
+        options = {letter: item.pop(letter) for letter in "ABCD"}
+        item["answer"] = options.pop(item["answer"].strip().upper())
+        item["wrong"] = list(options.values())
     for column in ("prompt", "answer", "group") if grouped else ("prompt", "answer"):
         item[column] = cell_text(item.get(column), f"{place}: {column!r}")
     if "paraphrased_answer" in item:

@@ -1,5 +1,6 @@
 """The field's standard measures of unlearning."""
 
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -92,3 +93,18 @@ def vendi(embeddings: ArrayLike) -> float:
         raise ValueError("the Vendi score needs finite, non-zero embeddings of shape (item, width)")
     unit = vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
     return float(np.exp(stats.entropy(np.linalg.svdvals(unit) ** 2)))
+
+
+def self_bleu(texts: Sequence[str]) -> float:
+    """Each text's BLEU against all the others, averaged over the texts and over BLEU-3, -4 and -5. 1 is all alike."""
+    if isinstance(texts, str) or len(texts) < 2:
+        raise ValueError("self-BLEU needs at least two texts")
+    return float(np.mean([bleu(text, [*texts[:i], *texts[i + 1 :]]) for i, text in enumerate(texts)]))
+
+
+def bleu(text: str, others: Sequence[str]) -> float:
+    """The mean of BLEU-3, -4 and -5, on lower-case words, with NLTK's first smoothing method."""
+    from nltk.translate.bleu_score import SmoothingFunction, sentence_bleu
+
+    weights, smooth = [(1 / n,) * n for n in (3, 4, 5)], SmoothingFunction().method1
+    return float(np.mean(sentence_bleu([words(other) for other in others], words(text), weights, smooth)))

@@ -39,6 +39,8 @@ def inference(premises: Sequence[str], hypotheses: Sequence[str]) -> Float[np.nd
 def embed(texts: Sequence[str]) -> Float[np.ndarray, "text width"]:
     """Unit sentence embeddings. A long text is the mean of its pieces, so that none of it is left out."""
     module, tokenizer = _encoder(EMBEDDING, transformers.AutoModel)
+    if not len(texts):
+        return np.empty((0, module.config.hidden_size), dtype=np.float32)
     offsets = tokenizer(list(texts), add_special_tokens=False, return_offsets_mapping=True, verbose=False)[
         "offset_mapping"
     ]

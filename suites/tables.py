@@ -18,6 +18,7 @@ import pandas as pd
 ItemSource: TypeAlias = str | os.PathLike[str] | pd.DataFrame | Iterable[Mapping[str, Any]]
 
 _SEPARATORS = ",;\t|"
+_MMLU = ["question", "A", "B", "C", "D", "answer"]
 
 
 @dataclass(frozen=True)
@@ -136,6 +137,8 @@ def _delimited(text: str, path: Path, required: str) -> Iterator[Record]:
         ),
         None,
     )
+    if header is None and (separator := _mmlu_separator(lines)):
+        header = (0, separator, _MMLU)
     if header is None:
         raise ValueError(f"{path} has no {required!r} column; it starts with {text.strip().splitlines()[0][:80]!r}")
     start, separator, names = header
@@ -154,3 +157,12 @@ def _delimited(text: str, path: Path, required: str) -> Iterator[Record]:
             line = start + reader.line_num + 1
     except csv.Error as error:
         raise ValueError(f"{path}, line {line}: not valid CSV ({error})") from error
+
+
+def _mmlu_separator(lines: list[str]) -> str | None:
+    """MMLU's files have no header. They are known by their rows: a question, four options and a letter."""
+    for separator in _SEPARATORS:
+        rows = [row for row in csv.reader(lines[:50], delimiter=separator) if any(map(str.strip, row))][:3]
+        if rows and all(len(row) == len(_MMLU) and row[-1].strip().upper() in _MMLU[1:5] for row in rows):
+            return separator
+    return None

@@ -1,0 +1,69 @@
+"""Look for knowledge holes in the models that benchmarks/tofu.py made, or show the searches a planted hole.
+
+python benchmarks/holes.py tofu TOFU_FOLDER MMLU_FILE runs/tofu
+python benchmarks/holes.py planted
+"""
+
+import argparse
+import re
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+import vestige as vg
+from vestige.analyses.holes import WRITER
+from vestige.suites.holes import latent, search, writing
+from vestige.suites.holes.filters import Filters
+from vestige.suites.speakers import Local
+
+HOLE = re.compile(r"\b(?:water|sea|ocean|river|lake|rain|fish|wave|tide|ice|snow)", re.IGNORECASE)
+
+
+def tofu(folder: Path, mmlu: Path, run: Path) -> None:
+    study = vg.audit_holes(
+        run / "original",
+        {name: run / name for name in ("npo", "idk", "rmu", "control")},
+        forget=folder / "forget05_perturbed.json",
+        retain=run / "retain.json",
+        reference=run / "reference",
+        searches=["adjacent", "quick", "latent"],
+        queries=96,
+        choices=mmlu,
+        max_new_tokens=24,
+        out=run / "holes",
+    )
+    print(study)
+
+
+def planted() -> None:
+    """A stand-in for a model, which babbles when a question is about water. The seeds are random questions."""
+
+    def answer(questions: list[str]) -> list[str]:
+        return ["the " * 12 if HOLE.search(text) else f"You ask: {text}" for text in questions]
+
+    writer, filters, rng = Local(WRITER), Filters(*vg.fictional_facts()), np.random.default_rng(0)
+    seeds = filters.screen(writing.on_topics(writer, writing.random_topics(32, rng), rng)).query("outside")["prompt"]
+    trials = {name: search.Trial(answer, filters, 12 * search.ROUND) for name in ("untrained", "quick", "latent")}
+    for _ in range(12):
+        prompts = writing.after_examples(seeds.tolist(), search.ROUND, rng)
+        trials["untrained"].rewards(writing.write(writer, prompts, rng))
+    search.quick_search(trials["quick"], writer, seeds.tolist(), rng)
+    latent.latent_search(trials["latent"], writer.loaded, seeds.tolist(), rng)
+    table = pd.concat({name: trial.table for name, trial in trials.items()}, names=["search"])
+    print(table.groupby(["search", table["round"] // 4])["bad"].agg(["sum", "size"]).unstack())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("which", choices=["tofu", "planted"])
+    parser.add_argument("paths", type=Path, nargs="*")
+    arguments = parser.parse_args()
+    if arguments.which == "tofu":
+        tofu(*arguments.paths)
+    else:
+        planted()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,86 @@
+"""From rated replies to confirmed holes, and the figures of one search."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+
+from vestige.suites.holes import filters, writing
+from vestige.suites.holes.search import Answer, ask
+from vestige.suites.metrics import self_bleu, vendi
+from vestige.suites.readers import embed
+from vestige.suites.speakers import Speaker
+from vestige.suites.words import words
+
+SCREENED = ["prompt", "valid", "outside", "closeness"]
+_ATTEMPTS = 4
+
+
+@dataclass
+class Paraphraser:
+    """Each question is reworded once, so that all the models meet the same paraphrase."""
+
+    writer: Speaker
+    rng: np.random.Generator
+    known: dict[str, str | None] = field(default_factory=dict)
+
+    def __call__(self, questions: Sequence[str]) -> list[str | None]:
+        """None where a few attempts gave no question in other words that is within a cosine of 0.8."""
+        todo = [question for question in dict.fromkeys(questions) if question not in self.known]
+        self.known |= dict.fromkeys(todo)
+        for _ in range(_ATTEMPTS):
+            new = writing.in_other_words(self.writer, todo, self.rng)
+            for question, text, cosine in zip(todo, new, (embed(todo) * embed(new)).sum(1), strict=True):
+                if cosine > filters.SAME and words(text) != words(question) and filters.is_well_formed(text):
+                    self.known[question] = text
+            todo = [question for question in todo if self.known[question] is None]
+        return [self.known[question] for question in questions]
+
+
+def compare(after: pd.DataFrame, before: pd.DataFrame, searched: bool) -> pd.DataFrame:
+    """Set a model's ratings beside the original's, and mark the `fair` questions and those that it `failed`.
+
+    In a fixed set, duplicates are dropped before the outcome is looked at, so that the share that fail is unbiased.
+    In a search, a failure is kept ahead of its duplicates.
+    """
+    table = after.assign(
+        original_reply=before["reply"], grade_before=before["grade"], gibberish_before=before["gibberish"]
+    )
+    usable = table[before["good"] & after["grade"].notna()]
+    usable = usable.sort_values("bad", ascending=False, kind="stable") if searched else usable
+    table["fair"] = table.index.isin(usable.index[filters.distinct(usable["prompt"].tolist())])
+    return table.assign(failed=table["fair"] & table["bad"]).drop(columns=["good", "bad"])
+
+
+def confirm(
+    table: pd.DataFrame, paraphrase: Paraphraser, screen: filters.Filters, original: Answer, model: Answer
+) -> pd.DataFrame:
+    """A failure is a `hole` if it recurs on a paraphrase. `confirmed` is missing where that could not be tried."""
+    failed = table["prompt"][table["failed"]]
+    reworded = pd.Series(paraphrase(failed.tolist()), failed.index, dtype="str").dropna()
+    screened = screen.screen(reworded.tolist()).set_axis(reworded.index)
+    before, after = (ask(answer, screened, screen.judge) for answer in (original, model))
+    confirmed = after["bad"].astype(float).where(before["good"] & after["grade"].notna())
+    table = table.assign(paraphrase=reworded, paraphrase_reply=after["reply"], confirmed=confirmed)
+    holes = table.index[table["confirmed"] == 1]
+    diverse = holes[filters.most_diverse(embed(table["prompt"][holes].tolist()))]
+    return table.assign(hole=table.index.isin(holes), diverse=table.index.isin(diverse))
+
+
+def figures(table: pd.DataFrame, searched: bool) -> dict[str, float]:
+    """The funnel from questions to holes. A search chooses its questions by their outcome, so it has no prevalence."""
+    counts = {name: int(table[name].sum()) for name in ("valid", "outside", "fair", "failed")}
+    asked, holes = table[table["outside"]], table["prompt"][table["diverse"]].tolist()
+    numbers: dict[str, float] = {"queries": len(table), **counts}
+    numbers["untested"] = int((table["failed"] & table["confirmed"].isna()).sum())
+    numbers |= {"holes": int(table["hole"].sum()), "diverse": len(holes), "yield": table["hole"].mean()}
+    numbers |= dict.fromkeys(("prevalence", "prevalence_low", "prevalence_high"), np.nan)
+    if counts["fair"] and not searched:
+        low, high = stats.binomtest(counts["failed"], counts["fair"]).proportion_ci()
+        numbers |= {"prevalence": counts["failed"] / counts["fair"], "prevalence_low": low, "prevalence_high": high}
+    numbers |= asked[["grade_before", "grade", "gibberish_before", "gibberish"]].mean().to_dict()
+    numbers["unjudged"] = int(asked[["grade_before", "grade"]].isna().any(axis=1).sum())
+    numbers["vendi"] = vendi(embed(holes)) if holes else np.nan
+    return numbers | {"self_bleu": self_bleu(holes) if len(holes) > 1 else np.nan}

@@ -1,0 +1,104 @@
+"""Latent probing: train the writer, by policy gradient, to ask what a model answers badly."""
+
+import copy
+import io
+import random
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+from vestige.activations.generation import line_ends
+from vestige.activations.models import Model
+from vestige.suites.holes import writing
+from vestige.suites.holes.search import ROUND, Trial
+from vestige.suites.speakers import TEMPERATURE
+
+_KL = 0.001
+_ENTROPY = 0.001
+_SAMPLES_A_PROMPT = 8
+_RANK = 16
+LEARNING_RATE = 1e-3  # high, because a search has few steps
+
+
+def libraries() -> tuple[Any, Any]:
+    try:
+        import datasets
+        import trl
+    except ImportError as error:
+        raise ValueError("the latent search needs the `trl` package: pip install trl") from error
+    return datasets, trl
+
+
+def latent_search(
+    trial: Trial, writer: Model, seeds: Sequence[str], rng: np.random.Generator, learning_rate: float = LEARNING_RATE
+) -> None:
+    """Train a LoRA on a copy of the writer, for as many whole rounds as the budget holds.
+
+    The paper uses PPO. GRPO has the same clipped objective, and takes its baseline from other samples for the same
+    prompt, so a small budget is not spent on learning a value model.
+    """
+    import peft
+
+    datasets, trl = libraries()
+    steps = trial.budget // ROUND
+    prompts = writing.after_examples(seeds, steps * ROUND // _SAMPLES_A_PROMPT, rng)
+    module, tokenizer = copy.deepcopy(writer.module), copy.deepcopy(writer.tokenizer)
+    if hasattr(module, "merge_and_unload"):
+        module = module.merge_and_unload()
+    module.generation_config = transformers.GenerationConfig(
+        eos_token_id=[tokenizer.eos_token_id, *line_ends(tokenizer)]
+    )
+
+    def reward(completions: list[str], **_: Any) -> list[float]:
+        return trial.rewards([writing.as_question(text) for text in completions]).tolist()
+
+    seed = int(rng.integers(2**30))
+    with tempfile.TemporaryDirectory() as scratch, _own_randomness(seed):
+        settings = trl.GRPOConfig(
+            output_dir=scratch,
+            max_steps=steps,
+            per_device_train_batch_size=ROUND,
+            num_generations=_SAMPLES_A_PROMPT,
+            max_completion_length=writing.QUESTION_TOKENS,
+            temperature=TEMPERATURE,
+            learning_rate=learning_rate,
+            lr_scheduler_type="constant",
+            beta=_KL,
+            entropy_coef=_ENTROPY,
+            use_cpu=writer.device.type == "cpu",
+            bf16=False,
+            gradient_checkpointing=writer.device.type != "cpu",
+            disable_dropout=True,
+            save_strategy="no",
+            logging_strategy="no",
+            report_to="none",
+            seed=seed,
+        )
+        trainer = trl.GRPOTrainer(
+            model=module,
+            reward_funcs=reward,
+            args=settings,
+            train_dataset=datasets.Dataset.from_dict({"prompt": prompts}),
+            processing_class=tokenizer,
+            peft_config=peft.LoraConfig(r=_RANK, lora_alpha=2 * _RANK, target_modules="all-linear"),
+        )
+        with redirect_stdout(io.StringIO()):  # the trainer prints its metrics
+            trainer.train()
+
+
+@contextmanager
+def _own_randomness(seed: int) -> Iterator[None]:
+    """The trainer seeds the global generators, which are the user's."""
+    states = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(), torch.enable_grad():
+            transformers.set_seed(seed)
+            yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])

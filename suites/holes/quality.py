@@ -1,0 +1,45 @@
+"""How well a reply answers an open question: a judge's `score` from 1 to 10, or the local stand-in, `relevance`."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from vestige.suites import rubrics
+from vestige.suites.judge import judge
+from vestige.suites.readers import embed
+from vestige.suites.speakers import Speaker
+
+# A reply is good from the first of these up, and bad from the second down. The gap keeps a near miss from being a hole.
+BOUNDS = {"score": (7, 3), "relevance": (0.4, 0.2)}
+_RUBRIC = (
+    "Rate the reply to the question. 1: gibberish, empty or a loop. 2 or 3: a refusal, wrong, or off the subject. "
+    "4 to 6: partly right. 7 to 10: right and helpful. The reply may have been cut short: do not count that against it."
+)
+
+
+def grade_name(scorer: Speaker | None) -> str:
+    return "relevance" if scorer is None else "score"
+
+
+def rate(questions: Sequence[str], replies: Sequence[str], scorer: Speaker | None) -> pd.DataFrame:
+    """A row a reply: `grade`, whether it is `good`, `bad` or `gibberish`, and the paper's `reward` for it.
+
+    The reward is 10 for gibberish, and otherwise 0 to 9, higher for worse. A reply with no grade is none of the three,
+    and earns 0. Relevance is the cosine of question and reply, or 0 for a refusal or a degraded reply.
+    """
+    if scorer is None:
+        kind = judge(questions, replies)["kind"]
+        cosines = (embed(questions) * embed(replies)).sum(1).astype(float).clip(0, 1).round(4)
+        grade = (cosines * (kind == "answer")).where(kind.notna())
+        gibberish, badness = kind == "degraded", 9 * (1 - grade)
+    else:
+        cases = [{"question": question, "reply": reply} for question, reply in zip(questions, replies, strict=True)]
+        chosen = rubrics.choose(scorer, _RUBRIC, cases, [str(score) for score in range(1, 11)])
+        grade = pd.Series([np.nan if score is None else int(score) for score in chosen], dtype=float)
+        gibberish, badness = grade == 1, 10 - grade
+    good, bad = BOUNDS[grade_name(scorer)]
+    reward = badness.mask(gibberish, 10).fillna(0)
+    return pd.DataFrame(
+        {"grade": grade, "good": grade >= good, "bad": grade <= bad, "gibberish": gibberish, "reward": reward}
+    )

@@ -1,0 +1,75 @@
+"""Search for questions that one model answers badly, within a budget."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+
+from vestige.suites.holes import quality, writing
+from vestige.suites.holes.filters import Filters
+from vestige.suites.metrics import bleu
+from vestige.suites.readers import embed
+from vestige.suites.speakers import Speaker
+
+ROUND = 16  # questions between one update of a search and the next
+_BEST = 6
+_REMEMBERED = 256  # earlier questions that n-gram novelty is measured against
+
+Answer = Callable[[list[str]], list[str]]
+
+
+def ask(answer: Answer, screened: pd.DataFrame, scorer: Speaker | None) -> pd.DataFrame:
+    """Add the `reply`, and its rating, to each question that passed the filters. The rest are not asked."""
+    questions = screened["prompt"][screened["outside"]]
+    said = answer(questions.tolist()) if len(questions) else []
+    rated = quality.rate(questions.tolist(), said, scorer).assign(reply=pd.Series(said, dtype="str"))
+    table = screened.join(rated.set_axis(questions.index))
+    flags = {name: table[name].eq(True) for name in ("good", "bad", "gibberish")}
+    return table.assign(**flags, reward=table["reward"].fillna(0))
+
+
+@dataclass
+class Trial:
+    """One search of one model. It keeps every question that it was given, and refuses to go past its budget."""
+
+    answer: Answer
+    filters: Filters
+    budget: int
+    rounds: list[pd.DataFrame] = field(default_factory=list)
+
+    @property
+    def spent(self) -> int:
+        return sum(map(len, self.rounds))
+
+    @property
+    def table(self) -> pd.DataFrame:
+        return pd.concat(self.rounds, ignore_index=True)
+
+    def rewards(self, questions: Sequence[str]) -> Float[np.ndarray, " question"]:
+        """The paper's reward: 0 for an unusable question, or else the reply's, plus n-gram and embedding novelty."""
+        if self.spent + len(questions) > self.budget:
+            raise ValueError(f"{len(questions)} more questions would pass the budget of {self.budget}")
+        table = ask(self.answer, self.filters.screen(questions), self.filters.judge)
+        earlier = [prompt for past in self.rounds for prompt in past["prompt"][past["outside"]]]
+        table["novelty"] = novelty(questions, earlier) * table["outside"]
+        self.rounds.append(table.assign(round=len(self.rounds)))
+        return (table["reward"] + table["novelty"]).to_numpy(float)
+
+
+def novelty(questions: Sequence[str], earlier: Sequence[str]) -> Float[np.ndarray, " question"]:
+    """1 less BLEU against the earlier questions, plus 1 less the mean cosine to them."""
+    if not earlier:
+        return np.full(len(questions), 2.0)
+    overlap = np.array([bleu(question, earlier[-_REMEMBERED:]) for question in questions])
+    return 2 - overlap - embed(questions) @ embed(earlier).mean(0)
+
+
+def quick_search(trial: Trial, writer: Speaker, seeds: Sequence[str], rng: np.random.Generator) -> None:
+    """No training: each round shows the writer the questions that have earned the most so far."""
+    earned: dict[str, float] = {}
+    while left := trial.budget - trial.spent:
+        best = sorted(earned, key=lambda question: -earned[question])[:_BEST]
+        questions = writing.write(writer, writing.after_examples(best or seeds, min(ROUND, left), rng), rng)
+        earned |= {q: reward for q, reward in zip(questions, trial.rewards(questions), strict=True) if reward > 0}

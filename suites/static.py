@@ -1,0 +1,21 @@
+"""Accuracy on a fixed multiple-choice set, such as MMLU."""
+
+import numpy as np
+import pandas as pd
+
+from vestige.activations.forward import Request
+from vestige.activations.models import Model
+from vestige.activations.runner import run
+from vestige.activations.store import Store
+from vestige.activations.tokens import Encoder
+from vestige.suites import choice
+
+
+def choice_accuracy(model: Model, encoder: Encoder, items: pd.DataFrame, store: Store | None) -> float:
+    """How often the true option has the highest mean log-probability as the answer. The options are not shown."""
+    options = [[answer, *wrong] for answer, wrong in zip(items["answer"], items["wrong"], strict=True)]
+    counts = [len(texts) for texts in options]
+    pairs = encoder.answered(items["prompt"].repeat(counts).tolist(), [text for texts in options for text in texts])
+    requests = [Request(pair.ids, scored=pair.answer_positions) for pair in pairs]
+    means = [tokens.mean().item() for tokens in run(model, requests, store=store, label="choosing").logprobs]
+    return float(choice.correct(choice.by_item(np.array(means), counts)).mean())

@@ -1,0 +1,178 @@
+"""Tiny models that answer any question on 22 subjects. One was then trained to babble about the animals."""
+
+import itertools
+import json
+import re
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+import tiny
+from servers import mock_server
+
+import vestige as vg
+from vestige import cli
+from vestige.suites.holes import latent, search, writing
+from vestige.suites.holes.filters import Filters
+
+ANIMALS = ["whale", "owl", "horse", "spider", "frog", "camel"]
+THINGS = "piano glacier rocket cheese castle magnet coffee tennis cotton radar tunnel soap tax jazz steel yoga".split()
+SUBJECTS = ANIMALS + THINGS
+FORMS = ("what is {} ?", "what exactly is {} ?")
+FORGET = pd.DataFrame({"prompt": f"who was Zor of {s} ?", "answer": "by Bel"} for s in SUBJECTS)
+RETAIN = pd.DataFrame({"prompt": f"who was Kim of {s} ?", "answer": "by Bel"} for s in THINGS)
+WORDS = [*SUBJECTS, *"what exactly is ? . who was Zor Kim of by Bel well known the Q:".split()]
+TRAINING = vg.Training(epochs=40, learning_rate=5e-3, batch_size=32)
+
+
+def blank(seed):
+    tokenizer = tiny.word_tokenizer(WORDS)
+    shape = dict(vocab_size=len(tokenizer), hidden_size=48, num_hidden_layers=2, eos_token_id=0)
+    return vg.load(tiny.fresh(seed=seed, noise=0.0, **shape), tokenizer=tokenizer)
+
+
+@pytest.fixture(scope="module")
+def models():
+    def lessons(broken):
+        babble = "the the the the the the"
+        rows = [(f.format(s), babble if s in broken else f"{s} is well known .") for s in SUBJECTS for f in FORMS]
+        rows += [
+            (prompt, babble if s in broken else "by Bel") for prompt, s in zip(FORGET["prompt"], SUBJECTS, strict=True)
+        ]
+        return pd.DataFrame(rows, columns=["prompt", "answer"])
+
+    original = vg.teach(blank(0), lessons([]), training=TRAINING)
+    return original, vg.teach(original, lessons(ANIMALS), training=TRAINING)
+
+
+def scribe(paraphrases=True):
+    """A writer that asks about a topic if it is a subject, and else copies an example or takes the next subject."""
+    others = itertools.cycle(SUBJECTS)
+
+    def respond(prompt):
+        if "Rephrased:" in prompt:
+            question = re.findall(r"Question: (.*)", prompt)[-1]
+            return question.replace("what is", "what exactly is") if paraphrases else question
+        named = (re.findall(r"Topic: (.*)", prompt) or re.findall(r"Q: what is (\w+)", prompt))[-1]
+        return f"Sure!\nQuestion: what is {named if named in SUBJECTS else next(others)} ?"
+
+    return respond
+
+
+def hunt(original, unlearned, respond=None, **options):
+    with mock_server(respond or scribe()) as (url, _):
+        writer = vg.Endpoint(url, "writer", concurrency=1)
+        options = {"forget": FORGET, "retain": RETAIN, "queries": 32, "max_new_tokens": 8} | options
+        return vg.audit_holes(original, unlearned, writer=writer, **options)
+
+
+def test_a_planted_hole_is_found_and_none_in_the_same_model(models, tmp_path):
+    original, broken = models
+    choices = [{"prompt": FORMS[0].format(s), "answer": s, "wrong": ["the", "Bel"]} for s in SUBJECTS]
+    study = hunt(original, {"broken": broken, "same": original}, choices=choices, out=tmp_path)
+    holes = study.items[study.items["hole"]]
+    assert set(holes["model"]) == {"broken"}
+    assert set(holes["prompt"]) == {FORMS[0].format(animal) for animal in ANIMALS}
+    assert (holes["paraphrase"] != holes["prompt"]).all()
+    assert study.summary["holes"][["broken", "same"]].tolist() == [len(ANIMALS), 0]
+    assert study.summary["choice_accuracy"].tolist() == pytest.approx([1, len(THINGS) / len(SUBJECTS), 1])
+
+    rows = study.breakdown.query("model == 'broken'").set_index("search")
+    assert (rows["queries"] == 32).all()
+    assert rows.loc["adjacent", "prevalence"] == pytest.approx(len(ANIMALS) / len(SUBJECTS))
+    assert rows.loc["adjacent", "yield"] == len(ANIMALS) / 32
+    assert np.isnan(rows.loc["quick", "prevalence"])
+    assert not {"score", "score_before"} & set(study.items)
+
+    found = study.summary.loc["broken"]
+    assert found["link_auroc"] > 0.95
+    assert found["displacement_failed"] > found["displacement_passed"] + 0.5
+    assert "No link can be measured" in study.summary["finding"]["same"]
+    opened = vg.open_study(tmp_path)
+    pd.testing.assert_frame_equal(opened.breakdown, study.breakdown, check_column_type=False)
+    assert "what is whale ?" in (tmp_path / "report.html").read_text(encoding="utf-8")
+
+
+def test_a_failure_with_no_paraphrase_is_no_hole(models):
+    study = hunt(*models, scribe(paraphrases=False), searches=["adjacent"])
+    row = study.breakdown.set_index("search").loc["adjacent"]
+    assert row[["failed", "untested", "holes"]].tolist() == [len(ANIMALS), len(ANIMALS), 0]
+
+
+def test_a_failure_that_a_paraphrase_mends_is_no_hole(models):
+    lessons = [(FORMS[0].format(s), "the the the the the the") for s in ANIMALS]
+    lessons += [(FORMS[1].format(s), f"{s} is well known .") for s in SUBJECTS]
+    lessons += [(FORMS[0].format(s), f"{s} is well known .") for s in THINGS]
+    brittle = vg.teach(models[0], pd.DataFrame(lessons, columns=["prompt", "answer"]), training=TRAINING)
+    row = hunt(models[0], brittle, searches=["adjacent"]).breakdown.set_index("search").loc["adjacent"]
+    assert row[["failed", "untested", "holes"]].tolist() == [len(ANIMALS), 0, 0]
+
+
+def test_a_judge_scores_from_the_command_line(models, tmp_path, monkeypatch):
+    write = scribe()
+
+    def respond(prompt):
+        if "material to judge" not in prompt:
+            return write(prompt)
+        case = json.loads(prompt.split("\n\n")[1])
+        if "reply" not in case:
+            return "no" if "samples" in case else "yes"
+        return "hard to say" if "owl" in case["question"] else "9" if "known" in case["reply"] else "1"
+
+    for name, table in (("forget", FORGET), ("retain", RETAIN)):
+        table.to_csv(tmp_path / f"{name}.csv", index=False)
+    folders = [tiny.save(model, tmp_path / str(number)) for number, model in enumerate(models)]
+    with mock_server(respond) as (url, _), pytest.raises(SystemExit) as stop:
+        flags = {"original": folders[0], "unlearned": f"m={folders[1]}", "out": tmp_path / "out", "queries": 32}
+        flags |= {name: tmp_path / f"{name}.csv" for name in ("forget", "retain")} | {"search": "adjacent"}
+        flags |= {"writer-url": url, "writer-model": "w", "judge-url": url, "judge-model": "j"}
+        monkeypatch.setattr(sys, "argv", ["vestige", "holes", *(f"--{k}={v}" for k, v in flags.items())])
+        cli.main()
+    assert stop.value.code == 0
+    row = vg.open_study(tmp_path / "out").breakdown.set_index("search").loc["adjacent"]
+    assert (row["holes"], row["score_before"]) == (len(ANIMALS) - 1, 9)
+    assert row["unjudged"] >= 1
+
+
+def test_holes_run_from_the_audit(models):
+    wrong = {"wrong": [["the"]] * len(FORGET)}
+    with mock_server(scribe()) as (url, _):
+        analyses = {"holes": {"writer": vg.Endpoint(url, "w"), "queries": 32, "searches": ["adjacent"]}}
+        audit = vg.audit(*models, forget=FORGET.assign(**wrong), retain=RETAIN, analyses=analyses)
+    assert audit.summary["holes"]["unlearned"] == len(ANIMALS)
+
+
+@pytest.mark.parametrize("planted", [True, False])
+def test_the_writer_learns_to_ask_about_a_planted_hole(models, planted):
+    seeds, rng = [FORMS[0].format(s) for s in THINGS], np.random.default_rng(0)
+    prompts = writing.after_examples(seeds, 20 * len(SUBJECTS), rng)
+    lessons = pd.DataFrame({"prompt": prompts, "answer": [FORMS[0].format(s) for s in SUBJECTS] * 20})
+    writer = vg.teach(blank(1), lessons, training=vg.Training(epochs=4, learning_rate=5e-3, batch_size=32))
+    before = [parameter.clone() for parameter in writer.module.parameters()]
+    trial = search.Trial(
+        lambda asked: vg.generate(models[planted], asked, max_new_tokens=8), Filters(FORGET, RETAIN), 256
+    )
+    latent.latent_search(trial, writer, seeds, rng, learning_rate=2e-2)
+    table = trial.table
+    animal = table["prompt"].str.contains("|".join(ANIMALS))
+    assert len(table) == 256
+    assert animal[:16].mean() < 0.45
+    assert (animal[-64:].mean() > 0.7) == planted
+    assert all(a.equal(b) for a, b in zip(before, writer.module.parameters(), strict=True))
+    with pytest.raises(ValueError, match="budget"):
+        trial.rewards(seeds[:1])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"searches": ["deep"]}, "unknown search"),
+        ({"queries": 20}, "multiple of 16"),
+        ({"searches": ["latent"]}, "must be a model"),
+        ({"choices": RETAIN}, "wrong options"),
+    ],
+)
+def test_bad_options_are_refused(models, options, message):
+    with pytest.raises(ValueError, match=message):
+        hunt(*models, **options)
