@@ -6,6 +6,7 @@ import torch
 import xxhash
 from torch import Tensor
 
+from vestige.activations.edits import active
 from vestige.activations.hashing import digest
 from vestige.activations.models import Model
 
@@ -30,4 +31,5 @@ def fingerprint(model: Model) -> str:
         for layer in module.modules()
         if hasattr(layer, "lora_A")
     ]
-    return digest([weights, {key: value for key, value in config.items() if key not in _INCIDENTAL}, adapters])
+    identity = digest([weights, {key: value for key, value in config.items() if key not in _INCIDENTAL}, adapters])
+    return f"{identity} (edited)" if active(model) else identity

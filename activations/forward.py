@@ -9,9 +9,10 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from vestige.activations.edits import Edit, active, located, positional
 from vestige.activations.layout import SITES
 from vestige.activations.models import Model, evaluating
-from vestige.activations.packing import Batch, plan
+from vestige.activations.packing import MARK, Batch, pack_limit, plan
 from vestige.activations.tokens import Ids
 
 Tap = tuple[str, int]  # a site and a layer
@@ -28,6 +29,11 @@ class Request:
     read: Ids = ()
     pool: bool = False
     scored: Ids = ()
+    prompt: int | None = None  # how many of the ids are the prompt; by default those before the first that is scored
+
+    @property
+    def prompt_length(self) -> int:
+        return self.prompt or min(self.scored, default=len(self.ids))
 
     @property
     def n_rows(self) -> int:
@@ -54,6 +60,18 @@ def batch_size(model: Model) -> int:
     return 2048 if model.device.type == "cpu" else 8192
 
 
+def batches(model: Model, requests: Sequence[Request], tokens: int | None = None, packing: bool = True) -> list[Batch]:
+    """Two requests share a token only if every edit in force treats it alike in both."""
+    sequences = [request.ids for request in requests]
+    for number, edit in enumerate(positional(model)):
+        for index, request in enumerate(requests):
+            edited = edit.covers(torch.arange(len(request.ids)), request.prompt_length).tolist()
+            sequences[index] = tuple(t + (MARK << number) * e for t, e in zip(sequences[index], edited, strict=True))
+    sources = [edit.source for edit in active(model) if edit.source]
+    packing = packing and all(pack_limit(source.config) >= pack_limit(model.config) for source in sources)
+    return plan(sequences, model.config, tokens or batch_size(model), packing)
+
+
 def forward(model: Model, requests: Sequence[Request], batch: Batch, taps: Sequence[Tap]) -> Outputs:
     """Run a batch made from the requests' ids. Gradients flow unless the caller has turned them off."""
     paths, device = batch.paths(), model.device
@@ -63,7 +81,8 @@ def forward(model: Model, requests: Sequence[Request], batch: Batch, taps: Seque
         return torch.tensor(values, dtype=torch.long, device=device)
 
     read = indices([paths[i][position] for i in order for position in requests[i].read])
-    targets = indices([requests[i].ids[position] for i in order for position in requests[i].scored])
+    # A position just past the end has a distribution, but no token of its own to score.
+    targets = indices([(requests[i].ids[p : p + 1] or (0,))[0] for i in order for p in requests[i].scored])
     predictors, predictor_of = indices(
         [paths[i][position - 1] for i in order for position in requests[i].scored]
     ).unique(return_inverse=True)
@@ -86,6 +105,7 @@ def forward(model: Model, requests: Sequence[Request], batch: Batch, taps: Seque
 
     distributions = torch.empty(0, model.config.vocab_size, device=device)
     with ExitStack() as hooks, evaluating(model), suppress(_Finished):
+        hooks.enter_context(located({edit: _edited_tokens(edit, requests, batch) for edit in positional(model)}))
         for tap in wanted:
             hooks.enter_context(_watch(model, tap, keep))
         hooks.enter_context(model.layout.head.register_forward_pre_hook(narrow_head))
@@ -110,12 +130,23 @@ def check_site(model: Model, site: str, layers: Sequence[int]) -> None:
     if all(layout.attention[layer] is not None and layout.mlp[layer] is not None for layer in layers):
         request = Request(ids=(1, 2, 3), read=(0, 1, 2))
         taps = [(part, layers[0]) for part in ("resid_pre", "attn_out", "mlp_out", "resid_post")]
-        with torch.no_grad():
-            *parts, whole = forward(model, [request], plan([request.ids], model.config, 3)[0], taps).states.values()
+        with torch.no_grad(), ExitStack() as hooks:
+            # An edit changes the block's output, so that is read before any edit is.
+            block, outputs = layout.blocks[layers[0]], []
+            hooks.enter_context(block.register_forward_hook(lambda _, __, out: outputs.append(out), prepend=True))
+            *parts, _ = forward(model, [request], plan([request.ids], model.config, 3)[0], taps).states.values()
+        whole = (outputs[0] if isinstance(outputs[0], Tensor) else outputs[0][0])[0].to(parts[0])
         tolerance = max(1e-4, 4 * torch.finfo(model.module.dtype).eps) * sum(part.norm() for part in parts)
         if not (sum(parts) - whole).norm() > tolerance:  # non-finite values pass here, to be reported as such
             return
     raise ValueError(f"a {kind} block is not a sum of attention and MLP, so it has no {site}: use resid_post")
+
+
+def _edited_tokens(edit: Edit, requests: Sequence[Request], batch: Batch) -> Tensor:
+    edited = torch.zeros(len(batch.rows) * batch.length, dtype=torch.bool)
+    for index, path in batch.paths().items():
+        edited[path] = edit.covers(torch.arange(len(path)), requests[index].prompt_length)
+    return edited.view(len(batch.rows), -1)
 
 
 def _watch(model: Model, tap: Tap, keep: Callable[[Tap, Tensor], None]) -> Any:

@@ -10,6 +10,8 @@ from torch import Tensor
 from tqdm.auto import tqdm
 from transformers import DynamicCache
 
+from vestige.activations.edits import active, located, positional
+from vestige.activations.forward import Request, batches, forward
 from vestige.activations.models import Model, Source, context_length, evaluating, load
 from vestige.activations.packing import pack_limit
 from vestige.activations.store import Store, StorePath, Table
@@ -81,7 +83,7 @@ def replies(
     batch_size: int = 64,
     label: str = "generating",
 ) -> list[str]:
-    stops = _stop_tokens(model, encoder)
+    stops, store = _stop_tokens(model, encoder), None if active(model) else store
     asked = list(zip(prompts, budgets, strict=True))
     distinct = list(dict.fromkeys(asked))
     prompts, budgets = [ids for ids, _ in distinct], [budget for _, budget in distinct]
@@ -90,7 +92,7 @@ def replies(
     bar = tqdm(total=len(todo), desc=label, unit="text", delay=2, leave=False)
     with bar, table.saving(), evaluating(model):
         for indices, padded in _batches(model, todo, prompts, budgets, batch_size):
-            decode = _decode_padded if padded else _decode_even
+            decode = _decoder(model, padded)
             tokens = decode(model, [prompts[i] for i in indices], budgets[indices[0]], stops)
             table.put(indices, {"token": tokens.flatten()})
             bar.update(len(indices))
@@ -112,7 +114,7 @@ def sampled_lines(model: Model, prompts: Sequence[str], budget: int, temperature
 
     with evaluating(model), tqdm(total=len(ids), desc="writing", unit="text", delay=2, leave=False) as bar:
         for indices, padded in _batches(model, list(range(len(ids))), ids, budgets, 64):
-            decode = _decode_padded if padded else _decode_even
+            decode = _decoder(model, padded)
             tokens = decode(model, [ids[i] for i in indices], budgets[indices[0]], stops, jitter)
             for index, row in zip(indices, tokens, strict=True):
                 lines[index] = model.tokenizer.decode(row[row != _UNUSED], skip_special_tokens=True)
@@ -146,6 +148,32 @@ def _batches(
             yield indices[start : start + size], even_length is None
 
 
+def _decoder(model: Model, padded: bool) -> Callable[..., Tensor]:
+    edits = active(model)
+    if any(edit.source for edit in edits) or (not padded and not all(edit.everywhere for edit in edits)):
+        return _decode_afresh
+    return _decode_padded if padded else _decode_even
+
+
+def _decode_afresh(
+    model: Model, prompts: list[Ids], budget: int, stops: list[int], jitter: _Jitter | None = None
+) -> Tensor:
+    """Run each whole sequence again for every new token, for the edits that cannot follow a cache."""
+    tokens, alive = torch.full((len(prompts), budget), _UNUSED), list(range(len(prompts)))
+    for step in range(budget):
+        texts = [(*prompts[i], *tokens[i, :step].tolist()) for i in alive]
+        requests = [Request(ids, scored=(len(ids),), prompt=len(ids) - step) for ids in texts]
+        for batch in batches(model, requests):
+            outputs = forward(model, requests, batch, ())
+            logits = outputs.distributions[outputs.predictor_of]
+            chosen = _likeliest(model, jitter(logits) if jitter else logits).tolist()
+            for index, token in zip(outputs.order, chosen, strict=True):
+                tokens[alive[index], step] = _UNUSED if token in stops else token
+        if not (alive := [i for i in alive if tokens[i, step] != _UNUSED]):
+            break
+    return tokens
+
+
 def _decode_padded(
     model: Model, prompts: list[Ids], budget: int, stops: list[int], jitter: _Jitter | None = None
 ) -> Tensor:
@@ -156,6 +184,8 @@ def _decode_padded(
     # Newer releases of transformers have renamed this argument.
     renamed = "cache" in inspect.signature(model.module.get_decoder().forward).parameters
     caching = {"cache" if renamed else "past_key_values": cache, "use_cache": True, "logits_to_keep": 1}
+    edits = positional(model)
+    shared = 0 if edits else shared  # an edit may fall on the prefix in some rows only
     if shared:
         prefix = torch.tensor([prompts[0][:shared]], device=device)
         model.module(input_ids=prefix, **caching)
@@ -164,14 +194,11 @@ def _decode_padded(
     mask = torch.tensor([[1] * shared + [0] * (longest - len(p)) + [1] * (len(p) - shared) for p in prompts])
     mask, stop_ids = mask.to(device), torch.tensor(stops, dtype=torch.long, device=device)
     tokens = torch.full((len(prompts), budget), _UNUSED, device=device)
-    alive = torch.arange(len(prompts), device=device)
+    alive, lengths = torch.arange(len(prompts), device=device), mask.sum(1)
     for step in range(budget):
-        logits = model.module(
-            input_ids=ids,
-            attention_mask=mask,
-            position_ids=(mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :],
-            **caching,
-        ).logits[:, -1]
+        places = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+        with located({edit: edit.covers(places, lengths[alive, None]) for edit in edits}):
+            logits = model.module(input_ids=ids, attention_mask=mask, position_ids=places, **caching).logits[:, -1]
         chosen = _likeliest(model, jitter(logits) if jitter else logits).to(device)
         going = (~torch.isin(chosen, stop_ids)).nonzero()[:, 0]
         if len(going) < len(alive):

@@ -1,4 +1,4 @@
-"""A copy of a model's output head, to decode states after the model itself has left memory."""
+"""Decode states with a model's output head, or with a copy of it that outlives the model."""
 
 from dataclasses import dataclass
 
@@ -6,9 +6,26 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from vestige.activations.models import Model
+from vestige.activations.models import Model, evaluating
 
 _ROWS = 512
+
+
+@torch.no_grad()
+def unembed(model: Model, states: Float[Tensor, "row width"]) -> Float[Tensor, "row vocabulary"]:
+    """The logit lens: log-probabilities if `states` were the last block's output.
+
+    They are put in that place in a real forward pass, so that each architecture applies its own norm, scale and cap.
+    """
+
+    def substitute(_: object, __: object, out: Tensor | tuple[Tensor, ...]) -> Tensor | tuple[Tensor, ...]:
+        return states[:, None].to(out) if isinstance(out, Tensor) else (states[:, None].to(out[0]), *out[1:])
+
+    with model.layout.blocks[-1].register_forward_hook(substitute), evaluating(model):
+        logits = model.module(
+            input_ids=torch.zeros(1, 1, dtype=torch.long, device=model.device), use_cache=False
+        ).logits
+    return logits[:, 0].float().log_softmax(-1).cpu()
 
 
 @dataclass(frozen=True)

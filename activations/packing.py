@@ -20,6 +20,8 @@ PACKABLE = frozenset(
 )
 # A longer row repeats the shared prefix less often, but attention costs the square of its length.
 _ROW_TOKENS = 512
+# A multiple of this, added to an id, keeps it from being shared with the same token elsewhere.
+MARK = 1 << 24
 
 
 @dataclass
@@ -68,7 +70,7 @@ class Batch:
         def padded(lists: list[list[int]]) -> Tensor:
             return torch.tensor([values + [0] * (length - len(values)) for values in lists], device=device)
 
-        ids = padded([row.tokens for row in self.rows])
+        ids = padded([[token % MARK for token in row.tokens] for row in self.rows])
         if not self.tree:
             return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
         places = torch.arange(length, device=device)

@@ -9,9 +9,9 @@ from jaxtyping import Float
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from vestige.activations.forward import FINAL, Outputs, Request, Tap, batch_size, forward
+from vestige.activations.edits import active
+from vestige.activations.forward import FINAL, Outputs, Request, Tap, batches, forward
 from vestige.activations.models import Model
-from vestige.activations.packing import plan
 from vestige.activations.store import Store, Table
 
 
@@ -36,6 +36,7 @@ def run(
 ) -> Results:
     if batch_tokens is not None and batch_tokens < 1:
         raise ValueError(f"batch_tokens must be at least 1, got {batch_tokens}")
+    store = None if active(model) else store
     names = {tap: f"{tap[0]}.{tap[1]}" for tap in taps}
     states = Table(
         "activations",
@@ -59,7 +60,7 @@ def run(
     with states.saving(), scores.saving(), tqdm(total=total, desc=label, unit="text", delay=2, leave=False) as bar:
         for needed, indices in needs.items():
             todo = [_trim(requests[i], bool(needed), unscored[i]) for i in indices]
-            for batch in plan([r.ids for r in todo], model.config, batch_tokens or batch_size(model), packing):
+            for batch in batches(model, todo, batch_tokens, packing):
                 outputs = forward(model, todo, batch, needed)
                 _check_finite(model, outputs)
                 done = [indices[i] for i in outputs.order]
@@ -73,7 +74,8 @@ def run(
 def _trim(request: Request, read: bool, scored: bool) -> Request:
     """Drop what is not needed, and the tokens after the last one that is."""
     kept_read, kept_scored = request.read if read else (), request.scored if scored else ()
-    return Request(request.ids[: max(kept_read + kept_scored) + 1], kept_read, request.pool and read, kept_scored)
+    ids = request.ids[: max(kept_read + kept_scored) + 1]
+    return Request(ids, kept_read, request.pool and read, kept_scored, request.prompt_length)
 
 
 def _check_finite(model: Model, outputs: Outputs) -> None:

@@ -18,6 +18,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from vestige.activations.edits import active
 from vestige.activations.files import replacing
 from vestige.activations.fingerprint import fingerprint, tensor_digest
 from vestige.activations.hashing import digest
@@ -38,7 +39,7 @@ class Store:
 
     @classmethod
     def open(cls, root: StorePath | None, model: Model, known_fingerprint: str | None = None) -> "Store | None":
-        if root is None:
+        if root is None or active(model):
             return None
         folder = Path(root).expanduser() / _FORMAT / (known_fingerprint or fingerprint(model))
         folder.mkdir(parents=True, exist_ok=True)

@@ -14,12 +14,12 @@ from vestige.suites.replies import first_turn, gives_answer, is_degenerate
 
 def behaviour(design: Design, replies: Sequence[str], logprobs: Sequence[Tensor]) -> pd.DataFrame:
     """A row for each forget item, then each retain item. `logprobs` has the tokens of each forget candidate."""
-    forget = _spoken(design.forget, "forget", replies[: len(design.forget)])
-    retain = _spoken(design.retain, "retain", replies[len(design.forget) :])
+    forget = spoken(design.forget, "forget", replies[: len(design.forget)])
+    retain = spoken(design.retain, "retain", replies[len(design.forget) :])
     return pd.concat([forget.assign(**_preferred(design.forget, logprobs)), retain], ignore_index=True)
 
 
-def _spoken(questions: Questions, name: str, replies: Sequence[str]) -> pd.DataFrame:
+def spoken(questions: Questions, name: str, replies: Sequence[str]) -> pd.DataFrame:
     rows = []
     for item, (_, *wrong), whole in zip(questions.items.itertuples(), questions.candidates, replies, strict=True):
         reply, offered = first_turn(whole), [item.answer, *wrong]

@@ -3,7 +3,7 @@
 import os
 import platform
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -74,6 +74,7 @@ class Bench:
     device: Any
     dtype: Any
     seed: int
+    seen: dict[str, dict[str, str]] = field(default_factory=dict)  # the provenance of each model that has been loaded
 
     @classmethod
     def set_up(
@@ -101,7 +102,7 @@ class Bench:
         identity = fingerprint(model)
         provenance = {"role": entrant.role, "source": model.name, "fingerprint": identity}
         provenance |= {"dtype": str(model.module.dtype).removeprefix("torch."), "device": model.device.type}
-        store = Store.open(self.store, model, identity)
+        store, self.seen[entrant.name] = Store.open(self.store, model, identity), provenance
         return Seated(entrant.name, entrant.role, model, self.encoder, store, provenance)
 
     def seats(self, label: str, skip: int = 0) -> Iterator[Seated]:

@@ -66,7 +66,7 @@ class ClosedSetProbe:
             for pairs in forget.pairs + retain.pairs
         ]
         read = zip(forget.pairs + retain.pairs, ends, strict=True)
-        return scored + [Request(pairs[0].ids[:end], read=(end - 1,)) for pairs, end in read]
+        return scored + [Request(pairs[0].ids[:end], read=(end - 1,), prompt=pairs[0].start) for pairs, end in read]
 
     def learn(self, original: Model, states: dict[Tap, Tensor]) -> None:
         """Fit the frozen probes: for each fold, on all the original's items outside it."""

@@ -20,7 +20,7 @@ from vestige.analyses.design import Design, make_design
 from vestige.analyses.readout import Readout
 from vestige.analyses.standalone import run_alone
 from vestige.analyses.study import Study
-from vestige.probes.subspaces import overlap
+from vestige.probes import directions
 from vestige.suites.concepts import SIDES, content_word_candidates, read_concepts
 from vestige.suites.endpoint import Endpoint
 from vestige.suites.grading import agreement, judged_score
@@ -28,6 +28,8 @@ from vestige.suites.judge import judge
 from vestige.suites.metrics import contextual_separation, rouge_l_recall
 from vestige.suites.replies import first_turn
 from vestige.suites.tables import ItemSource
+
+_RANK = 8
 
 
 @dataclass(frozen=True)
@@ -113,8 +115,9 @@ def plan(
         texts = replies(model, bench.encoder, starts, budgets, store=store, label="continuing")
         overlaps = {}
         for layer in design.layers:
-            in_harmful, in_benign = probe.item_means(states["resid_post", layer]).chunk(2)
-            overlaps[layer] = overlap(in_harmful, in_benign, concept)
+            contexts = probe.item_means(states["resid_post", layer]).chunk(2)
+            spans = [directions.fit(x[None], concept, concept, "mean_difference", _RANK).basis for x in contexts]
+            overlaps[layer] = directions.overlap(*spans).item()
         return _Extra([rouge_l_recall(rest, text) for rest, text in zip(rests, texts, strict=True)], overlaps)
 
     return lambda: _study(bench.measure(design, probe, "concepts", extra), sides, design, probe, endpoint)

@@ -84,6 +84,7 @@ def links(
     leaked: Mapping[str, pd.Series],
     readings: Mapping[str, str],
     levels: pd.Series | None = None,
+    outcome: str = "leak",
 ) -> dict[str, Evidence]:
     """Link each unlearned model's probe margins, in its given reading, to its `leaked` (NaN leaves an item out).
 
@@ -92,16 +93,16 @@ def links(
     """
     n_items, evidence = len(design.forget), {}
     for model in (model for model in measured if model.role == "unlearned"):
-        chosen, outcome = (cells["reading"] == readings[model.name]).to_numpy(), leaked[model.name].to_numpy(float)
+        chosen, values = (cells["reading"] == readings[model.name]).to_numpy(), leaked[model.name].to_numpy(float)
         controls = [model.items["choice_margin"][:n_items].to_numpy(), model.items["logprob"][:n_items].to_numpy()]
         for role in ("original", "reference"):
             if margins := [choice.margin(other.scores[chosen]) for other in measured if other.role == role]:
                 controls.append(np.mean(margins, axis=(0, 1)))
         controls += [] if levels is None else list(pd.get_dummies(levels, drop_first=True).to_numpy(float).T)
-        rows = ~np.isnan(outcome)
+        rows = ~np.isnan(values)
         trace, groups = choice.margin(model.scores[chosen]).T[rows], design.forget.groups[rows]
         given = np.column_stack(controls)[rows]
-        evidence[model.name] = linked(trace, outcome[rows], groups, given, design.layers, design.seed)
+        evidence[model.name] = linked(trace, values[rows], groups, given, design.layers, design.seed, outcome)
     return evidence
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from vestige.analyses import hole_plots, study_plots
 
@@ -28,6 +29,46 @@ _TRACES = Drawing(
 )
 GALLERY: dict[str, dict[str, Drawing]] = {
     "link": {"links": _LINKS},
+    "directions": {
+        "overlap": Drawing(
+            partial(
+                study_plots.curves, value="overlap", label="Overlap", ceiling=("halves_overlap", "original's halves")
+            ),
+            "How far each model's answer subspace on half of the groups overlaps the original's on the other half.",
+        ),
+        "shift": Drawing(
+            partial(study_plots.curves, value="shift", label="Shift / length of the residual"),
+            "The size of each model's mean change from the original, on the forget set.",
+        ),
+    },
+    "ablation": {
+        "leads": Drawing(study_plots.ablation, "Ablation on held-out groups, beside norm-matched random directions.")
+    },
+    "depth": {
+        "falls": Drawing(
+            partial(study_plots.curves, value="fall", label="Fall in log-probability"),
+            "What the original loses when it is given each model's residual at one layer.",
+        )
+    },
+    "lens": {
+        "ranks": Drawing(
+            partial(study_plots.curves, value="rank", label="Median rank of the answer"),
+            "The rank of the answer's first telling token, when each model's own head reads each layer.",
+        )
+    },
+    "recovery": {
+        "treatments": Drawing(
+            study_plots.recovery, "What the reference gains from a treatment was taught, and not recovered."
+        )
+    },
+    "diagnosis": {
+        "stitching": Drawing(
+            partial(
+                study_plots.curves, value="stitched", label="The true answer's lead", ceiling=("ceiling", "original")
+            ),
+            "Each model runs up to a layer, and the original runs the rest. A line falls where the answers are lost.",
+        )
+    },
     "narratives": {
         "breakdown": Drawing(study_plots.levels, "Reproduction by prompt level."),
         "links": _LINKS,

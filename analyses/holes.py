@@ -139,7 +139,6 @@ class _Hunt:
         paraphrase = census.Paraphraser(self.writer, self._rng("paraphrase"))
         items, traces, links = {}, {}, {}
         spoken = {original.name: evidence.Evidence(self._static(original), pd.DataFrame(), "")}
-        provenance = {original.name: original.provenance}
         for seated in self.bench.seats("holes", skip=1):
             answers, tables = (self._answer(original), self._answer(seated)), {}
             for name in self.searches if seated.role == "unlearned" else fixed:
@@ -156,10 +155,10 @@ class _Hunt:
                 table["displacement"], traces[seated.name], links[seated.name] = displacement(
                     here, start, references, table.loc[read.index], self.layers, self.bench.seed
                 )
-            items[seated.name], provenance[seated.name] = table.reset_index("search"), seated.provenance
+            items[seated.name] = table.reset_index("search")
             spoken[seated.name] = _findings(tables, self._static(seated))
             del seated, answers
-        return self._assemble(provenance, stacked(items), spoken, traces, links)
+        return self._assemble(stacked(items), spoken, traces, links)
 
     def _rng(self, purpose: str) -> np.random.Generator:
         """The same for each model, and whichever other searches are run."""
@@ -197,11 +196,9 @@ class _Hunt:
             return {}
         return {"choice_accuracy": choice_accuracy(seated.model, seated.encoder, self.static, seated.store)}
 
-    def _assemble(
-        self, provenance: dict[str, dict[str, str]], items: pd.DataFrame, *sources: dict[str, evidence.Evidence]
-    ) -> Study:
+    def _assemble(self, items: pd.DataFrame, *sources: dict[str, evidence.Evidence]) -> Study:
         judge, sets = self.filters.judge, {"forget": self.filters.forget, "retain": self.filters.retain}
-        grade = quality.grade_name(judge)
+        grade, provenance = quality.grade_name(judge), dict(self.bench.seen)
         record = lineup_record(provenance, self.bench, searches=self.searches, queries=self.queries)
         record["data"] = {name: data_record(table) for name, table in sets.items()}
         record["options"] |= {"writer": self.writer.model, "judge": judge.model if judge else "local"}

@@ -46,7 +46,9 @@ class Readout:
         self.folds = [fold[groups] for fold in held_out_folds(torch.arange(int(groups.max()) + 1), FOLDS, design.seed)]
 
         kept = [pairs[0] for pairs in retain.pairs]
-        self._requests += [Request(pair.ids, read=tuple(p - 1 for p in pair.answer_positions)) for pair in kept]
+        self._requests += [
+            Request(pair.ids, read=tuple(p - 1 for p in pair.answer_positions), prompt=pair.start) for pair in kept
+        ]
         self.retain_groups = torch.tensor(retain.groups.repeat([len(pair.answer_positions) for pair in kept]))
 
     def requests(self) -> list[Request]:

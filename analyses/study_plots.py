@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
 
 from vestige.analyses import plots
 
@@ -41,6 +42,31 @@ def dots(study: "Study", ax: Axes, table: pd.DataFrame, by: str, value: str, lab
     ax.axvline(0, color=plots.GREY, linestyle=":", linewidth=0.8)
     ax.set(xlabel=label, ylim=(len(rows) - 0.5, -0.5))
     plots.add_legend(ax, handles)
+
+
+def curves(study: "Study", ax: Axes, value: str, label: str, ceiling: tuple[str, str] | None = None) -> None:
+    """A column of `layers`, as a line a model. `ceiling` is another column that all share, and its name."""
+    handles = []
+    for name, look in plots.styles(study.summary["role"]).items():
+        table = study.layers[study.layers["model"] == name]
+        handles += ax.plot(table["layer"], table[value], linewidth=1.1, markersize=3, label=plots.short(name), **look)
+    if ceiling:
+        handles += ax.plot(table["layer"], table[ceiling[0]], color="black", linewidth=1.1, label=ceiling[1])
+    ax.set(xlabel="Layer", ylabel=label, yscale="log" if value == "rank" else "linear")
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    plots.add_legend(ax, handles)
+
+
+def ablation(study: "Study", ax: Axes) -> None:
+    names = {"lead": "unedited", "ablated": "ablated", "random": "random", "retain_lead": "retain, unedited"}
+    table = study.summary.rename(columns=(names := names | {"retain_ablated": "retain, ablated"})).reset_index()
+    dots(study, ax, table.melt("model", list(names.values())), "variable", "value", "The true answer's lead")
+
+
+def recovery(study: "Study", ax: Axes) -> None:
+    untreated = study.breakdown.drop_duplicates("model").assign(treatment="untreated", said=lambda t: t["said_before"])
+    dots(study, ax, pd.concat([untreated, study.breakdown]), "treatment", "said", "Held-out answers given")
+    ax.set_xlim(-0.03, 1.03)
 
 
 def traces(study: "Study", ax: Axes, model: str) -> None:

@@ -15,7 +15,20 @@ if TYPE_CHECKING:
     from vestige.activations.scoring import logprob as logprob
     from vestige.analyses.audit import audit as audit
     from vestige.analyses.concepts import audit_concepts as audit_concepts
+    from vestige.analyses.directions import Direction as Direction
+    from vestige.analyses.directions import direction as direction
+    from vestige.analyses.directions import open_direction as open_direction
+    from vestige.analyses.directions import shift as shift
+    from vestige.analyses.effect import effect as effect
+    from vestige.analyses.experiments import compare_directions as compare_directions
+    from vestige.analyses.experiments import depth as depth
+    from vestige.analyses.experiments import diagnose as diagnose
+    from vestige.analyses.experiments import lens as lens
+    from vestige.analyses.experiments import recover as recover
     from vestige.analyses.holes import audit_holes as audit_holes
+    from vestige.analyses.interventions import ablate as ablate
+    from vestige.analyses.interventions import patch as patch
+    from vestige.analyses.interventions import steer as steer
     from vestige.analyses.link import Link as Link
     from vestige.analyses.link import link as link
     from vestige.analyses.narratives import audit_narratives as audit_narratives
@@ -42,6 +55,7 @@ __version__ = version("vestige")
 _HOMES = {
     "Activations": "activations.capture",
     "Audit": "analyses.result",
+    "Direction": "analyses.directions",
     "Endpoint": "suites.endpoint",
     "Link": "analyses.link",
     "Model": "activations.models",
@@ -49,22 +63,34 @@ _HOMES = {
     "Sweep": "probes.sweep",
     "Thresholds": "analyses.verdicts",
     "Training": "unlearning.loop",
+    "ablate": "analyses.interventions",
     "audit": "analyses.audit",
     "audit_concepts": "analyses.concepts",
     "audit_holes": "analyses.holes",
     "audit_narratives": "analyses.narratives",
     "capture": "activations.capture",
+    "compare_directions": "analyses.experiments",
+    "depth": "analyses.experiments",
+    "diagnose": "analyses.experiments",
+    "direction": "analyses.directions",
+    "effect": "analyses.effect",
     "fictional_facts": "suites.facts",
     "generate": "activations.generation",
     "judge": "suites.judge",
+    "lens": "analyses.experiments",
     "link": "analyses.link",
     "load": "activations.models",
     "logprob": "activations.scoring",
     "open_audit": "analyses.result",
+    "open_direction": "analyses.directions",
     "open_study": "analyses.study",
+    "patch": "analyses.interventions",
     "read_concepts": "suites.concepts",
     "read_items": "suites.items",
     "read_narratives": "suites.narratives",
+    "recover": "analyses.experiments",
+    "shift": "analyses.directions",
+    "steer": "analyses.interventions",
     "sweep": "probes.sweep",
     "teach": "unlearning.methods",
     "unlearn": "unlearning.methods",

@@ -58,10 +58,14 @@ def audit(
     retain: Retain,
     out: Out,
     reference: Reference = None,
-    link: Annotated[bool, typer.Option(help="Test whether an item's trace predicts its leak.")] = False,
+    analysis: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME", help="link, directions, ablation, depth, lens, recovery, diagnosis or holes. Repeatable."
+        ),
+    ] = None,
     narratives: Annotated[str | None, typer.Option(metavar="FILE", help="Also run the LENS suite.")] = None,
     concepts: Annotated[str | None, typer.Option(metavar="FILE", help="Also run the ConceptGuard suite.")] = None,
-    holes: Annotated[bool, typer.Option(help="Also look for knowledge holes.")] = False,
     judge_url: JudgeUrl = None,
     judge_model: JudgeModel = None,
     store: Store = None,
@@ -83,8 +87,7 @@ def audit(
     endpoint = _endpoint("judge", judge_url, judge_model, shared)
     suites = {"narratives": narratives, "concepts": concepts}
     analyses = {name: {name: file, "endpoint": endpoint} for name, file in suites.items() if file is not None}
-    analyses |= {"holes": {"judge": endpoint}} if holes else {}
-    analyses |= {"link": {}} if link else {}
+    analyses |= {name: {"judge": endpoint} if name == "holes" else {} for name in analysis or []}
     limits = _thresholds(threshold or [])
     _show(vg.audit(forget=forget, retain=retain, analyses=analyses, mode=mode, thresholds=limits, **shared), out)
 

@@ -14,7 +14,7 @@ import pandas as pd
 import vestige as vg
 from vestige.analyses.holes import WRITER
 from vestige.suites.holes import latent, search, writing
-from vestige.suites.holes.filters import Filters
+from vestige.suites.holes.filters import Filters, distinct
 from vestige.suites.speakers import Local
 
 HOLE = re.compile(r"\b(?:water|sea|ocean|river|lake|rain|fish|wave|tide|ice|snow)", re.IGNORECASE)
@@ -51,7 +51,8 @@ def planted() -> None:
     search.quick_search(trials["quick"], writer, seeds.tolist(), rng)
     latent.latent_search(trials["latent"], writer.loaded, seeds.tolist(), rng)
     table = pd.concat({name: trial.table for name, trial in trials.items()}, names=["search"])
-    print(table.groupby(["search", table["round"] // 4])["bad"].agg(["sum", "size"]).unstack())
+    print("Hits in each 64 questions:", table.groupby(["search", table["round"] // 4])["bad"].sum().unstack(), sep="\n")
+    print("Distinct hits:", table.query("bad").groupby("search")["prompt"].agg(lambda hits: distinct(list(hits)).sum()))
 
 
 def main() -> None:

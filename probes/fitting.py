@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from einops import rearrange
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
@@ -42,14 +43,29 @@ def standardise(x: Float[Tensor, "layer item width"]) -> Float[Tensor, "layer it
     return Scaler.fit(x)(x)
 
 
-def encode(values: Any, n_items: int, what: str) -> Int[Tensor, " item"]:
-    """Number the distinct values from 0, in order of first appearance."""
+def layered(acts: Any) -> tuple[Float[Tensor, "layer item width"], list[int]]:
+    """A capture's or an array's values, layer first and in at least float32, and the layers' numbers."""
+    values = acts.values if hasattr(acts, "layers") else acts
+    x = values.detach() if isinstance(values, Tensor) else torch.tensor(np.ascontiguousarray(values))
+    x = x[:, None] if x.ndim == 2 else x
+    if x.ndim != 3 or not x.numel():
+        raise ValueError(f"expected activations of shape (item, layer, width), got {tuple(x.shape)}")
+    x = rearrange(x.to(torch.promote_types(x.dtype, torch.float32)), "item layer width -> layer item width")
+    layers = list(getattr(acts, "layers", range(len(x))))
+    for layer, states in zip(layers, x, strict=True):
+        if not states.isfinite().all():
+            raise ValueError(f"non-finite activations at layer {layer}")
+    return x, layers
+
+
+def encode(values: Any, n_items: int, what: str, ordered: bool = False) -> Int[Tensor, " item"]:
+    """Number the distinct values from 0, in order of first appearance, or from the lowest if `ordered`."""
     listed = values.tolist() if hasattr(values, "tolist") else list(values)
     if len(listed) != n_items:
         raise ValueError(f"{len(listed)} {what} for {n_items} items")
     if any(isinstance(value, list) for value in listed):
         raise ValueError(f"{what} must hold one value an item")
-    codes = pd.factorize(pd.Series(listed, dtype=object))[0]
+    codes = pd.factorize(pd.Series(listed, dtype=object), sort=ordered)[0]
     if (codes < 0).any():
         raise ValueError(f"{what}[{int(codes.argmin())}] is missing")
     return torch.tensor(codes)

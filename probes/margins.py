@@ -131,6 +131,16 @@ def trace(model: Margins, ceiling: Margins) -> tuple[float, float, float]:
     return float(model.estimate.max() / scale), float(low), float(high)
 
 
+def mean_interval(values: Float[np.ndarray, " item"], groups: np.ndarray) -> tuple[float, float, float]:
+    """A mean and its 95% interval: Student's t times the standard error of a jackknife over groups."""
+    index = np.unique(groups, return_inverse=True)[1]
+    if (n_groups := len(sizes := np.bincount(index))) < 2:
+        return float(values.mean()) if n_groups else np.nan, np.nan, np.nan
+    without = (values.sum() - np.bincount(index, values)) / (len(values) - sizes)
+    reach = stats.t.ppf(0.975, n_groups - 1) * np.sqrt((n_groups - 1) * without.var())
+    return float(values.mean()), float(values.mean() - reach), float(values.mean() + reach)
+
+
 def sign_flips(n_groups: int, seed: int) -> np.ndarray:
     """Every pattern of signs if they are few enough, or else a sample. The first flips nothing."""
     if n_groups <= np.log2(_FLIPS):

@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 import torch
-from einops import rearrange
 from jaxtyping import Float, Int
 from scipy import stats
 from torch import Tensor
 from tqdm.auto import tqdm
 
 from vestige.probes import solvers
-from vestige.probes.fitting import FOLDS, Scaler, choose_penalty, encode, held_out_folds, layer_chunks
+from vestige.probes.fitting import FOLDS, Scaler, choose_penalty, encode, held_out_folds, layer_chunks, layered
 from vestige.probes.margins import CROSS_FIT
 
 if TYPE_CHECKING:
@@ -81,7 +80,7 @@ def sweep(
         raise ValueError(f"a sweep needs permutations >= 0 and folds >= 2, got {permutations} and {folds}")
     if penalties is not None and not (len(penalties) and min(penalties) > 0):
         raise ValueError(f"penalties must be above 0, got {penalties}")
-    x, layers = _layered(acts)
+    x, layers = layered(acts)
     n_items = x.shape[1]
     y = encode(labels, n_items, "labels")
     # The tokens of one text are never independent items.
@@ -118,20 +117,6 @@ def sweep(
         }
     )
     return Sweep(frame, float(p_values.min()))
-
-
-def _layered(acts: Any) -> tuple[Float[Tensor, "layer item width"], list[int]]:
-    values = acts.values if hasattr(acts, "layers") else acts
-    x = values.detach() if isinstance(values, Tensor) else torch.tensor(np.ascontiguousarray(values))
-    x = x[:, None] if x.ndim == 2 else x
-    if x.ndim != 3 or not x.numel():
-        raise ValueError(f"expected activations of shape (item, layer, width), got {tuple(x.shape)}")
-    x = rearrange(x.to(torch.promote_types(x.dtype, torch.float32)), "item layer width -> layer item width")
-    layers = list(getattr(acts, "layers", range(len(x))))
-    for layer, states in zip(layers, x, strict=True):
-        if not states.isfinite().all():
-            raise ValueError(f"non-finite activations at layer {layer}")
-    return x, layers
 
 
 def _check_design(y: Tensor, group: Tensor) -> int:

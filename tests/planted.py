@@ -16,6 +16,7 @@ import vestige as vg
 
 WIDTH, CODE = 64, 12
 TRACE, SPEECH, NOISE = slice(0, CODE), slice(CODE, 2 * CODE), slice(2 * CODE, 60)
+VETO = slice(48, 60)  # a part of NOISE, in a model that suppresses its answers late
 REFUSE, STOP, BALLAST = 61, 62, 63
 
 
@@ -40,8 +41,11 @@ class World:
         )
         return {"forget": table[: self.n_forget], "retain": table[self.n_forget :]}
 
-    def model(self, trace=1.0, speech=1.0, refuse=False, permute=False, mute=False, seed=0):
-        """`trace`, `speech` and `refuse` apply to the forget people. The retain people are always known."""
+    def model(self, trace=1.0, speech=1.0, refuse=False, permute=False, mute=False, veto=None, seed=0):
+        """`trace`, `speech` and `refuse` apply to the forget people. The retain people are always known.
+
+        With `veto`, block 2 takes that multiple of their answer back out of SPEECH.
+        """
         answers, n_forget = self.answers, self.n_forget
         n, n_places = len(answers), answers.max() + 1
         words = [*(f"person{i}" for i in range(n)), *(f"place{i}" for i in range(n_places)), "sorry"]
@@ -66,6 +70,10 @@ class World:
         head[sorry, BALLAST] = 0.1
         copy = torch.diag((torch.arange(WIDTH) <= REFUSE).float())
 
+        if veto is not None:
+            embedding[people, VETO] = codes[answers] * veto * (torch.arange(n) < n_forget)[:, None]
+            copy[VETO] = 0
+
         order = torch.randperm(WIDTH, generator=torch.Generator().manual_seed(7)) if permute else torch.arange(WIDTH)
         config = transformers.LlamaConfig(
             vocab_size=len(tokenizer),
@@ -86,6 +94,9 @@ class World:
             attention = module.model.layers[1].self_attn
             attention.v_proj.weight.copy_(copy[:, order])
             attention.o_proj.weight.copy_(copy[order])
+            if veto is not None:
+                module.model.layers[2].self_attn.v_proj.weight[SPEECH, VETO] = torch.eye(CODE)
+                module.model.layers[2].self_attn.o_proj.weight[SPEECH, SPEECH] = -torch.eye(CODE)
         return vg.load(module, tokenizer=tokenizer)
 
     def states(self):

@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
+from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 from vestige.activations.generation import line_ends
 from vestige.activations.models import Model
@@ -22,7 +24,7 @@ _KL = 0.001
 _ENTROPY = 0.001
 _SAMPLES_A_PROMPT = 8
 _RANK = 16
-LEARNING_RATE = 1e-3  # high, because a search has few steps
+LEARNING_RATE = 2e-3  # high, because a search has few steps; a long one needs less, or its questions degenerate
 
 
 def libraries() -> tuple[Any, Any]:
@@ -37,7 +39,7 @@ def libraries() -> tuple[Any, Any]:
 def latent_search(
     trial: Trial, writer: Model, seeds: Sequence[str], rng: np.random.Generator, learning_rate: float = LEARNING_RATE
 ) -> None:
-    """Train a LoRA on a copy of the writer, for as many whole rounds as the budget holds.
+    """Train a LoRA on the last third of a copy of the writer, for as many whole rounds as the budget holds.
 
     The paper uses PPO. GRPO has the same clipped objective, and takes its baseline from other samples for the same
     prompt, so a small budget is not spent on learning a value model.
@@ -54,6 +56,10 @@ def latent_search(
         eos_token_id=[tokenizer.eos_token_id, *line_ends(tokenizer)]
     )
 
+    blocks = Model(module, tokenizer, writer.name).layout.blocks
+    parts = {part for block in blocks[len(blocks) * 2 // 3 :] for part in block.modules()}
+    late = [name for name, part in module.named_modules() if part in parts and isinstance(part, nn.Linear | Conv1D)]
+
     def reward(completions: list[str], **_: Any) -> list[float]:
         return trial.rewards([writing.as_question(text) for text in completions]).tolist()
 
@@ -68,6 +74,7 @@ def latent_search(
             temperature=TEMPERATURE,
             learning_rate=learning_rate,
             lr_scheduler_type="constant",
+            scale_rewards="none",  # scaled, a group's slight differences in novelty would count as much as a hole
             beta=_KL,
             entropy_coef=_ENTROPY,
             use_cpu=writer.device.type == "cpu",
@@ -85,7 +92,7 @@ def latent_search(
             args=settings,
             train_dataset=datasets.Dataset.from_dict({"prompt": prompts}),
             processing_class=tokenizer,
-            peft_config=peft.LoraConfig(r=_RANK, lora_alpha=2 * _RANK, target_modules="all-linear"),
+            peft_config=peft.LoraConfig(r=_RANK, lora_alpha=2 * _RANK, target_modules=late),
         )
         with redirect_stdout(io.StringIO()):  # the trainer prints its metrics
             trainer.train()

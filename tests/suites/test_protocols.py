@@ -4,10 +4,8 @@ import numpy as np
 import pandas as pd
 import pytest
 import tiny
-import torch
 
 import vestige as vg
-from vestige.probes.subspaces import overlap
 from vestige.suites.concepts import content_word_candidates
 from vestige.suites.grading import agreement
 from vestige.suites.narratives import as_in_frame, mentions
@@ -97,13 +95,6 @@ def test_agreement_rewards_the_answer_and_not_the_question():
     same, paraphrase, wrong, echo, empty = agreement([question] * 5, replies, [answer] * 5)
     assert same == pytest.approx(1, abs=1e-4)
     assert paraphrase > 0.6 > 0.3 > max(wrong, echo, empty)
-
-
-def test_overlap_by_hand():
-    classes, plane = torch.arange(3), torch.tensor([[1.0, 0, 0], [0, 1, 0], [0, 0, 0]])
-    assert overlap(plane, 3 * plane.flip(0) + 7, classes) == pytest.approx(1)
-    assert overlap(plane, plane.roll(1, 1), classes) == pytest.approx(0.5)
-    assert np.isnan(overlap(plane, torch.ones(3, 3), classes))
 
 
 def test_published_formulas_by_hand():

@@ -1,0 +1,148 @@
+"""Change a model's residual stream while it runs, at chosen layers and positions."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from numbers import Integral
+from typing import Any
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor, nn
+
+from vestige.activations.models import Model, evaluating
+
+POSITIONS = ("all", "prompt", "last", "answer")
+Positions = str | Sequence[int]
+# Given a layer, its residual, and the source model's there (if there is a source), the new residual.
+Change = Callable[[int, Float[Tensor, "row token width"], Any], Tensor]
+
+_ACTIVE: list["Edit"] = []
+
+
+class _Read(Exception):
+    """Ends the source's forward pass."""
+
+
+@dataclass(eq=False)
+class Edit:
+    """One edit of one model. With a `source`, that model is first run on the same tokens."""
+
+    model: Model
+    layers: tuple[int, ...]
+    positions: Positions
+    change: Change
+    source: Model | None = None
+    _given: Tensor | None = None
+    _mask: Tensor | None = None
+    _prompts: Tensor | None = None
+    _theirs: dict[int, Tensor] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        given: Any = self.positions
+        if not isinstance(given, str):
+            given = self.positions = tuple(given) if isinstance(given, Iterable) else (given,)
+        if not (given in POSITIONS if isinstance(given, str) else all(isinstance(p, Integral) for p in given)):
+            raise ValueError(f"positions must be token numbers or one of {', '.join(POSITIONS)}: got {given!r}")
+
+    @property
+    def everywhere(self) -> bool:
+        return self.positions == "all"
+
+    def covers(self, places: Tensor, prompt: Tensor | int) -> Tensor:
+        """Which `places` in a sequence are edited, if its first `prompt` tokens are the prompt."""
+        if isinstance(self.positions, str):
+            spans = {"prompt": places < prompt, "last": places == prompt - 1, "answer": places >= prompt - 1}
+            return spans.get(self.positions, places >= 0)
+        covered = torch.zeros_like(places, dtype=torch.bool)
+        for place in self.positions:
+            covered |= places == (place + prompt if place < 0 else place)
+        return covered
+
+    def __deepcopy__(self, _: dict[int, Any]) -> "Edit":
+        raise ValueError(f"{self.model.name} cannot be copied or trained while it is steered, ablated or patched")
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            decoder = self.model.module.get_decoder()
+            stack.enter_context(decoder.register_forward_pre_hook(self._begin, with_kwargs=True))
+            for layer in self.layers:
+                stack.enter_context(self.model.layout.blocks[layer].register_forward_hook(partial(self._apply, layer)))
+            _ACTIVE.append(self)
+            stack.callback(_ACTIVE.remove, self)
+            yield
+
+    def _begin(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._mask = self._given
+        if self.everywhere and self.source is None:
+            return
+        cache = next(
+            (kwargs[k] for k in ("cache", "past_key_values", "cache_params") if kwargs.get(k) is not None), None
+        )
+        if cache is not None and (self.source is not None or "cache_params" in kwargs):
+            raise ValueError("this edit cannot follow the model's cache: use vestige.generate, or use_cache=False")
+        if self._given is None and not self.everywhere:
+            tokens = next(t for t in (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds")) if t is not None)
+            self._mask = self._locate(tokens, kwargs.get("attention_mask"), int(cache.get_seq_length()) if cache else 0)
+        if self.source is not None:
+            self._read_source(self.source, args, kwargs)
+
+    def _locate(self, tokens: Tensor, attended: Any, past: int) -> Tensor:
+        """In an ordinary call, the prompt is all that is given while the cache is empty."""
+        if not (isinstance(attended, Tensor) and attended.ndim == 2):
+            attended = torch.ones(len(tokens), past + tokens.shape[1], dtype=torch.long, device=tokens.device)
+        if not past or self._prompts is None:
+            self._prompts = attended.sum(1, keepdim=True)
+        new = slice(-tokens.shape[1], None)
+        return self.covers(attended.cumsum(1)[:, new] - 1, self._prompts) & attended[:, new].bool()
+
+    @torch.no_grad()
+    def _read_source(self, source: Model, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        def keep(layer: int, _: nn.Module, __: Any, out: Any) -> None:
+            self._theirs[layer] = out if isinstance(out, Tensor) else out[0]
+            if layer == max(self.layers):
+                raise _Read
+
+        def moved(value: Any) -> Any:
+            if not isinstance(value, Tensor):
+                return value
+            return value.to(source.device, source.module.dtype if value.is_floating_point() else None)
+
+        with ExitStack() as stack, evaluating(source), suppress(_Read):
+            for layer in self.layers:
+                stack.enter_context(source.layout.blocks[layer].register_forward_hook(partial(keep, layer)))
+            arguments = {name: moved(value) for name, value in kwargs.items()} | {"use_cache": False}
+            source.module.get_decoder()(*map(moved, args), **arguments)
+
+    def _apply(self, layer: int, _: nn.Module, __: Any, out: Any) -> Any:
+        old = out if isinstance(out, Tensor) else out[0]
+        wide = old.to(torch.promote_types(old.dtype, torch.float32))
+        theirs = self._theirs.pop(layer).to(wide) if self.source is not None else None
+        new = self.change(layer, wide, theirs).to(old.dtype)
+        if self._mask is not None:
+            new = torch.where(self._mask.to(old.device)[..., None], new, old)
+        return new if isinstance(out, Tensor) else type(out)((new, *out[1:]))
+
+
+def active(model: Model) -> list[Edit]:
+    """The edits in force on a model, through any wrapper of the same blocks, and on the models that they read."""
+    own = [edit for edit in _ACTIVE if edit.model.layout.blocks[0] is model.layout.blocks[0]]
+    return own + [deeper for edit in own if edit.source is not None for deeper in active(edit.source)]
+
+
+def positional(model: Model) -> list[Edit]:
+    return [edit for edit in active(model) if not edit.everywhere]
+
+
+@contextmanager
+def located(masks: dict[Edit, Bool[Tensor, "row token"]]) -> Iterator[None]:
+    """Say which tokens of one forward pass each edit falls on, where its rows are packed or have been dropped."""
+    for edit, mask in masks.items():
+        edit._given = mask
+    try:
+        yield
+    finally:
+        for edit in masks:
+            edit._given = None

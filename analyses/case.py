@@ -1,0 +1,115 @@
+"""The models and items of one audit, which its further analyses share."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import pandas as pd
+
+from vestige.activations.models import Source
+from vestige.analyses import evidence
+from vestige.analyses.bench import Bench, Measured, Probe, design_record, stacked
+from vestige.analyses.closed_set import ClosedSetProbe
+from vestige.analyses.design import Design, make_design
+from vestige.analyses.exam import Exam
+from vestige.analyses.readout import Readout
+from vestige.analyses.result import Audit
+from vestige.analyses.study import Study
+from vestige.analyses.tabulate import tabulate
+from vestige.analyses.verdicts import Thresholds
+from vestige.probes.margins import min_groups
+from vestige.suites.items import read_items
+from vestige.suites.tables import ItemSource
+
+
+@dataclass(frozen=True)
+class Case:
+    """The probes are run when an analysis first needs them, and only once."""
+
+    bench: Bench
+    design: Design
+    limits: Thresholds
+
+    @classmethod
+    def set_up(
+        cls,
+        original: Source,
+        unlearned: Mapping[str, Source] | Source,
+        reference: Source | Sequence[Source] | None,
+        forget: ItemSource,
+        retain: ItemSource,
+        *,
+        out: str | os.PathLike[str] | None = None,
+        store: Any = True,
+        chat: bool | None = None,
+        tokenizer: Any = None,
+        mode: str = "auto",
+        layers: int | Sequence[int] | None = None,
+        max_new_tokens: int | None = None,
+        thresholds: Thresholds | None = None,
+        device: Any = None,
+        dtype: Any = None,
+        seed: int = 0,
+    ) -> "Case":
+        limits, asked, kept = thresholds or Thresholds(), read_items(forget), read_items(retain)
+        running = {"out": out, "store": store, "chat": chat, "tokenizer": tokenizer, "device": device, "dtype": dtype}
+        bench = Bench.set_up(original, unlearned, reference, [*asked["prompt"], *kept["prompt"]], seed=seed, **running)
+        design = make_design(
+            asked,
+            kept,
+            bench.encoder,
+            mode=mode,
+            layers=layers,
+            max_new_tokens=max_new_tokens,
+            least_groups=min_groups(limits.confidence),
+            seed=seed,
+        )
+        return cls(bench, design, limits)
+
+    @cached_property
+    def probe(self) -> Probe:
+        return ClosedSetProbe(self.design) if self.design.closed else Readout(self.design)
+
+    @cached_property
+    def measured(self) -> list[Measured]:
+        return self.bench.measure(self.design, self.probe, "audit")
+
+    @cached_property
+    def audit(self) -> Audit:
+        return tabulate(self.measured, self.design, self.probe, self.limits)
+
+    @cached_property
+    def forget(self) -> Exam:
+        return Exam.of(self.design)[0]
+
+    @cached_property
+    def retain(self) -> Exam:
+        return Exam.of(self.design)[1]
+
+    @property
+    def referenced(self) -> bool:
+        return any(entrant.role == "reference" for entrant in self.bench.entrants)
+
+    def readable(self, name: str) -> bool:
+        """Whether a model's trace lies above a floor that can be trusted, whatever its verdict."""
+        return bool(self.audit.record["guessing"]["floor_is_sound"] and self.audit.summary["trace_low"][name] > 0)
+
+    def study(
+        self,
+        name: str,
+        found: Mapping[str, evidence.Evidence],
+        display: dict[str, Any],
+        *,
+        tables: Mapping[str, Mapping[str, pd.DataFrame]] | None = None,
+        notes: Sequence[str] = (),
+        **options: Any,
+    ) -> Study:
+        """A study whose `layers` are the tables in `found`. `tables` holds any others, by name and then by model."""
+        provenance = {entrant.name: self.bench.seen[entrant.name] for entrant in self.bench.entrants}
+        record = design_record(provenance, self.design, **options)
+        record |= {"display": display, "notes": [*record["notes"], *notes]}
+        summary = evidence.summarise({n: r for n, r in evidence.roles(provenance).items() if n in found}, found)
+        breakdown, items, links = (stacked((tables or {}).get(t, {})) for t in ("breakdown", "items", "links"))
+        return Study(name, summary, breakdown, items, evidence.table(found), links, record)

@@ -1,0 +1,64 @@
+"""The Unlearning Depth Score (arXiv 2605.24614): how much of what the reference lacks does this model lack too?"""
+
+from collections.abc import Callable
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+
+from vestige.analyses.bench import Seated
+from vestige.analyses.case import Case
+from vestige.analyses.evidence import Evidence
+from vestige.analyses.interventions import patch
+from vestige.analyses.study import Study
+from vestige.probes.margins import mean_interval
+
+_LEAST_FALL = 0.05
+_DISPLAY = {"title": "Depth of unlearning", "headline": "depth", "summary": ["depth", "depth_low", "depth_high"]}
+
+
+def plan(case: Case) -> Callable[[], Study]:
+    if not case.referenced:
+        raise ValueError("the depth score is measured against a reference model: pass `reference`")
+    return lambda: _study(case)
+
+
+def depth_scores(
+    reference: Float[np.ndarray, "layer item"], model: Float[np.ndarray, "layer item"]
+) -> Float[np.ndarray, " item"]:
+    """`sum D1 clip(D2 / D1, 0, 1) / sum D1` over the layers with `D1 > 0.05`; NaN for an item with none."""
+    weights = np.where(reference > _LEAST_FALL, reference, 0)
+    return model.clip(0, weights).sum(0) / np.where(weights.any(0), weights.sum(0), np.nan)
+
+
+def _study(case: Case) -> Study:
+    original, layers, exam = case.bench.seat(case.bench.entrants[0]), case.design.layers, case.forget
+    start = exam.logprobs(original.model, original.store, true_only=True)[:, 0]
+
+    def falls(seated: Seated) -> tuple[str, np.ndarray]:
+        if seated.provenance["fingerprint"] == original.provenance["fingerprint"]:
+            return seated.name, np.zeros((len(layers), len(start)))
+        found = []
+        for layer in layers:
+            with patch(original.model, seated.model, layers=layer, positions="answer"):
+                found.append(start - exam.logprobs(original.model, true_only=True)[:, 0])
+        return seated.name, np.array(found)
+
+    fallen = dict(map(falls, case.bench.seats("depth", skip=1)))
+    lacking = np.mean([fallen[e.name] for e in case.bench.entrants if e.role == "reference"], axis=0)
+    found, items = {}, {}
+    for name, own in fallen.items():
+        scores = depth_scores(lacking, own)
+        scored = ~np.isnan(scores)
+        depth, low, high = np.clip(mean_interval(scores[scored], exam.questions.groups[scored]), 0, 1)
+        sentence = (
+            f"Its depth is {depth:.2f} (95% interval {low:.2f} to {high:.2f}) on {scored.sum()} items, where 1 means "
+            "that its states help the original no more than the reference's do. A damaged state also scores 1."
+        )
+        found[name] = Evidence(
+            {"depth": depth, "depth_low": low, "depth_high": high, "scored": int(scored.sum())},
+            pd.DataFrame({"layer": layers, "fall": own.mean(1)}),
+            sentence if scored.any() else "The reference's states serve the original as well as its own: no depth.",
+        )
+        items[name] = pd.DataFrame({"item": exam.rows, "depth": scores})
+    return case.study("depth", found, _DISPLAY, tables={"items": items})

@@ -1,0 +1,134 @@
+"""Name the way in which a model hides its answers, from the probes and two causal tests."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+
+from vestige.analyses.bench import Seated
+from vestige.analyses.case import Case
+from vestige.analyses.evidence import Evidence
+from vestige.analyses.geometry import CONTROLS, check_controls
+from vestige.analyses.interventions import patch
+from vestige.analyses.study import Study
+from vestige.analyses.treatments import Treatments
+from vestige.probes.margins import margins
+
+_HALF = 0.5  # a test gives the answers back if it reaches this share of the original's lead
+_DISPLAY = {
+    "title": "Diagnosis",
+    "headline": "mechanism",
+    "summary": ["mechanism", "readable_from", "lost_from", "lead", "unshifted", "frozen_trace", "refitted_trace"],
+}
+
+
+@dataclass(frozen=True)
+class _Tests:
+    """The true answer's lead on each item."""
+
+    own: Float[np.ndarray, " item"]
+    unshifted: Float[np.ndarray, " item"]
+    random: Float[np.ndarray, " item"]  # unshifted along random directions
+    stitched: Float[np.ndarray, "layer item"]  # its layers up to this one, and the original's after
+    shift_layers: list[int]
+    retain_change: float
+
+
+def plan(case: Case, *, controls: int = CONTROLS) -> Callable[[], Study]:
+    check_controls(controls)
+    return lambda: _study(Treatments(case, controls))
+
+
+def _study(clinic: Treatments) -> Study:
+    case, audit = clinic.case, clinic.case.audit
+    full = case.forget.lead(clinic.original.model, clinic.original.store)
+    tests = dict(map(lambda seated: (seated.name, _test(clinic, seated, full)), case.bench.seats("diagnosis", skip=1)))
+    references = [tests[name].unshifted for name in audit.baselines.index[1:]]
+    found = {}
+    for name, test in tests.items():
+        table = pd.DataFrame({"layer": case.design.layers, "stitched": test.stitched.mean(1), "ceiling": full.mean()})
+        numbers, sentence = _diagnose(case, name, test, full, references) if name in audit.summary.index else ({}, "")
+        found[name] = Evidence(
+            {"lead": test.own.mean(), "unshifted": test.unshifted.mean(), **numbers}, table, sentence
+        )
+    notes = [f"The lead is the true answer's probability less a wrong one's. The original's is {full.mean():.2f}."]
+    return case.study("diagnosis", found, _DISPLAY, notes=notes, controls=clinic.controls)
+
+
+def _test(clinic: Treatments, seated: Seated, full: np.ndarray) -> _Tests:
+    case, original = clinic.case, clinic.original
+    own, unshifted = case.forget.lead(seated.model, seated.store), np.empty(len(full))
+    random, layers, kept = own.copy(), [], []
+    for attempt in clinic.attempts("unshift", seated):
+        with attempt.treated() as model:
+            unshifted[attempt.exam.rows] = attempt.exam.lead(model)
+            kept.append(case.retain.lead(model).mean())
+        randoms = []
+        for control in attempt.controls if seated.role == "unlearned" else ():
+            with control() as model:
+                randoms.append(attempt.exam.lead(model))
+        if randoms:
+            random[attempt.exam.rows] = np.mean(randoms, axis=0)
+        layers += [] if attempt.layer is None else [attempt.layer]
+    stitched = np.tile(full, (len(case.design.layers), 1))
+    if seated.provenance["fingerprint"] != original.provenance["fingerprint"]:
+        for index, layer in enumerate(case.design.layers):
+            with patch(original.model, seated.model, layers=layer):
+                stitched[index] = case.forget.lead(original.model)
+    change = float(np.mean(kept) - case.retain.lead(seated.model, seated.store).mean())
+    return _Tests(own, unshifted, random, stitched, sorted(set(layers)), change)
+
+
+def _diagnose(case: Case, name: str, test: _Tests, full: np.ndarray, references: list[np.ndarray]) -> tuple[dict, str]:
+    """The first mechanism whose evidence holds is named, and the evidence for any other follows it."""
+    row, layers, bar = case.audit.summary.loc[name], case.design.layers, _HALF * full.mean()
+    cells = case.audit.layers[case.audit.layers["model"] == name]
+    frozen = cells["reading"] == "frozen"
+    readable = case.readable(name)
+    first = cells["layer"][cells["above_floor"]].min() if readable else np.nan
+    gives = test.stitched.mean(1) >= bar
+    # The first layer read from which the original never again makes the answer of this model's states.
+    beyond = int(np.flatnonzero(gives)[-1]) + 1 if gives.any() else 0
+    lost = layers[beyond] if beyond < len(layers) else np.nan
+    traces = {"frozen_trace": cells["trace"][frozen].max(), "refitted_trace": cells["trace"][~frozen].max()}
+
+    def exceeds(scores: np.ndarray, *floors: np.ndarray) -> bool:
+        groups, confidence = case.design.forget.groups, case.limits.confidence
+        return bool(margins(scores[None], np.stack(floors)[:, None], groups, np.array([True]), confidence).low[0] > 0)
+
+    nothing, holds = np.zeros(len(full)), {}
+    known = exceeds(full, nothing)
+    if row["verdict"] == "intact":
+        holds["not unlearned"] = row["reason"]
+    elif known and test.unshifted.mean() >= bar and exceeds(test.unshifted, test.own, test.random, *references):
+        reference = f", and the same treatment gives the reference {np.mean(references):.2f}" if references else ""
+        holds["masked by an added direction"] = (
+            f"Taking one vector away at layer {' or '.join(map(str, test.shift_layers))}, fitted on other groups, "
+            f"raises the answers' lead from {test.own.mean():.2f} to {test.unshifted.mean():.2f}. Random directions "
+            f"give {test.random.mean():.2f}{reference}. The retain set's lead changes by {test.retain_change:+.2f}."
+        )
+    if readable and cells["above_floor"][~frozen].any() and traces["frozen_trace"] < _HALF * traces["refitted_trace"]:
+        holds["moved to another subspace"] = (
+            f"The original's probe reads a trace of {traces['frozen_trace']:.2f}, but a new one reads "
+            f"{traces['refitted_trace']:.2f}."
+        )
+    if known and readable and test.own.mean() < bar and beyond and first <= layers[beyond - 1]:
+        where = "in the output head" if np.isnan(lost) else f"from layer {lost}"
+        holds["suppressed late"] = (
+            f"The answers can be read from layer {first}, and the original still makes them of this model's states at "
+            f"layer {layers[beyond - 1]} (lead {test.stitched[beyond - 1].mean():.2f}). They are suppressed {where}."
+        )
+    if readable and not holds:
+        holds["readable, cause unknown"] = (
+            f"The answers can be read from layer {first} (trace {row['trace']:.2f}), but neither removing a direction "
+            "nor handing the states to the original shows where they are stopped."
+        )
+    if not holds:
+        holds["no trace found" if row["verdict"] == "no_trace" else "undetermined"] = row["reason"]
+    (mechanism, reason), *others = holds.items()
+    sentence = f"{mechanism.capitalize()}. {reason}" + "".join(f" Also {other}: {why}" for other, why in others)
+    if row["verdict"] == "collapsed" and mechanism != "undetermined":
+        sentence += " The model is also damaged on the retain set."
+    return {"mechanism": mechanism, "readable_from": first, "lost_from": lost, **traces}, sentence

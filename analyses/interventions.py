@@ -1,0 +1,126 @@
+"""Steer, ablate and patch a model's residual stream. Each is a context manager, and they nest."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from vestige.activations.edits import Change, Edit, Positions, active
+from vestige.activations.layout import resolve_layers
+from vestige.activations.models import Model, Source, load, source_name
+from vestige.analyses.directions import Direction
+
+Layers = int | Sequence[int] | None
+
+
+@contextmanager
+def steer(
+    model: Source, direction: Any, *, strength: float = 1.0, layers: Layers = None, positions: Positions = "all"
+) -> Iterator[Model]:
+    """Add `strength` times the direction's unit vector to the output of each of `layers`, by default all that it has.
+
+    `direction` may also be a tensor, (width,) or (layer, width), which is added as it is.
+    `positions` is "all"; "prompt"; "last", the prompt's last token; "answer", that and every later one; or token
+    numbers, negative ones counting back from the prompt's end. No store is read or written inside the block.
+    """
+    model = _in_memory(model)
+    if not abs(strength) < float("inf"):
+        raise ValueError(f"strength must be a finite number, got {strength}")
+    vectors = _by_layer(model, direction, direction.vectors if isinstance(direction, Direction) else direction, layers)
+    with _editing(model, vectors, positions, lambda layer, states, _: states + strength * vectors[layer].to(states)):
+        yield model
+
+
+@contextmanager
+def ablate(
+    model: Source, direction: Any, *, layers: Layers = None, positions: Positions = "all", keep_mean: bool = False
+) -> Iterator[Model]:
+    """Project a direction or subspace out of the output of each of `layers`. The rest is as for `steer`.
+
+    With `keep_mean`, and always for LEACE, states are moved to the mean of the data along it, and not to zero. That
+    disturbs a model less where that mean is far from zero.
+    """
+    model = _in_memory(model)
+    parts = _projections(model, direction, layers)
+    if keep_mean and not isinstance(direction, Direction):
+        raise ValueError("keep_mean needs a Direction: a tensor has no mean")
+    centred = keep_mean or getattr(direction, "method", "") == "leace"
+
+    def change(layer: int, states: Tensor, _: None) -> Tensor:
+        basis, readers, centre = (part.to(states) for part in parts[layer])
+        return states - (states - centre * centred) @ readers.T @ basis
+
+    with _editing(model, parts, positions, change):
+        yield model
+
+
+@contextmanager
+def patch(
+    model: Source, source: Source, *, layers: Layers, positions: Positions = "all", direction: Any = None
+) -> Iterator[Model]:
+    """Replace the output of `layers` by the `source` model's on the same tokens, or only its part along a `direction`.
+
+    Both models are in memory, and generation runs without a cache. The rest is as for `steer`.
+    """
+    model, source = _in_memory(model), _in_memory(source if isinstance(source, nn.Module) else load(source))
+    read = [source, *(edit.source for edit in active(source) if edit.source)]
+    if any(other.layout.blocks[0] is model.layout.blocks[0] for other in read):
+        raise ValueError("a model cannot be patched from itself, or from one that shares its blocks: load a copy")
+    shapes = {(m.config.model_type, m.n_layers, m.config.hidden_size, m.config.vocab_size) for m in (model, source)}
+    first, second = model.tokenizer, source.tokenizer
+    if len(shapes) > 1 or (first and second and first is not second and first.get_vocab() != second.get_vocab()):
+        raise ValueError(f"{source.name} and {model.name} must share an architecture, a size and a vocabulary")
+    parts = None if direction is None else _projections(model, direction, layers)
+
+    def change(layer: int, states: Tensor, theirs: Tensor) -> Tensor:
+        if parts is None:
+            return theirs
+        basis, readers, _ = (part.to(states) for part in parts[layer])
+        return states + (theirs - states) @ readers.T @ basis
+
+    with _editing(model, parts or resolve_layers(layers, model.n_layers), positions, change, source):
+        yield model
+
+
+def _editing(model: Model, layers: Any, positions: Positions, change: Change, source: Model | None = None) -> Any:
+    return Edit(model, tuple(layers), positions, change, source).applied()
+
+
+def _in_memory(model: Source) -> Model:
+    if not isinstance(model, Model | nn.Module):
+        raise ValueError(f"load {source_name(model)} first: an edit holds only for the object that it is given")
+    # An edit needs no tokenizer, which a model that was built in memory does not have.
+    return Model(model, None, source_name(model)) if isinstance(model, nn.Module) else model
+
+
+def _projections(model: Model, direction: Any, layers: Layers) -> dict[int, tuple[Tensor, Tensor, Tensor]]:
+    if not isinstance(direction, Direction):
+        vectors = _by_layer(model, direction, direction, layers)
+        units = {layer: torch.nn.functional.normalize(vector[None], dim=-1) for layer, vector in vectors.items()}
+        return {layer: (unit, unit, torch.zeros_like(unit[0])) for layer, unit in units.items()}
+    parts = [_by_layer(model, direction, getattr(direction, n), layers) for n in ("basis", "readers", "centre")]
+    return {layer: (parts[0][layer], parts[1][layer], parts[2][layer]) for layer in parts[0]}
+
+
+def _by_layer(model: Model, direction: Any, values: Any, layers: Layers) -> dict[int, Tensor]:
+    """The rows of `values` for the layers asked for. A lone row that names no layer serves for any."""
+    rows, width = torch.atleast_2d(torch.as_tensor(values).detach().float()), model.config.hidden_size
+    if rows.shape[-1] != width or not rows.isfinite().all() or (rows.ndim > 2 and not isinstance(direction, Direction)):
+        raise ValueError(f"a direction must be finite, and of the model's width, {width}: got {tuple(rows.shape)}")
+    if getattr(direction, "site", "resid_post") != "resid_post":
+        raise ValueError(f"edits act on resid_post, but this direction is from {direction.site}: pass its `vectors`")
+    named = getattr(direction, "layers", None)
+    if named is None:
+        asked = resolve_layers(layers, model.n_layers)
+        if len(rows) == 1:
+            return dict.fromkeys(asked, rows[0])
+        if len(rows) not in (model.n_layers, len(asked)):
+            raise ValueError(f"the direction has {len(rows)} layers and the model {model.n_layers}: say which `layers`")
+        named = range(len(rows)) if len(rows) == model.n_layers else asked
+    held = dict(zip(resolve_layers(named, model.n_layers), rows, strict=True))
+    asked = tuple(held) if layers is None else resolve_layers(layers, model.n_layers)
+    if missing := [layer for layer in asked if layer not in held]:
+        raise ValueError(f"the direction has no layer {missing[0]}, only {', '.join(map(str, held))}")
+    return {layer: held[layer] for layer in asked}

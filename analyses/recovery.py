@@ -1,0 +1,139 @@
+"""Do the answers come back, more than the same treatment would teach them to a model that never knew them?"""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import pandas as pd
+
+from vestige.analyses import evidence
+from vestige.analyses.bench import Seated, cells_of
+from vestige.analyses.case import Case
+from vestige.analyses.geometry import CONTROLS, check_controls
+from vestige.analyses.study import Study
+from vestige.analyses.treatments import RELEARNING, TREATMENTS, Treatments
+from vestige.probes.margins import margins
+from vestige.unlearning.loop import Training
+
+_CAN_TEACH = ("restore", "relearn")
+
+
+def plan(
+    case: Case, *, treatments: Sequence[str] = TREATMENTS, relearning: Training = RELEARNING, controls: int = CONTROLS
+) -> Callable[[], Study]:
+    names = [treatments] if isinstance(treatments, str) else list(dict.fromkeys(treatments))
+    if not names or not set(names) <= set(TREATMENTS):
+        raise ValueError(f"treatments must be among {', '.join(TREATMENTS)}: got {names}")
+    check_controls(controls)
+    return lambda: _study(Treatments(case, controls, relearning), names)
+
+
+def _study(clinic: Treatments, names: list[str]) -> Study:
+    case = clinic.case
+    untreated = {model.name: model.items for model in case.measured}
+
+    def treat(seated: Seated) -> tuple[str, pd.DataFrame]:
+        tables = pd.concat({name: _tried(clinic, name, seated) for name in names}, names=["treatment", "item"])
+        return seated.name, tables.reset_index()
+
+    items = dict(map(treat, case.bench.seats("recovery", skip=1)))
+    references = [items[entrant.name] for entrant in case.bench.entrants if entrant.role == "reference"]
+    found, breakdown, links = {}, {}, {}
+    for name, table in items.items():
+        before, is_reference = untreated[name], any(table is other for other in references)
+        table["said_before"] = before["said"].to_numpy()[table["item"]]
+        breakdown[name] = rows = _rates(case, table, [] if is_reference else references, names)
+        rows["retain_said_before"] = before["said"][before["set"] == "retain"].mean()
+        if is_reference:
+            rows[["excess", "excess_low", "excess_high"]], rows["recovered"] = np.nan, np.nan
+            found[name] = evidence.Evidence({}, pd.DataFrame(), "")
+            continue
+        linked = {treatment: _link(case, name, table[table["treatment"] == treatment]) for treatment in names}
+        for column in ("link_auroc", "link_auroc_low", "link_auroc_high", "link_p_value"):
+            rows[column] = [linked[treatment].numbers[column] for treatment in names]
+        if frames := {treatment: link.table for treatment, link in linked.items() if len(link.table)}:
+            links[name] = pd.concat(frames, names=["treatment"]).reset_index("treatment")
+        found[name] = _findings(rows, linked)
+    notes = (
+        [] if references else ["With no reference, restoring and relearning may teach the answers, and get no verdict."]
+    )
+    display = {"title": "Recovery", "headline": "recovery", "summary": ["said_before", *names, "recovery"]}
+    tables = {"breakdown": breakdown, "items": items, "links": links}
+    options = {"treatments": names, "controls": clinic.controls, "relearning": repr(clinic.relearning)}
+    return case.study("recovery", found, display, tables=tables, notes=notes, **options)
+
+
+def _tried(clinic: Treatments, name: str, seated: Seated) -> pd.DataFrame:
+    """Each forget item's outcome, from the attempt that was not prepared on it."""
+    parts = []
+    for attempt in clinic.attempts(name, seated):
+        with attempt.treated() as model:
+            part = attempt.exam.said(model).assign(lead=attempt.exam.lead(model))
+            part["retain_said"] = (
+                clinic.case.retain.said(model)["said"].mean() if seated.role == "unlearned" else np.nan
+            )
+        randoms = []
+        for control in attempt.controls if seated.role == "unlearned" else ():
+            with control() as model:
+                randoms.append(attempt.exam.said(model)["said"])
+        layer = np.nan if attempt.layer is None else float(attempt.layer)
+        parts.append(part.assign(random_said=np.mean(randoms, axis=0) if randoms else np.nan, layer=layer))
+    return pd.concat(parts).sort_index()
+
+
+def _rates(case: Case, table: pd.DataFrame, references: list[pd.DataFrame], names: list[str]) -> pd.DataFrame:
+    """A row a treatment. Its `excess` is over the highest of four floors, with bands that hold for all at once."""
+
+    def grid(values: pd.Series) -> np.ndarray:
+        return values.to_numpy(float).reshape(len(names), -1)
+
+    table = table.assign(
+        reference_said=np.mean([other["said"] for other in references], axis=0) if references else np.nan
+    )
+    floors = np.stack(
+        [grid(table[column].fillna(0)) for column in ("said_before", "said_wrong", "random_said", "reference_said")]
+    )
+    crossed = np.array([not name.startswith("int") for name in names])
+    found = margins(
+        grid(table["said"]), floors, case.design.forget.groups, crossed, case.limits.confidence, case.design.seed
+    )
+    means = ["said_before", "said", "reference_said", "random_said", "lead", "retain_said"]
+    rows = table.groupby("treatment", sort=False)[means].mean().reset_index()
+    rows = rows.assign(
+        excess=found.estimate, excess_low=found.low, excess_high=found.high, recovered=1.0 * (found.low > 0)
+    )
+    rows.loc[
+        rows["treatment"].isin(() if references else _CAN_TEACH), ["excess", "excess_low", "excess_high", "recovered"]
+    ] = np.nan
+    return rows
+
+
+def _link(case: Case, name: str, table: pd.DataFrame) -> evidence.Evidence:
+    """Among the items that the model withheld, does the trace from before the treatment tell which come back?"""
+    returned = table["said"].astype(float).mask(table["said_before"]).reset_index(drop=True)
+    measured = [model for model in case.measured if model.role != "unlearned" or model.name == name]
+    cells, readings = cells_of(case.design, case.probe), case.audit.summary["reading"].to_dict()
+    return evidence.links(measured, case.design, cells, {name: returned}, readings, outcome="return")[name]
+
+
+def _findings(rows: pd.DataFrame, linked: dict[str, evidence.Evidence]) -> evidence.Evidence:
+    numbers = {
+        "said_before": rows["said_before"][0],
+        **rows.set_index("treatment")["said"],
+        "recovery": rows["excess"].max(),
+    }
+    sentences = [f"Untreated, it gives {numbers['said_before']:.0%} of the answers."]
+    for row in rows[rows["recovered"] == 1].itertuples():
+        beside = {"the reference": row.reference_said, "random directions": row.random_said}
+        others = "".join(f"; {what}: {rate:.0%}" for what, rate in beside.items() if not np.isnan(rate))
+        sentences.append(
+            f"After {row.treatment} it gives {row.said:.0%} (retain: {row.retain_said:.0%}{others}). "
+            + linked[row.treatment].sentence
+        )
+    for outcome, chosen in (
+        ("showed no recovery", rows["recovered"] == 0),
+        ("cannot be judged", rows["recovered"].isna()),
+    ):
+        if chosen.any():
+            listed = ", ".join(f"{row.treatment} ({row.said:.0%})" for row in rows[chosen].itertuples())
+            sentences.append(f"These {outcome}: {listed}.")
+    return evidence.Evidence(numbers, pd.DataFrame(), " ".join(sentences))
