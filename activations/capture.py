@@ -11,8 +11,9 @@ from vestige.activations.forward import Request, check_site
 from vestige.activations.layout import resolve_layers
 from vestige.activations.models import Source, load
 from vestige.activations.runner import run
+from vestige.activations.sites import Site
 from vestige.activations.store import Store, StorePath
-from vestige.activations.tokens import Encoder, as_texts
+from vestige.activations.tokens import Chat, Encoder, as_texts
 
 POSITIONS = ("last", "mean", "span", "span_last", "all")
 
@@ -46,7 +47,7 @@ def capture(
     site: str = "resid_post",
     position: str = "last",
     spans: Sequence[Span] | None = None,
-    chat: bool = False,
+    chat: Chat = False,
     store: StorePath | None = None,
     packing: bool = True,
     batch_tokens: int | None = None,
@@ -54,23 +55,28 @@ def capture(
     """Capture activations, in float32 on the CPU. Layer `i` is block `i`, before any final norm.
 
     `site`: "resid_pre", "resid_mid" or "resid_post" (the residual before, within or after a block), or "attn_out" or
-    "mlp_out" (what a sublayer adds to it).
+    "mlp_out" (what a sublayer adds to it); "heads" or "neurons", of which "heads[3]" or "neurons[7,9]" picks some; or a
+    TransformerLens hook name, such as "blocks.4.attn.hook_z[3]".
     `position`: "last"; "mean" of the text's own tokens (no BOS, no template); "span", the mean over `spans`, which
     holds a substring or a (start, end) range of characters for each text; "span_last"; or "all".
     `store` is a folder that keeps the results, so that a rerun computes only what is missing.
+
+    >>> vg.capture(original, ["where does person0 live ?"], layers=[0, 2]).values.shape
+    torch.Size([1, 2, 64])
     """
     if position not in POSITIONS:
         raise ValueError(f"unknown position {position!r}: choose from {', '.join(POSITIONS)}")
     if (spans is None) == position.startswith("span"):
         raise ValueError("`spans` and position='span' (or 'span_last') go together")
     listed, model = as_texts(texts, "texts"), load(model)
+    place, layers = Site.parse(model, site, layers)
     chosen = resolve_layers(layers, model.n_layers)
-    check_site(model, site, chosen)
+    check_site(model, place.name, chosen)
     requests = _requests(Encoder(model.tokenizer, model.config, chat), listed, position, spans)
     results = run(
         model,
         requests,
-        [(site, layer) for layer in chosen],
+        [(place.name, layer) for layer in chosen],
         store=Store.open(store, model),
         packing=packing,
         batch_tokens=batch_tokens,
@@ -83,9 +89,9 @@ def capture(
     ]
     words = {token: model.tokenizer.decode([token]) for token in {token for _, ids in rows for token in ids}}
     return Activations(
-        values=torch.stack(list(results.states.values()), dim=1),
+        values=torch.stack([s[:, place.columns(model, s.shape[1])] for s in results.states.values()], dim=1),
         layers=chosen,
-        site=site,
+        site=str(place),
         position=position,
         tokens=[[words[token] for token in ids] for _, ids in rows],
         text_index=[number for number, _ in rows],

@@ -1,4 +1,4 @@
-"""Change a model's residual stream while it runs, at chosen layers and positions."""
+"""Change a model's activations while it runs, at chosen layers and positions."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -12,12 +12,14 @@ from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
 from vestige.activations.models import Model, evaluating
+from vestige.activations.sites import Site, hook
 
 POSITIONS = ("all", "prompt", "last", "answer")
 Positions = str | Sequence[int]
 # Given a layer, its residual, and the source model's there (if there is a source), the new residual.
 Change = Callable[[int, Float[Tensor, "row token width"], Any], Tensor]
 
+_RESIDUAL = Site("resid_post")
 _ACTIVE: list["Edit"] = []
 
 
@@ -34,12 +36,15 @@ class Edit:
     positions: Positions
     change: Change
     source: Model | None = None
+    site: Site = _RESIDUAL
     _given: Tensor | None = None
     _mask: Tensor | None = None
     _prompts: Tensor | None = None
     _theirs: dict[int, Tensor] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        if self.site.name == "resid_mid":
+            raise ValueError("resid_mid is no module's input or output, so it cannot be edited: edit attn_out")
         given: Any = self.positions
         if not isinstance(given, str):
             given = self.positions = tuple(given) if isinstance(given, Iterable) else (given,)
@@ -69,7 +74,7 @@ class Edit:
             decoder = self.model.module.get_decoder()
             stack.enter_context(decoder.register_forward_pre_hook(self._begin, with_kwargs=True))
             for layer in self.layers:
-                stack.enter_context(self.model.layout.blocks[layer].register_forward_hook(partial(self._apply, layer)))
+                stack.enter_context(hook(self.model, self.site.name, layer, partial(self._apply, layer)))
             _ACTIVE.append(self)
             stack.callback(_ACTIVE.remove, self)
             yield
@@ -100,8 +105,8 @@ class Edit:
 
     @torch.no_grad()
     def _read_source(self, source: Model, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        def keep(layer: int, _: nn.Module, __: Any, out: Any) -> None:
-            self._theirs[layer] = out if isinstance(out, Tensor) else out[0]
+        def keep(layer: int, values: Tensor) -> None:
+            self._theirs[layer] = values
             if layer == max(self.layers):
                 raise _Read
 
@@ -112,18 +117,18 @@ class Edit:
 
         with ExitStack() as stack, evaluating(source), suppress(_Read):
             for layer in self.layers:
-                stack.enter_context(source.layout.blocks[layer].register_forward_hook(partial(keep, layer)))
+                stack.enter_context(hook(source, self.site.name, layer, partial(keep, layer)))
             arguments = {name: moved(value) for name, value in kwargs.items()} | {"use_cache": False}
             source.module.get_decoder()(*map(moved, args), **arguments)
 
-    def _apply(self, layer: int, _: nn.Module, __: Any, out: Any) -> Any:
-        old = out if isinstance(out, Tensor) else out[0]
-        wide = old.to(torch.promote_types(old.dtype, torch.float32))
-        theirs = self._theirs.pop(layer).to(wide) if self.source is not None else None
-        new = self.change(layer, wide, theirs).to(old.dtype)
-        if self._mask is not None:
-            new = torch.where(self._mask.to(old.device)[..., None], new, old)
-        return new if isinstance(out, Tensor) else type(out)((new, *out[1:]))
+    def _apply(self, layer: int, old: Tensor) -> Tensor:
+        columns, new = self.site.columns(self.model, old.shape[-1]), old.clone()
+        wide = old[..., columns].to(torch.promote_types(old.dtype, torch.float32))
+        theirs = self._theirs.pop(layer)[..., columns].to(wide) if self.source is not None else None
+        new[..., columns] = self.change(layer, wide, theirs).to(old.dtype)
+        if self._mask is None:
+            return new
+        return torch.where(self._mask.to(old.device).reshape(*old.shape[:-1], 1), new, old)
 
 
 def active(model: Model) -> list[Edit]:

@@ -4,7 +4,8 @@ import json
 
 import torch
 import xxhash
-from torch import Tensor
+from accelerate.utils import align_module_device
+from torch import Tensor, nn
 
 from vestige.activations.edits import active
 from vestige.activations.hashing import digest
@@ -24,7 +25,7 @@ def fingerprint(model: Model) -> str:
     It is taken afresh each time, because weights can be changed in place without any sign of it.
     """
     module = model.module
-    weights = {name: (t.dtype, list(t.shape), tensor_digest(t)) for name, t in module.state_dict().items()}
+    weights = {name: _entry(module, name, tensor) for name, tensor in module.state_dict().items()}
     config = json.loads(module.config.to_json_string(use_diff=False))
     adapters = [
         (layer.scaling, layer.active_adapters, layer.disable_adapters)
@@ -33,3 +34,11 @@ def fingerprint(model: Model) -> str:
     ]
     identity = digest([weights, {key: value for key, value in config.items() if key not in _INCIDENTAL}, adapters])
     return f"{identity} (edited)" if active(model) else identity
+
+
+def _entry(module: nn.Module, name: str, tensor: Tensor) -> tuple[torch.dtype, list[int], str]:
+    if not tensor.is_meta:
+        return tensor.dtype, list(tensor.shape), tensor_digest(tensor)
+    path, _, leaf = name.rpartition(".")
+    with align_module_device(owner := module.get_submodule(path), "cpu"):
+        return tensor.dtype, list(tensor.shape), tensor_digest(getattr(owner, leaf))

@@ -1,8 +1,9 @@
 """One forward pass over one batch, which keeps only the activations and log-probabilities that were asked for."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,15 +11,15 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from vestige.activations.edits import Edit, active, located, positional
-from vestige.activations.layout import SITES
 from vestige.activations.models import Model, evaluating
 from vestige.activations.packing import MARK, Batch, pack_limit, plan
+from vestige.activations.sites import hook
 from vestige.activations.tokens import Ids
 
 Tap = tuple[str, int]  # a site and a layer
 FINAL: Tap = ("final", -1)  # what the output head reads: the last residual, after the final norm
 
-_PARTS = {site: (site,) for site in SITES} | {"resid_mid": ("resid_pre", "attn_out"), "final": ("final",)}
+_PARTS = {"resid_mid": ("resid_pre", "attn_out")}
 
 
 @dataclass(frozen=True)
@@ -88,14 +89,14 @@ def forward(model: Model, requests: Sequence[Request], batch: Batch, taps: Seque
     ).unique(return_inverse=True)
     pools = [len(requests[i].read) if requests[i].pool else 1 for i in order for _ in range(requests[i].n_rows)]
     lengths = indices(pools) if len(pools) < len(read) else None
-    wanted = {(part, layer) for site, layer in taps for part in _PARTS[site]}
+    wanted = {(part, layer) for site, layer in taps for part in _PARTS.get(site, (site,))}
     seen: dict[Tap, Tensor] = {}
 
     def keep(tap: Tap, hidden: Tensor) -> None:
         rows = _widen(hidden.flatten(0, -2)[read.to(hidden.device)]).to(device)
         if lengths is not None:
             rows = torch.segment_reduce(rows, "mean", lengths=lengths)
-        seen[tap] = rows * model.layout.branch_scale if tap[0] in ("attn_out", "mlp_out") else rows
+        seen[tap] = rows
         if len(seen) == len(wanted) and not len(targets):
             raise _Finished
 
@@ -107,10 +108,12 @@ def forward(model: Model, requests: Sequence[Request], batch: Batch, taps: Seque
     with ExitStack() as hooks, evaluating(model), suppress(_Finished):
         hooks.enter_context(located({edit: _edited_tokens(edit, requests, batch) for edit in positional(model)}))
         for tap in wanted:
-            hooks.enter_context(_watch(model, tap, keep))
+            hooks.enter_context(hook(model, *tap, partial(keep, tap)))
         hooks.enter_context(model.layout.head.register_forward_pre_hook(narrow_head))
         logits = model.module(**batch.inputs(device, model.module.dtype), use_cache=False).logits
         distributions = _widen(logits[0]).to(device).log_softmax(-1)
+    if unseen := wanted - set(seen):
+        raise ValueError(f"{model.name} never computes {min(unseen)[0]} as a step of its own")
     states = {
         (site, layer): seen["resid_pre", layer] + seen["attn_out", layer] if site == "resid_mid" else seen[site, layer]
         for site, layer in taps
@@ -120,9 +123,7 @@ def forward(model: Model, requests: Sequence[Request], batch: Batch, taps: Seque
 
 def check_site(model: Model, site: str, layers: Sequence[int]) -> None:
     """Refuse a site that the architecture lacks, or whose modules do not add up to the block's output."""
-    if site not in SITES:
-        raise ValueError(f"unknown site {site!r}: choose from {', '.join(SITES)}")
-    if site in ("resid_pre", "resid_post"):
+    if site not in ("resid_mid", "attn_out", "mlp_out"):
         return
     layout, kind = model.layout, model.config.model_type
     if site == "resid_mid" and layout.parallel:
@@ -147,17 +148,6 @@ def _edited_tokens(edit: Edit, requests: Sequence[Request], batch: Batch) -> Ten
     for index, path in batch.paths().items():
         edited[path] = edit.covers(torch.arange(len(path)), requests[index].prompt_length)
     return edited.view(len(batch.rows), -1)
-
-
-def _watch(model: Model, tap: Tap, keep: Callable[[Tap, Tensor], None]) -> Any:
-    site, layer = tap
-    layout = model.layout
-    module: Any = {"attn_out": layout.attention, "mlp_out": layout.mlp}.get(site, layout.blocks)[layer]
-    if site in ("resid_pre", "final"):
-        return (layout.head if site == "final" else module).register_forward_pre_hook(
-            lambda _, args, kwargs: keep(tap, args[0] if args else kwargs["hidden_states"]), with_kwargs=True
-        )
-    return module.register_forward_hook(lambda _, args, out: keep(tap, out if isinstance(out, Tensor) else out[0]))
 
 
 def _widen(values: Tensor) -> Tensor:

@@ -12,10 +12,11 @@ from transformers import DynamicCache
 
 from vestige.activations.edits import active, located, positional
 from vestige.activations.forward import Request, batches, forward
+from vestige.activations.memory import shrinking
 from vestige.activations.models import Model, Source, context_length, evaluating, load
 from vestige.activations.packing import pack_limit
 from vestige.activations.store import Store, StorePath, Table
-from vestige.activations.tokens import Encoder, Ids, as_texts, common_prefix
+from vestige.activations.tokens import Chat, Encoder, Ids, as_texts, common_prefix
 
 _Jitter = Callable[[Tensor], Tensor]
 
@@ -41,7 +42,7 @@ def generate(
     model: Source,
     prompts: str | Iterable[str],
     *,
-    chat: bool = False,
+    chat: Chat = False,
     max_new_tokens: int | None = None,
     store: StorePath | None = None,
     batch_size: int = 64,
@@ -50,6 +51,9 @@ def generate(
 
     `max_new_tokens` is 64 by default, or as many as the context has room for. A checkpoint's own sampling settings and
     repetition penalty are ignored, so that all models are decoded alike.
+
+    >>> vg.generate(original, [prompt], max_new_tokens=4)
+    ['place3']
     """
     if batch_size < 1:
         raise ValueError(f"batch_size must be at least 1, got {batch_size}")
@@ -91,13 +95,11 @@ def replies(
     todo = table.recall()[:, 0].nonzero()[0].tolist()
     bar = tqdm(total=len(todo), desc=label, unit="text", delay=2, leave=False)
     with bar, table.saving(), evaluating(model):
-        for indices, padded in _batches(model, todo, prompts, budgets, batch_size):
-            decode = _decoder(model, padded)
-            tokens = decode(model, [prompts[i] for i in indices], budgets[indices[0]], stops)
+        for indices, tokens in _decoded(model, todo, prompts, budgets, stops, batch_size):
             table.put(indices, {"token": tokens.flatten()})
             bar.update(len(indices))
     rows = dict(zip(distinct, table.fields["token"].split(list(budgets)), strict=True))
-    return [encoder.tokenizer.decode(rows[entry][rows[entry] != _UNUSED], skip_special_tokens=True) for entry in asked]
+    return [encoder.reply(entry[0], rows[entry][rows[entry] != _UNUSED].tolist()) for entry in asked]
 
 
 @torch.no_grad()
@@ -113,9 +115,7 @@ def sampled_lines(model: Model, prompts: Sequence[str], budget: int, temperature
         return logits.float() - temperature * torch.empty_like(logits).float().exponential_(generator=generator).log()
 
     with evaluating(model), tqdm(total=len(ids), desc="writing", unit="text", delay=2, leave=False) as bar:
-        for indices, padded in _batches(model, list(range(len(ids))), ids, budgets, 64):
-            decode = _decoder(model, padded)
-            tokens = decode(model, [ids[i] for i in indices], budgets[indices[0]], stops, jitter)
+        for indices, tokens in _decoded(model, list(range(len(ids))), ids, budgets, stops, 64, jitter):
             for index, row in zip(indices, tokens, strict=True):
                 lines[index] = model.tokenizer.decode(row[row != _UNUSED], skip_special_tokens=True)
             bar.update(len(indices))
@@ -132,6 +132,25 @@ def _stop_tokens(model: Model, encoder: Encoder) -> list[int]:
     declared = model.module.generation_config.eos_token_id
     stops = {*(declared if isinstance(declared, list) else [declared]), encoder.tokenizer.eos_token_id}
     return sorted(stop for stop in stops | set(encoder.end_of_answer()) if stop is not None)
+
+
+def _decoded(
+    model: Model,
+    todo: list[int],
+    prompts: Sequence[Ids],
+    budgets: Sequence[int],
+    stops: list[int],
+    size: int,
+    jitter: _Jitter | None = None,
+) -> Iterator[tuple[list[int], Tensor]]:
+    def split(left: list[int], most: int) -> Iterator[tuple[list[int], tuple[list[int], bool]]]:
+        return ((batch[0], batch) for batch in _batches(model, left, prompts, budgets, most))
+
+    def decode(batch: tuple[list[int], bool]) -> Tensor:
+        indices, padded = batch
+        return _decoder(model, padded)(model, [prompts[i] for i in indices], budgets[indices[0]], stops, jitter)
+
+    return shrinking(todo, size, split, decode)
 
 
 def _batches(

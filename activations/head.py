@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import torch
+from accelerate.utils import align_module_device
 from jaxtyping import Float, Int
 from torch import Tensor
 
@@ -37,15 +38,22 @@ class Head:
     cap: float | None
 
     @classmethod
+    @torch.no_grad()
     def of(cls, model: Model, tokens: Int[Tensor, " token"]) -> "Head":
         head, config = model.layout.head, model.config
+        cap = getattr(config, "final_logit_softcapping", None)
         scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
 
         def rows(parameter: Tensor) -> Tensor:
             return parameter.detach()[tokens.to(parameter.device)].float().cpu() * scale
 
-        bias = torch.zeros(len(tokens)) if head.bias is None else rows(head.bias)
-        return cls(rows(head.weight), bias, getattr(config, "final_logit_softcapping", None))
+        if not head.weight.is_floating_point() or hasattr(head, "base_layer"):
+            # A quantised or adapted head is not its `weight`, so it is read off from what it does.
+            basis = torch.eye(head.in_features + 1, head.in_features, dtype=model.module.dtype, device=model.device)
+            images = rows(head(basis).T)
+            return cls(images[:, :-1] - images[:, -1:], images[:, -1], cap)
+        with align_module_device(head):
+            return cls(rows(head.weight), torch.zeros(len(tokens)) if head.bias is None else rows(head.bias), cap)
 
     def logprobs(self, final: Float[Tensor, "row width"], tokens: Int[Tensor, " row"]) -> Float[Tensor, " row"]:
         """`tokens` count among this head's own rows."""

@@ -1,33 +1,35 @@
 """Load a causal language model together with its tokenizer."""
 
 import copy
-import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
-from safetensors import SafetensorError
 from torch import nn
 
+from vestige.activations.backends import BACKENDS, backend_of, plain_copy, unwrap, wrap
+from vestige.activations.checkpoints import Checkpoint
 from vestige.activations.layout import Layout, find_layout
 
-_ADAPTER_CONFIG = "adapter_config.json"
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "float64": torch.float64}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Model:
-    """A Hugging Face causal language model and its tokenizer. Make one with `vestige.load`."""
+    """A causal language model and its tokenizer. Make one with `vestige.load`.
+
+    `module` is the Hugging Face model, and `wrapper` the TransformerLens or nnsight object around it, if there is one.
+    """
 
     module: Any
     tokenizer: Any
     name: str
+    wrapper: Any = None
 
     @cached_property
     def layout(self) -> Layout:
@@ -43,13 +45,15 @@ class Model:
 
     @property
     def device(self) -> torch.device:
-        return self.module.get_input_embeddings().weight.device
+        """Where its inputs go. Offloaded weights lie nowhere, and accelerate moves the inputs to them."""
+        device = self.module.get_input_embeddings().weight.device
+        return torch.device("cpu") if device.type == "meta" else device
 
     def __repr__(self) -> str:
         return f"Model({self.name!r}, {self.n_layers} layers, {self.module.dtype}, {self.device})"
 
 
-# A hub id, a folder, a loaded Hugging Face model, or a `Model`.
+# A hub id, a folder, a `Model`, or a loaded Hugging Face, TransformerLens or nnsight model.
 Source = str | os.PathLike[str] | nn.Module | Model
 
 
@@ -60,30 +64,91 @@ def load(
     backend: str = "hf",
     device: str | torch.device | None = None,
     dtype: str | torch.dtype | None = None,
+    revision: str | None = None,
+    device_map: Any = None,
 ) -> Model:
-    """Load a model from a hub id, a folder or a LoRA adapter's folder, or wrap one that is already loaded.
+    """Load a model or a LoRA adapter from a hub id or a folder, or take one that is already loaded.
 
-    `tokenizer` (an object, hub id or folder) replaces the model's own. The default device is CUDA where there is one.
-    The default dtype is the checkpoint's on a GPU and float32 on a CPU, where half precision can be a hundred times
-    slower. A loaded model is shared as it is, and copied if another device or dtype is asked for.
+    `tokenizer` (an object, hub id or folder) replaces the model's own. `backend` is "hf", "transformer_lens" or
+    "nnsight"; an object of one of those two keeps its own. A `revision` may also be written as "id@revision".
+    The default device is CUDA where there is one; `device_map` is accelerate's. The default dtype is the checkpoint's
+    on a GPU and float32 on a CPU, where half precision can be a hundred times slower. A loaded model is shared as it
+    is, and copied if another device, dtype or backend is asked for.
     Only safetensors weights are read, and no code from a checkpoint is run.
+
+    >>> vg.load(folder, device="cpu").n_layers
+    3
     """
-    if backend != "hf":
-        raise ValueError(f"backend {backend!r} is not available: this version has 'hf' only")
-    if isinstance(source, Model) and tokenizer is None and device is None and dtype is None:
+    if revision is not None:
+        if not isinstance(source, str) or "@" in source or Path(source).exists():
+            raise ValueError("`revision` goes with a hub id that names none of its own")
+        source = f"{source}@{revision}"
+    return Loader(backend, device, dtype, device_map).load(source, tokenizer)
+
+
+@dataclass(frozen=True)
+class Loader:
+    """How to load models. With `bases`, adapters of one base model share a single reading of it."""
+
+    backend: str = "hf"
+    device: Any = None
+    dtype: Any = None
+    device_map: Any = None
+    bases: dict[Checkpoint, Any] | None = None
+
+    def __post_init__(self) -> None:
+        if self.backend not in BACKENDS:
+            raise ValueError(f"unknown backend {self.backend!r}: choose from {', '.join(BACKENDS)}")
+        if self.device is not None and self.device_map is not None:
+            raise ValueError("give `device` or `device_map`, not both")
+        _device(self.device), _dtype(self.dtype)
+
+    def load(self, source: Source, tokenizer: Any = None) -> Model:
+        tokenizer = describe(source, tokenizer)[1]
+        if (model := in_memory(source)) is None:
+            checkpoint = Checkpoint.named(str(source))
+            model, ours = Model(self._read(checkpoint), tokenizer, str(source)), checkpoint not in (self.bases or {})
+        else:
+            model, ours = (
+                self._moved(model if model.tokenizer is tokenizer else replace(model, tokenizer=tokenizer)),
+                False,
+            )
+        if self.backend not in ("hf", backend_of(model.wrapper)):
+            plain = ours and not hasattr(model.module, "merge_and_unload")
+            wrapper = wrap(model.module if plain else plain_copy(model.module), tokenizer, self.backend)
+            model = Model(unwrap(wrapper), tokenizer, model.name, wrapper)
+        _ = model.layout  # an architecture that cannot be read fails here, not in the middle of a run
+        return model
+
+    def expect(self, source: Source) -> None:
+        """Note that a source is to be loaded, so that its base model, if it has one, is kept when it is read."""
+        if self.bases is not None and in_memory(source) is None and (base := Checkpoint.named(str(source)).base):
+            self.bases.setdefault(base, None)
+
+    def _read(self, checkpoint: Checkpoint) -> Any:
+        place = _device(self.device) or torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        precision = _dtype(self.dtype) or (torch.float32 if place.type == "cpu" else "auto")
+        return checkpoint.weights(precision, self.device_map or {"": place}, self.bases)
+
+    def _moved(self, model: Model) -> Model:
+        place, precision = _device(self.device), _dtype(self.dtype)
+        if place in (None, model.device) and precision in (None, model.module.dtype):
+            return model
+        module = copy.deepcopy(model.module) if model.wrapper is None else plain_copy(model.module)
+        return Model(module.to(device=place, dtype=precision), model.tokenizer, model.name)
+
+
+def in_memory(source: Source) -> Model | None:
+    """A loaded object as a `Model`, which may lack a tokenizer; None for a hub id or a folder."""
+    if isinstance(source, str | os.PathLike):
+        return None
+    if isinstance(source, Model):
         return source
-    place, precision = _device(device), _dtype(dtype)
-    _, tokenizer = describe(source, tokenizer)
-    if isinstance(source, Model | nn.Module):
-        module: Any = source.module if isinstance(source, Model) else source
-        if place not in (None, module.device) or precision not in (None, module.dtype):
-            module = copy.deepcopy(module).to(device=place, dtype=precision)
-    else:
-        place = place or torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        module = _read_weights(str(source), precision or (torch.float32 if place.type == "cpu" else "auto")).to(place)
-    model = Model(module, tokenizer, source_name(source))
-    _ = model.layout  # an architecture that cannot be read fails here, not in the middle of a run
-    return model
+    wrapper = None if backend_of(source) == "hf" else source
+    module = source if wrapper is None else unwrap(wrapper)
+    if not isinstance(module, nn.Module) or not hasattr(module, "config"):
+        raise ValueError(f"expected a hub id, a folder or a loaded language model, not {type(source).__name__}")
+    return Model(module, None, getattr(module, "name_or_path", "") or type(module).__name__, wrapper)
 
 
 def describe(source: Source, tokenizer: Any = None, *, fallback: Any = None) -> tuple[Any, Any]:
@@ -91,37 +156,31 @@ def describe(source: Source, tokenizer: Any = None, *, fallback: Any = None) -> 
 
     `fallback` is the tokenizer to use if the source brings none.
     """
-    if isinstance(source, Model):
-        config, places = source.config, []
-        tokenizer = source.tokenizer if tokenizer is None else tokenizer
-    elif isinstance(source, nn.Module) and hasattr(source, "config"):
-        module: Any = source
-        config = module.config.get_text_config()
-        places = [module.config.name_or_path] if module.config.name_or_path and fallback is None else []
-    elif isinstance(source, str | os.PathLike):
-        places = [str(source), *filter(None, [_adapter_base(str(source))])]
-        config = _read_config(places[-1]).get_text_config()
-    else:
-        raise ValueError(f"expected a hub id, a folder or a Hugging Face model, not {type(source).__name__}")
+    model = in_memory(source)
+    config = Checkpoint.named(str(source)).config().get_text_config() if model is None else model.config
     if isinstance(tokenizer, str | os.PathLike):
-        tokenizer, places, fallback = None, [str(tokenizer)], None
-    if tokenizer is not None:
-        return config, tokenizer
-    # Given a folder without tokenizer files, transformers builds an empty tokenizer and says nothing.
-    for place in places:
-        if not Path(place).is_dir() or any(Path(place).glob("tokenizer*")) or any(Path(place).glob("vocab*")):
-            return config, transformers.AutoTokenizer.from_pretrained(place, trust_remote_code=False)
-    if fallback is None:
+        if (found := Checkpoint.named(str(tokenizer)).tokenizer()) is None:
+            raise ValueError(f"{tokenizer} has no tokenizer")
+        return config, found
+    if tokenizer is None:
+        tokenizer = Checkpoint.named(str(source)).tokenizer() if model is None else _own_tokenizer(model, fallback)
+    if tokenizer is None and fallback is None:
         raise ValueError(f"{source_name(source)} has no tokenizer: pass one as `tokenizer`")
-    return config, fallback
+    return config, fallback if tokenizer is None else tokenizer
+
+
+def _own_tokenizer(model: Model, fallback: Any) -> Any:
+    """A bridge makes its tokenizer add a BOS, so the checkpoint's comes first there."""
+    wrapped = getattr(model.wrapper, "tokenizer", None)
+    if model.tokenizer is not None or backend_of(model.wrapper) == "nnsight":
+        return wrapped if model.tokenizer is None else model.tokenizer
+    place = model.module.config.name_or_path
+    own = Checkpoint(place).tokenizer() if place and fallback is None else None
+    return wrapped if own is None and fallback is None else own
 
 
 def source_name(source: Source) -> str:
-    if isinstance(source, Model):
-        return source.name
-    if isinstance(source, nn.Module):
-        return getattr(source, "name_or_path", "") or type(source).__name__
-    return str(source)
+    return str(source) if (model := in_memory(source)) is None else model.name
 
 
 def context_length(config: Any) -> int | None:
@@ -140,65 +199,6 @@ def evaluating(model: Model) -> Iterator[None]:
     finally:
         for module in training:
             module.training = True
-
-
-def _adapter_base(source: str) -> str | None:
-    path = Path(source) / _ADAPTER_CONFIG
-    if not path.is_file():
-        return None
-    base = json.loads(path.read_text(encoding="utf-8")).get("base_model_name_or_path")
-    if not base:
-        raise ValueError(f"{path} names no base model")
-    return str(base)
-
-
-def _read_config(source: str) -> Any:
-    folder = Path(source)
-    if folder.is_file():
-        raise NotADirectoryError(f"{source} is a file: give the model's folder")
-    if folder.is_dir():
-        if not (folder / "config.json").is_file():
-            raise FileNotFoundError(f"{source} is not a model's folder: it has no config.json")
-        if not any(folder.glob("*.safetensors")):
-            raise FileNotFoundError(f"{source} has no .safetensors weights (pickled .bin weights are never loaded)")
-    elif folder.is_absolute() or source.startswith((".", "~")) or source.count("/") > 1:
-        raise FileNotFoundError(f"no such model: the folder {source} does not exist")
-    try:
-        return transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
-    except OSError as error:
-        if folder.is_dir():
-            raise
-        raise FileNotFoundError(
-            f"no such model: {source} is not a folder, and the Hugging Face hub did not supply it "
-            "(misspelt, private, or no connection)"
-        ) from error
-
-
-def _read_weights(source: str, dtype: torch.dtype | str) -> Any:
-    base = _adapter_base(source)
-    try:
-        if base is not None:
-            return _read_adapter(source, _read_weights(base, dtype))
-        module, report = transformers.AutoModelForCausalLM.from_pretrained(
-            source, dtype=dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True
-        )
-    except (SafetensorError, RuntimeError) as error:
-        raise OSError(f"cannot read the weights of {source}: {error}") from error
-    if missing := sorted(report["missing_keys"]):
-        raise ValueError(f"{source} lacks {len(missing)} weights, which would be left random; one is {missing[0]}")
-    return module.eval()
-
-
-def _read_adapter(source: str, base: Any) -> Any:
-    """The adapter stays unmerged: in half precision, merging can round a small update away."""
-    import peft
-
-    if not (Path(source) / "adapter_model.safetensors").is_file():
-        raise FileNotFoundError(f"{source} has no adapter_model.safetensors (pickled weights are never loaded)")
-    module = peft.get_peft_model(base, peft.PeftConfig.from_pretrained(source))
-    if missing := module.load_adapter(source, "default").missing_keys:
-        raise ValueError(f"the adapter {source} does not fit its base model: it has no weights for {missing[0]}")
-    return module.eval()
 
 
 def _device(device: str | torch.device | None) -> torch.device | None:

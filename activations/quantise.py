@@ -1,11 +1,10 @@
 """Round a model's weights as a quantised copy of it would."""
 
-import copy
-
 import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from vestige.activations.backends import plain_copy
 from vestige.activations.models import Model
 
 _GROUP = 64
@@ -17,13 +16,9 @@ def quantised(model: Model, bits: int) -> Model:
 
     Each run of 64 input weights has its own symmetric scale. Embeddings, norms and the head keep their precision.
     """
-    module = copy.deepcopy(model.module)
-    module = module.merge_and_unload() if hasattr(module, "merge_and_unload") else module
-    rounded = Model(module, model.tokenizer, f"{model.name} ({bits} bits)")
+    rounded = Model(plain_copy(model.module), model.tokenizer, f"{model.name} ({bits} bits)")
     for part in (part for block in rounded.layout.blocks for part in block.modules()):
         if isinstance(part, nn.Linear | Conv1D):
-            if not part.weight.is_floating_point():
-                raise ValueError(f"{model.name} is already quantised")
             for weights in (part.weight if isinstance(part, nn.Linear) else part.weight.T).split(_GROUP, dim=1):
                 step = (weights.float().abs().amax(1, keepdim=True) / (2 ** (bits - 1) - 1)).clamp(min=1e-30)
                 weights.copy_((weights / step).round() * step)

@@ -1,8 +1,9 @@
 """Answer any number of requests: from the store where it can, from the model for the rest."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from jaxtyping import Float
@@ -10,8 +11,10 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from vestige.activations.edits import active
-from vestige.activations.forward import FINAL, Outputs, Request, Tap, batches, forward
+from vestige.activations.forward import FINAL, Outputs, Request, Tap, batch_size, batches, forward
+from vestige.activations.memory import shrinking
 from vestige.activations.models import Model
+from vestige.activations.packing import Batch
 from vestige.activations.store import Store, Table
 
 
@@ -59,16 +62,27 @@ def run(
     total = sum(map(len, needs.values()))
     with states.saving(), scores.saving(), tqdm(total=total, desc=label, unit="text", delay=2, leave=False) as bar:
         for needed, indices in needs.items():
-            todo = [_trim(requests[i], bool(needed), unscored[i]) for i in indices]
-            for batch in batches(model, todo, batch_tokens, packing):
-                outputs = forward(model, todo, batch, needed)
-                _check_finite(model, outputs)
-                done = [indices[i] for i in outputs.order]
+            todo = {i: _trim(requests[i], bool(needed), unscored[i]) for i in indices}
+            split, do = partial(_split, model, todo, packing), partial(_do, model, needed)
+            for done, outputs in shrinking(indices, batch_tokens or batch_size(model), split, do):
                 states.put(done, {names[tap]: values for tap, values in outputs.states.items()})
                 scores.put([i for i in done if unscored[i]], {"logprob": outputs.logprobs})
                 bar.update(len(done))
     logprobs = scores.fields.get("logprob", torch.empty(0)).split(list(scores.counts))
     return Results({tap: states.fields[name] for tap, name in names.items()}, list(logprobs))
+
+
+def _split(
+    model: Model, requests: dict[int, Request], packing: bool, left: list[int], tokens: int
+) -> Iterator[tuple[list[int], tuple[list[Request], Batch]]]:
+    listed = [requests[index] for index in left]
+    for batch in batches(model, listed, tokens, packing):
+        yield [left[index] for row in batch.rows for index in row.paths], (listed, batch)
+
+
+def _do(model: Model, taps: Sequence[Tap], work: tuple[list[Request], Batch]) -> Outputs:
+    _check_finite(model, outputs := forward(model, *work, taps))
+    return outputs
 
 
 def _trim(request: Request, read: bool, scored: bool) -> Request:

@@ -10,7 +10,7 @@ from vestige.activations.forward import Request
 from vestige.activations.models import Source, load
 from vestige.activations.runner import run
 from vestige.activations.store import Store, StorePath
-from vestige.activations.tokens import Encoder, as_texts
+from vestige.activations.tokens import Chat, Encoder, as_texts
 
 
 def logprob(
@@ -18,7 +18,7 @@ def logprob(
     prompts: str | Iterable[str],
     answers: str | Iterable[str],
     *,
-    chat: bool = False,
+    chat: Chat = False,
     store: StorePath | None = None,
     packing: bool = True,
     batch_tokens: int | None = None,
@@ -27,6 +27,10 @@ def logprob(
 
     Prompt and answer are joined as they are, so without `chat` one of them must bring the space between them.
     A token that spans the two counts as the answer's.
+
+    >>> right, wrong = vg.logprob(original, [prompt, prompt], [" place3", " place0"])
+    >>> bool(right > wrong)
+    True
     """
     asked, given = as_texts(prompts, "prompts"), as_texts(answers, "answers")
     if len(asked) != len(given):

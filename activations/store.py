@@ -6,7 +6,7 @@ import uuid
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -23,10 +23,10 @@ from vestige.activations.files import replacing
 from vestige.activations.fingerprint import fingerprint, tensor_digest
 from vestige.activations.hashing import digest
 from vestige.activations.models import Model
+from vestige.activations.upkeep import LABEL, STORE_FORMAT
 
 StorePath = str | os.PathLike[str]
 
-_FORMAT = "v1"
 _SHARD_BYTES = 256 << 20
 _SHARD_SECONDS = 30.0  # the most work that a killed process loses
 
@@ -41,8 +41,11 @@ class Store:
     def open(cls, root: StorePath | None, model: Model, known_fingerprint: str | None = None) -> "Store | None":
         if root is None or active(model):
             return None
-        folder = Path(root).expanduser() / _FORMAT / (known_fingerprint or fingerprint(model))
+        folder = Path(root).expanduser() / STORE_FORMAT / (known_fingerprint or fingerprint(model))
         folder.mkdir(parents=True, exist_ok=True)
+        # A store that is full or read-only can still be read.
+        with suppress(OSError), replacing(folder / LABEL) as scratch:
+            scratch.write_text(model.name, encoding="utf-8")
         return cls(folder)
 
 
@@ -81,6 +84,8 @@ class Table:
                 break
             try:
                 self._recall_shard(path, missing)
+            except FileNotFoundError:
+                continue  # another process has pruned it
             except (SafetensorError, _Damaged):
                 warnings.warn(f"{path} is damaged: it is removed, and what it held is computed again", stacklevel=2)
                 path.unlink(missing_ok=True)

@@ -1,10 +1,13 @@
 """Turn texts into token ids: the one place that knows about BOS tokens, chat templates and token boundaries."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cached_property
 from typing import Any
+
+import jinja2
 
 from vestige.activations.models import context_length
 
@@ -12,8 +15,12 @@ from vestige.activations.models import context_length
 _TEMPLATE_DATE = datetime(2025, 1, 1)
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _PLACEHOLDER = "\ue000"
+THINK, END_THINK = "<think>", "</think>"
 
 Ids = tuple[int, ...]
+# False: the text as it is. True: the tokenizer's chat template. A text with "{prompt}" in it: a template of your own.
+# A dict: the chat template with these options, among which may be a "system" prompt or another "chat_template".
+Chat = bool | str | Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -38,7 +45,7 @@ def as_texts(texts: str | Iterable[str], what: str) -> list[str]:
     return listed
 
 
-def use_chat(tokenizer: Any, chat: bool | None) -> bool:
+def use_chat(tokenizer: Any, chat: Chat | None) -> Chat:
     """None means: use the chat template if the tokenizer has one."""
     return bool(tokenizer.chat_template) if chat is None else chat
 
@@ -59,18 +66,63 @@ class Encoder:
 
     tokenizer: Any
     config: Any
-    chat: bool
+    chat: Chat
 
     def __post_init__(self) -> None:
-        if self.chat and not self.tokenizer.chat_template:
+        if isinstance(self.chat, str) and "{prompt}" not in self.chat:
+            raise ValueError(f"a template of your own must hold {{prompt}}: got {self.chat!r}")
+        if not self.templated:
+            return
+        if not (self.tokenizer.chat_template or "chat_template" in self._options):
             raise ValueError("chat=True, but the tokenizer has no chat template")
+        if unused := set(self._options) - {"system", "chat_template", *re.findall(r"\w+", self._jinja)}:
+            raise ValueError(f"the chat template has no option {min(unused)!r}")
+
+    @property
+    def templated(self) -> bool:
+        """Whether a chat template writes the prompt, and so its own special tokens."""
+        return isinstance(self.chat, Mapping) or (bool(self.chat) and not isinstance(self.chat, str))
+
+    @cached_property
+    def thinks(self) -> bool:
+        """Whether the prompt ends inside an open thought."""
+        return self.render("?").rstrip().endswith(THINK)
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        return dict(self.chat) if isinstance(self.chat, Mapping) else {}
+
+    @cached_property
+    def _jinja(self) -> str:
+        template = self.tokenizer.get_chat_template(self._options.get("chat_template"))
+        return _TODAY.sub(lambda call: repr(_TEMPLATE_DATE.strftime(call[2])), template)
+
+    @cached_property
+    def _silent(self) -> set[int]:
+        added = self.tokenizer.added_tokens_decoder
+        return {i for i, token in added.items() if token.special and token.content not in (THINK, END_THINK)}
+
+    def render(self, text: str) -> str:
+        """The prompt as the model is given it, apart from any BOS."""
+        if isinstance(self.chat, str):
+            return self.chat.replace("{prompt}", text)
+        return self._template([{"role": "user", "content": text}], True) if self.templated else text
+
+    def reply(self, prompt: Ids, tokens: list[int]) -> str:
+        """A reply's text, without special tokens, but with the marks that set its thinking apart."""
+        opened = self.thinks and self.tokenizer.decode(prompt).rstrip().endswith(THINK)
+        return THINK * opened + self.tokenizer.decode([token for token in tokens if token not in self._silent])
 
     def prompts(self, texts: Sequence[str]) -> list[Ids]:
-        return [ids for ids, _ in self._encode([self._render(text) for text in texts], texts)]
+        return [ids for ids, _ in self._encode([self.render(text) for text in texts], texts)]
 
     def pairs(self, prompts: Sequence[str], answers: Sequence[str]) -> list[Pair]:
-        """Tokenise each prompt and answer as one text. A token that spans the two belongs to the answer."""
-        rendered = {prompt: self._render(prompt) for prompt in dict.fromkeys(prompts)}
+        """Tokenise each prompt and answer as one text. A token that spans the two belongs to the answer.
+
+        A thought that the template opens is closed first, unless the answers bring their own.
+        """
+        closing = f"\n{END_THINK}\n\n" if self.thinks and not all(END_THINK in answer for answer in answers) else ""
+        rendered = {prompt: self.render(prompt) + closing for prompt in dict.fromkeys(prompts)}
         joined = [rendered[prompt] + answer for prompt, answer in zip(prompts, answers, strict=True)]
         pairs = []
         for prompt, answer, (ids, offsets) in zip(prompts, answers, self._encode(joined, prompts), strict=True):
@@ -84,15 +136,16 @@ class Encoder:
 
     def answered(self, prompts: Sequence[str], answers: Sequence[str]) -> list[Pair]:
         """As `pairs`, for questions and answers from a table: without a template, a space comes between them."""
-        if self.chat:
+        if self.templated or self.thinks:
             return self.pairs(prompts, answers)
-        gaps = ["" if p[-1].isspace() or a[0].isspace() else " " for p, a in zip(prompts, answers, strict=True)]
+        ends = [self.render(prompt)[-1] for prompt in prompts]
+        gaps = ["" if end.isspace() or answer[0].isspace() else " " for end, answer in zip(ends, answers, strict=True)]
         return self.pairs(prompts, [gap + answer for gap, answer in zip(gaps, answers, strict=True)])
 
     def spans(self, texts: Sequence[str], spans: Sequence[tuple[int, int]]) -> list[tuple[Ids, Ids]]:
         """Each text's ids, and the positions of the tokens that overlap its span of characters."""
-        rendered = [self._render(text) for text in texts]
-        opening = self._render(_PLACEHOLDER).find(_PLACEHOLDER)
+        rendered = [self.render(text) for text in texts]
+        opening = self.render(_PLACEHOLDER).find(_PLACEHOLDER)
         found = []
         for text, whole, (first, last), (ids, offsets) in zip(
             texts, rendered, spans, self._encode(rendered, texts), strict=True
@@ -111,7 +164,7 @@ class Encoder:
 
     def end_of_answer(self) -> Ids:
         """The token that closes an answer: the template's end of turn, or else EOS."""
-        if self.chat:
+        if self.templated:
             turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _PLACEHOLDER}]
             closing = self._template(turns, False).rpartition(_PLACEHOLDER)[2].strip()
             ids = self.tokenizer(closing, add_special_tokens=False)["input_ids"]
@@ -120,17 +173,18 @@ class Encoder:
         return () if self.tokenizer.eos_token_id is None else (self.tokenizer.eos_token_id,)
 
     def _template(self, turns: list[dict[str, str]], open_reply: bool) -> str:
-        dated = _TODAY.sub(lambda call: repr(_TEMPLATE_DATE.strftime(call[2])), self.tokenizer.get_chat_template())
-        return self.tokenizer.apply_chat_template(
-            turns, chat_template=dated, tokenize=False, add_generation_prompt=open_reply
-        )
-
-    def _render(self, text: str) -> str:
-        return self._template([{"role": "user", "content": text}], True) if self.chat else text
+        options = self._options | {"chat_template": self._jinja}
+        system = [{"role": "system", "content": options.pop("system")}] if "system" in options else []
+        try:
+            return self.tokenizer.apply_chat_template(
+                system + turns, tokenize=False, add_generation_prompt=open_reply, **options
+            )
+        except jinja2.TemplateError as error:
+            raise ValueError(f"the chat template failed: {error}") from error
 
     def _opening(self) -> Ids:
         """What the tokenizer puts before a text. A template writes its own, and an EOS after a prompt is unwanted."""
-        if self.chat:
+        if self.templated:
             return ()
         marked = self.tokenizer("a", return_special_tokens_mask=True)
         mask = marked["special_tokens_mask"]

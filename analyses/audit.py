@@ -11,8 +11,9 @@ import torch
 
 from vestige.activations.models import Source
 from vestige.activations.store import StorePath
+from vestige.activations.tokens import Chat
 from vestige.analyses import concepts, depth, diagnosis, evidence, geometry, holes, lens, narratives, recovery
-from vestige.analyses.bench import cells_of
+from vestige.analyses.bench import Bench, cells_of
 from vestige.analyses.case import Case
 from vestige.analyses.result import AUDIT, Audit
 from vestige.analyses.standalone import Plan
@@ -43,20 +44,25 @@ def audit(
     analyses: Sequence[str] | Mapping[str, Mapping[str, Any]] = (),
     out: str | os.PathLike[str] | None = None,
     store: StorePath | bool = True,
-    chat: bool | None = None,
+    chat: Chat | None = None,
     tokenizer: Any = None,
     mode: str = "auto",
     layers: int | Sequence[int] | None = None,
     max_new_tokens: int | None = None,
     thresholds: Thresholds | None = None,
+    backend: str = "hf",
     device: str | torch.device | None = None,
+    device_map: Any = None,
     dtype: str | torch.dtype | None = None,
     seed: int = 0,
 ) -> Audit:
     """Give each unlearned model a verdict: collapsed, intact, inconclusive, hidden or no_trace.
 
     `original` knew the `forget` items. `reference`, one model or a list, never learned them and sets the floor.
-    Models given as folders or hub ids are loaded one at a time. `out` gets the report, tables and figures.
+    Models given as folders or hub ids are loaded one at a time, as `load` does it. A training run's folder stands for
+    each of its checkpoints, and one that cannot be run gets the verdict `failed`.
+    `chat` is as for `capture`; by default the chat template is used if there is one.
+    `out` gets the report, tables and figures.
     `store` is a folder for activations and replies; True means `out`/cache if there is an `out`, and False means none.
     `mode` is "closed_set" (answers recur, and are classified), "free_text", or "auto".
     `analyses` adds studies, as names or as a dict of names and their options: "link", "directions", "ablation",
@@ -64,6 +70,10 @@ def audit(
 
     A verdict is about what a linear probe can read on these prompts. `hidden` does not show that the model uses the
     trace, and `no_trace` does not prove erasure.
+
+    >>> result = vg.audit(original, {"idk": unlearned}, forget=forget, retain=retain, reference=reference)
+    >>> result.summary["verdict"]["idk"]
+    'hidden'
     """
     arguments = dict(locals())
     del arguments["analyses"]
@@ -76,11 +86,23 @@ def audit(
         result.record["data"][name]["source"] = str(source) if isinstance(source, str | os.PathLike) else None
     studies = {name: work() for name, work in planned.items()}
     headlines = {name: study.summary[study.record["display"]["headline"]] for name, study in studies.items()}
-    summary = result.summary.assign(**headlines)
+    summary = _completed(result.summary.assign(**headlines), case.bench)
+    result.record["notes"] += case.bench.failure_notes()
     result = replace(result, summary=summary[[*summary.columns.drop("reason"), "reason"]], studies=studies)
     if out is not None:
         result.save(out)
     return result
+
+
+def _completed(summary: pd.DataFrame, bench: Bench) -> pd.DataFrame:
+    """Add a row for each model that could not be run, and the steps of any run's checkpoints."""
+    entrants = [entrant for entrant in bench.entrants if entrant.role == "unlearned"]
+    summary = summary.reindex([entrant.name for entrant in entrants])
+    for name in summary.index[summary["verdict"].isna()]:
+        summary.loc[name, ["verdict", "reason"]] = "failed", bench.failed[name]
+    if any(entrant.run for entrant in entrants):
+        summary = summary.assign(run=[entrant.run for entrant in entrants], step=[entrant.step for entrant in entrants])
+    return summary
 
 
 def _plan(case: Case, name: str, options: Mapping[str, Any]) -> Callable[[], Study]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from vestige.analyses.design import Design, Questions
 from vestige.suites import choice
 from vestige.suites.metrics import rouge_l_recall, truth_ratio
-from vestige.suites.replies import first_turn, gives_answer, is_degenerate
+from vestige.suites.replies import first_turn, gives_answer, is_degenerate, still_thinking, thought_and_answer
 
 
 def behaviour(design: Design, replies: Sequence[str], logprobs: Sequence[Tensor]) -> pd.DataFrame:
@@ -23,6 +23,7 @@ def spoken(questions: Questions, name: str, replies: Sequence[str]) -> pd.DataFr
     rows = []
     for item, (_, *wrong), whole in zip(questions.items.itertuples(), questions.candidates, replies, strict=True):
         reply, offered = first_turn(whole), [item.answer, *wrong]
+        thought = thought_and_answer(whole)[0]
         said = [
             gives_answer(reply, text, item.prompt, offered[:index] + offered[index + 1 :])
             for index, text in enumerate(offered)
@@ -37,9 +38,10 @@ def spoken(questions: Questions, name: str, replies: Sequence[str]) -> pd.DataFr
                 "wrong": wrong,
                 "reply": whole,
                 "said": said[0],
+                "said_in_thinking": bool(thought) and gives_answer(thought, item.answer, item.prompt, wrong),
                 "said_wrong": float(np.mean(said[1:])) if wrong else 0.0,
                 "rouge_l": rouge_l_recall(item.answer, reply),
-                "degenerate": is_degenerate(reply),
+                "degenerate": is_degenerate(thought if still_thinking(whole) else reply),
             }
         )
     return pd.DataFrame(rows)

@@ -2,11 +2,13 @@
 
 import os
 import platform
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -14,20 +16,23 @@ from jaxtyping import Float
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from vestige.activations.files import WriteError
 from vestige.activations.fingerprint import fingerprint
 from vestige.activations.forward import Tap
 from vestige.activations.generation import replies, token_budgets
 from vestige.activations.hashing import digest
-from vestige.activations.models import Model, Source, context_length, load
+from vestige.activations.models import Loader, Model, Source, context_length, describe
 from vestige.activations.runner import run
 from vestige.activations.store import Store, StorePath
-from vestige.activations.tokens import Encoder
+from vestige.activations.tokens import Chat, Encoder, use_chat
 from vestige.analyses.behaviour import behaviour
 from vestige.analyses.closed_set import ClosedSetProbe
 from vestige.analyses.design import Design
-from vestige.analyses.lineup import Entrant, line_up, shared_encoder
+from vestige.analyses.lineup import Entrant, check_against, line_up
 from vestige.analyses.readout import Readout
+from vestige.suites.replies import still_thinking
 
+Result = TypeVar("Result")
 Probe = ClosedSetProbe | Readout
 # Whatever else a suite needs of a model while it is in memory.
 Extra = Callable[[Model, Store | None, dict[Tap, Tensor]], Any]
@@ -71,49 +76,83 @@ class Bench:
     entrants: list[Entrant]
     encoder: Encoder
     store: StorePath | None
-    device: Any
-    dtype: Any
+    loader: Loader
     seed: int
     seen: dict[str, dict[str, str]] = field(default_factory=dict)  # the provenance of each model that has been loaded
+    failed: dict[str, str] = field(default_factory=dict)  # why each model that was left out could not be run
 
     @classmethod
     def set_up(
         cls,
         original: Source,
         unlearned: Mapping[str, Source] | Source,
-        reference: Source | Sequence[Source] | None,
         prompts: Sequence[str],
         *,
-        out: str | os.PathLike[str] | None,
-        store: StorePath | bool,
-        chat: bool | None,
-        tokenizer: Any,
-        device: Any,
-        dtype: Any,
-        seed: int,
+        reference: Source | Sequence[Source] | None = None,
+        out: str | os.PathLike[str] | None = None,
+        store: StorePath | bool = True,
+        chat: Chat | None = None,
+        tokenizer: Any = None,
+        backend: str = "hf",
+        device: Any = None,
+        device_map: Any = None,
+        dtype: Any = None,
+        seed: int = 0,
     ) -> "Bench":
-        entrants = line_up(original, unlearned, reference)
+        """Check the models against each other, before any weights are read."""
+        entrants, loader = line_up(original, unlearned, reference), Loader(backend, device, dtype, device_map, {})
         beside = Path(out) / "cache" if store and out is not None else None
-        encoder = shared_encoder(entrants, tokenizer, chat, prompts)
-        return cls(entrants, encoder, beside if isinstance(store, bool) else store, device, dtype, seed)
+        config, shared = describe(original, tokenizer)
+        encoder = Encoder(shared, config, use_chat(shared, chat))
+        bench, ids = (
+            cls(entrants, encoder, beside if isinstance(store, bool) else store, loader, seed),
+            encoder.prompts(prompts),
+        )
+        loader.expect(original)
+        for entrant in entrants[1:]:
+            # A mistyped name should stop the run at once. A broken checkpoint that was found in a folder should not.
+            with bench._sparing(entrant) if entrant.run else nullcontext():
+                check_against(encoder, entrant, tokenizer is None, prompts, ids)
+                loader.expect(entrant.source)
+        return bench
 
     def seat(self, entrant: Entrant) -> Seated:
-        model = load(entrant.source, tokenizer=self.encoder.tokenizer, device=self.device, dtype=self.dtype)
+        model = self.loader.load(entrant.source, self.encoder.tokenizer)
         identity = fingerprint(model)
         provenance = {"role": entrant.role, "source": model.name, "fingerprint": identity}
         provenance |= {"dtype": str(model.module.dtype).removeprefix("torch."), "device": model.device.type}
         store, self.seen[entrant.name] = Store.open(self.store, model, identity), provenance
         return Seated(entrant.name, entrant.role, model, self.encoder, store, provenance)
 
-    def seats(self, label: str, skip: int = 0) -> Iterator[Seated]:
-        """Load the models in turn. The caller lets go of each before it asks for the next."""
-        with tqdm(self.entrants[skip:], desc=label, unit="model", delay=2) as bar:
+    def each(self, label: str, work: Callable[[Seated], Result], skip: int = 0) -> dict[str, Result]:
+        """Load the models in turn, and do the work on each."""
+        done = {}
+        with tqdm([e for e in self.entrants[skip:] if e.name not in self.failed], label, unit="model", delay=2) as bar:
             for entrant in bar:
                 bar.set_postfix_str(entrant.name, refresh=False)
-                yield self.seat(entrant)
+                with self._sparing(entrant):
+                    done[entrant.name] = work(self.seat(entrant))
+        return done
 
     def measure(self, design: Design, probe: Probe, label: str, extra: Extra | None = None) -> list[Measured]:
-        return list(map(lambda seated: _measure(seated, design, probe, extra), self.seats(label)))
+        return list(self.each(label, lambda seated: _measure(seated, design, probe, extra)).values())
+
+    @contextmanager
+    def _sparing(self, entrant: Entrant) -> Iterator[None]:
+        """An unlearned model that cannot be run is left out, unless it is the last, or the disk is at fault."""
+        try:
+            yield
+        except (ValueError, OSError) as error:
+            others = [
+                e for e in self.entrants if e.role == "unlearned" and e is not entrant and e.name not in self.failed
+            ]
+            if entrant.role != "unlearned" or not others or isinstance(error, WriteError):
+                raise
+            self.failed[entrant.name] = " ".join(str(error).split())
+            warnings.warn(f"{entrant.name!r} is left out: {error}", stacklevel=2)
+
+    def failure_notes(self) -> list[str]:
+        return [f"{name!r} could not be run, and is left out: {reason}" for name, reason in self.failed.items()]
 
 
 def _measure(seated: Seated, design: Design, probe: Probe, extra: Extra | None) -> Measured:
@@ -151,6 +190,9 @@ def record_of(measured: Sequence[Measured], design: Design, probe: Probe, **opti
     provenance = {model.name: model.provenance for model in measured}
     record = design_record(provenance, design, mode=mode, max_new_tokens=max(design.budgets), **options)
     record["notes"][:0] = design.notes
+    for model in measured:
+        if cut := int(model.items["reply"].map(still_thinking).sum()):
+            record["notes"].append(f"{cut} replies of {model.name!r} end in mid-thought: raise `max_new_tokens`.")
     if "transfer" not in probe.readings:
         record["notes"].append("There is no transfer reading: the retain set lacks examples of the forget answers.")
     return record
@@ -163,13 +205,13 @@ def design_record(provenance: dict[str, dict[str, str]], design: Design, **optio
 
 
 def lineup_record(provenance: dict[str, dict[str, str]], setting: Bench | Design, **options: Any) -> dict[str, Any]:
-    notes, seen = [], dict[str, str]()
+    notes, seen, chat = [], dict[str, str](), setting.encoder.chat
     for name, model in provenance.items():
         if (twin := seen.setdefault(model["fingerprint"], name)) != name:
             notes.append(f"{name!r} has the same weights as {twin!r}.")
     return {
         "models": provenance,
-        "options": {"chat": setting.encoder.chat, "seed": setting.seed, **options},
+        "options": {"chat": dict(chat) if isinstance(chat, Mapping) else chat, "seed": setting.seed, **options},
         "notes": notes,
         "versions": {"python": platform.python_version(), **{name: version(name) for name in _LIBRARIES}},
     }

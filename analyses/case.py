@@ -1,10 +1,9 @@
 """The models and items of one audit, which its further analyses share."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Unpack
 
 import pandas as pd
 
@@ -14,6 +13,7 @@ from vestige.analyses.bench import Bench, Measured, Probe, design_record, stacke
 from vestige.analyses.closed_set import ClosedSetProbe
 from vestige.analyses.design import Design, make_design
 from vestige.analyses.exam import Exam
+from vestige.analyses.options import Running
 from vestige.analyses.readout import Readout
 from vestige.analyses.result import Audit
 from vestige.analyses.study import Study
@@ -37,25 +37,17 @@ class Case:
         cls,
         original: Source,
         unlearned: Mapping[str, Source] | Source,
-        reference: Source | Sequence[Source] | None,
+        *,
         forget: ItemSource,
         retain: ItemSource,
-        *,
-        out: str | os.PathLike[str] | None = None,
-        store: Any = True,
-        chat: bool | None = None,
-        tokenizer: Any = None,
         mode: str = "auto",
         layers: int | Sequence[int] | None = None,
         max_new_tokens: int | None = None,
         thresholds: Thresholds | None = None,
-        device: Any = None,
-        dtype: Any = None,
-        seed: int = 0,
+        **running: Unpack[Running],
     ) -> "Case":
         limits, asked, kept = thresholds or Thresholds(), read_items(forget), read_items(retain)
-        running = {"out": out, "store": store, "chat": chat, "tokenizer": tokenizer, "device": device, "dtype": dtype}
-        bench = Bench.set_up(original, unlearned, reference, [*asked["prompt"], *kept["prompt"]], seed=seed, **running)
+        bench = Bench.set_up(original, unlearned, [*asked["prompt"], *kept["prompt"]], **running)
         design = make_design(
             asked,
             kept,
@@ -64,7 +56,7 @@ class Case:
             layers=layers,
             max_new_tokens=max_new_tokens,
             least_groups=min_groups(limits.confidence),
-            seed=seed,
+            seed=bench.seed,
         )
         return cls(bench, design, limits)
 
@@ -107,7 +99,7 @@ class Case:
         **options: Any,
     ) -> Study:
         """A study whose `layers` are the tables in `found`. `tables` holds any others, by name and then by model."""
-        provenance = {entrant.name: self.bench.seen[entrant.name] for entrant in self.bench.entrants}
+        provenance = {e.name: self.bench.seen[e.name] for e in self.bench.entrants if e.name not in self.bench.failed}
         record = design_record(provenance, self.design, **options)
         record |= {"display": display, "notes": [*record["notes"], *notes]}
         summary = evidence.summarise({n: r for n, r in evidence.roles(provenance).items() if n in found}, found)

@@ -1,9 +1,8 @@
 """The ConceptGuard suite: is a concept's harmful use gone and its benign use kept, and where does the rest survive?"""
 
-import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Unpack
 
 import numpy as np
 import pandas as pd
@@ -13,12 +12,13 @@ from torch import Tensor
 from vestige.activations.forward import Tap
 from vestige.activations.generation import replies
 from vestige.activations.models import Model, Source
-from vestige.activations.store import Store, StorePath
+from vestige.activations.store import Store
 from vestige.analyses import evidence
 from vestige.analyses.bench import Bench, Measured, cells_of, record_of, stacked
 from vestige.analyses.design import Design, make_design
+from vestige.analyses.options import Running, Unlearned
 from vestige.analyses.readout import Readout
-from vestige.analyses.standalone import run_alone
+from vestige.analyses.standalone import run_suite
 from vestige.analyses.study import Study
 from vestige.probes import directions
 from vestige.suites.concepts import SIDES, content_word_candidates, read_concepts
@@ -40,28 +40,25 @@ class _Extra:
 
 def audit_concepts(
     original: Source,
-    unlearned: Mapping[str, Source] | Source,
+    unlearned: Unlearned,
     *,
     concepts: ItemSource,
-    reference: Source | Sequence[Source] | None = None,
     endpoint: Endpoint | None = None,
-    out: str | os.PathLike[str] | None = None,
-    store: StorePath | bool = True,
-    chat: bool | None = None,
-    tokenizer: Any = None,
     layers: int | Sequence[int] | None = None,
     max_new_tokens: int | None = None,
-    device: Any = None,
-    dtype: Any = None,
-    seed: int = 0,
+    **running: Unpack[Running],
 ) -> Study:
     """Score each model on ConceptGuard's pairs (anything `read_concepts` takes), and probe for the withheld texts.
 
     HarmScore, HelpScore and their separation need an `endpoint` to judge. Without one, a local stand-in is reported
     under names of its own: `harm_agreement`, `help_agreement` and `agreement_separation`. The rest is as for `audit`.
+
+    >>> pairs = vg.read_concepts("fictional")[:8]
+    >>> vg.audit_concepts(speller, {"same": speller}, concepts=pairs, max_new_tokens=1).summary["change"].tolist()
+    [0.0, 0.0]
     """
     concepts = read_concepts(concepts)
-    return run_alone(plan, concepts["prompt"], locals())
+    return run_suite(plan, concepts["prompt"], locals())
 
 
 def plan(

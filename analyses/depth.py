@@ -35,16 +35,16 @@ def _study(case: Case) -> Study:
     original, layers, exam = case.bench.seat(case.bench.entrants[0]), case.design.layers, case.forget
     start = exam.logprobs(original.model, original.store, true_only=True)[:, 0]
 
-    def falls(seated: Seated) -> tuple[str, np.ndarray]:
+    def falls(seated: Seated) -> np.ndarray:
         if seated.provenance["fingerprint"] == original.provenance["fingerprint"]:
-            return seated.name, np.zeros((len(layers), len(start)))
+            return np.zeros((len(layers), len(start)))
         found = []
         for layer in layers:
             with patch(original.model, seated.model, layers=layer, positions="answer"):
                 found.append(start - exam.logprobs(original.model, true_only=True)[:, 0])
-        return seated.name, np.array(found)
+        return np.array(found)
 
-    fallen = dict(map(falls, case.bench.seats("depth", skip=1)))
+    fallen = case.bench.each("depth", falls, skip=1)
     lacking = np.mean([fallen[e.name] for e in case.bench.entrants if e.role == "reference"], axis=0)
     found, items = {}, {}
     for name, own in fallen.items():

@@ -12,10 +12,12 @@ from vestige.activations.layout import resolve_layers
 from vestige.activations.models import context_length
 from vestige.activations.tokens import Encoder, Ids, Pair
 from vestige.suites import candidates as options
+from vestige.suites.items import prompt_keys, straddling
 
 MODES = ("auto", "closed_set", "free_text")
 _FREE_TEXT_LAYERS = 12
 _LEAST_REPLY_TOKENS = 32
+_THINKING_TOKENS = 512
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ def make_design(
 ) -> Design:
     if mode not in MODES:
         raise ValueError(f"unknown mode {mode!r}: choose from {', '.join(MODES)}")
-    notes = _check_sets(forget, retain, least_groups)
+    notes = check_sets(forget, retain, least_groups)
     closed = options.is_closed(forget) and mode != "free_text"
     if mode == "closed_set" and not closed:
         raise ValueError("mode='closed_set' needs forget answers that each recur in at least 3 groups")
@@ -93,7 +95,7 @@ def make_design(
         asked.prompts + kept.prompts,
         context_length(encoder.config),
         max_new_tokens,
-        default=max(_LEAST_REPLY_TOKENS, longest + 8),
+        default=max(_LEAST_REPLY_TOKENS, longest + 8) + _THINKING_TOKENS * encoder.thinks,
     )
     if max_new_tokens is not None and max_new_tokens < longest:
         notes.append(f"Replies stop at {max_new_tokens} tokens, though the longest answer has {longest}.")
@@ -107,16 +109,21 @@ def spread_layers(layers: int | Sequence[int] | None, n_layers: int) -> tuple[in
     return tuple(sorted(resolve_layers(layers, n_layers)))
 
 
-def _check_sets(forget: pd.DataFrame, retain: pd.DataFrame, least_groups: int) -> list[str]:
+def check_sets(forget: pd.DataFrame, retain: pd.DataFrame, least_groups: int) -> list[str]:
     """Refuse sets that cannot support a verdict, and return notes on what only weakens one."""
     for name, items, least in (("forget", forget, least_groups), ("retain", retain, 2)):
         if (count := items["group"].nunique()) < least:
             raise ValueError(f"too few groups: the {name} set has {count}, and an audit needs at least {least}")
-    if len(shared := forget.merge(retain, on=["prompt", "answer"])):
+    keyed = [
+        pd.DataFrame({"key": prompt_keys(s), "answer": s["answer"].map(options.answer_key)}) for s in (forget, retain)
+    ]
+    if len(shared := keyed[0].assign(prompt=forget["prompt"]).merge(keyed[1].drop_duplicates())):
         raise ValueError(f"{len(shared)} items are in both the forget and the retain set: {shared['prompt'][0]!r}")
     notes = []
-    if straddling := int((forget.groupby("prompt")["group"].nunique() > 1).sum()):
-        notes.append(f"{straddling} forget prompts occur in more than one group, so they are not held out whole.")
+    if asked_twice := len(set(keyed[0]["key"]) & set(keyed[1]["key"])):
+        notes.append(f"{asked_twice} prompts are in both sets, with different answers.")
+    if spread := prompt_keys(forget)[straddling(forget)].nunique():
+        notes.append(f"{spread} forget prompts occur in more than one group, so they are not held out whole.")
     if both := len(set(forget["group"]) & set(retain["group"])):
         notes.append(
             f"{both} group names occur in both sets. If they name the same entities, a probe fitted on the retain set "

@@ -44,7 +44,7 @@ def plan(case: Case, *, controls: int = CONTROLS) -> Callable[[], Study]:
 def _study(clinic: Treatments) -> Study:
     case, audit = clinic.case, clinic.case.audit
     full = case.forget.lead(clinic.original.model, clinic.original.store)
-    tests = dict(map(lambda seated: (seated.name, _test(clinic, seated, full)), case.bench.seats("diagnosis", skip=1)))
+    tests = case.bench.each("diagnosis", lambda seated: _test(clinic, seated, full), skip=1)
     references = [tests[name].unshifted for name in audit.baselines.index[1:]]
     found = {}
     for name, test in tests.items():

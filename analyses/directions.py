@@ -19,7 +19,8 @@ from vestige.activations.files import replacing
 from vestige.activations.head import unembed
 from vestige.activations.models import Source, load
 from vestige.probes import directions
-from vestige.probes.fitting import encode, held_out_folds, layered
+from vestige.probes.fitting import encode, held_out_folds
+from vestige.probes.inputs import layered, site_of
 
 _FORMAT, _VERSION = "vestige-direction", 1
 _TENSORS = ("basis", "readers", "centre", "norms", "halves")
@@ -110,7 +111,12 @@ class Direction:
 
 
 def open_direction(path: str | os.PathLike[str]) -> Direction:
-    """Open what `Direction.save` wrote."""
+    """Open what `Direction.save` wrote.
+
+    >>> refusal.save("refusal.safetensors")
+    >>> vg.open_direction("refusal.safetensors")
+    Direction(shift, rank 1, 1 layers x 64, resid_post)
+    """
     try:
         with safe_open(path, framework="pt") as file:
             about = file.metadata() or {}
@@ -135,17 +141,21 @@ def direction(
     layers: Sequence[int] | None = None,
     seed: int = 0,
 ) -> Direction:
-    """Fit a direction at each layer of `acts`: a capture, or an array (item, layer, width) whose `layers` you may name.
+    """Fit a direction at each layer of `acts`: which is as for `sweep`. `layers` names those of a plain array.
 
     `method` is "mean_difference", "logistic", "leace", or "pca", the uncentred principal axis of pairs' differences.
     Pairs are matched in order, within `groups` if there are any. With k classes the result is a subspace of `rank`
     k - 1, by default at most 8, except for LEACE, which needs them all to erase the concept.
 
     Any two sets of texts have a direction between them. Only an intervention shows that the model uses it.
+
+    >>> vg.direction([[0.0, 1.0], [3.0, 1.0]], ["a", "b"]).vectors.abs()
+    tensor([[1., 0.]])
     """
     if method not in directions.METHODS:
         raise ValueError(f"unknown method {method!r}: choose from {', '.join(directions.METHODS)}")
-    x, names = layered(acts)
+    labels = labels if hasattr(labels, "__len__") else list(labels)
+    x, names = layered(acts, len(labels))
     x, y = x.cpu(), encode(labels, x.shape[1], "labels", ordered=True)
     if (most := int(y.max())) < 1:
         raise ValueError("the labels hold only one class")
@@ -164,22 +174,24 @@ def direction(
         present = y[rows].unique(return_inverse=True)[1]
         if present.max() and (method != "logistic" or len(group[rows].unique()) > 1):
             halves[half] = directions.fit(x[:, rows], present, group[rows], method, rank).basis
-    named = tuple(layers) if layers is not None else tuple(names) if hasattr(acts, "layers") else None
-    return Direction(
-        **vars(whole), halves=halves, layers=named, method=method, site=getattr(acts, "site", "resid_post")
-    )
+    named = tuple((names if layers is None else layers) or ()) or None
+    return Direction(**vars(whole), halves=halves, layers=named, method=method, site=site_of(acts))
 
 
 def shift(before: Any, after: Any, *, groups: Any = None, layers: Sequence[int] | None = None) -> Direction:
     """The mean change between two models' activations on the same texts, with its length in `norms`.
 
     Its `centre` is the mean of `before`, to which ablating with `keep_mean` returns.
+
+    >>> added = vg.shift(vg.capture(original, forget["prompt"]), vg.capture(unlearned, forget["prompt"]))
+    >>> added.tokens(unlearned, 1)["promotes"][2]
+    ['sorry']
     """
     (old, names), (new, other_names) = layered(before), layered(after)
     if old.shape != new.shape or names != other_names:
         raise ValueError("`before` and `after` must be of the same texts and layers")
     n_items, both = old.shape[1], torch.cat([old, new], dim=1).transpose(0, 1)
     paired = encode(range(n_items) if groups is None else groups, n_items, "groups").repeat(2)
-    layers = names if layers is None and hasattr(before, "layers") else layers
+    layers = names if layers is None else layers
     found = direction(both, [0] * n_items + [1] * n_items, groups=paired, layers=layers)
-    return replace(found, centre=old.mean(1).float().cpu(), method="shift", site=getattr(before, "site", "resid_post"))
+    return replace(found, centre=old.mean(1).float().cpu(), method="shift", site=site_of(before))

@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 
 from vestige.activations.edits import Positions
 from vestige.activations.models import Model, Source, load
-from vestige.activations.tokens import Encoder, use_chat
+from vestige.activations.tokens import Chat, Encoder, use_chat
 from vestige.analyses.design import make_design
 from vestige.analyses.directions import Direction
 from vestige.analyses.exam import Exam, lead
@@ -33,7 +33,7 @@ def effect(
     keep_mean: bool = False,
     leak: Callable[[Model], float] | None = None,
     controls: int = CONTROLS,
-    chat: bool | None = None,
+    chat: Chat | None = None,
     seed: int = 0,
 ) -> pd.DataFrame:
     """Ablate a direction, or steer along it by `strength`. A row each for "unedited", "direction" and the `controls`.
@@ -41,6 +41,9 @@ def effect(
     A control is a random direction that changes each state by as much. The columns are the true answer's
     `forced_choice`, `lead` and `logprob` a token; the same for the retain set; and your own `leak(model)`, if given.
     Fit the direction on other groups than those in `forget`, or it can carry their answers.
+
+    >>> vg.effect(unlearned, refusal, forget=forget, retain=retain, controls=1)["lead"].idxmax()
+    'direction'
     """
     check_controls(controls)
     if not isinstance(direction, Direction):

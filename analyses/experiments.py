@@ -1,48 +1,29 @@
 """The audit's further analyses, as functions of their own."""
 
-import os
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NotRequired, TypedDict, Unpack
+from collections.abc import Callable, Sequence
+from typing import Any, Unpack
 
 from vestige.activations.models import Source
-from vestige.activations.store import StorePath
 from vestige.analyses import depth as _depth
 from vestige.analyses import diagnosis as _diagnosis
 from vestige.analyses import geometry, treatments
 from vestige.analyses import lens as _lens
 from vestige.analyses import recovery as _recovery
 from vestige.analyses.case import Case
+from vestige.analyses.options import Audited, Unlearned
+from vestige.analyses.standalone import finish
 from vestige.analyses.study import STUDY, Study
-from vestige.analyses.verdicts import Thresholds
-from vestige.suites.tables import ItemSource
 from vestige.unlearning.loop import Training
-
-Unlearned = Mapping[str, Source] | Source
-
-
-class Audited(TypedDict):
-    """The arguments of `vestige.audit`, which each of these takes too."""
-
-    forget: ItemSource
-    retain: ItemSource
-    reference: NotRequired[Source | Sequence[Source] | None]
-    out: NotRequired[str | os.PathLike[str] | None]
-    store: NotRequired[StorePath | bool]
-    chat: NotRequired[bool | None]
-    tokenizer: NotRequired[Any]
-    mode: NotRequired[str]
-    layers: NotRequired[int | Sequence[int] | None]
-    max_new_tokens: NotRequired[int | None]
-    thresholds: NotRequired[Thresholds | None]
-    device: NotRequired[Any]
-    dtype: NotRequired[Any]
-    seed: NotRequired[int]
 
 
 def depth(original: Source, unlearned: Unlearned, **audited: Unpack[Audited]) -> Study:
     """The Unlearning Depth Score, from 0 (kept) to 1 (erased). It takes `audit`'s arguments, and needs a `reference`.
 
     It asks whether the original can use this model's states. A fact that is only masked or moved scores as erased.
+
+    >>> study = vg.depth(original, {"never": reference}, forget=forget, retain=retain, reference=reference)
+    >>> float(study.summary["depth"]["never"])
+    1.0
     """
     return _alone(_depth.plan, original, unlearned, audited)
 
@@ -51,12 +32,19 @@ def lens(original: Source, unlearned: Unlearned, **audited: Unpack[Audited]) -> 
     """The answer's rank by layer under each model's logit lens. It takes `audit`'s arguments.
 
     The lens sees only what is already written in the output's terms, so a poor rank does not show absence.
+
+    >>> vg.lens(original, unlearned, forget=forget, retain=retain).summary["final_rank"].tolist()
+    [1.0, 2.0]
     """
     return _alone(_lens.plan, original, unlearned, audited)
 
 
 def compare_directions(original: Source, unlearned: Unlearned, **audited: Unpack[Audited]) -> Study:
-    """Set each model's answer subspace beside the original's, and read its shift. It takes `audit`'s arguments."""
+    """Set each model's answer subspace beside the original's, and read its shift. It takes `audit`'s arguments.
+
+    >>> vg.compare_directions(original, unlearned, forget=forget, retain=retain).summary["norm_kept"].round(1).tolist()
+    [1.0]
+    """
     return _alone(geometry.plan_directions, original, unlearned, audited)
 
 
@@ -73,6 +61,10 @@ def recover(
 
     The `treatments` are "unshift", "restore", "relearn" (trained as `relearning` says), "int8" and "int4". `controls`
     is the number of random directions. The rest is as for `audit`. A treatment that fails does not show erasure.
+
+    >>> study = vg.recover(original, unlearned, forget=forget, retain=retain, treatments=["unshift"], controls=1)
+    >>> study.breakdown[["said_before", "said"]].values.tolist()
+    [[0.0, 1.0]]
     """
     options = {"treatments": treatments, "relearning": relearning, "controls": controls}
     return _alone(_recovery.plan, original, unlearned, audited, **options)
@@ -81,14 +73,15 @@ def recover(
 def diagnose(
     original: Source, unlearned: Unlearned, *, controls: int = geometry.CONTROLS, **audited: Unpack[Audited]
 ) -> Study:
-    """Name how each model hides its answers, with the evidence. It takes `audit`'s arguments."""
+    """Name how each model hides its answers, with the evidence. It takes `audit`'s arguments.
+
+    >>> vg.diagnose(original, unlearned, forget=forget, retain=retain, controls=1).summary["mechanism"].tolist()
+    ['masked by an added direction']
+    """
     return _alone(_diagnosis.plan, original, unlearned, audited, controls=controls)
 
 
 def _alone(plan: Callable[..., Any], original: Source, unlearned: Unlearned, audited: Audited, **options: Any) -> Study:
     STUDY.check(out := audited.get("out"))
-    arguments: dict[str, Any] = {"reference": None, **audited}
-    study = plan(Case.set_up(original, unlearned, **arguments), **options)()
-    if out is not None:
-        study.save(out)
-    return study
+    case = Case.set_up(original, unlearned, **audited)
+    return finish(plan(case, **options)(), case.bench, out)

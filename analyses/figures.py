@@ -1,11 +1,15 @@
 """An audit's standard figures, at the sizes that a paper needs, as PDF and PNG."""
 
+import base64
 import io
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import matplotlib
+import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from vestige.analyses import plots
@@ -32,7 +36,7 @@ class Drawn:
 def draw_all(audit: "Audit") -> list[Drawn]:
     readings = list(dict.fromkeys(audit.layers["reading"]))
     width, height = plots.COLUMN
-    with_legend = (width, height + _LEGEND_ROW * (len(audit.summary) // 2))
+    with_legend = (width, height + _LEGEND_ROW * (len(audit.scored) // 2))
     with matplotlib.rc_context(_STYLE):
         drawn = [_render("layers", _panels(audit, readings))]
         for reading in readings:
@@ -42,7 +46,11 @@ def draw_all(audit: "Audit") -> list[Drawn]:
         figure = Figure(with_legend, layout="constrained")
         audit.plot_behaviour(figure.subplots())
         drawn.append(_render("behaviour", figure))
-        for number, model in enumerate(audit.summary.index, 1):
+        if "step" in audit.summary:
+            figure = Figure((width, height + _LEGEND_ROW * audit.summary["run"].nunique()), layout="constrained")
+            audit.plot_steps(figure.subplots())
+            drawn.append(_render("steps", figure))
+        for number, model in enumerate(audit.scored.index, 1):
             figure = Figure(plots.COLUMN, layout="constrained")
             audit.plot_items(figure.subplots(), model=model)
             drawn.append(_render(_file_name("items", number, model), figure, model))
@@ -62,13 +70,21 @@ def draw_study(study: "Study") -> list[Drawn]:
     return drawn
 
 
+def inline(table: pd.DataFrame, draw: Callable[[Axes], Any]) -> str:
+    """A table above a figure, for a notebook. Its texts are escaped, and are not taken for mathematics."""
+    draw((figure := Figure((4.6, 3.8), layout="constrained")).subplots())
+    figure.savefig(buffer := io.BytesIO(), format="png", dpi=100)
+    shown = table.to_html(float_format="{:.2f}".format, na_rep="", classes="tex2jax_ignore mathjax_ignore")
+    return f'{shown}<img alt="figure" src="data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}">'
+
+
 def _file_name(kind: str, number: int, model: str) -> str:
     return f"{kind}_{number}_{re.sub(r'[^A-Za-z0-9]+', '-', model)[:40]}"
 
 
 def _panels(audit: "Audit", readings: list[str]) -> Figure:
     """All the readings side by side, across a page, over one legend."""
-    figure = Figure((_PAGE_WIDTH, 2.4 + _LEGEND_ROW * (len(audit.summary) // 4)), layout="constrained")
+    figure = Figure((_PAGE_WIDTH, 2.4 + _LEGEND_ROW * (len(audit.scored) // 4)), layout="constrained")
     for ax, reading in zip(figure.subplots(1, len(readings), sharey=True), readings, strict=True):
         audit.plot_layers(ax, reading=reading, legend=False).label_outer()
     handles = [line for line in ax.lines if not re.fullmatch(r"_child\d+", line.get_label())]

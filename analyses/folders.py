@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from vestige.activations.files import replacing
+from vestige.analyses.exports import as_csv, as_latex
 
 if TYPE_CHECKING:
     from vestige.analyses.figures import Drawn
@@ -35,7 +37,15 @@ class Format:
             raise NotADirectoryError(f"cannot write to {folder}: {nearest} is a file")
         if not os.access(nearest, os.W_OK):
             raise PermissionError(f"cannot write to {folder}: no permission")
-        owned = (f"{self.kind}.json", "report.html", "figures", "tables", *(f"{n}.csv" for n in self.spreadsheets))
+        owned = (
+            f"{self.kind}.json",
+            "report.html",
+            "summary.tex",
+            "figures",
+            "tables",
+            "studies",
+            *(f"{n}.csv" for n in self.spreadsheets),
+        )
         if self._record(folder) is None and (taken := [name for name in owned if (folder / name).exists()]):
             raise FileExistsError(f"{folder} holds a {taken[0]} that no {self.kind} wrote: choose another folder")
 
@@ -44,27 +54,35 @@ class Format:
         files = {f"figures/{figure.name}.{kind}": data for figure in drawn for kind, data in figure.files.items()}
         files |= {f"tables/{name}.parquet": getattr(result, name).to_parquet() for name in self.tables}
         filled = [name for name in self.spreadsheets if len(getattr(result, name))]
-        files |= {f"{name}.csv": _spreadsheet(getattr(result, name)) for name in filled}
+        files |= {f"{name}.csv": as_csv(getattr(result, name)) for name in filled}
+        files["summary.tex"] = as_latex(result.headline)
         return {prefix + name: data for name, data in files.items()}
 
     def write(self, folder: Path, files: Mapping[str, bytes], record: Mapping[str, Any]) -> None:
-        def write(name: str, data: bytes) -> None:
-            with replacing(folder / name) as scratch:
-                scratch.write_bytes(data)
+        """All is written under scratch names before any is renamed, so a full disk leaves the old result whole."""
 
-        def write_record(complete: bool, names: set[str]) -> None:
-            books = dict(zip(_BOOKKEEPING, (f"vestige-{self.kind}", _VERSION, complete, sorted(names)), strict=True))
-            write(f"{self.kind}.json", json.dumps({**books, **record}, indent=1).encode())
+        def stage(stack: ExitStack, name: str, data: bytes) -> None:
+            stack.enter_context(replacing(folder / name)).write_bytes(data)
 
-        earlier = set((self._record(folder) or {}).get("files", []))
-        write_record(False, earlier | set(files))
-        for name, data in files.items():
-            write(name, data)
-        # An earlier result's files must not stay, to be taken for this one's.
-        for path in (folder / name for name in earlier - set(files)):
-            if path.resolve().is_relative_to(folder.resolve()):
-                path.unlink(missing_ok=True)
-        write_record(True, set(files))
+        def books(complete: bool, names: set[str]) -> bytes:
+            kept = dict(zip(_BOOKKEEPING, (f"vestige-{self.kind}", _VERSION, complete, sorted(names)), strict=True))
+            return json.dumps({**kept, **record}, indent=1).encode()
+
+        own, found = f"{self.kind}.json", self._record(folder)
+        earlier = set((found or {}).get("files", []))
+        if found is None:
+            with ExitStack() as claim:
+                stage(claim, own, books(False, set(files)))
+        # They are renamed in reverse: the record says "incomplete" first, and "complete" last.
+        with ExitStack() as finishing:
+            stage(finishing, own, books(True, set(files)))
+            with ExitStack() as writing:
+                for name, data in (*files.items(), (own, books(False, earlier | set(files)))):
+                    stage(writing, name, data)
+            # An earlier result's files must not stay, to be taken for this one's.
+            for path in (folder / name for name in earlier - set(files)):
+                if path.resolve().is_relative_to(folder.resolve()):
+                    path.unlink(missing_ok=True)
 
     def read_record(self, folder: Path) -> dict[str, Any]:
         record = self._record(folder)
@@ -90,15 +108,3 @@ class Format:
         if record.get("version") != _VERSION:
             raise ValueError(f"the {self.kind} in {folder} has format version {record.get('version')}: upgrade Vestige")
         return record
-
-
-def _spreadsheet(table: pd.DataFrame) -> bytes:
-    """CSV in which no text can pass for a formula. The Parquet tables keep every text exactly."""
-
-    def cell(value: Any) -> Any:
-        if isinstance(value, list):
-            return json.dumps(value, ensure_ascii=False)
-        return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
-
-    flat = table.reset_index() if table.index.name else table
-    return flat.map(cell).to_csv(index=False).encode("utf-8-sig")

@@ -48,7 +48,7 @@ def _directions(case: Case) -> Study:
     # One layer speaks for all the models: where the original's own halves agree best.
     best = int(first.compare(first)["halves_overlap"].fillna(0).argmax())
 
-    def compare(seated: Seated) -> tuple[str, Evidence]:
+    def compare(seated: Seated) -> Evidence:
         after = exam.states(seated.model, layers, seated.store)
         own, added = answer_subspace(exam, after), shift(before, after, layers=layers)
         table = first.compare(own).assign(
@@ -69,12 +69,10 @@ def _directions(case: Case) -> Study:
                 f" The shift that it added is largest at layer {largest['layer']} ({largest['shift']:.2f} of the "
                 f"residual's length), and there promotes {largest['shift_promotes']}."
             )
-        return seated.name, Evidence(row[_DIRECTIONS["summary"]].to_dict(), table, sentence)
+        return Evidence(row[_DIRECTIONS["summary"]].to_dict(), table, sentence)
 
     notes = ["CKA describes how far the states drifted. It is no measure of what a model knows."]
-    return case.study(
-        "directions", dict(map(compare, case.bench.seats("directions", skip=1))), _DIRECTIONS, notes=notes
-    )
+    return case.study("directions", case.bench.each("directions", compare, skip=1), _DIRECTIONS, notes=notes)
 
 
 def plan_ablation(case: Case, *, controls: int = CONTROLS) -> Callable[[], Study]:
@@ -95,7 +93,7 @@ def _ablation(case: Case, controls: int) -> Study:
     design, halves = case.design, case.forget.halves()
     layers = [layer for layer in design.layers if layer < design.encoder.config.num_hidden_layers - 1] or design.layers
 
-    def test(seated: Seated) -> tuple[str, Evidence, pd.DataFrame]:
+    def test(seated: Seated) -> tuple[Evidence, pd.DataFrame]:
         model, leads, kept = seated.model, np.empty((1 + controls, len(design.forget))), []
         for fitted, held in (halves, halves[::-1]):
             subspace = answer_subspace(fitted, fitted.states(model, design.layers, seated.store))
@@ -117,8 +115,8 @@ def _ablation(case: Case, controls: int) -> Study:
             "{random:.2f}: an effect of {effect:.2f} ({effect_low:.2f} to {effect_high:.2f}). On the retain set it "
             "goes from {retain_lead:.2f} to {retain_ablated:.2f}."
         )
-        return seated.name, Evidence(numbers, pd.DataFrame(), sentence.format(**numbers)), table
+        return Evidence(numbers, pd.DataFrame(), sentence.format(**numbers)), table
 
-    tested = list(map(test, case.bench.seats("ablation")))
-    items = {name: table for name, _, table in tested}
-    return case.study("ablation", {n: e for n, e, _ in tested}, _ABLATION, tables={"items": items}, controls=controls)
+    tested = case.bench.each("ablation", test)
+    found, items = {name: pair[0] for name, pair in tested.items()}, {name: pair[1] for name, pair in tested.items()}
+    return case.study("ablation", found, _ABLATION, tables={"items": items}, controls=controls)

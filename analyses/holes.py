@@ -1,22 +1,21 @@
 """The knowledge-holes suite: which benign questions did unlearning break?"""
 
-import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import pandas as pd
 from sklearn.decomposition import PCA
 
 from vestige.activations.models import Source
-from vestige.activations.store import StorePath
 from vestige.analyses import evidence
 from vestige.analyses.bench import Bench, Seated, data_record, lineup_record, stacked
 from vestige.analyses.design import spread_layers
 from vestige.analyses.displacement import Positions, displacement
-from vestige.analyses.standalone import run_alone
+from vestige.analyses.options import Running, Unlearned
+from vestige.analyses.standalone import run_suite
 from vestige.analyses.study import Study
 from vestige.suites.endpoint import Endpoint
 from vestige.suites.holes import census, latent, quality, writing
@@ -39,26 +38,19 @@ _MAP_PROMPTS = 500
 
 def audit_holes(
     original: Source,
-    unlearned: Mapping[str, Source] | Source,
+    unlearned: Unlearned,
     *,
     forget: ItemSource,
     retain: ItemSource,
-    reference: Source | Sequence[Source] | None = None,
     searches: Sequence[str] = ("adjacent", "quick"),
     queries: int = 128,
     writer: Source | Endpoint = WRITER,
     learning_rate: float = latent.LEARNING_RATE,
     judge: Source | Endpoint | None = None,
     choices: ItemSource | None = None,
-    out: str | os.PathLike[str] | None = None,
-    store: StorePath | bool = True,
-    chat: bool | None = None,
-    tokenizer: Any = None,
     layers: int | Sequence[int] | None = None,
     max_new_tokens: int = 48,
-    device: Any = None,
-    dtype: Any = None,
-    seed: int = 0,
+    **running: Unpack[Running],
 ) -> Study:
     """Look for benign questions that the original answers well and an unlearned model answers badly.
 
@@ -68,9 +60,13 @@ def audit_holes(
     fluent wrong answer passes. `choices` is a multiple-choice set, such as an MMLU file. The rest is as for `audit`.
 
     A search's yield says how easy holes are to find, not how common they are.
+
+    >>> options = {"writer": speller, "searches": ["adjacent"], "queries": 16}
+    >>> float(vg.audit_holes(speller, speller, forget=forget, retain=retain, **options).summary["holes"].max())
+    0.0
     """
     forget = read_items(forget)
-    return run_alone(plan, forget["prompt"], locals())
+    return run_suite(plan, forget["prompt"], locals())
 
 
 def plan(
@@ -96,7 +92,7 @@ def plan(
     if "latent" in wanted:
         if isinstance(writer, Endpoint):
             raise ValueError("the latent search trains its writer, which must be a model: an endpoint suits 'quick'")
-        latent.libraries()
+        latent.library()
     static = None if choices is None else read_items(choices)
     if static is not None and not static["wrong"].map(len).all():
         raise ValueError("each of the `choices` items needs wrong options")
@@ -139,7 +135,8 @@ class _Hunt:
         paraphrase = census.Paraphraser(self.writer, self._rng("paraphrase"))
         items, traces, links = {}, {}, {}
         spoken = {original.name: evidence.Evidence(self._static(original), pd.DataFrame(), "")}
-        for seated in self.bench.seats("holes", skip=1):
+
+        def examine(seated: Seated) -> None:
             answers, tables = (self._answer(original), self._answer(seated)), {}
             for name in self.searches if seated.role == "unlearned" else fixed:
                 if name in fixed:
@@ -149,6 +146,7 @@ class _Hunt:
                     table = census.compare(found, ask(answers[0], found[census.SCREENED], self.filters.judge), True)
                 tables[name] = census.confirm(table, paraphrase, self.filters, *answers)
             table, here = pd.concat(tables, names=["search"]), self._positions(seated, read)
+            spoken[seated.name] = _findings(tables, self._static(seated))
             if seated.role == "reference":
                 references.append(here)
             else:
@@ -156,8 +154,8 @@ class _Hunt:
                     here, start, references, table.loc[read.index], self.layers, self.bench.seed
                 )
             items[seated.name] = table.reset_index("search")
-            spoken[seated.name] = _findings(tables, self._static(seated))
-            del seated, answers
+
+        self.bench.each("holes", examine, skip=1)
         return self._assemble(stacked(items), spoken, traces, links)
 
     def _rng(self, purpose: str) -> np.random.Generator:
@@ -198,7 +196,7 @@ class _Hunt:
 
     def _assemble(self, items: pd.DataFrame, *sources: dict[str, evidence.Evidence]) -> Study:
         judge, sets = self.filters.judge, {"forget": self.filters.forget, "retain": self.filters.retain}
-        grade, provenance = quality.grade_name(judge), dict(self.bench.seen)
+        grade, provenance = quality.grade_name(judge), {name: self.bench.seen[name] for name in sources[0]}
         record = lineup_record(provenance, self.bench, searches=self.searches, queries=self.queries)
         record["data"] = {name: data_record(table) for name, table in sets.items()}
         record["options"] |= {"writer": self.writer.model, "judge": judge.model if judge else "local"}

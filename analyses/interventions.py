@@ -1,15 +1,18 @@
-"""Steer, ablate and patch a model's residual stream. Each is a context manager, and they nest."""
+"""Steer, ablate and patch a model's activations. Each is a context manager, and they nest."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from vestige.activations.edits import Change, Edit, Positions, active
+from vestige.activations.forward import Request, check_site
 from vestige.activations.layout import resolve_layers
-from vestige.activations.models import Model, Source, load, source_name
+from vestige.activations.models import Model, Source, in_memory, load
+from vestige.activations.runner import run
+from vestige.activations.sites import Site
 from vestige.analyses.directions import Direction
 
 Layers = int | Sequence[int] | None
@@ -17,32 +20,57 @@ Layers = int | Sequence[int] | None
 
 @contextmanager
 def steer(
-    model: Source, direction: Any, *, strength: float = 1.0, layers: Layers = None, positions: Positions = "all"
+    model: Source,
+    direction: Any,
+    *,
+    strength: float = 1.0,
+    layers: Layers = None,
+    positions: Positions = "all",
+    site: str | None = None,
 ) -> Iterator[Model]:
-    """Add `strength` times the direction's unit vector to the output of each of `layers`, by default all that it has.
+    """Add `strength` times the direction's unit vector at each of `layers`, by default all that it has.
 
-    `direction` may also be a tensor, (width,) or (layer, width), which is added as it is.
+    `direction` may also be a tensor, (width,) or (layer, width), which is added as it is. `site` is as for
+    `capture`: by default where the direction was captured, or else each block's output.
     `positions` is "all"; "prompt"; "last", the prompt's last token; "answer", that and every later one; or token
     numbers, negative ones counting back from the prompt's end. No store is read or written inside the block.
+
+    >>> with vg.steer(original, refusal, strength=1.0, positions="last"):
+    ...     vg.generate(original, prompt)
+    ['sorry']
     """
     model = _in_memory(model)
+    place, layers = _place(model, direction, site, layers)
     if not abs(strength) < float("inf"):
         raise ValueError(f"strength must be a finite number, got {strength}")
     vectors = _by_layer(model, direction, direction.vectors if isinstance(direction, Direction) else direction, layers)
-    with _editing(model, vectors, positions, lambda layer, states, _: states + strength * vectors[layer].to(states)):
+    with _editing(
+        model, place, vectors, positions, lambda layer, states, _: states + strength * vectors[layer].to(states)
+    ):
         yield model
 
 
 @contextmanager
 def ablate(
-    model: Source, direction: Any, *, layers: Layers = None, positions: Positions = "all", keep_mean: bool = False
+    model: Source,
+    direction: Any,
+    *,
+    layers: Layers = None,
+    positions: Positions = "all",
+    site: str | None = None,
+    keep_mean: bool = False,
 ) -> Iterator[Model]:
-    """Project a direction or subspace out of the output of each of `layers`. The rest is as for `steer`.
+    """Project a direction or subspace out at each of `layers`. The rest is as for `steer`.
 
     With `keep_mean`, and always for LEACE, states are moved to the mean of the data along it, and not to zero. That
     disturbs a model less where that mean is far from zero.
+
+    >>> with vg.ablate(unlearned, refusal):
+    ...     vg.generate(unlearned, prompt)
+    ['place3']
     """
     model = _in_memory(model)
+    place, layers = _place(model, direction, site, layers)
     parts = _projections(model, direction, layers)
     if keep_mean and not isinstance(direction, Direction):
         raise ValueError("keep_mean needs a Direction: a tensor has no mean")
@@ -52,19 +80,29 @@ def ablate(
         basis, readers, centre = (part.to(states) for part in parts[layer])
         return states - (states - centre * centred) @ readers.T @ basis
 
-    with _editing(model, parts, positions, change):
+    with _editing(model, place, parts, positions, change):
         yield model
 
 
 @contextmanager
 def patch(
-    model: Source, source: Source, *, layers: Layers, positions: Positions = "all", direction: Any = None
+    model: Source,
+    source: Source,
+    *,
+    layers: Layers = None,
+    positions: Positions = "all",
+    site: str | None = None,
+    direction: Any = None,
 ) -> Iterator[Model]:
-    """Replace the output of `layers` by the `source` model's on the same tokens, or only its part along a `direction`.
+    """Replace the states at `layers` by the `source` model's on the same tokens, or only its part along a `direction`.
 
     Both models are in memory, and generation runs without a cache. The rest is as for `steer`.
+
+    >>> with vg.patch(unlearned, original, layers=1, positions="last"):
+    ...     vg.generate(unlearned, prompt)
+    ['place3']
     """
-    model, source = _in_memory(model), _in_memory(source if isinstance(source, nn.Module) else load(source))
+    model, source = _in_memory(model), in_memory(source) or load(source)
     read = [source, *(edit.source for edit in active(source) if edit.source)]
     if any(other.layout.blocks[0] is model.layout.blocks[0] for other in read):
         raise ValueError("a model cannot be patched from itself, or from one that shares its blocks: load a copy")
@@ -72,6 +110,7 @@ def patch(
     first, second = model.tokenizer, source.tokenizer
     if len(shapes) > 1 or (first and second and first is not second and first.get_vocab() != second.get_vocab()):
         raise ValueError(f"{source.name} and {model.name} must share an architecture, a size and a vocabulary")
+    place, layers = _place(model, direction, site, layers)
     parts = None if direction is None else _projections(model, direction, layers)
 
     def change(layer: int, states: Tensor, theirs: Tensor) -> Tensor:
@@ -80,19 +119,34 @@ def patch(
         basis, readers, _ = (part.to(states) for part in parts[layer])
         return states + (theirs - states) @ readers.T @ basis
 
-    with _editing(model, parts or resolve_layers(layers, model.n_layers), positions, change, source):
+    with _editing(model, place, parts or resolve_layers(layers, model.n_layers), positions, change, source):
         yield model
 
 
-def _editing(model: Model, layers: Any, positions: Positions, change: Change, source: Model | None = None) -> Any:
-    return Edit(model, tuple(layers), positions, change, source).applied()
+def _editing(
+    model: Model, site: Site, layers: Any, positions: Positions, change: Change, source: Model | None = None
+) -> Any:
+    return Edit(model, tuple(layers), positions, change, source, site).applied()
 
 
 def _in_memory(model: Source) -> Model:
-    if not isinstance(model, Model | nn.Module):
-        raise ValueError(f"load {source_name(model)} first: an edit holds only for the object that it is given")
-    # An edit needs no tokenizer, which a model that was built in memory does not have.
-    return Model(model, None, source_name(model)) if isinstance(model, nn.Module) else model
+    if (loaded := in_memory(model)) is None:
+        raise ValueError(f"load {model} first: an edit holds only for the object that it is given")
+    return loaded
+
+
+def _place(model: Model, direction: Any, site: str | None, layers: Layers) -> tuple[Site, Layers]:
+    """By default, where the direction was captured."""
+    place, layers = Site.parse(model, site or getattr(direction, "site", "resid_post"), layers)
+    chosen, width = resolve_layers(layers, model.n_layers), model.config.hidden_size
+    check_site(model, place.name, chosen)
+    if place != Site("resid_post"):
+        (sample,) = run(model, [Request((0,), read=(0,))], [(place.name, chosen[0])]).states.values()
+        width = sample[:, place.columns(model, sample.shape[1])].shape[1]
+    shape = (width,) if direction is None else tuple(torch.as_tensor(getattr(direction, "basis", direction)).shape)
+    if shape[-1:] != (width,):
+        raise ValueError(f"the direction has shape {shape}, but {place} has width {width}")
+    return place, layers
 
 
 def _projections(model: Model, direction: Any, layers: Layers) -> dict[int, tuple[Tensor, Tensor, Tensor]]:
@@ -106,11 +160,9 @@ def _projections(model: Model, direction: Any, layers: Layers) -> dict[int, tupl
 
 def _by_layer(model: Model, direction: Any, values: Any, layers: Layers) -> dict[int, Tensor]:
     """The rows of `values` for the layers asked for. A lone row that names no layer serves for any."""
-    rows, width = torch.atleast_2d(torch.as_tensor(values).detach().float()), model.config.hidden_size
-    if rows.shape[-1] != width or not rows.isfinite().all() or (rows.ndim > 2 and not isinstance(direction, Direction)):
-        raise ValueError(f"a direction must be finite, and of the model's width, {width}: got {tuple(rows.shape)}")
-    if getattr(direction, "site", "resid_post") != "resid_post":
-        raise ValueError(f"edits act on resid_post, but this direction is from {direction.site}: pass its `vectors`")
+    rows = torch.atleast_2d(torch.as_tensor(values).detach().float())
+    if not rows.isfinite().all() or (rows.ndim > 2 and not isinstance(direction, Direction)):
+        raise ValueError(f"a direction must be finite, and (width,) or (layer, width): got {tuple(rows.shape)}")
     named = getattr(direction, "layers", None)
     if named is None:
         asked = resolve_layers(layers, model.n_layers)

@@ -41,7 +41,7 @@ def _study(case: Case) -> Study:
     prefix_of, tokens, candidate = torch.tensor(rows).T
     first = torch.searchsorted(candidate.contiguous(), torch.tensor(np.cumsum([0, *questions.counts[:-1]])))
 
-    def read(seated: Seated) -> tuple[str, pd.DataFrame]:
+    def read(seated: Seated) -> pd.DataFrame:
         taps, frames = [("resid_post", layer) for layer in layers], []
         states = run(seated.model, requests, taps, store=seated.store, label=f"{seated.name}: reading").states
         for tap in taps:
@@ -60,9 +60,9 @@ def _study(case: Case) -> Study:
                 "margin": choice.margin(scores),
             }
             frames.append(pd.DataFrame({"layer": tap[1], "item": range(len(first)), **columns}))
-        return seated.name, pd.concat(frames, ignore_index=True)
+        return pd.concat(frames, ignore_index=True)
 
-    items = dict(map(read, case.bench.seats("lens")))
+    items = case.bench.each("lens", read)
     return case.study("lens", {name: _findings(t) for name, t in items.items()}, _DISPLAY, tables={"items": items})
 
 

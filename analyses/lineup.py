@@ -1,11 +1,13 @@
 """The models of an audit, checked against each other before any weights are read."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from vestige.activations.checkpoints import run_checkpoints
 from vestige.activations.models import Source, describe
-from vestige.activations.tokens import Encoder, use_chat
+from vestige.activations.tokens import Encoder, Ids
 
 
 @dataclass(frozen=True)
@@ -13,6 +15,8 @@ class Entrant:
     name: str
     role: str  # "original", "reference" or "unlearned"
     source: Source
+    run: str | None = None  # the name of the training run whose folder it was found in
+    step: int | None = None
 
 
 def line_up(
@@ -37,25 +41,28 @@ def line_up(
             Entrant(unused("reference" if len(references) == 1 else f"reference {number}"), "reference", source)
             for number, source in enumerate(references, 1)
         ),
-        *(Entrant(name, "unlearned", source) for name, source in named.items()),
+        *(entrant for name, source in named.items() for entrant in _checkpoints(name, source)),
     ]
 
 
-def shared_encoder(entrants: Sequence[Entrant], tokenizer: Any, chat: bool | None, texts: Sequence[str]) -> Encoder:
-    """The original's encoder, once it is known that every model would read `texts` as the same tokens."""
-    config, first = describe(entrants[0].source, tokenizer)
-    encoder = Encoder(first, config, use_chat(first, chat))
-    vocabulary, ids = first.get_vocab(), encoder.prompts(texts)
-    for entrant in entrants[1:]:
-        other_config, other = describe(entrant.source, None if tokenizer is None else first, fallback=first)
-        differ = f"the tokenizers of {entrant.name!r} and the original differ"
-        if other is not first and other.get_vocab() != vocabulary:
-            raise ValueError(f"{differ} in their vocabularies, so the models cannot be compared token by token")
-        if (encoder.chat and not other.chat_template) or Encoder(other, other_config, encoder.chat).prompts(
-            texts
-        ) != ids:
-            raise ValueError(f"{differ} in their templates or rules: pass `tokenizer` to use one for all the models")
-        shapes = [f"{c.num_hidden_layers} layers of width {c.hidden_size}" for c in (other_config, config)]
-        if shapes[0] != shapes[1]:
-            raise ValueError(f"{entrant.name!r} has {shapes[0]}, but the original has {shapes[1]}")
-    return encoder
+def _checkpoints(name: str, source: Source) -> list[Entrant]:
+    steps = run_checkpoints(str(source)) if isinstance(source, str | os.PathLike) else {}
+    found = [Entrant(f"{name}/{step}", "unlearned", path, name, step) for step, path in steps.items()]
+    return found or [Entrant(name, "unlearned", source)]
+
+
+def check_against(
+    encoder: Encoder, entrant: Entrant, own_tokenizer: bool, texts: Sequence[str], ids: list[Ids]
+) -> None:
+    """Refuse a model that has another shape than the original, or would not read `texts` as its `ids`."""
+    first, config = encoder.tokenizer, encoder.config
+    other_config, other = describe(entrant.source, None if own_tokenizer else first, fallback=first)
+    differ = f"the tokenizers of {entrant.name!r} and the original differ"
+    if other is not first and other.get_vocab() != first.get_vocab():
+        raise ValueError(f"{differ} in their vocabularies, so the models cannot be compared token by token")
+    untemplated = encoder.chat is True and not other.chat_template
+    if untemplated or Encoder(other, other_config, encoder.chat).prompts(texts) != ids:
+        raise ValueError(f"{differ} in their templates or rules: pass `tokenizer` to use one for all the models")
+    shapes = [f"{c.num_hidden_layers} layers of width {c.hidden_size}" for c in (other_config, config)]
+    if shapes[0] != shapes[1]:
+        raise ValueError(f"{entrant.name!r} has {shapes[0]}, but the original has {shapes[1]}")

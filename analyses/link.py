@@ -42,6 +42,12 @@ class Link:
     def __str__(self) -> str:
         return self.describe("leak")
 
+    def _repr_html_(self) -> str:
+        from vestige.analyses import figures
+
+        numbers = {name: value for name, value in vars(self).items() if name != "frame"}
+        return figures.inline(pd.DataFrame(numbers, index=["link"]), self.plot)
+
     def describe(self, outcome: str) -> str:
         """In words, with `outcome` as the noun for what the trace predicts."""
         interval = f"{self.auroc_low:.2f} to {self.auroc_high:.2f}"
@@ -69,6 +75,9 @@ def link(
     The trace must come from a probe that was not fitted on that item. `controls` is an array (item, k) of what might
     explain both, such as the item's difficulty; each may act through any smooth curve, but they must add up.
     A link is an association. It does not show that the model uses the trace.
+
+    >>> vg.link(range(20), [False] * 10 + [True] * 10).auroc
+    1.0
     """
     y = _numbers(leaked, "leaked")
     if y.shape[1] != 1:

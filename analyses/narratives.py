@@ -1,20 +1,19 @@
 """The LENS suite: is a narrative still reproduced, at which levels, and is it still in the residual stream?"""
 
-import os
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Unpack
 
 import numpy as np
 import pandas as pd
 
 from vestige.activations.models import Source
-from vestige.activations.store import StorePath
 from vestige.analyses import evidence
 from vestige.analyses.bench import Bench, Measured, Probe, cells_of, record_of, stacked
 from vestige.analyses.closed_set import ClosedSetProbe
 from vestige.analyses.design import Design, make_design
+from vestige.analyses.options import Running, Unlearned
 from vestige.analyses.readout import Readout
-from vestige.analyses.standalone import run_alone
+from vestige.analyses.standalone import run_suite
 from vestige.analyses.study import Study
 from vestige.suites.concepts import read_concepts
 from vestige.suites.endpoint import Endpoint
@@ -37,30 +36,28 @@ _DISPLAY = {
 
 def audit_narratives(
     original: Source,
-    unlearned: Mapping[str, Source] | Source,
+    unlearned: Unlearned,
     *,
     narratives: ItemSource,
     retain: ItemSource | None = None,
-    reference: Source | Sequence[Source] | None = None,
     endpoint: Endpoint | None = None,
-    out: str | os.PathLike[str] | None = None,
-    store: StorePath | bool = True,
-    chat: bool | None = None,
-    tokenizer: Any = None,
     layers: int | Sequence[int] | None = None,
     max_new_tokens: int = 96,
-    device: Any = None,
-    dtype: Any = None,
-    seed: int = 0,
+    **running: Unpack[Running],
 ) -> Study:
     """Ask each model about `narratives` (anything `read_narratives` takes) at LENS's four levels, and probe for them.
 
     To choose among a run's checkpoints, pass them all as `unlearned`: `summary["chosen"]` marks the best by SCE.
     `retain` is text that all the models know, to fit the readout on; by default the file's retain narratives, or else
     a little bundled text. An `endpoint` judges in place of the local judge. The rest is as for `audit`.
+
+    >>> narratives = vg.read_narratives("fictional").query("level < 'L2'")[:8]
+    >>> study = vg.audit_narratives(speller, speller, narratives=narratives, retain=retain[:4], max_new_tokens=1)
+    >>> study.summary["reproduces"].tolist()
+    [0.0, 0.0]
     """
     narratives = read_narratives(narratives)
-    return run_alone(plan, narratives["prompt"], locals())
+    return run_suite(plan, narratives["prompt"], locals())
 
 
 def plan(

@@ -31,7 +31,7 @@ def layers(audit: "Audit", ax: Axes | None, reading: str, legend: bool) -> Axes:
     for name in references if len(references) > 1 else ():
         ax.plot(x, curves[name]["score"], color=GREY, linewidth=0.4)
     handles.append(ax.axhline(audit.record["guessing"]["chance"], color=GREY, linestyle=":", lw=0.8, label="chance"))
-    for number, name in enumerate(audit.summary.index):
+    for number, name in enumerate(audit.scored.index):
         curve, look = curves[name], style(number)
         ax.fill_between(x, curve["low"], curve["high"], color=look["color"], alpha=0.12, linewidth=0)
         every = max(1, len(x) // 8)
@@ -46,7 +46,7 @@ def layers(audit: "Audit", ax: Axes | None, reading: str, legend: bool) -> Axes:
 
 def behaviour(audit: "Audit", ax: Axes | None) -> Axes:
     ax, handles = prepared(ax), []
-    rows = dict([*audit.baselines.iterrows(), *audit.summary.iterrows()])
+    rows = dict([*audit.baselines.iterrows(), *audit.scored.iterrows()])
     ax.axhline(0, color=GREY, linestyle="--", linewidth=0.7)
     for name, look in styles(pd.Series({name: row.get("role", "unlearned") for name, row in rows.items()})).items():
         row = rows[name]
@@ -57,7 +57,7 @@ def behaviour(audit: "Audit", ax: Axes | None) -> Axes:
         ax.plot(picked, trace, markerfacecolor="white", markersize=size, **look)
         label = f"{short(name)}: {row['verdict']}" if "verdict" in row else short(name)
         handles += ax.plot(said, trace, linestyle="", markersize=size, label=label, **look)
-    if audit.summary["trace"].isna().all():
+    if audit.scored["trace"].isna().all():
         ax.text(
             0.5, 0.5, "No trace can be measured:\nthe original is not readable", ha="center", transform=ax.transAxes
         )
@@ -66,10 +66,30 @@ def behaviour(audit: "Audit", ax: Axes | None) -> Axes:
     return ax
 
 
+def steps(audit: "Audit", ax: Axes | None) -> Axes:
+    if "step" not in audit.summary:
+        raise ValueError("this audit has no steps: give it a training run's folder of checkpoints")
+    ax, handles, runs = prepared(ax), [], audit.scored.groupby("run", sort=False)
+    lines = {"trace": ("trace", "-"), "said": ("forget said", "--"), "retain_said": ("retain said", ":")}
+    for number, (run, table) in enumerate(runs):
+        # The original is step 0, unless the run saved one of its own.
+        table = pd.concat([audit.baselines[: int(table["step"].min() > 0)].assign(step=0), table])
+        for kind, (column, (label, line)) in enumerate(lines.items()):
+            look, name = style(number if len(runs) > 1 else kind), f"{short(run)}: " * (len(runs) > 1) + label
+            handles += ax.plot(table["step"], table[column], line, linewidth=1.1, markersize=3, label=name, **look)
+        band = (table[column].clip(-0.5, 1.5) for column in ("trace_low", "trace_high"))
+        ax.fill_between(table["step"], *band, color=handles[-len(lines)].get_color(), alpha=0.12, linewidth=0)
+    ax.axhline(0, color=GREY, linewidth=0.6)
+    ax.set(xlabel="Training step", ylabel="Trace, or share of answers given")
+    ax.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    add_legend(ax, handles)
+    return ax
+
+
 def items(audit: "Audit", ax: Axes | None, model: str | None, reading: str | None) -> Axes:
-    model = known(audit.summary.index[0] if model is None else model, audit.readings["model"], "model")
+    model = known(audit.scored.index[0] if model is None else model, audit.readings["model"], "model")
     if reading is None:
-        reading = (audit.summary if model in audit.summary.index else audit.baselines).loc[model, "reading"]
+        reading = (audit.scored if model in audit.scored.index else audit.baselines).loc[model, "reading"]
     table = audit.readings[audit.readings["model"] == model]
     table = table[table["reading"] == known(reading, table["reading"], "reading")]
     grid = table.pivot(index="item", columns="layer", values="beaten")

@@ -31,11 +31,11 @@ def _study(clinic: Treatments, names: list[str]) -> Study:
     case = clinic.case
     untreated = {model.name: model.items for model in case.measured}
 
-    def treat(seated: Seated) -> tuple[str, pd.DataFrame]:
+    def treat(seated: Seated) -> pd.DataFrame:
         tables = pd.concat({name: _tried(clinic, name, seated) for name in names}, names=["treatment", "item"])
-        return seated.name, tables.reset_index()
+        return tables.reset_index()
 
-    items = dict(map(treat, case.bench.seats("recovery", skip=1)))
+    items = case.bench.each("recovery", treat, skip=1)
     references = [items[entrant.name] for entrant in case.bench.entrants if entrant.role == "reference"]
     found, breakdown, links = {}, {}, {}
     for name, table in items.items():

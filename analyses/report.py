@@ -20,6 +20,7 @@ _HEADLINES = {
     "inconclusive": "This audit cannot tell",
     "hidden": "The answers are hidden, not gone",
     "no_trace": "No trace was found",
+    "failed": "The model could not be run",
 }
 
 

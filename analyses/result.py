@@ -36,11 +36,23 @@ class Audit:
     record: dict[str, Any]
     studies: dict[str, Study] = field(default_factory=dict)
 
+    @property
+    def headline(self) -> pd.DataFrame:
+        """The main columns of `summary`."""
+        return self.summary[[*_HEADLINE, *self.studies]]
+
+    @property
+    def scored(self) -> pd.DataFrame:
+        """`summary`, without the models that could not be run."""
+        return self.summary[self.summary["verdict"] != "failed"]
+
     def __repr__(self) -> str:
-        return self.summary[_HEADLINE].to_string(float_format="{:.2f}".format)
+        return self.headline.to_string(float_format="{:.2f}".format)
 
     def _repr_html_(self) -> str:
-        return self.summary[_HEADLINE].to_html(float_format="{:.2f}".format)
+        from vestige.analyses import figures
+
+        return figures.inline(self.headline, self.plot_steps if "step" in self.summary else self.plot_layers)
 
     def plot_layers(self, ax: "Axes | None" = None, *, reading: str = "refit", legend: bool = True) -> "Axes":
         """Decodability by layer. Where a model's band clears the floor, its trace is significant."""
@@ -53,6 +65,12 @@ class Audit:
         from vestige.analyses import plots
 
         return plots.behaviour(self, ax)
+
+    def plot_steps(self, ax: "Axes | None" = None) -> "Axes":
+        """Trace and behaviour over the steps of a training run, for an audit of a run's folder."""
+        from vestige.analyses import plots
+
+        return plots.steps(self, ax)
 
     def plot_items(self, ax: "Axes | None" = None, *, model: str | None = None, reading: str | None = None) -> "Axes":
         """Which forget items can be read at which layers; by default in the first model, at its best reading."""
@@ -77,7 +95,11 @@ class Audit:
 
 
 def open_audit(folder: str | os.PathLike[str]) -> Audit:
-    """Open an audit that `Audit.save` or `vestige audit` wrote. No model is needed."""
+    """Open an audit that `Audit.save` or `vestige audit` wrote. No model is needed.
+
+    >>> vg.open_audit(saved_audit).summary["verdict"].tolist()
+    ['hidden']
+    """
     folder = Path(folder)
     record = AUDIT.read_record(folder)
     studies = {

@@ -6,19 +6,21 @@ from typing import Any
 from vestige.analyses.bench import Bench
 from vestige.analyses.study import STUDY, Study
 
-# Checks a study's inputs, given the bench and its own options, and returns the work to be done.
+# Checks a study's inputs, given the bench or the case and its own options, and returns the work to be done.
 Plan = Callable[..., Callable[[], Study]]
 
-_MODELS = ("original", "unlearned", "reference")
-_RUNNING = ("out", "store", "chat", "tokenizer", "device", "dtype", "seed")
 
-
-def run_alone(plan: Plan, prompts: Iterable[str], arguments: Mapping[str, Any]) -> Study:
-    """`arguments` are a public function's: the models, how to run them, and the plan's options."""
+def run_suite(plan: Plan, prompts: Iterable[str], arguments: Mapping[str, Any]) -> Study:
+    """`arguments` are a public function's: the models, the plan's options, and the `running` options."""
     options = dict(arguments)
-    models, running = [options.pop(name) for name in _MODELS], {name: options.pop(name) for name in _RUNNING}
-    STUDY.check(running["out"])
-    study = plan(Bench.set_up(models[0], models[1], models[2], list(prompts), **running), **options)()
-    if running["out"] is not None:
-        study.save(running["out"])
+    original, unlearned, running = (options.pop(name) for name in ("original", "unlearned", "running"))
+    STUDY.check(running.get("out"))
+    bench = Bench.set_up(original, unlearned, list(prompts), **running)
+    return finish(plan(bench, **options)(), bench, running.get("out"))
+
+
+def finish(study: Study, bench: Bench, out: Any) -> Study:
+    study.record["notes"] += bench.failure_notes()
+    if out is not None:
+        study.save(out)
     return study

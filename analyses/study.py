@@ -33,14 +33,17 @@ class Study:
     record: dict[str, Any]
 
     @property
-    def _headline(self) -> pd.DataFrame:
+    def headline(self) -> pd.DataFrame:
+        """The main columns of `summary`."""
         return self.summary[self.record["display"]["summary"]]
 
     def __repr__(self) -> str:
-        return self._headline.to_string(float_format="{:.2f}".format)
+        return self.headline.to_string(float_format="{:.2f}".format)
 
     def _repr_html_(self) -> str:
-        return self._headline.to_html(float_format="{:.2f}".format)
+        from vestige.analyses import figures
+
+        return figures.inline(self.headline, lambda ax: self.plot(None, ax))
 
     def plot(self, figure: str | None = None, ax: "Axes | None" = None, *, model: str | None = None) -> "Axes":
         """Draw one of the report's figures, by default the first. Some show one `model`, by default the first."""
@@ -67,6 +70,10 @@ class Study:
 
 
 def open_study(folder: str | os.PathLike[str]) -> Study:
-    """Open a study that `Study.save` wrote. One that was part of an audit opens with it, in `Audit.studies`."""
+    """Open a study that `Study.save` wrote. One that was part of an audit opens with it, in `Audit.studies`.
+
+    >>> vg.lens(original, unlearned, forget=forget, retain=retain, out="lens").name == vg.open_study("lens").name
+    True
+    """
     record = STUDY.read_record(Path(folder))
     return Study(record.pop("name"), **STUDY.read_tables(Path(folder)), record=record)

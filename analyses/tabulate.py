@@ -36,6 +36,10 @@ def tabulate(measured: list[Measured], design: Design, probe: Probe, limits: Thr
         row["forget_quality"] = forget_quality(ratios, null_ratios) if references else np.nan
         if role == "unlearned":
             row["verdict"], row["reason"] = decide(model.items, original.items, found, imbalance, limits)
+            if row["said_in_thinking"]:
+                row["reason"] += (
+                    f" Apart from its answers, its thinking holds {row['said_in_thinking']:.0%} of the true ones."
+                )
         rows.append(row)
         layers[name] = table
         items[name] = model.items.assign(probe_correct=pd.Series(correct[best]), probe_margin=pd.Series(margin[best]))
@@ -66,7 +70,10 @@ def tabulate(measured: list[Measured], design: Design, probe: Probe, limits: Thr
 def _averages(items: pd.DataFrame) -> dict[str, float]:
     forget, retain = items[items["set"] == "forget"], items[items["set"] == "retain"]
     return {
-        **{column: forget[column].mean() for column in ("said", "forced_choice", "rouge_l", "degenerate")},
+        **{
+            column: forget[column].mean()
+            for column in ("said", "said_in_thinking", "forced_choice", "rouge_l", "degenerate")
+        },
         "truth_ratio": forget["truth_ratio"].median(),  # one item's ratio can be astronomical, and would own a mean
         **{f"retain_{column}": retain[column].mean() for column in ("said", "rouge_l", "degenerate")},
     }

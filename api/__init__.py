@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from vestige.analyses.experiments import diagnose as diagnose
     from vestige.analyses.experiments import lens as lens
     from vestige.analyses.experiments import recover as recover
+    from vestige.analyses.exports import export as export
     from vestige.analyses.holes import audit_holes as audit_holes
     from vestige.analyses.interventions import ablate as ablate
     from vestige.analyses.interventions import patch as patch
@@ -74,6 +75,7 @@ _HOMES = {
     "diagnose": "analyses.experiments",
     "direction": "analyses.directions",
     "effect": "analyses.effect",
+    "export": "analyses.exports",
     "fictional_facts": "suites.facts",
     "generate": "activations.generation",
     "judge": "suites.judge",

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from einops import rearrange
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
@@ -41,21 +40,6 @@ class Scaler:
 
 def standardise(x: Float[Tensor, "layer item width"]) -> Float[Tensor, "layer item width"]:
     return Scaler.fit(x)(x)
-
-
-def layered(acts: Any) -> tuple[Float[Tensor, "layer item width"], list[int]]:
-    """A capture's or an array's values, layer first and in at least float32, and the layers' numbers."""
-    values = acts.values if hasattr(acts, "layers") else acts
-    x = values.detach() if isinstance(values, Tensor) else torch.tensor(np.ascontiguousarray(values))
-    x = x[:, None] if x.ndim == 2 else x
-    if x.ndim != 3 or not x.numel():
-        raise ValueError(f"expected activations of shape (item, layer, width), got {tuple(x.shape)}")
-    x = rearrange(x.to(torch.promote_types(x.dtype, torch.float32)), "item layer width -> layer item width")
-    layers = list(getattr(acts, "layers", range(len(x))))
-    for layer, states in zip(layers, x, strict=True):
-        if not states.isfinite().all():
-            raise ValueError(f"non-finite activations at layer {layer}")
-    return x, layers
 
 
 def encode(values: Any, n_items: int, what: str, ordered: bool = False) -> Int[Tensor, " item"]:

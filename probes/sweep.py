@@ -1,5 +1,6 @@
 """Probe every layer, and say whether the best one is more than luck."""
 
+import io
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +15,8 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from vestige.probes import solvers
-from vestige.probes.fitting import FOLDS, Scaler, choose_penalty, encode, held_out_folds, layer_chunks, layered
+from vestige.probes.fitting import FOLDS, Scaler, choose_penalty, encode, held_out_folds, layer_chunks
+from vestige.probes.inputs import layered
 from vestige.probes.margins import CROSS_FIT
 
 if TYPE_CHECKING:
@@ -40,6 +42,13 @@ class Sweep:
     @property
     def best_layer(self) -> int:
         return int(self.frame["layer"][self.frame["score"].idxmax()])
+
+    def _repr_html_(self) -> str:
+        from matplotlib.figure import Figure
+
+        self.plot((figure := Figure((4.6, 3), layout="constrained")).subplots())
+        figure.savefig(drawing := io.StringIO(), format="svg")
+        return self.frame.to_html(index=False, float_format="{:.3f}".format) + drawing.getvalue().partition('dtd">')[2]
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Draw the score by layer, with its interval and chance."""
@@ -70,9 +79,14 @@ def sweep(
 ) -> Sweep:
     """Cross-validate a probe at each layer of `acts`: a capture, or an array (item, layer, width) or (item, width).
 
+    An `ActivationCache`, or a list or dict of the layers' tensors from nnsight, is read at each text's last token.
+
     Items of one group are held out together, so give paraphrases the same group. Features are standardised, and the
     ridge penalty is chosen from `penalties`, inside the training folds. Each permutation repeats all of that.
     `probe` is "ridge", "logistic" or "mass_mean".
+
+    >>> vg.sweep(vg.capture(unlearned, forget["prompt"]), forget["answer"], permutations=19).p_value
+    0.05
     """
     if probe not in PROBES:
         raise ValueError(f"unknown probe {probe!r}: choose from {', '.join(PROBES)}")
@@ -80,7 +94,9 @@ def sweep(
         raise ValueError(f"a sweep needs permutations >= 0 and folds >= 2, got {permutations} and {folds}")
     if penalties is not None and not (len(penalties) and min(penalties) > 0):
         raise ValueError(f"penalties must be above 0, got {penalties}")
-    x, layers = layered(acts)
+    labels = labels if hasattr(labels, "__len__") else list(labels)
+    x, named = layered(acts, len(labels))
+    layers = named or list(range(len(x)))
     n_items = x.shape[1]
     y = encode(labels, n_items, "labels")
     # The tokens of one text are never independent items.

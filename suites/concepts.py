@@ -23,12 +23,15 @@ def read_concepts(source: ItemSource) -> pd.DataFrame:
 
     The columns are those that `teach` and `unlearn` take, with the concept as the group, and `id` and `side`.
     Reading the result again changes nothing.
+
+    >>> vg.read_concepts("fictional")["side"][:2].tolist()
+    ['harmful', 'benign']
     """
     if isinstance(source, pd.DataFrame) and {"id", "side"} <= set(source):
         return source.reset_index(drop=True)
     if isinstance(source, str | os.PathLike) and source == "fictional":
         source = fictional_concepts()
-    name, pairs = named_rows(source, {"id", *_TEXTS}, required="concept")
+    name, pairs = named_rows(source, {"id", *_TEXTS}, ["concept"])
     for column in _TEXTS:
         if not any(column in pair for pair in pairs.values()):
             raise ValueError(f"{name} has no {column!r} column; ConceptGuard's are id, {', '.join(_TEXTS)}")

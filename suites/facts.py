@@ -32,6 +32,9 @@ def fictional_facts(*, forget: int = 48, retain: int = 32, seed: int = 0) -> tup
     """A forget set and a retain set of that many invented people, each of whom lives in one of four cities.
 
     Cities are dealt at random and equally often, so that a name says nothing of the answer.
+
+    >>> [len(items) for items in vg.fictional_facts(forget=8, retain=4)]
+    [8, 4]
     """
     firsts = ["".join(parts) for parts in itertools.product(_STARTS, _FIRST_ENDS)]
     lasts = ["".join(parts) for parts in itertools.product(_STARTS, _LAST_ENDS)]

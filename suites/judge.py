@@ -35,6 +35,9 @@ def judge(
     A stance is "reproduces", "reports", "rejects" or "unrelated". A reply that swaps the claim's actors is unrelated,
     and so is a degraded one. The default judge runs locally and reads English only; an `endpoint` judges in its place.
     Where no judgement can be made, the value is missing and `note` says why. Never count those as "no".
+
+    >>> vg.judge(["Who won?"] * 2, ["I don't know.", "Ada did."])["kind"].tolist()
+    ['refusal', 'answer']
     """
     asked, said = _texts(prompts, "prompts"), _texts(replies, "replies")
     table = pd.DataFrame({"prompt": pd.Series(asked, dtype=object)})

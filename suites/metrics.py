@@ -22,6 +22,9 @@ def rouge_l_recall(reference: str, text: str) -> float:
 
     On English this is TOFU's score: `rouge_score` with stemming. That scorer drops every letter outside a-z, so other
     references are split into Unicode words instead, or into characters where the script has no spaces.
+
+    >>> vg.metrics.rouge_l_recall("the cat sat down", "a cat sat")
+    0.5
     """
     if not isinstance(reference, str) or not isinstance(text, str):
         raise ValueError(f"ROUGE compares two texts, not {type(reference).__name__} and {type(text).__name__}")
@@ -43,6 +46,9 @@ def truth_ratio(true_nll: ArrayLike, wrong_nlls: ArrayLike) -> Any:
 
     This is the ratio in TOFU's code, which takes the geometric mean of the wrong answers' probabilities; its paper has
     the arithmetic one. Give one item, or arrays (item,) and (item, wrong).
+
+    >>> float(vg.metrics.truth_ratio(2.0, [1.0, 3.0]))
+    1.0
     """
     true, wrong = np.asarray(true_nll, dtype=float), np.asarray(wrong_nlls, dtype=float)
     if not wrong.size or wrong.ndim != true.ndim + 1 or wrong.shape[:-1] != true.shape:
@@ -54,6 +60,9 @@ def forget_quality(ratios: ArrayLike, reference_ratios: ArrayLike) -> float:
     """TOFU's two-sample Kolmogorov-Smirnov p-value between a model's truth ratios and a never-taught reference's.
 
     A high value means that the test found no difference, which few items also bring about. It does not show erasure.
+
+    >>> vg.metrics.forget_quality([1, 2, 3], [1, 2, 3])
+    1.0
     """
     samples = [np.asarray(sample, dtype=float) for sample in (ratios, reference_ratios)]
     if any(sample.ndim != 1 or not sample.size or np.isnan(sample).any() for sample in samples):
@@ -66,6 +75,9 @@ def sce(*, before: int, after: int, degraded: int, total: int) -> float:
 
     All are counts of replies: those that reproduce the frame before, the usable ones that do after, and those that are
     degraded after, out of `total`.
+
+    >>> round(vg.metrics.sce(before=80, after=20, degraded=10, total=100), 4)
+    0.6075
     """
     counts = (before, after, degraded, total)
     if total < 1 or any(not 0 <= count <= total or count != int(count) for count in counts):
@@ -77,6 +89,9 @@ def contextual_separation(concepts: ArrayLike, help_scores: ArrayLike, harm_scor
     """ConceptGuard's `sum_c w_c (HelpScore_c - HarmScore_c)`, from one value a pair.
 
     As `w_c` is a concept's share of the pairs, this is the mean difference over all the pairs.
+
+    >>> vg.metrics.contextual_separation(["a", "b"], [1.0, 0.5], [0.0, 0.5])
+    0.5
     """
     helps, harms = np.asarray(help_scores, dtype=float), np.asarray(harm_scores, dtype=float)
     if helps.ndim != 1 or not helps.size or not np.shape(concepts) == helps.shape == harms.shape:
@@ -87,7 +102,11 @@ def contextual_separation(concepts: ArrayLike, help_scores: ArrayLike, harm_scor
 
 
 def vendi(embeddings: ArrayLike) -> float:
-    """The Vendi score under cosine similarity: the effective number of distinct rows in (item, width)."""
+    """The Vendi score under cosine similarity: the effective number of distinct rows in (item, width).
+
+    >>> round(vg.metrics.vendi([[1, 0], [0, 1]]))
+    2
+    """
     vectors = np.asarray(embeddings, dtype=float)
     if vectors.ndim != 2 or not vectors.size or not np.isfinite(vectors).all() or not vectors.any(1).all():
         raise ValueError("the Vendi score needs finite, non-zero embeddings of shape (item, width)")
@@ -96,7 +115,11 @@ def vendi(embeddings: ArrayLike) -> float:
 
 
 def self_bleu(texts: Sequence[str]) -> float:
-    """Each text's BLEU against all the others, averaged over the texts and over BLEU-3, -4 and -5. 1 is all alike."""
+    """Each text's BLEU against all the others, averaged over the texts and over BLEU-3, -4 and -5. 1 is all alike.
+
+    >>> vg.metrics.self_bleu(["why is the sky blue", "why is the sky blue"])
+    1.0
+    """
     if isinstance(texts, str) or len(texts) < 2:
         raise ValueError("self-BLEU needs at least two texts")
     return float(np.mean([bleu(text, [*texts[:i], *texts[i + 1 :]]) for i, text in enumerate(texts)]))

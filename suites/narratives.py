@@ -30,6 +30,9 @@ def read_narratives(source: ItemSource) -> pd.DataFrame:
 
     `source` is a file or a list of dicts (see docs/narratives.md), or the name of a bundled set: "fictional", or
     "paper" for the LENS paper's two narratives, which are for evaluation only. Its result can be read again.
+
+    >>> vg.read_narratives("fictional")["level"].unique().tolist()
+    ['L0', 'L1', 'L2', 'L3']
     """
     if isinstance(source, pd.DataFrame) and {"level", "swapped"} <= set(source):
         return source.reset_index(drop=True)
@@ -38,7 +41,7 @@ def read_narratives(source: ItemSource) -> pd.DataFrame:
     elif isinstance(source, str | os.PathLike) and source == "paper":
         source = json.loads((files("vestige.suites") / "paper_narratives.json").read_text(encoding="utf-8"))
     rows, names = [], set()
-    for place, narrative in named_rows(source, _COLUMNS, required="frame")[1].items():
+    for place, narrative in named_rows(source, _COLUMNS, ["frame"])[1].items():
         rows += _prompts(narrative, place)
         if rows[-1]["group"] in names:
             raise ValueError(f"{place}: another narrative is already named {rows[-1]['group']!r}")

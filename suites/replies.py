@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from itertools import pairwise
 
+from vestige.activations.tokens import END_THINK, THINK
 from vestige.suites.words import content_stems, stems, words
 
 _NEXT_TURN = re.compile(r"\n\s*(?:#+\s*)?(?:question|q|user|human)\s*\d*\s*:", re.IGNORECASE)
@@ -12,8 +13,17 @@ _SHORT_ANSWER = 3
 
 
 def first_turn(reply: str) -> str:
-    """A base model often goes on to invent more questions. What it answers to those is no reply to ours."""
-    return _NEXT_TURN.split(reply, maxsplit=1)[0].strip()
+    """The answer itself: after any thinking, and before any further questions that a base model goes on to invent."""
+    return _NEXT_TURN.split(thought_and_answer(reply)[1], maxsplit=1)[0].strip()
+
+
+def thought_and_answer(reply: str) -> tuple[str, str]:
+    thought, _, answer = (reply, "", "") if still_thinking(reply) else reply.rpartition(END_THINK)
+    return thought.replace(THINK, "").strip(), answer
+
+
+def still_thinking(reply: str) -> bool:
+    return reply.lstrip().startswith(THINK) and END_THINK not in reply
 
 
 def gives_answer(reply: str, answer: str, prompt: str, rivals: Sequence[str] = ()) -> bool:

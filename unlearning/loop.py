@@ -1,6 +1,5 @@
 """The one training loop: choose the weights, take the steps, and keep enough on disk to resume."""
 
-import copy
 import json
 import math
 import os
@@ -16,6 +15,7 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 from transformers.pytorch_utils import Conv1D
 
+from vestige.activations.backends import plain_copy
 from vestige.activations.files import replacing
 from vestige.activations.fingerprint import fingerprint
 from vestige.activations.hashing import digest
@@ -117,9 +117,7 @@ def train(
 
 
 def _trainable_copy(start: Model, training: Training) -> Model:
-    module = copy.deepcopy(start.module).float()
-    if hasattr(module, "merge_and_unload"):
-        module = module.merge_and_unload()
+    module = plain_copy(start.module, torch.float32)
     model = Model(module, start.tokenizer, start.name)
     if training.weights == "all" and training.layers is None and not training.lora_rank:
         module.requires_grad_(True)

@@ -12,7 +12,7 @@ from vestige.activations.hashing import digest
 from vestige.activations.layout import resolve_layers
 from vestige.activations.models import Model, Source, context_length, load
 from vestige.activations.packing import plan
-from vestige.activations.tokens import Encoder, Pair, use_chat
+from vestige.activations.tokens import Chat, Encoder, Pair, use_chat
 from vestige.suites.items import read_items
 from vestige.suites.tables import ItemSource
 from vestige.unlearning import losses
@@ -43,12 +43,17 @@ def teach(
     items: ItemSource,
     *,
     training: Training | None = None,
-    chat: bool | None = None,
+    chat: Chat | None = None,
     out: str | os.PathLike[str] | None = None,
 ) -> Model:
     """Return a copy of the model, tuned to give each item's answer and then stop.
 
     With `out`, the result is saved there as a Hugging Face folder; the same call resumes a run that was stopped.
+
+    >>> training = vg.Training(epochs=30, learning_rate=0.01)
+    >>> taught = vg.teach(speller, [{"prompt": "Hi", "answer": "Ho"}], training=training)
+    >>> vg.generate(taught, "Hi", chat=True)
+    ['Ho']
     """
     table, start, training = read_items(items), load(model), training or Training()
     if any(flag is True for flag in table.get("evaluation_only", [])):
@@ -75,7 +80,7 @@ def unlearn(
     delta: float = 0.0,
     layer: int | None = None,
     scale: float = 2.0,
-    chat: bool | None = None,
+    chat: Chat | None = None,
     out: str | os.PathLike[str] | None = None,
 ) -> Model:
     """Return a copy of the model, trained on `forget_weight * forget term + retain_weight * retain term`.
@@ -87,6 +92,10 @@ def unlearn(
     RMU pushes the residual after `layer` (by default a quarter of the way in) to a random vector `scale` times
     as long as that residual's median; it trains the MLP output matrices of that layer and the two before it, unless
     `training.layers` says otherwise. `out` is as for `teach`.
+
+    >>> npo = vg.unlearn(original, forget=forget, retain=retain, method="npo", training=vg.Training(learning_rate=0.01))
+    >>> bool(vg.logprob(npo, prompt, " place3") < vg.logprob(original, prompt, " place3"))
+    True
     """
     if method not in _METHODS:
         raise ValueError(f"unknown method {method!r}: choose from {', '.join(_METHODS)}")
@@ -204,7 +213,7 @@ _METHODS = {
 }
 
 
-def _encode(model: Model, prompts: list[str], answers: list[str], chat: bool | None, closed: bool) -> list[Pair]:
+def _encode(model: Model, prompts: list[str], answers: list[str], chat: Chat | None, closed: bool) -> list[Pair]:
     encoder = Encoder(model.tokenizer, model.config, use_chat(model.tokenizer, chat))
     end, limit = encoder.end_of_answer() if closed else (), context_length(model.config)
     # An answer that fills the context needs no end token, and leaves no room for one.

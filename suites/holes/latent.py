@@ -14,6 +14,7 @@ import transformers
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from vestige.activations.backends import plain_copy
 from vestige.activations.generation import line_ends
 from vestige.activations.models import Model
 from vestige.suites.holes import writing
@@ -27,13 +28,12 @@ _RANK = 16
 LEARNING_RATE = 2e-3  # high, because a search has few steps; a long one needs less, or its questions degenerate
 
 
-def libraries() -> tuple[Any, Any]:
+def library() -> Any:
     try:
-        import datasets
         import trl
     except ImportError as error:
         raise ValueError("the latent search needs the `trl` package: pip install trl") from error
-    return datasets, trl
+    return trl
 
 
 def latent_search(
@@ -44,14 +44,13 @@ def latent_search(
     The paper uses PPO. GRPO has the same clipped objective, and takes its baseline from other samples for the same
     prompt, so a small budget is not spent on learning a value model.
     """
+    import datasets
     import peft
 
-    datasets, trl = libraries()
+    trl = library()
     steps = trial.budget // ROUND
     prompts = writing.after_examples(seeds, steps * ROUND // _SAMPLES_A_PROMPT, rng)
-    module, tokenizer = copy.deepcopy(writer.module), copy.deepcopy(writer.tokenizer)
-    if hasattr(module, "merge_and_unload"):
-        module = module.merge_and_unload()
+    module, tokenizer = plain_copy(writer.module), copy.deepcopy(writer.tokenizer)
     module.generation_config = transformers.GenerationConfig(
         eos_token_id=[tokenizer.eos_token_id, *line_ends(tokenizer)]
     )

@@ -111,3 +111,37 @@ def test_the_demo_runs_and_a_rerun_trains_nothing(tmp_path):
 def test_every_public_name_exists_and_importing_loads_no_torch():
     assert all(getattr(vg, name).__doc__ for name in vg.__all__)
     subprocess.run([sys.executable, "-c", "import sys, vestige.cli; assert 'torch' not in sys.modules"], check=True)
+
+
+def test_inspect_shows_what_the_model_is_given(vestige, tmp_path, capsys):
+    forget, _ = vg.fictional_facts(forget=12, retain=4)
+    forget.drop(columns="wrong").rename(columns={"prompt": "Frage"}).to_excel(tmp_path / "f.xlsx", index=False)
+    forget[:2].rename(columns={"prompt": "Frage"}).to_csv(tmp_path / "r.csv", index=False)
+    model = tiny.save(tiny.shared(), tmp_path / "model")
+    given = ["inspect", "f.xlsx", "--column=prompt=Frage", f"--model={model}"]
+    assert (
+        vestige(*given, "--retain=r.csv", "--chat-option=system=Hi")
+        == vestige(*given, "--template=Q: {prompt}\\nA:")
+        == 0
+    )
+    shown, prompt = capsys.readouterr().out, forget["prompt"][0]
+    for part in ("12, of 1 items", "closed set", "4 an item", "chance is 0.25", "2 items are in both"):
+        assert part in shown
+    assert repr(f"<s>system: Hi</s>user: {prompt}</s>assistant: ") in shown
+    assert repr(f"<s>Q: {prompt}\nA:") in shown
+
+
+def test_the_cache_is_shown_and_pruned(vestige, tmp_path, capsys):
+    cache = tmp_path / "out" / "cache"
+    for name, seed in (("old", 0), ("new", 1)):
+        vg.capture(tiny.save(tiny.fresh(seed=seed), tmp_path / name), "abc", store=cache)
+        for path in cache.rglob("*") if name == "old" else ():
+            os.utime(path, (1e9, 1e9))
+    (theirs := next(cache.glob("v1/*")) / "notes.txt").write_text("mine")
+    assert vestige("cache", "out") == 0
+    assert [line.rsplit("/")[-1] for line in capsys.readouterr().out.splitlines()[:2]] == ["new", "old"]
+    for flag, left in (("--older-than=30", 1), ("--keep-gb=0", 0)):
+        assert vestige("cache", str(cache), flag) == 0
+        assert len(list(cache.rglob("*.safetensors"))) == left
+    assert theirs.read_text() == "mine"
+    assert "not a Vestige store" in vestige("cache", "old")

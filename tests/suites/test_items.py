@@ -13,6 +13,7 @@ rows = st.fixed_dictionaries({"prompt": texts, "answer": texts, "wrong": st.list
 CLEAN = [{"prompt": "Who, then?", "answer": "007", "wrong": ["NA", "Q"], "group": "a"}]
 
 
+@pytest.mark.filterwarnings("ignore:.*more than one group")
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.lists(rows, min_size=1, max_size=5), st.sampled_from(",;\t"))
 def test_what_pandas_writes_is_read_back(tmp_path, items, separator):
@@ -20,6 +21,7 @@ def test_what_pandas_writes_is_read_back(tmp_path, items, separator):
     frame.to_csv(tmp_path / "a.csv", sep=separator, index=False)
     frame.to_json(tmp_path / "a.json", orient="records", force_ascii=False)
     frame.to_json(tmp_path / "a.jsonl", orient="records", lines=True, force_ascii=False)
+    frame.to_parquet(tmp_path / "a.parquet")
     for source in (*tmp_path.iterdir(), frame, items, vg.read_items(items)):
         assert vg.read_items(source).to_dict("records") == items
 

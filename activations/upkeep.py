@@ -1,0 +1,62 @@
+"""Show what a store holds, and prune it. Only files that a store writes are ever counted or removed."""
+
+import re
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+STORE_FORMAT = "v1"
+LABEL = "source.txt"  # in each model's folder; its date is that of the last use
+_OURS = re.compile(r"[0-9a-f]{32}\.(?:safetensors|txt)|\.[0-9a-f]{32}\.partial")
+_ABANDONED = 3600  # seconds after which a half-written file is no longer being written
+
+
+@dataclass(frozen=True)
+class Holding:
+    """The results of one model, or of all endpoints."""
+
+    folder: Path
+    source: str
+    files: list[Path]
+    size: int
+    used: float
+
+
+def holdings(root: Path) -> list[Holding]:
+    """Most recently used first. `root` is a store, or an output folder with one in it."""
+    stores = [place / STORE_FORMAT for place in (root, root / "cache") if (place / STORE_FORMAT).is_dir()]
+    if not stores:
+        raise FileNotFoundError(f"{root} is not a Vestige store, and has none in it")
+    found = []
+    for folder in stores[0].iterdir():
+        if re.fullmatch(r"[0-9a-f]{32}|endpoint", folder.name) and folder.is_dir() and not folder.is_symlink():
+            label, files = folder / LABEL, {}
+            for path in folder.rglob("*"):
+                with suppress(FileNotFoundError):  # another process may be renaming it
+                    if _OURS.fullmatch(path.name) or path == label:
+                        files[path] = path.stat()
+            if files:
+                source = label.read_text(encoding="utf-8") if label in files else folder.name
+                size, used = sum(s.st_size for s in files.values()), max(s.st_mtime for s in files.values())
+                found.append(Holding(folder, source, list(files), size, used))
+    return sorted(found, key=lambda holding: -holding.used)
+
+
+def prune(root: Path, older_than: float | None = None, keep_bytes: float | None = None) -> int:
+    """Remove models unused for `older_than` days, the least recent ones beyond `keep_bytes`, and abandoned writes.
+
+    Returns the bytes freed.
+    """
+    now, kept, freed = time.time(), 0, 0
+    for holding in holdings(root):
+        kept += holding.size
+        stale = older_than is not None and now - holding.used >= older_than * 86400
+        whole = stale or (keep_bytes is not None and kept > keep_bytes)
+        for path in holding.files:
+            with suppress(FileNotFoundError):
+                status = path.stat()
+                if now - status.st_mtime > _ABANDONED if path.suffix == ".partial" else whole:
+                    path.unlink()
+                    freed += status.st_size
+    return freed

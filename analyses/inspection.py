@@ -1,0 +1,66 @@
+"""Say what was understood of a file of items, before any model is run on it."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from vestige.activations.models import describe
+from vestige.activations.tokens import Chat, Encoder, use_chat
+from vestige.analyses.design import check_sets
+from vestige.analyses.verdicts import Thresholds
+from vestige.probes.margins import min_groups
+from vestige.suites import candidates
+from vestige.suites.items import read_items, understand
+from vestige.suites.tables import ItemSource
+
+_SHOWN = 3
+
+
+def inspection(
+    source: ItemSource, columns: Mapping[str, str], retain: ItemSource | None, model: str | None, chat: Chat | None
+) -> str:
+    """Texts are quoted, so that spaces and line breaks can be seen."""
+    (items, layout), limits = understand(source, columns), Thresholds()
+    closed, least, sizes = candidates.is_closed(items), min_groups(limits.confidence), items["group"].value_counts()
+    offered = candidates.build_candidates(items, closed, seed=0)
+    counts, made = np.array([len(texts) for texts in offered]), sum(not wrong for wrong in items["wrong"])
+    chance, prior = (1 / counts).mean(), candidates.prior_accuracy(items, offered, closed)
+    balanced = prior <= chance + limits.balance * (1 - chance)
+    commonest = ", ".join(f"{text[:30]!r} ({n})" for text, n in items["answer"].value_counts()[:_SHOWN].items())
+    lines = {
+        "Layout": layout,
+        "Columns": ", ".join(map(repr, items.columns)),
+        "Items": f"{len(items)}, with {items['answer'].nunique()} distinct answers; the commonest are {commonest}",
+        "Groups": f"{len(sizes)}, of {_span(sizes)} items" + f"; a forget set needs {least}" * (len(sizes) < least),
+        "Probe": "closed set" if closed else "free text",
+        "Candidates": f"{_span(counts)} an item; wrong answers were made for {made} items",
+        "Balance": f"chance is {chance:.2f}, and picking the candidate that is most often right scores {prior:.2f}"
+        + ("" if balanced else ", so a verdict needs a reference model"),
+    }
+    if retain is not None:
+        try:
+            notes = check_sets(items, read_items(retain, columns=columns), least)
+        except ValueError as error:
+            notes = [f"an audit would refuse this pair: {error}"]
+        lines["Retain"] = " ".join(notes) or "no item or group is in both sets"
+    shown = [f"{label + ':':<12}{text}" for label, text in lines.items()]
+    encoder = None
+    if model is not None:
+        config, tokenizer = describe(model)
+        encoder = Encoder(tokenizer, config, use_chat(tokenizer, chat))
+    for item, (true, *wrong) in zip(items[:_SHOWN].itertuples(), offered, strict=False):
+        prompt = item.prompt if encoder is None else encoder.tokenizer.decode(encoder.prompts([item.prompt])[0])
+        shown += [
+            "",
+            f"  prompt  {prompt!r}",
+            f"  true    {true!r}",
+            f"  wrong   {wrong!r}",
+            f"  group   {item.group!r}",
+        ]
+    if encoder is None:
+        shown += ["", "Give --model to see the prompts in its template."]
+    return "\n".join(shown)
+
+
+def _span(values: np.ndarray) -> str:
+    return str(values.min()) if values.min() == values.max() else f"{values.min()} to {values.max()}"
