@@ -67,7 +67,6 @@ def _clean(item: dict[str, Any], place: str, grouped: bool) -> dict[str, Any]:
         given = item["paraphrased_answer"]
         item["paraphrased_answer"] = None if is_blank(given) else cell_text(given, f"{place}: 'paraphrased_answer'")
     item["wrong"] = [cell_text(text, f"{place}: a wrong answer") for text in cell_list(item.get("wrong"), place)]
-    item.setdefault("group", item["prompt"])
     return item
 
 

@@ -115,13 +115,13 @@ def _delimited(text: str, path: Path, marks: Sequence[str]) -> Iterator[Record]:
 def _header(rows: list[list[str]], marks: Sequence[str]) -> tuple[int, list[str]] | None:
     """How many rows come before the data, and the columns' names."""
     for number, cells in enumerate(rows):
-        # MMLU's files have no header. They are known by their rows: a question, four options and a letter.
-        filled = len(cells) >= len(HEADERLESS) and not any(map(str.strip, cells[len(HEADERLESS) :]))
-        lettered = filled and cells[len(HEADERLESS) - 1].strip().upper() in HEADERLESS[1:5]
-        if lettered and "answer" in marks and "answer" not in map(column_name, cells[:2]):
-            return number, HEADERLESS
         if sum(map(bool, cells)) > 1 and set(marks) & set(map(column_name, cells)):
             return number + 1, cells
+        # MMLU's files have no header. They are known by their rows: a question, four options and a letter.
+        width, titles = len(HEADERLESS), all(sum(map(bool, above)) < 2 for above in rows[:number])
+        shaped = "answer" in marks and len(cells) >= width and not any(map(str.strip, cells[width:]))
+        if titles and shaped and cells[width - 1].strip().upper() in HEADERLESS[1:5]:
+            return number, HEADERLESS
     return None
 
 

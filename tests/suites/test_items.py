@@ -58,6 +58,7 @@ def test_tofu_files(tmp_path):
         ("a.jsonl", b"", "empty"),
         ("a.csv", b"prompt,answer\n", "empty"),
         ("a.jsonl", b'{"prompt": "a", "reply": "b"}', "no 'answer' column"),
+        ("a.csv", b"id,text,x,y,z,key\n1,Why?,a,b,c,B", "no 'answer' column"),
         ("a.csv", b"text,answer\na,b", "no 'prompt' column"),
         ("a.jsonl", b'{"prompt": "a", "answer": "b"}\n{"prompt": "a", "ans\n{}', "line 2: not valid JSON"),
         ("a.jsonl", b'{"prompt": "a", "answer": "b"}\n\n{"prompt": "a"}', "line 3: 'answer' is empty"),
