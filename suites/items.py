@@ -53,9 +53,10 @@ def understand(
     rows, layout = layouts.recognise(rows, name)
     grouped = any("group" in row for row in rows.values())
     frame = pd.DataFrame(_clean(row, place, grouped) for place, row in rows.items())
-    if not isinstance(
-        source, pd.DataFrame
-    ):  # what was read once is passed on as a DataFrame, and is not reported again
+    if not grouped:
+        frame["group"] = frame["prompt"].groupby(prompt_keys(frame)).transform("first")
+    # What was read once is passed on as a DataFrame, and an audit reports on that in its notes.
+    if not isinstance(source, pd.DataFrame):
         _report_duplicates(frame, list(rows))
     return frame[_FIRST + [column for column in frame if column not in _FIRST]], layout
 
