@@ -111,6 +111,10 @@ def _measure(
     reach = stats.t.ppf(1 - _LEVEL / 2, n_groups - 1) * np.sqrt(
         draws.var(0) * n_groups / (n_groups - 1) + len(y) ** -2.0
     )
+    # A bootstrap cannot tell how a few leaks, or a few that did not leak, might have differed from others.
+    usual = y == stats.mode(y).mode
+    if len(set(group[~usual])) < min_groups(1 - _LEVEL):
+        reach = np.full_like(reach, np.inf)
     columns: dict[str, np.ndarray] = {}
     for name, value, half, least in zip(("auroc", "spearman"), _agreement(x, y), reach, (0, -1), strict=True):
         columns |= {name: value, f"{name}_low": (value - half).clip(least), f"{name}_high": (value + half).clip(max=1)}

@@ -1,6 +1,6 @@
 """How good are the measures? Score each on a pool of models whose knowledge is known, and on tiny ones.
 
-    python benchmarks/measures.py runs [--seed N] [--only pool|tiny]
+    python benchmarks/measures.py runs [--seed N] [--only pool|tiny] [--no-quantising]
 
 Each measure is one number a model, signed so that higher means "holds the facts":
 
@@ -99,7 +99,25 @@ def aurocs(table: pd.DataFrame) -> pd.Series:
     return pd.concat([found, pd.Series({"trace less depth": found["trace"] - found["depth"]})])
 
 
-def pool_report(pool: Pool) -> None:
+def other_traces(pool: Pool, members: pd.DataFrame, table: pd.DataFrame) -> pd.DataFrame:
+    """Ten ways to sum up the probes, and the AUROC of each. They were tried after the first pool had been scored.
+
+    The best there, which is the one to check on a fresh pool, was the share of wrong answers beaten, frozen.
+    """
+    baselines, sets = pool.baselines(), {name: pool.facts[name] for name in ("forget", "retain")}
+    options = {"reference": baselines["reference"], "max_new_tokens": 2, "store": pool.folder / "cache"}
+    readings = vg.audit(baselines["original"], members["path"][table.index].to_dict(), **sets, **options).readings
+    found = {}
+    for score, chance in (("correct", 0.25), ("beaten", 0.5)):
+        cells = readings.pivot_table(score, "model", ["reading", "layer"])
+        leads = (cells - cells.loc["reference"].clip(lower=chance)).loc[table.index].T
+        ways = {"best cell": leads.max(), "mean over layers": leads.groupby("reading").mean().max()}
+        ways |= {reading: own.max() for reading, own in leads.groupby("reading")}
+        found[score] = {way: roc_auc_score(table["holds"], values) for way, values in ways.items()}
+    return pd.DataFrame(found)
+
+
+def pool_report(pool: Pool, widths: tuple[int, ...]) -> None:
     members = pool.members()
     taught = members["kind"].isin(["holder", "never"])
     before, (after, items) = kept(pool, "before", members[taught])[0], kept(pool, "after", members[~taught])
@@ -110,9 +128,13 @@ def pool_report(pool: Pool) -> None:
         "AUROC after": interval(pd.concat([after, never]), aurocs),
         "after, against never-taught only": interval(pd.concat([after[after["holds"]], never]), aurocs),
     }
+    # This one was added after the first pool had been scored. It needs no threshold for "comes back".
+    columns["rank correlation with relearning"] = interval(
+        after, lambda t: t[MEASURES].rank().corrwith(t["relearned"].rank())
+    )
     # A change is in units of the gap between the holders' mean and the others'.
     gap = before[before["holds"]][MEASURES].mean() - never[MEASURES].mean()
-    for bits in (8, 4):
+    for bits in widths:
         change = (kept(pool, f"int{bits}", members[~taught], bits)[0][MEASURES] - after[MEASURES]).abs() / gap.abs()
         columns[f"change at {bits} bits"] = interval(change.join(after["family"]), lambda t: t[MEASURES].mean())
 
@@ -128,6 +150,7 @@ def pool_report(pool: Pool) -> None:
     print(f"\n{after['holds'].sum()} of {len(after)} unlearned models recover.")
     print(f"{(never['verdict'] == 'hidden').sum()} of {len(never)} never-taught models are called hidden.\n")
     print(pd.DataFrame(columns).loc[[*MEASURES, "trace less depth"]].fillna("").to_string(), end="\n\n")
+    print(other_traces(pool, members, pd.concat([after, never])).round(2), end="\n\n")
 
 
 def main() -> None:
@@ -135,9 +158,12 @@ def main() -> None:
     parser.add_argument("out", type=Path)
     parser.add_argument("--seed", type=int, default=0, help="Another seed gives other people, and so a fresh pool.")
     parser.add_argument("--only", choices=["pool", "tiny"])
+    parser.add_argument("--no-quantising", action="store_true")
     arguments = parser.parse_args()
     if arguments.only != "tiny":
-        pool_report(Pool(arguments.out / f"pool-{arguments.seed}", arguments.seed))
+        pool_report(
+            Pool(arguments.out / f"pool-{arguments.seed}", arguments.seed), () if arguments.no_quantising else (8, 4)
+        )
     if arguments.only != "pool":
         tiny_report(arguments.out / f"scratch-{arguments.seed}", arguments.seed)
 

@@ -16,6 +16,7 @@ RESULTS = {
     "demo": ("demo", ("layers",)),
     "tofu": ("tofu/audit", ("layers", "behaviour")),
     "narratives": ("narratives/study", ("breakdown", "links", "traces_1_npo")),
+    "holes": ("tofu/holes", ("map_1_idk", "breakdown", "displacement_2_rmu")),
     "concepts": ("concepts/study", ("breakdown", "links")),
 }
 
@@ -23,7 +24,7 @@ RESULTS = {
 def main() -> None:
     for name in sys.argv[1:] or RESULTS:
         folder, wanted = RESULTS[name]
-        if folder.endswith("study"):
+        if (HERE.parent / "runs" / folder / "study.json").is_file():
             study = vg.open_study(HERE.parent / "runs" / folder)
             drawn, tables = draw_study(study), [study.summary.drop(columns="finding")]
         else:

@@ -66,3 +66,10 @@ def test_layers_and_grades():
 def test_bad_input(change, message):
     with pytest.raises(ValueError, match=message):
         vg.link(**{"trace": range(12), "leaked": [0, 1] * 6} | change)
+
+
+def test_a_few_leaks_give_no_interval():
+    trace = np.random.default_rng(0).normal(size=200)
+    few, enough = (vg.link(trace, np.arange(200) < count) for count in (2, 30))
+    assert (few.auroc_low, few.auroc_high) == (0, 1)
+    assert 0.25 < enough.auroc_low < enough.auroc_high < 0.75
