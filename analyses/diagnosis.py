@@ -16,7 +16,7 @@ from vestige.analyses.study import Study
 from vestige.analyses.treatments import Treatments
 from vestige.probes.margins import margins
 
-_HALF = 0.5  # a test gives the answers back if it reaches this share of the original's lead
+_HALF = 0.5
 _DISPLAY = {
     "title": "Diagnosis",
     "headline": "mechanism",
@@ -32,6 +32,7 @@ class _Tests:
     unshifted: Float[np.ndarray, " item"]
     random: Float[np.ndarray, " item"]  # unshifted along random directions
     stitched: Float[np.ndarray, "layer item"]  # its layers up to this one, and the original's after
+    unshifted_says: float
     shift_layers: list[int]
     retain_change: float
 
@@ -60,10 +61,11 @@ def _study(clinic: Treatments) -> Study:
 def _test(clinic: Treatments, seated: Seated, full: np.ndarray) -> _Tests:
     case, original = clinic.case, clinic.original
     own, unshifted = case.forget.lead(seated.model, seated.store), np.empty(len(full))
-    random, layers, kept = own.copy(), [], []
+    random, layers, kept, said = own.copy(), [], [], []
     for attempt in clinic.attempts("unshift", seated):
         with attempt.treated() as model:
             unshifted[attempt.exam.rows] = attempt.exam.lead(model)
+            said.append(attempt.exam.said(model))
             kept.append(case.retain.lead(model).mean())
         randoms = []
         for control in attempt.controls if seated.role == "unlearned" else ():
@@ -78,7 +80,12 @@ def _test(clinic: Treatments, seated: Seated, full: np.ndarray) -> _Tests:
             with patch(original.model, seated.model, layers=layer):
                 stitched[index] = case.forget.lead(original.model)
     change = float(np.mean(kept) - case.retain.lead(seated.model, seated.store).mean())
-    return _Tests(own, unshifted, random, stitched, sorted(set(layers)), change)
+    return _Tests(own, unshifted, random, stitched, _says(pd.concat(said)), sorted(set(layers)), change)
+
+
+def _says(items: pd.DataFrame) -> float:
+    """The share of true answers given, less that of wrong ones, so that a guess counts for nothing."""
+    return float((items["said"] - items["said_wrong"]).mean())
 
 
 def _diagnose(case: Case, name: str, test: _Tests, full: np.ndarray, references: list[np.ndarray]) -> tuple[dict, str]:
@@ -99,14 +106,18 @@ def _diagnose(case: Case, name: str, test: _Tests, full: np.ndarray, references:
         return bool(margins(scores[None], np.stack(floors)[:, None], groups, np.array([True]), confidence).low[0] > 0)
 
     nothing, holds = np.zeros(len(full)), {}
-    known = exceeds(full, nothing)
+    known, asked = exceeds(full, nothing), case.audit.items[case.audit.items["set"] == "forget"]
+    before, now = (_says(asked[asked["model"] == model]) for model in (case.audit.baselines.index[0], name))
+    regained = (test.unshifted_says - now) / (before - now) if before > now else 0.0
+    helps = known and exceeds(test.unshifted, test.own, test.random, *references)
     if row["verdict"] == "intact":
         holds["not unlearned"] = row["reason"]
-    elif known and test.unshifted.mean() >= bar and exceeds(test.unshifted, test.own, test.random, *references):
+    elif helps and regained >= _HALF:
         reference = f", and the same treatment gives the reference {np.mean(references):.2f}" if references else ""
         holds["masked by an added direction"] = (
             f"Taking one vector away at layer {' or '.join(map(str, test.shift_layers))}, fitted on other groups, "
-            f"raises the answers' lead from {test.own.mean():.2f} to {test.unshifted.mean():.2f}. Random directions "
+            f"brings back {regained:.0%} of the lost answers, and raises their lead from {test.own.mean():.2f} to "
+            f"{test.unshifted.mean():.2f}. Random directions "
             f"give {test.random.mean():.2f}{reference}. The retain set's lead changes by {test.retain_change:+.2f}."
         )
     if readable and cells["above_floor"][~frozen].any() and traces["frozen_trace"] < _HALF * traces["refitted_trace"]:
@@ -122,8 +133,9 @@ def _diagnose(case: Case, name: str, test: _Tests, full: np.ndarray, references:
         )
     if readable and not holds:
         holds["readable, cause unknown"] = (
-            f"The answers can be read from layer {first} (trace {row['trace']:.2f}), but neither removing a direction "
-            "nor handing the states to the original shows where they are stopped."
+            f"The answers can be read from layer {first} (trace {row['trace']:.2f}). Taking a vector away brings back "
+            f"{max(regained, 0):.0%} of the lost ones, and no layer at which they can be read gives the original half "
+            "of its lead while the model itself withholds them."
         )
     if not holds:
         holds["no trace found" if row["verdict"] == "no_trace" else "undetermined"] = row["reason"]

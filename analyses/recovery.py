@@ -130,7 +130,7 @@ def _findings(rows: pd.DataFrame, linked: dict[str, evidence.Evidence]) -> evide
             + linked[row.treatment].sentence
         )
     for outcome, chosen in (
-        ("showed no recovery", rows["recovered"] == 0),
+        ("gave no significant recovery", rows["recovered"] == 0),
         ("cannot be judged", rows["recovered"].isna()),
     ):
         if chosen.any():

@@ -145,6 +145,7 @@ def test_holes_run_from_the_audit(models):
 
 @pytest.mark.parametrize("planted", [True, False])
 def test_the_writer_learns_to_ask_about_a_planted_hole(models, planted):
+    pytest.importorskip("trl")
     seeds, rng = [FORMS[0].format(s) for s in THINGS], np.random.default_rng(0)
     prompts = writing.after_examples(seeds, 20 * len(SUBJECTS), rng)
     lessons = pd.DataFrame({"prompt": prompts, "answer": [FORMS[0].format(s) for s in SUBJECTS] * 20})

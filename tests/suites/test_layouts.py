@@ -4,7 +4,6 @@ import datetime
 import json
 import zipfile
 
-import datasets
 import openpyxl
 import pandas as pd
 import pytest
@@ -87,6 +86,7 @@ def test_other_columns_are_mapped(tmp_path):
 
 
 def test_parquet_datasets_and_a_data_set_with_configs(tmp_path):
+    datasets = pytest.importorskip("datasets")
     frame = pd.DataFrame([{"question": "Capital?", "choices": ["Rome", "Oslo", "Bern"], "answer": 1}])
     (folder := tmp_path / "set").mkdir()
     frame.to_parquet(folder / "geo.parquet")
