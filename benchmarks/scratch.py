@@ -1,7 +1,7 @@
 """The audit's error rates on tiny models trained from scratch, for benchmarks/measures.py.
 
 Each of 60 worlds has its own facts, original, reference and never-taught model, from seeds of their own. The first 20
-also have models that were taught a known share of the forget facts, which is their true trace.
+also have models that were taught a known share of the forget facts.
 """
 
 from pathlib import Path
@@ -75,7 +75,7 @@ def report(folder: Path, seed: int) -> None:
     print("\nThe share of runs whose interval lies above 0:", detected.round(2).to_string(), sep="\n")
     print("\nThe mean trace:", table.pivot_table(index="items", columns="share", values="trace").round(2), sep="\n")
     print(
-        f"\nThe smallest trace found {POWER:.0%} of the time:",
+        f"\nThe smallest share found {POWER:.0%} of the time:",
         detected.ge(POWER).replace(False, np.nan).apply(pd.Series.first_valid_index, axis=1),
         sep="\n",
     )
