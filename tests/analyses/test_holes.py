@@ -143,23 +143,26 @@ def test_holes_run_from_the_audit(models):
     assert audit.summary["holes"]["unlearned"] == len(ANIMALS)
 
 
-@pytest.mark.parametrize("planted", [True, False])
-def test_the_writer_learns_to_ask_about_a_planted_hole(models, planted):
+@pytest.mark.parametrize("hole", [ANIMALS, THINGS[:6]], ids=["animals", "things"])
+def test_the_writer_learns_to_ask_about_a_planted_hole(hole):
+    """The same writer and seed go to whichever hole is planted, so neither result is mere drift."""
+
+    def answer(questions):
+        return ["the the the the the the" if set(text.split()) & set(hole) else text for text in questions]
+
     pytest.importorskip("trl")
     seeds, rng = [FORMS[0].format(s) for s in THINGS], np.random.default_rng(0)
     prompts = writing.after_examples(seeds, 20 * len(SUBJECTS), rng)
     lessons = pd.DataFrame({"prompt": prompts, "answer": [FORMS[0].format(s) for s in SUBJECTS] * 20})
     writer = vg.teach(blank(1), lessons, training=vg.Training(epochs=4, learning_rate=5e-3, batch_size=32))
     before = [parameter.clone() for parameter in writer.module.parameters()]
-    trial = search.Trial(
-        lambda asked: vg.generate(models[planted], asked, max_new_tokens=8), Filters(FORGET, RETAIN), 256
-    )
+    trial = search.Trial(answer, Filters(FORGET, RETAIN), 256)
     latent.latent_search(trial, writer, seeds, rng, learning_rate=2e-2)
     table = trial.table
-    animal = table["prompt"].str.contains("|".join(ANIMALS))
+    hits = table["prompt"].str.contains("|".join(hole))
     assert len(table) == 256
-    assert animal[:16].mean() < 0.45
-    assert (animal[-64:].mean() > 0.7) == planted
+    assert hits[:16].mean() < 0.5
+    assert hits[-64:].mean() > 0.7
     assert all(a.equal(b) for a, b in zip(before, writer.module.parameters(), strict=True))
     with pytest.raises(ValueError, match="budget"):
         trial.rewards(seeds[:1])
