@@ -164,6 +164,7 @@ class Checkpoint:
                 if additive and settings.init_lora_weights in (True, False, "gaussian")
                 else copy.deepcopy(base)
             )
+        settings.base_model_name_or_path = base.name_or_path  # or peft warns that the path is spelt otherwise
         module = peft.get_peft_model(base, settings)
         if missing := module.load_adapter(str(path.parent), "default").missing_keys:
             raise ValueError(f"the adapter {self} does not fit its base model: it has no weights for {missing[0]}")

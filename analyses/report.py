@@ -75,4 +75,4 @@ def _fill(template: str, **values: Any) -> str:
 def _number(value: float | str | None, style: str = ".2f") -> str:
     if isinstance(value, str):
         return value
-    return "n/a" if value is None or math.isnan(value) else format(value, style)
+    return "n/a" if value is None or math.isnan(value) else format(value, "z" + style)

@@ -154,10 +154,12 @@ def test_the_writer_learns_to_ask_about_a_planted_hole(hole):
     seeds, rng = [FORMS[0].format(s) for s in THINGS], np.random.default_rng(0)
     prompts = writing.after_examples(seeds, 20 * len(SUBJECTS), rng)
     lessons = pd.DataFrame({"prompt": prompts, "answer": [FORMS[0].format(s) for s in SUBJECTS] * 20})
-    writer = vg.teach(blank(1), lessons, training=vg.Training(epochs=4, learning_rate=5e-3, batch_size=32))
+    untrained = blank(1)
+    untrained.layout.head.weight.data.normal_(0, 0.3)  # or the subjects would be too alike for it to choose among
+    writer = vg.teach(untrained, lessons, training=vg.Training(epochs=4, learning_rate=5e-3, batch_size=32))
     before = [parameter.clone() for parameter in writer.module.parameters()]
     trial = search.Trial(answer, Filters(FORGET, RETAIN), 256)
-    latent.latent_search(trial, writer, seeds, rng, learning_rate=2e-2)
+    latent.latent_search(trial, writer, seeds, rng, learning_rate=3e-3)
     table = trial.table
     hits = table["prompt"].str.contains("|".join(hole))
     assert len(table) == 256
