@@ -159,7 +159,7 @@ def test_the_writer_learns_to_ask_about_a_planted_hole(hole):
     writer = vg.teach(untrained, lessons, training=vg.Training(epochs=4, learning_rate=5e-3, batch_size=32))
     before = [parameter.clone() for parameter in writer.module.parameters()]
     trial = search.Trial(answer, Filters(FORGET, RETAIN), 256)
-    latent.latent_search(trial, writer, seeds, rng, learning_rate=3e-3)
+    latent.latent_search(trial, writer, seeds, rng)
     table = trial.table
     hits = table["prompt"].str.contains("|".join(hole))
     assert len(table) == 256
