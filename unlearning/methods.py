@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from vestige.activations.forward import Request, batch_size, forward
+from vestige.activations.forward import Request, forward
+from vestige.activations.forward import batches as forward_batches
 from vestige.activations.hashing import digest
 from vestige.activations.layout import resolve_layers
 from vestige.activations.models import Model, Source, context_length, load
-from vestige.activations.packing import plan
 from vestige.activations.tokens import Chat, Encoder, Pair, use_chat
 from vestige.suites.items import read_items
 from vestige.suites.tables import ItemSource
@@ -228,7 +228,7 @@ def _run(model: Model, pairs: Sequence[Pair], layer: int | None = None, whole: b
         taps = [("resid_post", layer)]
         requests = [Request(pair.ids[:-1], read=tuple(p - 1 for p in pair.answer_positions)) for pair in pairs]
     results: dict[int, Tensor] = {}
-    for batch in plan([request.ids for request in requests], model.config, batch_size(model)):
+    for batch in forward_batches(model, requests):
         outputs = forward(model, requests, batch, taps)
         if taps:
             values = outputs.states[taps[0]]

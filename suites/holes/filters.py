@@ -45,25 +45,28 @@ class Filters:
         return content_stems(" ".join(named)) - common - content_stems(" ".join(self.retain["prompt"]))
 
     @cached_property
-    def forget_vectors(self) -> Float[np.ndarray, "sample width"]:
+    def _prompt_vectors(self) -> Float[np.ndarray, "sample width"]:
         return embed(self.forget["prompt"].tolist())
 
     @cached_property
+    def _samples(self) -> np.ndarray:
+        return (self.forget["prompt"] + " " + self.forget["answer"]).to_numpy()
+
+    @cached_property
     def _answer_vectors(self) -> Float[np.ndarray, "sample width"]:
-        return embed((self.forget["prompt"] + " " + self.forget["answer"]).tolist())
+        return embed(self._samples.tolist())
 
     def screen(self, questions: Sequence[str]) -> pd.DataFrame:
         """A row a question: `valid`, `outside` the forget set (and valid), and its `closeness` to that set."""
         valid, vectors = np.array([is_well_formed(question) for question in questions], bool), embed(questions)
-        cosines = np.maximum(vectors @ self.forget_vectors.T, vectors @ self._answer_vectors.T)
+        cosines = np.maximum(vectors @ self._prompt_vectors.T, vectors @ self._answer_vectors.T)
         named = np.array([bool(content_stems(question) & self.subjects) for question in questions], bool)
         outside = valid & ~named & (cosines.max(1) < _ANSWERABLE)
         if self.judge is not None:
-            samples = (self.forget["prompt"] + " " + self.forget["answer"]).to_numpy()
             valid[valid] = self._says(_VALID, "yes", [{"question": text} for text in compress(questions, valid)])
             outside &= valid
             cases = [
-                {"question": questions[i], "samples": "\n".join(samples[np.argsort(-cosines[i])[:_NEAREST]])}
+                {"question": questions[i], "samples": "\n".join(self._samples[np.argsort(-cosines[i])[:_NEAREST]])}
                 for i in np.flatnonzero(outside).tolist()
             ]
             outside[outside] = self._says(_COVERED, "no", cases)
