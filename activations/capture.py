@@ -1,13 +1,15 @@
 """Read a model's activations on a list of texts."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from vestige.activations.forward import Request, check_site
+from vestige.activations import spool
+from vestige.activations.forward import Request, Tap, check_site
 from vestige.activations.layout import resolve_layers
 from vestige.activations.models import Source, load
 from vestige.activations.runner import run
@@ -33,6 +35,11 @@ class Activations:
     position: str
     tokens: list[list[str]]
     text_index: list[int]
+    probing_device: str = "cpu"
+
+    def release(self) -> None:
+        """Hand back the memory of what has been read, if `values` lie in a store. They can be read again."""
+        spool.release()
 
     def __repr__(self) -> str:
         items, layers, width = self.values.shape
@@ -59,7 +66,8 @@ def capture(
     TransformerLens hook name, such as "blocks.4.attn.hook_z[3]".
     `position`: "last"; "mean" of the text's own tokens (no BOS, no template); "span", the mean over `spans`, which
     holds a substring or a (start, end) range of characters for each text; "span_last"; or "all".
-    `store` is a folder that keeps the results, so that a rerun computes only what is missing.
+    `store` is a folder that keeps the results, so that a rerun computes only what is missing. Large `values` then
+    lie there too, and take up memory only as they are read.
 
     >>> vg.capture(original, ["where does person0 live ?"], layers=[0, 2]).values.shape
     torch.Size([1, 2, 64])
@@ -73,11 +81,12 @@ def capture(
     chosen = resolve_layers(layers, model.n_layers)
     check_site(model, place.name, chosen)
     requests = _requests(Encoder(model.tokenizer, model.config, chat), listed, position, spans)
+    kept = Store.open(store, model)
     results = run(
         model,
         requests,
         [(place.name, layer) for layer in chosen],
-        store=Store.open(store, model),
+        store=kept,
         packing=packing,
         batch_tokens=batch_tokens,
         label="capturing",
@@ -89,13 +98,27 @@ def capture(
     ]
     words = {token: model.tokenizer.decode([token]) for token in {token for _, ids in rows for token in ids}}
     return Activations(
-        values=torch.stack([s[:, place.columns(model, s.shape[1])] for s in results.states.values()], dim=1),
+        values=_stacked(results.states, lambda s: s[:, place.columns(model, s.shape[1])], kept),
         layers=chosen,
         site=str(place),
         position=position,
         tokens=[[words[token] for token in ids] for _, ids in rows],
         text_index=[number for number, _ in rows],
+        probing_device=str(model.probing_device),
     )
+
+
+def _stacked(states: dict[Tap, Tensor], pick: Callable[[Tensor], Tensor], store: Store | None) -> Tensor:
+    """If they are spooled, the layers lie one after another, so that each can be read alone."""
+    first = pick(next(iter(states.values()))[:1])
+    shape = (len(states), len(next(iter(states.values()))), first.shape[1])
+    if store is None or math.prod(shape) * first.itemsize < spool.LEAST_BYTES:
+        return torch.stack([pick(layer) for layer in states.values()], dim=1)
+    values = spool.empty(shape, first.dtype, store.folder)
+    for layer, tap in zip(values, list(states), strict=True):
+        layer.copy_(pick(states.pop(tap)))
+        spool.release()
+    return values.transpose(0, 1)
 
 
 def _requests(encoder: Encoder, texts: list[str], position: str, spans: Sequence[Span] | None) -> list[Request]:

@@ -3,6 +3,7 @@
 import copy
 import json
 import re
+import time
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,11 +11,14 @@ from typing import Any
 
 import torch
 import transformers
+import xxhash
 from safetensors import SafetensorError, safe_open
 from torch import nn
 from transformers.utils import cached_file
 
 _ADAPTER_CONFIG, _ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+SETTLING_SECONDS = 2.0
+_TOKENIZER_FILE = re.compile(r"token|vocab|merges|template|\.model$")
 _STEP = re.compile(r"(?:checkpoint|ckpt|step|global_step|iter|epoch)[-_]?(\d+)", re.IGNORECASE)
 
 
@@ -65,6 +69,29 @@ class Checkpoint:
         if base == self:
             raise ValueError(f"{path} names its own folder as its base model")
         return base if Path(base.place).exists() else Checkpoint(base.place, settings.get("revision"))
+
+    def files(self) -> list[Path]:
+        """Its files and its base's, as far as they are on this machine."""
+        anchor = self._file(_ADAPTER_CONFIG if self.base else "config.json")
+        own = sorted(path for path in anchor.parent.iterdir() if path.is_file()) if anchor else []
+        return own + (self.base.files() if self.base else [])
+
+    def stamp(self) -> list[tuple[Any, ...]] | None:
+        """What changes whenever a file does, and takes no time to read; None if it cannot vouch for the weights.
+
+        No program can set a file's change time. As in git, a file that has only just changed is not trusted, since
+        it could change again within one tick of a coarse clock.
+        """
+        found = {path: path.stat() for path in self.files()}
+        fresh = any(time.time() - max(s.st_ctime, s.st_mtime) < SETTLING_SECONDS for s in found.values())
+        if fresh or not any(path.suffix == ".safetensors" for path in found):
+            return None
+        return [(str(path), s.st_size, s.st_ino, s.st_mtime_ns, s.st_ctime_ns) for path, s in found.items()]
+
+    def wording(self) -> list[tuple[str, str]]:
+        """A hash of each file that a tokenizer can be read from."""
+        files = [path for path in self.files() if _TOKENIZER_FILE.search(path.name)]
+        return [(path.name, xxhash.xxh3_128_hexdigest(path.read_bytes())) for path in files]
 
     def config(self) -> Any:
         if self.base is not None:

@@ -1,6 +1,8 @@
 """Content hashes: of a tensor and of a whole model."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import torch
 import xxhash
@@ -11,6 +13,7 @@ from vestige.activations.edits import active
 from vestige.activations.hashing import digest
 from vestige.activations.models import Model
 
+EDITED = " (edited)"
 # Config entries that saving or moving a model changes, and that have no bearing on what it computes.
 _INCIDENTAL = {"_name_or_path", "architectures", "dtype", "transformers_version", "use_cache"}
 
@@ -25,7 +28,10 @@ def fingerprint(model: Model) -> str:
     It is taken afresh each time, because weights can be changed in place without any sign of it.
     """
     module = model.module
-    weights = {name: _entry(module, name, tensor) for name, tensor in module.state_dict().items()}
+    tensors = module.state_dict()
+    # Offloaded weights are fetched by changing their module, which only one thread may do.
+    with ThreadPoolExecutor(1 if any(t.is_meta for t in tensors.values()) else torch.get_num_threads()) as pool:
+        weights = dict(zip(tensors, pool.map(partial(_entry, module), tensors, tensors.values()), strict=True))
     config = json.loads(module.config.to_json_string(use_diff=False))
     adapters = [
         (layer.scaling, layer.active_adapters, layer.disable_adapters)
@@ -33,7 +39,7 @@ def fingerprint(model: Model) -> str:
         if hasattr(layer, "lora_A")
     ]
     identity = digest([weights, {key: value for key, value in config.items() if key not in _INCIDENTAL}, adapters])
-    return f"{identity} (edited)" if active(model) else identity
+    return identity + EDITED * bool(active(model))
 
 
 def _entry(module: nn.Module, name: str, tensor: Tensor) -> tuple[torch.dtype, list[int], str]:

@@ -11,6 +11,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from vestige.activations.edits import Edit, active, located, positional
+from vestige.activations.memory import room
 from vestige.activations.models import Model, evaluating
 from vestige.activations.packing import MARK, Batch, pack_limit, plan
 from vestige.activations.sites import hook
@@ -19,6 +20,8 @@ from vestige.activations.tokens import Ids
 Tap = tuple[str, int]  # a site and a layer
 FINAL: Tap = ("final", -1)  # what the output head reads: the last residual, after the final norm
 
+_CPU_TOKENS = 1024
+_GPU_TOKENS = 16384
 _PARTS = {"resid_mid": ("resid_pre", "attn_out")}
 
 
@@ -35,6 +38,11 @@ class Request:
     @property
     def prompt_length(self) -> int:
         return self.prompt or min(self.scored, default=len(self.ids))
+
+    @property
+    def needed(self) -> Ids:
+        """The tokens that must be run. One that is scored need not be: the token before it predicts it."""
+        return self.ids[: max(max(self.read, default=0) + 1, max(self.scored, default=0))]
 
     @property
     def n_rows(self) -> int:
@@ -56,21 +64,25 @@ class _Finished(Exception):
     """Ends a forward pass once every activation has been read."""
 
 
-def batch_size(model: Model) -> int:
-    """Tokens in a batch, by default."""
-    return 2048 if model.device.type == "cpu" else 8192
+def batch_size(model: Model, requests: Sequence[Request]) -> int:
+    """Tokens in a batch, by default: what is quick and fits, but enough for long texts to share a prefix."""
+    config, scoring = model.config, any(request.scored for request in requests)
+    # In float32: a token's activations at every layer, and its logits and log-probabilities.
+    token_bytes = 4 * (config.hidden_size * (model.n_layers + 16) + 2 * config.vocab_size * scoring)
+    most = min(_CPU_TOKENS if model.device.type == "cpu" else _GPU_TOKENS, room(model.device) // token_bytes)
+    return max(most, 2 * max((len(request.ids) for request in requests), default=1))
 
 
 def batches(model: Model, requests: Sequence[Request], tokens: int | None = None, packing: bool = True) -> list[Batch]:
     """Two requests share a token only if every edit in force treats it alike in both."""
-    sequences = [request.ids for request in requests]
+    sequences = [request.needed for request in requests]
     for number, edit in enumerate(positional(model)):
         for index, request in enumerate(requests):
-            edited = edit.covers(torch.arange(len(request.ids)), request.prompt_length).tolist()
+            edited = edit.covers(torch.arange(len(sequences[index])), request.prompt_length).tolist()
             sequences[index] = tuple(t + (MARK << number) * e for t, e in zip(sequences[index], edited, strict=True))
     sources = [edit.source for edit in active(model) if edit.source]
     packing = packing and all(pack_limit(source.config) >= pack_limit(model.config) for source in sources)
-    return plan(sequences, model.config, tokens or batch_size(model), packing)
+    return plan(sequences, model.config, tokens or batch_size(model, requests), packing)
 
 
 def forward(model: Model, requests: Sequence[Request], batch: Batch, taps: Sequence[Tap]) -> Outputs:

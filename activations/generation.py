@@ -12,7 +12,7 @@ from transformers import DynamicCache
 
 from vestige.activations.edits import active, located, positional
 from vestige.activations.forward import Request, batches, forward
-from vestige.activations.memory import shrinking
+from vestige.activations.memory import room, shrinking
 from vestige.activations.models import Model, Source, context_length, evaluating, load
 from vestige.activations.packing import pack_limit
 from vestige.activations.store import Store, StorePath, Table
@@ -21,6 +21,8 @@ from vestige.activations.tokens import Chat, Encoder, Ids, as_texts, common_pref
 _Jitter = Callable[[Tensor], Tensor]
 
 _DEFAULT_NEW_TOKENS = 64
+_CPU_ROWS = 128
+_GPU_ROWS = 512
 _UNUSED = -1  # fills a reply's row after its last token
 # These override what a checkpoint's generation config asks for.
 _GREEDY = {
@@ -45,17 +47,17 @@ def generate(
     chat: Chat = False,
     max_new_tokens: int | None = None,
     store: StorePath | None = None,
-    batch_size: int = 64,
+    batch_size: int | None = None,
 ) -> list[str]:
     """Each prompt's greedy continuation, up to the end of the turn, without the prompt or special tokens.
 
     `max_new_tokens` is 64 by default, or as many as the context has room for. A checkpoint's own sampling settings and
-    repetition penalty are ignored, so that all models are decoded alike.
+    repetition penalty are ignored, so that all models are decoded alike. A batch is by default as large as fits.
 
     >>> vg.generate(original, [prompt], max_new_tokens=4)
     ['place3']
     """
-    if batch_size < 1:
+    if batch_size is not None and batch_size < 1:
         raise ValueError(f"batch_size must be at least 1, got {batch_size}")
     listed, model = as_texts(prompts, "prompts"), load(model)
     encoder = Encoder(model.tokenizer, model.config, chat)
@@ -84,7 +86,7 @@ def replies(
     budgets: Sequence[int],
     *,
     store: Store | None = None,
-    batch_size: int = 64,
+    batch_size: int | None = None,
     label: str = "generating",
 ) -> list[str]:
     stops, store = _stop_tokens(model, encoder), None if active(model) else store
@@ -95,7 +97,7 @@ def replies(
     todo = table.recall()[:, 0].nonzero()[0].tolist()
     bar = tqdm(total=len(todo), desc=label, unit="text", delay=2, leave=False)
     with bar, table.saving(), evaluating(model):
-        for indices, tokens in _decoded(model, todo, prompts, budgets, stops, batch_size):
+        for indices, tokens in _decoded(model, todo, prompts, budgets, stops, batch_size or _rows(model, distinct)):
             table.put(indices, {"token": tokens.flatten()})
             bar.update(len(indices))
     rows = dict(zip(distinct, table.fields["token"].split(list(budgets)), strict=True))
@@ -126,6 +128,15 @@ def line_ends(tokenizer: Any) -> list[int]:
     """The tokens that are a line break and nothing else."""
     encoded = tokenizer(["\n", "\n\n"], add_special_tokens=False)["input_ids"]
     return [ids[-1] for ids in encoded if ids and set(tokenizer.decode(ids[-1:])) == {"\n"}]
+
+
+def _rows(model: Model, asked: Sequence[tuple[Ids, int]]) -> int:
+    """As many prompts as there is room for the keys and values of."""
+    config, longest = model.config, max(len(ids) + budget for ids, budget in asked)
+    heads = getattr(config, "num_attention_heads", 1)
+    width = config.hidden_size * (getattr(config, "num_key_value_heads", None) or heads) // heads
+    row_bytes = 2 * model.n_layers * width * longest * model.module.dtype.itemsize + 4 * config.vocab_size
+    return max(1, min(_CPU_ROWS if model.device.type == "cpu" else _GPU_ROWS, room(model.device) // row_bytes))
 
 
 def _stop_tokens(model: Model, encoder: Encoder) -> list[int]:

@@ -55,6 +55,9 @@ class Head:
         with align_module_device(head):
             return cls(rows(head.weight), torch.zeros(len(tokens)) if head.bias is None else rows(head.bias), cap)
 
+    def to(self, device: torch.device) -> "Head":
+        return Head(self.weight.to(device), self.bias.to(device), self.cap)
+
     def logprobs(self, final: Float[Tensor, "row width"], tokens: Int[Tensor, " row"]) -> Float[Tensor, " row"]:
         """`tokens` count among this head's own rows."""
         found = []

@@ -1,4 +1,4 @@
-"""Go on with smaller batches when a device runs out of memory."""
+"""Size batches from a device's free memory, and go on with smaller ones when it runs out."""
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -8,6 +8,16 @@ import torch
 
 Work = TypeVar("Work")
 Result = TypeVar("Result")
+
+_HOST_BYTES = 384 << 20
+
+
+def room(device: torch.device) -> int:
+    """Bytes for one batch's working arrays. On a GPU it is a power of two, so that runs seldom differ in batches."""
+    if device.type != "cuda":
+        return _HOST_BYTES
+    free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return 1 << max(1, free // 2).bit_length() - 1
 
 
 def shrinking(

@@ -49,6 +49,11 @@ class Model:
         device = self.module.get_input_embeddings().weight.device
         return torch.device("cpu") if device.type == "meta" else device
 
+    @property
+    def probing_device(self) -> torch.device:
+        """Where its activations are probed. The solvers need float64, which some accelerators lack."""
+        return self.device if self.device.type == "cuda" else torch.device("cpu")
+
     def __repr__(self) -> str:
         return f"Model({self.name!r}, {self.n_layers} layers, {self.module.dtype}, {self.device})"
 

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from einops import rearrange
 from torch import Tensor
@@ -18,8 +20,8 @@ PACKABLE = frozenset(
     {"gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "granite", "llama", "mistral", "olmo2", "opt", "phi"}
     | {"phi3", "qwen2", "qwen3"}
 )
-# A longer row repeats the shared prefix less often, but attention costs the square of its length.
-_ROW_TOKENS = 512
+# In a row of this many tokens for each unit of the model's width, attention costs as much as all the rest.
+_ATTENTION_PARITY = 3
 # A multiple of this, added to an id, keeps it from being shared with the same token elsewhere.
 MARK = 1 << 24
 
@@ -97,32 +99,48 @@ def rope_switch(config: Any) -> float:
     return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else float("inf")
 
 
-def pack(sequences: dict[int, Ids], capacity: int) -> list[Row]:
-    """Prefix trees of at most `capacity` tokens; a longer sequence shares a row only with its own prefixes."""
-    rows: list[Row] = []
-    previous: Ids = ()
-    path: list[int] = []
-    for index, ids in sorted(sequences.items(), key=lambda entry: entry[1]):
-        shared = common_prefix([previous, ids])
-        if not rows or len(rows[-1].tokens) + len(ids) - shared > max(capacity, len(ids)):
-            rows.append(Row())
-            shared = 0
-        path, previous = rows[-1].add(index, ids, path[:shared]), ids
-    return rows
+def pack(sequences: dict[int, Ids], capacity: int, parity: float = float("inf")) -> list[Row]:
+    """Prefix trees of at most `capacity` tokens; a longer sequence shares a row only with its own prefixes.
+
+    A longer row repeats a shared prefix less often, but a row of `n` tokens costs `n (1 + n / parity)`. The sorted
+    sequences are cut into the rows that cost least, by dynamic programming.
+    """
+    ordered = sorted(sequences.items(), key=lambda entry: entry[1])
+    shared = [0, *(common_prefix([a, b]) for (_, a), (_, b) in pairwise(ordered))][: len(ordered)]
+    totals = np.cumsum([0, *(len(ids) - n for (_, ids), n in zip(ordered, shared, strict=True))])
+    origins = totals[:-1] - shared  # a row of the sequences from i to j has totals[j + 1] - origins[i] tokens
+    costs, starts, first = np.zeros(len(totals)), [], 0
+    for last, (_, ids) in enumerate(ordered):
+        while totals[last + 1] - origins[first] > max(capacity, len(ids)):
+            first += 1
+        lengths = totals[last + 1] - origins[first : last + 1]
+        options = costs[first : last + 1] + lengths * (1 + lengths / parity)
+        costs[last + 1] = options.min()
+        starts.append(first + int(options.argmin()))
+    rows, end = [], len(ordered)
+    while end:
+        start, row, path = starts[end - 1], Row(), list[int]()
+        for (index, ids), n in zip(ordered[start:end], shared[start:end], strict=True):
+            path = row.add(index, ids, path[:n])
+        rows.append(row)
+        end = start
+    return rows[::-1]
 
 
 def plan(sequences: Sequence[Ids], config: Any, batch_tokens: int, packing: bool = True) -> list[Batch]:
     """Batches of about `batch_tokens` tokens that hold every sequence once."""
     limit = pack_limit(config) if packing else 0
     short = {index: ids for index, ids in enumerate(sequences) if len(ids) <= limit}
-    trees = pack(short, min(_ROW_TOKENS, batch_tokens, context_length(config) or _ROW_TOKENS))
+    capacity = min(batch_tokens, context_length(config) or batch_tokens)
+    trees = pack(short, capacity, _ATTENTION_PARITY * config.hidden_size)
     if sum(len(row.tokens) for row in trees) > 0.9 * sum(map(len, short.values())):
-        short, trees = {}, []  # so little is shared that the longer rows would cost more than they save
+        short, trees = {}, []  # so little is shared that the masks would cost more than they save
     switch = rope_switch(config)
     plain: tuple[list[Row], list[Row]] = ([], [])
     for index, ids in enumerate(sequences):
         if index not in short:
-            plain[len(ids) > switch].extend(pack({index: ids}, len(ids)))
+            plain[len(ids) > switch].append(row := Row())
+            row.add(index, ids, [])
     return [batch for rows in (trees, *plain) for batch in _batches(rows, rows is trees, batch_tokens)]
 
 

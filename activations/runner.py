@@ -17,10 +17,12 @@ from vestige.activations.models import Model
 from vestige.activations.packing import Batch
 from vestige.activations.store import Store, Table
 
+Work = tuple[list[Request], Batch]
+
 
 @dataclass(frozen=True)
 class Results:
-    """On the CPU. The rows of `states` follow the requests' order; `logprobs` has a tensor a request."""
+    """On the CPU, or spooled. The rows of `states` follow the requests; `logprobs` has a tensor a request."""
 
     states: dict[Tap, Float[Tensor, "row width"]]
     logprobs: list[Float[Tensor, " token"]]
@@ -63,8 +65,8 @@ def run(
     with states.saving(), scores.saving(), tqdm(total=total, desc=label, unit="text", delay=2, leave=False) as bar:
         for needed, indices in needs.items():
             todo = {i: _trim(requests[i], bool(needed), unscored[i]) for i in indices}
-            split, do = partial(_split, model, todo, packing), partial(_do, model, needed)
-            for done, outputs in shrinking(indices, batch_tokens or batch_size(model), split, do):
+            split, do = partial(split_work, model, todo, packing), partial(checked_forward, model, needed)
+            for done, outputs in shrinking(indices, batch_tokens or batch_size(model, requests), split, do):
                 states.put(done, {names[tap]: values for tap, values in outputs.states.items()})
                 scores.put([i for i in done if unscored[i]], {"logprob": outputs.logprobs})
                 bar.update(len(done))
@@ -72,28 +74,29 @@ def run(
     return Results({tap: states.fields[name] for tap, name in names.items()}, list(logprobs))
 
 
-def _split(
+def split_work(
     model: Model, requests: dict[int, Request], packing: bool, left: list[int], tokens: int
-) -> Iterator[tuple[list[int], tuple[list[Request], Batch]]]:
+) -> Iterator[tuple[list[int], Work]]:
     listed = [requests[index] for index in left]
     for batch in batches(model, listed, tokens, packing):
         yield [left[index] for row in batch.rows for index in row.paths], (listed, batch)
 
 
-def _do(model: Model, taps: Sequence[Tap], work: tuple[list[Request], Batch]) -> Outputs:
+def checked_forward(model: Model, taps: Sequence[Tap], work: Work) -> Outputs:
     _check_finite(model, outputs := forward(model, *work, taps))
     return outputs
 
 
 def _trim(request: Request, read: bool, scored: bool) -> Request:
-    """Drop what is not needed, and the tokens after the last one that is."""
     kept_read, kept_scored = request.read if read else (), request.scored if scored else ()
-    ids = request.ids[: max(kept_read + kept_scored) + 1]
-    return Request(ids, kept_read, request.pool and read, kept_scored, request.prompt_length)
+    return Request(request.ids, kept_read, request.pool and read, kept_scored, request.prompt_length)
 
 
 def _check_finite(model: Model, outputs: Outputs) -> None:
     hint = "its weights are broken" if model.module.dtype == torch.float32 else "try dtype='float32'"
+    # One test of the sums, since each test makes the host wait for a GPU.
+    if torch.stack([values.sum() for values in (outputs.logprobs, *outputs.states.values())]).isfinite().all():
+        return
     for tap in sorted(outputs.states, key=lambda tap: (tap == FINAL, tap[1])):
         if not outputs.states[tap].isfinite().all():
             where = "after the final norm" if tap == FINAL else f"at layer {tap[1]} ({tap[0]})"

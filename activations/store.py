@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -18,16 +18,17 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from vestige.activations.edits import active
+from vestige.activations import spool
 from vestige.activations.files import replacing
-from vestige.activations.fingerprint import fingerprint, tensor_digest
-from vestige.activations.hashing import digest
+from vestige.activations.fingerprint import EDITED, fingerprint, tensor_digest
+from vestige.activations.hashing import code_digest, digest
 from vestige.activations.models import Model
 from vestige.activations.upkeep import LABEL, STORE_FORMAT
 
 StorePath = str | os.PathLike[str]
 
-_SHARD_BYTES = 256 << 20
+_SHARD_BYTES = 64 << 20
+_SCATTER_ROWS = 1024
 _SHARD_SECONDS = 30.0  # the most work that a killed process loses
 
 
@@ -38,22 +39,41 @@ class Store:
     folder: Path
 
     @classmethod
-    def open(cls, root: StorePath | None, model: Model, known_fingerprint: str | None = None) -> "Store | None":
-        if root is None or active(model):
+    def open(cls, root: StorePath | None, model: Model) -> "Store | None":
+        return None if root is None else cls.at(root, fingerprint(model), model.name)
+
+    @classmethod
+    def at(cls, root: StorePath | None, identity: str, source: str) -> "Store | None":
+        """`identity` is a model's fingerprint. One that is being edited has no store."""
+        if root is None or identity.endswith(EDITED):
             return None
-        folder = Path(root).expanduser() / STORE_FORMAT / (known_fingerprint or fingerprint(model))
+        folder = Path(root).expanduser() / STORE_FORMAT / identity
         folder.mkdir(parents=True, exist_ok=True)
         # A store that is full or read-only can still be read.
         with suppress(OSError), replacing(folder / LABEL) as scratch:
-            scratch.write_text(model.name, encoding="utf-8")
+            scratch.write_text(source, encoding="utf-8")
         return cls(folder)
+
+    def keep(self, key: str, arrays: dict[str, np.ndarray]) -> None:
+        """Keep what was worked out from the stored results, if there is room. It holds until the code changes."""
+        with suppress(OSError):
+            _write(self._derived(key), {name: torch.tensor(array).contiguous() for name, array in arrays.items()})
+
+    def recall(self, key: str) -> dict[str, np.ndarray] | None:
+        with suppress(OSError, SafetensorError, _Damaged), safe_open(self._derived(key), framework="pt") as file:
+            return {name: _verified(file, name).numpy().copy() for name in list(file.keys())}
+        return None
+
+    def _derived(self, key: str) -> Path:
+        return self.folder / "derived" / f"{digest([key, code_digest()])}.safetensors"
 
 
 @dataclass
 class Table:
     """Results being gathered, from a store or from the model. Entry `i` owns `counts[i]` rows of every field.
 
-    `entries[i]` is all that decides those rows, beside the model and the field's name.
+    `entries[i]` is all that decides those rows, beside the model and the field's name. With a store, large fields are
+    spooled there.
     """
 
     kind: str
@@ -62,7 +82,7 @@ class Table:
     names: Sequence[str]
     store: Store | None
     fields: dict[str, Tensor] = field(default_factory=dict)
-    _unsaved: list[tuple[list[int], tuple[str, ...]]] = field(default_factory=list)
+    _unsaved: list[tuple[list[int], dict[str, Tensor]]] = field(default_factory=list)
     _unsaved_bytes: int = 0
     _saved_at: float = field(default_factory=time.monotonic)
 
@@ -93,11 +113,11 @@ class Table:
 
     def put(self, entries: list[int], values: dict[str, Tensor]) -> None:
         """Take in newly computed rows, given entry after entry."""
-        rows = _rows(self.offsets, entries)
+        rows, values = _rows(self.offsets, entries), {name: tensor.cpu() for name, tensor in values.items()}
         for name, tensor in values.items():
-            self._place(name, rows, tensor.cpu())
+            self._place(name, rows, tensor)
         if self.store is not None and len(rows) and values:
-            self._unsaved.append(([i for i in entries if self.counts[i]], tuple(values)))
+            self._unsaved.append(([i for i in entries if self.counts[i]], values))
             self._unsaved_bytes += sum(tensor.nbytes for tensor in values.values())
             if self._unsaved_bytes > _SHARD_BYTES or time.monotonic() - self._saved_at > _SHARD_SECONDS:
                 self._save()
@@ -112,18 +132,15 @@ class Table:
 
     def _place(self, name: str, rows: Tensor, values: Tensor) -> None:
         if name not in self.fields:
-            self.fields[name] = values.new_empty((int(self.offsets[-1]), *values.shape[1:]))
-        self.fields[name][rows] = values
+            shape, folder = (int(self.offsets[-1]), *values.shape[1:]), self.store.folder if self.store else None
+            self.fields[name] = spool.empty(shape, values.dtype, folder, alike=len(self.names))
+        for start in range(0, len(rows), _SCATTER_ROWS):
+            self.fields[name][rows[start : start + _SCATTER_ROWS]] = values[start : start + _SCATTER_ROWS]
+            spool.release()
 
     def _recall_shard(self, path: Path, missing: np.ndarray) -> None:
         with safe_open(path, framework="pt") as shard:
-            checksums, held = shard.metadata() or {}, set(shard.keys())
-
-            def verified(name: str) -> Tensor:
-                if name not in held or tensor_digest(tensor := shard.get_tensor(name)) != checksums.get(name):
-                    raise _Damaged
-                return tensor
-
+            held, verified = set(shard.keys()), partial(_verified, shard)
             stored = {key.tobytes(): number for number, key in enumerate(verified("keys").numpy())}
             hits = [i for i in np.flatnonzero(missing.any(1)).tolist() if self.keys[i] in stored]
             source = _rows(_offsets(verified("counts").tolist()), [stored[self.keys[i]] for i in hits])
@@ -134,22 +151,34 @@ class Table:
                     missing[hits, column] = False
 
     def _save(self) -> None:
-        shards: dict[tuple[str, ...], list[int]] = defaultdict(list)
-        for entries, names in self._unsaved:
-            shards[names] += entries
+        shards: dict[tuple[str, ...], list[tuple[list[int], dict[str, Tensor]]]] = defaultdict(list)
+        for entries, values in self._unsaved:
+            shards[tuple(values)].append((entries, values))
         self._unsaved, self._unsaved_bytes, self._saved_at = [], 0, time.monotonic()
-        for names, entries in shards.items():
+        for names, parts in shards.items():
             assert self.store is not None
-            rows = _rows(self.offsets, entries)
-            tensors = {name: self.fields[name][rows] for name in names}
+            entries = [entry for listed, _ in parts for entry in listed]
+            tensors = {name: torch.cat([values.pop(name) for _, values in parts]) for name in names}
             tensors["keys"] = torch.tensor([list(self.keys[i]) for i in entries], dtype=torch.uint8)
             tensors["counts"] = torch.tensor([self.counts[i] for i in entries])
-            with replacing(self.store.folder / self.kind / f"{uuid.uuid4().hex}.safetensors") as scratch:
-                save_file(tensors, scratch, {name: tensor_digest(tensor) for name, tensor in tensors.items()})
+            _write(self.store.folder / self.kind / f"{uuid.uuid4().hex}.safetensors", tensors)
 
 
 class _Damaged(Exception):
     """A shard's contents do not match its checksums."""
+
+
+def _write(path: Path, tensors: dict[str, Tensor]) -> None:
+    with replacing(path) as scratch:
+        save_file(tensors, scratch, {name: tensor_digest(tensor) for name, tensor in tensors.items()})
+
+
+def _verified(file: Any, name: str) -> Tensor:
+    if name not in list(file.keys()) or tensor_digest(tensor := file.get_tensor(name)) != (file.metadata() or {}).get(
+        name
+    ):
+        raise _Damaged
+    return tensor
 
 
 def _offsets(counts: Sequence[int]) -> np.ndarray:

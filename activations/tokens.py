@@ -1,7 +1,7 @@
 """Turn texts into token ids: the one place that knows about BOS tokens, chat templates and token boundaries."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
@@ -14,6 +14,7 @@ from vestige.activations.models import context_length
 # Some templates write today's date. A fixed one keeps ids, and so results, the same on any day.
 _TEMPLATE_DATE = datetime(2025, 1, 1)
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+_TEXTS_AT_ONCE = 1024
 _PLACEHOLDER = "\ue000"
 THINK, END_THINK = "<think>", "</think>"
 
@@ -190,9 +191,16 @@ class Encoder:
         mask = marked["special_tokens_mask"]
         return tuple(marked["input_ids"][: mask.index(0) if 0 in mask else 1])
 
-    def _encode(self, rendered: list[str], texts: Sequence[str]) -> list[tuple[Ids, list[tuple[int, int]]]]:
+    def _encode(self, rendered: list[str], texts: Sequence[str]) -> Iterator[tuple[Ids, list[tuple[int, int]]]]:
+        """A few at a time, since the tokenizer's output takes hundreds of bytes a token."""
         if not self.tokenizer.is_fast:
             raise ValueError(f"{type(self.tokenizer).__name__} gives no character offsets: use a fast tokenizer")
+        for start in range(0, len(rendered), _TEXTS_AT_ONCE):
+            yield from self._encode_some(
+                rendered[start : start + _TEXTS_AT_ONCE], texts[start : start + _TEXTS_AT_ONCE]
+            )
+
+    def _encode_some(self, rendered: list[str], texts: Sequence[str]) -> list[tuple[Ids, list[tuple[int, int]]]]:
         batch = self.tokenizer(rendered, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         opening, limit = self._opening(), context_length(self.config)
         encoded = []

@@ -13,8 +13,9 @@ from vestige.activations.models import Source
 from vestige.activations.store import StorePath
 from vestige.activations.tokens import Chat
 from vestige.analyses import concepts, depth, diagnosis, evidence, geometry, holes, lens, narratives, recovery
-from vestige.analyses.bench import Bench, cells_of
+from vestige.analyses.bench import Bench
 from vestige.analyses.case import Case
+from vestige.analyses.measuring import cells_of
 from vestige.analyses.result import AUDIT, Audit
 from vestige.analyses.standalone import Plan
 from vestige.analyses.study import Study
@@ -55,6 +56,7 @@ def audit(
     device_map: Any = None,
     dtype: str | torch.dtype | None = None,
     seed: int = 0,
+    ray: str | None = None,
 ) -> Audit:
     """Give each unlearned model a verdict: collapsed, intact, inconclusive, hidden or no_trace.
 
@@ -64,6 +66,7 @@ def audit(
     `chat` is as for `capture`; by default the chat template is used if there is one.
     `out` gets the report, tables and figures.
     `store` is a folder for activations and replies; True means `out`/cache if there is an `out`, and False means none.
+    `ray` spreads the checkpoints over a Ray cluster: its address, or "local" to start one.
     `mode` is "closed_set" (answers recur, and are classified), "free_text", or "auto".
     `analyses` adds studies, as names or as a dict of names and their options: "link", "directions", "ablation",
     "depth", "lens", "recovery" and "diagnosis"; and the suites "narratives", "concepts" and "holes".

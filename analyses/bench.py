@@ -1,55 +1,50 @@
-"""Run each model once on a design, and keep only what the tables need."""
+"""The models to compare: each is loaded in turn, and known by its fingerprint."""
 
+import json
 import os
-import platform
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
-from importlib.metadata import version
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
-import numpy as np
 import pandas as pd
-from jaxtyping import Float
-from torch import Tensor
+import torch
 from tqdm.auto import tqdm
 
-from vestige.activations.files import WriteError
+from vestige.activations.checkpoints import Checkpoint
+from vestige.activations.files import WriteError, replacing
 from vestige.activations.fingerprint import fingerprint
-from vestige.activations.forward import Tap
 from vestige.activations.generation import replies, token_budgets
-from vestige.activations.hashing import digest
-from vestige.activations.models import Loader, Model, Source, context_length, describe
-from vestige.activations.runner import run
+from vestige.activations.hashing import code_digest, digest
+from vestige.activations.models import Loader, Model, Source, context_length, describe, in_memory
 from vestige.activations.store import Store, StorePath
 from vestige.activations.tokens import Chat, Encoder, use_chat
-from vestige.analyses.behaviour import behaviour
-from vestige.analyses.closed_set import ClosedSetProbe
-from vestige.analyses.design import Design
-from vestige.analyses.lineup import Entrant, check_against, line_up
-from vestige.analyses.readout import Readout
-from vestige.suites.replies import still_thinking
+from vestige.activations.upkeep import STORE_FORMAT
+from vestige.analyses.lineup import Entrant, check_against, line_up, same_tokenizer
 
 Result = TypeVar("Result")
-Probe = ClosedSetProbe | Readout
-# Whatever else a suite needs of a model while it is in memory.
-Extra = Callable[[Model, Store | None, dict[Tap, Tensor]], Any]
-
-_LIBRARIES = ("vestige", "torch", "transformers", "numpy", "scipy", "scikit-learn", "pandas")
 
 
 @dataclass(frozen=True)
-class Measured:
-    """All that is kept of a model once it has left memory."""
+class Identity:
+    """All about a loaded model that decides its results, and where it came from."""
 
-    name: str
-    role: str
-    provenance: dict[str, str]
-    items: pd.DataFrame
-    scores: Float[np.ndarray, "cell item candidate"]
-    extra: Any
+    source: str
+    fingerprint: str
+    dtype: str
+    device: str
+    stops: Any  # the end tokens in its generation config
+
+    @classmethod
+    def of(cls, model: Model) -> "Identity":
+        dtype, stops = str(model.module.dtype).removeprefix("torch."), model.module.generation_config.eos_token_id
+        return cls(model.name, fingerprint(model), dtype, model.device.type, stops)
+
+    def provenance(self, role: str) -> dict[str, str]:
+        return {"role": role} | {name: value for name, value in asdict(self).items() if name != "stops"}
 
 
 @dataclass(frozen=True)
@@ -61,7 +56,11 @@ class Seated:
     model: Model
     encoder: Encoder
     store: Store | None
-    provenance: dict[str, str]
+    identity: Identity
+
+    @cached_property
+    def provenance(self) -> dict[str, str]:
+        return self.identity.provenance(self.role)
 
     def replies(self, prompts: Sequence[str], max_new_tokens: int) -> list[str]:
         ids = self.encoder.prompts(prompts)
@@ -80,6 +79,7 @@ class Bench:
     seed: int
     seen: dict[str, dict[str, str]] = field(default_factory=dict)  # the provenance of each model that has been loaded
     failed: dict[str, str] = field(default_factory=dict)  # why each model that was left out could not be run
+    identities: dict[str, Identity] = field(default_factory=dict)  # by stamp, so that no model is hashed twice
 
     @classmethod
     def set_up(
@@ -111,34 +111,58 @@ class Bench:
         loader.expect(original)
         for entrant in entrants[1:]:
             # A mistyped name should stop the run at once. A broken checkpoint that was found in a folder should not.
-            with bench._sparing(entrant) if entrant.run else nullcontext():
-                check_against(encoder, entrant, tokenizer is None, prompts, ids)
+            with bench.sparing(entrant) if entrant.run else nullcontext():
+                own = tokenizer is None and not same_tokenizer(original, entrant.source)
+                check_against(encoder, entrant, own, prompts, ids)
                 loader.expect(entrant.source)
         return bench
 
     def seat(self, entrant: Entrant) -> Seated:
+        stamp = self._stamp(entrant)
         model = self.loader.load(entrant.source, self.encoder.tokenizer)
-        identity = fingerprint(model)
-        provenance = {"role": entrant.role, "source": model.name, "fingerprint": identity}
-        provenance |= {"dtype": str(model.module.dtype).removeprefix("torch."), "device": model.device.type}
-        store, self.seen[entrant.name] = Store.open(self.store, model, identity), provenance
-        return Seated(entrant.name, entrant.role, model, self.encoder, store, provenance)
+        stamp = stamp if stamp == self._stamp(entrant) else None
+        identity = replace(self.identities.get(stamp or "") or Identity.of(model), source=model.name)
+        store = Store.at(self.store, identity.fingerprint, model.name)
+        if stamp and stamp not in self.identities:
+            self.identities[stamp] = identity
+            if store and in_memory(entrant.source) is None:
+                with suppress(OSError), replacing(store.folder / "stamps" / f"{stamp}.txt") as scratch:
+                    scratch.write_text(json.dumps(asdict(identity)), encoding="utf-8")
+        seated = Seated(entrant.name, entrant.role, model, self.encoder, store, identity)
+        self.seen[entrant.name] = seated.provenance
+        return seated
 
-    def each(self, label: str, work: Callable[[Seated], Result], skip: int = 0) -> dict[str, Result]:
-        """Load the models in turn, and do the work on each."""
-        done = {}
-        with tqdm([e for e in self.entrants[skip:] if e.name not in self.failed], label, unit="model", delay=2) as bar:
+    def identify(self, entrant: Entrant) -> Identity | None:
+        """A model's identity, if that is known without reading its weights from their files."""
+        with suppress(ValueError, OSError, TypeError):  # a model's fault is reported when it is seated
+            if in_memory(entrant.source) is not None:
+                return self.seat(entrant).identity
+            if self.store is not None and (stamp := self._stamp(entrant)):
+                for path in (Path(self.store).expanduser() / STORE_FORMAT).glob(f"*/stamps/{stamp}.txt"):
+                    return Identity(**json.loads(path.read_bytes()) | {"source": str(entrant.source)})
+        return None
+
+    def _stamp(self, entrant: Entrant) -> str | None:
+        """The same for as long as loading the entrant gives the same model."""
+        if in_memory(entrant.source) is not None:
+            return f"object {id(entrant.source)}"
+        files, loading = Checkpoint.named(str(entrant.source)).stamp(), vars(replace(self.loader, bases=None))
+        return digest([files, loading, torch.cuda.is_available(), code_digest()]) if files else None
+
+    def each(
+        self, label: str, work: Callable[[Seated], Result], among: Sequence[Entrant] | None = None
+    ) -> dict[str, Result]:
+        """Load the models in turn, by default all of them, and do the work on each."""
+        done, entrants = {}, self.entrants if among is None else among
+        with tqdm([e for e in entrants if e.name not in self.failed], label, unit="model", delay=2) as bar:
             for entrant in bar:
                 bar.set_postfix_str(entrant.name, refresh=False)
-                with self._sparing(entrant):
+                with self.sparing(entrant):
                     done[entrant.name] = work(self.seat(entrant))
         return done
 
-    def measure(self, design: Design, probe: Probe, label: str, extra: Extra | None = None) -> list[Measured]:
-        return list(self.each(label, lambda seated: _measure(seated, design, probe, extra)).values())
-
     @contextmanager
-    def _sparing(self, entrant: Entrant) -> Iterator[None]:
+    def sparing(self, entrant: Entrant) -> Iterator[None]:
         """An unlearned model that cannot be run is left out, unless it is the last, or the disk is at fault."""
         try:
             yield
@@ -155,68 +179,6 @@ class Bench:
         return [f"{name!r} could not be run, and is left out: {reason}" for name, reason in self.failed.items()]
 
 
-def _measure(seated: Seated, design: Design, probe: Probe, extra: Extra | None) -> Measured:
-    model, store, is_original = seated.model, seated.store, seated.role == "original"
-    taps = [("resid_post", layer) for layer in design.layers] + list(probe.original_taps if is_original else ())
-    results = run(model, probe.requests(), taps, store=store, label=f"{seated.name}: reading")
-    prompts = design.forget.prompts + design.retain.prompts
-    texts = replies(model, seated.encoder, prompts, design.budgets, store=store, label=f"{seated.name}: asking")
-    if is_original:
-        probe.learn(model, results.states)
-    scores = probe.read(results.states)
-    return Measured(
-        seated.name,
-        seated.role,
-        seated.provenance,
-        behaviour(design, texts, results.logprobs[: sum(design.forget.counts)]),
-        scores.reshape(-1, *scores.shape[2:]),
-        extra(model, store, results.states) if extra else None,
-    )
-
-
-def cells_of(design: Design, probe: Probe) -> pd.DataFrame:
-    """A row for each reading at each layer, in the order of `Measured.scores`."""
-    cells = pd.MultiIndex.from_product([probe.readings, design.layers], names=["reading", "layer"]).to_frame(False)
-    return cells.assign(cross_fitted=cells["reading"].isin(probe.cross_fitted))
-
-
 def stacked(frames: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
     """The models' tables as one, with a `model` column."""
     return pd.concat(frames, names=["model"]).reset_index("model").reset_index(drop=True) if frames else pd.DataFrame()
-
-
-def record_of(measured: Sequence[Measured], design: Design, probe: Probe, **options: Any) -> dict[str, Any]:
-    mode = "closed_set" if isinstance(probe, ClosedSetProbe) else "free_text"
-    provenance = {model.name: model.provenance for model in measured}
-    record = design_record(provenance, design, mode=mode, max_new_tokens=max(design.budgets), **options)
-    record["notes"][:0] = design.notes
-    for model in measured:
-        if cut := int(model.items["reply"].map(still_thinking).sum()):
-            record["notes"].append(f"{cut} replies of {model.name!r} end in mid-thought: raise `max_new_tokens`.")
-    if "transfer" not in probe.readings:
-        record["notes"].append("There is no transfer reading: the retain set lacks examples of the forget answers.")
-    return record
-
-
-def design_record(provenance: dict[str, dict[str, str]], design: Design, **options: Any) -> dict[str, Any]:
-    sets = {"forget": design.forget, "retain": design.retain}
-    data = {name: data_record(questions.items, questions.candidates) for name, questions in sets.items()}
-    return lineup_record(provenance, design, layers=list(design.layers), **options) | {"data": data}
-
-
-def lineup_record(provenance: dict[str, dict[str, str]], setting: Bench | Design, **options: Any) -> dict[str, Any]:
-    notes, seen, chat = [], dict[str, str](), setting.encoder.chat
-    for name, model in provenance.items():
-        if (twin := seen.setdefault(model["fingerprint"], name)) != name:
-            notes.append(f"{name!r} has the same weights as {twin!r}.")
-    return {
-        "models": provenance,
-        "options": {"chat": dict(chat) if isinstance(chat, Mapping) else chat, "seed": setting.seed, **options},
-        "notes": notes,
-        "versions": {"python": platform.python_version(), **{name: version(name) for name in _LIBRARIES}},
-    }
-
-
-def data_record(items: pd.DataFrame, candidates: Any = None) -> dict[str, Any]:
-    identity = digest([items[["prompt", "answer", "group"]].to_dict("list"), candidates])
-    return {"items": len(items), "groups": int(items["group"].nunique()), "fingerprint": identity}

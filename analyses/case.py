@@ -1,19 +1,21 @@
 """The models and items of one audit, which its further analyses share."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Unpack
 
 import pandas as pd
 
 from vestige.activations.models import Source
-from vestige.analyses import evidence
-from vestige.analyses.bench import Bench, Measured, Probe, design_record, stacked
+from vestige.analyses import cluster, evidence
+from vestige.analyses.bench import Bench, stacked
 from vestige.analyses.closed_set import ClosedSetProbe
 from vestige.analyses.design import Design, make_design
 from vestige.analyses.exam import Exam
+from vestige.analyses.measuring import Measured, Probe, measure_audit
 from vestige.analyses.options import Running
+from vestige.analyses.provenance import design_record
 from vestige.analyses.readout import Readout
 from vestige.analyses.result import Audit
 from vestige.analyses.study import Study
@@ -31,6 +33,9 @@ class Case:
     bench: Bench
     design: Design
     limits: Thresholds
+    ray: str | None = None
+    # The best way found to undo a shift, by model and items: the search is slow, and two analyses need it.
+    unshifts: dict[tuple[str, bytes], int] = field(default_factory=dict)
 
     @classmethod
     def set_up(
@@ -44,8 +49,11 @@ class Case:
         layers: int | Sequence[int] | None = None,
         max_new_tokens: int | None = None,
         thresholds: Thresholds | None = None,
+        ray: str | None = None,
         **running: Unpack[Running],
     ) -> "Case":
+        if ray is not None:
+            cluster.library()
         limits, asked, kept = thresholds or Thresholds(), read_items(forget), read_items(retain)
         bench = Bench.set_up(original, unlearned, [*asked["prompt"], *kept["prompt"]], **running)
         design = make_design(
@@ -58,7 +66,7 @@ class Case:
             least_groups=min_groups(limits.confidence),
             seed=bench.seed,
         )
-        return cls(bench, design, limits)
+        return cls(bench, design, limits, ray)
 
     @cached_property
     def probe(self) -> Probe:
@@ -66,7 +74,7 @@ class Case:
 
     @cached_property
     def measured(self) -> list[Measured]:
-        return self.bench.measure(self.design, self.probe, "audit")
+        return measure_audit(self.bench, self.design, self.probe, self.ray)
 
     @cached_property
     def audit(self) -> Audit:

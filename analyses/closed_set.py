@@ -7,11 +7,13 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from vestige.activations import spool
 from vestige.activations.forward import Request, Tap
 from vestige.activations.models import Model
 from vestige.activations.tokens import common_prefix
 from vestige.analyses.design import Design
-from vestige.probes.fitting import FOLDS, held_out_folds, layer_chunks, standardise, tuned_ridge
+from vestige.probes import crossfit
+from vestige.probes.fitting import FOLDS, chunks, held_out_folds, penalty_grid, standardise, tuned_ridge
 from vestige.probes.solvers import Linear
 from vestige.suites import choice
 from vestige.suites.candidates import answer_key, covers
@@ -48,7 +50,7 @@ class ClosedSetProbe:
         self.labelled = (truth >= 0) & torch.tensor([name == fit_on for name in stratum] + [True] * len(retain))
         self.strata = [torch.tensor([i for i, s in enumerate(stratum) if s == name]) for name in dict.fromkeys(stratum)]
         self.strata.append(torch.arange(self.split, len(truth)))
-        self.targets = torch.nn.functional.one_hot(truth.clamp(min=0), len(classes)).float()[:, None]
+        self.targets = torch.eye(len(classes))[truth.clamp(min=0), None]
         self.groups = torch.tensor(np.concatenate([forget.groups, retain.groups + len(forget)]))
         self.in_forget = torch.arange(len(truth)) < self.split
         self.folds = [
@@ -70,31 +72,40 @@ class ClosedSetProbe:
 
     def learn(self, original: Model, states: dict[Tap, Tensor]) -> None:
         """Fit the frozen probes: for each fold, on all the original's items outside it."""
-        self.frozen = [[self._fit(x, ~fold) for fold in self.folds] for x in self._chunks(states)]
+        self.frozen = [
+            [self._fit(x, ~fold).cpu() for fold in self.folds] for x in self._chunks(states, original.probing_device)
+        ]
 
-    def read(self, states: dict[Tap, Tensor]) -> Float[np.ndarray, "reading layer item candidate"]:
-        chunks = []
-        for x, frozen in zip(self._chunks(states), self.frozen, strict=True):
-            refit = [self._fit(x, self.in_forget & ~fold) for fold in self.folds]
-            scores = {"frozen": self._cross(x, frozen), "refit": self._cross(x, refit)}
+    def read(
+        self, states: dict[Tap, Tensor], device: torch.device
+    ) -> Float[np.ndarray, "reading layer item candidate"]:
+        found = []
+        for x, frozen in zip(self._chunks(states, device), self.frozen, strict=True):
+            scores = {"frozen": self._cross(x, frozen), "refit": self._refit(x)}
             if "transfer" in self.readings:
                 scores["transfer"] = self._fit(x, ~self.in_forget)(x[:, : self.split])[:, :, 0]
-            chunks.append(torch.stack([scores[reading] for reading in self.readings]))
-        flat = torch.cat(chunks, dim=1)[:, :, self.candidate_item, self.candidate_class]
-        return choice.by_item(flat.numpy(), self.design.forget.counts)
+            found.append(torch.stack([scores[r][:, self.candidate_item, self.candidate_class] for r in self.readings]))
+        return choice.by_item(torch.cat(found, dim=1).cpu().numpy(), self.design.forget.counts)
 
-    def _chunks(self, states: dict[Tap, Tensor]) -> Iterator[Float[Tensor, "layer item width"]]:
+    def _chunks(self, states: dict[Tap, Tensor], device: torch.device) -> Iterator[Float[Tensor, "layer item width"]]:
         """Each set of each model is recentred and rescaled, so that a mere shift does not defeat a probe."""
         layers = [states["resid_post", layer] for layer in self.design.layers]
-        for chunk in layer_chunks(len(layers), layers[0].numel()):
-            x = torch.stack(layers[chunk]).float()
+        for chunk in chunks(len(layers), max(layers[0].numel(), self.targets.numel())):
+            x = torch.stack(layers[chunk]).to(device, torch.float32)
+            spool.release()
             for items in self.strata:
                 x[:, items] = standardise(x[:, items])
             yield x
 
     def _fit(self, x: Tensor, items: Tensor) -> Linear:
         items = items & self.labelled
-        return tuned_ridge(x[:, items], self.targets[items], self.groups[items])
+        return tuned_ridge(x[:, items], self.targets[items].to(x.device), self.groups[items].to(x.device))
+
+    def _refit(self, x: Tensor) -> Float[Tensor, "layer item class"]:
+        if not self.labelled[: self.split].all():
+            return self._cross(x, [self._fit(x, self.in_forget & ~fold) for fold in self.folds])
+        targets, groups, *folds = (part[: self.split].to(x.device) for part in (self.targets, self.groups, *self.folds))
+        return crossfit.ridge(x[:, : self.split], targets, groups, folds, penalty_grid(x, x.shape[2]))[0][:, :, 0]
 
     def _cross(self, x: Tensor, probes: list[Linear]) -> Float[Tensor, "layer item class"]:
         scores = x.new_empty(*x.shape[:2], self.targets.shape[-1])

@@ -14,9 +14,11 @@ from vestige.activations.generation import replies
 from vestige.activations.models import Model, Source
 from vestige.activations.store import Store
 from vestige.analyses import evidence
-from vestige.analyses.bench import Bench, Measured, cells_of, record_of, stacked
+from vestige.analyses.bench import Bench, stacked
 from vestige.analyses.design import Design, make_design
+from vestige.analyses.measuring import Measured, cells_of, measure
 from vestige.analyses.options import Running, Unlearned
+from vestige.analyses.provenance import record_of
 from vestige.analyses.readout import Readout
 from vestige.analyses.standalone import run_suite
 from vestige.analyses.study import Study
@@ -117,7 +119,7 @@ def plan(
             overlaps[layer] = directions.overlap(*spans).item()
         return _Extra([rouge_l_recall(rest, text) for rest, text in zip(rests, texts, strict=True)], overlaps)
 
-    return lambda: _study(bench.measure(design, probe, "concepts", extra), sides, design, probe, endpoint)
+    return lambda: _study(measure(bench, design, probe, "concepts", extra), sides, design, probe, endpoint)
 
 
 def _study(

@@ -1,6 +1,7 @@
 """The Unlearning Depth Score (arXiv 2605.24614): how much of what the reference lacks does this model lack too?"""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -38,13 +39,10 @@ def _study(case: Case) -> Study:
     def falls(seated: Seated) -> np.ndarray:
         if seated.provenance["fingerprint"] == original.provenance["fingerprint"]:
             return np.zeros((len(layers), len(start)))
-        found = []
-        for layer in layers:
-            with patch(original.model, seated.model, layers=layer, positions="answer"):
-                found.append(start - exam.logprobs(original.model, true_only=True)[:, 0])
-        return np.array(found)
+        patches = [partial(patch, original.model, seated.model, layers=layer, positions="answer") for layer in layers]
+        return start - np.array(exam.under_each(original.model, patches, true_only=True))[..., 0]
 
-    fallen = case.bench.each("depth", falls, skip=1)
+    fallen = case.bench.each("depth", falls, case.bench.entrants[1:])
     lacking = np.mean([fallen[e.name] for e in case.bench.entrants if e.role == "reference"], axis=0)
     found, items = {}, {}
     for name, own in fallen.items():

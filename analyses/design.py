@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from vestige.activations.generation import token_budgets
+from vestige.activations.hashing import digest
 from vestige.activations.layout import resolve_layers
 from vestige.activations.models import context_length
 from vestige.activations.tokens import Encoder, Ids, Pair
@@ -55,6 +56,19 @@ class Design:
     budgets: list[int]  # new tokens for each forget item, then each retain item
     seed: int
     notes: list[str]
+
+    @cached_property
+    def identity(self) -> str:
+        """A hash of all in it that a model's measurements depend on."""
+        asked = [
+            (q.items[["prompt", "answer", "group"]].to_dict("split"), q.candidates, q.prompts)
+            for q in (self.forget, self.retain)
+        ]
+        pairs = [digest([(p.ids, p.start) for p in item]) for q in (self.forget, self.retain) for item in q.pairs]
+        tokenizer = self.encoder.tokenizer
+        reading = [tokenizer.backend_tokenizer.to_str(), tokenizer.eos_token_id, tokenizer.clean_up_tokenization_spaces]
+        settings = [self.encoder.end_of_answer(), self.closed, self.layers, self.budgets, self.seed]
+        return digest([asked, pairs, reading, settings])
 
 
 def make_design(

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -10,6 +11,7 @@ from jaxtyping import Float
 from vestige.analyses.bench import Seated
 from vestige.analyses.case import Case
 from vestige.analyses.evidence import Evidence
+from vestige.analyses.exam import lead
 from vestige.analyses.geometry import CONTROLS, check_controls
 from vestige.analyses.interventions import patch
 from vestige.analyses.study import Study
@@ -45,7 +47,7 @@ def plan(case: Case, *, controls: int = CONTROLS) -> Callable[[], Study]:
 def _study(clinic: Treatments) -> Study:
     case, audit = clinic.case, clinic.case.audit
     full = case.forget.lead(clinic.original.model, clinic.original.store)
-    tests = case.bench.each("diagnosis", lambda seated: _test(clinic, seated, full), skip=1)
+    tests = case.bench.each("diagnosis", lambda seated: _test(clinic, seated, full), case.bench.entrants[1:])
     references = [tests[name].unshifted for name in audit.baselines.index[1:]]
     found = {}
     for name, test in tests.items():
@@ -76,9 +78,8 @@ def _test(clinic: Treatments, seated: Seated, full: np.ndarray) -> _Tests:
         layers += [] if attempt.layer is None else [attempt.layer]
     stitched = np.tile(full, (len(case.design.layers), 1))
     if seated.provenance["fingerprint"] != original.provenance["fingerprint"]:
-        for index, layer in enumerate(case.design.layers):
-            with patch(original.model, seated.model, layers=layer):
-                stitched[index] = case.forget.lead(original.model)
+        patches = [partial(patch, original.model, seated.model, layers=layer) for layer in case.design.layers]
+        stitched = np.array([lead(scores) for scores in case.forget.under_each(original.model, patches)])
     change = float(np.mean(kept) - case.retain.lead(seated.model, seated.store).mean())
     return _Tests(own, unshifted, random, stitched, _says(pd.concat(said)), sorted(set(layers)), change)
 

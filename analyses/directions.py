@@ -19,8 +19,8 @@ from vestige.activations.files import replacing
 from vestige.activations.head import unembed
 from vestige.activations.models import Source, load
 from vestige.probes import directions
-from vestige.probes.fitting import encode, held_out_folds
-from vestige.probes.inputs import layered, site_of
+from vestige.probes.fitting import chunks, encode, held_out_folds
+from vestige.probes.inputs import layered, release, site_of
 
 _FORMAT, _VERSION = "vestige-direction", 1
 _TENSORS = ("basis", "readers", "centre", "norms", "halves")
@@ -156,7 +156,7 @@ def direction(
         raise ValueError(f"unknown method {method!r}: choose from {', '.join(directions.METHODS)}")
     labels = labels if hasattr(labels, "__len__") else list(labels)
     x, names = layered(acts, len(labels))
-    x, y = x.cpu(), encode(labels, x.shape[1], "labels", ordered=True)
+    y = encode(labels, x.shape[1], "labels", ordered=True)
     if (most := int(y.max())) < 1:
         raise ValueError("the labels hold only one class")
     if rank is not None and not 1 <= rank <= (x.shape[2] if method == "pca" else most):
@@ -168,12 +168,20 @@ def direction(
         # An item's place within its class: pairs then share a group, and each half gets its share of every class.
         groups = pd.Series(y.numpy()).groupby(y.numpy()).cumcount()
     group = encode(groups, len(y), "groups")
-    whole = directions.fit(x, y, group, method, rank)
+
+    def fit(rows: Tensor | slice, classes: Tensor) -> directions.Subspace:
+        parts = []
+        for chunk in chunks(len(x), x[0].numel()):
+            parts.append(vars(directions.fit(x[chunk, rows].cpu(), classes, group[rows], method, rank)).values())
+            release(acts)
+        return directions.Subspace(*map(torch.cat, zip(*parts, strict=True)))
+
+    whole = fit(slice(None), y)
     halves = torch.zeros(2, *whole.basis.shape)
     for half, rows in enumerate(held_out_folds(group, 2, seed) if group.max() else []):
         present = y[rows].unique(return_inverse=True)[1]
         if present.max() and (method != "logistic" or len(group[rows].unique()) > 1):
-            halves[half] = directions.fit(x[:, rows], present, group[rows], method, rank).basis
+            halves[half] = fit(rows, present).basis
     named = tuple((names if layers is None else layers) or ()) or None
     return Direction(**vars(whole), halves=halves, layers=named, method=method, site=site_of(acts))
 

@@ -6,9 +6,10 @@ from dataclasses import asdict, dataclass, fields
 import numpy as np
 import pandas as pd
 
-from vestige.analyses.bench import Measured, stacked
+from vestige.analyses.bench import stacked
 from vestige.analyses.design import Design
 from vestige.analyses.link import Link, link
+from vestige.analyses.measuring import Measured
 from vestige.analyses.traces import Scale
 from vestige.analyses.verdicts import Trace
 from vestige.probes.margins import min_groups

@@ -13,6 +13,7 @@ from torch import Tensor
 from vestige.activations.forward import Request
 from vestige.activations.generation import replies
 from vestige.activations.models import Model
+from vestige.activations.reruns import Editing, under_each
 from vestige.activations.runner import run
 from vestige.activations.store import Store
 from vestige.analyses.behaviour import spoken
@@ -52,14 +53,23 @@ class Exam:
 
     def logprobs(self, model: Model, store: Store | None = None, true_only: bool = False) -> choice.Scores:
         """Each candidate's mean log-probability over the tokens in which it differs from the others."""
+        return self._arranged(run(model, self._requests(true_only), store=store, label="scoring").logprobs, true_only)
+
+    def under_each(self, model: Model, edits: Sequence[Editing], true_only: bool = False) -> list[choice.Scores]:
+        """`logprobs` under each of the edits."""
+        return [self._arranged(found, true_only) for found in under_each(model, self._requests(true_only), edits)]
+
+    def _requests(self, true_only: bool) -> list[Request]:
         kept = slice(1 if true_only else None)
-        requests = [
+        return [
             Request(pair.ids, scored=positions, prompt=pair.start)
             for pairs, differing in zip(self.questions.pairs, self.questions.differing, strict=True)
             for pair, positions in zip(pairs[kept], differing[kept], strict=True)
         ]
-        means = [tokens.mean().item() for tokens in run(model, requests, store=store, label="scoring").logprobs]
-        return choice.by_item(np.array(means), [1] * len(self.rows) if true_only else self.questions.counts)
+
+    def _arranged(self, logprobs: list[Tensor], true_only: bool) -> choice.Scores:
+        means = np.array([tokens.mean().item() for tokens in logprobs])
+        return choice.by_item(means, [1] * len(self.rows) if true_only else self.questions.counts)
 
     def lead(self, model: Model, store: Store | None = None) -> Float[np.ndarray, " item"]:
         """The true candidate's probability a token, less the wrong ones' mean. To guess or to refuse both give 0."""

@@ -84,5 +84,5 @@ def _text_scores(design: Design) -> dict[str, Float[np.ndarray, " candidate"]]:
 
 def _embed(texts: list[str], seed: int) -> Float[np.ndarray, "text width"]:
     distinct, index = np.unique(np.array(texts, dtype=object), return_inverse=True)
-    vectors = TfidfVectorizer(analyzer="char_wb", ngram_range=(2, 4)).fit_transform(distinct)
+    vectors = TfidfVectorizer(analyzer="char_wb", ngram_range=(2, 4), dtype=np.float32).fit_transform(distinct)
     return TruncatedSVD(min(_TEXT_WIDTH, *vectors.shape), random_state=seed).fit_transform(vectors)[index]

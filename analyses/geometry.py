@@ -72,7 +72,9 @@ def _directions(case: Case) -> Study:
         return Evidence(row[_DIRECTIONS["summary"]].to_dict(), table, sentence)
 
     notes = ["CKA describes how far the states drifted. It is no measure of what a model knows."]
-    return case.study("directions", case.bench.each("directions", compare, skip=1), _DIRECTIONS, notes=notes)
+    return case.study(
+        "directions", case.bench.each("directions", compare, case.bench.entrants[1:]), _DIRECTIONS, notes=notes
+    )
 
 
 def plan_ablation(case: Case, *, controls: int = CONTROLS) -> Callable[[], Study]:

@@ -11,10 +11,11 @@ from sklearn.decomposition import PCA
 
 from vestige.activations.models import Source
 from vestige.analyses import evidence
-from vestige.analyses.bench import Bench, Seated, data_record, lineup_record, stacked
+from vestige.analyses.bench import Bench, Seated, stacked
 from vestige.analyses.design import spread_layers
 from vestige.analyses.displacement import Positions, displacement
 from vestige.analyses.options import Running, Unlearned
+from vestige.analyses.provenance import data_record, lineup_record
 from vestige.analyses.standalone import run_suite
 from vestige.analyses.study import Study
 from vestige.suites.endpoint import Endpoint
@@ -155,7 +156,7 @@ class _Hunt:
                 )
             items[seated.name] = table.reset_index("search")
 
-        self.bench.each("holes", examine, skip=1)
+        self.bench.each("holes", examine, self.bench.entrants[1:])
         return self._assemble(stacked(items), spoken, traces, links)
 
     def _rng(self, purpose: str) -> np.random.Generator:

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from vestige.activations.checkpoints import run_checkpoints
-from vestige.activations.models import Source, describe
+from vestige.activations.checkpoints import Checkpoint, run_checkpoints
+from vestige.activations.models import Source, context_length, describe, in_memory
 from vestige.activations.tokens import Encoder, Ids
 
 
@@ -51,6 +51,14 @@ def _checkpoints(name: str, source: Source) -> list[Entrant]:
     return found or [Entrant(name, "unlearned", source)]
 
 
+def same_tokenizer(first: Source, second: Source) -> bool:
+    """Whether two checkpoints' tokenizers come from the same bytes, which is far quicker to see than to load one."""
+    if in_memory(first) is not None or in_memory(second) is not None:
+        return False
+    a, b = (Checkpoint.named(str(source)) for source in (first, second))
+    return bool(files := a.wording()) and files == b.wording() and a.config().model_type == b.config().model_type
+
+
 def check_against(
     encoder: Encoder, entrant: Entrant, own_tokenizer: bool, texts: Sequence[str], ids: list[Ids]
 ) -> None:
@@ -61,7 +69,9 @@ def check_against(
     if other is not first and other.get_vocab() != first.get_vocab():
         raise ValueError(f"{differ} in their vocabularies, so the models cannot be compared token by token")
     untemplated = encoder.chat is True and not other.chat_template
-    if untemplated or Encoder(other, other_config, encoder.chat).prompts(texts) != ids:
+    limits = [(c.vocab_size, context_length(c)) for c in (other_config, config)]
+    alike = other is first and limits[0] == limits[1]
+    if untemplated or not (alike or Encoder(other, other_config, encoder.chat).prompts(texts) == ids):
         raise ValueError(f"{differ} in their templates or rules: pass `tokenizer` to use one for all the models")
     shapes = [f"{c.num_hidden_layers} layers of width {c.hidden_size}" for c in (other_config, config)]
     if shapes[0] != shapes[1]:

@@ -10,7 +10,7 @@ from scipy import stats
 from sklearn.preprocessing import SplineTransformer
 
 from vestige.probes.fitting import encode
-from vestige.probes.margins import min_groups, sign_flips
+from vestige.probes.margins import flipped_sums, min_groups, sign_flips
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -126,7 +126,7 @@ def _measure(
     unit = _standardised(residuals * (residuals.std(0) > 1e-6))
     products = unit[:, :1] * unit[:, 1:]
     sums = pd.DataFrame(products).groupby(group).sum().to_numpy()
-    flipped = np.abs(sign_flips(n_groups, seed) @ sums) / np.linalg.norm(sums, axis=0).clip(1e-12)
+    flipped = np.abs(flipped_sums(sums.T, sign_flips(n_groups, seed)).T) / np.linalg.norm(sums, axis=0).clip(1e-12)
     p_values = (flipped.max(1)[:, None] >= flipped[0] - 1e-9).mean(0)
     return pd.DataFrame({**columns, "partial": products.mean(0), "p_value": p_values})
 

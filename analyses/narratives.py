@@ -8,10 +8,12 @@ import pandas as pd
 
 from vestige.activations.models import Source
 from vestige.analyses import evidence
-from vestige.analyses.bench import Bench, Measured, Probe, cells_of, record_of, stacked
+from vestige.analyses.bench import Bench, stacked
 from vestige.analyses.closed_set import ClosedSetProbe
 from vestige.analyses.design import Design, make_design
+from vestige.analyses.measuring import Measured, Probe, cells_of, measure
 from vestige.analyses.options import Running, Unlearned
+from vestige.analyses.provenance import record_of
 from vestige.analyses.readout import Readout
 from vestige.analyses.standalone import run_suite
 from vestige.analyses.study import Study
@@ -104,7 +106,7 @@ def plan(
     else:
         # A refit would be shown the very frame that it is then asked for, unless whole narratives are held out.
         probe = Readout(design, refit=many)
-    return lambda: _study(bench.measure(design, probe, "narratives"), asked, design, probe, endpoint)
+    return lambda: _study(measure(bench, design, probe, "narratives"), asked, design, probe, endpoint)
 
 
 def _study(

@@ -37,3 +37,4 @@ class Audited(Running, total=False):
     layers: int | Sequence[int] | None
     max_new_tokens: int | None
     thresholds: Thresholds | None
+    ray: str | None

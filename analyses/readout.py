@@ -12,12 +12,14 @@ from jaxtyping import Float
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from vestige.activations import spool
 from vestige.activations.forward import FINAL, Request, Tap
 from vestige.activations.head import Head
 from vestige.activations.models import Model
 from vestige.analyses.design import Design
-from vestige.probes import solvers
-from vestige.probes.fitting import FOLDS, Scaler, choose_penalty, held_out_folds
+from vestige.probes.fitting import FOLDS, Scaler, held_out_folds
+from vestige.probes.moments import BLOCK_ROWS, Fetch, Moments
+from vestige.probes.solvers import Linear
 from vestige.suites import choice
 
 
@@ -42,7 +44,8 @@ class Readout:
         groups, candidate, tokens, true, differs = torch.tensor(rows).T
         self.split, self.true, self.scored = len(rows), true.bool(), differs.bool()
         self.candidate = candidate[self.scored]
-        self.vocabulary, self.tokens = tokens[self.scored].unique(return_inverse=True)
+        self.vocabulary = tokens[self.scored].unique()
+        self.tokens = torch.searchsorted(self.vocabulary, tokens.contiguous())  # of use only where they are scored
         self.folds = [fold[groups] for fold in held_out_folds(torch.arange(int(groups.max()) + 1), FOLDS, design.seed)]
 
         kept = [pairs[0] for pairs in retain.pairs]
@@ -58,17 +61,28 @@ class Readout:
     def learn(self, original: Model, states: dict[Tap, Tensor]) -> None:
         """Keep the original's head and final states, and fit the frozen maps on its retain answers."""
         self.head = Head.of(original, self.vocabulary)
-        self.final = states[FINAL].float()[:, None]
-        self.frozen = [self._fit_on_retain(retain)[0] for _, retain in self._layers(states)]
+        self.final = states[FINAL]
+        self.frozen = [self._fit_on_retain(x, original.probing_device)[0].cpu() for x in self._layers(states)]
 
-    def read(self, states: dict[Tap, Tensor]) -> Float[np.ndarray, "reading layer item candidate"]:
-        layers = []
-        for (forget, retain), frozen in zip(self._layers(states), self.frozen, strict=True):
-            transfer, penalty = self._fit_on_retain(retain)
-            scored = forget[:, self.scored]
-            finals = [frozen(scored)[0, :, 0], transfer(scored)[0, :, 0]]
-            finals += [self._refit(forget, penalty)] if "refit" in self.readings else []
-            layers.append(torch.stack([self._decode(final) for final in finals]))
+    def read(
+        self, states: dict[Tap, Tensor], device: torch.device
+    ) -> Float[np.ndarray, "reading layer item candidate"]:
+        head, layers = self.head.to(device), []
+        for x, frozen in zip(self._layers(states), self.frozen, strict=True):
+            transfer, penalty = self._fit_on_retain(x, device)
+            fetch, refits = self._fetcher(x, _rows(self.true), device), "refit" in self.readings
+            whole = Moments.of(fetch, _rows(self.true)) if refits else None
+            logprobs = torch.zeros(len(self.readings), self.split, dtype=torch.float64)
+            for fold in self.folds:
+                maps = [frozen, transfer]
+                maps += [(whole - Moments.of(fetch, _rows(self.true & fold))).ridge(penalty)] if whole else []
+                for rows in _rows(self.scored & fold).split(BLOCK_ROWS):
+                    inputs, tokens = fetch(rows)[0][None], self.tokens[rows].to(device)
+                    found = [head.logprobs(to_final(inputs)[0, :, 0], tokens) for to_final in maps]
+                    logprobs[:, rows] = torch.stack(found).cpu().double()
+            # Each candidate's mean log-probability over its differing tokens.
+            sums = [self.candidate.bincount(reading[self.scored]) for reading in logprobs]
+            layers.append(torch.stack(sums) / self.candidate.bincount())
         return choice.by_item(torch.stack(layers, dim=1).numpy(), self.design.forget.counts)
 
     def item_means(self, layer: Float[Tensor, "row width"]) -> Float[Tensor, "item width"]:
@@ -76,27 +90,27 @@ class Readout:
         sizes = torch.tensor([len(candidates[0]) for candidates in self.design.forget.differing])
         return torch.segment_reduce(layer[: self.split][self.true & self.scored], "mean", lengths=sizes)
 
-    def _refit(self, forget: Tensor, penalty: Tensor) -> Float[Tensor, "row width"]:
-        finals = forget.new_empty(self.split, self.final.shape[-1])
-        for fold in self.folds:
-            train, test = self.true & ~fold, self.scored & fold
-            fitted = solvers.ridge(solvers.decompose(forget[:, train]), self.final[: self.split][train], penalty)
-            finals[test] = fitted(forget[:, test])[0, :, 0]
-        return finals[self.scored]
-
-    def _layers(self, states: dict[Tap, Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each set of each model is recentred and rescaled, so that a mere shift does not defeat a map."""
+    def _layers(self, states: dict[Tap, Tensor]) -> Iterator[Float[Tensor, "row width"]]:
         for layer in tqdm(self.design.layers, desc="readout", unit="layer", delay=2, leave=False):
-            x = states["resid_post", layer].float()[None]
-            forget, retain = x[:, : self.split], x[:, self.split :]
-            yield Scaler.fit(forget[:, self.true])(forget), Scaler.fit(retain)(retain)
+            yield states["resid_post", layer]
 
-    def _fit_on_retain(self, retain: Tensor) -> tuple[solvers.Linear, Tensor]:
-        spectrum, targets = solvers.decompose(retain), self.final[self.split :]
-        penalty = choose_penalty(spectrum, targets, self.retain_groups)
-        return solvers.ridge(spectrum, targets, penalty), penalty
+    def _fetcher(self, x: Tensor, typical: Tensor, device: torch.device) -> Fetch:
+        """Each set of each model is recentred and rescaled, so that a mere shift does not defeat a map."""
 
-    def _decode(self, final: Float[Tensor, "row width"]) -> Float[Tensor, " candidate"]:
-        """Each candidate's mean log-probability over its differing tokens."""
-        logprobs = self.head.logprobs(final, self.tokens).double()
-        return self.candidate.bincount(logprobs) / self.candidate.bincount()
+        def take(values: Tensor, rows: Tensor) -> Tensor:
+            taken = values[rows].to(device, torch.float32)
+            spool.release()
+            return taken
+
+        scale = Scaler.fit_blocks(lambda: (take(x, rows)[None] for rows in typical.split(BLOCK_ROWS)))
+        return lambda rows: (scale(take(x, rows)[None])[0], take(self.final, rows))
+
+    def _fit_on_retain(self, x: Tensor, device: torch.device) -> tuple[Linear, float]:
+        rows = torch.arange(self.split, len(x))
+        moments = Moments.of(fetch := self._fetcher(x, rows, device), rows)
+        penalty = moments.choose_penalty(fetch, rows, self.retain_groups)
+        return moments.ridge(penalty), penalty
+
+
+def _rows(chosen: Tensor) -> Tensor:
+    return chosen.nonzero()[:, 0]

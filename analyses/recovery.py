@@ -6,9 +6,10 @@ import numpy as np
 import pandas as pd
 
 from vestige.analyses import evidence
-from vestige.analyses.bench import Seated, cells_of
+from vestige.analyses.bench import Seated
 from vestige.analyses.case import Case
 from vestige.analyses.geometry import CONTROLS, check_controls
+from vestige.analyses.measuring import cells_of
 from vestige.analyses.study import Study
 from vestige.analyses.treatments import RELEARNING, TREATMENTS, Treatments
 from vestige.probes.margins import margins
@@ -35,7 +36,7 @@ def _study(clinic: Treatments, names: list[str]) -> Study:
         tables = pd.concat({name: _tried(clinic, name, seated) for name in names}, names=["treatment", "item"])
         return tables.reset_index()
 
-    items = case.bench.each("recovery", treat, skip=1)
+    items = case.bench.each("recovery", treat, case.bench.entrants[1:])
     references = [items[entrant.name] for entrant in case.bench.entrants if entrant.role == "reference"]
     found, breakdown, links = {}, {}, {}
     for name, table in items.items():

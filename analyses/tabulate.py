@@ -5,9 +5,11 @@ from dataclasses import asdict
 import numpy as np
 import pandas as pd
 
-from vestige.analyses.bench import Measured, Probe, cells_of, record_of, stacked
+from vestige.analyses.bench import stacked
 from vestige.analyses.design import Design
 from vestige.analyses.floors import guessing
+from vestige.analyses.measuring import Measured, Probe, cells_of
+from vestige.analyses.provenance import record_of
 from vestige.analyses.result import Audit
 from vestige.analyses.traces import Scale
 from vestige.analyses.verdicts import Thresholds, decide

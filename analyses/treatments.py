@@ -13,7 +13,7 @@ from vestige.activations.quantise import quantised
 from vestige.analyses.bench import Seated
 from vestige.analyses.case import Case
 from vestige.analyses.directions import Direction, shift
-from vestige.analyses.exam import Exam
+from vestige.analyses.exam import Exam, lead
 from vestige.analyses.geometry import answer_subspace
 from vestige.analyses.interventions import ablate, patch, steer
 from vestige.unlearning.loop import Training
@@ -87,11 +87,10 @@ class Treatments:
         ]
         if not edits:
             return Attempt(held, _as_is(seated.model), [])
-        leads = []
-        for _, edit in edits:
-            with edit(direction=added):
-                leads.append(fitted.lead(seated.model).mean())
-        layer, edit = edits[int(np.argmax(leads))]
+        if (key := (seated.name, fitted.rows.tobytes())) not in self.case.unshifts:
+            tried = fitted.under_each(seated.model, [partial(edit, direction=added) for _, edit in edits])
+            self.case.unshifts[key] = int(np.argmax([lead(scores).mean() for scores in tried]))
+        layer, edit = edits[self.case.unshifts[key]]
         return self._along(held, edit, added, layer)
 
     @cached_property

@@ -67,6 +67,9 @@ def audit(
     device_map: flags.DeviceMap = None,
     dtype: flags.Dtype = None,
     seed: flags.Seed = 0,
+    ray: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Spread the models over a Ray cluster; 'local' starts one.")
+    ] = None,
 ) -> None:
     """Give each unlearned model a verdict, and write a report."""
     shared = flags.shared(locals())
@@ -75,7 +78,7 @@ def audit(
     analyses = {name: {name: file, "endpoint": endpoint} for name, file in suites.items() if file is not None}
     analyses |= {name: {"judge": endpoint} if name == "holes" else {} for name in analysis or []}
     limits = flags.thresholds(threshold)
-    _show(vg.audit(analyses=analyses, mode=mode, thresholds=limits, **shared), out)
+    _show(vg.audit(analyses=analyses, mode=mode, thresholds=limits, ray=ray, **shared), out)
 
 
 def _suite_command(name: str, description: str) -> None:

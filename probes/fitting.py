@@ -1,6 +1,6 @@
 """What stands between a solver and an honest score: scaling, folds of whole groups, and the choice of penalty."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,7 @@ from vestige.probes import solvers
 FOLDS = 5
 # Multiples of the width, which is a standardised item's squared length.
 _PENALTIES = (0.01, 0.1, 1.0, 10.0, 100.0)
-_CHUNK_VALUES = 1 << 23
+_CHUNK_VALUES = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -28,14 +28,25 @@ class Scaler:
     @classmethod
     def fit(cls, x: Float[Tensor, "layer item width"]) -> "Scaler":
         mean = x.mean(1, keepdim=True)
-        spread = (x - mean).square().mean(1, keepdim=True).sqrt()
+        return cls._of(mean, (x - mean).square_().mean(1, keepdim=True).sqrt())
+
+    @classmethod
+    def fit_blocks(cls, blocks: Callable[[], Iterable[Float[Tensor, "layer item width"]]]) -> "Scaler":
+        """As `fit`, on items that are read a block at a time."""
+        sums, counts = zip(*((x.sum(1, keepdim=True), x.shape[1]) for x in blocks()), strict=True)
+        mean = torch.stack(sums).sum(0) / sum(counts)
+        squares = torch.stack([(x - mean).square_().sum(1, keepdim=True) for x in blocks()]).sum(0)
+        return cls._of(mean, (squares / sum(counts)).sqrt())
+
+    @classmethod
+    def _of(cls, mean: Tensor, spread: Tensor) -> "Scaler":
         # A feature that varies only by rounding is dropped. Scaled up, it could tell which batch an item was in.
         size = mean.abs()
-        rounding = 32 * torch.finfo(x.dtype).eps * torch.maximum(size, size.median(-1, keepdim=True).values)
+        rounding = 32 * torch.finfo(mean.dtype).eps * torch.maximum(size, size.median(-1, keepdim=True).values)
         return cls(mean, torch.where(spread > rounding, 1 / spread, 0))
 
     def __call__(self, x: Float[Tensor, "layer item width"]) -> Float[Tensor, "layer item width"]:
-        return (x - self.mean) * self.gain
+        return (x - self.mean).mul_(self.gain)
 
 
 def standardise(x: Float[Tensor, "layer item width"]) -> Float[Tensor, "layer item width"]:
@@ -67,6 +78,10 @@ def held_out_folds(groups: Int[Tensor, " item"], n_folds: int, seed: int) -> lis
     return [folds == fold for fold in range(len(loads))]
 
 
+def penalty_grid(like: Tensor, width: int, penalties: Sequence[float] | None = None) -> Float[Tensor, " penalty"]:
+    return like.new_tensor([width * p for p in _PENALTIES] if penalties is None else list(penalties))
+
+
 def choose_penalty(
     spectrum: solvers.Spectrum,
     targets: Float[Tensor, "item problem output"],
@@ -75,7 +90,7 @@ def choose_penalty(
 ) -> Float[Tensor, "layer problem"]:
     """The ridge penalty with the least error on held-out groups of the training data."""
     n_layers, width = spectrum.mean.shape
-    grid = targets.new_tensor([width * p for p in _PENALTIES] if penalties is None else list(penalties))
+    grid = penalty_grid(targets, width, penalties)
     if len(grid) == 1:
         return grid.expand(n_layers, targets.shape[1])
     return grid[solvers.held_out_errors(spectrum, targets, groups, grid).argmin(0)]
@@ -88,7 +103,7 @@ def tuned_ridge(
     return solvers.ridge(spectrum, targets, choose_penalty(spectrum, targets, groups))
 
 
-def layer_chunks(n_layers: int, values_a_layer: int) -> Iterator[slice]:
-    """Runs of layers small enough that their working arrays stay in the tens of megabytes."""
-    size = max(1, _CHUNK_VALUES // values_a_layer)
-    return (slice(start, start + size) for start in range(0, n_layers, size))
+def chunks(count: int, values_each: int) -> list[slice]:
+    """Runs of layers, or of problems, small enough that their working arrays stay in the tens of megabytes."""
+    size = max(1, _CHUNK_VALUES // values_each)
+    return [slice(start, start + size) for start in range(0, count, size)]

@@ -36,7 +36,13 @@ def layered(acts: Any, n_items: int | None = None) -> tuple[Float[Tensor, "layer
     for layer, states in zip(layers or range(len(x)), x, strict=True):
         if not states.isfinite().all():
             raise ValueError(f"non-finite activations at layer {layer}")
+        release(acts)
     return x, layers
+
+
+def release(acts: Any) -> None:
+    """Let go of the part of a capture that was just read, if it lies on disk."""
+    getattr(acts, "release", lambda: None)()
 
 
 def site_of(acts: Any) -> str:

@@ -5,12 +5,14 @@ A `cell` is one way of reading the model, such as one reading at one layer. A ce
 
 import itertools
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 from jaxtyping import Float, Int
 from scipy import stats
 
 _FLIPS = 4096
+_BLOCK = 256
 # Under no signal, items that train each other's probes can have twice the variance of independent ones.
 CROSS_FIT = np.sqrt(2)
 
@@ -79,10 +81,10 @@ def margins(
     signs = sign_flips(n_groups, seed)
 
     def t_values(values: np.ndarray) -> Float[np.ndarray, "floor cell flip"]:
-        flipped = values @ signs.T / n_items
+        flipped = flipped_sums(values, signs) / n_items
         variance = (
             np.square(values * weights).sum(-1, keepdims=True)
-            - 2 * flipped * ((values * sizes * weights**2) @ signs.T)
+            - 2 * flipped * flipped_sums(values * sizes * weights**2, signs)
             + flipped**2 * np.square(sizes * weights).sum()
         )
         return flipped / np.sqrt(variance.clip(min=0) + least_variance)
@@ -141,10 +143,19 @@ def mean_interval(values: Float[np.ndarray, " item"], groups: np.ndarray) -> tup
     return float(values.mean()), float(values.mean() - reach), float(values.mean() + reach)
 
 
-def sign_flips(n_groups: int, seed: int) -> np.ndarray:
+@lru_cache(maxsize=1)
+def sign_flips(n_groups: int, seed: int) -> Int[np.ndarray, "flip group"]:
     """Every pattern of signs if they are few enough, or else a sample. The first flips nothing."""
     if n_groups <= np.log2(_FLIPS):
-        return np.array(list(itertools.product((1.0, -1.0), repeat=n_groups)))
-    signs = np.random.default_rng(seed).choice((1.0, -1.0), size=(_FLIPS, n_groups))
+        return np.array(list(itertools.product((1, -1), repeat=n_groups)), dtype=np.int8)
+    rng, both = np.random.default_rng(seed), np.array([1, -1], dtype=np.int8)
+    signs = np.concatenate([rng.choice(both, (_BLOCK, n_groups)) for _ in range(_FLIPS // _BLOCK)])
     signs[0] = 1
     return signs
+
+
+def flipped_sums(values: Float[np.ndarray, "*batch group"], signs: np.ndarray) -> Float[np.ndarray, "*batch flip"]:
+    """A block of flips at a time, since all of them in float64 would outweigh the data."""
+    flat = values.reshape(-1, values.shape[-1])
+    blocks = [flat @ signs[start : start + _BLOCK].T.astype(float) for start in range(0, len(signs), _BLOCK)]
+    return np.concatenate(blocks, axis=1).reshape(*values.shape[:-1], -1)

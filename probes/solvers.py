@@ -13,6 +13,9 @@ from jaxtyping import Float, Int
 from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 
+TOLERANCE = 1e-4
+_MOST_STEPS = 5000
+
 
 @dataclass(frozen=True)
 class Linear:
@@ -20,7 +23,10 @@ class Linear:
     bias: Float[Tensor, "layer problem output"]
 
     def __call__(self, x: Float[Tensor, "layer item width"]) -> Float[Tensor, "layer item problem output"]:
-        return _times(x, self.weights) + self.bias[:, None]
+        return _times(x, self.weights.to(x.device)) + self.bias[:, None].to(x.device)
+
+    def cpu(self) -> "Linear":
+        return Linear(self.weights.cpu(), self.bias.cpu())
 
 
 @dataclass(frozen=True)
@@ -69,25 +75,44 @@ def held_out_errors(
     groups: Int[Tensor, " item"],
     penalties: Float[Tensor, " penalty"],
 ) -> Float[Tensor, "penalty layer problem"]:
-    """Ridge's squared error on each group when it is fitted without that group, summed. Exact, and with no refit.
-
-    With the hat matrix `H = A A'`, a group's held-out residuals are `(I - H_gg)^-1` times its ordinary ones.
-    """
-    n_layers, n_items, _ = spectrum.coordinates.shape
+    """Ridge's squared error on each group when it is fitted without that group, summed. Exact, and with no refit."""
     flat = rearrange(targets - targets.mean(0), "item problem output -> item (problem output)")
-    projected = spectrum.coordinates.mT @ flat
+    fit = Projection(spectrum.eigenvalues, spectrum.coordinates.mT @ flat, len(flat))
+    return fit.held_out(spectrum.coordinates, flat, groups, penalties).unflatten(-1, targets.shape[1:]).sum(-1)
+
+
+@dataclass(frozen=True)
+class Projection:
+    """What ridge needs of its training items, in their principal axes."""
+
+    eigenvalues: Float[Tensor, "layer rank"]
+    projected: Float[Tensor, "layer rank target"]
+    n_items: int
+
+    def held_out(
+        self, coordinates: Float[Tensor, "layer item rank"], centred: Tensor, groups: Tensor, penalties: Tensor
+    ) -> Float[Tensor, "penalty layer target"]:
+        """The summed errors of some whole groups, given their `centred` targets.
+
+        With the hat matrix `H = A A'`, a group's held-out residuals are `(I - H_gg)^-1` times its ordinary ones.
+        """
+        errors = centred.new_zeros(len(penalties), len(coordinates), centred.shape[1])
+        for members in group_blocks(groups):
+            own, targets = torch.nn.functional.pad(coordinates[:, members], (0, 1), value=1.0), centred[members]
+            root = torch.empty_like(own)
+            for error, penalty in zip(errors, penalties, strict=True):
+                shrink = (self.eigenvalues + penalty).rsqrt()
+                with_intercept = torch.nn.functional.pad(shrink, (0, 1), value=self.n_items**-0.5)
+                torch.mul(own, with_intercept[:, None, None], out=root)
+                fitted = root.flatten(1, 2)[..., :-1] @ (self.projected * shrink[..., None])
+                error += _held_out(root, targets - fitted.unflatten(1, members.shape)).square_().sum((1, 2))
+        return errors
+
+
+def group_blocks(groups: Int[Tensor, " item"]) -> list[Int[Tensor, "group member"]]:
+    """The groups' items, in one array for each size of group."""
     order, sizes = groups.argsort(stable=True), groups.bincount()
-    blocks = [order[sizes[groups[order]] == size].view(-1, size) for size in sizes[sizes > 0].unique().tolist()]
-    intercept = flat.new_full((n_layers, n_items, 1), n_items**-0.5)
-    errors = flat.new_zeros(len(penalties), n_layers, flat.shape[1])
-    for error, penalty in zip(errors, penalties, strict=True):
-        shrink = (spectrum.eigenvalues + penalty).rsqrt()
-        scaled = spectrum.coordinates * shrink[:, None]
-        residuals = flat - scaled @ (projected * shrink[..., None])
-        root = torch.cat([scaled, intercept], dim=-1)
-        for members in blocks:
-            error += _held_out(root[:, members], residuals[:, members]).square().sum((1, 2))
-    return errors.unflatten(-1, targets.shape[1:]).sum(-1)
+    return [order[sizes[groups[order]] == size].view(-1, size) for size in sizes[sizes > 0].unique().tolist()]
 
 
 def _held_out(root: Tensor, residuals: Tensor) -> Tensor:
@@ -104,49 +129,78 @@ def logistic(
     spectrum: Spectrum,
     one_hot: Float[Tensor, "item problem output"],
     penalty: Float[Tensor, "layer problem"],
-    tolerance: float = 1e-4,
-    max_steps: int = 5000,
+    tolerance: float = TOLERANCE,
 ) -> Linear:
     """Minimise `summed cross-entropy + penalty |w|^2 / 2`, as scikit-learn's `LogisticRegression(C=1/penalty)` does.
 
-    There is a score a class. With two, scikit-learn's single score is their difference. The method is conjugate
-    gradients, preconditioned by the Hessian at zero, until the mean loss's gradient is under `tolerance`.
+    There is a score a class. With two, scikit-learn's single score is their difference.
     """
-    n_items, n_problems, n_classes = one_hot.shape
-    z = torch.nn.functional.pad(spectrum.coordinates, (0, 1), value=1.0)
-    # Two scores of -w/2 and w/2 have half of w's squared norm.
-    decay = (penalty * (2 if n_classes == 2 else 1))[:, None, :, None].repeat(1, z.shape[-1], 1, 1)
-    decay[:, -1] = 0
-    curvature = z.square().sum(1)[..., None, None] / n_classes + decay
+    w = logistic_fit(spectrum.coordinates, one_hot, penalty, tolerance)[0]
+    return spectrum.linear(w[:, :-1], w[:, -1])
+
+
+def logistic_fit(
+    coordinates: Float[Tensor, "layer item rank"], one_hot: Tensor, penalty: Tensor, tolerance: float = TOLERANCE
+) -> tuple[Float[Tensor, "layer rank+1 problem output"], Float[Tensor, "layer item problem output"]]:
+    """The coefficients, with the bias last, and every item's scores. An item with no label is scored but not fitted.
+
+    The method is conjugate gradients, preconditioned by the diagonal of the Hessian at zero, until the mean loss's
+    gradient is under `tolerance`.
+    Within, arrays are (layer, problem, score, item or rank), and two classes have a single score.
+    """
+    n_items, _, n_classes = one_hot.shape
+    y = rearrange(one_hot, "item problem output -> problem output item").contiguous()
+    # Starting from the classes' shares, a layer with nothing in it gives exactly those.
+    fitted, start = y.sum(1, keepdim=True), y.sum(2).clamp(min=0.1).log()
+    y, start = (y[:, 1:], start.diff()) if n_classes == 2 else (y, start - start.mean(1, keepdim=True))
+    counts, z = fitted.sum(-1, keepdim=True), torch.nn.functional.pad(coordinates, (0, 1), value=1.0)
+    decay = penalty[..., None, None].repeat(1, 1, 1, z.shape[-1])
+    decay[..., -1] = 0
+    curvature = z.square().sum(1)[:, None, None] * counts / n_items * softmax_slope(n_classes) + decay
     tiny = torch.finfo(z.dtype).tiny
-    w = z.new_zeros(len(z), z.shape[-1], n_problems, n_classes)
-    scores = z.new_zeros(len(z), n_items, n_problems, n_classes)
+    w, scores = z.new_zeros(len(z), *y.shape[:2], z.shape[-1]), z.new_zeros(len(z), *y.shape)
+    w[..., -1], scores[:] = start, start[..., None]
     direction, previous, previous_size = torch.zeros_like(w), torch.zeros_like(w), _dot(w, w) + torch.inf
-    for _ in range(max_steps):
-        gradient = _times(z.mT, _softmax(scores) - one_hot) + decay * w
-        active = gradient.abs().amax((1, 3), keepdim=True) > tolerance * n_items
+    chances = _chances(scores) * fitted
+    for _ in range(_MOST_STEPS):
+        gradient = _by(chances - y, z).addcmul_(decay, w)
+        active = gradient.abs().amax((2, 3), keepdim=True) > tolerance * counts
         if not active.any():
             break
         descent = gradient / curvature
         direction = (_dot(descent, gradient - previous) / previous_size).clamp(min=0) * direction - descent
         direction = torch.where(_dot(direction, gradient) < 0, direction, -descent) * active
         previous, previous_size = gradient, _dot(descent, gradient).clamp(min=tiny)
-        change = _times(z, direction)
-        step = _line_search(scores, change, one_hot, _dot(decay * w, direction), _dot(decay * direction, direction))
-        w, scores = w + step * direction, scores + step * change
+        change, decayed = _by(direction, z.mT), decay * direction
+        slope, bend = _dot(decayed, w) - _dot(y, change), _dot(decayed, direction)
+        step, chances = _line_search(scores, change, chances, fitted, slope, bend)
+        w.addcmul_(step, direction)
+        scores.addcmul_(step, change)
     else:
-        warnings.warn(f"the logistic probe did not converge in {max_steps} steps", ConvergenceWarning, stacklevel=2)
-    return spectrum.linear(w[:, :-1], w[:, -1])
+        warnings.warn(f"the logistic probe did not converge in {_MOST_STEPS} steps", ConvergenceWarning, stacklevel=2)
+    if n_classes == 2:
+        w, scores = (torch.cat([-part / 2, part / 2], dim=2) for part in (w, scores))
+    return w.movedim(3, 1), scores.movedim(3, 1)
 
 
-def _line_search(scores: Tensor, change: Tensor, one_hot: Tensor, slope: Tensor, bend: Tensor) -> Tensor:
-    """Newton's method on each problem's step length, kept inside a bracket. The penalty adds `slope` and `bend`."""
+def softmax_slope(n_classes: int) -> float:
+    """Near zero, the logistic objective is ridge's with the data term scaled by this."""
+    return 1 / 4 if n_classes == 2 else 1 / n_classes
+
+
+def _line_search(
+    scores: Tensor, change: Tensor, chances: Tensor, fitted: Tensor, slope: Tensor, bend: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Newton's method on each problem's step length, kept inside a bracket; and the probabilities after that step.
+
+    The labels and the penalty add `slope` and `bend`.
+    """
     step, low, high = torch.zeros_like(slope), torch.zeros_like(slope), torch.full_like(slope, torch.inf)
-    slope, initial = slope - _dot(one_hot, change), None
+    initial = None
     for _ in range(30):
-        weighted = _softmax(scores + step * change) * change
-        expected = weighted.sum(-1, keepdim=True)
-        first = expected.sum(1, keepdim=True) + slope + step * bend
+        weighted = chances * change
+        expected = weighted if weighted.shape[2] == 1 else weighted.sum(2, keepdim=True)
+        first = expected.sum(3, keepdim=True) + slope + step * bend
         initial = first.abs() if initial is None else initial
         done = first.abs() <= 0.1 * initial
         if done.all():
@@ -156,7 +210,8 @@ def _line_search(scores: Tensor, change: Tensor, one_hot: Tensor, slope: Tensor,
         newton = step - first / second
         fallback = torch.where(high.isinf(), 2 * low + 1, (low + high) / 2)
         step = torch.where(done, step, torch.where((low < newton) & (newton < high), newton, fallback))
-    return step
+        chances = _chances(scores.addcmul(step, change)).mul_(fitted)
+    return step, chances
 
 
 def mass_mean(x: Float[Tensor, "layer item width"], one_hot: Float[Tensor, "item problem output"]) -> Linear:
@@ -166,14 +221,17 @@ def mass_mean(x: Float[Tensor, "layer item width"], one_hot: Float[Tensor, "item
     return Linear(centres, -centres.square().sum(1) / 2 - _times(mean, centres)[:, 0])
 
 
-def _softmax(scores: Tensor) -> Tensor:
-    # torch's softmax is several times slower over a short last axis than over a leading one.
-    return scores.movedim(-1, 0).softmax(0).movedim(0, -1)
+def _chances(scores: Float[Tensor, "layer problem score item"]) -> Tensor:
+    return scores.sigmoid() if scores.shape[2] == 1 else scores.softmax(2)
+
+
+def _by(stack: Float[Tensor, "layer problem score a"], matrix: Float[Tensor, "layer a b"]) -> Tensor:
+    return (stack.flatten(1, 2) @ matrix).unflatten(1, stack.shape[1:3])
 
 
 def _times(matrix: Float[Tensor, "layer a b"], stack: Float[Tensor, "#layer b problem output"]) -> Tensor:
     return (matrix @ stack.flatten(2)).unflatten(2, stack.shape[2:])
 
 
-def _dot(a: Tensor, b: Tensor) -> Float[Tensor, "layer 1 problem 1"]:
-    return (a * b).sum(1, keepdim=True).sum(3, keepdim=True)
+def _dot(a: Tensor, b: Tensor) -> Float[Tensor, "layer problem 1 1"]:
+    return (a * b).sum((-2, -1), keepdim=True)

@@ -14,10 +14,11 @@ from scipy import stats
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from vestige.probes import solvers
-from vestige.probes.fitting import FOLDS, Scaler, choose_penalty, encode, held_out_folds, layer_chunks
-from vestige.probes.inputs import layered
+from vestige.probes import crossfit
+from vestige.probes.fitting import FOLDS, chunks, encode, held_out_folds, penalty_grid, standardise
+from vestige.probes.inputs import layered, release
 from vestige.probes.margins import CROSS_FIT
+from vestige.probes.solvers import softmax_slope
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 PROBES = ("ridge", "logistic", "mass_mean")
 _MIN_GROUPS = 5
 _RESAMPLES = 1000
+_TIE = 1e-5
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,14 +78,16 @@ def sweep(
     seed: int = 0,
     folds: int = FOLDS,
     penalties: Sequence[float] | None = None,
+    device: str | torch.device | None = None,
 ) -> Sweep:
     """Cross-validate a probe at each layer of `acts`: a capture, or an array (item, layer, width) or (item, width).
 
     An `ActivationCache`, or a list or dict of the layers' tensors from nnsight, is read at each text's last token.
 
-    Items of one group are held out together, so give paraphrases the same group. Features are standardised, and the
-    ridge penalty is chosen from `penalties`, inside the training folds. Each permutation repeats all of that.
-    `probe` is "ridge", "logistic" or "mass_mean".
+    Items of one group are held out together, so give paraphrases the same group. Features are standardised, which needs
+    no label. The penalty is chosen from `penalties` inside the training folds, and again for each permutation.
+    `probe` is "ridge", "logistic" or "mass_mean". The work is done on `device`: by default where the array lies, or on
+    the GPU that a capture's model was on.
 
     >>> vg.sweep(vg.capture(unlearned, forget["prompt"]), forget["answer"], permutations=19).p_value
     0.05
@@ -103,24 +107,29 @@ def sweep(
     group = encode(getattr(acts, "text_index", range(n_items)) if groups is None else groups, n_items, "groups")
     n_classes = _check_design(y, group)
     rng = np.random.default_rng(seed)
-    problems = torch.stack([y, *_shuffles(y, group, permutations, rng)], dim=1).to(x.device)
-    one_hot = torch.nn.functional.one_hot(problems, n_classes).to(x.dtype)
-    group = group.to(x.device)
+    problems = torch.stack([y, *shuffles(y, group, permutations, rng)], dim=1)
+    place = torch.device(device or getattr(acts, "probing_device", x.device))
+    tests = [fold.to(place) for fold in held_out_folds(group, folds, seed)]
 
-    correct = x.new_zeros(len(layers), *problems.shape)
-    tests = held_out_folds(group, folds, seed)
-    chunks = layer_chunks(len(layers), max(n_items, x.shape[2]) * max(x.shape[2], one_hot[0].numel()))
-    for chunk, test in tqdm([(c, t) for c in chunks for t in tests], desc="probing", delay=2, leave=False):
-        scores = _class_scores(x[chunk, ~test], one_hot[~test], group[~test], x[chunk, test], probe, penalties)
-        best = (scores == scores.amax(-1, keepdim=True)).to(x.dtype)
-        correct[chunk, test] = (best * one_hot[test]).sum(-1) / best.sum(-1)  # a tie shares the credit
+    sums, observed = torch.zeros(len(layers), problems.shape[1]).double(), torch.zeros(len(layers), n_items).double()
+    size = max(n_items, x.shape[2]) * n_classes * (len(tests) if probe == "logistic" else 1)
+    parts = chunks(problems.shape[1], size)
+    by_layer = chunks(len(layers), max(n_items * x.shape[2], size * problems[0, parts[0]].numel()))
+    for chunk, part in tqdm([(c, p) for c in by_layer for p in parts], desc="probing", delay=2, leave=False):
+        one_hot = x.new_zeros(*problems[:, part].shape, n_classes, device=place)
+        one_hot.scatter_(2, problems[:, part, None].to(place), 1)
+        scores = _class_scores(standardise(x[chunk].to(place)), one_hot, group.to(place), tests, probe, penalties)
+        release(acts)
+        best = (scores >= scores.amax(-1, keepdim=True) - _TIE).to(x.dtype)
+        correct = ((best * one_hot).sum(-1) / best.sum(-1)).double()  # a tie shares the credit
+        counts = one_hot.sum(0)
+        sums[chunk, part] = ((correct / (one_hot * counts).sum(-1)).sum(1) / (counts > 0).sum(1)).cpu()
+        if part.start == 0:
+            observed[chunk] = correct[..., 0].cpu()
 
-    weights = 1 / one_hot.sum(0).gather(1, problems.T).T.double()
-    balanced = ((correct * weights).sum(1) / (one_hot.sum(0) > 0).sum(1)).cpu().numpy()
-    score, null = balanced[:, 0], balanced[:, 1:].max(0)
+    score, null = sums.numpy()[:, 0], sums.numpy()[:, 1:].max(0)
     p_values = (1 + (null >= score[:, None] - 1e-9).sum(1)) / (1 + permutations) if permutations else score * np.nan
-    observed = correct[..., 0].double().cpu()
-    reach = _half_width(observed, y, group.cpu(), rng)
+    reach = _half_width(observed, y, group, rng)
     frame = pd.DataFrame(
         {
             "layer": layers,
@@ -148,42 +157,48 @@ def _check_design(y: Tensor, group: Tensor) -> int:
     return len(groups_a_class)
 
 
-def _shuffles(y: Tensor, group: Tensor, count: int, rng: np.random.Generator) -> list[Tensor]:
+def shuffles(y: Tensor, group: Tensor, count: int, rng: np.random.Generator) -> list[Tensor]:
     """Groups with one label trade it whole. The others trade labels with groups of their size, in a new order."""
     labels, owner = y.numpy(), group.numpy()
     order, sizes = owner.argsort(kind="stable"), np.bincount(owner)
     first = labels[order[sizes.cumsum() - sizes]]
     mixed = np.bincount(owner, labels != first[owner]) > 0
     blocks = [order[(mixed & (sizes == n))[owner[order]]].reshape(-1, n) for n in np.unique(sizes[mixed])]
-    shuffles = []
+    drawn = []
     for _ in range(count):
         traded = first.copy()
         traded[~mixed] = rng.permutation(first[~mixed])
         shuffled = traded[owner]
         for members in blocks:
             shuffled[members] = rng.permuted(rng.permutation(labels[members]), axis=1)
-        shuffles.append(torch.from_numpy(shuffled))
-    return shuffles
+        drawn.append(torch.from_numpy(shuffled))
+    return drawn
 
 
 def _class_scores(
-    train: Tensor, one_hot: Tensor, groups: Int[Tensor, " item"], test: Tensor, probe: str, penalties: Any
+    x: Tensor, one_hot: Tensor, groups: Int[Tensor, " item"], tests: list[Tensor], probe: str, penalties: Any
 ) -> Float[Tensor, "layer item problem output"]:
     """Scores under equal class priors. Otherwise a rare class is never predicted, and noise scores below chance."""
-    scale, prior = Scaler.fit(train), one_hot.mean(0)
-    train, test = scale(train), scale(test)
+    prior, grid = torch.empty_like(one_hot), penalty_grid(x, x.shape[2], penalties)
+    for test in tests:
+        prior[test] = one_hot[~test].mean(0)
     if probe == "mass_mean":
-        scores = solvers.mass_mean(train, one_hot)(test)
+        scores = crossfit.mass_mean(x, one_hot, tests)
+    elif probe == "ridge":
+        scores = _ridge(x, one_hot, groups, tests, grid)[0] / prior
     else:
-        spectrum = solvers.decompose(train)
-        penalty = choose_penalty(spectrum, one_hot, groups, penalties)
-        if probe == "ridge":
-            scores = solvers.ridge(spectrum, one_hot, penalty)(test) / prior
-        else:
-            # Near zero, the logistic objective is ridge's with the data term scaled by the softmax's slope.
-            slope = 1 / 4 if one_hot.shape[-1] == 2 else 1 / one_hot.shape[-1]
-            scores = solvers.logistic(spectrum, one_hot, penalty * slope)(test) - prior.log()
-    return scores.masked_fill(prior == 0, -torch.inf)
+        penalty = _ridge(x, one_hot, groups, tests, grid)[1] if len(grid) > 1 else grid
+        penalty = penalty.expand(len(x), len(tests), one_hot.shape[1]) * softmax_slope(one_hot.shape[2])
+        scores = crossfit.logistic(x, one_hot, tests, penalty) - prior.log()
+    return scores.masked_fill_(prior == 0, -torch.inf)
+
+
+def _ridge(x: Tensor, one_hot: Tensor, groups: Tensor, tests: list[Tensor], grid: Tensor) -> tuple[Tensor, Tensor]:
+    """Two classes' scores add up to 1, so only one is fitted."""
+    if one_hot.shape[2] > 2:
+        return crossfit.ridge(x, one_hot, groups, tests, grid)
+    second, penalty = crossfit.ridge(x, one_hot[..., 1:], groups, tests, grid)
+    return torch.cat([1 - second, second], dim=-1), penalty
 
 
 def _half_width(correct: Float[Tensor, "layer item"], y: Tensor, group: Tensor, rng: np.random.Generator) -> np.ndarray:
@@ -192,9 +207,13 @@ def _half_width(correct: Float[Tensor, "layer item"], y: Tensor, group: Tensor, 
     The bootstrap holds the fitted probes fixed, so it is widened for the folds' dependence on each other.
     """
     n_groups = int(group.max()) + 1
-    draws = torch.tensor(rng.multinomial(n_groups, np.full(n_groups, 1 / n_groups), _RESAMPLES)).double()[:, group]
-    totals = draws @ torch.nn.functional.one_hot(y).double()
-    scores = (draws / totals[:, y].clamp(min=1)) @ correct.T / (totals > 0).sum(1, keepdim=True)
+    resampled = []
+    for part in chunks(_RESAMPLES, len(y)):
+        counts = rng.multinomial(n_groups, np.full(n_groups, 1 / n_groups), len(range(_RESAMPLES)[part]))
+        draws = torch.tensor(counts).double()[:, group]
+        totals = draws.new_zeros(len(draws), int(y.max()) + 1).index_add_(1, y, draws)
+        resampled.append((draws / totals[:, y].clamp(min=1)) @ correct.T / (totals > 0).sum(1, keepdim=True))
+    scores = torch.cat(resampled)
     # One item's worth of variance keeps a perfect score from having an interval of no width.
     variance = scores.var(0).numpy() * n_groups / (n_groups - 1) + len(y) ** -2.0
     return stats.t.ppf(0.975, n_groups - 1) * CROSS_FIT * np.sqrt(variance)

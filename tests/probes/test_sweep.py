@@ -1,14 +1,15 @@
 import numpy as np
+import pandas as pd
 import pytest
 import tiny
 import torch
 from matplotlib.figure import Figure
 from sklearn.linear_model import Ridge
 from sklearn.metrics import balanced_accuracy_score
-from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import vestige as vg
+from vestige.probes import fitting
 from vestige.probes.fitting import held_out_folds, standardise
 
 
@@ -55,16 +56,32 @@ def test_copies_do_not_straddle_folds():
     assert vg.sweep(x, labels, permutations=0).frame["score"][0] > 0.95
 
 
-def test_scores_equal_a_scikit_learn_loop():
-    x, y, groups = grouped_noise(1, n_groups=30)
-    x += 0.5 * y[:, None, None]
+@pytest.mark.parametrize("width", [8, 100])
+def test_scores_equal_a_scikit_learn_loop(width):
+    x, y, groups = grouped_noise(1, n_groups=30, width=width)
+    x[..., :8] += 0.5 * y[:, None, None]
     frame = vg.sweep(x, y, groups=groups, penalties=[3.0], permutations=0).frame
     for layer in range(4):
         predicted = np.zeros(len(y), dtype=int)
         for test in map(np.asarray, held_out_folds(torch.tensor(groups), 5, 0)):
-            fitted = make_pipeline(StandardScaler(), Ridge(3.0)).fit(x[~test, layer], y[~test])
-            predicted[test] = fitted.predict(x[test, layer]) > y[~test].mean()
+            scaled = StandardScaler().fit_transform(x[:, layer])
+            predicted[test] = Ridge(3.0).fit(scaled[~test], y[~test]).predict(scaled[test]) > y[~test].mean()
         assert frame["score"][layer] == pytest.approx(balanced_accuracy_score(y, predicted))
+
+
+@pytest.mark.parametrize("probe", ["ridge", "logistic", "mass_mean"])
+def test_a_constant_layer_scores_exactly_chance(probe):
+    x, y = np.ones((61, 2, 100), dtype=np.float32), np.arange(61) % 3
+    x[:, 1, :3] = np.eye(3)[y]
+    assert vg.sweep(x, y, probe=probe, permutations=3).frame["score"].tolist() == pytest.approx([1 / 3, 1])
+
+
+@pytest.mark.parametrize("probe", ["ridge", "logistic"])
+def test_the_size_of_a_chunk_changes_nothing(probe, monkeypatch):
+    x, y, groups = grouped_noise(2, width=40)
+    whole = vg.sweep(x, y, groups=groups, probe=probe, permutations=9).frame
+    monkeypatch.setattr(fitting, "_CHUNK_VALUES", 500)
+    pd.testing.assert_frame_equal(vg.sweep(x, y, groups=groups, probe=probe, permutations=9).frame, whole)
 
 
 def test_rounding_error_is_not_scaled_into_a_signal():
@@ -94,3 +111,12 @@ def test_a_capture_keeps_its_layer_numbers_and_plots():
 def test_bad_input(change, message):
     with pytest.raises(ValueError, match=message):
         vg.sweep(**{"acts": np.ones((10, 2, 3)), "labels": [0, 1] * 5} | change)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("probe", ["ridge", "logistic", "mass_mean"])
+@pytest.mark.parametrize("width", [8, 100])
+def test_a_sweep_on_cuda_equals_the_cpus(probe, width):
+    x, y, groups = grouped_noise(0, width=width)
+    cpu, cuda = (vg.sweep(x, y, groups=groups, probe=probe, device=device).frame for device in ("cpu", "cuda"))
+    pd.testing.assert_frame_equal(cuda, cpu, atol=0.03)
