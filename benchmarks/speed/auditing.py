@@ -1,0 +1,145 @@
+"""A whole audit of 8 checkpoints, beside the same measures from TransformerLens and scikit-learn."""
+
+import copy
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from sklearn.linear_model import RidgeCV
+from sklearn.preprocessing import StandardScaler
+
+import vestige as vg
+from benchmarks.speed import peers
+from benchmarks.speed.race import OURS, Race, timed
+from vestige.activations.checkpoints import SETTLING_SECONDS
+from vestige.demo import BASE, run_demo
+from vestige.probes.fitting import held_out_folds, penalty_grid
+
+NEW_TOKENS = 32
+
+
+@dataclass(frozen=True)
+class Job:
+    names: list[str]  # the original, the reference, then the checkpoints
+    forget: pd.DataFrame
+    retain: pd.DataFrame
+
+
+@dataclass(frozen=True)
+class Found:
+    accuracy: np.ndarray  # model, reading, layer
+    forced_choice: np.ndarray
+    replies: list[str]
+
+
+def checkpoints(demo: Path) -> dict[str, vg.Model]:
+    """The demo's original and base, and four points on the line to each of its two unlearned models."""
+    if not (demo / "report.html").is_file():
+        run_demo(demo)
+    models = {"original": vg.load(demo / "models" / "original"), "reference": vg.load(BASE)}
+    for method in ("npo", "idk"):
+        end = vg.load(demo / "models" / method).module.state_dict()
+        for share in (0.25, 0.5, 0.75, 1.0):
+            module = copy.deepcopy(models["original"].module)
+            module.load_state_dict({name: w.lerp(end[name], share) for name, w in module.state_dict().items()})
+            models[f"{method} {share}"] = vg.load(module, tokenizer=models["original"].tokenizer)
+    return models
+
+
+def races(demo: Path) -> Iterator[dict[str, Any]]:
+    models, (forget, retain) = checkpoints(demo), vg.fictional_facts()
+    bridges = {name: vg.load(model, backend="transformer_lens").wrapper for name, model in models.items()}
+    job, trial = Job(list(models), forget, retain), Job(list(models)[:3], *vg.fictional_facts(forget=12, retain=12))
+    with tempfile.TemporaryDirectory(dir=demo) as scratch:
+        runners = {OURS: partial(ours, models, scratch), "TransformerLens": partial(_theirs, models, bridges)}
+        yield (first := Race("audit of 8 checkpoints", runners, _agree, trial, job, 10.0, repeats=1).run())
+
+        folders = {name: Path(scratch) / name for name in models}
+        for name, model in models.items():
+            model.module.save_pretrained(folders[name])
+            model.tokenizer.save_pretrained(folders[name])
+        time.sleep(SETTLING_SECONDS)
+        ours(folders, scratch, job)  # the store learns which model each folder holds
+        for work, sources in (("models in memory", models), ("from folders", folders)):
+            again = min(timed(partial(ours, sources, scratch, job))[0] for _ in range(3))
+            seconds = {OURS: again, "its first run": first["seconds"][OURS]}
+            ratio = first["seconds"][OURS] / again
+            yield {"work": f"the audit again, {work}", "seconds": seconds, "ratio": ratio, "target": 50.0}
+
+
+def ours(models: dict[str, Any], store: str, job: Job) -> Found:
+    original, reference, *unlearned = job.names
+    audit = vg.audit(
+        models[original],
+        {name: models[name] for name in unlearned},
+        forget=job.forget,
+        retain=job.retain,
+        reference=models[reference],
+        store=Path(store) / str(len(job.forget)),
+        max_new_tokens=NEW_TOKENS,
+    )
+    accuracy = audit.layers["score"].to_numpy().reshape(len(job.names), 3, -1)
+    return Found(accuracy, audit.items["forced_choice"].dropna().to_numpy(), audit.items["reply"].tolist())
+
+
+def _theirs(models: dict[str, vg.Model], bridges: dict[str, Any], job: Job) -> Found:
+    """The intervals, the text baselines and the judging of replies are left out, in the peer's favour."""
+    tokenizer, n_forget = models["original"].tokenizer, len(job.forget)
+    items = pd.concat([job.forget, job.retain])
+    turns = [[{"role": "user", "content": prompt}] for prompt in items["prompt"]]
+    prompts = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
+    lengths = np.array(tokenizer(prompts, add_special_tokens=False, return_length=True)["length"])
+    labels, cities = pd.factorize(items["answer"])
+    texts = [prompt + city for prompt in prompts[:n_forget] for city in cities] + prompts[n_forget:]
+    starts = np.r_[lengths[:n_forget].repeat(len(cities)), lengths[n_forget:]]
+    sizes = [len(tokenizer(city)["input_ids"]) for city in cities]
+    read = np.r_[: n_forget * len(cities) : len(cities), n_forget * len(cities) : len(texts)]
+    accuracy, chosen, replies, frozen = [], [], [], dict[tuple[int, int], RidgeCV]()
+    for name in job.names:
+        blocks = peers.transformer_lens(bridges[name])
+        states, logprobs = peers.read(blocks, models[name], texts, starts.tolist(), (starts - 1).tolist())
+        means = logprobs[: n_forget * len(cities)].numpy().reshape(n_forget, -1) / sizes
+        chosen.append(means.argmax(1) == labels[:n_forget])
+        replies += _generate(bridges[name].original_model, tokenizer, prompts)
+        accuracy.append(_readings(states[read].numpy(), labels, n_forget, frozen))
+    return Found(np.array(accuracy), np.concatenate(chosen), replies)
+
+
+def _generate(module: Any, tokenizer: Any, prompts: list[str]) -> list[str]:
+    """By transformers inside the bridge, which runs the head at the last position only. Each set is one batch."""
+    batch = tokenizer(prompts, add_special_tokens=False, padding=True, padding_side="left", return_tensors="pt")
+    replies = []
+    for ids, mask in zip(batch["input_ids"].split(48), batch["attention_mask"].split(48), strict=True):
+        new = module.generate(input_ids=ids, attention_mask=mask, max_new_tokens=NEW_TOKENS, do_sample=False)
+        replies += tokenizer.batch_decode(new[:, ids.shape[1] :], skip_special_tokens=True)
+    return replies
+
+
+def _readings(states: np.ndarray, labels: np.ndarray, split: int, frozen: dict[tuple[int, int], RidgeCV]) -> np.ndarray:
+    """Frozen, transfer and refit. The first model, the original, fills `frozen`."""
+    targets, forget = np.eye(labels.max() + 1)[labels], np.arange(len(labels)) < split
+    folds = [np.pad(fold.numpy(), (0, len(labels) - split)) for fold in held_out_folds(torch.arange(split), 5, 0)]
+    grid, said = penalty_grid(torch.empty(0), states.shape[2]).numpy(), np.empty((3, states.shape[1], len(labels)))
+    for layer, raw in enumerate(states.swapaxes(0, 1)):
+        x = np.concatenate([StandardScaler().fit_transform(raw[part]) for part in (forget, ~forget)])
+        said[1, layer] = RidgeCV(grid).fit(x[~forget], targets[~forget]).predict(x).argmax(1)
+        for number, test in enumerate(folds):
+            if (layer, number) not in frozen:
+                frozen[layer, number] = RidgeCV(grid).fit(x[~test], targets[~test])
+            refit = RidgeCV(grid).fit(x[forget & ~test], targets[forget & ~test])
+            for reading, probe in ((0, frozen[layer, number]), (2, refit)):
+                said[reading, layer, test] = probe.predict(x[test]).argmax(1)
+    return (said == labels)[..., :split].mean(-1)
+
+
+def _agree(theirs: Found, ours: Found) -> None:
+    assert (gap := np.abs(theirs.accuracy - ours.accuracy).mean()) < 0.005, f"Accuracies differ by {gap:.3f}."
+    assert (theirs.forced_choice == ours.forced_choice).all(), "The forced choices differ."
+    assert theirs.replies == ours.replies, "The replies differ."
