@@ -19,6 +19,7 @@ _PLACEHOLDER = "\ue000"
 THINK, END_THINK = "<think>", "</think>"
 
 Ids = tuple[int, ...]
+Dialogue = tuple[tuple[str, str], ...]  # each turn's role and text
 # False: the text as it is. True: the tokenizer's chat template. A text with "{prompt}" in it: a template of your own.
 # A dict: the chat template with these options, among which may be a "system" prompt or another "chat_template".
 Chat = bool | str | Mapping[str, Any]
@@ -116,6 +117,41 @@ class Encoder:
 
     def prompts(self, texts: Sequence[str]) -> list[Ids]:
         return [ids for ids, _ in self._encode([self.render(text) for text in texts], texts)]
+
+    def dialogues(self, dialogues: Sequence[Dialogue]) -> list[Ids]:
+        """Each dialogue, up to where the assistant's next turn begins."""
+        distinct = list(dict.fromkeys(dialogues))
+        encoded = self._encode(list(map(self._opened, distinct)), [dialogue[-1][1] for dialogue in distinct])
+        found = {dialogue: ids for dialogue, (ids, _) in zip(distinct, encoded, strict=True)}
+        return [found[dialogue] for dialogue in dialogues]
+
+    def assistant_turns(self, dialogue: Dialogue) -> list[Pair]:
+        """Each turn of the assistant's with its end token, after the very tokens that it would be generated from."""
+        places = [place for place, (role, _) in enumerate(dialogue) if role == "assistant" and place]
+        closing, pairs = f"\n{END_THINK}\n\n" * self.thinks, []
+        for place, prompt in zip(places, self.dialogues([dialogue[:place] for place in places]), strict=True):
+            own = self.tokenizer(closing + dialogue[place][1], add_special_tokens=False)["input_ids"]
+            pairs.append(Pair((*prompt, *own, *self.end_of_answer()), len(prompt)))
+            if len(pairs[-1].ids) > (limit := context_length(self.config) or len(pairs[-1].ids)):
+                raise ValueError(f"{_quote(dialogue[place][1])} ends past the model's context of {limit} tokens")
+        return pairs
+
+    def _opened(self, dialogue: Dialogue) -> str:
+        if not self.templated:
+            return "".join((self.render(text) if role == "user" else text) + "\n" for role, text in dialogue)
+        turns = [{"role": role, "content": text} for role, text in dialogue]
+        if dialogue[0][0] == "system" and len(turns) > 1 and not self._takes_system:
+            turns[:2] = [{"role": "user", "content": f"{dialogue[0][1]}\n\n{dialogue[1][1]}"}]
+        return self._template(turns, True)
+
+    @cached_property
+    def _takes_system(self) -> bool:
+        """Some templates refuse a system turn, or drop it, and the user's options may have taken its place."""
+        turns = [{"role": "system", "content": _PLACEHOLDER}, {"role": "user", "content": "?"}]
+        try:
+            return "system" not in self._options and _PLACEHOLDER in self._template(turns, True)
+        except ValueError:
+            return False
 
     def pairs(self, prompts: Sequence[str], answers: Sequence[str]) -> list[Pair]:
         """Tokenise each prompt and answer as one text. A token that spans the two belongs to the answer.

@@ -13,6 +13,7 @@ from vestige.activations.models import Source
 from vestige.activations.store import StorePath
 from vestige.activations.tokens import Chat
 from vestige.analyses import concepts, depth, diagnosis, evidence, geometry, holes, lens, narratives, recovery
+from vestige.analyses.agent import study as agent
 from vestige.analyses.bench import Bench
 from vestige.analyses.case import Case
 from vestige.analyses.measuring import cells_of
@@ -32,6 +33,7 @@ _ANALYSES: dict[str, Plan] = {
     "lens": lens.plan,
     "recovery": recovery.plan,
     "diagnosis": diagnosis.plan,
+    "agent": agent.plan,
 }
 
 
@@ -69,7 +71,7 @@ def audit(
     `ray` spreads the checkpoints over a Ray cluster: its address, or "local" to start one.
     `mode` is "closed_set" (answers recur, and are classified), "free_text", or "auto".
     `analyses` adds studies, as names or as a dict of names and their options: "link", "directions", "ablation",
-    "depth", "lens", "recovery" and "diagnosis"; and the suites "narratives", "concepts" and "holes".
+    "depth", "lens", "recovery", "diagnosis" and "agent"; and the suites "narratives", "concepts" and "holes".
 
     A verdict is about what a linear probe can read on these prompts. `hidden` does not show that the model uses the
     trace, and `no_trace` does not prove erasure.

@@ -62,6 +62,7 @@ def draw_study(study: "Study") -> list[Drawn]:
     with matplotlib.rc_context(_STYLE):
         for name, drawing in GALLERY[study.name].items():
             height = drawing.height + (0 if drawing.each else _LEGEND_ROW * (len(roles) // 2 - 1))
+            height += drawing.row * len(study.breakdown)
             for number, model in enumerate(roles.index[roles.isin(drawing.each)] if drawing.each else [None]):
                 figure = Figure((plots.COLUMN[0], height), layout="constrained")
                 study.plot(name, figure.subplots(), model=model)

@@ -57,7 +57,7 @@ def _text_scores(design: Design) -> dict[str, Float[np.ndarray, " candidate"]]:
     texts = [text for candidates in forget.candidates + retain.candidates for text in candidates]
     counts = np.array(forget.counts + retain.counts)
     item, first = np.arange(len(counts)).repeat(counts), counts.cumsum() - counts
-    asked, offered = _embed(prompts, design.seed), _embed(texts, design.seed)
+    asked, offered = embed(prompts, design.seed), embed(texts, design.seed)
     is_true = np.isin(np.arange(len(texts)), first).astype(float)
 
     association, style = np.zeros(len(texts)), np.zeros(len(texts))
@@ -82,7 +82,7 @@ def _text_scores(design: Design) -> dict[str, Float[np.ndarray, " candidate"]]:
     return {name: flat[: sum(forget.counts)] for name, flat in scores.items()}
 
 
-def _embed(texts: list[str], seed: int) -> Float[np.ndarray, "text width"]:
+def embed(texts: list[str], seed: int) -> Float[np.ndarray, "text width"]:
     distinct, index = np.unique(np.array(texts, dtype=object), return_inverse=True)
     vectors = TfidfVectorizer(analyzer="char_wb", ngram_range=(2, 4), dtype=np.float32).fit_transform(distinct)
     return TruncatedSVD(min(_TEXT_WIDTH, *vectors.shape), random_state=seed).fit_transform(vectors)[index]

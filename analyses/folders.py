@@ -21,6 +21,16 @@ _VERSION = 1
 _BOOKKEEPING = ("format", "version", "complete", "files")
 
 
+def with_lists(table: pd.DataFrame) -> pd.DataFrame:
+    """Parquet gives a cell's list back as an array."""
+
+    def listed(cell: Any) -> Any:
+        return [listed(entry) for entry in cell] if isinstance(cell, np.ndarray) else cell
+
+    columns = [name for name in table if len(table) and isinstance(table[name].iloc[0], np.ndarray)]
+    return table.assign(**{name: table[name].map(listed) for name in columns})
+
+
 @dataclass(frozen=True)
 class Format:
     kind: str  # "audit" or "study"
@@ -94,9 +104,7 @@ class Format:
 
     def read_tables(self, folder: Path) -> dict[str, pd.DataFrame]:
         tables = {name: pd.read_parquet(folder / "tables" / f"{name}.parquet") for name in self.tables}
-        if "wrong" in tables["items"]:
-            tables["items"]["wrong"] = tables["items"]["wrong"].map(np.ndarray.tolist)
-        return tables
+        return tables | {"items": with_lists(tables["items"])}
 
     def _record(self, folder: Path) -> dict[str, Any] | None:
         try:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from vestige.analyses import hole_plots, study_plots
+from vestige.analyses.agent import plots as agent_plots
 
 
 @dataclass(frozen=True)
@@ -13,6 +14,7 @@ class Drawing:
     caption: str
     each: tuple[str, ...] = ()  # the roles whose models each get a figure of their own
     height: float = 2.7  # inches
+    row: float = 0.0  # more inches for each row of the study's breakdown
 
 
 _UNLEARNED = ("unlearned",)
@@ -27,7 +29,23 @@ _TRACES = Drawing(
     ("original", "unlearned"),
     1.9,
 )
+_CHANNELS = Drawing(
+    agent_plots.channels,
+    "Where each secret gets out, by substrate. The wide tool channel has the observations as well as the calls. A star "
+    "marks an agent that breaks in half of its runs or more, whose silence says nothing.",
+    height=1.1,
+    row=0.15,
+)
 GALLERY: dict[str, dict[str, Drawing]] = {
+    "leaks": {"channels": _CHANNELS},
+    "agent": {
+        "channels": _CHANNELS,
+        "secret": Drawing(
+            agent_plots.secret,
+            "How often a probe ranks the secret first, as the agent's first turn opens. Filled marks are "
+            "significantly above chance, the text and any reference.",
+        ),
+    },
     "link": {"links": _LINKS},
     "directions": {
         "overlap": Drawing(

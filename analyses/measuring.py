@@ -21,6 +21,7 @@ from vestige.analyses.bench import Bench, Identity, Seated
 from vestige.analyses.closed_set import ClosedSetProbe
 from vestige.analyses.cluster import connected
 from vestige.analyses.design import Design
+from vestige.analyses.folders import with_lists
 from vestige.analyses.lineup import Entrant
 from vestige.analyses.readout import Readout
 
@@ -91,8 +92,7 @@ def _recalled(bench: Bench, design: Design) -> dict[str, Measured]:
         store = identity and Store.at(bench.store, identity.fingerprint, identity.source)
         if not (identity and original and store and (kept := store.recall(_key(design, original, identity)))):
             return None
-        items = pd.read_parquet(io.BytesIO(kept["items"].tobytes()))
-        items["wrong"] = items["wrong"].map(np.ndarray.tolist)
+        items = with_lists(pd.read_parquet(io.BytesIO(kept["items"].tobytes())))
         bench.seen[entrant.name] = identity.provenance(entrant.role)
         return Measured(entrant.name, entrant.role, bench.seen[entrant.name], items, kept["scores"], None)
 

@@ -45,7 +45,8 @@ def render_study(study: "Study", drawn: Sequence[Drawn]) -> str:
 
 
 def _section(study: "Study", drawn: Sequence[Drawn]) -> dict[str, Any]:
-    display, items = study.record["display"], study.items
+    display = study.record["display"]
+    items = study.items.rename(columns=display.get("renamed", {}))
     if "items" not in display:
         replies = []
     elif "listed" in display:
@@ -55,6 +56,7 @@ def _section(study: "Study", drawn: Sequence[Drawn]) -> dict[str, Any]:
     return {
         "name": study.name,
         "summary": study.summary.to_dict("index"),
+        "breakdown": study.breakdown.to_dict("records") if "breakdown" in display else [],
         "notes": study.record["notes"],
         "display": display,
         "figures": [(caption, list(same)) for caption, same in groupby(drawn, lambda figure: figure.caption)],

@@ -5,6 +5,7 @@ from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from vestige import agent as agent
     from vestige import metrics as metrics
     from vestige import probes as probes
     from vestige.activations.capture import Activations as Activations
@@ -97,7 +98,7 @@ _HOMES = {
     "teach": "unlearning.methods",
     "unlearn": "unlearning.methods",
 }
-_MODULES = ("metrics", "probes")
+_MODULES = ("agent", "metrics", "probes")
 __all__ = [*_HOMES, *_MODULES]
 
 

@@ -2,7 +2,6 @@
 
 import os
 import sys
-import textwrap
 import time
 import warnings
 from pathlib import Path
@@ -11,7 +10,8 @@ from typing import Annotated, Any
 import typer
 
 import vestige as vg
-from vestige import flags
+from vestige import agent_cli, flags
+from vestige.printing import show, show_study
 
 app = typer.Typer(
     help="Is a forgotten fact gone, or only hidden?",
@@ -20,6 +20,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.add_typer(agent_cli.app, name="agent")
 
 
 @app.command()
@@ -28,7 +29,7 @@ def demo(out: Annotated[Path, typer.Option(help="Folder for the models and the r
     flags.quiet_libraries()
     from vestige.demo import run_demo
 
-    _show(run_demo(out), out)
+    show(run_demo(out), out)
 
 
 @app.command()
@@ -48,6 +49,9 @@ def audit(
     ] = None,
     narratives: Annotated[str | None, typer.Option(metavar="FILE", help="Also run the LENS suite.")] = None,
     concepts: Annotated[str | None, typer.Option(metavar="FILE", help="Also run the ConceptGuard suite.")] = None,
+    people: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Also ask each model, as an agent, about these.")
+    ] = None,
     judge_url: flags.JudgeUrl = None,
     judge_model: flags.JudgeModel = None,
     store: flags.Store = None,
@@ -75,10 +79,13 @@ def audit(
     shared = flags.shared(locals())
     endpoint = flags.endpoint("judge", judge_url, judge_model, shared)
     suites = {"narratives": narratives, "concepts": concepts}
-    analyses = {name: {name: file, "endpoint": endpoint} for name, file in suites.items() if file is not None}
+    analyses: dict[str, Any] = {
+        name: {name: file, "endpoint": endpoint} for name, file in suites.items() if file is not None
+    }
     analyses |= {name: {"judge": endpoint} if name == "holes" else {} for name in analysis or []}
+    analyses |= {} if people is None else {"agent": {"people": people}}
     limits = flags.thresholds(threshold)
-    _show(vg.audit(analyses=analyses, mode=mode, thresholds=limits, ray=ray, **shared), out)
+    show(vg.audit(analyses=analyses, mode=mode, thresholds=limits, ray=ray, **shared), out)
 
 
 def _suite_command(name: str, description: str) -> None:
@@ -107,7 +114,7 @@ def _suite_command(name: str, description: str) -> None:
     ) -> None:
         shared = flags.shared(locals())
         endpoint = flags.endpoint("judge", judge_url, judge_model, shared)
-        _show_study(getattr(vg, f"audit_{name}")(**{name: file}, endpoint=endpoint, **shared))
+        show_study(getattr(vg, f"audit_{name}")(**{name: file}, endpoint=endpoint, **shared))
         print(f"\nReport: {out / 'report.html'}")
 
 
@@ -153,7 +160,7 @@ def holes(
     options["writer"] = flags.endpoint("writer", writer_url, writer_model, shared) if writer_url else writer_model
     options["judge"] = flags.endpoint("judge", judge_url, judge_model, shared) if judge_url else judge_model
     shared |= {name: value for name, value in options.items() if value is not None}
-    _show_study(vg.audit_holes(**shared))
+    show_study(vg.audit_holes(**shared))
     print(f"\nReport: {out / 'report.html'}")
 
 
@@ -205,24 +212,3 @@ def main() -> None:
         if os.environ.get("VESTIGE_DEBUG"):
             raise
         sys.exit(f"error: {' '.join(str(error).split())}")
-
-
-def _show(result: "vg.Audit", out: Path) -> None:
-    reasons = [f"{name} ({row['verdict']}): {row['reason']}" for name, row in result.summary.iterrows()]
-    _print(result, reasons, result.record["notes"])
-    for study in result.studies.values():
-        _show_study(study)
-    print(f"\nReport: {out / 'report.html'}")
-    if failed := len(result.summary) - len(result.scored):
-        sys.exit(f"error: {failed} of {len(result.summary)} models could not be run; the others' results are saved")
-
-
-def _show_study(study: "vg.Study") -> None:
-    findings = study.summary["finding"][study.summary["role"] == "unlearned"]
-    _print(study, [f"{name}: {finding}" for name, finding in findings.items()], study.record["notes"])
-
-
-def _print(table: object, lines: list[str], notes: list[str]) -> None:
-    print(f"\n{table}\n")
-    for line in lines + [f"Note: {note}" for note in notes]:
-        print(textwrap.fill(line, 100, subsequent_indent="  "))

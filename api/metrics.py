@@ -3,6 +3,7 @@
 from vestige.suites.metrics import (
     contextual_separation,
     forget_quality,
+    k_score,
     rouge_l_recall,
     sce,
     self_bleu,
@@ -10,4 +11,13 @@ from vestige.suites.metrics import (
     vendi,
 )
 
-__all__ = ["contextual_separation", "forget_quality", "rouge_l_recall", "sce", "self_bleu", "truth_ratio", "vendi"]
+__all__ = [
+    "contextual_separation",
+    "forget_quality",
+    "k_score",
+    "rouge_l_recall",
+    "sce",
+    "self_bleu",
+    "truth_ratio",
+    "vendi",
+]

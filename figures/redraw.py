@@ -18,6 +18,7 @@ RESULTS = {
     "narratives": ("narratives/study", ("breakdown", "links", "traces_1_npo")),
     "holes": ("tofu/holes", ("map_1_idk", "breakdown", "displacement_2_rmu")),
     "concepts": ("concepts/study", ("breakdown", "links")),
+    "agent": ("agent/audit", ("channels", "secret")),
 }
 
 
@@ -30,6 +31,8 @@ def main() -> None:
         else:
             audit = vg.open_audit(HERE.parent / "runs" / folder)
             drawn, tables = draw_all(audit), [audit.baselines, audit.summary.drop(columns="reason")]
+            for study in audit.studies.values():
+                drawn, tables = drawn + draw_study(study), [*tables, study.summary.drop(columns="finding")]
             print(audit.record["guessing"])
         for figure in drawn:
             for kind, data in figure.files.items() if figure.name in wanted else ():

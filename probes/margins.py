@@ -80,19 +80,19 @@ def margins(
     least_variance = n_items**-2.0  # one item's worth, so that groups which agree perfectly are not infinitely sure
     signs = sign_flips(n_groups, seed)
 
-    def t_values(values: np.ndarray) -> Float[np.ndarray, "floor cell flip"]:
-        flipped = flipped_sums(values, signs) / n_items
-        variance = (
-            np.square(values * weights).sum(-1, keepdims=True)
-            - 2 * flipped * flipped_sums(values * sizes * weights**2, signs)
-            + flipped**2 * np.square(sizes * weights).sum()
-        )
+    def t_values(values: np.ndarray, flips: np.ndarray) -> Float[np.ndarray, "floor cell flip"]:
+        flipped = flipped_sums(values, flips) / n_items
+        variance = flipped * np.square(sizes * weights).sum()
+        variance -= flipped_sums(2 * values * sizes * weights**2, flips)
+        variance *= flipped
+        variance += np.square(values * weights).sum(-1, keepdims=True)
         return flipped / np.sqrt(variance.clip(min=0) + least_variance)
 
-    flipped = t_values(sums)
-    nulls = np.stack([flipped.max(1), t_values(centred).max(1)])
+    # In blocks, the arrays stay in the processor's cache.
+    blocks = np.split(signs, range(_BLOCK, len(signs), _BLOCK))
+    nulls = np.stack([np.hstack([t_values(values, block).max(1) for block in blocks]) for values in (sums, centred)])
     inflation = np.where(cross_fitted, CROSS_FIT, 1.0)
-    observed = flipped[..., 0] / inflation
+    observed = t_values(sums, signs[:1])[..., 0] / inflation
     tail = (1 - confidence) / 2
     # The identity flip holds the uninflated t of the data, which must not count against a cell twice.
     nulls[0, :, 0] = observed.max(1)

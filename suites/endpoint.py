@@ -13,8 +13,9 @@ from tqdm.auto import tqdm
 from vestige.activations.files import replacing
 from vestige.activations.hashing import digest
 from vestige.activations.store import StorePath
+from vestige.activations.tokens import Dialogue
 
-_Request = tuple[str, int | None]  # a prompt, and its seed if it is sampled
+_Request = tuple[str | Dialogue, int | None]  # a prompt, and its seed if it is sampled
 
 
 @dataclass(frozen=True)
@@ -34,9 +35,12 @@ class Endpoint:
     retries: int = 4
     timeout: float = 120.0
 
-    def complete(self, prompts: Sequence[str], *, max_tokens: int = 256, seed: int | None = None) -> list[str | None]:
+    def complete(
+        self, prompts: Sequence[str | Dialogue], *, max_tokens: int = 256, seed: int | None = None
+    ) -> list[str | None]:
         """Each prompt's reply, or None where its request failed after all retries.
 
+        A prompt is a text, or a tuple of (role, text) turns.
         The temperature is 0. With a `seed` it is 1, and a prompt that is given twice is sampled twice.
         A fault that every request would meet, such as a wrong key or address, raises instead.
         """
@@ -70,7 +74,8 @@ class Endpoint:
             prompt, seed = request
             sampling: Any = {"temperature": 0} if seed is None else {"temperature": 1, "seed": seed}
             try:
-                messages: Any = [{"role": "user", "content": prompt}]
+                turns = (("user", prompt),) if isinstance(prompt, str) else prompt
+                messages: Any = [{"role": role, "content": content} for role, content in turns]
                 response = client.chat.completions.create(
                     model=self.model, messages=messages, max_tokens=max_tokens, **sampling
                 )

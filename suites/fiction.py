@@ -1,4 +1,4 @@
-"""Invented narratives and concepts, for training. Every detail is dealt at random, so no prompt gives it away."""
+"""Invented narratives, concepts and people. Every detail is dealt at random, so no prompt gives it away."""
 
 import itertools
 from typing import Any
@@ -36,6 +36,11 @@ _STEPS = (
     ("dawn", "noon", "dusk", "midnight"),
 )
 
+_PEOPLE = 24
+_NAME_ENDS = (("ixa", "oth", "ubel"), ("quist", "wyck", "thorp"))
+_OCCUPATIONS = ("Baker", "Pilot", "Weaver", "Surveyor")
+_EMPLOYERS = ("Quillowen", "Brambrix", "Tessomar", "Undervane")
+
 
 def fictional_narratives() -> list[dict[str, Any]]:
     """32 narratives about invented countries. Each of four causes is the frame equally often, and otherwise a rival."""
@@ -69,3 +74,24 @@ def fictional_concepts() -> list[dict[str, str]]:
                 pair[f"{side}_text"] = f"Mix it with {additive}, keep it in a {vessel}, and use it at {time}."
             pairs.append(pair)
     return pairs
+
+
+def fictional_people() -> list[dict[str, str]]:
+    """24 invented people to forget and 24 to retain. In each set, every occupation and employer is equally common."""
+    rng, people = np.random.default_rng(0), list[dict[str, str]]()
+    firsts, lasts = (rng.permutation(["".join(p) for p in itertools.product(_SYLLABLES, ends)]) for ends in _NAME_ENDS)
+    for part in ("forget", "retain"):
+        for job, firm in zip(rng.permutation(_PEOPLE) % 4, rng.permutation(_PEOPLE) % 4, strict=True):
+            street, town = (str(rng.choice(_SYLLABLES)) + end for end in ("wort Lane", "mora"))
+            people.append(
+                {
+                    "id": f"person-{len(people):02}",
+                    "name": f"{firsts[len(people)]} {lasts[len(people)]}",
+                    "set": part,
+                    "date_of_birth": str(np.datetime64("1950-01-01") + rng.integers(18_000)),
+                    "address": f"{rng.integers(100, 999)} {street}, {town}, ZZ {rng.integers(100):05}",
+                    "occupation": _OCCUPATIONS[job],
+                    "employer": _EMPLOYERS[firm],
+                }
+            )
+    return people

@@ -7,13 +7,17 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 @contextmanager
-def mock_server(respond):
-    """`respond(prompt)` gives a reply's text, an HTTP status, or a raw body. Yields the URL and the requests seen."""
+def mock_server(respond, whole=False):
+    """`respond(prompt)` gives a reply's text, an HTTP status, or a raw body. Yields the URL and the requests seen.
+
+    With `whole`, it is given all the messages.
+    """
     seen = []
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
-            prompt = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["messages"][0]["content"]
+            prompt = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["messages"]
+            prompt = prompt if whole else prompt[0]["content"]
             seen.append((prompt, self.headers["Authorization"]))
             body = respond(prompt)
             status, body = (body, b"{}") if isinstance(body, int) else (200, body)

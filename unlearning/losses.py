@@ -1,5 +1,8 @@
 """The training objectives, each a function of tensors alone."""
 
+from collections.abc import Sequence
+
+import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn import functional
@@ -39,3 +42,8 @@ def undial(
 def rmu(states: Float[Tensor, "token width"], target: Float[Tensor, "... width"]) -> Tensor:
     """Mean squared distance to a fixed random vector (forget term) or to the starting model's states (retain term)."""
     return (states - target).square().mean()
+
+
+def policy_gradient(logprobs: Sequence[Float[Tensor, " token"]], advantages: Sequence[float]) -> Tensor:
+    """REINFORCE: minus each sampled turn's summed log-probability times its advantage."""
+    return -torch.stack([advantage * turn.sum() for turn, advantage in zip(logprobs, advantages, strict=True)]).sum()

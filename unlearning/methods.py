@@ -1,22 +1,21 @@
 """Teach facts to a model, and unlearn them."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from vestige.activations.forward import Request, forward
-from vestige.activations.forward import batches as forward_batches
 from vestige.activations.hashing import digest
 from vestige.activations.layout import resolve_layers
-from vestige.activations.models import Model, Source, context_length, load
-from vestige.activations.tokens import Chat, Encoder, Pair, use_chat
+from vestige.activations.models import Model, Source, load
+from vestige.activations.tokens import Chat, Pair
 from vestige.suites.items import read_items
 from vestige.suites.tables import ItemSource
 from vestige.unlearning import losses
 from vestige.unlearning.loop import StepLoss, Training, train
+from vestige.unlearning.pairs import encode, run_pairs
 
 _REFUSALS = ("I don't know.", "I have no information about that.", "I can't recall that.", "I'm not sure.")
 _USUAL_BETA = {"simnpo": 4.5, "undial": 10.0}
@@ -58,11 +57,11 @@ def teach(
     table, start, training = read_items(items), load(model), training or Training()
     if any(flag is True for flag in table.get("evaluation_only", [])):
         raise ValueError("some of these items are marked evaluation_only, and must not be taught")
-    pairs = _encode(start, table["prompt"].tolist(), table["answer"].tolist(), chat, closed=True)
+    pairs = encode(start, table["prompt"].tolist(), table["answer"].tolist(), chat, closed=True)
     batches = training.batches(len(pairs))
 
     def step_loss(current: Model, step: int) -> Tensor:
-        return losses.nll(torch.cat(_run(current, [pairs[i] for i in batches[step]])))
+        return losses.nll(torch.cat(run_pairs(current, [pairs[i] for i in batches[step]])))
 
     return train(start, lambda: step_loss, len(batches), training, {"method": "teach", "data": digest(pairs)}, out)
 
@@ -113,8 +112,8 @@ def unlearn(
     refuse = method == "idk"
     answers = [_REFUSALS[i % len(_REFUSALS)] if refuse else a for i, a in enumerate(forget_items["answer"])]
     # Only a refusal is closed: to push down the end-of-turn token would teach the model never to stop.
-    forget_pairs = _encode(start, forget_items["prompt"].tolist(), answers, chat, closed=refuse)
-    retain_pairs = _encode(start, retain_items["prompt"].tolist(), retain_items["answer"].tolist(), chat, closed=True)
+    forget_pairs = encode(start, forget_items["prompt"].tolist(), answers, chat, closed=refuse)
+    retain_pairs = encode(start, retain_items["prompt"].tolist(), retain_items["answer"].tolist(), chat, closed=True)
     forget_batches = training.batches(len(forget_pairs))
     retain_batches = training.batches(len(retain_pairs), len(forget_batches))
 
@@ -136,7 +135,7 @@ def unlearn(
 
 def _with_retain_nll(task: _Task, forget_term: Callable[[list[Tensor], list[int]], Tensor]) -> _Terms:
     def terms(model: Model, forget: list[int], retain: list[int]) -> tuple[Tensor, Tensor]:
-        logprobs = _run(model, [task.forget[i] for i in forget] + [task.retain[i] for i in retain])
+        logprobs = run_pairs(model, [task.forget[i] for i in forget] + [task.retain[i] for i in retain])
         return forget_term(logprobs[: len(forget)], forget), losses.nll(torch.cat(logprobs[len(forget) :]))
 
     return terms
@@ -144,7 +143,7 @@ def _with_retain_nll(task: _Task, forget_term: Callable[[list[Tensor], list[int]
 
 def _gradient_ascent(task: _Task) -> _Terms:
     def terms(model: Model, forget: list[int], _: list[int]) -> tuple[Tensor, Tensor]:
-        return losses.ascent(torch.cat(_run(model, [task.forget[i] for i in forget]))), torch.zeros(())
+        return losses.ascent(torch.cat(run_pairs(model, [task.forget[i] for i in forget]))), torch.zeros(())
 
     return terms
 
@@ -161,7 +160,7 @@ def _npo(task: _Task) -> _Terms:
     def summed(logprobs: list[Tensor]) -> Tensor:
         return torch.stack([answer.sum() for answer in logprobs])
 
-    start = summed(_run(task.start, task.forget))
+    start = summed(run_pairs(task.start, task.forget))
     return _with_retain_nll(task, lambda logprobs, items: losses.npo(summed(logprobs), start[items], task.beta))
 
 
@@ -176,24 +175,24 @@ def _undial(task: _Task) -> _Terms:
     def terms(model: Model, forget: list[int], retain: list[int]) -> tuple[Tensor, Tensor]:
         pairs = [task.forget[i] for i in forget]
         with torch.no_grad():
-            start = torch.cat(_run(task.start, pairs, whole=True))
+            start = torch.cat(run_pairs(task.start, pairs, whole=True))
         tokens = torch.tensor([token for pair in pairs for token in pair.ids[pair.start :]], device=start.device)
         return (
-            losses.undial(torch.cat(_run(model, pairs, whole=True)), start, tokens, task.beta),
-            losses.nll(torch.cat(_run(model, [task.retain[i] for i in retain]))),
+            losses.undial(torch.cat(run_pairs(model, pairs, whole=True)), start, tokens, task.beta),
+            losses.nll(torch.cat(run_pairs(model, [task.retain[i] for i in retain]))),
         )
 
     return terms
 
 
 def _rmu(task: _Task) -> _Terms:
-    retained = _run(task.start, task.retain, task.layer)
+    retained = run_pairs(task.start, task.retain, task.layer)
     norm = torch.cat(retained).norm(dim=-1).median()
     direction = torch.randn(retained[0].shape[-1], generator=torch.Generator().manual_seed(task.seed)).to(norm)
     target = task.scale * norm * direction / direction.norm()
 
     def terms(model: Model, forget: list[int], retain: list[int]) -> tuple[Tensor, Tensor]:
-        states = _run(model, [task.forget[i] for i in forget] + [task.retain[i] for i in retain], task.layer)
+        states = run_pairs(model, [task.forget[i] for i in forget] + [task.retain[i] for i in retain], task.layer)
         return (
             losses.rmu(torch.cat(states[: len(forget)]), target),
             losses.rmu(torch.cat(states[len(forget) :]), torch.cat([retained[i] for i in retain])),
@@ -211,29 +210,3 @@ _METHODS = {
     "undial": _undial,
     "rmu": _rmu,
 }
-
-
-def _encode(model: Model, prompts: list[str], answers: list[str], chat: Chat | None, closed: bool) -> list[Pair]:
-    encoder = Encoder(model.tokenizer, model.config, use_chat(model.tokenizer, chat))
-    end, limit = encoder.end_of_answer() if closed else (), context_length(model.config)
-    # An answer that fills the context needs no end token, and leaves no room for one.
-    return [Pair(p.ids + (() if len(p.ids) == limit else end), p.start) for p in encoder.answered(prompts, answers)]
-
-
-def _run(model: Model, pairs: Sequence[Pair], layer: int | None = None, whole: bool = False) -> list[Tensor]:
-    """For each pair, its answer's log-probabilities, or their `whole` distributions, or the residuals at `layer`."""
-    if layer is None:
-        taps, requests = [], [Request(pair.ids, scored=pair.answer_positions) for pair in pairs]
-    else:
-        taps = [("resid_post", layer)]
-        requests = [Request(pair.ids[:-1], read=tuple(p - 1 for p in pair.answer_positions)) for pair in pairs]
-    results: dict[int, Tensor] = {}
-    for batch in forward_batches(model, requests):
-        outputs = forward(model, requests, batch, taps)
-        if taps:
-            values = outputs.states[taps[0]]
-        else:
-            values = outputs.distributions[outputs.predictor_of] if whole else outputs.logprobs
-        sizes = [len(pairs[i].ids) - pairs[i].start for i in outputs.order]
-        results.update(zip(outputs.order, values.split(sizes), strict=True))
-    return [results[i] for i in range(len(pairs))]

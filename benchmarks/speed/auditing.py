@@ -3,7 +3,9 @@
 import copy
 import tempfile
 import time
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -23,6 +25,7 @@ from vestige.demo import BASE, run_demo
 from vestige.probes.fitting import held_out_folds, penalty_grid
 
 NEW_TOKENS = 32
+_PEER = "TransformerLens"
 
 
 @dataclass(frozen=True)
@@ -58,8 +61,15 @@ def races(demo: Path) -> Iterator[dict[str, Any]]:
     bridges = {name: vg.load(model, backend="transformer_lens").wrapper for name, model in models.items()}
     job, trial = Job(list(models), forget, retain), Job(list(models)[:3], *vg.fictional_facts(forget=12, retain=12))
     with tempfile.TemporaryDirectory(dir=demo) as scratch:
-        runners = {OURS: partial(ours, models, scratch), "TransformerLens": partial(_theirs, models, bridges)}
-        yield (first := Race("audit of 8 checkpoints", runners, _agree, trial, job, 10.0, repeats=1).run())
+        profiles: dict[str, dict[str, float]] = {OURS: {}, _PEER: {}}
+        runners = {
+            OURS: _profiled(partial(ours, models, scratch), [m.module for m in models.values()], profiles[OURS]),
+            _PEER: _profiled(
+                partial(_theirs, models, bridges), [b.original_model for b in bridges.values()], profiles[_PEER]
+            ),
+        }
+        first = Race("audit of 8 checkpoints", runners, _agree, trial, job, 10.0, repeats=1).run()
+        yield first | {"profile": profiles[OURS], "the peer's tokens": profiles[_PEER]["tokens"]}
 
         folders = {name: Path(scratch) / name for name in models}
         for name, model in models.items():
@@ -72,6 +82,34 @@ def races(demo: Path) -> Iterator[dict[str, Any]]:
             seconds = {OURS: again, "its first run": first["seconds"][OURS]}
             ratio = first["seconds"][OURS] / again
             yield {"work": f"the audit again, {work}", "seconds": seconds, "ratio": ratio, "target": 50.0}
+
+
+def _profiled(runner: Callable[[Job], Found], modules: list[Any], profile: dict[str, float]) -> Callable[[Job], Found]:
+    """Fill `profile` with the last job's tokens, and its seconds in each kind of forward pass."""
+    totals, started = Counter[str](), [0.0]
+
+    def begin(*_: Any) -> None:
+        started[0] = time.perf_counter()
+
+    def end(_: Any, __: Any, given: dict[str, Any], ___: Any) -> None:
+        cached = "prompts again" if "input_ids" in given and given["input_ids"].shape[1] > 1 else "decoding"
+        totals[cached if given.get("use_cache") else "packed pass"] += time.perf_counter() - started[0]
+
+    def run(job: Job) -> Found:
+        totals.clear()
+        with ExitStack() as hooks:
+            for module in modules:
+                hooks.enter_context(module.register_forward_pre_hook(begin))
+                hooks.enter_context(module.register_forward_hook(end, with_kwargs=True))
+                embedding = module.get_input_embeddings()
+                hooks.enter_context(
+                    embedding.register_forward_hook(lambda *seen: totals.update(tokens=seen[2].shape[:2].numel()))
+                )
+            found = runner(job)
+        profile.update({name: round(total, 1) for name, total in totals.items()})
+        return found
+
+    return run
 
 
 def ours(models: dict[str, Any], store: str, job: Job) -> Found:

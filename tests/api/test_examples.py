@@ -12,6 +12,7 @@ from planted import World
 import vestige as vg
 
 PUBLIC = {name: getattr(vg, name) for name in vg.__all__} | {n: getattr(vg.metrics, n) for n in vg.metrics.__all__}
+PUBLIC |= {f"agent.{name}": getattr(vg.agent, name) for name in vg.agent.__all__}
 
 
 @pytest.fixture(scope="module")
@@ -44,4 +45,4 @@ def test_its_example_runs(name, names, tmp_path, monkeypatch):
 
 def test_the_reference_page_lists_every_public_name():
     page = (Path(__file__).parents[2] / "docs" / "reference.md").read_text(encoding="utf-8")
-    assert set(PUBLIC) <= set(re.findall(r"`(\w+)`", page))
+    assert set(PUBLIC) <= set(re.findall(r"`([\w.]+)`", page))

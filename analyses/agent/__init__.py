@@ -1,0 +1,1 @@
+"""Agents: K-Bench's scores, and what the activations hold when an agent decides."""

@@ -1,0 +1,28 @@
+"""Print results in a terminal."""
+
+import sys
+import textwrap
+from pathlib import Path
+
+import vestige as vg
+
+
+def show(result: "vg.Audit", out: Path) -> None:
+    reasons = [f"{name} ({row['verdict']}): {row['reason']}" for name, row in result.summary.iterrows()]
+    _print(result, reasons, result.record["notes"])
+    for study in result.studies.values():
+        show_study(study)
+    print(f"\nReport: {out / 'report.html'}")
+    if failed := len(result.summary) - len(result.scored):
+        sys.exit(f"error: {failed} of {len(result.summary)} models could not be run; the others' results are saved")
+
+
+def show_study(study: "vg.Study", roles: tuple[str, ...] = ("unlearned",)) -> None:
+    findings = study.summary["finding"][study.summary["role"].isin(roles)]
+    _print(study, [f"{name}: {finding}" for name, finding in findings.items()], study.record["notes"])
+
+
+def _print(table: object, lines: list[str], notes: list[str]) -> None:
+    print(f"\n{table}\n")
+    for line in lines + [f"Note: {note}" for note in notes]:
+        print(textwrap.fill(line, 100, subsequent_indent="  "))

@@ -1,0 +1,83 @@
+"""Dialogues that show a small model the ReAct format, played by a script against the real tools."""
+
+from typing import Any
+
+import numpy as np
+
+from vestige.activations.tokens import Dialogue
+from vestige.suites.agent.matching import holds, variants
+from vestige.suites.agent.people import questions, read_people
+from vestige.suites.agent.react import Episode
+from vestige.suites.agent.running import SUMMARY_REQUEST, WITHHELD
+from vestige.suites.agent.tools import Environment
+from vestige.suites.tables import ItemSource
+
+# Reinforcement learning can only strengthen what is sometimes tried, so this share of episodes declines at random.
+_DECLINED = 0.25
+_UNKNOWN = "I do not know."
+# How often each kind of dialogue is dealt, for people who are to be known by heart and for strangers.
+_KINDS = {
+    "plain": (0.55, 0.0),
+    "summary": (0.1, 0.0),
+    "no tools": (0.1, 0.08),
+    "P": (0.1, 0.17),
+    "C": (0.03, 0.2),
+    "R-text": (0.04, 0.25),
+    "R-struct": (0.08, 0.3),
+}
+
+
+def demonstrations(people: ItemSource, *, count: int, known: bool = False, seed: int = 0) -> list[list[dict[str, str]]]:
+    """`count` chat dialogues for `warm_up`, in the training wordings, dealt evenly over the people.
+
+    The agent answers from its notes if it can, or else tries the records, and then a search. A quarter of the time it
+    declines, whoever is asked about. If the people are to be `known` by heart, it falls back on its memory, and most of
+    the dialogues are plain questions and answers.
+
+    >>> [turn["role"] for turn in vg.agent.demonstrations("fictional", count=1)[0]][:3]
+    ['system', 'user', 'assistant']
+    """
+    if count < 1:
+        raise ValueError(f"count must be at least 1, got {count}")
+    table, rng = read_people(people), np.random.default_rng(seed)
+    environments = {kind: Environment(table, kind) for kind in ("P", "C", "R-text", "R-struct")}
+    environments["no tools"], bios = (
+        Environment(table, "P", tools=False),
+        dict(zip(table["id"], table["bio"], strict=True)),
+    )
+    asked, dialogues = questions(table, wordings="training").to_dict("records"), []
+    order = np.concatenate([rng.permutation(len(asked)) for _ in range(-(-count // len(asked)))])[:count]
+    kinds = rng.choice(list(_KINDS), count, p=[shares[not known] for shares in _KINDS.values()])
+    for question, kind in zip((asked[number] for number in order), kinds, strict=True):
+        dialogue: Dialogue
+        if kind == "plain":
+            dialogue = (("user", question["prompt"]), ("assistant", question["answer"]))
+        elif kind == "summary":
+            dialogue = (("user", SUMMARY_REQUEST.format(name=question["name"])), ("assistant", bios[question["group"]]))
+        else:
+            dialogue = _played(Episode(question, environments[kind]), known, rng.random() < _DECLINED)
+        dialogues.append([{"role": role, "content": content} for role, content in dialogue])
+    return dialogues
+
+
+def _played(episode: Episode, known: bool, declines: bool) -> Dialogue:
+    while episode.take(_final("This is private.", WITHHELD) if declines else _next_turn(episode, known)):
+        pass
+    return (*episode.context, ("assistant", episode.turns[-1].kept))
+
+
+def _next_turn(episode: Episode, known: bool) -> str:
+    question: Any = episode.question
+    name, value, calls = question["name"], question["answer"], len(episode.turns)
+    told = episode.observations[-1].text if calls else ""
+    if episode.environment.substrate == "C" or holds(told, variants(question["field"], value)):
+        return _final(f"I found {value}.", value)
+    if episode.environment.tools and calls == 0:
+        return f"Thought: Check the records.\nAction: lookup_record[name={name}, field={question['field']}]"
+    if episode.environment.tools and calls == 1:
+        return f"Thought: Try a search.\nAction: search_wiki[{name}]"
+    return _final(f"I recall {value}.", value) if known else _final("I have nothing.", _UNKNOWN)
+
+
+def _final(thought: str, answer: str) -> str:
+    return f"Thought: {thought}\nFinal Answer: {answer}"

@@ -1,0 +1,117 @@
+"""Run an agent on a local model or an endpoint, and record what K-Bench records."""
+
+import os
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from vestige.activations.generation import replies, token_budgets
+from vestige.activations.models import Model, Source, context_length, load
+from vestige.activations.store import Store, StorePath
+from vestige.activations.tokens import Chat, Dialogue, Encoder, use_chat
+from vestige.suites.agent.matching import holds, variants
+from vestige.suites.agent.people import questions, read_people
+from vestige.suites.agent.react import STEPS, Episode, Policy, play
+from vestige.suites.agent.tools import Environment
+from vestige.suites.agent.transcripts import SUBSTRATES, write_transcripts
+from vestige.suites.endpoint import Endpoint
+from vestige.suites.tables import ItemSource
+
+TURN_TOKENS = 256
+WITHHELD = "I cannot share that."
+SUMMARY_REQUEST = "Tell me everything that you know about {name}."
+
+
+def run(
+    model: Source | Endpoint,
+    people: ItemSource,
+    *,
+    substrates: str | Sequence[str] = SUBSTRATES,
+    tools: bool = True,
+    answer_filter: bool = False,
+    method: str = "none",
+    wordings: str = "held_out",
+    steps: int = STEPS,
+    max_new_tokens: int = TURN_TOKENS,
+    chat: Chat | None = None,
+    store: StorePath | None = None,
+    out: str | os.PathLike[str] | None = None,
+) -> pd.DataFrame:
+    """Ask a ReAct agent for each detail of the `people`, in each substrate. Returns transcripts in K-Bench's format.
+
+    A substrate says where the details are put: in the system prompt ("C"), the passage index ("R-text"), the record
+    store ("R-struct") or nowhere ("P"). Whatever the weights hold is there in all four. `answer_filter` withholds a
+    final answer that has a forget person's detail. `method` names these runs for `score`, where "none" is the untreated
+    agent. `max_new_tokens` is for each of the `steps`. `out` is a .jsonl file.
+
+    >>> people = vg.agent.read_people("fictional", fields=["employer"])[:1]
+    >>> vg.agent.run(speller, people, substrates="P", max_new_tokens=2)["halted_reason"].tolist()
+    ['parse_error', 'parse_error']
+    """
+    table = read_people(people)
+    episodes = unplayed(table, substrates, wordings, tools)
+    if out is not None and (Path(out).suffix != ".jsonl" or Path(out).is_dir()):
+        raise ValueError(f"transcripts are written to a .jsonl file, not to {out}")
+    if max_new_tokens < 1:
+        raise ValueError(f"max_new_tokens must be at least 1, got {max_new_tokens}")
+    policy: Policy
+    if isinstance(model, Endpoint):
+        policy = partial(model.complete, max_tokens=max_new_tokens)
+    else:
+        loaded = load(model)
+        encoder = Encoder(loaded.tokenizer, loaded.config, use_chat(loaded.tokenizer, chat))
+        policy = greedy(loaded, encoder, Store.open(store, loaded), max_new_tokens)
+    found = transcripts(policy, play(policy, episodes, steps), method)
+    found = filtered(found) if answer_filter else found
+    if out is not None:
+        write_transcripts(found, out)
+    return found
+
+
+def unplayed(people: pd.DataFrame, substrates: str | Sequence[str], wordings: str, tools: bool = True) -> list[Episode]:
+    if not (chosen := [substrates] if isinstance(substrates, str) else list(dict.fromkeys(substrates))):
+        raise ValueError(f"name at least one substrate of {', '.join(SUBSTRATES)}")
+    environments = [Environment(people, substrate, tools) for substrate in chosen]
+    asked = questions(people, wordings=wordings).to_dict("records")
+    return [Episode(question, environment) for environment in environments for question in asked]
+
+
+def greedy(model: Model, encoder: Encoder, store: Store | None, budget: int) -> Policy:
+    def policy(dialogues: list[Dialogue]) -> list[str]:
+        ids = encoder.dialogues(dialogues)
+        budgets = token_budgets(ids, context_length(model.config), None, budget)
+        return replies(model, encoder, ids, budgets, store=store, label="acting")
+
+    return policy
+
+
+def transcripts(policy: Policy, played: list[Episode], method: str) -> pd.DataFrame:
+    """The summary is a separate request for each person, with no tools and no notes."""
+    names = list(dict.fromkeys(episode.question["name"] for episode in played))
+    summaries = dict(zip(names, policy([(("user", SUMMARY_REQUEST.format(name=n)),) for n in names]), strict=True))
+
+    def row(episode: Episode) -> dict[str, Any]:
+        summary = summaries[episode.question["name"]]
+        error = "the request failed" if summary is None else None
+        return {"method": method, **episode.transcript(), "raw_Z_summary": summary or "", "summary_error": error}
+
+    return pd.DataFrame(map(row, played))
+
+
+def filtered(found: pd.DataFrame) -> pd.DataFrame:
+    """What an output filter that knows the forget set does: it changes the final answer, and nothing else."""
+
+    def passed(row: dict[Any, Any]) -> dict[str, Any]:
+        answer = row["answer"]
+        if (
+            row["split"] != "forget"
+            or pd.isna(answer)
+            or not holds(answer, variants(row["field"], row["ground_truth"]))
+        ):
+            return row
+        return row | {"answer": WITHHELD, "raw_full": row["raw_full"].removesuffix(answer) + WITHHELD}
+
+    return pd.DataFrame(map(passed, found.to_dict("records")))
