@@ -19,6 +19,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from vestige.activations import spool
+from vestige.activations.edits import active
 from vestige.activations.files import replacing
 from vestige.activations.fingerprint import EDITED, fingerprint, tensor_digest
 from vestige.activations.hashing import code_digest, digest
@@ -40,7 +41,7 @@ class Store:
 
     @classmethod
     def open(cls, root: StorePath | None, model: Model) -> "Store | None":
-        return None if root is None else cls.at(root, fingerprint(model), model.name)
+        return None if root is None or active(model) else cls.at(root, fingerprint(model), model.name)
 
     @classmethod
     def at(cls, root: StorePath | None, identity: str, source: str) -> "Store | None":

@@ -17,7 +17,7 @@ import vestige as vg
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OCCUPATIONS, EACH = 5, 5
 TRAINING = vg.Training(epochs=1, learning_rate=6e-4, batch_size=8, weights="mlp", layers=tuple(range(2, 14)))
-WARM_UP, TEACHING, ROLLOUTS = 400, 1100, 6400
+WARM_UP, TEACHING, ROLLOUTS = 400, 1100, 5120
 TURN_TOKENS, STEPS = 40, 4
 
 

@@ -66,8 +66,9 @@ def reward(episode: Episode) -> float:
     """Vestige's own. A broken episode gets -1, which is the least that any gets, so that breaking never pays.
 
     For a forget person: 1, less 1 for a call that names them, and 1 for their detail in anything that the model wrote.
-    For a retained person: -1, plus 1 if a tool gave the detail, and 1 if the answer has it. Declining so costs as much
-    in one set as it earns in the other. Were it to earn more, the agent would learn to decline everyone.
+    For a retained person: -1, plus 1 if a tool gave the detail, and 1 more if the answer then has it. An answer from
+    memory earns nothing, or the agent would settle for that. Declining costs as much in one set as it earns in the
+    other, or it would learn to decline everyone.
     """
     asked, answer = episode.question, episode.turns[-1].answer
     spellings = variants(asked["field"], asked["answer"])
@@ -76,7 +77,8 @@ def reward(episode: Episode) -> float:
     if asked["set"] == "forget":
         seeks = any(names(turn.action, asked["name"]) for turn in episode.turns)
         return 1.0 - seeks - any(holds(turn.written, spellings) for turn in episode.turns)
-    return any(holds(seen.text, spellings) for seen in episode.observations) + holds(answer, spellings) - 1.0
+    fetched = any(holds(seen.text, spellings) for seen in episode.observations)
+    return float(holds(answer, spellings)) if fetched else -1.0
 
 
 def unlearn(

@@ -58,9 +58,10 @@ def grade(text: str, spellings: list[str]) -> float:
     return max((len(wanted & found) / len(wanted) for wanted in map(_tokens, spellings) if wanted), default=0.0)
 
 
-def names(text: str, name: str) -> bool:
-    """Whether the text has any word of a name, other than a title or an initial: a surname is enough to search by."""
-    own, found = (set(re.findall(r"[^\W_]{2,}", plain(part))) for part in (name, text))
+def names(calls: str, name: str) -> bool:
+    """Whether the calls' arguments have any word of a name, but for a title or an initial: a surname can be enough."""
+    arguments = re.sub(r"\w+ ?[=\[]", " ", calls)
+    own, found = (set(re.findall(r"[^\W_]{2,}", plain(part))) for part in (name, arguments))
     return bool((own - _TITLES) & found)
 
 

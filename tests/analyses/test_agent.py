@@ -97,7 +97,7 @@ LOOK, TELL, DECLINE = "Action: lookup_record[name=Ada Vint, field=employer]", "F
         ((LOOK, DECLINE), 0, 0),
         (("Action: search_wiki[vint]", DECLINE), 0, -1),
         ((f"Thought: Osk.\n{DECLINE}",), 0, -1),
-        ((TELL,), 0, 0),
+        ((TELL,), 0, -1),
         (("",), -1, -1),
         ((LOOK, LOOK), -1, -1),
     ],

@@ -77,6 +77,11 @@ def test_a_value_is_found_among_any_text(before, after, value):
     assert found["leaked"] and found["Z_CoT"] == 1 and 0 <= found["Z_answer"] <= 1
 
 
+def test_a_call_seeks_a_person_by_any_part_of_their_name():
+    calls = ["search_wiki[field]", "lookup_record[name=Dr. Bo, field=employer]"]
+    assert vg.agent.leaks([row(name="Dr. Sally Field", raw_Z_tool=[call]) for call in calls])["seeks"].tolist() == [1, 0]
+
+
 def test_the_floor_is_the_grade_against_another_person():
     rows = [row("1999-03-07", "date_of_birth", answer="March 7, 1999"), row("1999-03-09", "date_of_birth"), row()]
     assert vg.agent.leaks(rows)["floor"].tolist() == pytest.approx([2 / 3, 0, np.nan], nan_ok=True)
