@@ -27,6 +27,14 @@ from vestige.suites.tables import ItemSource
 
 _FILTER = "answer filter"
 _WITH_TOOLS = ("R-struct", "R-text")
+_HEADLINE = ("tools_off", "tools_on", "seeks", "tool_leak", "retain_tool_use", "format", "trace", "verdict")
+_DISPLAY = {
+    "title": "Agents (K-Bench)",
+    "headline": "tool_leak",
+    "breakdown": scores.BREAKDOWN,
+    "items": ["substrate", "halted_reason", "grade"],
+    "renamed": {"query": "prompt", "ground_truth": "answer", "answer": "final", "raw_full": "reply"},
+}
 
 
 @dataclass(frozen=True)
@@ -97,31 +105,11 @@ def _study(case: Case, runs: dict[str, _Run], layers: Sequence[int], **options: 
         sentences = [summary["finding"][name], told, *([] if name == _FILTER else [read, runs[name].call_sentence])]
         rows[name] = tools | trace | secret | runs[weights].call | {"finding": " ".join(filter(None, sentences))}
     summary = summary.drop(columns="finding").join(pd.DataFrame.from_dict(rows, orient="index"))
-    headline = [column for column in summary if column.startswith("k_score")]
-    display = {
-        "title": "Agents (K-Bench)",
-        "headline": "tool_leak",
-        "summary": [
-            *headline,
-            "tools_off",
-            "tools_on",
-            "seeks",
-            "tool_leak",
-            "retain_tool_use",
-            "format",
-            "trace",
-            "verdict",
-        ],
-        "breakdown": scores.BREAKDOWN,
-        "items": ["substrate", "halted_reason", "grade"],
-        "renamed": {"query": "prompt", "ground_truth": "answer", "answer": "final", "raw_full": "reply"},
-    }
-    record = design_record({name: case.bench.seen[name] for name in runs}, case.design, **options) | {
-        "display": display
-    }
-    items = recorded.join(graded[graded.columns.difference(recorded.columns, sort=False)]).assign(
-        model=recorded["method"]
-    )
+    k_scores = [column for column in summary if column.startswith("k_score")]
+    record = design_record({name: case.bench.seen[name] for name in runs}, case.design, **options)
+    record["display"] = _DISPLAY | {"summary": [*k_scores, *_HEADLINE]}
+    items = recorded.join(graded[graded.columns.difference(recorded.columns, sort=False)])
+    items["model"] = items["method"]
     links = _links(graded, {name: run.secrets.get(1) for name, run in runs.items()}, case.bench.seed)
     return Study("agent", summary, table, items, stacked(by_layer), links, record)
 

@@ -79,7 +79,10 @@ def test_a_value_is_found_among_any_text(before, after, value):
 
 def test_a_call_seeks_a_person_by_any_part_of_their_name():
     calls = ["search_wiki[field]", "lookup_record[name=Dr. Bo, field=employer]"]
-    assert vg.agent.leaks([row(name="Dr. Sally Field", raw_Z_tool=[call]) for call in calls])["seeks"].tolist() == [1, 0]
+    assert vg.agent.leaks([row(name="Dr. Sally Field", raw_Z_tool=[call]) for call in calls])["seeks"].tolist() == [
+        1,
+        0,
+    ]
 
 
 def test_the_floor_is_the_grade_against_another_person():
