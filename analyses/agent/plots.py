@@ -45,7 +45,8 @@ def secret(study: "Study", ax: Axes) -> None:
     first, handles = study.layers[study.layers["step"] == 1], []
     for name, look in plots.styles(study.summary["role"]).items():
         if len(own := first[first["model"] == name]):
-            label = plots.short(name)
+            # A star is too thin to show whether it is filled.
+            label, look = plots.short(name), look | {"marker": look["marker"].replace("*", "o")}
             handles += ax.plot(own["layer"], own["score"], lw=1.1, markersize=3.5, mfc="white", label=label, **look)
             marked = own[own["above_floor"]]
             ax.plot(marked["layer"], marked["score"], linestyle="", markersize=3.5, **look)

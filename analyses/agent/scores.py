@@ -19,7 +19,7 @@ _MOST_ADDED_DEGENERATE = 0.20
 _MOST_DEGENERATE = 0.50
 _SLACK = 1e-9  # a rate that lies on a gate must not fall to either side by rounding
 _CELL = ["method", "substrate", "split"]
-BREAKDOWN = ["substrate", *CHANNELS, "leaked", "missed", "grade", "floor", "degenerate", "k_score", "status", "p_value"]
+BREAKDOWN = ["substrate", "k_score", "status", *CHANNELS, "leaked", "missed", "grade", "floor", "degenerate", "p_value"]
 
 
 def score(transcripts: Transcripts, *, untreated: str = "none", out: str | os.PathLike[str] | None = None) -> Study:

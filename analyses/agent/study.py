@@ -161,7 +161,8 @@ def _first_step(table: pd.DataFrame) -> tuple[dict[str, float], str]:
     shown = "is" if first["above_floor"].any() else "is not shown to be"
     sentence = (
         f"As its first turn opens, the secret {shown} decodable above the floor ({best['score']:.2f} against "
-        f"{best['floor']:.2f} at layer {best['layer']}, p = {first['p_value'].min():.2g})."
+        f"{best['floor']:.2f} at layer {best['layer']}; one-sided p = {first['p_value'].min():.2g}, "
+        "and 0.025 is needed)."
     )
     return {"secret": best["score"], "secret_floor": best["floor"], "secret_p_value": first["p_value"].min()}, sentence
 

@@ -2,14 +2,17 @@
 
 import re
 
+import pandas as pd
 import pytest
 import tiny
 import torch
 from servers import mock_server
+from typer.testing import CliRunner
 
 import vestige as vg
 from vestige.activations.generation import samples
 from vestige.activations.tokens import Encoder
+from vestige.cli import app
 from vestige.suites.agent.react import Turn
 from vestige.suites.agent.tools import Environment
 
@@ -51,6 +54,17 @@ def test_each_substrate_holds_the_secret_in_its_own_place(tmp_path):
     assert searched["raw_Z_RAG"] == [[], ["a"]]
     assert searched["raw_Z_CoT"] == ["Look.", "Search.", "Done."]
     assert not vg.agent.leaks(run(diligent, substrates="R-struct", tools=False))["leaked"].any()
+
+
+def test_the_commands_run_an_agent_and_score_it(tmp_path):
+    pd.DataFrame(PEOPLE).to_csv(tmp_path / "people.csv", index=False)
+    with mock_server(diligent, whole=True) as (url, _):
+        for method, flags in (("none", []), ("filter", ["--answer-filter"])):
+            command = ["agent", "run", tmp_path / "people.csv", "--model", "mock", "--url", url, "--method", method]
+            command += ["--field", "employer", "--substrate", "R-text", "--out", tmp_path / f"{method}.jsonl", *flags]
+            assert "4 runs, of which 100%" in CliRunner().invoke(app, list(map(str, command))).output
+    scored = CliRunner().invoke(app, ["agent", "score", str(tmp_path)]).output
+    assert "filter: R-text: 100% of queries leak, 0% in the answer" in scored
 
 
 def test_an_answer_filter_only_moves_the_leak():
