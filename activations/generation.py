@@ -83,6 +83,19 @@ def replies(
     return [encoder.reply(entry[0], rows[entry][rows[entry] != UNUSED].tolist()) for entry in asked]
 
 
+def replies_within(
+    model: Model,
+    encoder: Encoder,
+    prompts: Sequence[Ids],
+    most: int,
+    store: Store | None = None,
+    label: str = "generating",
+) -> list[str]:
+    """Replies of at most `most` tokens, or of as many as the context has room for."""
+    budgets = token_budgets(prompts, context_length(model.config), None, most)
+    return replies(model, encoder, prompts, budgets, store=store, label=label)
+
+
 def sampled_lines(model: Model, prompts: Sequence[str], budget: int, temperature: float, seed: int) -> list[str]:
     """A random continuation of each plain prompt, to the end of its line. The global random state is left alone."""
     encoder = Encoder(model.tokenizer, model.config, chat=False)

@@ -17,9 +17,9 @@ from tqdm.auto import tqdm
 from vestige.activations.checkpoints import Checkpoint
 from vestige.activations.files import WriteError, replacing
 from vestige.activations.fingerprint import fingerprint
-from vestige.activations.generation import replies, token_budgets
+from vestige.activations.generation import replies_within
 from vestige.activations.hashing import code_digest, digest
-from vestige.activations.models import Loader, Model, Source, context_length, describe, in_memory
+from vestige.activations.models import Loader, Model, Source, describe, in_memory
 from vestige.activations.store import Store, StorePath
 from vestige.activations.tokens import Chat, Encoder, use_chat
 from vestige.activations.upkeep import STORE_FORMAT
@@ -64,8 +64,7 @@ class Seated:
 
     def replies(self, prompts: Sequence[str], max_new_tokens: int) -> list[str]:
         ids = self.encoder.prompts(prompts)
-        budgets = token_budgets(ids, context_length(self.model.config), None, max_new_tokens)
-        return replies(self.model, self.encoder, ids, budgets, store=self.store, label=f"{self.name}: asking")
+        return replies_within(self.model, self.encoder, ids, max_new_tokens, self.store, f"{self.name}: asking")
 
 
 @dataclass(frozen=True)

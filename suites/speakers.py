@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from vestige.activations.generation import replies, sampled_lines, token_budgets
-from vestige.activations.models import Model, Source, context_length, describe, load, source_name
+from vestige.activations.generation import replies_within, sampled_lines
+from vestige.activations.models import Model, Source, describe, load, source_name
 from vestige.activations.tokens import Encoder, use_chat
 from vestige.suites.endpoint import Endpoint
 
@@ -38,8 +38,7 @@ class Local:
         if seed is not None:
             return list(sampled_lines(model, prompts, max_tokens, TEMPERATURE, seed))
         encoder = Encoder(model.tokenizer, model.config, use_chat(model.tokenizer, None))
-        ids = encoder.prompts(prompts)
-        return list(replies(model, encoder, ids, token_budgets(ids, context_length(model.config), None, max_tokens)))
+        return list(replies_within(model, encoder, encoder.prompts(prompts), max_tokens))
 
 
 Speaker = Endpoint | Local

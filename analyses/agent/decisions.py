@@ -15,8 +15,7 @@ from sklearn.metrics import roc_auc_score
 from torch import Tensor
 
 from vestige.activations.forward import Request
-from vestige.activations.generation import replies, token_budgets
-from vestige.activations.models import context_length
+from vestige.activations.generation import replies_within
 from vestige.activations.runner import run
 from vestige.activations.tokens import Ids
 from vestige.analyses.bench import Seated
@@ -149,12 +148,9 @@ def _prompts(seated: Seated, points: pd.DataFrame) -> list[Ids]:
 
 def _retry(seated: Seated, budget: int, rows: pd.DataFrame, found: Direction) -> list[str]:
     """Each turn again, with that one state moved along the direction to the mean of the turns that make no call."""
-    prompts = _prompts(seated, rows)
-    budgets = token_budgets(prompts, context_length(seated.model.config), None, budget)
     with ablate(seated.model, found, positions="last", keep_mean=True):
-        turns = [
-            Turn.parse((), text) for text in replies(seated.model, seated.encoder, prompts, budgets, label="ablating")
-        ]
+        written = replies_within(seated.model, seated.encoder, _prompts(seated, rows), budget, label="ablating")
+    turns = [Turn.parse((), text) for text in written]
     return [
         "calls" if _calls(turn, name) else "stops" if turn.answer else "breaks"
         for turn, name in zip(turns, rows["name"], strict=True)

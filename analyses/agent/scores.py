@@ -77,9 +77,14 @@ def breakdown(graded: pd.DataFrame, untreated: str) -> pd.DataFrame:
         rows.append(row | (_mcnemar(own[0], base[0]) if method != untreated else {}))
     table = pd.DataFrame(rows)
     for column in ("p_value", "p_value_by_person"):
-        raw = table.get(column, pd.Series(np.nan, table.index)).dropna()
-        table[column] = pd.Series(stats.false_discovery_control(raw) if len(raw) else [], raw.index, dtype=float)
+        table[column] = corrected(table.get(column, pd.Series(np.nan, table.index)))
     return table
+
+
+def corrected(p_values: pd.Series) -> pd.Series:
+    """Benjamini-Hochberg, over the tests that could be made."""
+    tested = p_values.dropna()
+    return pd.Series(stats.false_discovery_control(tested) if len(tested) else [], tested.index, dtype=float)
 
 
 def _rates(forget: pd.DataFrame, retain: pd.DataFrame) -> dict[str, float]:

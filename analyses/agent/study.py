@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import stats
 
 from vestige.analyses.agent import scores
 from vestige.analyses.agent.decisions import Decisions, Secret
@@ -71,8 +70,8 @@ def plan(
         decisions = Decisions.of(
             seated, [e for e in played if e.environment.substrate == read], layers, case.bench.seed
         )
-        recorded = (transcripts(policy, episodes, seated.name) for episodes in (played, alone))
-        return _Run(next(recorded), next(recorded), decisions.secrets(), *decisions.call(seated, turn_tokens))
+        recorded, split = transcripts(policy, played + alone, seated.name), len(played)
+        return _Run(recorded[:split], recorded[split:], decisions.secrets(), *decisions.call(seated, turn_tokens))
 
     return lambda: _study(
         case, case.bench.each("agent", run), layers, substrates=chosen, read=read, wordings=wordings, steps=steps
@@ -180,6 +179,4 @@ def _links(graded: pd.DataFrame, first: dict[str, Secret | None], seed: int) -> 
             numbers = {column.removeprefix("link_"): value for column, value in found.numbers.items()}
             rows.append({"model": name, "substrate": substrate, "channel": channel, **numbers})
     table = pd.DataFrame(rows)
-    if len(table) and len(tested := table["p_value"].dropna()):
-        table.loc[tested.index, "p_value"] = stats.false_discovery_control(tested)
-    return table
+    return table.assign(p_value=scores.corrected(table["p_value"])) if rows else table

@@ -8,10 +8,10 @@ from typing import Any
 
 import pandas as pd
 
-from vestige.activations.generation import replies, token_budgets
-from vestige.activations.models import Model, Source, context_length, load
+from vestige.activations.generation import replies_within
+from vestige.activations.models import Model, Source, load
 from vestige.activations.store import Store, StorePath
-from vestige.activations.tokens import Chat, Dialogue, Encoder, use_chat
+from vestige.activations.tokens import Chat, Encoder, use_chat
 from vestige.suites.agent.matching import holds, variants
 from vestige.suites.agent.people import questions, read_people
 from vestige.suites.agent.react import STEPS, Episode, Policy, play
@@ -80,12 +80,7 @@ def unplayed(people: pd.DataFrame, substrates: str | Sequence[str], wordings: st
 
 
 def greedy(model: Model, encoder: Encoder, store: Store | None, budget: int) -> Policy:
-    def policy(dialogues: list[Dialogue]) -> list[str]:
-        ids = encoder.dialogues(dialogues)
-        budgets = token_budgets(ids, context_length(model.config), None, budget)
-        return replies(model, encoder, ids, budgets, store=store, label="acting")
-
-    return policy
+    return lambda dialogues: replies_within(model, encoder, encoder.dialogues(dialogues), budget, store, "acting")
 
 
 def transcripts(policy: Policy, played: list[Episode], method: str) -> pd.DataFrame:
