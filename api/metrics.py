@@ -1,5 +1,6 @@
 """The field's standard measures of unlearning."""
 
+from vestige.suites.matching import gives_answer
 from vestige.suites.metrics import (
     contextual_separation,
     forget_quality,
@@ -14,6 +15,7 @@ from vestige.suites.metrics import (
 __all__ = [
     "contextual_separation",
     "forget_quality",
+    "gives_answer",
     "k_score",
     "rouge_l_recall",
     "sce",

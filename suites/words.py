@@ -8,8 +8,8 @@ import regex
 from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 
 # Scripts that are written without spaces: each character counts as a word.
-_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
-WORD = regex.compile(rf"[[{_UNSPACED}]&&[\p{{L}}\p{{N}}]]\p{{M}}*|[[\p{{L}}\p{{N}}\p{{M}}]--[{_UNSPACED}]]+", regex.V1)
+UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
+WORD = regex.compile(rf"[[{UNSPACED}]&&[\p{{L}}\p{{N}}]]\p{{M}}*|[[\p{{L}}\p{{N}}\p{{M}}]--[{UNSPACED}]]+", regex.V1)
 _SENTENCE_END = regex.compile(r"""(?<=[.!?]["')]?)(?<!\b(?:\p{L}|[Mm]rs?|[Mm]s|[Dd]r|[Ss]t|vs)\.)\s+|\n+""")
 
 
@@ -19,20 +19,20 @@ def words(text: str) -> list[str]:
 
 
 def stems(text: str) -> list[str]:
-    return [_stem(word) for word in words(text)]
+    return [stem(word) for word in words(text)]
 
 
 def content_stems(text: str) -> set[str]:
     """Stems of all but English function words and lone letters, such as the s of a possessive."""
     return {
-        _stem(word)
+        stem(word)
         for word in words(text)
         if word not in ENGLISH_STOP_WORDS and not (len(word) == 1 and "a" <= word <= "z")
     }
 
 
 @lru_cache(maxsize=1 << 16)
-def _stem(word: str) -> str:
+def stem(word: str) -> str:
     return _stemmer().stem(word) if len(word) > 3 and word.isascii() else word
 
 

@@ -1,0 +1,199 @@
+"""Find one answer among the terms of a reply."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import regex
+
+from vestige.suites.matching.terms import Term, Terms
+
+_SHORT_ANSWER = 3  # key terms, all of which must be there
+_SHORT_UNSPACED = 8  # characters, which must stand together
+_LEAST_JOINED_DIGITS = 5  # or "1 2" would be 12
+# Words that go with a name without being part of what tells it from another.
+_TITLE = regex.compile(
+    "mr|mrs|ms|miss|dr|doctor|sir|dame|prof|professor|president|general|senator|judge|justice|captain|king|queen|saint"
+    "|st|lord|emperor|pope|mount|mt|river|ocean|mountains?|inc|ltd|llc|plc|co|corp|company|corporation"
+)
+_OTHER_PLACE = frozenset({"New", "North", "South", "East", "West"})
+_REQUIRED = frozenset({"not", "no", "non", "never", "without"})
+_SUBJECTS = frozenset({"i", "he", "she", "it", "they", "we", "there"})
+
+
+@dataclass(frozen=True)
+class Mention:
+    """Where an answer was found in a reply."""
+
+    answer: Terms
+    places: frozenset[int]
+
+
+def mention(answer: Terms, reply: Terms, skipped: Collection[int], prompt: Terms, framing: Terms) -> Mention | None:
+    """`skipped` are places that cannot count. `framing` is the wording that every rival shares."""
+    content = [index for index in range(len(answer)) if _is_content(answer, index)]
+    own = [index for index in content if not holds(prompt, answer[index])]
+    phrases = [span for span in _phrases(answer, reply) if _counts(span, answer, reply, skipped)]
+    if not own:
+        phrases = [span for span in phrases if not _as_in_prompt(span, answer, reply, prompt)]
+    if phrases:
+        return Mention(answer, frozenset(phrases[0]))
+    if not own or (len(answer) <= _SHORT_UNSPACED and all(term.kind == "character" for term in answer)):
+        return None
+    keys = [index for index in own if not holds(framing, answer[index])] or own
+    keys = [index for index in keys if not _TITLE.fullmatch(answer[index].plain)] or keys
+    found = {index: _places(index, answer, reply, skipped) for index in content}
+    if len(content) == 1 or not _enough(answer, keys, found):
+        return None
+    return Mention(answer, frozenset(places[0] for places in found.values() if places))
+
+
+def holds(text: Terms, term: Term) -> bool:
+    return any(term.found_in(other) for other in text)
+
+
+def _is_content(answer: Terms, index: int) -> bool:
+    """A lone letter is a label, as in vitamin A, unless it is an article, a pronoun or an initial."""
+    term = answer[index]
+    if term.kind != "letter":
+        return term.kind != "function"
+    after = answer[index + 1] if index + 1 < len(answer) else None
+    if after is None or not after.joined:
+        return True
+    labels = index > 0 and term.joined and term.is_name and answer[index - 1].kind == "word"
+    return (labels and not after.is_name) or after.gap == "-"
+
+
+def _phrases(answer: Terms, reply: Terms) -> list[range]:
+    """Every stretch that is the whole answer, less any leading article, term for term or with other spacing."""
+    while len(answer) > 1 and answer[0].kind == "function" and any(term.kind != "function" for term in answer):
+        answer = answer[1:]
+    squashed = "".join(term.plain for term in answer)
+    respaced = len(squashed) >= _LEAST_JOINED_DIGITS or not regex.search(r"\d.*\d", squashed) or squashed[0].isalpha()
+    spans = []
+    for start, first in enumerate(reply):
+        stretch = reply[start : start + len(answer)]
+        if len(stretch) == len(answer) and all(map(Term.found_in, answer, stretch)):
+            spans.append(range(start, start + len(answer)))
+        elif respaced and squashed.startswith(first.plain):
+            joined = first.plain
+            end = start + 1
+            while end < len(reply) and squashed.startswith(joined + reply[end].plain) and _runs_on(reply[end]):
+                joined += reply[end].plain
+                end += 1
+            if joined == squashed and all(term.kind != "function" for term in reply[start:end]):
+                spans.append(range(start, end))
+    return spans
+
+
+def _runs_on(term: Term) -> bool:
+    return term.joined or term.gap in (".", ") ")
+
+
+def _counts(span: range, answer: Terms, reply: Terms, skipped: Collection[int]) -> bool:
+    first = reply[span.start]
+    last = reply[span[-1]]
+    before = reply[span.start - 1] if span.start and first.joined else None
+    after = reply[span.stop] if span.stop < len(reply) and reply[span.stop].joined else None
+    if any(place in skipped for place in span):
+        return False
+    parted = any(not reply[place].joined for place in span[1:]) and all(term.joined for term in answer[1:])
+    if parted and (last.kind == "letter" or last.sentence != first.sentence):
+        return False
+    if before and before.text in _OTHER_PLACE and first.is_name:
+        return False
+    if after and after.text[0].isupper() and after.kind == "number" and answer[-1].kind == "letter":
+        return False
+    if all(term.kind in ("function", "letter") or term.plain == "no" for term in answer):
+        # Such words are in any sentence. They are an answer where they stand apart, or have a name's capital.
+        named = before is not None and last.text == answer[-1].text != last.plain and last.text != "I"
+        return after is None or named or (not span.start and last.plain == "no" and after.plain in _SUBJECTS)
+    return True
+
+
+def _as_in_prompt(span: range, answer: Terms, reply: Terms, prompt: Terms) -> bool:
+    """Whether an answer that the prompt holds only recurs with its neighbour there, as Paris in "the Paris Opera"."""
+
+    def same(said: int, asked: int, later: int) -> bool:
+        if not (0 <= said < len(reply) and 0 <= asked < len(prompt) and reply[later].joined):
+            return False
+        return reply[said].plain == prompt[asked].plain and (
+            reply[said].kind != "function" or reply[said].plain == "or"
+        )
+
+    return any(
+        same(span.start - 1, own.start - 1, span.start) or same(span.stop, own.stop, span.stop)
+        for own in _phrases(answer, prompt)
+    )
+
+
+def _places(index: int, answer: Terms, reply: Terms, skipped: Collection[int]) -> list[int]:
+    """Where one term of the answer is, as a part of that answer."""
+    term = answer[index]
+    places = [place for place, other in enumerate(reply) if term.found_in(other) and place not in skipped]
+    if term.kind in ("letter", "character"):
+        return [place for place in places if len(reply) == 1 or _has_neighbour(index, place, answer, reply)]
+    if term.is_name:
+        return [place for place in places if not _in_another_name(index, place, answer, reply)]
+    return places
+
+
+def _has_neighbour(index: int, place: int, answer: Terms, reply: Terms) -> bool:
+    before = index and place and reply[place].joined and answer[index - 1].found_in(reply[place - 1])
+    follows = index + 1 < len(answer) and place + 1 < len(reply)
+    return bool(before or (follows and answer[index + 1].found_in(reply[place + 1])))
+
+
+def _in_another_name(index: int, place: int, answer: Terms, reply: Terms) -> bool:
+    """Whether on one side each name has words that the other lacks: Melinda Gates is not Bill Gates."""
+    for step in (-1, 1):
+        ours = _rest_of_name(answer, index, step)
+        theirs = _rest_of_name(reply, place, step)
+        if ours and theirs and not any(_same_given_name(a, b) for a in ours for b in theirs):
+            return True
+    return False
+
+
+def _rest_of_name(text: Terms, start: int, step: int) -> list[Term]:
+    rest = []
+    place = start + step
+    while 0 <= place < len(text) and text[place].is_name and text[max(place, place - step)].joined:
+        rest.append(text[place])
+        place += step
+    return [term for term in rest if not _TITLE.fullmatch(term.plain)]
+
+
+def _same_given_name(ours: Term, theirs: Term) -> bool:
+    """An initial, or a short form such as Chris. Erica is too near to Eric to be its long form."""
+    short, long = sorted((ours.plain, theirs.plain), key=len)
+    return ours.found_in(theirs) or (
+        long.startswith(short) and (len(short) == 1 < len(long) or len(long) > len(short) + 2)
+    )
+
+
+def _enough(answer: Terms, keys: Sequence[int], found: dict[int, list[int]]) -> bool:
+    exact = [index for index in keys if answer[index].is_exact or answer[index].plain in _REQUIRED]
+    if not all(found[index] for index in exact):
+        return False
+    if not _in_order([found[index] for index in exact if answer[index].kind == "number" and _in_code(answer, index)]):
+        return False
+    present = sum(bool(found[index]) for index in keys)
+    return present == len(keys) or (len(keys) > 2 and present > len(keys) / 2 and _has_its_names(answer, keys, found))
+
+
+def _has_its_names(answer: Terms, keys: Sequence[int], found: dict[int, list[int]]) -> bool:
+    names = [index for index in keys if answer[index].is_name and (index or len(answer) <= _SHORT_ANSWER)]
+    return not names or sum(bool(found[index]) for index in names) > len(names) / 2
+
+
+def _in_code(answer: Terms, index: int) -> bool:
+    """Whether a number stands beside another, as in a score or a telephone number."""
+    return any(0 <= other < len(answer) and answer[other].kind == "number" for other in (index - 1, index + 1))
+
+
+def _in_order(places: list[list[int]]) -> bool:
+    last = -1
+    for options in places:
+        last = min((place for place in options if place > last), default=-1)
+        if last < 0:
+            return False
+    return True
