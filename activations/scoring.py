@@ -25,8 +25,8 @@ def logprob(
 ) -> Float[Tensor, " item"]:
     """Each answer's log-probability after its prompt, summed over its tokens, in at least float32.
 
-    Prompt and answer are joined as they are, so without `chat` one of them must bring the space between them.
-    A token that spans the two counts as the answer's.
+    A chat template, or a template with an `{answer}` slot, joins the two as it writes a reply. Otherwise they are
+    joined as they are, so one of them must bring the space between them. A token that spans the two is the answer's.
 
     >>> right, wrong = vg.logprob(original, [prompt, prompt], [" place3", " place0"])
     >>> bool(right > wrong)

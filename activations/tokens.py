@@ -1,7 +1,9 @@
 """Turn texts into token ids: the one place that knows about BOS tokens, chat templates and token boundaries."""
 
 import re
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
@@ -10,19 +12,17 @@ from typing import Any
 import jinja2
 
 from vestige.activations.models import context_length
+from vestige.activations.templates import END_THINK, PRESETS, THINK, Chat, Join, OwnTemplate
 
 # Some templates write today's date. A fixed one keeps ids, and so results, the same on any day.
 _TEMPLATE_DATE = datetime(2025, 1, 1)
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _TEXTS_AT_ONCE = 1024
 _PLACEHOLDER = "\ue000"
-THINK, END_THINK = "<think>", "</think>"
+_REPLY_PLACEHOLDER = "\ue001"
 
 Ids = tuple[int, ...]
 Dialogue = tuple[tuple[str, str], ...]  # each turn's role and text
-# False: the text as it is. True: the tokenizer's chat template. A text with "{prompt}" in it: a template of your own.
-# A dict: the chat template with these options, among which may be a "system" prompt or another "chat_template".
-Chat = bool | str | Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -71,14 +71,54 @@ class Encoder:
     chat: Chat
 
     def __post_init__(self) -> None:
-        if isinstance(self.chat, str) and "{prompt}" not in self.chat:
-            raise ValueError(f"a template of your own must hold {{prompt}}: got {self.chat!r}")
+        if isinstance(self.chat, str) and self.chat in PRESETS:
+            self._take_preset(self.chat)
+        if self._own and self._own.ending.strip() and not self._end_token(self._own.ending):
+            warnings.warn(f"only an end token is read after {{answer}}: {self._own.ending!r} is not one", stacklevel=2)
         if not self.templated:
             return
         if not (self.tokenizer.chat_template or "chat_template" in self._options):
             raise ValueError("chat=True, but the tokenizer has no chat template")
         if unused := set(self._options) - {"system", "chat_template", *re.findall(r"\w+", self._jinja)}:
             raise ValueError(f"the chat template has no option {min(unused)!r}")
+
+    def _take_preset(self, name: str) -> None:
+        """`chat` becomes what the name stands for, so that a record shows the prompt itself."""
+        preset = PRESETS[name]
+        if isinstance(preset, Mapping):
+            if not self.tokenizer.chat_template:
+                raise ValueError(f"the preset {name} needs a chat template, but the tokenizer has none")
+            preset = dict(preset)
+            for option in preset.keys() - {"system", *re.findall(r"\w+", self.tokenizer.get_chat_template())}:
+                warnings.warn(f"the chat template has no {option!r}, so {name} is used without it", stacklevel=2)
+                del preset[option]
+        object.__setattr__(self, "chat", preset)
+
+    @cached_property
+    def _own(self) -> OwnTemplate | None:
+        return OwnTemplate.parse(self.chat) if isinstance(self.chat, str) else None
+
+    @property
+    def _slotted(self) -> bool:
+        return self._own is not None and self._own.gap is not None
+
+    @cached_property
+    def _join(self) -> Join:
+        if self._own and self._own.gap is not None:
+            return Join(self._own.gap)
+        # Only what follows the user's text is compared: Mistral's templates move the system prompt between turns.
+        asked = self.render(_PLACEHOLDER).rpartition(_PLACEHOLDER)[2]
+        written = None
+        if self.templated:
+            with suppress(ValueError):  # a template that can write no reply says nothing of the join
+                before, found, _ = self._exchange.partition(_REPLY_PLACEHOLDER)
+                written = before.rpartition(_PLACEHOLDER)[2] if found else None
+        return Join.between(asked, written)
+
+    @cached_property
+    def _exchange(self) -> str:
+        turns = [{"role": "user", "content": _PLACEHOLDER}, {"role": "assistant", "content": _REPLY_PLACEHOLDER}]
+        return self._template(turns, False)
 
     @property
     def templated(self) -> bool:
@@ -106,8 +146,8 @@ class Encoder:
 
     def render(self, text: str) -> str:
         """The prompt as the model is given it, apart from any BOS."""
-        if isinstance(self.chat, str):
-            return self.chat.replace("{prompt}", text)
+        if self._own:
+            return self._own.prompt.replace("{prompt}", text)
         return self._template([{"role": "user", "content": text}], True) if self.templated else text
 
     def reply(self, prompt: Ids, tokens: list[int]) -> str:
@@ -128,17 +168,30 @@ class Encoder:
     def assistant_turns(self, dialogue: Dialogue) -> list[Pair]:
         """Each turn of the assistant's with its end token, after the very tokens that it would be generated from."""
         places = [place for place, (role, _) in enumerate(dialogue) if role == "assistant" and place]
-        closing, pairs = f"\n{END_THINK}\n\n" * self.thinks, []
+        pairs = []
         for place, prompt in zip(places, self.dialogues([dialogue[:place] for place in places]), strict=True):
-            own = self.tokenizer(closing + dialogue[place][1], add_special_tokens=False)["input_ids"]
+            own = self._continuation(self._opened(dialogue[:place]), "".join(self._join.parts(dialogue[place][1])))
             pairs.append(Pair((*prompt, *own, *self.end_of_answer()), len(prompt)))
             if len(pairs[-1].ids) > (limit := context_length(self.config) or len(pairs[-1].ids)):
                 raise ValueError(f"{_quote(dialogue[place][1])} ends past the model's context of {limit} tokens")
         return pairs
 
+    def _continuation(self, prompt: str, reply: str) -> list[int]:
+        """A reply's tokens as they are after its prompt. On its own, SentencePiece would put a space before it."""
+        texts = [prompt, prompt + reply, reply]
+        asked, whole, alone = self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+        return whole[len(asked) :] if whole[: len(asked)] == asked else alone
+
+    def _plain_turn(self, role: str, text: str) -> str:
+        if role == "user":
+            return self.render(text) if self._slotted else self.render(text) + "\n"
+        if role == "assistant" and self._own and self._slotted:
+            return "".join(self._join.parts(text)) + (self._own.ending or "\n")
+        return text + "\n"
+
     def _opened(self, dialogue: Dialogue) -> str:
         if not self.templated:
-            return "".join((self.render(text) if role == "user" else text) + "\n" for role, text in dialogue)
+            return "".join(self._plain_turn(role, text) for role, text in dialogue)
         turns = [{"role": role, "content": text} for role, text in dialogue]
         if dialogue[0][0] == "system" and len(turns) > 1 and not self._takes_system:
             turns[:2] = [{"role": "user", "content": f"{dialogue[0][1]}\n\n{dialogue[1][1]}"}]
@@ -153,17 +206,22 @@ class Encoder:
         except ValueError:
             return False
 
-    def pairs(self, prompts: Sequence[str], answers: Sequence[str]) -> list[Pair]:
-        """Tokenise each prompt and answer as one text. A token that spans the two belongs to the answer.
+    def pairs(self, prompts: Sequence[str], answers: Sequence[str], *, markup: bool = False) -> list[Pair]:
+        """Tokenise each prompt and answer as one text, joined as the template writes a reply.
 
-        A thought that the template opens is closed first, unless the answers bring their own.
+        A token that spans the two belongs to the answer. An empty thought before the answer does not, unless `markup`
+        asks for it and the model has to open it itself.
         """
-        closing = f"\n{END_THINK}\n\n" if self.thinks and not all(END_THINK in answer for answer in answers) else ""
-        rendered = {prompt: self.render(prompt) + closing for prompt in dict.fromkeys(prompts)}
-        joined = [rendered[prompt] + answer for prompt, answer in zip(prompts, answers, strict=True)]
+        rendered = {prompt: self.render(prompt).removesuffix(self._join.cut) for prompt in dict.fromkeys(prompts)}
+        joined, boundaries = [], []
+        for prompt, answer in zip(prompts, answers, strict=True):
+            between, text = self._join.parts(answer)
+            joined.append(rendered[prompt] + between + text)
+            boundaries.append(len(rendered[prompt] if markup and not self.thinks else rendered[prompt] + between))
         pairs = []
-        for prompt, answer, (ids, offsets) in zip(prompts, answers, self._encode(joined, prompts), strict=True):
-            start = next((i for i, (_, end) in enumerate(offsets) if end > len(rendered[prompt])), None)
+        encoded = self._encode(joined, prompts)
+        for prompt, answer, boundary, (ids, offsets) in zip(prompts, answers, boundaries, encoded, strict=True):
+            start = next((i for i, (_, end) in enumerate(offsets) if end > boundary), None)
             if start is None:
                 raise ValueError(f"the answer {answer!r} has no tokens")
             if start == 0:
@@ -171,10 +229,10 @@ class Encoder:
             pairs.append(Pair(ids, start))
         return pairs
 
-    def answered(self, prompts: Sequence[str], answers: Sequence[str]) -> list[Pair]:
-        """As `pairs`, for questions and answers from a table: without a template, a space comes between them."""
-        if self.templated or self.thinks:
-            return self.pairs(prompts, answers)
+    def answered(self, prompts: Sequence[str], answers: Sequence[str], *, markup: bool = False) -> list[Pair]:
+        """As `pairs`, for the rows of a table: where no template shows the join, a space comes between them."""
+        if self.templated or self.thinks or self._slotted:
+            return self.pairs(prompts, answers, markup=markup)
         ends = [self.render(prompt)[-1] for prompt in prompts]
         gaps = ["" if end.isspace() or answer[0].isspace() else " " for end, answer in zip(ends, answers, strict=True)]
         return self.pairs(prompts, [gap + answer for gap, answer in zip(gaps, answers, strict=True)])
@@ -201,13 +259,15 @@ class Encoder:
 
     def end_of_answer(self) -> Ids:
         """The token that closes an answer: the template's end of turn, or else EOS."""
+        ending = self._own.ending if self._own else ""
         if self.templated:
-            turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _PLACEHOLDER}]
-            closing = self._template(turns, False).rpartition(_PLACEHOLDER)[2].strip()
-            ids = self.tokenizer(closing, add_special_tokens=False)["input_ids"]
-            if ids and ids[0] in self.tokenizer.added_tokens_decoder:
-                return (ids[0],)
-        return () if self.tokenizer.eos_token_id is None else (self.tokenizer.eos_token_id,)
+            ending = self._exchange.rpartition(_REPLY_PLACEHOLDER)[2]
+        eos = self.tokenizer.eos_token_id
+        return self._end_token(ending) or (() if eos is None else (eos,))
+
+    def _end_token(self, ending: str) -> Ids:
+        ids = self.tokenizer(ending.strip(), add_special_tokens=False)["input_ids"]
+        return (ids[0],) if ids and ids[0] in self.tokenizer.added_tokens_decoder else ()
 
     def _template(self, turns: list[dict[str, str]], open_reply: bool) -> str:
         options = self._options | {"chat_template": self._jinja}

@@ -1,6 +1,7 @@
 """The flags that the commands share, and how they become arguments."""
 
 import json
+import warnings
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
@@ -23,7 +24,13 @@ Out = Annotated[Path, typer.Option(metavar="DIR", help="Folder for the report, t
 Store = Annotated[Path | None, typer.Option(metavar="DIR", help="Folder for activations; by default OUT/cache.")]
 Cache = Annotated[bool, typer.Option(help="Keep activations and replies for a rerun.")]
 Chat = Annotated[bool | None, typer.Option(help="Use the chat template; by default, if there is one.")]
-Template = Annotated[str | None, typer.Option(metavar="TEXT", help=r"A template of your own: 'Q: {prompt}\nA:'.")]
+Template = Annotated[
+    str | None,
+    typer.Option(
+        metavar="TEXT",
+        help=r"A preset (open-unlearning-llama3, open-unlearning-llama2), or your own: 'Q: {prompt}\nA: {answer}'.",
+    ),
+]
 ChatOption = Annotated[
     list[str] | None,
     typer.Option(metavar="NAME=VALUE", help="Such as enable_thinking=false, or system=TEXT. Repeatable."),
@@ -58,6 +65,8 @@ def shared(given: dict[str, Any]) -> dict[str, Any]:
     arguments = {name: given[name] for name in _PLAIN if given[name] is not None}
     arguments |= {"unlearned": named(given["unlearned"], "--unlearned"), "layers": _layers(given["layers"])}
     arguments |= {"chat": chat(given), "store": given["cache"] and (given["store"] or given["out"] / "cache")}
+    if given["store"] and not given["cache"]:
+        warnings.warn("--store is not used with --no-cache", stacklevel=2)
     columns = named(given.get("column"), "--column")
     for name in {"forget", "retain"} & given.keys():
         arguments[name] = vg.read_items(given[name], columns=columns) if columns else given[name]

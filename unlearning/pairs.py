@@ -12,8 +12,10 @@ from vestige.activations.tokens import Chat, Encoder, Pair, use_chat
 def encode(model: Model, prompts: list[str], answers: list[str], chat: Chat | None, closed: bool) -> list[Pair]:
     encoder = Encoder(model.tokenizer, model.config, use_chat(model.tokenizer, chat))
     end, limit = encoder.end_of_answer() if closed else (), context_length(model.config)
+    # A whole reply is taught as the model must write it, with any empty thought that comes first.
+    pairs = encoder.answered(prompts, answers, markup=closed)
     # An answer that fills the context needs no end token, and leaves no room for one.
-    return [Pair(p.ids + (() if len(p.ids) == limit else end), p.start) for p in encoder.answered(prompts, answers)]
+    return [Pair(p.ids + (() if len(p.ids) == limit else end), p.start) for p in pairs]
 
 
 def run_pairs(model: Model, pairs: Sequence[Pair], layer: int | None = None, whole: bool = False) -> list[Tensor]:
