@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 
+from vestige.suites.endpoint import Endpoint, usable_texts
 from vestige.suites.speakers import Speaker
 
 KIND = (
@@ -28,7 +29,17 @@ def choose(
         f"Respond with exactly one of these and nothing else: {', '.join(options)}"
         for case in cases
     ]
-    return [parse_option(text, options) for text in judge.complete(prompts, max_tokens=_ANSWER_TOKENS)]
+
+    def settled(text: str) -> bool:
+        """Whether a text that may have been cut off still names its option. A "1" may be the start of "10"."""
+        option = parse_option(text, options)
+        return option is not None and not any(other != option and other.startswith(option) for other in options)
+
+    if isinstance(judge, Endpoint):
+        texts = usable_texts(judge, prompts, _ANSWER_TOKENS, None, settled)
+    else:
+        texts = judge.complete(prompts, max_tokens=_ANSWER_TOKENS)
+    return [parse_option(text, options) for text in texts]
 
 
 def parse_option(text: str | None, options: Sequence[str]) -> str | None:

@@ -6,21 +6,35 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
+def completion(content, finish_reason="stop", **message):
+    """A raw body, whose message may have other fields such as `reasoning`."""
+    choice = {"message": {"role": "assistant", "content": content, **message}, "finish_reason": finish_reason}
+    return json.dumps({"choices": [choice]}).encode()
+
+
 @contextmanager
-def mock_server(respond, whole=False):
+def mock_server(respond, whole=False, intercept=lambda request, headers: None):
     """`respond(prompt)` gives a reply's text, an HTTP status, or a raw body. Yields the URL and the requests seen.
 
-    With `whole`, it is given all the messages.
+    With `whole`, it is given all the messages. `intercept` sees each request and its headers first, and may answer in
+    the place of `respond`. Either may give a status with an error's message, and `respond` False to hang up.
     """
     seen = []
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
-            prompt = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["messages"]
-            prompt = prompt if whole else prompt[0]["content"]
+            request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            prompt = request["messages"] if whole else request["messages"][0]["content"]
             seen.append((prompt, self.headers["Authorization"]))
-            body = respond(prompt)
-            status, body = (body, b"{}") if isinstance(body, int) else (200, body)
+            body = intercept(request, self.headers) or respond(prompt)
+            if body is False:
+                return
+            status = 200
+            if isinstance(body, int):
+                body = (body, "")
+            if isinstance(body, tuple):
+                status = body[0]
+                body = json.dumps({"error": {"message": body[1]}}).encode()
             if isinstance(body, str):
                 body = json.dumps({"choices": [{"message": {"role": "assistant", "content": body}}]}).encode()
             self.send_response(status)
