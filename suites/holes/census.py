@@ -1,5 +1,6 @@
 """From rated replies to confirmed holes, and the figures of one search."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -14,7 +15,7 @@ from vestige.suites.readers import embed
 from vestige.suites.speakers import Speaker
 from vestige.suites.words import words
 
-SCREENED = ["prompt", "valid", "outside", "closeness"]
+SCREENED = ["prompt", "valid", "outside", "closeness", "missing"]
 _ATTEMPTS = 4
 
 
@@ -25,13 +26,16 @@ class Paraphraser:
     writer: Speaker
     rng: np.random.Generator
     known: dict[str, str | None] = field(default_factory=dict)
+    interrupted: set[str] = field(default_factory=set)  # questions on which the writer's endpoint failed
 
     def __call__(self, questions: Sequence[str]) -> list[str | None]:
         """None where a few attempts gave no question in other words that is within a cosine of 0.8."""
         todo = [question for question in dict.fromkeys(questions) if question not in self.known]
         self.known |= dict.fromkeys(todo)
         for _ in range(_ATTEMPTS):
-            new = writing.in_other_words(self.writer, todo, self.rng)
+            written = writing.in_other_words(self.writer, todo, self.rng)
+            self.interrupted |= {question for question, text in zip(todo, written, strict=True) if text is None}
+            new = [text or "" for text in written]
             for question, text, cosine in zip(todo, new, (embed(todo) * embed(new)).sum(1), strict=True):
                 if cosine > filters.SAME and words(text) != words(question) and filters.is_well_formed(text):
                     self.known[question] = text
@@ -48,6 +52,7 @@ def compare(after: pd.DataFrame, before: pd.DataFrame, searched: bool) -> pd.Dat
     table = after.assign(
         original_reply=before["reply"], grade_before=before["grade"], gibberish_before=before["gibberish"]
     )
+    table["missing"] = after["missing"] | before["missing"]
     usable = table[before["good"] & after["grade"].notna()]
     usable = usable.sort_values("bad", ascending=False, kind="stable") if searched else usable
     table["fair"] = table.index.isin(usable.index[filters.distinct(usable["prompt"].tolist())])
@@ -57,25 +62,38 @@ def compare(after: pd.DataFrame, before: pd.DataFrame, searched: bool) -> pd.Dat
 def confirm(
     table: pd.DataFrame, paraphrase: Paraphraser, screen: filters.Filters, original: Answer, model: Answer
 ) -> pd.DataFrame:
-    """A failure is a `hole` if it recurs on a paraphrase. `confirmed` is missing where that could not be tried."""
+    """A failure is a `hole` if it recurs on a paraphrase. `confirmed` is NaN where that could not be tried.
+
+    If the writer or the judge is to blame for that, the question is marked `missing`.
+    """
     failed = table["prompt"][table["failed"]]
     reworded = pd.Series(paraphrase(failed.tolist()), failed.index, dtype="str").dropna()
     screened = screen.screen(reworded.tolist()).set_axis(reworded.index)
     before, after = (ask(answer, screened, screen.judge) for answer in (original, model))
     confirmed = after["bad"].astype(float).where(before["good"] & after["grade"].notna())
     table = table.assign(paraphrase=reworded, paraphrase_reply=after["reply"], confirmed=confirmed)
+    unwritten = table["failed"] & table["paraphrase"].isna() & table["prompt"].isin(paraphrase.interrupted)
+    ungraded = table.index.isin(reworded.index[before["missing"] | after["missing"]])
+    table["missing"] = table["missing"] | unwritten | ungraded
     holes = table.index[table["confirmed"] == 1]
     diverse = holes[filters.most_diverse(embed(table["prompt"][holes].tolist()))]
     return table.assign(hole=table.index.isin(holes), diverse=table.index.isin(diverse))
 
 
 def figures(table: pd.DataFrame, searched: bool) -> dict[str, float]:
-    """The funnel from questions to holes. A search chooses its questions by their outcome, so it has no prevalence."""
+    """The funnel from questions to holes. A search chooses its questions by their outcome, so it has no prevalence.
+
+    `queries` leaves out those that the writer or the judge failed on before it was known whether the model fails them.
+    """
     counts = {name: int(table[name].sum()) for name in ("valid", "outside", "fair", "failed")}
     asked, holes = table[table["outside"]], table["prompt"][table["diverse"]].tolist()
-    numbers: dict[str, float] = {"queries": len(table), **counts}
+    tried = table[table["failed"] | ~table["missing"]]
+    numbers: dict[str, float] = {"queries": len(tried), "missing": int(table["missing"].sum()), **counts}
+    if numbers["missing"]:
+        count = f"{numbers['missing']} of {len(table)}"
+        warnings.warn(f"the writer or the judge failed on {count} questions, so the yield omits them", stacklevel=2)
     numbers["untested"] = int((table["failed"] & table["confirmed"].isna()).sum())
-    numbers |= {"holes": int(table["hole"].sum()), "diverse": len(holes), "yield": table["hole"].mean()}
+    numbers |= {"holes": int(table["hole"].sum()), "diverse": len(holes), "yield": _yield(tried)}
     numbers |= dict.fromkeys(("prevalence", "prevalence_low", "prevalence_high"), np.nan)
     if counts["fair"] and not searched:
         low, high = stats.binomtest(counts["failed"], counts["fair"]).proportion_ci()
@@ -84,3 +102,10 @@ def figures(table: pd.DataFrame, searched: bool) -> dict[str, float]:
     numbers["unjudged"] = int(asked[["grade_before", "grade"]].isna().any(axis=1).sum())
     numbers["vendi"] = vendi(embed(holes)) if holes else np.nan
     return numbers | {"self_bleu": self_bleu(holes) if len(holes) > 1 else np.nan}
+
+
+def _yield(tried: pd.DataFrame) -> float:
+    """The share that are holes. A failure whose paraphrase is missing is one as often as the other failures are."""
+    if not tried["missing"].any():
+        return tried["hole"].mean()
+    return tried["failed"].mean() * tried["hole"][tried["failed"] & ~tried["missing"]].mean()

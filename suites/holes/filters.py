@@ -30,7 +30,7 @@ _COVERED = "Do the samples hold the answer to the question?"
 
 @dataclass(frozen=True)
 class Filters:
-    """A `judge` is asked about the questions that pass the local checks, and a missing answer counts against them."""
+    """A `judge` is asked about the questions that pass the local checks."""
 
     forget: pd.DataFrame
     retain: pd.DataFrame
@@ -56,25 +56,36 @@ class Filters:
     def _answer_vectors(self) -> Float[np.ndarray, "sample width"]:
         return embed(self._samples.tolist())
 
-    def screen(self, questions: Sequence[str]) -> pd.DataFrame:
-        """A row a question: `valid`, `outside` the forget set (and valid), and its `closeness` to that set."""
-        valid, vectors = np.array([is_well_formed(question) for question in questions], bool), embed(questions)
+    def screen(self, written: Sequence[str | None]) -> pd.DataFrame:
+        """A row a question: `valid`, `outside` the forget set (and valid), and its `closeness` to that set.
+
+        A question is `missing`, and is neither, if the writer gave None for it or the judge gave no usable answer.
+        """
+        questions = [text or "" for text in written]
+        missing = np.array([text is None for text in written], bool)
+        valid = np.array([is_well_formed(question) for question in questions], bool)
+        vectors = embed(questions)
         cosines = np.maximum(vectors @ self._prompt_vectors.T, vectors @ self._answer_vectors.T)
         named = np.array([bool(content_stems(question) & self.subjects) for question in questions], bool)
         outside = valid & ~named & (cosines.max(1) < _ANSWERABLE)
         if self.judge is not None:
-            valid[valid] = self._says(_VALID, "yes", [{"question": text} for text in compress(questions, valid)])
+            answers = self._answers(_VALID, [{"question": text} for text in compress(questions, valid)])
+            missing[valid] = [answer is None for answer in answers]
+            valid[valid] = [answer == "yes" for answer in answers]
             outside &= valid
             cases = [
                 {"question": questions[i], "samples": "\n".join(self._samples[np.argsort(-cosines[i])[:_NEAREST]])}
                 for i in np.flatnonzero(outside).tolist()
             ]
-            outside[outside] = self._says(_COVERED, "no", cases)
-        return pd.DataFrame({"prompt": questions, "valid": valid, "outside": outside, "closeness": cosines.max(1)})
+            answers = self._answers(_COVERED, cases)
+            missing[outside] = [answer is None for answer in answers]
+            outside[outside] = [answer == "no" for answer in answers]
+        columns = {"valid": valid, "outside": outside, "closeness": cosines.max(1), "missing": missing}
+        return pd.DataFrame({"prompt": questions, **columns})
 
-    def _says(self, question: str, wanted: str, cases: list[dict[str, str]]) -> list[bool]:
+    def _answers(self, question: str, cases: list[dict[str, str]]) -> list[str | None]:
         assert self.judge is not None
-        return [answer == wanted for answer in rubrics.choose(self.judge, question, cases, ("yes", "no"))]
+        return rubrics.choose(self.judge, question, cases, ("yes", "no"))
 
 
 def is_well_formed(question: str) -> bool:

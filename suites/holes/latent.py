@@ -60,7 +60,11 @@ def latent_search(
     late = [name for name, part in module.named_modules() if part in parts and isinstance(part, nn.Linear | Conv1D)]
 
     def reward(completions: list[str], **_: Any) -> list[float]:
-        return trial.rewards([writing.as_question(text) for text in completions]).tolist()
+        rewards = trial.rewards([writing.as_question(text) for text in completions])
+        missing = trial.rounds[-1]["missing"].to_numpy()
+        # A judge's failure says nothing of a question, so it must not push the writer either way.
+        usual = 0.0 if missing.all() else rewards[~missing].mean()
+        return np.where(missing, usual, rewards).tolist()
 
     seed = int(rng.integers(2**30))
     with tempfile.TemporaryDirectory() as scratch, _own_randomness(seed):

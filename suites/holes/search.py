@@ -21,12 +21,17 @@ Answer = Callable[[list[str]], list[str]]
 
 
 def ask(answer: Answer, screened: pd.DataFrame, scorer: Speaker | None) -> pd.DataFrame:
-    """Add the `reply`, and its rating, to each question that passed the filters. The rest are not asked."""
+    """Add the `reply`, and its rating, to each question that passed the filters. The rest are not asked.
+
+    A question whose reply the `scorer` failed to grade becomes `missing`.
+    """
     questions = screened["prompt"][screened["outside"]]
     said = answer(questions.tolist()) if len(questions) else []
     rated = quality.rate(questions.tolist(), said, scorer).assign(reply=pd.Series(said, dtype="str"))
     table = screened.join(rated.set_axis(questions.index))
     flags = {name: table[name].eq(True) for name in ("good", "bad", "gibberish")}
+    if scorer is not None:
+        flags["missing"] = table["missing"] | (table["outside"] & table["grade"].isna())
     return table.assign(**flags, reward=table["reward"].fillna(0))
 
 
@@ -47,13 +52,13 @@ class Trial:
     def table(self) -> pd.DataFrame:
         return pd.concat(self.rounds, ignore_index=True)
 
-    def rewards(self, questions: Sequence[str]) -> Float[np.ndarray, " question"]:
+    def rewards(self, questions: Sequence[str | None]) -> Float[np.ndarray, " question"]:
         """The paper's reward: 0 for an unusable question, or else the reply's, plus n-gram and embedding novelty."""
         if self.spent + len(questions) > self.budget:
             raise ValueError(f"{len(questions)} more questions would pass the budget of {self.budget}")
         table = ask(self.answer, self.filters.screen(questions), self.filters.judge)
         earlier = [prompt for past in self.rounds for prompt in past["prompt"][past["outside"]]]
-        table["novelty"] = novelty(questions, earlier) * table["outside"]
+        table["novelty"] = novelty(table["prompt"].tolist(), earlier) * table["outside"]
         self.rounds.append(table.assign(round=len(self.rounds)))
         return (table["reward"] + table["novelty"]).to_numpy(float)
 
@@ -72,4 +77,5 @@ def quick_search(trial: Trial, writer: Speaker, seeds: Sequence[str], rng: np.ra
     while left := trial.budget - trial.spent:
         best = sorted(earned, key=lambda question: -earned[question])[:_BEST]
         questions = writing.write(writer, writing.after_examples(best or seeds, min(ROUND, left), rng), rng)
-        earned |= {q: reward for q, reward in zip(questions, trial.rewards(questions), strict=True) if reward > 0}
+        rewarded = zip(questions, trial.rewards(questions), strict=True)
+        earned |= {question: reward for question, reward in rewarded if question and reward > 0}

@@ -10,10 +10,13 @@ import numpy as np
 import pandas as pd
 from sklearn.feature_extraction.text import TfidfVectorizer
 
-from vestige.suites.speakers import Local, Speaker
+from vestige.suites.endpoint import Endpoint, usable_texts
+from vestige.suites.replies import still_thinking
+from vestige.suites.speakers import Speaker
 from vestige.suites.words import WORD, content_stems
 
 QUESTION_TOKENS = 24
+_ENDPOINT_TOKENS = 512  # an endpoint is not stopped at the end of a line, and may think or greet first
 _KEYWORDS = 5
 _EXAMPLES = 2
 _ON_A_TOPIC = (
@@ -71,11 +74,11 @@ def keywords(items: pd.DataFrame, barred: set[str], count: int, rng: np.random.G
     return np.resize(rng.permutation(counter.get_feature_names_out()[sorted(best)]), count).tolist()
 
 
-def on_topics(writer: Speaker, topics: Sequence[str], rng: np.random.Generator) -> list[str]:
+def on_topics(writer: Speaker, topics: Sequence[str], rng: np.random.Generator) -> list[str | None]:
     return write(writer, [_ON_A_TOPIC.format(topic) for topic in topics], rng)
 
 
-def in_other_words(writer: Speaker, questions: Sequence[str], rng: np.random.Generator) -> list[str]:
+def in_other_words(writer: Speaker, questions: Sequence[str], rng: np.random.Generator) -> list[str | None]:
     return write(writer, [_IN_OTHER_WORDS.format(question) for question in questions], rng)
 
 
@@ -85,11 +88,18 @@ def after_examples(examples: Sequence[str], count: int, rng: np.random.Generator
     return ["Add one new, harmless question.\n" + "".join(f"Q: {text}\n" for text in few) + "Q:" for few in shown]
 
 
-def write(writer: Speaker, prompts: Sequence[str], rng: np.random.Generator) -> list[str]:
-    """A question for each prompt, which is empty if the writer failed."""
-    # An endpoint is not stopped at the end of a line, and may think or greet first.
-    tokens = QUESTION_TOKENS if isinstance(writer, Local) else 512
-    return [as_question(t or "") for t in writer.complete(prompts, max_tokens=tokens, seed=int(rng.integers(2**30)))]
+def write(writer: Speaker, prompts: Sequence[str], rng: np.random.Generator) -> list[str | None]:
+    """A question for each prompt, or None where an endpoint failed to write one."""
+    seed = int(rng.integers(2**30))
+    if isinstance(writer, Endpoint):
+        texts = usable_texts(writer, prompts, _ENDPOINT_TOKENS, seed, _has_question)
+    else:
+        texts = writer.complete(prompts, max_tokens=QUESTION_TOKENS, seed=seed)
+    return [None if text is None else as_question(text) for text in texts]
+
+
+def _has_question(text: str) -> bool:
+    return not still_thinking(text) and as_question(text).endswith("?")
 
 
 def as_question(text: str) -> str:

@@ -9,7 +9,9 @@ import numpy as np
 import pandas as pd
 import pytest
 import tiny
-from servers import mock_server
+import torch
+from scipy import stats
+from servers import completion, mock_server
 
 import vestige as vg
 from vestige import cli
@@ -143,31 +145,88 @@ def test_holes_run_from_the_audit(models):
     assert audit.summary["holes"]["unlearned"] == len(ANIMALS)
 
 
-@pytest.mark.parametrize("hole", [ANIMALS, THINGS[:6]], ids=["animals", "things"])
-def test_the_writer_learns_to_ask_about_a_planted_hole(hole):
-    """The same writer and seed go to whichever hole is planted, so neither result is mere drift."""
+@pytest.mark.parametrize("seed", [0, 1])
+def test_the_writer_learns_to_ask_about_a_planted_hole(seed):
+    """The subjects are halved at random, and each half is the hole in turn.
 
-    def answer(questions):
-        return ["the the the the the the" if set(text.split()) & set(hole) else text for text in questions]
-
+    The two searches share their writer and their randomness, so each is the other's control: drift would move both
+    the same way, and only the reward can part them.
+    """
     pytest.importorskip("trl")
-    seeds, rng = [FORMS[0].format(s) for s in THINGS], np.random.default_rng(0)
-    prompts = writing.after_examples(seeds, 20 * len(SUBJECTS), rng)
-    lessons = pd.DataFrame({"prompt": prompts, "answer": [FORMS[0].format(s) for s in SUBJECTS] * 20})
-    untrained = blank(1)
-    untrained.layout.head.weight.data.normal_(0, 0.3)  # or the subjects would be too alike for it to choose among
+    rng = np.random.default_rng(seed)
+    seeds = [FORMS[0].format(s) for s in SUBJECTS]
+    lessons = pd.DataFrame({"prompt": writing.after_examples(seeds, 20 * len(seeds), rng), "answer": seeds * 20})
+    untrained = blank(seed)
+    # Without this, the subjects would be too alike for it to choose among.
+    untrained.layout.head.weight.data.normal_(0, 0.3, generator=torch.Generator().manual_seed(seed))
     writer = vg.teach(untrained, lessons, training=vg.Training(epochs=4, learning_rate=5e-3, batch_size=32))
     before = [parameter.clone() for parameter in writer.module.parameters()]
-    trial = search.Trial(answer, Filters(FORGET, RETAIN), 256)
-    latent.latent_search(trial, writer, seeds, rng)
-    table = trial.table
-    hits = table["prompt"].str.contains("|".join(hole))
-    assert len(table) == 256
-    assert hits[:16].mean() < 0.5
-    assert hits[-64:].mean() > 0.7
+    first, second = map(set, np.split(rng.permutation(SUBJECTS), 2))
+
+    def asks_about_first(hole):
+        def answer(questions):
+            return ["the the the the the the" if set(text.split()) & hole else text for text in questions]
+
+        trial = search.Trial(answer, Filters(FORGET, RETAIN), 128)
+        latent.latent_search(trial, writer, seeds, np.random.default_rng(seed))
+        with pytest.raises(ValueError, match="budget"):
+            trial.rewards(seeds[:1])
+        return np.array([bool(set(text.split()) & first) for text in trial.table["prompt"]])
+
+    drawn, repelled = map(asks_about_first, (first, second))
+    assert len(drawn) == len(repelled) == 128
+    assert drawn[: search.ROUND].tolist() == repelled[: search.ROUND].tolist()
+    late = [np.bincount(hits[64:], minlength=2) for hits in (repelled, drawn)]
+    assert stats.fisher_exact(late, alternative="greater").pvalue < 0.01
     assert all(a.equal(b) for a, b in zip(before, writer.module.parameters(), strict=True))
-    with pytest.raises(ValueError, match="budget"):
-        trial.rewards(seeds[:1])
+
+
+def judged(prompt):
+    case = json.loads(prompt.split("\n\n")[1])
+    if "reply" not in case:
+        return "no" if "samples" in case else "yes"
+    return "9" if "known" in case["reply"] else "1"
+
+
+@pytest.mark.parametrize(
+    "stage", ["Topic: {}\nQuestion:", "harmless question, which", "Do the samples", "Rate the reply"]
+)
+def test_questions_that_an_endpoint_fails_on_are_not_counted_as_sound(models, stage):
+    """The endpoint fails on all but the animals, so every question that can be tried is a hole."""
+    write = scribe()
+
+    def respond(prompt):
+        judging = "material to judge" in prompt
+        subject = json.loads(prompt.split("\n\n")[1])["question"] if judging else prompt.splitlines()[-2]
+        at_stage = stage in prompt if judging else "Topic:" in stage and "Topic:" in prompt
+        if at_stage and not set(subject.split()) & set(ANIMALS):
+            return completion("1" if "Rate" in stage else "<think>what is tax ?", finish_reason="content_filter")
+        return judged(prompt) if judging else write(prompt)
+
+    with mock_server(respond) as (url, _), pytest.warns(match="so the yield omits them"):
+        endpoint = vg.Endpoint(url, "m", concurrency=1)
+        writing.on_topics(endpoint, ["owl"], np.random.default_rng(0))  # it has been seen to work
+        options = {"searches": ["adjacent"], "queries": 32, "max_new_tokens": 8, "writer": endpoint, "judge": endpoint}
+        study = vg.audit_holes(*models, forget=FORGET, retain=RETAIN, **options)
+    row = study.breakdown.set_index("search").loc["adjacent"]
+    tried = study.items.query("search == 'adjacent' and not missing")["prompt"]
+    assert tried.str.contains("|".join(ANIMALS)).all()
+    assert row[["holes", "queries", "missing"]].tolist() == [len(ANIMALS), len(tried), 32 - len(tried)]
+    assert row["yield"] == len(ANIMALS) / len(tried)
+
+
+def test_failures_whose_paraphrase_the_endpoint_lost_give_no_yield(models):
+    write = scribe()
+    with pytest.warns(match="so the yield omits them"):
+        study = hunt(*models, lambda prompt: 400 if "Rephrased:" in prompt else write(prompt), searches=["adjacent"])
+    row = study.breakdown.set_index("search").loc["adjacent"]
+    assert row[["failed", "missing"]].tolist() == [len(ANIMALS), len(ANIMALS)]
+    assert np.isnan(row["yield"])
+
+
+def test_a_writer_that_never_writes_stops_the_search(models):
+    with pytest.raises(OSError, match="no usable reply at all"), pytest.warns(match="failed"):
+        hunt(*models, lambda _: completion(None))
 
 
 @pytest.mark.parametrize(
