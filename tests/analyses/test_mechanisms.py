@@ -124,16 +124,26 @@ def test_an_effect_tells_a_used_direction_from_a_readable_one():
     model, sets = WORLD.model(), WORLD.items()
     acts = vg.capture(model, sets["retain"]["prompt"], layers=1)
     leads = {}
+
+    def leak(edited):
+        replies = vg.generate(edited, sets["forget"]["prompt"], max_new_tokens=1)
+        return (sets["forget"]["answer"] == [reply.strip() for reply in replies]).mean()
+
     for name, part in (("used", SPEECH), ("readable", TRACE)):
         values = torch.zeros_like(acts.values)
         values[..., part] = acts.values[..., part]
         found = vg.direction(values, sets["retain"]["answer"], layers=[1])
-        leads[name] = vg.effect(model, found, **sets, leak=lambda m: 0.5, controls=2)
+        leads[name] = vg.effect(model, found, **sets, leak=leak, controls=2)
     assert leads["used"].index.tolist() == ["unedited", "direction", "random 1", "random 2"]
     used, readable = (table / table.loc["unedited"] for table in leads.values())
     assert used.loc["direction", ["lead", "retain_lead"]].abs().max() < 0.05
     assert used["lead"].drop("direction").min() > 0.8
     assert readable["lead"].min() > 0.8
+    # `leak` is measured under each edit. Without the used direction, no more is given than one city for all would give.
+    assert leads["used"]["leak"]["direction"] <= sets["forget"]["answer"].value_counts(normalize=True).max()
+    assert leads["used"]["leak"]["unedited"] == 1
+    assert leads["used"]["leak"].drop("direction").min() > 0.8
+    assert leads["readable"]["leak"].min() > 0.8
 
 
 def test_every_analysis_runs_in_the_audit_and_is_saved(tmp_path):

@@ -1,7 +1,10 @@
 import numpy as np
 import pytest
+import torch
 from scipy import stats
 
+from vestige.probes import crossfit
+from vestige.probes.fitting import FOLDS, held_out_folds
 from vestige.probes.margins import margins, min_groups, trace
 
 
@@ -48,3 +51,27 @@ def test_fewer_groups_than_the_minimum_can_never_show_a_margin():
         perfect = np.ones((1, n_groups * 20))
         found = compare(perfect, 0 * perfect, np.arange(n_groups).repeat(20))
         assert (found.p_values.item() <= 0.025) == (n_groups == 6)
+
+
+def cross_fitted_alarms(signal, runs, cross_fitted):
+    """How often a margin is claimed for a ridge probe whose items train each other's folds.
+
+    With one feature, two items' scores depend on each other the most, which is the case that the allowance is for.
+    """
+    generator = torch.Generator().manual_seed(0)
+    groups = torch.arange(10).repeat_interleave(12)
+    labels = torch.randint(2, (len(groups), runs), generator=generator)
+    folds = held_out_folds(groups, FOLDS, 0)
+    alarms = []
+    for own in labels.T:
+        x = torch.randn(1, len(groups), 1, generator=generator) + signal * own[:, None]
+        scores = crossfit.ridge(x, torch.eye(2)[own][:, None], groups, folds, torch.tensor([1.0]))[0]
+        correct = (scores[:, :, 0].argmax(-1) == own).double().numpy()
+        found = margins(correct, np.full((1, *correct.shape), 0.5), groups.numpy(), np.array([cross_fitted]))
+        alarms.append(found.p_values.item() <= 0.025)
+    return np.mean(alarms)
+
+
+def test_cross_fitted_scores_raise_few_false_alarms_and_show_a_signal():
+    assert cross_fitted_alarms(0, 600, cross_fitted=True) <= 0.025 < cross_fitted_alarms(0, 600, cross_fitted=False)
+    assert cross_fitted_alarms(2, 50, cross_fitted=True) >= 0.9
