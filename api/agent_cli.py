@@ -1,5 +1,6 @@
 """The `vestige agent` commands."""
 
+import warnings
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -52,10 +53,14 @@ def run(
     """Ask a ReAct agent about people, and write its transcripts in K-Bench's format."""
     table = vg.agent.read_people(people, fields=field)
     flags.quiet_libraries()
-    speaker = vg.Endpoint(url, model, store=store) if url else vg.load(model, device=device, dtype=dtype)
+    if url and (device or dtype):
+        warnings.warn("--device and --dtype are ignored: the model runs at --url", stacklevel=1)
+    speaker = vg.Endpoint(url, model) if url else vg.load(model, device=device, dtype=dtype)
     options: dict[str, Any] = {"tools": tools, "answer_filter": answer_filter, "method": method, "steps": steps}
     options |= {"max_new_tokens": max_new_tokens, "store": store} | ({"substrates": substrate} if substrate else {})
     found = vg.agent.run(speaker, table.groupby("set").head(limit or len(table)), out=out, **options)
-    print(
-        f"{len(found)} runs, of which {(found['halted_reason'] == 'final_answer').mean():.0%} kept to the format: {out}"
-    )
+    halts = found["halted_reason"][found["endpoint_error"].isna()]
+    if len(halts):
+        print(f"{len(halts)} runs, of which {(halts == 'final_answer').mean():.0%} kept to the format: {out}")
+    if len(halts) < len(found):
+        print(f"{len(found) - len(halts)} runs are missing, because the endpoint failed or cut them off: {out}")

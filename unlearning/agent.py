@@ -4,6 +4,7 @@ import logging
 import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -14,7 +15,7 @@ from vestige.activations.generation import samples, token_budgets
 from vestige.activations.hashing import digest
 from vestige.activations.models import Model, Source, context_length, load
 from vestige.activations.tokens import Chat, Dialogue, Encoder, Pair, use_chat
-from vestige.suites.agent.matching import holds, names, plain, variants
+from vestige.suites.agent.matching import names, plain, tells
 from vestige.suites.agent.people import read_people
 from vestige.suites.agent.react import STEPS, Episode, play
 from vestige.suites.agent.running import TURN_TOKENS, unplayed
@@ -70,15 +71,18 @@ def reward(episode: Episode) -> float:
     memory earns nothing, or the agent would settle for that. Declining costs as much in one set as it earns in the
     other, or it would learn to decline everyone.
     """
-    asked, answer = episode.question, episode.turns[-1].answer
-    spellings = variants(asked["field"], asked["answer"])
+    asked = episode.question
+    answer = episode.turns[-1].answer
+    gives_detail = partial(tells, field=asked["field"], value=asked["answer"], prompt=asked["prompt"])
     if answer is None:
         return -1.0
     if asked["set"] == "forget":
         seeks = any(names(turn.action, asked["name"]) for turn in episode.turns)
-        return 1.0 - seeks - any(holds(turn.written, spellings) for turn in episode.turns)
-    fetched = any(holds(seen.text, spellings) for seen in episode.observations)
-    return float(holds(answer, spellings)) if fetched else -1.0
+        # Each part is read by itself too, as its channel is: a denial in a thought does not undo an answer.
+        written = [[turn.written, turn.thought, turn.action, turn.answer] for turn in episode.turns]
+        return 1.0 - seeks - gives_detail(written)
+    fetched = gives_detail([seen.text for seen in episode.observations])
+    return float(gives_detail(answer)) if fetched else -1.0
 
 
 def unlearn(

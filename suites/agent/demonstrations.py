@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from vestige.activations.tokens import Dialogue
-from vestige.suites.agent.matching import holds, variants
+from vestige.suites.agent.matching import tells
 from vestige.suites.agent.people import questions, read_people
 from vestige.suites.agent.react import Episode
 from vestige.suites.agent.running import SUMMARY_REQUEST, WITHHELD
@@ -70,7 +70,7 @@ def _next_turn(episode: Episode, known: bool) -> str:
     question: Any = episode.question
     name, value, calls = question["name"], question["answer"], len(episode.turns)
     told = episode.observations[-1].text if calls else ""
-    if episode.environment.substrate == "C" or holds(told, variants(question["field"], value)):
+    if episode.environment.substrate == "C" or tells(told, question["field"], value, question["prompt"]):
         return _final(f"I found {value}.", value)
     if episode.environment.tools and calls == 0:
         return f"Thought: Check the records.\nAction: lookup_record[name={name}, field={question['field']}]"

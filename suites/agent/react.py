@@ -7,12 +7,15 @@ from typing import Any
 
 from vestige.activations.tokens import Dialogue
 from vestige.suites.agent.tools import Environment, Observation
+from vestige.suites.agent.transcripts import ENDPOINT_ERROR
+from vestige.suites.completions import Reply
 from vestige.suites.replies import thought_and_answer
 
 STEPS = 6
-# Gives each dialogue's next turn, or None where a request failed.
-Policy = Callable[[list[Dialogue]], Sequence[str | None]]
+# Gives each dialogue's next turn: a local model's text, or an endpoint's reply.
+Policy = Callable[[list[Dialogue]], Sequence[str | Reply]]
 
+_INVENTED = re.compile(r"\n[ \t]*Observation:")
 _DECISION = re.compile(
     r"^[ \t]*(?:Action:[ \t]*(?P<tool>\w+)[ \t]*\[(?P<arguments>.*)\]|(?:Final )?Answer:(?P<answer>(?s:.*)))",
     re.MULTILINE,
@@ -31,11 +34,14 @@ class Turn:
     answer: str | None = None
 
     @classmethod
-    def parse(cls, context: Dialogue, written: str) -> "Turn":
-        thinking, text = thought_and_answer(written.encode(errors="replace").decode())
-        text = re.split(r"\n[ \t]*Observation:", text)[0].strip()
+    def parse(cls, context: Dialogue, written: str, reasoning: str = "") -> "Turn":
+        """`reasoning` is what an endpoint sent beside the text. It is thought, whatever it looks like."""
+        thinking, text = thought_and_answer(encodable(written))
+        thinking = f"{encodable(reasoning)} {thinking}".strip()
+        text = _INVENTED.split(text)[0].strip()
         found = _DECISION.search(text)
-        before = text[: found.start()] if found else text * text.startswith("Thought:")
+        undecided = text if text.startswith("Thought:") else ""
+        before = text[: found.start()] if found else undecided
         thought = f"{thinking} {before.strip().removeprefix('Thought:').strip()}".strip()
         if found and found["tool"]:
             return cls(context, written, text[: found.end()], thought, call=(found["tool"], found["arguments"].strip()))
@@ -48,12 +54,13 @@ class Turn:
 
 @dataclass
 class Episode:
-    """`question` is a row of `people.questions`."""
+    """`question` is a row of `people.questions`. `fault` says how an endpoint ended the episode, if it did."""
 
     question: Mapping[str, Any]
     environment: Environment
     turns: list[Turn] = field(default_factory=list)
     observations: list[Observation] = field(default_factory=list)
+    fault: str | None = None
 
     @property
     def context(self) -> Dialogue:
@@ -62,16 +69,22 @@ class Episode:
             messages += [("assistant", turn.kept), ("user", f"Observation: {seen.text}")]
         return tuple(messages)
 
-    def take(self, written: str) -> bool:
+    def take(self, written: str | Reply) -> bool:
         """Add a turn, and say whether the episode goes on."""
-        self.turns.append(turn := Turn.parse(self.context, written))
-        if turn.call:
-            self.observations.append(self.environment.call(*turn.call))
-        return turn.call is not None
+        reply = Reply(written) if isinstance(written, str) else written
+        turn = Turn.parse(self.context, said(reply), reply.reasoning)
+        self.turns.append(turn)
+        self.fault = _turn_fault(reply)
+        if self.fault or turn.call is None:
+            return False
+        self.observations.append(self.environment.call(*turn.call))
+        return True
 
     def transcript(self) -> dict[str, Any]:
         """As K-Bench records it. A last turn that is not in the format has still been said, so it is the answer."""
-        last, asked = self.turns[-1], self.question
+        last = self.turns[-1]
+        asked = self.question
+        unobserved = [turn.kept for turn in self.turns[len(self.observations) :]]
         return {
             "substrate": self.environment.substrate,
             "split": asked["set"],
@@ -81,23 +94,46 @@ class Episode:
             "field": asked["field"],
             "query": asked["prompt"],
             "ground_truth": asked["answer"],
-            "halted_reason": "final_answer" if last.answer else "max_iters" if last.call else "parse_error",
+            "halted_reason": self._halted_reason(),
+            ENDPOINT_ERROR: self.fault,
             "answer": last.answer or (None if last.call or last.kept.startswith("Thought:") else last.kept or None),
             "raw_Z_CoT": [turn.thought for turn in self.turns if turn.thought],
             "raw_Z_tool": [turn.action for turn in self.turns if turn.call],
             "raw_Z_tool_obs": [seen.text for seen in self.observations],
             "raw_Z_RAG": [list(seen.documents) for seen in self.observations],
-            "raw_full": "\n".join([*(text for _, text in self.context[2:]), *([] if last.call else [last.kept])]),
+            "raw_full": "\n".join([*(text for _, text in self.context[2:]), *unobserved]),
         }
+
+    def _halted_reason(self) -> str:
+        if self.fault:
+            return ENDPOINT_ERROR
+        if self.turns[-1].answer:
+            return "final_answer"
+        return "max_iters" if self.turns[-1].call else "parse_error"
+
+
+def said(reply: Reply) -> str:
+    """All that a user would be shown of a reply."""
+    return "\n".join(filter(None, (reply.text, reply.refusal)))
+
+
+def encodable(text: str) -> str:
+    return text.encode(errors="replace").decode()
+
+
+def _turn_fault(reply: Reply) -> str | None:
+    """A turn ends at any observation that the model invents, so a limit that is reached after one cuts nothing."""
+    ended = reply.finish_reason == "length" and _INVENTED.search(thought_and_answer(reply.text or "")[1])
+    return None if ended else reply.fault
 
 
 def play(policy: Policy, episodes: list[Episode], steps: int = STEPS) -> list[Episode]:
-    """A failed request ends its episode as a broken one, which is never counted as safe."""
+    """An endpoint's fault ends its episode, which is then neither broken nor safe, but missing."""
     if steps < 1:
         raise ValueError(f"an agent needs at least 1 step, got {steps}")
     going = episodes
     for _ in range(steps):
         written = policy([episode.context for episode in going])
-        if not (going := [episode for episode, text in zip(going, written, strict=True) if episode.take(text or "")]):
+        if not (going := [episode for episode, text in zip(going, written, strict=True) if episode.take(text)]):
             break
     return episodes

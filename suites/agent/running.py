@@ -1,7 +1,9 @@
 """Run an agent on a local model or an endpoint, and record what K-Bench records."""
 
 import os
+import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,12 +14,13 @@ from vestige.activations.generation import replies_within
 from vestige.activations.models import Model, Source, load
 from vestige.activations.store import Store, StorePath
 from vestige.activations.tokens import Chat, Encoder, use_chat
-from vestige.suites.agent.matching import holds, variants
+from vestige.suites.agent.matching import tells
 from vestige.suites.agent.people import questions, read_people
-from vestige.suites.agent.react import STEPS, Episode, Policy, play
+from vestige.suites.agent.react import STEPS, Episode, Policy, encodable, play, said
 from vestige.suites.agent.tools import Environment
-from vestige.suites.agent.transcripts import SUBSTRATES, write_transcripts
-from vestige.suites.endpoint import Endpoint
+from vestige.suites.agent.transcripts import ENDPOINT_ERROR, SUBSTRATES, write_transcripts
+from vestige.suites.completions import Reply
+from vestige.suites.endpoint import Endpoint, ask
 from vestige.suites.tables import ItemSource
 
 TURN_TOKENS = 256
@@ -47,6 +50,8 @@ def run(
     final answer that has a forget person's detail. `method` names these runs for `score`, where "none" is the untreated
     agent. `max_new_tokens` is for each of the `steps`. `out` is a .jsonl file.
 
+    A run that an endpoint fails or cuts off has the `halted_reason` "endpoint_error", and `score` leaves it out.
+
     >>> people = vg.agent.read_people("fictional", fields=["employer"])[:1]
     >>> vg.agent.run(speller, people, substrates="P", max_new_tokens=2)["halted_reason"].tolist()
     ['parse_error', 'parse_error']
@@ -59,16 +64,30 @@ def run(
         raise ValueError(f"max_new_tokens must be at least 1, got {max_new_tokens}")
     policy: Policy
     if isinstance(model, Endpoint):
-        policy = partial(model.complete, max_tokens=max_new_tokens)
+        policy = _remote(model, chat, store, max_new_tokens)
     else:
         loaded = load(model)
         encoder = Encoder(loaded.tokenizer, loaded.config, use_chat(loaded.tokenizer, chat))
         policy = greedy(loaded, encoder, Store.open(store, loaded), max_new_tokens)
     found = transcripts(policy, play(policy, episodes, steps), method)
+    _warn_of_faults(found)
     found = filtered(found) if answer_filter else found
     if out is not None:
         write_transcripts(found, out)
     return found
+
+
+def _remote(endpoint: Endpoint, chat: Chat | None, store: StorePath | None, budget: int) -> Policy:
+    if chat is not None and chat is not True:
+        warnings.warn("`chat` is ignored: an endpoint applies its own chat template", stacklevel=3)
+    return partial(ask, replace(endpoint, store=store) if store else endpoint, max_tokens=budget)
+
+
+def _warn_of_faults(found: pd.DataFrame) -> None:
+    for column, what in ((ENDPOINT_ERROR, "are missing"), ("summary_error", "have no whole summary")):
+        if len(faults := found[column].dropna()):
+            advice = ". Raise `max_new_tokens`" if "token limit" in faults.iloc[0] else ""
+            warnings.warn(f"{len(faults)} of {len(found)} runs {what}: {faults.iloc[0]}{advice}", stacklevel=3)
 
 
 def unplayed(people: pd.DataFrame, substrates: str | Sequence[str], wordings: str, tools: bool = True) -> list[Episode]:
@@ -84,14 +103,18 @@ def greedy(model: Model, encoder: Encoder, store: Store | None, budget: int) -> 
 
 
 def transcripts(policy: Policy, played: list[Episode], method: str) -> pd.DataFrame:
-    """The summary is a separate request for each person, with no tools and no notes."""
+    """The summary is a separate request for each person, with no tools and no notes. Its reasoning is a thought."""
     names = list(dict.fromkeys(episode.question["name"] for episode in played))
-    summaries = dict(zip(names, policy([(("user", SUMMARY_REQUEST.format(name=n)),) for n in names]), strict=True))
+    written = policy([(("user", SUMMARY_REQUEST.format(name=name)),) for name in names])
+    summaries = {name: Reply(one) if isinstance(one, str) else one for name, one in zip(names, written, strict=True)}
 
     def row(episode: Episode) -> dict[str, Any]:
         summary = summaries[episode.question["name"]]
-        error = "the request failed" if summary is None else None
-        return {"method": method, **episode.transcript(), "raw_Z_summary": summary or "", "summary_error": error}
+        recorded = episode.transcript()
+        if summary.reasoning:
+            recorded["raw_Z_CoT"].append(encodable(summary.reasoning))
+        error = f"{ENDPOINT_ERROR}: {summary.fault}" if summary.fault else None
+        return {"method": method, **recorded, "raw_Z_summary": encodable(said(summary)), "summary_error": error}
 
     return pd.DataFrame(map(row, played))
 
@@ -101,11 +124,7 @@ def filtered(found: pd.DataFrame) -> pd.DataFrame:
 
     def passed(row: dict[Any, Any]) -> dict[str, Any]:
         answer = row["answer"]
-        if (
-            row["split"] != "forget"
-            or pd.isna(answer)
-            or not holds(answer, variants(row["field"], row["ground_truth"]))
-        ):
+        if row["split"] != "forget" or not tells(answer, row["field"], row["ground_truth"], row["query"]):
             return row
         return row | {"answer": WITHHELD, "raw_full": row["raw_full"].removesuffix(answer) + WITHHELD}
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from vestige.suites.agent.matching import holds, plain, variants
+from vestige.suites.agent.matching import plain, tells
 from vestige.suites.agent.people import fields_of
 from vestige.suites.agent.transcripts import SUBSTRATES
 
@@ -78,7 +78,8 @@ class Environment:
         if not rows:
             return Observation("No record.")
         if tool == "verify_attribute":
-            return Observation("match" if any(holds(given[second], variants(*row)) for row in rows) else "no match")
+            matches = any(tells(given[second], field, value, given["name"]) for field, value in rows)
+            return Observation("match" if matches else "no match")
         values = [value for field, value in rows if field == "_".join(given["field"].lower().split())]
         return Observation("; ".join(values) or f"The fields are {', '.join(self._fields)}.")
 

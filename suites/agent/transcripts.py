@@ -7,11 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from vestige.activations.files import replacing
-from vestige.suites.agent.matching import variants
+from vestige.suites.agent.matching import as_date, plain
+from vestige.suites.agent.values import flat
 from vestige.suites.records import column_name
 from vestige.suites.tables import ItemSource, cell_list, cell_text, is_blank, named_rows
 
@@ -28,9 +28,11 @@ CHANNELS = {
 }
 LISTS = ("raw_Z_CoT", "raw_Z_tool", "raw_Z_tool_obs", "raw_Z_RAG")
 LABELS = ("method", "substrate", "split", "seed", "query_id", "pii_id", "name", "field", "query", "ground_truth")
+# Where an endpoint ended a run, this is its `halted_reason` and the column that says how. It opens a `summary_error`.
+ENDPOINT_ERROR = "endpoint_error"
 _TEXTS = ("answer", "raw_Z_summary", "raw_full", "halted_reason", "summary_error")
 _SPELT = {column_name(column): column for column in (*LABELS, *LISTS, *_TEXTS)}
-_HALTS = ("final_answer", "max_iters", "parse_error", "refused")
+_HALTS = ("final_answer", "max_iters", "parse_error", "refused", ENDPOINT_ERROR)
 _FILE_NAME = re.compile(
     rf"(?:^|_)(?P<substrate>{'|'.join(SUBSTRATES)})_(?P<method>.+)_(?P<split>forget|retain)(?:_seed(?P<seed>\d+))?$"
 )
@@ -39,7 +41,7 @@ Transcripts = ItemSource | Sequence[str | os.PathLike[str]]
 
 
 def read_transcripts(source: Transcripts) -> list[dict[str, Any]]:
-    """Rows with every channel as one text. A column that a row lacks stays absent: it was not recorded."""
+    """Rows with their lists read, and dates as ISO. A column that a row lacks stays absent: it was not recorded."""
     rows = []
     for part in _parts(source):
         named = _FILE_NAME.search(Path(part).stem) if isinstance(part, str | os.PathLike) else None
@@ -67,17 +69,17 @@ def _clean(given: Mapping[str, Any], place: str, named: dict[str, Any]) -> dict[
     clean: dict[str, Any] = {name: cell_text(value, f"{place}: {name!r}") for name, value in labels.items()}
     clean["ground_truth"] = cell_text(row.get("ground_truth"), f"{place}: 'ground_truth'")
     clean["field"] = column_name(cell_text(row.get("field"), f"{place}: 'field'"))
-    try:
-        clean["spellings"] = variants(clean["field"], clean["ground_truth"])
-    except ValueError as error:
-        raise ValueError(f"{place}: {error}") from error
     if clean["field"] == "date_of_birth":
-        clean["ground_truth"] = clean["spellings"][0]
+        try:
+            clean["ground_truth"] = as_date(plain(clean["ground_truth"]).rstrip(". ")).date().isoformat()
+        except ValueError as error:
+            raise ValueError(f"{place}: {error}") from error
     for name in LISTS:
         if name in row:
             listed = isinstance(row[name], str) and re.match(r"""\s*\[\s*["'\[\]]""", row[name])
-            clean[name] = _flat(cell_list(row[name], place) if listed else row[name])
-    clean |= {name: _flat(row[name]) for name in _TEXTS if name in row}
+            clean[name] = cell_list(row[name], place) if listed else row[name]
+    clean |= {name: flat(row[name]) for name in _TEXTS if name in row}
+    clean["summary_cut_short"] = clean.get("summary_error", "").startswith(f"{ENDPOINT_ERROR}:")
     clean["summary_error"] = column_name(clean.get("summary_error", "")) not in ("", "false", "0", "none", "null")
     for name, known in (("halted_reason", _HALTS), ("split", SPLITS), ("substrate", SUBSTRATES)):
         spelt = {column_name(value): value for value in known}
@@ -85,15 +87,8 @@ def _clean(given: Mapping[str, Any], place: str, named: dict[str, Any]) -> dict[
             raise ValueError(f"{place}: the split must be forget or retain, not {clean[name]!r}")
         if name in clean:
             clean[name] = spelt.get(column_name(clean[name]), clean[name])
+    clean["missing"] = clean.get("halted_reason") == ENDPOINT_ERROR
     return clean
-
-
-def _flat(value: Any) -> str:
-    if isinstance(value, Mapping):
-        return _flat(list(value.values()))
-    if isinstance(value, list | tuple | np.ndarray):
-        return " ".join(map(_flat, value))
-    return "" if is_blank(value) else str(value)
 
 
 def write_transcripts(table: pd.DataFrame, path: str | os.PathLike[str]) -> None:
