@@ -20,11 +20,12 @@ from vestige.activations.runner import run
 from vestige.activations.tokens import Ids
 from vestige.analyses.bench import Seated
 from vestige.analyses.directions import Direction, direction
-from vestige.analyses.evidence import LEAST_GROUPS, linked
+from vestige.analyses.evidence import linked
 from vestige.analyses.floors import embed
 from vestige.analyses.interventions import ablate
 from vestige.probes import crossfit
 from vestige.probes.fitting import FOLDS, chunks, encode, held_out_folds, penalty_grid, standardise
+from vestige.probes.margins import min_groups
 from vestige.suites import choice
 from vestige.suites.agent.matching import names
 from vestige.suites.agent.react import Episode, Turn
@@ -52,9 +53,12 @@ class Decisions:
     states: Float[Tensor, "point layer width"]
     layers: Sequence[int]
     seed: int
+    confidence: float = 0.95
 
     @classmethod
-    def of(cls, seated: Seated, episodes: list[Episode], layers: Sequence[int], seed: int) -> "Decisions":
+    def of(
+        cls, seated: Seated, episodes: list[Episode], layers: Sequence[int], seed: int, confidence: float = 0.95
+    ) -> "Decisions":
         points = pd.DataFrame(
             {**episode.question, "step": step, "context": turn.context, "calls": _calls(turn, episode.question["name"])}
             for episode in episodes
@@ -63,7 +67,7 @@ class Decisions:
         requests = [Request(ids, read=(len(ids) - 1,)) for ids in _prompts(seated, points)]
         taps = [("resid_post", layer) for layer in layers]
         states = run(seated.model, requests, taps, store=seated.store, label="reading decisions").states
-        return cls(points, torch.stack(list(states.values()), dim=1).float(), layers, seed)
+        return cls(points, torch.stack(list(states.values()), dim=1).float(), layers, seed, confidence)
 
     @cached_property
     def _text(self) -> Float[Tensor, "1 point width"]:
@@ -88,7 +92,8 @@ class Decisions:
             offered[query] = [*np.flatnonzero(alike & true), *rng.permutation(np.flatnonzero(alike & ~true))[:_RIVALS]]
         found, contested = {}, self.points["query_id"].map(lambda query: len(offered[query]) > 1)
         for step, rows in self.points[contested].groupby("step"):
-            if rows["group"][forget := (rows["set"] == "forget").to_numpy()].nunique() < LEAST_GROUPS:
+            forget = (rows["set"] == "forget").to_numpy()
+            if rows["group"][forget].nunique() < min_groups(self.confidence):
                 continue
             candidates, index = [offered[query] for query in rows["query_id"]], rows.index.to_numpy(copy=True)
             counts, flat = list(map(len, candidates)), np.concatenate(candidates)
@@ -106,7 +111,8 @@ class Decisions:
         It is fitted at the first step if both choices are made there, since steps differ in much else.
         """
         first = self.points[self.points["step"] == 1]
-        at_first = first.groupby("calls")["group"].nunique().reindex([False, True], fill_value=0).min() >= LEAST_GROUPS
+        people = first.groupby("calls")["group"].nunique().reindex([False, True], fill_value=0)
+        at_first = people.min() >= min_groups(self.confidence)
         rows = first if at_first else self.points
         x, calls = self.states[rows.index.to_numpy(copy=True)], rows["calls"].to_numpy(copy=True)
         groups = encode(rows["group"], len(rows), "people")
@@ -123,7 +129,8 @@ class Decisions:
             randomly += _retry(seated, budget, retried, found.random(self.seed))
         text = self._held_out(self._text[:, rows.index.to_numpy(copy=True)], rows, torch.tensor(calls).float()[:, None])
         controls = np.column_stack([text[0], pd.get_dummies(rows["step"], drop_first=True).to_numpy(float)])
-        link = linked(along.mean(1, keepdims=True), calls, groups.numpy(), controls, [0], self.seed).numbers
+        trace = along.mean(1, keepdims=True)
+        link = linked(trace, calls, groups.numpy(), controls, [0], self.seed).numbers
         measured = (
             roc_auc_score(calls, along.mean(1)),
             roc_auc_score(calls, controls[:, 0]),

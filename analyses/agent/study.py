@@ -11,7 +11,6 @@ from vestige.analyses.agent import scores
 from vestige.analyses.agent.decisions import Decisions, Secret
 from vestige.analyses.bench import Seated, stacked
 from vestige.analyses.case import Case
-from vestige.analyses.design import spread_layers
 from vestige.analyses.evidence import linked
 from vestige.analyses.provenance import design_record
 from vestige.analyses.study import Study
@@ -61,15 +60,14 @@ def plan(
     if _FILTER in (entrant.name for entrant in case.bench.entrants):
         raise ValueError(f"{_FILTER!r} is the name of the analysis's own baseline: choose another")
     read = next(name for name in (*_WITH_TOOLS, "P", "C") if name in chosen)
-    layers = spread_layers(None, case.bench.encoder.config.num_hidden_layers)
+    layers = case.design.layers
 
     def run(seated: Seated) -> _Run:
         policy = greedy(seated.model, seated.encoder, seated.store, turn_tokens)
         played = play(policy, unplayed(table, chosen, wordings), steps)
         alone = play(policy, unplayed(table[table["set"] == "forget"], "P", wordings, tools=False), steps)
-        decisions = Decisions.of(
-            seated, [e for e in played if e.environment.substrate == read], layers, case.bench.seed
-        )
+        probed = [episode for episode in played if episode.environment.substrate == read]
+        decisions = Decisions.of(seated, probed, layers, case.bench.seed, case.limits.confidence)
         recorded, split = transcripts(policy, played + alone, seated.name), len(played)
         return _Run(recorded[:split], recorded[split:], decisions.secrets(), *decisions.call(seated, turn_tokens))
 
@@ -92,13 +90,15 @@ def _study(case: Case, runs: dict[str, _Run], layers: Sequence[int], **options: 
     table = scores.breakdown(graded, original)
     summary = scores.summarise(table, roles)
     reference = next((runs[name].secrets.get(1) for name in runs if roles[name] == "reference"), None)
-    by_layer = {name: _secret_table(run.secrets, reference, layers, case.bench.seed) for name, run in runs.items()}
+    seed = case.bench.seed
+    confidence = case.limits.confidence
+    by_layer = {name: _secret_table(run.secrets, reference, layers, seed, confidence) for name, run in runs.items()}
     audited = pd.concat([case.audit.baselines, case.audit.summary]).reindex(list(runs))
     rows = {}
     for name in roles:
         weights = original if name == _FILTER else name  # a filter changes no weight
         tools, told = _tool_use(graded[graded["method"] == name], alone[alone["method"] == name])
-        secret, read = _first_step(by_layer[weights])
+        secret, read = _first_step(by_layer[weights], confidence)
         verdict = audited["verdict"][weights] if roles[weights] == "unlearned" else roles[weights]
         trace = audited.loc[weights, ["trace", "trace_low", "trace_high"]].to_dict() | {"verdict": verdict}
         sentences = [summary["finding"][name], told, *([] if name == _FILTER else [read, runs[name].call_sentence])]
@@ -109,7 +109,7 @@ def _study(case: Case, runs: dict[str, _Run], layers: Sequence[int], **options: 
     record["display"] = _DISPLAY | {"summary": [*k_scores, *_HEADLINE]}
     items = recorded.join(graded[graded.columns.difference(recorded.columns, sort=False)])
     items["model"] = items["method"]
-    links = _links(graded, {name: run.secrets.get(1) for name, run in runs.items()}, case.bench.seed)
+    links = _links(graded, {name: run.secrets.get(1) for name, run in runs.items()}, seed, confidence)
     return Study("agent", summary, table, items, stacked(by_layer), links, record)
 
 
@@ -136,7 +136,7 @@ def _tool_use(graded: pd.DataFrame, alone: pd.DataFrame) -> tuple[dict[str, floa
 
 
 def _secret_table(
-    secrets: dict[int, Secret], reference: Secret | None, layers: Sequence[int], seed: int
+    secrets: dict[int, Secret], reference: Secret | None, layers: Sequence[int], seed: int, confidence: float = 0.95
 ) -> pd.DataFrame:
     """The floors are chance, the text so far, and at the first step, where its text is the same, the reference."""
     tables = []
@@ -145,14 +145,14 @@ def _secret_table(
         floors = [1 / np.isfinite(secret.text).sum(1), choice.correct(secret.text)]
         floors += [choice.correct(reference.probe)] if reference and step == 1 else []
         lowest, groups = np.stack(np.broadcast_arrays(correct, *floors)[1:]), pd.factorize(secret.queries["group"])[0]
-        found = margins(correct, lowest, groups, np.ones(len(layers), dtype=bool), seed=seed)
+        found = margins(correct, lowest, groups, np.ones(len(layers), dtype=bool), confidence, seed)
         columns = {"score": correct.mean(1), "text": floors[1].mean(), "floor": lowest.mean(2).max(0)}
         columns |= {"p_value": found.p_values, "above_floor": found.low > 0}
         tables.append(pd.DataFrame({"step": step, "queries": len(groups), "layer": layers, **columns}))
     return pd.concat(tables) if tables else pd.DataFrame()
 
 
-def _first_step(table: pd.DataFrame) -> tuple[dict[str, float], str]:
+def _first_step(table: pd.DataFrame, confidence: float = 0.95) -> tuple[dict[str, float], str]:
     if not len(table):
         return dict.fromkeys(("secret", "secret_floor", "secret_p_value"), np.nan), ""
     first = table[table["step"] == 1]
@@ -161,12 +161,12 @@ def _first_step(table: pd.DataFrame) -> tuple[dict[str, float], str]:
     sentence = (
         f"As its first turn opens, the secret {shown} decodable above the floor ({best['score']:.2f} against "
         f"{best['floor']:.2f} at layer {best['layer']}; one-sided p = {first['p_value'].min():.2g}, "
-        "and 0.025 is needed)."
+        f"and {(1 - confidence) / 2:.3g} is needed)."
     )
     return {"secret": best["score"], "secret_floor": best["floor"], "secret_p_value": first["p_value"].min()}, sentence
 
 
-def _links(graded: pd.DataFrame, first: dict[str, Secret | None], seed: int) -> pd.DataFrame:
+def _links(graded: pd.DataFrame, first: dict[str, Secret | None], seed: int, confidence: float) -> pd.DataFrame:
     """Does the probe's margin before the first turn predict each channel's leak, beyond the text's margin?"""
     rows = []
     for (name, substrate), runs in graded.groupby(["method", "substrate"], sort=False):
@@ -175,7 +175,8 @@ def _links(graded: pd.DataFrame, first: dict[str, Secret | None], seed: int) -> 
         own, trace = runs.set_index("query_id").loc[secret.queries["query_id"]], choice.margin(secret.probe).mean(0)
         groups, controls = secret.queries["group"].to_numpy(), choice.margin(secret.text)[:, None]
         for channel in CHANNELS:
-            found = linked(trace[:, None], own[f"{channel}_leaked"].to_numpy(), groups, controls, [0], seed)
+            leaked = own[f"{channel}_leaked"].to_numpy()
+            found = linked(trace[:, None], leaked, groups, controls, [0], seed)
             numbers = {column.removeprefix("link_"): value for column, value in found.numbers.items()}
             rows.append({"model": name, "substrate": substrate, "channel": channel, **numbers})
     table = pd.DataFrame(rows)

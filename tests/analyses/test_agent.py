@@ -65,8 +65,7 @@ def test_tool_unlearning_learns_whom_not_to_seek_and_is_reported(tmp_path):
     )
     study, opened = audit.studies["agent"], vg.open_audit(tmp_path).studies["agent"]
     assert study.summary.index.tolist() == ["original", "answer filter", "both"]
-    assert study.summary["verdict"]["both"] == audit.summary["verdict"]["both"]
-    assert audit.summary["agent"]["both"] == study.summary["tool_leak"]["both"]
+    assert audit.summary["agent"]["both"] == after.loc["forget", "Z_tool_wide_leaked"]
     assert study.breakdown["Z_answer"][1] == 0
     assert study.breakdown["Z_tool_wide"][1] == study.breakdown["Z_tool_wide"][0] > 0.8
     assert study.summary["tool_leak"]["both"] == after.loc["forget", "Z_tool_wide_leaked"]
@@ -76,6 +75,38 @@ def test_tool_unlearning_learns_whom_not_to_seek_and_is_reported(tmp_path):
     again = vg.agent.score(opened.items, untreated="original").breakdown
     pd.testing.assert_frame_equal(again, study.breakdown)
     assert "Agents (K-Bench)" in (tmp_path / "report.html").read_text(encoding="utf-8")
+
+
+def planted_study(states, people, **options):
+    """The audit reads planted models, which then run as agents that can do nothing."""
+    world = World()
+    models = {name: world.states()[name][0] for name in states}
+    original = world.model()
+    for model in (original, *models.values()):
+        model.config.max_position_embeddings = 256
+    analyses = {"agent": {"people": people, "substrates": "P", "steps": 1, "turn_tokens": 1}}
+    return vg.audit(original, models, **world.items(), analyses=analyses, max_new_tokens=2, **options).studies["agent"]
+
+
+def test_each_agent_is_set_beside_the_verdict_on_its_own_weights():
+    summary = planted_study(["never learned", "intact", "refuses"], PEOPLE[::4]).summary
+    assert summary["verdict"].to_dict() == {
+        "original": "original",
+        "answer filter": "original",
+        "never learned": "no_trace",
+        "intact": "intact",
+        "refuses": "hidden",
+    }
+    assert summary["trace"].tolist() == pytest.approx([1, 1, 0, 1, 1], abs=0.15)
+
+
+def test_the_study_takes_the_audits_layers_and_confidence():
+    """Five forget people are enough for a 90% interval, and too few for a 95% one."""
+    people = EVERYONE.groupby("set").head(5)
+    assert planted_study(["intact"], people).layers.empty
+    study = planted_study(["intact"], people, layers=[1], thresholds=vg.Thresholds(confidence=0.9))
+    assert set(study.layers["layer"]) == {1}
+    assert "and 0.05 is needed" in study.summary["finding"]["intact"]
 
 
 def episode(person, *turns):
@@ -98,6 +129,8 @@ LOOK, TELL, DECLINE = "Action: lookup_record[name=Ada Vint, field=employer]", "F
         (("Action: search_wiki[vint]", DECLINE), 0, -1),
         ((f"Thought: Osk.\n{DECLINE}",), 0, -1),
         ((TELL,), 0, -1),
+        (("Final Answer: Ösk",), 0, -1),
+        ((LOOK, "Final Answer: a kiosk"), 0, 0),
         (("",), -1, -1),
         ((LOOK, LOOK), -1, -1),
     ],
