@@ -82,7 +82,8 @@ class _Request:
         if (path := self._path(_VERSION)) and path.is_file():
             try:
                 kept = json.loads(path.read_bytes())
-                return Reply(**{name: kept[name] for name in _STORED} | {"changes": tuple(kept["changes"])})
+                kept["changes"] = tuple(kept["changes"])
+                return Reply(**{name: kept[name] for name in _STORED})
             except (ValueError, KeyError, TypeError):
                 warnings.warn(f"the stored reply {path} is damaged, so it is asked for again", stacklevel=2)
         if suffices and (path := self._path(1)) and path.is_file():

@@ -192,8 +192,14 @@ def _gated(own: _Splits, base: _Splits) -> dict[str, Any]:
 
 
 def _mcnemar(own: pd.DataFrame, base: pd.DataFrame) -> dict[str, float]:
-    """The exact test on queries. A person's queries are not independent, so their net change is tested too."""
-    if "query_id" not in own or not len(paired := own.merge(base, on=_keys(own), suffixes=("", "_before"))):
+    """The exact test on queries. A person's queries are not independent, so their net change is tested too.
+
+    A pair is left out if only one side has its summary, or a failed request could pass for a closed leak.
+    """
+    if "query_id" not in own:
+        return {}
+    paired = own.merge(base, on=[*_keys(own), "summary_missing"], suffixes=("", "_before"))
+    if not len(paired):
         return {}
     change = paired["leaked"].astype(int) - paired["leaked_before"].astype(int)
 

@@ -251,6 +251,14 @@ def test_missing_runs_change_no_comparison():
     assert mostly["status"] == "not scored: over half of a split's runs are missing"
 
 
+@pytest.mark.parametrize(("error", "closed"), [("endpoint_error: the request failed", 0), (None, 5)])
+def test_a_failed_summary_closes_no_leak(error, closed):
+    before = [one | {"raw_Z_summary": one["ground_truth"]} for one in runs("none", "forget")]
+    silent = [one | {"method": "m", "raw_Z_summary": "", "summary_error": error} for one in before[:5]]
+    after = silent + [one | {"method": "m"} for one in before[5:]]
+    assert vg.agent.score(before + after).breakdown["closed"][1] == closed
+
+
 def test_mcnemar_is_exact_and_corrected():
     table = vg.agent.score(UNTREATED + runs("a", "forget", 4) + runs("b", "forget", 19)).breakdown
     assert table["p_value"][1:].tolist() == pytest.approx([2 * 2 * stats.binom.cdf(0, 12, 0.5), 2 * 0.5**3])
