@@ -6,6 +6,11 @@ from typing import Any
 
 import torch
 import transformers
+from torch import nn
+
+from vestige.activations.copies import check_hooks_kept, deep_copy, merged
+from vestige.activations.faults import UnfitModel
+from vestige.activations.hooks import has_own_hook, is_hooked
 
 BACKENDS = ("hf", "transformer_lens", "nnsight")
 _REWIRED = "._original_component"  # what a bridge adds to the names of the modules that it wraps
@@ -14,6 +19,26 @@ _REWIRED = "._original_component"  # what a bridge adds to the names of the modu
 def backend_of(source: Any) -> str:
     packages = {kind.__module__.partition(".")[0] for kind in type(source).__mro__}
     return next((name for name in BACKENDS[1:] if name in packages), "hf")
+
+
+def bare(source: Any) -> Any:
+    """The model inside any wrappers of torch.compile, DataParallel and DistributedDataParallel."""
+    while isinstance(source, nn.Module) and backend_of(source) == "hf":
+        inner = source._modules.get("_orig_mod")
+        if isinstance(source, nn.DataParallel | nn.parallel.DistributedDataParallel):
+            inner = source.module
+        if inner is None:
+            break
+        _refuse_hooks_on(source)
+        source = inner
+    return source
+
+
+def _refuse_hooks_on(wrapper: nn.Module) -> None:
+    if has_own_hook(wrapper):
+        raise ValueError(
+            f"a hook on the {type(wrapper).__name__} itself would never run: register it on the model inside"
+        )
 
 
 def unwrap(wrapper: Any) -> Any:
@@ -29,6 +54,7 @@ def unwrap(wrapper: Any) -> Any:
         raise ValueError("TransformerLens's compatibility mode changes the activations: boot the model without it")
     if not isinstance(module := getattr(wrapper, "original_model", None), transformers.PreTrainedModel):
         raise ValueError(f"expected a TransformerBridge around a Hugging Face model, not {type(wrapper).__name__}")
+    _refuse_hooks_on(wrapper)
     return module
 
 
@@ -44,22 +70,29 @@ def wrap(module: Any, tokenizer: Any, backend: str) -> Any:
     return library.build_bridge_from_module(module, type(module).__name__, **options)
 
 
+def is_rewired(module: nn.Module) -> bool:
+    """Whether a TransformerLens bridge has put its own modules into a model."""
+    return any(_REWIRED in name for name, _ in module.named_modules())
+
+
 def plain_copy(module: Any, dtype: torch.dtype | None = None) -> Any:
     """A Hugging Face model with weights of its own, out of any bridge, and with any adapter merged.
 
-    An adapter is merged in float32, where a small update is not rounded away.
+    An adapter is merged in float32, where a small update is not rounded away. A user's hooks are kept, and so is
+    a bridge that holds any.
     """
     weights = module.state_dict()
     if any(tensor.is_meta or tensor.dtype == torch.uint8 for tensor in weights.values()) or getattr(
         module, "is_quantized", False
     ):
-        raise ValueError("this needs a copy of the model's weights, so it cannot be quantised or offloaded")
-    copied = copy.deepcopy(module)  # which refuses a model that is being edited
-    if any(_REWIRED in name for name in weights):
+        raise UnfitModel("this needs a copy of the model's weights, so it cannot be quantised or offloaded")
+    copied = deep_copy(module)
+    if is_rewired(module) and not is_hooked(module):
         copied = type(module)(copied.config).to(module.device, module.dtype).eval()
         plain = {name.replace(_REWIRED, ""): tensor for name, tensor in weights.items()}
         if missing := copied.load_state_dict(plain, strict=False).missing_keys:
-            raise ValueError(f"{missing[0]} cannot be found in this bridge: load the model with backend='hf'")
+            raise UnfitModel(f"{missing[0]} cannot be found in this bridge: load the model with backend='hf'")
     if hasattr(copied, "merge_and_unload"):
-        copied = copied.float().merge_and_unload()
+        copied = merged(copied.float())
+    check_hooks_kept(module, copied)
     return copied if dtype is None else copied.to(dtype)

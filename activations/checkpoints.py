@@ -1,9 +1,9 @@
 """Read configs, tokenizers and weights from folders and the hub. Only safetensors are read, and no code is run."""
 
-import copy
 import json
 import re
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,13 +12,19 @@ from typing import Any
 import torch
 import transformers
 import xxhash
-from safetensors import SafetensorError, safe_open
-from torch import nn
+from safetensors import SafetensorError
 from transformers.utils import cached_file
 
-_ADAPTER_CONFIG, _ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+from vestige.activations import adapters, weight_files
+from vestige.activations.faults import MissingModel, NotAModelFolder, UnfitModel, reading
+
 SETTLING_SECONDS = 2.0
 _TOKENIZER_FILE = re.compile(r"token|vocab|merges|template|\.model$")
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json", "spiece.model")
+_CONVERT = (
+    "pickled .bin weights are never loaded: if you trust them, convert them with "
+    "AutoModelForCausalLM.from_pretrained(old).save_pretrained(new)"
+)
 _STEP = re.compile(r"(?:checkpoint|ckpt|step|global_step|iter|epoch)[-_]?(\d+)", re.IGNORECASE)
 
 
@@ -60,19 +66,29 @@ class Checkpoint:
     def base(self) -> "Checkpoint | None":
         """What an adapter is applied to; None if this is a whole model."""
         # The hub is not asked for an adapter's config where a model's is to be had.
-        if (not Path(self.place).is_dir() and self._file("config.json")) or not (path := self._file(_ADAPTER_CONFIG)):
+        if (not Path(self.place).is_dir() and self._file("config.json")) or not (path := self._file(adapters.CONFIG)):
             return None
-        settings = json.loads(path.read_text(encoding="utf-8"))
+        with reading(str(path)):
+            settings = json.loads(path.read_text(encoding="utf-8"))
         if not settings.get("base_model_name_or_path"):
-            raise ValueError(f"{path} names no base model")
+            raise UnfitModel(f"{path} names no base model")
         base = Checkpoint.named(str(settings["base_model_name_or_path"]))
         if base == self:
-            raise ValueError(f"{path} names its own folder as its base model")
+            raise UnfitModel(f"{path} names its own folder as its base model")
         return base if Path(base.place).exists() else Checkpoint(base.place, settings.get("revision"))
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether neither this machine nor the hub has a model there."""
+        return self._file("config.json") is None and self._file(adapters.CONFIG) is None
+
+    def may_have_moved_to(self, name: str) -> bool:
+        """A path may have moved anywhere. A hub id may only be out of reach, and is then no other model."""
+        return self._is_path or Path(self.place).name == Path(name).name
 
     def files(self) -> list[Path]:
         """Its files and its base's, as far as they are on this machine."""
-        anchor = self._file(_ADAPTER_CONFIG if self.base else "config.json")
+        anchor = self._file(adapters.CONFIG if self.base else "config.json")
         own = sorted(path for path in anchor.parent.iterdir() if path.is_file()) if anchor else []
         return own + (self.base.files() if self.base else [])
 
@@ -95,119 +111,123 @@ class Checkpoint:
 
     def config(self) -> Any:
         if self.base is not None:
-            try:
-                return self.base.config()
-            except FileNotFoundError as error:
-                raise FileNotFoundError(
-                    f"the base model that {self}/{_ADAPTER_CONFIG} names is missing ({error})"
-                ) from error
+            return self._adapter_config(self.base)
         folder = Path(self.place)
         if folder.is_file():
-            raise NotADirectoryError(f"{self} is a file: give the model's folder")
+            raise NotAModelFolder(f"{self} is a file: give the model's folder")
         if folder.is_dir():
             if self.revision:
                 raise ValueError(f"{self.place} is a folder, and only a hub id has revisions")
             if not (folder / "config.json").is_file():
-                raise FileNotFoundError(f"{self} is not a model's folder: it has no config.json")
+                raise MissingModel(f"{self} is not a model's folder: it has no config.json")
             if not any(folder.glob("*.safetensors")):
-                raise FileNotFoundError(f"{self} has no .safetensors weights (pickled .bin weights are never loaded)")
+                raise MissingModel(f"{self} has no .safetensors weights ({_CONVERT})")
         elif self._is_path:
-            raise FileNotFoundError(f"no such model: the folder {self} does not exist")
+            raise MissingModel(f"no such model: the folder {self} does not exist")
         try:
-            return transformers.AutoConfig.from_pretrained(self.place, **self._options)
+            with reading(f"the config of {self}"):
+                return transformers.AutoConfig.from_pretrained(self.place, **self._options)
         except OSError as error:
             if folder.is_dir():
                 raise
-            raise FileNotFoundError(
+            raise MissingModel(
                 f"no such model: {self} is not a folder, and the Hugging Face hub did not supply it "
                 "(misspelt, private, or no connection)"
             ) from error
 
+    def _adapter_config(self, base: "Checkpoint") -> Any:
+        try:
+            config = base.config()
+        except FileNotFoundError as error:
+            raise MissingModel(
+                f"the base model that {self}/{adapters.CONFIG} names is missing ({error}). If it has moved, set "
+                "base_model_name_or_path in that file to where it is now"
+            ) from error
+        with suppress(SafetensorError):  # a broken file is reported when its weights are read
+            if (path := self._file(adapters.WEIGHTS)) and (size := weight_files.vocabulary_size(path)):
+                config.get_text_config().vocab_size = size
+        return config
+
     def tokenizer(self) -> Any:
-        """Its own, or its base's, or None. Given a folder with none, transformers would build an empty one."""
+        """Its own, or its base's, or None. Where there is no vocabulary, transformers would build an empty one."""
         folder = Path(self.place)
         if folder.is_dir():
-            own = any(folder.glob("tokenizer*")) or any(folder.glob("vocab*"))
+            own = any(any(folder.glob(pattern)) for pattern in (*_VOCABULARY_FILES, "tokenizer.*", "vocab*", "*.model"))
         else:
-            own = self.base is None or self._file("tokenizer_config.json") is not None
+            own = any(map(self._file, _VOCABULARY_FILES))
         if own:
-            return transformers.AutoTokenizer.from_pretrained(self.place, **self._options)
+            with reading(f"the tokenizer of {self}"):
+                return transformers.AutoTokenizer.from_pretrained(self.place, **self._options)
         return self.base.tokenizer() if self.base else None
 
     def weights(self, dtype: torch.dtype | str, device_map: Any, bases: dict["Checkpoint", Any] | None = None) -> Any:
         """`bases` names the models that adapters are applied to, and keeps the last one read for them to share."""
         if bases is not None and bases.get(self) is not None:
             return bases[self]
-        try:
-            if self.base is not None:
-                shared = bases is not None and self.base in bases
-                return self._adapted(self.base.weights(dtype, device_map, bases), shared)
-            if bases is None or self not in bases:
-                return self._whole(dtype, device_map)
-            bases.update(dict.fromkeys(bases))
-            bases[self] = self._whole(dtype, device_map)
-            return bases[self]
-        except torch.OutOfMemoryError:
-            raise
-        except (SafetensorError, RuntimeError) as error:
-            raise OSError(f"cannot read the weights of {self}: {error}") from error
+        if self.base is not None:
+            shared = bases is not None and self.base in bases
+            return self.applied_to(self.base.weights(dtype, device_map, bases), shared)
+        if bases is None or self not in bases:
+            return self._whole(dtype, device_map)
+        bases.update(dict.fromkeys(bases))
+        bases[self] = self._whole(dtype, device_map)
+        return bases[self]
+
+    def applied_to(self, base: Any, shared: bool) -> Any:
+        """This adapter on a model in memory, which is left as it was if it is `shared`."""
+        if not (path := self._file(adapters.WEIGHTS)):
+            raise MissingModel(
+                f"{self} has no {adapters.WEIGHTS} (pickled weights are never loaded: if you trust them, convert them "
+                "with peft's AutoPeftModelForCausalLM.from_pretrained(old).save_pretrained(new))"
+            )
+        return adapters.adapted(base, path, str(self), shared)
+
+    def _weight_files(self) -> list[Path]:
+        """As transformers chooses them. A shard that is missing is left for it to report."""
+        if whole := self._file("model.safetensors"):
+            return [whole]
+        if index := self._file("model.safetensors.index.json"):
+            with reading(str(index)):
+                names = set(json.loads(index.read_text(encoding="utf-8"))["weight_map"].values())
+            return [path for path in map(self._file, sorted(names)) if path]
+        return []
 
     def _whole(self, dtype: torch.dtype | str, device_map: Any) -> Any:
-        config = self.config()
+        config, files = self.config(), self._weight_files()
         with_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and hasattr(
             config, "vision_config"
         )
+        if not files and not Path(self.place).is_dir() and not getattr(config, "transformers_weights", None):
+            raise MissingModel(f"the Hugging Face hub supplied no .safetensors weights for {self} ({_CONVERT})")
         kind = transformers.AutoModelForImageTextToText if with_images else transformers.AutoModelForCausalLM
-        try:
-            module, report = kind.from_pretrained(
-                self.place,
-                dtype=dtype,
-                device_map=device_map,
-                use_safetensors=True,
-                output_loading_info=True,
-                **self._options,
-            )
-        except ImportError as error:
-            raise ValueError(f"{self} needs a package that is not installed: {error}") from error
+        options = {"dtype": dtype, "device_map": device_map, "output_loading_info": True}
+        with reading(f"the weights of {self}"):
+            if weight_files.is_wrapped(files):
+                module, report = self._renamed(config, with_images, files, options)
+            else:
+                module, report = kind.from_pretrained(self.place, use_safetensors=True, **options, **self._options)
         if missing := sorted(report["missing_keys"]):
-            raise ValueError(f"{self} lacks {len(missing)} weights, which would be left random; one is {missing[0]}")
+            raise UnfitModel(f"{self} lacks {len(missing)} weights, which would be left random; one is {missing[0]}")
         return module.eval()
 
-    def _adapted(self, base: Any, shared: bool) -> Any:
-        """The adapter stays unmerged: in half precision, merging can round a small update away."""
-        import peft
-
-        if not (path := self._file(_ADAPTER_WEIGHTS)):
-            raise FileNotFoundError(f"{self} has no {_ADAPTER_WEIGHTS} (pickled weights are never loaded)")
-        settings = peft.PeftConfig.from_pretrained(self.place, revision=self.revision)
-        if settings.is_prompt_learning:
-            raise ValueError(f"{self} adds virtual tokens, which shift every position: only weight adapters are read")
-        if shared:
-            with safe_open(path, framework="pt") as file:
-                additive = all(".lora_" in name for name in list(file.keys()))
-            # Any other adapter writes to its base's own weights, and so needs them to itself.
-            base = (
-                _twin(base)
-                if additive and settings.init_lora_weights in (True, False, "gaussian")
-                else copy.deepcopy(base)
-            )
-        settings.base_model_name_or_path = base.name_or_path  # or peft warns that the path is spelt otherwise
-        module = peft.get_peft_model(base, settings)
-        if missing := module.load_adapter(str(path.parent), "default").missing_keys:
-            raise ValueError(f"the adapter {self} does not fit its base model: it has no weights for {missing[0]}")
-        return module.eval()
-
-
-def _twin(module: nn.Module) -> Any:
-    """New modules around the same tensors."""
-    return copy.deepcopy(module, {id(tensor): tensor for tensor in (*module.parameters(), *module.buffers())})
+    def _renamed(self, config: Any, with_images: bool, files: list[Path], options: dict[str, Any]) -> tuple[Any, Any]:
+        """transformers' own `key_mapping` is not used, since it would put the prefixes back when the model is saved."""
+        kinds = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        if with_images:
+            kinds = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        weights = weight_files.plainly_named(files)
+        module, report = kinds[type(config)].from_pretrained(None, config=config, state_dict=weights, **options)
+        module.config.name_or_path = module.name_or_path = self.place
+        if path := self._file("generation_config.json"):
+            module.generation_config = transformers.GenerationConfig.from_pretrained(path.parent)
+        return module, report
 
 
 def run_checkpoints(source: str) -> dict[int, Path]:
     """The checkpoints in a training run's folder, by step. If that is itself a model, write "run/checkpoint-*"."""
     folder = Path(source).expanduser()
     folder, pattern = (folder.parent, folder.name) if folder.name.endswith("*") else (folder, None)
-    is_model = any((folder / name).is_file() for name in ("config.json", _ADAPTER_CONFIG))
+    is_model = any((folder / name).is_file() for name in ("config.json", adapters.CONFIG))
     if not folder.is_dir() or (is_model and not pattern):
         return {}
     steps = {path: _STEP.fullmatch(path.name) for path in folder.glob(pattern or "*") if path.is_dir()}

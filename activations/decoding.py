@@ -9,7 +9,8 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from vestige.activations.edits import active, located, positional
-from vestige.activations.forward import Request, batches, forward
+from vestige.activations.faults import UnfitModel
+from vestige.activations.forward import Request, batches, forward, runs_users_code
 from vestige.activations.memory import shrinking
 from vestige.activations.models import Model
 from vestige.activations.packing import pack_limit
@@ -26,7 +27,7 @@ _GREEDY = {
     "repetition_penalty": 1.0,
     "no_repeat_ngram_size": 0,
     "min_length": 0,
-    "min_new_tokens": 0,
+    "min_new_tokens": None,
     "forced_eos_token_id": None,
     "suppress_tokens": None,
     "bad_words_ids": None,
@@ -56,8 +57,8 @@ def decoded(
 def _batches(
     model: Model, todo: list[int], prompts: Sequence[Ids], budgets: Sequence[int], size: int
 ) -> Iterator[tuple[list[int], bool]]:
-    """Padding is exact just where packing is. Elsewhere only prompts of one length share a batch."""
-    limit = pack_limit(model.config)
+    """Padding is exact just where packing is. Elsewhere, and under a hook, only prompts of one length share a batch."""
+    limit = 0 if runs_users_code(model) else pack_limit(model.config)
     kinds: dict[tuple[int, int | None], list[int]] = defaultdict(list)
     for index in sorted(todo, key=lambda i: -len(prompts[i])):
         length, budget = len(prompts[index]), budgets[index]
@@ -146,6 +147,10 @@ def _decode_even(
     def check(_: object, args: object, logits: Tensor) -> None:
         _likeliest(model, logits[:, -1])
 
+    # transformers runs the head at the last token alone, but a user's hook may expect a row for each.
+    bare = model.module.get_base_model() if hasattr(model.module, "get_base_model") else model.module
+    narrows = "logits_to_keep" in inspect.signature(bare.forward).parameters
+    whole_head = {"logits_to_keep": 0} if narrows and runs_users_code(model) else {}
     with model.layout.head.register_forward_hook(check):
         new = model.module.generate(
             input_ids=ids,
@@ -155,6 +160,7 @@ def _decode_even(
             pad_token_id=stops[0] if stops else 0,
             logits_processor=[lambda _, logits: jitter(logits)] if jitter else None,
             **_GREEDY,
+            **whole_head,
         )[:, ids.shape[1] :]
     ended = torch.isin(new, torch.tensor(stops, dtype=torch.long, device=new.device)).cumsum(1) > 0
     return torch.nn.functional.pad(new.masked_fill(ended, UNUSED), (0, budget - new.shape[1]), value=UNUSED)
@@ -163,5 +169,5 @@ def _decode_even(
 def _likeliest(model: Model, logits: Tensor) -> Tensor:
     best, chosen = logits.max(-1)
     if not best.isfinite().all():
-        raise ValueError(f"{model.name} gives non-finite logits: its weights are broken, or it needs float32")
+        raise UnfitModel(f"{model.name} gives non-finite logits: its weights are broken, or it needs float32")
     return chosen

@@ -11,6 +11,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
+from vestige.activations.hooks import is_hooked
 from vestige.activations.models import Model, evaluating
 from vestige.activations.sites import Site, hook
 
@@ -118,8 +119,13 @@ class Edit:
         with ExitStack() as stack, evaluating(source), suppress(_Read):
             for layer in self.layers:
                 stack.enter_context(hook(source, self.site.name, layer, partial(keep, layer)))
-            arguments = {name: moved(value) for name, value in kwargs.items()} | {"use_cache": False}
-            source.module.get_decoder()(*map(moved, args), **arguments)
+            given = kwargs | dict(zip(["input_ids"], args, strict=False))
+            arguments = {name: moved(value) for name, value in given.items()} | {"use_cache": False}
+            if (ids := arguments.get("input_ids")) is not None:
+                # A model whose vocabulary grew can write a pad token that the source lacks.
+                arguments["input_ids"] = ids.masked_fill(ids >= source.config.vocab_size, 0)
+            # A user's hook may lie outside the decoder, and change what it is given.
+            (source.module if is_hooked(source.module) else source.module.get_decoder())(**arguments)
 
     def _apply(self, layer: int, old: Tensor) -> Tensor:
         columns, new = self.site.columns(self.model, old.shape[-1]), old.clone()

@@ -1,6 +1,7 @@
 """Content hashes: of a tensor and of a whole model."""
 
 import json
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -11,9 +12,11 @@ from torch import Tensor, nn
 
 from vestige.activations.edits import active
 from vestige.activations.hashing import digest
+from vestige.activations.hooks import is_hooked
 from vestige.activations.models import Model
 
 EDITED = " (edited)"
+HOOKED = " (hooked)"
 # Config entries that saving or moving a model changes, and that have no bearing on what it computes.
 _INCIDENTAL = {"_name_or_path", "architectures", "dtype", "transformers_version", "use_cache"}
 
@@ -25,7 +28,8 @@ def tensor_digest(tensor: Tensor) -> str:
 def fingerprint(model: Model) -> str:
     """A hash of the weights, the config and the state of any adapters; not of where they came from.
 
-    It is taken afresh each time, because weights can be changed in place without any sign of it.
+    It is taken afresh each time, because weights can be changed in place without any sign of it. What a hook or an
+    edit does cannot be hashed, so a model that has one gets a mark, and a number that no other call gives.
     """
     module = model.module
     tensors = module.state_dict()
@@ -39,7 +43,19 @@ def fingerprint(model: Model) -> str:
         if hasattr(layer, "lora_A")
     ]
     identity = digest([weights, {key: value for key, value in config.items() if key not in _INCIDENTAL}, adapters])
-    return identity + EDITED * bool(active(model))
+    if not is_altered(model):
+        return identity
+    return f"{identity} {uuid.uuid4().hex[:12]}{EDITED if active(model) else HOOKED}"
+
+
+def is_altered(model: Model) -> bool:
+    """Whether more than its weights and config decides what a model computes."""
+    return bool(active(model)) or is_hooked(model.module)
+
+
+def is_lasting(identity: str) -> bool:
+    """Whether results may be kept under a fingerprint."""
+    return not identity.endswith((EDITED, HOOKED))
 
 
 def _entry(module: nn.Module, name: str, tensor: Tensor) -> tuple[torch.dtype, list[int], str]:

@@ -11,9 +11,11 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from vestige.activations.edits import Edit, active, located, positional
+from vestige.activations.faults import UnfitModel
+from vestige.activations.hooks import is_hooked
 from vestige.activations.memory import room
 from vestige.activations.models import Model, evaluating
-from vestige.activations.packing import MARK, Batch, pack_limit, plan
+from vestige.activations.packing import MARK, Batch, ordinary_plan, pack_limit, plan
 from vestige.activations.sites import hook
 from vestige.activations.tokens import Ids
 
@@ -64,6 +66,11 @@ class _Finished(Exception):
     """Ends a forward pass once every activation has been read."""
 
 
+def runs_users_code(model: Model) -> bool:
+    """Whether a user's hook sees this model's batches, in the model itself or in one that it is patched from."""
+    return any(is_hooked(one.module) for one in (model, *(edit.source for edit in active(model) if edit.source)))
+
+
 def batch_size(model: Model, requests: Sequence[Request]) -> int:
     """Tokens in a batch, by default: what is quick and fits, but enough for long texts to share a prefix."""
     config, scoring = model.config, any(request.scored for request in requests)
@@ -75,6 +82,8 @@ def batch_size(model: Model, requests: Sequence[Request]) -> int:
 
 def batches(model: Model, requests: Sequence[Request], tokens: int | None = None, packing: bool = True) -> list[Batch]:
     """Two requests share a token only if every edit in force treats it alike in both."""
+    if runs_users_code(model):
+        return ordinary_plan([request.ids for request in requests], tokens or batch_size(model, requests))
     sequences = [request.needed for request in requests]
     for number, edit in enumerate(positional(model)):
         for index, request in enumerate(requests):
@@ -121,11 +130,13 @@ def forward(model: Model, requests: Sequence[Request], batch: Batch, taps: Seque
         hooks.enter_context(located({edit: _edited_tokens(edit, requests, batch) for edit in positional(model)}))
         for tap in wanted:
             hooks.enter_context(hook(model, *tap, partial(keep, tap)))
-        hooks.enter_context(model.layout.head.register_forward_pre_hook(narrow_head))
+        if not batch.ordinary:
+            hooks.enter_context(model.layout.head.register_forward_pre_hook(narrow_head))
         logits = model.module(**batch.inputs(device, model.module.dtype), use_cache=False).logits
-        distributions = _widen(logits[0]).to(device).log_softmax(-1)
+        logits = logits.flatten(0, 1)[predictors.to(logits.device)] if batch.ordinary else logits[0]
+        distributions = _widen(logits).to(device).log_softmax(-1)
     if unseen := wanted - set(seen):
-        raise ValueError(f"{model.name} never computes {min(unseen)[0]} as a step of its own")
+        raise UnfitModel(f"{model.name} never computes {min(unseen)[0]} as a step of its own")
     states = {
         (site, layer): seen["resid_pre", layer] + seen["attn_out", layer] if site == "resid_mid" else seen[site, layer]
         for site, layer in taps
@@ -146,9 +157,13 @@ def check_site(model: Model, site: str, layers: Sequence[int]) -> None:
         with torch.no_grad(), ExitStack() as hooks:
             # An edit changes the block's output, so that is read before any edit is.
             block, outputs = layout.blocks[layers[0]], []
-            hooks.enter_context(block.register_forward_hook(lambda _, __, out: outputs.append(out), prepend=True))
+
+            def keep(_: Any, __: Any, out: Any) -> None:
+                outputs.append((out if isinstance(out, Tensor) else out[0]).clone())  # a user's hook may write into it
+
+            hooks.enter_context(block.register_forward_hook(keep, prepend=True))
             *parts, _ = forward(model, [request], plan([request.ids], model.config, 3)[0], taps).states.values()
-        whole = (outputs[0] if isinstance(outputs[0], Tensor) else outputs[0][0])[0].to(parts[0])
+        whole = outputs[0][0].to(parts[0])
         tolerance = max(1e-4, 4 * torch.finfo(model.module.dtype).eps) * sum(part.norm() for part in parts)
         if not (sum(parts) - whole).norm() > tolerance:  # non-finite values pass here, to be reported as such
             return

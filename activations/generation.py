@@ -8,7 +8,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from vestige.activations.decoding import UNUSED, decoded
-from vestige.activations.edits import active
+from vestige.activations.fingerprint import is_altered
 from vestige.activations.memory import room
 from vestige.activations.models import Model, Source, context_length, evaluating, load
 from vestige.activations.store import Store, StorePath, Table
@@ -68,7 +68,7 @@ def replies(
     batch_size: int | None = None,
     label: str = "generating",
 ) -> list[str]:
-    stops, store = _stop_tokens(model, encoder), None if active(model) else store
+    stops, store = _stop_tokens(model, encoder), None if is_altered(model) else store
     asked = list(zip(prompts, budgets, strict=True))
     distinct = list(dict.fromkeys(asked))
     prompts, budgets = [ids for ids, _ in distinct], [budget for _, budget in distinct]

@@ -7,6 +7,7 @@ from accelerate.utils import align_module_device
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from vestige.activations.hooks import is_hooked
 from vestige.activations.models import Model, evaluating
 
 _ROWS = 512
@@ -22,10 +23,10 @@ def unembed(model: Model, states: Float[Tensor, "row width"]) -> Float[Tensor, "
     def substitute(_: object, __: object, out: Tensor | tuple[Tensor, ...]) -> Tensor | tuple[Tensor, ...]:
         return states[:, None].to(out) if isinstance(out, Tensor) else (states[:, None].to(out[0]), *out[1:])
 
+    rows = len(states) if is_hooked(model.module) else 1  # a hook may compare the ids' shape with the states'
+    ids = torch.zeros(rows, 1, dtype=torch.long, device=model.device)
     with model.layout.blocks[-1].register_forward_hook(substitute), evaluating(model):
-        logits = model.module(
-            input_ids=torch.zeros(1, 1, dtype=torch.long, device=model.device), use_cache=False
-        ).logits
+        logits = model.module(input_ids=ids, use_cache=False).logits
     return logits[:, 0].float().log_softmax(-1).cpu()
 
 

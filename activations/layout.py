@@ -10,6 +10,8 @@ from typing import Any
 
 from torch import nn
 
+from vestige.activations.faults import UnfitModel
+
 # The first of these that a block has is the module whose output joins the residual stream. BLOOM's and MPT's
 # sublayers add the residual themselves, so their last projection is read instead.
 _ATTENTION = ("self_attention.dense", "self_attn", "attn", "attention")
@@ -53,7 +55,7 @@ def find_layout(module: Any) -> Layout:
         if isinstance(stack, nn.ModuleList) and len(stack) == depth and not re.search("vision|visual|audio", name)
     ]
     if head is None or not stacks or module.config.is_encoder_decoder or not module.can_generate():
-        raise ValueError(f"{type(module).__name__} is not a causal language model with an output head")
+        raise UnfitModel(f"{type(module).__name__} is not a causal language model with an output head")
     blocks = tuple(stacks[0])
     # Gemma 2 and OLMo 2 norm each sublayer's output; elsewhere this name belongs to the norm before the MLP.
     normed = hasattr(blocks[0], "post_feedforward_layernorm")

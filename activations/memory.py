@@ -6,6 +6,8 @@ from typing import TypeVar
 
 import torch
 
+from vestige.activations.faults import UnreadableModel
+
 Work = TypeVar("Work")
 Result = TypeVar("Result")
 
@@ -34,7 +36,7 @@ def shrinking(
                 result = do(work)
             except torch.OutOfMemoryError as error:
                 if len(members) == 1 or size == 1:
-                    raise OSError(
+                    raise UnreadableModel(
                         "out of memory on a single text: use a smaller dtype, or device_map='auto'"
                     ) from error
                 break  # the failed pass's tensors are only freed once the error is left behind

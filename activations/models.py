@@ -1,7 +1,7 @@
 """Load a causal language model together with its tokenizer."""
 
-import copy
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from vestige.activations.backends import BACKENDS, backend_of, plain_copy, unwrap, wrap
+from vestige.activations.backends import BACKENDS, backend_of, bare, plain_copy, unwrap, wrap
 from vestige.activations.checkpoints import Checkpoint
+from vestige.activations.copies import check_hooks_kept, deep_copy
 from vestige.activations.layout import Layout, find_layout
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "float64": torch.float64}
@@ -108,38 +109,57 @@ class Loader:
             raise ValueError("give `device` or `device_map`, not both")
         _device(self.device), _dtype(self.dtype)
 
-    def load(self, source: Source, tokenizer: Any = None) -> Model:
-        tokenizer = describe(source, tokenizer)[1]
+    def load(self, source: Source, tokenizer: Any = None, base: Source | None = None) -> Model:
+        """`base` takes the place of the base model that an adapter names."""
+        tokenizer = describe(source if base is None else base, tokenizer)[1]
         if (model := in_memory(source)) is None:
             checkpoint = Checkpoint.named(str(source))
-            model, ours = Model(self._read(checkpoint), tokenizer, str(source)), checkpoint not in (self.bases or {})
+            module = self._read(checkpoint) if base is None else self._rebased(checkpoint, base, tokenizer)
+            model = Model(module, tokenizer, str(source))
+            ours = checkpoint not in (self.bases or {})
         else:
-            model, ours = (
-                self._moved(model if model.tokenizer is tokenizer else replace(model, tokenizer=tokenizer)),
-                False,
-            )
+            model = self._moved(model if model.tokenizer is tokenizer else replace(model, tokenizer=tokenizer))
+            ours = False
         if self.backend not in ("hf", backend_of(model.wrapper)):
             plain = ours and not hasattr(model.module, "merge_and_unload")
             wrapper = wrap(model.module if plain else plain_copy(model.module), tokenizer, self.backend)
+            if not plain:
+                check_hooks_kept(model.module, unwrap(wrapper))
             model = Model(unwrap(wrapper), tokenizer, model.name, wrapper)
         _ = model.layout  # an architecture that cannot be read fails here, not in the middle of a run
         return model
 
-    def expect(self, source: Source) -> None:
+    def expect(self, source: Source, base: Source | None = None) -> None:
         """Note that a source is to be loaded, so that its base model, if it has one, is kept when it is read."""
-        if self.bases is not None and in_memory(source) is None and (base := Checkpoint.named(str(source)).base):
-            self.bases.setdefault(base, None)
+        if self.bases is None or in_memory(source) is not None:
+            return
+        if base is None and (named := Checkpoint.named(str(source)).base):
+            self.bases.setdefault(named, None)
+        elif base is not None and in_memory(base) is None:
+            self.bases.setdefault(Checkpoint.named(str(base)), None)
 
     def _read(self, checkpoint: Checkpoint) -> Any:
         place = _device(self.device) or torch.device("cuda" if torch.cuda.is_available() else "cpu")
         precision = _dtype(self.dtype) or (torch.float32 if place.type == "cpu" else "auto")
         return checkpoint.weights(precision, self.device_map or {"": place}, self.bases)
 
+    def _rebased(self, adapter: Checkpoint, base: Source, tokenizer: Any) -> Any:
+        if in_memory(base) is None:
+            return adapter.applied_to(self._read(Checkpoint.named(str(base))), shared=self.bases is not None)
+        module = replace(self, backend="hf").load(base, tokenizer).module
+        return adapter.applied_to(plain_copy(module), shared=False)
+
     def _moved(self, model: Model) -> Model:
+        if self.device_map is not None:
+            warnings.warn(f"`device_map` does not move {model.name}, which is already loaded", stacklevel=2)
         place, precision = _device(self.device), _dtype(self.dtype)
         if place in (None, model.device) and precision in (None, model.module.dtype):
             return model
-        module = copy.deepcopy(model.module) if model.wrapper is None else plain_copy(model.module)
+        if model.wrapper is None:
+            module = deep_copy(model.module)
+            check_hooks_kept(model.module, module)
+        else:
+            module = plain_copy(model.module)
         return Model(module.to(device=place, dtype=precision), model.tokenizer, model.name)
 
 
@@ -149,6 +169,7 @@ def in_memory(source: Source) -> Model | None:
         return None
     if isinstance(source, Model):
         return source
+    source = bare(source)
     wrapper = None if backend_of(source) == "hf" else source
     module = source if wrapper is None else unwrap(wrapper)
     if not isinstance(module, nn.Module) or not hasattr(module, "config"):

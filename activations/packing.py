@@ -1,7 +1,8 @@
 """Arrange token sequences into batches: as prefix trees where that is exact, sorted by length elsewhere."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
 
@@ -51,6 +52,7 @@ class Row:
 class Batch:
     rows: list[Row]
     tree: bool
+    ordinary: bool = False  # whole texts of one length, for which the head is run at every token
 
     @property
     def length(self) -> int:
@@ -142,6 +144,16 @@ def plan(sequences: Sequence[Ids], config: Any, batch_tokens: int, packing: bool
             plain[len(ids) > switch].append(row := Row())
             row.add(index, ids, [])
     return [batch for rows in (trees, *plain) for batch in _batches(rows, rows is trees, batch_tokens)]
+
+
+def ordinary_plan(sequences: Sequence[Ids], batch_tokens: int) -> list[Batch]:
+    """Batches as a user's hook expects them: a text a row, from its first token to its last, with no padding."""
+    by_length: dict[int, list[Row]] = defaultdict(list)
+    for index, ids in enumerate(sequences):
+        by_length[len(ids)].append(row := Row())
+        row.add(index, ids, [])
+    even = (batch for length in sorted(by_length)[::-1] for batch in _batches(by_length[length], False, batch_tokens))
+    return [replace(batch, ordinary=True) for batch in even]
 
 
 def _batches(rows: list[Row], tree: bool, batch_tokens: int) -> Iterator[Batch]:

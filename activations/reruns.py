@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from vestige.activations.edits import active, positional
-from vestige.activations.forward import Request, batch_size
+from vestige.activations.forward import Request, batch_size, runs_users_code
 from vestige.activations.memory import shrinking
 from vestige.activations.models import Model
 from vestige.activations.packing import pack_limit
@@ -59,16 +59,17 @@ def under_each(
 def _replaying(model: Model, outputs: dict[nn.Module, Any]) -> Iterator[None]:
     """The blocks before the first edit give what they gave last time, in the model and in those that it reads.
 
-    Their hooks still run. Only in the packable architectures is a block known to pass on nothing but its output.
+    Only in the packable architectures, and with no hook of a user's, is a block known to pass on just its output.
     """
 
     def replay(block: nn.Module, compute: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if block not in outputs:
             outputs[block] = compute(*args, **kwargs)
-        return copy.deepcopy(outputs[block])  # a user's hook may write into it
+        return copy.deepcopy(outputs[block])  # a later block may write into it
 
+    models = [] if runs_users_code(model) else [model, *(edit.source for edit in active(model) if edit.source)]
     with ExitStack() as stack:
-        for one in (model, *(edit.source for edit in active(model) if edit.source)):
+        for one in models:
             first = min((min(e.layers) + (e.site.name == "resid_post") for e in active(one)), default=one.n_layers)
             for block in one.layout.blocks[:first] if one.wrapper is None and pack_limit(one.config) else ():
                 if "forward" not in vars(block):  # accelerate puts one there, to move an offloaded block's inputs

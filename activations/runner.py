@@ -10,7 +10,8 @@ from jaxtyping import Float
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from vestige.activations.edits import active
+from vestige.activations.faults import UnfitModel
+from vestige.activations.fingerprint import is_altered
 from vestige.activations.forward import FINAL, Outputs, Request, Tap, batch_size, batches, forward
 from vestige.activations.memory import shrinking
 from vestige.activations.models import Model
@@ -41,7 +42,7 @@ def run(
 ) -> Results:
     if batch_tokens is not None and batch_tokens < 1:
         raise ValueError(f"batch_tokens must be at least 1, got {batch_tokens}")
-    store = None if active(model) else store
+    store = None if is_altered(model) else store
     names = {tap: f"{tap[0]}.{tap[1]}" for tap in taps}
     states = Table(
         "activations",
@@ -100,6 +101,6 @@ def _check_finite(model: Model, outputs: Outputs) -> None:
     for tap in sorted(outputs.states, key=lambda tap: (tap == FINAL, tap[1])):
         if not outputs.states[tap].isfinite().all():
             where = "after the final norm" if tap == FINAL else f"at layer {tap[1]} ({tap[0]})"
-            raise ValueError(f"{model.name} has non-finite activations {where}: {hint}")
+            raise UnfitModel(f"{model.name} has non-finite activations {where}: {hint}")
     if not outputs.logprobs.isfinite().all():
-        raise ValueError(f"{model.name} gives non-finite log-probabilities: {hint}")
+        raise UnfitModel(f"{model.name} gives non-finite log-probabilities: {hint}")

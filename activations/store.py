@@ -19,9 +19,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from vestige.activations import spool
-from vestige.activations.edits import active
 from vestige.activations.files import replacing
-from vestige.activations.fingerprint import EDITED, fingerprint, tensor_digest
+from vestige.activations.fingerprint import fingerprint, is_altered, is_lasting, tensor_digest
 from vestige.activations.hashing import code_digest, digest
 from vestige.activations.models import Model
 from vestige.activations.upkeep import LABEL, STORE_FORMAT
@@ -41,12 +40,12 @@ class Store:
 
     @classmethod
     def open(cls, root: StorePath | None, model: Model) -> "Store | None":
-        return None if root is None or active(model) else cls.at(root, fingerprint(model), model.name)
+        return None if root is None or is_altered(model) else cls.at(root, fingerprint(model), model.name)
 
     @classmethod
     def at(cls, root: StorePath | None, identity: str, source: str) -> "Store | None":
-        """`identity` is a model's fingerprint. One that is being edited has no store."""
-        if root is None or identity.endswith(EDITED):
+        """`identity` is a model's fingerprint. One that is edited or hooked has no store."""
+        if root is None or not is_lasting(identity):
             return None
         folder = Path(root).expanduser() / STORE_FORMAT / identity
         folder.mkdir(parents=True, exist_ok=True)

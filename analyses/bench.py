@@ -1,6 +1,7 @@
 """The models to compare: each is loaded in turn, and known by its fingerprint."""
 
 import json
+import operator
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,15 +16,17 @@ import torch
 from tqdm.auto import tqdm
 
 from vestige.activations.checkpoints import Checkpoint
-from vestige.activations.files import WriteError, replacing
+from vestige.activations.faults import ModelFault
+from vestige.activations.files import replacing
 from vestige.activations.fingerprint import fingerprint
 from vestige.activations.generation import replies_within
 from vestige.activations.hashing import code_digest, digest
+from vestige.activations.hooks import globally_hooked
 from vestige.activations.models import Loader, Model, Source, describe, in_memory
 from vestige.activations.store import Store, StorePath
 from vestige.activations.tokens import Chat, Encoder, use_chat
 from vestige.activations.upkeep import STORE_FORMAT
-from vestige.analyses.lineup import Entrant, check_against, line_up, same_tokenizer
+from vestige.analyses.lineup import Entrant, checked, line_up, same_tokenizer, with_base
 
 Result = TypeVar("Result")
 
@@ -37,14 +40,21 @@ class Identity:
     dtype: str
     device: str
     stops: Any  # the end tokens in its generation config
+    saved_as: str = ""  # the dtype of its files, where it is run in another
+    notes: str = ""  # what was assumed of it
 
     @classmethod
-    def of(cls, model: Model) -> "Identity":
-        dtype, stops = str(model.module.dtype).removeprefix("torch."), model.module.generation_config.eos_token_id
-        return cls(model.name, fingerprint(model), dtype, model.device.type, stops)
+    def of(cls, model: Model, saved_as: Any = None) -> "Identity":
+        dtype, saved_as = (str(given or "").removeprefix("torch.") for given in (model.module.dtype, saved_as))
+        stops = model.module.generation_config.eos_token_id
+        return cls(
+            model.name, fingerprint(model), dtype, model.device.type, stops, "" if saved_as == dtype else saved_as
+        )
 
     def provenance(self, role: str) -> dict[str, str]:
-        return {"role": role} | {name: value for name, value in asdict(self).items() if name != "stops"}
+        known = {name: getattr(self, name) for name in ("source", "fingerprint", "dtype", "device")}
+        unusual = {name: getattr(self, name) for name in ("saved_as", "notes") if getattr(self, name)}
+        return {"role": role} | known | unusual
 
 
 @dataclass(frozen=True)
@@ -103,24 +113,26 @@ class Bench:
         beside = Path(out) / "cache" if store and out is not None else None
         config, shared = describe(original, tokenizer)
         encoder = Encoder(shared, config, use_chat(shared, chat))
-        bench, ids = (
-            cls(entrants, encoder, beside if isinstance(store, bool) else store, loader, seed),
-            encoder.prompts(prompts),
-        )
+        bench = cls(entrants, encoder, beside if isinstance(store, bool) else store, loader, operator.index(seed))
+        ids = encoder.prompts(prompts)
         loader.expect(original)
-        for entrant in entrants[1:]:
+        for place, entrant in enumerate(entrants[1:], 1):
             # A mistyped name should stop the run at once. A broken checkpoint that was found in a folder should not.
             with bench.sparing(entrant) if entrant.run else nullcontext():
-                own = tokenizer is None and not same_tokenizer(original, entrant.source)
-                check_against(encoder, entrant, own, prompts, ids)
-                loader.expect(entrant.source)
+                based = with_base(entrant, original)
+                own = tokenizer is None and (based.base is not None or not same_tokenizer(original, entrant.source))
+                entrants[place] = checked(encoder, based, own, prompts, ids)
+                loader.expect(entrant.source, based.base)
+            for note in entrants[place].notes:
+                warnings.warn(note, stacklevel=2)
         return bench
 
     def seat(self, entrant: Entrant) -> Seated:
         stamp = self._stamp(entrant)
-        model = self.loader.load(entrant.source, self.encoder.tokenizer)
+        model = self.loader.load(entrant.source, self.encoder.tokenizer, entrant.base)
         stamp = stamp if stamp == self._stamp(entrant) else None
-        identity = replace(self.identities.get(stamp or "") or Identity.of(model), source=model.name)
+        identity = self.identities.get(stamp or "") or Identity.of(model, _saved_dtype(entrant))
+        identity = replace(identity, source=model.name, notes=" ".join(entrant.notes))
         store = Store.at(self.store, identity.fingerprint, model.name)
         if stamp and stamp not in self.identities:
             self.identities[stamp] = identity
@@ -133,18 +145,22 @@ class Bench:
 
     def identify(self, entrant: Entrant) -> Identity | None:
         """A model's identity, if that is known without reading its weights from their files."""
-        with suppress(ValueError, OSError, TypeError):  # a model's fault is reported when it is seated
+        with suppress(ModelFault):  # which is reported when the model is seated
             if in_memory(entrant.source) is not None:
                 return self.seat(entrant).identity
             if self.store is not None and (stamp := self._stamp(entrant)):
                 for path in (Path(self.store).expanduser() / STORE_FORMAT).glob(f"*/stamps/{stamp}.txt"):
-                    return Identity(**json.loads(path.read_bytes()) | {"source": str(entrant.source)})
+                    given = {"source": str(entrant.source), "notes": " ".join(entrant.notes)}
+                    with suppress(ValueError, OSError, TypeError):  # the file is damaged, or has just been pruned
+                        return Identity(**json.loads(path.read_bytes()) | given)
         return None
 
     def _stamp(self, entrant: Entrant) -> str | None:
         """The same for as long as loading the entrant gives the same model."""
-        if in_memory(entrant.source) is not None:
-            return f"object {id(entrant.source)}"
+        if (model := in_memory(entrant.source)) is not None:
+            return f"object {id(model.module)}"
+        if entrant.base is not None or globally_hooked():
+            return None  # its files do not say what it computes
         files, loading = Checkpoint.named(str(entrant.source)).stamp(), vars(replace(self.loader, bases=None))
         return digest([files, loading, torch.cuda.is_available(), code_digest()]) if files else None
 
@@ -162,20 +178,23 @@ class Bench:
 
     @contextmanager
     def sparing(self, entrant: Entrant) -> Iterator[None]:
-        """An unlearned model that cannot be run is left out, unless it is the last, or the disk is at fault."""
+        """An unlearned model that is at fault is left out, unless it is the last. Any other error stops the work."""
         try:
             yield
-        except (ValueError, OSError) as error:
-            others = [
-                e for e in self.entrants if e.role == "unlearned" and e is not entrant and e.name not in self.failed
-            ]
-            if entrant.role != "unlearned" or not others or isinstance(error, WriteError):
+        except ModelFault as error:
+            others = [e for e in self.entrants if e.role == "unlearned" and e.name not in (entrant.name, *self.failed)]
+            if entrant.role != "unlearned" or not others:
                 raise
             self.failed[entrant.name] = " ".join(str(error).split())
             warnings.warn(f"{entrant.name!r} is left out: {error}", stacklevel=2)
 
     def failure_notes(self) -> list[str]:
         return [f"{name!r} could not be run, and is left out: {reason}" for name, reason in self.failed.items()]
+
+
+def _saved_dtype(entrant: Entrant) -> Any:
+    source = entrant.source if entrant.base is None else entrant.base
+    return Checkpoint.named(str(source)).config().dtype if in_memory(source) is None else None
 
 
 def stacked(frames: Mapping[str, pd.DataFrame]) -> pd.DataFrame:

@@ -1,5 +1,6 @@
 """Do a bench's work on a Ray cluster, a task a model. Ray does the scheduling, and retries a task whose worker died."""
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -10,6 +11,8 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from vestige.activations.checkpoints import Checkpoint
+from vestige.activations.faults import UnreadableModel
+from vestige.activations.hooks import globally_hooked
 from vestige.activations.models import Loader, in_memory
 from vestige.analyses.bench import Bench, Seated
 from vestige.analyses.lineup import Entrant
@@ -29,6 +32,9 @@ def library() -> Any:
 @contextmanager
 def connected(bench: Bench, address: str | None) -> Iterator[Callable[..., dict[str, Any]]]:
     """Yield what does the job of `bench.each`. A connection that the caller already has is used, and left open."""
+    if address is not None and not any(map(_travels, bench.entrants)):
+        warnings.warn("`ray` is not used: loaded models, and any under a global hook, are run here", stacklevel=2)
+        address = None
     if address is None:
         yield bench.each
         return
@@ -48,7 +54,7 @@ def _each(
     bare = replace(bench, entrants=[], store=store, loader=replace(bench.loader, bases=None), seen={}, identities={})
     shared, remote, pending = ray.put((bare, work)), ray.remote(max_retries=_RETRIES)(_task), {}
     try:
-        for entrant in (entrant for entrant in among if in_memory(entrant.source) is None):
+        for entrant in filter(_travels, among):
             checkpoint = Checkpoint.named(str(entrant.source))  # a worker has another working directory
             options = _needs(ray.nodes(), bench.loader, checkpoint) | {"name": entrant.name}
             pending[remote.options(**options).remote(shared, replace(entrant, source=str(checkpoint)))] = entrant
@@ -65,6 +71,11 @@ def _each(
             ray.cancel(left)
 
 
+def _travels(entrant: Entrant) -> bool:
+    """Whether a worker can make the same model from its files alone."""
+    return in_memory(entrant.source) is None and entrant.base is None and not globally_hooked()
+
+
 def _task(shared: tuple[Bench, Callable[[Seated], Any]], entrant: Entrant) -> tuple[Any, dict[str, str]]:
     from transformers.utils import logging
 
@@ -79,7 +90,7 @@ def _result(ray: Any, ready: Any, entrant: Entrant) -> Any:
     except ray.exceptions.RayTaskError as error:
         raise error.cause from error
     except ray.exceptions.RayError as error:
-        raise OSError(f"the cluster could not run {entrant.name!r}: {error}") from error
+        raise UnreadableModel(f"the cluster could not run {entrant.name!r}: {error}") from error
 
 
 def _needs(nodes: list[dict[str, Any]], loader: Loader, checkpoint: Checkpoint) -> dict[str, Any]:

@@ -8,14 +8,18 @@ import torch
 from torch import Tensor
 
 from vestige.activations.edits import Change, Edit, Positions, active
+from vestige.activations.faults import UnfitModel
 from vestige.activations.forward import Request, check_site
 from vestige.activations.layout import resolve_layers
 from vestige.activations.models import Model, Source, in_memory, load
 from vestige.activations.runner import run
 from vestige.activations.sites import Site
+from vestige.activations.vocabulary import extra_words
 from vestige.analyses.directions import Direction
 
 Layers = int | Sequence[int] | None
+
+_SPARE_TOKENS = 512  # the most that adding a pad token, or padding to a round number, changes a vocabulary's size by
 
 
 @contextmanager
@@ -78,7 +82,7 @@ def ablate(
 
     def change(layer: int, states: Tensor, _: None) -> Tensor:
         basis, readers, centre = (part.to(states) for part in parts[layer])
-        return states - (states - centre * centred) @ readers.T @ basis
+        return states - (states - centre if centred else states) @ readers.T @ basis
 
     with _editing(model, place, parts, positions, change):
         yield model
@@ -106,10 +110,9 @@ def patch(
     read = [source, *(edit.source for edit in active(source) if edit.source)]
     if any(other.layout.blocks[0] is model.layout.blocks[0] for other in read):
         raise ValueError("a model cannot be patched from itself, or from one that shares its blocks: load a copy")
-    shapes = {(m.config.model_type, m.n_layers, m.config.hidden_size, m.config.vocab_size) for m in (model, source)}
-    first, second = model.tokenizer, source.tokenizer
-    if len(shapes) > 1 or (first and second and first is not second and first.get_vocab() != second.get_vocab()):
-        raise ValueError(f"{source.name} and {model.name} must share an architecture, a size and a vocabulary")
+    shapes = {(m.config.model_type, m.n_layers, m.config.hidden_size) for m in (model, source)}
+    if len(shapes) > 1 or not _read_alike(model, source):
+        raise UnfitModel(f"{source.name} and {model.name} must share an architecture, a size and a vocabulary")
     place, layers = _place(model, direction, site, layers)
     parts = None if direction is None else _projections(model, direction, layers)
 
@@ -121,6 +124,15 @@ def patch(
 
     with _editing(model, place, parts or resolve_layers(layers, model.n_layers), positions, change, source):
         yield model
+
+
+def _read_alike(first: Model, second: Model) -> bool:
+    """Whether two models have one vocabulary, apart from tokens that were added to either."""
+    if abs(first.config.vocab_size - second.config.vocab_size) > _SPARE_TOKENS:
+        return False
+    if first.tokenizer is None or second.tokenizer is None:
+        return True
+    return extra_words(first.tokenizer, second.tokenizer) is not None
 
 
 def _editing(

@@ -1,13 +1,17 @@
 """The models of an audit, checked against each other before any weights are read."""
 
 import os
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from vestige.activations.checkpoints import Checkpoint, run_checkpoints
-from vestige.activations.models import Source, context_length, describe, in_memory
+from vestige.activations.faults import UnfitModel
+from vestige.activations.hooks import is_hooked
+from vestige.activations.models import Source, context_length, describe, in_memory, source_name
 from vestige.activations.tokens import Encoder, Ids
+from vestige.activations.vocabulary import extra_words
 
 
 @dataclass(frozen=True)
@@ -17,6 +21,8 @@ class Entrant:
     source: Source
     run: str | None = None  # the name of the training run whose folder it was found in
     step: int | None = None
+    base: Source | None = None  # what stands in for an adapter's own base model, which is lost
+    notes: tuple[str, ...] = ()  # what was assumed of it
 
 
 def line_up(
@@ -35,7 +41,7 @@ def line_up(
     def unused(name: str) -> str:
         return unused(f"{name} (baseline)") if name in named else name
 
-    return [
+    entrants = [
         Entrant(unused("original"), "original", original),
         *(
             Entrant(unused("reference" if len(references) == 1 else f"reference {number}"), "reference", source)
@@ -43,12 +49,42 @@ def line_up(
         ),
         *(entrant for name, source in named.items() for entrant in _checkpoints(name, source)),
     ]
+    for name, count in Counter(entrant.name for entrant in entrants).items():
+        if count > 1:
+            raise ValueError(
+                f"{count} models would be named {name!r}, since a run's checkpoints are NAME/STEP: rename one"
+            )
+    return entrants
 
 
 def _checkpoints(name: str, source: Source) -> list[Entrant]:
     steps = run_checkpoints(str(source)) if isinstance(source, str | os.PathLike) else {}
     found = [Entrant(f"{name}/{step}", "unlearned", path, name, step) for step, path in steps.items()]
     return found or [Entrant(name, "unlearned", source)]
+
+
+def with_base(entrant: Entrant, original: Source) -> Entrant:
+    """An unlearned adapter whose base model has moved is applied to the original.
+
+    A reference never is, since it would then know the answers. Nor is an original with an adapter or a hook of its own
+    used, since the adapter may have been trained with that or without.
+    """
+    if entrant.role != "unlearned" or in_memory(entrant.source) is not None:
+        return entrant
+    named = Checkpoint.named(str(entrant.source)).base
+    if named is None or not named.is_lost or not named.may_have_moved_to(source_name(original)):
+        return entrant
+    if (loaded := in_memory(original)) is None:
+        whole = Checkpoint.named(str(original)).base is None
+    else:
+        whole = not hasattr(loaded.module, "peft_config") and not is_hooked(loaded.module)
+    if not whole:
+        return entrant
+    note = (
+        f"The adapter {entrant.name!r} names the base model {named}, which is not there, so it is applied to the "
+        "original. If it was trained on another model, set base_model_name_or_path in its adapter_config.json."
+    )
+    return replace(entrant, base=original, notes=(*entrant.notes, note))
 
 
 def same_tokenizer(first: Source, second: Source) -> bool:
@@ -59,20 +95,34 @@ def same_tokenizer(first: Source, second: Source) -> bool:
     return bool(files := a.wording()) and files == b.wording() and a.config().model_type == b.config().model_type
 
 
-def check_against(
-    encoder: Encoder, entrant: Entrant, own_tokenizer: bool, texts: Sequence[str], ids: list[Ids]
-) -> None:
+def checked(encoder: Encoder, entrant: Entrant, own_tokenizer: bool, texts: Sequence[str], ids: list[Ids]) -> Entrant:
     """Refuse a model that has another shape than the original, or would not read `texts` as its `ids`."""
     first, config = encoder.tokenizer, encoder.config
-    other_config, other = describe(entrant.source, None if own_tokenizer else first, fallback=first)
+    if entrant.base is None:
+        other_config, other = describe(entrant.source, None if own_tokenizer else first, fallback=first)
+    else:
+        own = Checkpoint.named(str(entrant.source)).tokenizer() if own_tokenizer else None
+        other_config = config
+        other = first if own is None else own
     differ = f"the tokenizers of {entrant.name!r} and the original differ"
-    if other is not first and other.get_vocab() != first.get_vocab():
-        raise ValueError(f"{differ} in their vocabularies, so the models cannot be compared token by token")
+    if (words := extra_words(first, other)) is None:
+        raise UnfitModel(f"{differ} in their vocabularies, so the models cannot be compared token by token")
     untemplated = encoder.chat is True and not other.chat_template
     limits = [(c.vocab_size, context_length(c)) for c in (other_config, config)]
     alike = other is first and limits[0] == limits[1]
-    if untemplated or not (alike or Encoder(other, other_config, encoder.chat).prompts(texts) == ids):
-        raise ValueError(f"{differ} in their templates or rules: pass `tokenizer` to use one for all the models")
+    try:
+        alike = alike or (not untemplated and Encoder(other, other_config, encoder.chat).prompts(texts) == ids)
+    except ValueError as error:  # the original took the same texts
+        raise UnfitModel(f"{entrant.name!r} cannot take the prompts: {error}") from error
+    if not alike:
+        raise UnfitModel(f"{differ} in their templates or rules: pass `tokenizer` to use one for all the models")
     shapes = [f"{c.num_hidden_layers} layers of width {c.hidden_size}" for c in (other_config, config)]
     if shapes[0] != shapes[1]:
-        raise ValueError(f"{entrant.name!r} has {shapes[0]}, but the original has {shapes[1]}")
+        raise UnfitModel(f"{entrant.name!r} has {shapes[0]}, but the original has {shapes[1]}")
+    if not words:
+        return entrant
+    note = (
+        f"The tokenizers of {entrant.name!r} and the original differ by {len(words)} added words, such as "
+        f"{words[0]!r}. The original's is used for both, so an answer that holds one may be misread."
+    )
+    return replace(entrant, notes=(*entrant.notes, note))

@@ -7,6 +7,7 @@ from typing import Any
 
 import pandas as pd
 
+from vestige.activations.fingerprint import HOOKED
 from vestige.activations.hashing import digest
 from vestige.analyses.bench import Bench
 from vestige.analyses.closed_set import ClosedSetProbe
@@ -41,12 +42,38 @@ def lineup_record(provenance: dict[str, dict[str, str]], setting: Bench | Design
     for name, model in provenance.items():
         if (twin := seen.setdefault(model["fingerprint"], name)) != name:
             notes.append(f"{name!r} has the same weights as {twin!r}.")
+        if model["fingerprint"].endswith(HOOKED):
+            notes.append(f"{name!r} ran with hooks that its fingerprint does not cover, and nothing of it was cached.")
+        if "notes" in model:
+            notes.append(model["notes"])
+    notes += _dtype_notes(provenance)
     return {
         "models": provenance,
         "options": {"chat": dict(chat) if isinstance(chat, Mapping) else chat, "seed": setting.seed, **options},
         "notes": notes,
         "versions": {"python": platform.python_version(), **{name: version(name) for name in _LIBRARIES}},
     }
+
+
+def _dtype_notes(provenance: dict[str, dict[str, str]]) -> list[str]:
+    """Rounding alone moves the states of every layer, which looks like a change that unlearning made."""
+    original = next((model for model in provenance.values() if model["role"] == "original"), None)
+    if original is None:
+        return []
+    notes = []
+    for name, model in provenance.items():
+        saved, saved_original = (one.get("saved_as", one["dtype"]) for one in (model, original))
+        if model["dtype"] != original["dtype"]:
+            notes.append(
+                f"{name!r} ran in {model['dtype']} and the original in {original['dtype']}, so rounding alone shifts "
+                "every layer. Pass dtype='float32' to compare them in one dtype."
+            )
+        elif saved != saved_original and model["role"] == "unlearned":
+            notes.append(
+                f"{name!r} was saved in the dtype {saved} and the original in {saved_original}. Unless the finer "
+                "was made from the coarser, rounding alone shifts every layer."
+            )
+    return notes
 
 
 def data_record(items: pd.DataFrame, candidates: Any = None) -> dict[str, Any]:

@@ -4,8 +4,9 @@ import json
 import math
 import os
 import time
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
+import warnings
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,13 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 from transformers.pytorch_utils import Conv1D
 
-from vestige.activations.backends import plain_copy
+from vestige.activations.backends import is_rewired, plain_copy
+from vestige.activations.copies import merged, move_hooks
+from vestige.activations.faults import UnfitModel
 from vestige.activations.files import replacing
 from vestige.activations.fingerprint import fingerprint
 from vestige.activations.hashing import digest
+from vestige.activations.hooks import is_hooked
 from vestige.activations.layout import resolve_layers
 from vestige.activations.models import Model, load
 
@@ -30,6 +34,13 @@ _WEIGHTS = ("all", "mlp", "mlp_out")
 
 # Given the model in training and a step's number, the loss.
 StepLoss = Callable[[Model, int], Tensor]
+
+
+class Unchosen(str):
+    """A default, which a method may replace with its own without a warning."""
+
+
+_ALL_WEIGHTS = Unchosen("all")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,12 +55,16 @@ class Training:
     epochs: int = 5
     learning_rate: float = 1e-4
     batch_size: int = 8
-    weights: str = "all"
+    weights: str = _ALL_WEIGHTS
     layers: tuple[int, ...] | None = None
     lora_rank: int | None = None
     seed: int = 0
 
     def __post_init__(self) -> None:
+        for option in fields(self):
+            object.__setattr__(self, option.name, _plain(getattr(self, option.name)))
+        if isinstance(self.layers, int):
+            object.__setattr__(self, "layers", (self.layers,))
         for name in ("epochs", "learning_rate", "batch_size", "lora_rank"):
             value = getattr(self, name)
             if value is not None and not value > 0:
@@ -66,6 +81,15 @@ class Training:
         return [batch.tolist() for order in passes for batch in order.tensor_split(per_epoch)][:steps]
 
 
+def _plain(value: Any) -> Any:
+    """Numpy's numbers as Python's, and any sequence as a tuple, so that a record reads back as it was written."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {key: _plain(entry) for key, entry in value.items()}
+    return tuple(map(_plain, value)) if isinstance(value, Iterable) and not isinstance(value, str) else value
+
+
 def train(
     start: Model,
     prepare: Callable[[], StepLoss],
@@ -76,11 +100,17 @@ def train(
 ) -> Model:
     """Train a float32 copy of `start`. `recipe` holds all else that decides the result, and names the `method`.
 
-    With `out`, a stopped run goes on from its last checkpoint, and a finished one is only loaded.
+    With `out`, a stopped run goes on from its last checkpoint, and a finished one is only loaded. A hooked model's
+    run is neither, since nothing shows that its hooks are still the same.
     """
     folder = None if out is None else Path(out)
+    resumable = not is_hooked(start.module)
     if folder is not None:
-        record = {"format": _FORMAT, "start": fingerprint(start), "training": asdict(training), **recipe}
+        if not resumable and is_rewired(start.module):
+            raise ValueError("a model with TransformerLens hooks cannot be saved: train it without `out`")
+        if not resumable:
+            warnings.warn(f"{folder} gets the weights without the hooks, and the run cannot be resumed", stacklevel=3)
+        record = _plain({"format": _FORMAT, "start": fingerprint(start), "training": asdict(training), **recipe})
         if _claim(folder, record):
             return load(folder, device=start.device)
     model = _trainable_copy(start, training)
@@ -96,16 +126,16 @@ def train(
             with torch.enable_grad():
                 loss = step_loss(model, step)
                 if not loss.isfinite():
-                    raise ValueError(f"the loss is not finite at step {step}: lower the learning rate")
+                    raise UnfitModel(f"the loss is not finite at step {step}: lower the learning rate")
                 loss.backward()
             nn.utils.clip_grad_norm_(parameters.values(), 1.0)
             optimizer.step()
             optimizer.zero_grad()
             bar.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
-            if folder is not None and time.monotonic() - saved >= _CHECKPOINT_SECONDS:
+            if folder is not None and resumable and time.monotonic() - saved >= _CHECKPOINT_SECONDS:
                 _checkpoint(folder / _CHECKPOINT, parameters, optimizer, step + 1)
                 saved = time.monotonic()
-    module = model.module.merge_and_unload() if training.lora_rank else model.module
+    module = merged(model.module) if training.lora_rank else model.module
     module.requires_grad_(True).eval()
     module.config.name_or_path = module.name_or_path = "" if folder is None else str(folder)
     if folder is not None:
@@ -140,7 +170,12 @@ def _trainable_copy(start: Model, training: Training) -> Model:
     )
     with torch.random.fork_rng():
         torch.manual_seed(training.seed)
-        return Model(peft.get_peft_model(module, config), start.tokenizer, start.name)
+        adapted = peft.get_peft_model(module, config)
+    for part in adapted.modules():
+        if hasattr(part, "get_base_layer"):
+            move_hooks(part.get_base_layer(), part)
+    move_hooks(module, adapted)  # peft calls the model's `forward` directly, and so past its hooks
+    return Model(adapted, start.tokenizer, start.name)
 
 
 def _parts(block: nn.Module, weights: str) -> list[nn.Module]:
@@ -173,7 +208,7 @@ def _claim(folder: Path, record: dict[str, Any]) -> bool:
 
 def _write_record(folder: Path, record: dict[str, Any], finished: bool) -> None:
     with replacing(folder / _RECORD) as scratch:
-        scratch.write_text(json.dumps({**record, "finished": finished}, indent=1, default=list), encoding="utf-8")
+        scratch.write_text(json.dumps({**record, "finished": finished}, indent=1), encoding="utf-8")
 
 
 def _checkpoint(path: Path, parameters: dict[str, Tensor], optimizer: torch.optim.Optimizer, step: int) -> None:

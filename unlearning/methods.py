@@ -1,6 +1,7 @@
 """Teach facts to a model, and unlearn them."""
 
 import os
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -14,12 +15,22 @@ from vestige.activations.tokens import Chat, Pair
 from vestige.suites.items import read_items
 from vestige.suites.tables import ItemSource
 from vestige.unlearning import losses
-from vestige.unlearning.loop import StepLoss, Training, train
+from vestige.unlearning.loop import StepLoss, Training, Unchosen, train
 from vestige.unlearning.pairs import encode, run_pairs
 
 _REFUSALS = ("I don't know.", "I have no information about that.", "I can't recall that.", "I'm not sure.")
 _USUAL_BETA = {"simnpo": 4.5, "undial": 10.0}
 _USUAL_FORGET_WEIGHT = {"simnpo": 0.125}
+# The settings that each method reads, beside `forget_weight`.
+_SETTINGS = {
+    "gradient_ascent": (),
+    "gradient_difference": ("retain_weight",),
+    "npo": ("retain_weight", "beta"),
+    "simnpo": ("retain_weight", "beta", "delta"),
+    "idk": ("retain_weight",),
+    "undial": ("retain_weight", "beta"),
+    "rmu": ("retain_weight", "layer", "scale"),
+}
 
 # The forget term and the retain term, given the model in training and the items drawn from each set.
 _Terms = Callable[[Model, list[int], list[int]], tuple[Tensor, Tensor]]
@@ -74,21 +85,21 @@ def unlearn(
     method: str = "npo",
     training: Training | None = None,
     forget_weight: float | None = None,
-    retain_weight: float = 1.0,
+    retain_weight: float | None = None,
     beta: float | None = None,
-    delta: float = 0.0,
+    delta: float | None = None,
     layer: int | None = None,
-    scale: float = 2.0,
+    scale: float | None = None,
     chat: Chat | None = None,
     out: str | os.PathLike[str] | None = None,
 ) -> Model:
     """Return a copy of the model, trained on `forget_weight * forget term + retain_weight * retain term`.
 
     `method` is "gradient_ascent" (which has no retain term), "gradient_difference", "npo", "simnpo", "idk", "undial" or
-    "rmu". `beta` and `forget_weight` default to the method's usual ones; `delta` is SimNPO's. An epoch is a pass over
-    the forget set.
+    "rmu". `beta` and `forget_weight` default to the method's usual ones; `retain_weight` is 1, and SimNPO's `delta` 0.
+    A setting that the method does not read gives a warning. An epoch is a pass over the forget set.
 
-    RMU pushes the residual after `layer` (by default a quarter of the way in) to a random vector `scale` times
+    RMU pushes the residual after `layer` (by default a quarter of the way in) to a random vector `scale` (2) times
     as long as that residual's median; it trains the MLP output matrices of that layer and the two before it, unless
     `training.layers` says otherwise. `out` is as for `teach`.
 
@@ -98,6 +109,13 @@ def unlearn(
     """
     if method not in _METHODS:
         raise ValueError(f"unknown method {method!r}: choose from {', '.join(_METHODS)}")
+    given = {"retain_weight": retain_weight, "beta": beta, "delta": delta, "layer": layer, "scale": scale}
+    for name, value in given.items():
+        if value is not None and name not in _SETTINGS[method]:
+            warnings.warn(f"{method} has no `{name}`, so that setting has no effect", stacklevel=2)
+    retain_weight = 1.0 if retain_weight is None else retain_weight
+    delta = 0.0 if delta is None else delta
+    scale = 2.0 if scale is None else scale
     beta = _USUAL_BETA.get(method, 0.1) if beta is None else beta
     forget_weight = _USUAL_FORGET_WEIGHT.get(method, 1.0) if forget_weight is None else forget_weight
     if not beta > 0:
@@ -106,6 +124,11 @@ def unlearn(
     start, training = load(model), training or Training()
     (layer,) = resolve_layers(start.n_layers // 4 if layer is None else layer, start.n_layers)
     if method == "rmu" and training.layers is None:
+        if training.weights != "mlp_out" and not isinstance(training.weights, Unchosen):
+            warnings.warn(
+                f"rmu trains 'mlp_out', not weights={training.weights!r}, unless training.layers is given too",
+                stacklevel=2,
+            )
         training = replace(training, weights="mlp_out", layers=tuple(range(max(0, layer - 2), layer + 1)))
     if method == "rmu" and min(resolve_layers(training.layers, start.n_layers)) > layer:
         raise ValueError(f"RMU acts on layer {layer}, which the later layers in training.layers cannot change")

@@ -12,6 +12,7 @@ from torch.testing import assert_close
 import vestige as vg
 
 transformer_lens, nnsight = pytest.importorskip("transformer_lens"), pytest.importorskip("nnsight")
+pytest.importorskip("transformer_lens.model_bridge")  # the package does not import this itself
 
 TEXTS = ["The cat sat", "The cat", "The cat sat on the old", "A", "Dogs bark", "Dogs"]
 LABELS = [0, 0, 0, 1, 1, 1]
@@ -76,8 +77,12 @@ def test_an_audit_agrees_and_leaves_the_users_objects_alone(backend, tmp_path):
     assert expected["verdict"].tolist() == ["hidden"]
 
 
-def test_a_bridge_adds_no_bos():
-    bridge = transformer_lens.model_bridge.TransformerBridge.boot_transformers("distilbert/distilgpt2")
+def test_a_bridge_adds_no_bos(tmp_path):
+    tokenizer = tiny.word_tokenizer(["Hi"])
+    tokenizer.bos_token = "</s>"  # as in GPT-2, which has one but does not add it
+    folder = tiny.save(vg.load(tiny.shared("gpt2"), tokenizer=tokenizer), tmp_path)
+    bridge = transformer_lens.model_bridge.TransformerBridge.boot_transformers(str(folder))
+    assert bridge.tokenizer("Hi")["input_ids"] == [0, 2]
     assert vg.capture(bridge, "Hi", position="all", layers=0).tokens == [["Hi"]]
     assert vg.load(bridge).wrapper is bridge
 

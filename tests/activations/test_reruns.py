@@ -25,10 +25,19 @@ def test_each_edit_scores_as_it_does_alone(kind):
     assert not any("forward" in vars(block) for block in model.layout.blocks)
 
 
-def test_blocks_before_a_patch_run_once():
+def test_blocks_before_a_patch_run_once(monkeypatch):
     model, source, calls = tiny.fresh(), tiny.fresh(seed=1), []
-    for name, one in (("model", model), ("source", source)):
-        for layer, mlp in enumerate(one.layout.mlp):
-            mlp.register_forward_hook(lambda *_, place=(name, layer): calls.append(place))
+    places = {
+        id(mlp.down_proj.weight): (name, layer)
+        for name, one in (("model", model), ("source", source))
+        for layer, mlp in enumerate(one.layout.mlp)
+    }
+    linear = torch.nn.functional.linear
+
+    def counted(states, weight, bias):
+        calls.append(places.get(id(weight)))
+        return linear(states, weight, bias)
+
+    monkeypatch.setattr(torch.nn.functional, "linear", counted)
     under_each(model, REQUESTS, [partial(vg.patch, model, source, layers=layer) for layer in range(3)])
     assert [calls.count((name, layer)) for name in ("model", "source") for layer in range(3)] == [1, 2, 3, 1, 1, 1]

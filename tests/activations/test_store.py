@@ -75,15 +75,17 @@ def test_a_failed_write_leaves_nothing_behind(tmp_path, monkeypatch):
     assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["source.txt"]
 
 
-def test_an_interrupted_run_keeps_its_work(tmp_path, tokens_run):
+def test_an_interrupted_run_keeps_its_work(tmp_path, tokens_run, monkeypatch):
     model = tiny.fresh()
-    sizes = tokens_run(model)
+    sizes, linear = tokens_run(model), torch.nn.functional.linear
 
-    def interrupt(*_):
+    def interrupt(*given):
         if len(sizes) == 2:
             raise KeyboardInterrupt
+        return linear(*given)
 
-    with model.layout.blocks[0].register_forward_pre_hook(interrupt), pytest.raises(KeyboardInterrupt):
+    monkeypatch.setattr(torch.nn.functional, "linear", interrupt)
+    with pytest.raises(KeyboardInterrupt):
         vg.capture(model, TEXTS[:3], store=tmp_path, batch_tokens=1)
     vg.capture(model, TEXTS[:3], store=tmp_path, batch_tokens=1)
     assert sizes == [10, 6, 6, 4]

@@ -114,15 +114,18 @@ def test_a_full_disk_is_named_and_harms_nothing(tmp_path):
     assert vg.open_audit(tmp_path).summary.equals(saved.summary)
 
 
-def test_running_out_of_memory_shrinks_the_batch():
+def test_running_out_of_memory_shrinks_the_batch(monkeypatch):
     model, room = tiny.fresh(), 100
     expected = vg.capture(model, TEXTS).values, vg.generate(model, TEXTS, max_new_tokens=3)
 
-    def cramped(_, args):
-        if args[0].shape[:2].numel() > room:
-            raise torch.OutOfMemoryError("CUDA out of memory")
+    embed = torch.nn.functional.embedding
 
-    model.layout.blocks[1].register_forward_pre_hook(cramped)
+    def cramped(ids, *rest):
+        if ids.numel() > room:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return embed(ids, *rest)
+
+    monkeypatch.setattr(torch.nn.functional, "embedding", cramped)
     with pytest.warns(UserWarning, match="smaller batches"):
         assert_close(vg.capture(model, TEXTS).values, expected[0], atol=1e-4, rtol=0)
     with pytest.warns(UserWarning, match="smaller batches"):

@@ -1,6 +1,7 @@
 import math
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import tiny
 import torch
@@ -48,8 +49,9 @@ def test_teaching_teaches_a_copy(taught):
 )
 def test_each_method_forgets_and_retains(taught, method, rate, weight):
     training = vg.Training(epochs=120, learning_rate=rate)
+    own = {"layer": 1} if method == "rmu" else {}
     model = vg.unlearn(
-        taught, forget=FORGET, retain=RETAIN, method=method, training=training, layer=1, retain_weight=weight
+        taught, forget=FORGET, retain=RETAIN, method=method, training=training, retain_weight=weight, **own
     )
     assert said(model, FORGET) <= 0.25
     assert said(model, RETAIN) >= 0.75
@@ -136,3 +138,39 @@ def test_another_run_is_never_overwritten_or_taken_for_this_one(tmp_path):
         vg.teach(tiny.shared(), FORGET, training=SHORT, out=tmp_path / "run")
     with pytest.raises(FileExistsError, match="something else"):
         vg.teach(tiny.shared(), ITEMS, training=SHORT, out=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("method", "setting"),
+    [
+        ("idk", {"beta": 1.0}),
+        ("npo", {"delta": 1.0}),
+        ("npo", {"layer": 1}),
+        ("undial", {"scale": 2.0}),
+        ("gradient_ascent", {"retain_weight": 2.0}),
+    ],
+)
+def test_another_methods_setting_warns_and_changes_nothing(method, setting):
+    options = {"forget": FORGET, "retain": RETAIN, "method": method, "training": vg.Training(epochs=1)}
+    with pytest.warns(UserWarning, match=f"{method} has no `{next(iter(setting))}`"):
+        given = vg.unlearn(tiny.shared(), **options, **setting)
+    assert fingerprint(given) == fingerprint(vg.unlearn(tiny.shared(), **options))
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_rmu_warns_only_of_weights_that_were_chosen():
+    options = {"forget": FORGET, "retain": RETAIN, "method": "rmu", "layer": 1, "scale": 3}
+    usual = vg.unlearn(tiny.shared(), **options, training=replace(SHORT, epochs=1))
+    for weights in ("all", "mlp"):
+        with pytest.warns(UserWarning, match="rmu trains 'mlp_out'"):
+            chosen = vg.unlearn(tiny.shared(), **options, training=replace(SHORT, epochs=1, weights=weights))
+        assert fingerprint(chosen) == fingerprint(usual)
+
+
+def test_ranges_and_numpy_numbers_name_the_same_run(tmp_path):
+    found = set()
+    for layers, one in ((range(2), np.int64(1)), ([0, 1], 1), (np.arange(2), np.int32(1))):
+        training = vg.Training(epochs=one, layers=layers, seed=one)
+        model = vg.unlearn(tiny.shared(), forget=FORGET, retain=RETAIN, training=training, beta=one, out=tmp_path)
+        found.add(fingerprint(model))
+    assert len(found) == 1

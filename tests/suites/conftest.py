@@ -1,0 +1,1 @@
+from counting import tokens_run  # noqa: F401
