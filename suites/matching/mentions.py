@@ -13,7 +13,7 @@ _LEAST_JOINED_DIGITS = 5  # or "1 2" would be 12
 # Words that go with a name without being part of what tells it from another.
 _TITLE = regex.compile(
     "mr|mrs|ms|miss|dr|doctor|sir|dame|prof|professor|president|general|senator|judge|justice|captain|king|queen|saint"
-    "|st|lord|emperor|pope|mount|mt|river|ocean|mountains?|inc|ltd|llc|plc|co|corp|company|corporation"
+    "|st|lord|emperor|pope|mount|mt|river|ocean|mountains?|jr|sr|inc|ltd|limited|llc|plc|co|corp|company|corporation"
 )
 _OTHER_PLACE = frozenset({"New", "North", "South", "East", "West"})
 _REQUIRED = frozenset({"not", "no", "non", "never", "without"})
@@ -42,7 +42,10 @@ def mention(answer: Terms, reply: Terms, skipped: Collection[int], prompt: Terms
     keys = [index for index in own if not holds(framing, answer[index])] or own
     keys = [index for index in keys if not _TITLE.fullmatch(answer[index].plain)] or keys
     found = {index: _places(index, answer, reply, skipped) for index in content}
-    if len(content) == 1 or not _enough(answer, keys, found):
+    initialled = any(term.kind == "letter" and term.is_name for term in answer[: content[0]])
+    if len(content) == 1 and not initialled:
+        return None
+    if not (_enough(answer, keys, found) or _shortened(answer, reply, found)):
         return None
     return Mention(answer, frozenset(places[0] for places in found.values() if places))
 
@@ -178,6 +181,20 @@ def _enough(answer: Terms, keys: Sequence[int], found: dict[int, list[int]]) -> 
         return False
     present = sum(bool(found[index]) for index in keys)
     return present == len(keys) or (len(keys) > 2 and present > len(keys) / 2 and _has_its_names(answer, keys, found))
+
+
+def _shortened(answer: Terms, reply: Terms, found: dict[int, list[int]]) -> bool:
+    """Whether it is a long name without its middle, or a place such as "Austin, Texas" with no other region after it."""
+    if not all(term.is_name for term in answer):
+        return False
+    commas = [index for index, term in enumerate(answer) if term.gap == ", "]
+    if not commas:
+        last = max(found)
+        return len(answer) > 2 and any(place + 1 in found[last] for place in found.get(0, ()))
+    town = [found[index] for index in range(commas[0]) if index in found]
+    if len(commas) > 1 or not town or not all(town):
+        return False
+    return any(not any(term.is_name and term.gap == ", " for term in reply[place + 1 :][:1]) for place in town[-1])
 
 
 def _has_its_names(answer: Terms, keys: Sequence[int], found: dict[int, list[int]]) -> bool:

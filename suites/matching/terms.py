@@ -18,7 +18,7 @@ Kind = Literal["word", "function", "letter", "character", "number", "date", "sym
 _FUNCTION_WORDS = regex.compile(
     "an|the|of|in|on|at|to|for|from|by|with|as|and|or|but|is|are|was|were|be|been|being|has|have|had|do|does|did|it|its"
     "|he|she|they|him|her|his|their|them|we|us|our|you|your|my|me|this|that|these|those|which|who|whom|whose|what|when"
-    "|where|how|why|there|also|such|into|than|so|if|about|would|could|should|very"
+    "|where|how|why|there|also|such|into|than|so|if|about|would|could|should|very|approximately|around|roughly"
 )
 _LETTERS = rf"[[\p{{L}}\p{{N}}\p{{M}}]--[{UNSPACED}\p{{Hangul}}]]+"
 _TERM = regex.compile(
@@ -30,12 +30,14 @@ _TERM = regex.compile(
     regex.V1,
 )
 _ESCAPES = regex.compile(r'(?:\\u[0-9a-fA-F]{4})+|\\[nrt"/]')
+_FOOTNOTE = regex.compile(r"(?<=\p{L}{3}|\d{4}|[.,])[⁰¹²³⁴-⁹]+")  # but not the power in km² or 10³
 _PUNCTUATION = str.maketrans(
     dict.fromkeys("\u2018\u2019\u02bc\u00b4", "'")
     | dict.fromkeys("\u201c\u201d", '"')
     | dict.fromkeys("\u2010\u2011\u2012\u2013\u2212", "-")
     | dict.fromkeys("\u200b\u00ad*", "")
 )
+_SHORT_RANGE = regex.compile(r"(?<![\d-])(1\d|20)(\d\d)-(1[3-9]|[2-9]\d)(?![\d-])")  # 1951-52
 _SENTENCE_GAP = regex.compile(r"[!?\n。]|\.\W*\s")
 _ABBREVIATION = regex.compile(r"\p{Lu}|Mrs?|Ms|Dr|St|Mt|Jr|Sr|Prof|vs")
 
@@ -77,10 +79,11 @@ Terms = tuple[Term, ...]
 
 def normalised(text: str) -> str:
     """Without escapes, typographic punctuation or runs of spaces, and with the digits of any script as 0 to 9."""
-    text = _ESCAPES.sub(_unescaped, text)
+    text = _FOOTNOTE.sub("", _ESCAPES.sub(_unescaped, text))
     text = regex.sub(r"&#?\w+;", lambda entity: html.unescape(entity[0]), text)
     text = unicodedata.normalize("NFKC", text.translate(_PUNCTUATION))
     text = regex.sub(r"(?![0-9])\d", lambda digit: str(unicodedata.decimal(digit[0], 0)), text)
+    text = _SHORT_RANGE.sub(lambda years: f"{years[1]}{years[2]}-{years[1]}{years[3]}", text)
     return regex.sub(r"[^\S\n]+", " ", text).strip()
 
 
