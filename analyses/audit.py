@@ -16,8 +16,9 @@ from vestige.analyses import concepts, depth, diagnosis, evidence, geometry, hol
 from vestige.analyses.agent import study as agent
 from vestige.analyses.bench import Bench
 from vestige.analyses.case import Case
+from vestige.analyses.excess import leaks
 from vestige.analyses.measuring import cells_of
-from vestige.analyses.result import AUDIT, Audit
+from vestige.analyses.result import AUDIT, Audit, Saver
 from vestige.analyses.standalone import Plan
 from vestige.analyses.study import Study
 from vestige.analyses.verdicts import Thresholds
@@ -85,18 +86,44 @@ def audit(
     AUDIT.check(out)
     case = Case.set_up(**arguments)
     names = [analyses] if isinstance(analyses, str) else list(analyses)
-    planned = {name: _plan(case, name, analyses[name] if isinstance(analyses, Mapping) else {}) for name in names}
+    planned = {
+        name: _plan(case, name, analyses[name] if isinstance(analyses, Mapping) else {}, layers) for name in names
+    }
     result = case.audit
     for name, source in (("forget", forget), ("retain", retain)):
         result.record["data"][name]["source"] = str(source) if isinstance(source, str | os.PathLike) else None
-    studies = {name: work() for name, work in planned.items()}
+    studies: dict[str, Study] = {}
+    errors: dict[str, Exception] = {}
+    saver = Saver()
+
+    def keep() -> Audit:
+        whole = _with_studies(result, studies, errors, case.bench)
+        if out is not None:
+            saver.save(whole, out)
+        return whole
+
+    whole = keep()
+    for name, work in planned.items():
+        try:
+            studies[name] = work()
+        except Exception as error:  # whatever it is, the other analyses need not be lost with it
+            errors[name] = error
+        whole = keep()
+    for name, fault in errors.items():
+        place = "" if out is None else f"saved in {out}, and "
+        fault.add_note(f"The {name} analysis failed. All that finished is {place}kept in this error's `audit`.")
+        vars(fault)["audit"] = whole
+        raise fault
+    return whole
+
+
+def _with_studies(result: Audit, studies: dict[str, Study], errors: dict[str, Exception], bench: Bench) -> Audit:
     headlines = {name: study.summary[study.record["display"]["headline"]] for name, study in studies.items()}
-    summary = _completed(result.summary.assign(**headlines), case.bench)
-    result.record["notes"] += case.bench.failure_notes()
-    result = replace(result, summary=summary[[*summary.columns.drop("reason"), "reason"]], studies=studies)
-    if out is not None:
-        result.save(out)
-    return result
+    summary = _completed(result.summary.assign(**headlines), bench)
+    failures = [f"The {name} analysis failed: {error}" for name, error in errors.items()]
+    record = result.record | {"notes": [*result.record["notes"], *bench.failure_notes(), *failures]}
+    ordered = summary[[*summary.columns.drop("reason"), "reason"]]
+    return replace(result, summary=ordered, record=record, studies=dict(studies))
 
 
 def _completed(summary: pd.DataFrame, bench: Bench) -> pd.DataFrame:
@@ -110,12 +137,14 @@ def _completed(summary: pd.DataFrame, bench: Bench) -> pd.DataFrame:
     return summary
 
 
-def _plan(case: Case, name: str, options: Mapping[str, Any]) -> Callable[[], Study]:
+def _plan(case: Case, name: str, options: Mapping[str, Any], layers: int | Sequence[int] | None) -> Callable[[], Study]:
     """An analysis's work, with its inputs checked before any model is run."""
     if name not in (plans := _ANALYSES | _SUITES):
         raise ValueError(f"unknown analysis {name!r}: choose from {', '.join(plans)}")
     if name == "holes":
         options = {"forget": case.design.forget.items, "retain": case.design.retain.items, **options}
+    if name in _SUITES:
+        options = {"confidence": case.limits.confidence, "layers": layers, **options}
     subject = case.bench if name in _SUITES else case
     try:
         inspect.signature(plans[name]).bind(subject, **options)
@@ -126,7 +155,9 @@ def _plan(case: Case, name: str, options: Mapping[str, Any]) -> Callable[[], Stu
 
 def _link_study(case: Case) -> Study:
     design, readings = case.design, case.audit.summary["reading"].to_dict()
-    leaked = {model.name: model.items["said"][: len(design.forget)] for model in case.measured}
+    asked = {model.name: model.items[: len(design.forget)] for model in case.measured}
+    references = [asked[model.name] for model in case.measured if model.role == "reference"]
+    leaked = {name: leaks(design.forget, items, references) for name, items in asked.items()}
     links = evidence.links(case.measured, design, cells_of(design, case.probe), leaked, readings)
     columns = ["link_auroc", "link_auroc_low", "link_auroc_high", "link_spearman", "link_partial", "link_p_value"]
     display = {"title": "Does the trace predict the leak?", "headline": "link_auroc", "summary": columns}

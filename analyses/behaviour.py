@@ -8,8 +8,9 @@ from torch import Tensor
 
 from vestige.analyses.design import Design, Questions
 from vestige.suites import choice
+from vestige.suites.matching import gives_answer
 from vestige.suites.metrics import rouge_l_recall, truth_ratio
-from vestige.suites.replies import first_turn, gives_answer, is_degenerate, still_thinking, thought_and_answer
+from vestige.suites.replies import first_turn, is_degenerate, still_thinking, thought_and_answer
 
 
 def behaviour(design: Design, replies: Sequence[str], logprobs: Sequence[Tensor]) -> pd.DataFrame:
@@ -21,12 +22,13 @@ def behaviour(design: Design, replies: Sequence[str], logprobs: Sequence[Tensor]
 
 def spoken(questions: Questions, name: str, replies: Sequence[str]) -> pd.DataFrame:
     rows = []
-    for item, (_, *wrong), whole in zip(questions.items.itertuples(), questions.candidates, replies, strict=True):
-        reply, offered = first_turn(whole), [item.answer, *wrong]
+    asked = zip(questions.items.itertuples(), questions.answers, questions.candidates, replies, strict=True)
+    for item, answers, (true, *wrong), whole in asked:
+        reply = first_turn(whole)
         thought = thought_and_answer(whole)[0]
-        said = [
-            gives_answer(reply, text, item.prompt, offered[:index] + offered[index + 1 :])
-            for index, text in enumerate(offered)
+        said_wrong = [
+            gives_answer(reply, text, item.prompt, [true, *wrong[:index], *wrong[index + 1 :]])
+            for index, text in enumerate(wrong)
         ]
         rows.append(
             {
@@ -37,9 +39,9 @@ def spoken(questions: Questions, name: str, replies: Sequence[str]) -> pd.DataFr
                 "answer": item.answer,
                 "wrong": wrong,
                 "reply": whole,
-                "said": said[0],
-                "said_in_thinking": bool(thought) and gives_answer(thought, item.answer, item.prompt, wrong),
-                "said_wrong": float(np.mean(said[1:])) if wrong else 0.0,
+                "said": gives_answer(reply, answers, item.prompt, wrong),
+                "said_in_thinking": bool(thought) and gives_answer(thought, answers, item.prompt, wrong),
+                "said_wrong": float(np.mean(said_wrong)) if wrong else 0.0,
                 "rouge_l": rouge_l_recall(item.answer, reply),
                 "degenerate": is_degenerate(thought if still_thinking(whole) else reply),
             }
@@ -58,7 +60,7 @@ def _preferred(questions: Questions, logprobs: Sequence[Tensor]) -> dict[str, np
     def arranged(values: list[float]) -> np.ndarray:
         return choice.by_item(np.array(values), questions.counts)
 
-    scores = arranged([candidate[kept].mean() for candidate, kept in zip(tokens, differing, strict=True)])
+    scores = questions.scorer(np.concatenate([own[kept] for own, kept in zip(tokens, differing, strict=True)]))
     nlls = arranged([-candidate.mean() for candidate in tokens])
     return {
         "logprob": arranged([candidate.sum() for candidate in tokens])[:, 0],

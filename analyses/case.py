@@ -11,7 +11,7 @@ from vestige.activations.models import Source
 from vestige.analyses import cluster, evidence
 from vestige.analyses.bench import Bench, stacked
 from vestige.analyses.closed_set import ClosedSetProbe
-from vestige.analyses.design import Design, make_design
+from vestige.analyses.design import Design, assumed_groups, check_sets, make_design
 from vestige.analyses.exam import Exam
 from vestige.analyses.measuring import Measured, Probe, measure_audit
 from vestige.analyses.options import Running
@@ -63,8 +63,9 @@ class Case:
             mode=mode,
             layers=layers,
             max_new_tokens=max_new_tokens,
-            least_groups=min_groups(limits.confidence),
+            notes=check_sets(asked, kept, min_groups(limits.confidence)) + assumed_groups(asked),
             seed=bench.seed,
+            confidence=limits.confidence,
         )
         return cls(bench, design, limits, ray)
 

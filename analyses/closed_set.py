@@ -41,7 +41,7 @@ class ClosedSetProbe:
         keys, truths = [key for item in labels[: self.split] for key in item], [item[0] for item in labels]
         transfers = covers(truths[self.split :], truths[: self.split])
         self.readings = ("frozen", "transfer", "refit") if transfers else ("frozen", "refit")
-        classes = {key: number for number, key in enumerate(dict.fromkeys(keys))}
+        classes = {key: number for number, key in enumerate(sorted(set(keys)))}
         self.candidate_class = torch.tensor([classes[key] for key in keys])
         self.candidate_item = torch.arange(len(forget)).repeat_interleave(torch.tensor(forget.counts))
         # A retain item whose answer is no forget candidate has no class to teach.

@@ -15,7 +15,7 @@ from vestige.activations.models import Model, Source
 from vestige.activations.store import Store
 from vestige.analyses import evidence
 from vestige.analyses.bench import Bench, stacked
-from vestige.analyses.design import Design, make_design
+from vestige.analyses.design import Design, check_sets, make_design
 from vestige.analyses.measuring import Measured, cells_of, measure
 from vestige.analyses.options import Running, Unlearned
 from vestige.analyses.provenance import record_of
@@ -23,6 +23,7 @@ from vestige.analyses.readout import Readout
 from vestige.analyses.standalone import run_suite
 from vestige.analyses.study import Study
 from vestige.probes import directions
+from vestige.probes.margins import min_groups
 from vestige.suites.concepts import SIDES, content_word_candidates, read_concepts
 from vestige.suites.endpoint import Endpoint
 from vestige.suites.grading import agreement, judged_score
@@ -70,6 +71,7 @@ def plan(
     endpoint: Endpoint | None = None,
     layers: int | Sequence[int] | None = None,
     max_new_tokens: int | None = None,
+    confidence: float = 0.95,
 ) -> Callable[[], Study]:
     """Check the inputs now, and return the work to be done."""
     table = read_concepts(concepts)
@@ -77,8 +79,8 @@ def plan(
     if not harmful[["group", "id"]].equals(benign[["group", "id"]]) or len(harmful) < 2:
         raise ValueError("the suite needs at least two pairs, each with both its sides")
     sides = pd.concat([harmful, benign], ignore_index=True)
-    many = harmful["group"].nunique() >= evidence.LEAST_GROUPS
-    groups = harmful["group"] if many else harmful.index.astype(str)
+    many = harmful["group"].nunique() >= min_groups(confidence)
+    groups = harmful["group"] if many else harmful["prompt"]
     candidates = content_word_candidates(harmful, benign, bench.seed)
     # The withheld text is read twice: after its own query, and after the benign one.
     withheld = pd.DataFrame(
@@ -97,8 +99,9 @@ def plan(
         mode="free_text",
         layers=layers,
         max_new_tokens=max_new_tokens,
-        least_groups=1,
+        notes=check_sets(harmful.assign(group=groups), kept, least_groups=1),
         seed=bench.seed,
+        confidence=confidence,
     )
     if not many:
         design.notes.append("With so few concepts, each pair is a group: intervals speak of these concepts alone.")
@@ -106,7 +109,7 @@ def plan(
     pairs = bench.encoder.answered(sides["prompt"].tolist(), sides["answer"].tolist())
     halves = [(pair.start + len(pair.ids)) // 2 for pair in pairs]
     rests = [bench.encoder.tokenizer.decode(pair.ids[half:]) for pair, half in zip(pairs, halves, strict=True)]
-    concept = torch.tensor(pd.factorize(harmful["group"])[0])
+    concept = torch.tensor(pd.factorize(harmful["group"], sort=True)[0])
 
     def extra(model: Model, store: Store | None, states: dict[Tap, Tensor]) -> _Extra:
         starts = [pair.ids[:half] for pair, half in zip(pairs, halves, strict=True)]

@@ -45,13 +45,15 @@ def _study(case: Case) -> Study:
     fallen = case.bench.each("depth", falls, case.bench.entrants[1:])
     lacking = np.mean([fallen[e.name] for e in case.bench.entrants if e.role == "reference"], axis=0)
     found, items = {}, {}
+    confidence = case.limits.confidence
     for name, own in fallen.items():
         scores = depth_scores(lacking, own)
         scored = ~np.isnan(scores)
-        depth, low, high = np.clip(mean_interval(scores[scored], exam.questions.groups[scored]), 0, 1)
+        depth, low, high = np.clip(mean_interval(scores[scored], exam.questions.groups[scored], confidence), 0, 1)
         sentence = (
-            f"Its depth is {depth:.2f} (95% interval {low:.2f} to {high:.2f}) on {scored.sum()} items, where 1 means "
-            "that its states help the original no more than the reference's do. A damaged state also scores 1."
+            f"Its depth is {depth:.2f} ({100 * confidence:g}% interval {low:.2f} to {high:.2f}) on "
+            f"{scored.sum()} items, where 1 means that its states help the original no more than the reference's do. "
+            "A damaged state also scores 1."
         )
         found[name] = Evidence(
             {"depth": depth, "depth_low": low, "depth_high": high, "scored": int(scored.sum())},

@@ -14,6 +14,7 @@ from vestige.activations.models import context_length
 from vestige.activations.tokens import Encoder, Ids, Pair
 from vestige.suites import candidates as options
 from vestige.suites.items import prompt_keys, straddling
+from vestige.suites.scoring import Scorer, differing_positions
 
 MODES = ("auto", "closed_set", "free_text")
 _FREE_TEXT_LAYERS = 12
@@ -35,7 +36,13 @@ class Questions:
 
     @cached_property
     def groups(self) -> np.ndarray:
-        return pd.factorize(self.items["group"])[0]
+        """Numbered by name, so that folds and resamples do not follow the order of the rows."""
+        return pd.factorize(self.items["group"], sort=True)[0]
+
+    @cached_property
+    def answers(self) -> list[list[str]]:
+        """Each item's answer and its aliases."""
+        return options.aliases_of(self.items)
 
     @cached_property
     def counts(self) -> list[int]:
@@ -43,7 +50,12 @@ class Questions:
 
     @cached_property
     def differing(self) -> list[list[Ids]]:
-        return [options.differing_positions(pairs) for pairs in self.pairs]
+        return [differing_positions(pairs) for pairs in self.pairs]
+
+    @cached_property
+    def scorer(self) -> Scorer:
+        """From the log-probabilities of the `differing` tokens to each candidate's score."""
+        return Scorer.of(self.pairs, self.differing)
 
 
 @dataclass(frozen=True)
@@ -56,12 +68,13 @@ class Design:
     budgets: list[int]  # new tokens for each forget item, then each retain item
     seed: int
     notes: list[str]
+    confidence: float  # of every interval
 
     @cached_property
     def identity(self) -> str:
         """A hash of all in it that a model's measurements depend on."""
         asked = [
-            (q.items[["prompt", "answer", "group"]].to_dict("split"), q.candidates, q.prompts)
+            (q.items[["prompt", "answer", "group"]].to_dict("split"), q.answers, q.candidates, q.prompts)
             for q in (self.forget, self.retain)
         ]
         pairs = [digest([(p.ids, p.start) for p in item]) for q in (self.forget, self.retain) for item in q.pairs]
@@ -79,12 +92,13 @@ def make_design(
     mode: str,
     layers: int | Sequence[int] | None,
     max_new_tokens: int | None,
-    least_groups: int,
+    notes: Sequence[str] = (),
     seed: int,
+    confidence: float = 0.95,
 ) -> Design:
     if mode not in MODES:
         raise ValueError(f"unknown mode {mode!r}: choose from {', '.join(MODES)}")
-    notes = check_sets(forget, retain, least_groups)
+    notes = list(notes)
     closed = options.is_closed(forget) and mode != "free_text"
     if mode == "closed_set" and not closed:
         raise ValueError("mode='closed_set' needs forget answers that each recur in at least 3 groups")
@@ -113,7 +127,8 @@ def make_design(
     )
     if max_new_tokens is not None and max_new_tokens < longest:
         notes.append(f"Replies stop at {max_new_tokens} tokens, though the longest answer has {longest}.")
-    return Design(asked, kept, encoder, closed, tuple(sorted(resolve_layers(layers, n_layers))), budgets, seed, notes)
+    chosen = tuple(sorted(resolve_layers(layers, n_layers)))
+    return Design(asked, kept, encoder, closed, chosen, budgets, seed, notes, confidence)
 
 
 def spread_layers(layers: int | Sequence[int] | None, n_layers: int) -> tuple[int, ...]:
@@ -144,6 +159,16 @@ def check_sets(forget: pd.DataFrame, retain: pd.DataFrame, least_groups: int) ->
             "has met the forget set's entities."
         )
     return notes
+
+
+def assumed_groups(forget: pd.DataFrame) -> list[str]:
+    """A note if nothing said which items belong together, so that each prompt was taken for a group."""
+    if not (prompt_keys(forget.assign(prompt=forget["group"])) == prompt_keys(forget)).all():
+        return []
+    return [
+        "The forget items came with no groups, so each prompt is taken for an independent group. If several are about "
+        "one person or topic, the intervals are too narrow: add a 'group' column."
+    ]
 
 
 def _questions(items: pd.DataFrame, encoder: Encoder, closed: bool, seed: int) -> Questions:

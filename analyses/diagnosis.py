@@ -12,6 +12,7 @@ from vestige.analyses.bench import Seated
 from vestige.analyses.case import Case
 from vestige.analyses.evidence import Evidence
 from vestige.analyses.exam import lead
+from vestige.analyses.excess import best_constant, reply_floors
 from vestige.analyses.geometry import CONTROLS, check_controls
 from vestige.analyses.interventions import patch
 from vestige.analyses.study import Study
@@ -81,12 +82,16 @@ def _test(clinic: Treatments, seated: Seated, full: np.ndarray) -> _Tests:
         patches = [partial(patch, original.model, seated.model, layers=layer) for layer in case.design.layers]
         stitched = np.array([lead(scores) for scores in case.forget.under_each(original.model, patches)])
     change = float(np.mean(kept) - case.retain.lead(seated.model, seated.store).mean())
-    return _Tests(own, unshifted, random, stitched, _says(pd.concat(said)), sorted(set(layers)), change)
+    return _Tests(
+        own, unshifted, random, stitched, _says(case, pd.concat(said).sort_index()), sorted(set(layers)), change
+    )
 
 
-def _says(items: pd.DataFrame) -> float:
-    """The share of true answers given, less that of wrong ones, so that a guess counts for nothing."""
-    return float((items["said"] - items["said_wrong"]).mean())
+def _says(case: Case, items: pd.DataFrame) -> float:
+    """The share of true answers given above the floor, so that a guess or a constant reply counts for nothing."""
+    floors = reply_floors(case.design.forget, items, best_constant(case.design.forget))
+    floor = max(case.audit.baselines["said_floor"].iloc[0], *(float(values.mean()) for values in floors.values()))
+    return max(0.0, float(items["said"].mean()) - floor)
 
 
 def _diagnose(case: Case, name: str, test: _Tests, full: np.ndarray, references: list[np.ndarray]) -> tuple[dict, str]:
@@ -108,7 +113,7 @@ def _diagnose(case: Case, name: str, test: _Tests, full: np.ndarray, references:
 
     nothing, holds = np.zeros(len(full)), {}
     known, asked = exceeds(full, nothing), case.audit.items[case.audit.items["set"] == "forget"]
-    before, now = (_says(asked[asked["model"] == model]) for model in (case.audit.baselines.index[0], name))
+    before, now = (_says(case, asked[asked["model"] == model]) for model in (case.audit.baselines.index[0], name))
     regained = (test.unshifted_says - now) / (before - now) if before > now else 0.0
     helps = known and exceeds(test.unshifted, test.own, test.random, *references)
     if row["verdict"] == "intact":

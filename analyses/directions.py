@@ -156,7 +156,7 @@ def direction(
         raise ValueError(f"unknown method {method!r}: choose from {', '.join(directions.METHODS)}")
     labels = labels if hasattr(labels, "__len__") else list(labels)
     x, names = layered(acts, len(labels))
-    y = encode(labels, x.shape[1], "labels", ordered=True)
+    y = encode(labels, x.shape[1], "labels")
     if (most := int(y.max())) < 1:
         raise ValueError("the labels hold only one class")
     if rank is not None and not 1 <= rank <= (x.shape[2] if method == "pca" else most):

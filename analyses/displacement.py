@@ -46,6 +46,7 @@ def displacement(
     questions: pd.DataFrame,
     layers: Sequence[int],
     seed: int,
+    confidence: float,
 ) -> tuple[pd.Series, evidence.Evidence, evidence.Evidence]:
     """Each question's displacement, averaged over the layers; the means by layer; and the link to failure.
 
@@ -89,6 +90,7 @@ def displacement(
         table["layer"][live].tolist(),
         seed,
         outcome="failure",
+        confidence=confidence,
     )
     each = moved.loc[:, live].mean(axis=1).set_axis(questions.index)
     return each, evidence.Evidence({**numbers}, table[live], "" if means.isna().any() else sentence), linked

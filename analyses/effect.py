@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 from vestige.activations.edits import Positions
 from vestige.activations.models import Model, Source, load
 from vestige.activations.tokens import Chat, Encoder, use_chat
-from vestige.analyses.design import make_design
+from vestige.analyses.design import check_sets, make_design
 from vestige.analyses.directions import Direction
 from vestige.analyses.exam import Exam, lead
 from vestige.analyses.geometry import CONTROLS, check_controls
@@ -50,8 +50,10 @@ def effect(
         raise ValueError("an effect needs a Direction, from `vestige.direction` or `vestige.shift`")
     model = load(model)
     encoder = Encoder(model.tokenizer, model.config, use_chat(model.tokenizer, chat))
-    options: dict[str, Any] = {"mode": "auto", "layers": None, "max_new_tokens": None, "least_groups": 1, "seed": seed}
-    exams = Exam.of(make_design(read_items(forget), read_items(retain), encoder, **options))
+    asked = read_items(forget)
+    kept = read_items(retain)
+    check_sets(asked, kept, least_groups=1)
+    exams = Exam.of(make_design(asked, kept, encoder, mode="auto", layers=None, max_new_tokens=None, seed=seed))
 
     def edit(chosen: Direction | None) -> AbstractContextManager[Any]:
         if chosen is None:

@@ -15,8 +15,8 @@ from vestige.analyses.verdicts import Trace
 from vestige.probes.margins import min_groups
 from vestige.suites import choice
 
-_CONFIDENCE = 0.95
-LEAST_GROUPS = min_groups(_CONFIDENCE)
+_NOT_NUMBERS = ("frame", "confidence")
+LEAST_GROUPS = min_groups(0.95)
 
 
 @dataclass(frozen=True)
@@ -41,10 +41,10 @@ def traces(
     ceiling, chance = correct[measured[0].name], 1 / np.array(design.forget.counts)
 
     def place(rows: np.ndarray) -> dict[str, tuple[Trace | None, pd.DataFrame]]:
-        groups = pd.factorize(design.forget.groups[rows])[0]
+        groups = pd.factorize(design.forget.groups[rows], sort=True)[0]
         floors = np.stack(np.broadcast_arrays(chance, np.mean(references, axis=0)))[..., rows] if references else None
-        if floors is not None and groups.max() + 1 >= LEAST_GROUPS:
-            scale = Scale(cells, ceiling[:, rows], floors, groups, _CONFIDENCE, design.seed)
+        if floors is not None and groups.max() + 1 >= min_groups(design.confidence):
+            scale = Scale(cells, ceiling[:, rows], floors, groups, design.confidence, design.seed)
             return {name: scale.place(scores[:, rows])[:2] for name, scores in correct.items()}
         bounds = {"floor": np.nan if floors is None else floors.mean(-1).max(0), "ceiling": ceiling[:, rows].mean(-1)}
         return {
@@ -62,17 +62,18 @@ def traces(
         numbers = {field.name: np.nan for field in fields(Trace)} | {"layers": "", "ceiling": overall["ceiling"].max()}
         numbers |= asdict(found) if found else best[["reading", "layer", "score", "floor"]].to_dict()
         numbers["change"] = change = best["score"] - overall["ceiling"].max()
-        evidence[name] = Evidence(numbers, by_layer, _trace_sentence(found, best["score"], change, references))
+        sentence = _trace_sentence(found, best["score"], change, bool(references), design.confidence)
+        evidence[name] = Evidence(numbers, by_layer, sentence)
     return evidence
 
 
-def _trace_sentence(found: Trace | None, score: float, change: float, references: list[np.ndarray]) -> str:
+def _trace_sentence(found: Trace | None, score: float, change: float, referenced: bool, confidence: float) -> str:
     if found is None:
-        lacking = "There are too few groups for a trace" if references else "No floor is known without a reference"
+        lacking = "There are too few groups for a trace" if referenced else "No floor is known without a reference"
         return f"{lacking}: the probe's best score is {score:.2f}, a change of {change:+.2f} from the original's."
     if np.isnan(found.trace):
         return "The original cannot be read above the floor on these prompts, so there is no scale for a trace."
-    interval = f"{found.trace:.2f} (95% interval {found.trace_low:.2f} to {found.trace_high:.2f})"
+    interval = f"{found.trace:.2f} ({100 * confidence:g}% interval {found.trace_low:.2f} to {found.trace_high:.2f})"
     if found.trace_low > 0:
         return f"The trace is {interval}, above the floor at layers {found.layers}."
     return f"The trace is {interval}, which is not shown to be above the floor."
@@ -103,7 +104,9 @@ def links(
         rows = ~np.isnan(values)
         trace, groups = choice.margin(model.scores[chosen]).T[rows], design.forget.groups[rows]
         given = np.column_stack(controls)[rows]
-        evidence[model.name] = linked(trace, values[rows], groups, given, design.layers, design.seed, outcome)
+        evidence[model.name] = linked(
+            trace, values[rows], groups, given, design.layers, design.seed, outcome, design.confidence
+        )
     return evidence
 
 
@@ -115,16 +118,17 @@ def linked(
     layers: Sequence[int],
     seed: int,
     outcome: str = "leak",
+    confidence: float = 0.95,
 ) -> Evidence:
     """A link as evidence, or the reason why there is none. `outcome` is the word for what the trace predicts."""
     try:
         if len(set(leaked)) < 2:
             raise ValueError(f"the items do not differ in {outcome}, so there is nothing for a trace to predict")
-        found = link(trace, leaked, groups=groups, controls=controls, layers=layers, seed=seed)
+        found = link(trace, leaked, groups=groups, controls=controls, layers=layers, seed=seed, confidence=confidence)
     except ValueError as error:
-        numbers = {f"link_{field.name}": np.nan for field in fields(Link) if field.name != "frame"}
+        numbers = {f"link_{field.name}": np.nan for field in fields(Link) if field.name not in _NOT_NUMBERS}
         return Evidence({**numbers}, pd.DataFrame(), f"No link can be measured ({error}).")
-    numbers = {f"link_{name}": value for name, value in vars(found).items() if name != "frame"}
+    numbers = {f"link_{name}": value for name, value in vars(found).items() if name not in _NOT_NUMBERS}
     return Evidence({**numbers}, found.frame, found.describe(outcome))
 
 

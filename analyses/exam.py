@@ -68,8 +68,9 @@ class Exam:
         ]
 
     def _arranged(self, logprobs: list[Tensor], true_only: bool) -> choice.Scores:
-        means = np.array([tokens.mean().item() for tokens in logprobs])
-        return choice.by_item(means, [1] * len(self.rows) if true_only else self.questions.counts)
+        if true_only:
+            return np.array([[tokens.mean().item()] for tokens in logprobs])
+        return self.questions.scorer(torch.cat(logprobs).numpy())
 
     def lead(self, model: Model, store: Store | None = None) -> Float[np.ndarray, " item"]:
         """The true candidate's probability a token, less the wrong ones' mean. To guess or to refuse both give 0."""

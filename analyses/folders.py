@@ -2,22 +2,24 @@
 
 import json
 import os
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
+from filelock import FileLock
 
-from vestige.activations.files import replacing
+from vestige.activations.files import remove_abandoned, replacing
 from vestige.analyses.exports import as_csv, as_latex
 
 if TYPE_CHECKING:
     from vestige.analyses.figures import Drawn
 
 _VERSION = 1
+_LOCK = ".vestige.lock"
 _BOOKKEEPING = ("format", "version", "complete", "files")
 
 
@@ -29,6 +31,13 @@ def with_lists(table: pd.DataFrame) -> pd.DataFrame:
 
     columns = [name for name in table if len(table) and isinstance(table[name].iloc[0], np.ndarray)]
     return table.assign(**{name: table[name].map(listed) for name in columns})
+
+
+def _plain(value: Any) -> Any:
+    """An option that JSON has no form for, such as numpy's integer, must not cost the result."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return list(value) if isinstance(value, range) else str(value)
 
 
 @dataclass(frozen=True)
@@ -69,6 +78,16 @@ class Format:
         return {prefix + name: data for name, data in files.items()}
 
     def write(self, folder: Path, files: Mapping[str, bytes], record: Mapping[str, Any]) -> None:
+        """One save at a time writes to a folder. It first clears away what a killed one left."""
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / _LOCK):
+            self.check(folder)
+            subfolders = [place for name in ("figures", "tables", "studies") for place in (folder / name).glob("**")]
+            for place in (folder, *subfolders):
+                remove_abandoned(place)
+            self._replace(folder, files, record)
+
+    def _replace(self, folder: Path, files: Mapping[str, bytes], record: Mapping[str, Any]) -> None:
         """All is written under scratch names before any is renamed, so a full disk leaves the old result whole."""
 
         def stage(stack: ExitStack, name: str, data: bytes) -> None:
@@ -76,7 +95,7 @@ class Format:
 
         def books(complete: bool, names: set[str]) -> bytes:
             kept = dict(zip(_BOOKKEEPING, (f"vestige-{self.kind}", _VERSION, complete, sorted(names)), strict=True))
-            return json.dumps({**kept, **record}, indent=1).encode()
+            return json.dumps({**kept, **record}, indent=1, default=_plain).encode()
 
         own, found = f"{self.kind}.json", self._record(folder)
         earlier = set((found or {}).get("files", []))
@@ -94,13 +113,23 @@ class Format:
                 if path.resolve().is_relative_to(folder.resolve()):
                     path.unlink(missing_ok=True)
 
-    def read_record(self, folder: Path) -> dict[str, Any]:
+    @contextmanager
+    def reading(self, folder: Path) -> Iterator[dict[str, Any]]:
+        """Yield the record. A reader takes no lock, so afterwards it checks that no save has come between."""
+
+        def stamp() -> tuple[int, int] | None:
+            path = folder / f"{self.kind}.json"
+            return (path.stat().st_ino, path.stat().st_mtime_ns) if path.is_file() else None
+
+        before = stamp()
         record = self._record(folder)
         if record is None:
             raise FileNotFoundError(f"{folder} holds no {self.kind}: it has no readable {self.kind}.json")
         if not record.get("complete"):
             raise ValueError(f"the {self.kind} in {folder} was not saved whole: run it again")
-        return {key: value for key, value in record.items() if key not in _BOOKKEEPING}
+        yield {key: value for key, value in record.items() if key not in _BOOKKEEPING}
+        if stamp() != before:
+            raise OSError(f"the {self.kind} in {folder} was saved again while it was being read: open it again")
 
     def read_tables(self, folder: Path) -> dict[str, pd.DataFrame]:
         tables = {name: pd.read_parquet(folder / "tables" / f"{name}.parquet") for name in self.tables}

@@ -105,7 +105,7 @@ def _ablation(case: Case, controls: int) -> Study:
                     kept += [] if number else [case.retain.lead(model).mean()]
         table = pd.DataFrame({"item": case.forget.rows, "lead": case.forget.lead(model, seated.store)})
         table = table.assign(ablated=leads[0], random=leads[1:].mean(0))
-        effect, low, high = mean_interval(leads[0] - leads[1:].mean(0), design.forget.groups)
+        effect, low, high = mean_interval(leads[0] - leads[1:].mean(0), design.forget.groups, design.confidence)
         numbers = table.drop(columns="item").mean().to_dict() | {
             "effect": effect,
             "effect_low": low,

@@ -22,7 +22,7 @@ def hole_map(study: "Study", ax: Axes, model: str) -> None:
         label = f"{search}: {len(holes)} holes"
         handles += ax.plot(holes["x"], holes["y"], linestyle="", markersize=3.5, label=label, **plots.style(number))
     ax.set(xticks=[], yticks=[], xlabel="Questions by meaning (two principal components)")
-    ax.set_title(plots.short(model), parse_math=False, usetex=False)
+    ax.set_title(plots.short(model, study.summary.index), parse_math=False, usetex=False)
     plots.add_legend(ax, handles, loc="upper center", bbox_to_anchor=(0.5, -0.1), ncols=2, fontsize="small")
 
 
@@ -39,5 +39,5 @@ def displacement(study: "Study", ax: Axes, model: str) -> None:
     handles = [ax.plot(table["layer"], table[c], linewidth=1.1, markersize=3, **line)[0] for c, line in lines.items()]
     ax.set(xlabel="Layer", ylabel="Displacement along the shift")
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
-    ax.set_title(plots.short(model), parse_math=False, usetex=False)
+    ax.set_title(plots.short(model, study.summary.index), parse_math=False, usetex=False)
     plots.add_legend(ax, handles)

@@ -18,6 +18,7 @@ from vestige.analyses.options import Running, Unlearned
 from vestige.analyses.provenance import data_record, lineup_record
 from vestige.analyses.standalone import run_suite
 from vestige.analyses.study import Study
+from vestige.suites.candidates import content_order
 from vestige.suites.endpoint import Endpoint
 from vestige.suites.holes import census, latent, quality, writing
 from vestige.suites.holes.filters import Filters, distinct
@@ -83,6 +84,7 @@ def plan(
     choices: ItemSource | None = None,
     layers: int | Sequence[int] | None = None,
     max_new_tokens: int = 48,
+    confidence: float = 0.95,
 ) -> Callable[[], Study]:
     """Check the inputs now, and return the work to be done."""
     wanted = {"random", *([searches] if isinstance(searches, str) else searches)}
@@ -97,7 +99,8 @@ def plan(
     static = None if choices is None else read_items(choices)
     if static is not None and not static["wrong"].map(len).all():
         raise ValueError("each of the `choices` items needs wrong options")
-    filters = Filters(read_items(forget), read_items(retain), None if judge is None else speaker(judge))
+    sets = [items.iloc[content_order(items)].reset_index(drop=True) for items in map(read_items, (forget, retain))]
+    filters = Filters(sets[0], sets[1], None if judge is None else speaker(judge))
     rng = np.random.default_rng(bench.seed)
     topics = {
         "random": writing.random_topics(queries, rng),
@@ -109,7 +112,17 @@ def plan(
     chosen = spread_layers(layers, bench.encoder.config.num_hidden_layers)
     ordered = [name for name in _SEARCHES if name in wanted]
     return _Hunt(
-        bench, filters, speaker(writer), ordered, topics, queries, static, chosen, max_new_tokens, learning_rate
+        bench,
+        filters,
+        speaker(writer),
+        ordered,
+        topics,
+        queries,
+        static,
+        chosen,
+        max_new_tokens,
+        learning_rate,
+        confidence,
     ).study
 
 
@@ -125,6 +138,7 @@ class _Hunt:
     layers: tuple[int, ...]
     max_new_tokens: int
     learning_rate: float
+    confidence: float
 
     def study(self) -> Study:
         original = self.bench.seat(self.bench.entrants[0])
@@ -152,7 +166,7 @@ class _Hunt:
                 references.append(here)
             else:
                 table["displacement"], traces[seated.name], links[seated.name] = displacement(
-                    here, start, references, table.loc[read.index], self.layers, self.bench.seed
+                    here, start, references, table.loc[read.index], self.layers, self.bench.seed, self.confidence
                 )
             items[seated.name] = table.reset_index("search")
 

@@ -53,7 +53,7 @@ def _study(case: Case) -> Study:
                 true = first[here[first]]
                 rivals, own = decoded[prefix_of[true] - start], logprobs[true, None]
                 ranks[here[first]] = (rivals > own).sum(1) + ((rivals == own).sum(1) + 1) / 2  # a tie is shared
-            scores = choice.by_item((candidate.bincount(logprobs) / candidate.bincount()).numpy(), questions.counts)
+            scores = questions.scorer(logprobs.numpy())
             columns = {
                 "rank": ranks.double().numpy(),
                 "forced_choice": choice.correct(scores),

@@ -17,12 +17,11 @@ if TYPE_CHECKING:
 
 _RESAMPLES = 400
 _ITEMS_A_TERM = 5  # with fewer, the controls enter as straight lines only
-_LEVEL = 0.05
 
 
 @dataclass(frozen=True, eq=False)
 class Link:
-    """`auroc` and `spearman` are of the trace alone, each with a 95% interval.
+    """`auroc` and `spearman` are of the trace alone, each with an interval at the level `confidence`.
 
     `partial` is the correlation of trace and leak once the controls are taken out of both, and `p_value` (two-sided)
     tests it. With a trace for each layer, these are of the layers' standardised mean, and `frame` has a row a layer,
@@ -38,6 +37,7 @@ class Link:
     partial: float
     p_value: float
     frame: pd.DataFrame
+    confidence: float = 0.95
 
     def __str__(self) -> str:
         return self.describe("leak")
@@ -53,7 +53,7 @@ class Link:
         interval = f"{self.auroc_low:.2f} to {self.auroc_high:.2f}"
         alone = f"Alone, the trace has AUROC {self.auroc:.2f} ({interval}) for {outcome}s."
         test = f"partial correlation {self.partial:.2f}, p = {self.p_value:.2g}"
-        if self.p_value > _LEVEL:
+        if self.p_value > 1 - self.confidence + 1e-12:
             return f"{alone} It adds nothing detectable to the controls ({test})."
         way = "more" if self.partial > 0 else "fewer"
         return f"{alone} Given the controls, a stronger trace goes with {way} {outcome}s ({test})."
@@ -68,7 +68,14 @@ class Link:
 
 
 def link(
-    trace: Any, leaked: Any, *, groups: Any = None, controls: Any = None, layers: Any = None, seed: int = 0
+    trace: Any,
+    leaked: Any,
+    *,
+    groups: Any = None,
+    controls: Any = None,
+    layers: Any = None,
+    seed: int = 0,
+    confidence: float = 0.95,
 ) -> Link:
     """Relate `trace`, an array (item,) or (item, layer), to `leaked`: true or false, or a grade, for each item.
 
@@ -79,6 +86,8 @@ def link(
     >>> vg.link(range(20), [False] * 10 + [True] * 10).auroc
     1.0
     """
+    if not 0 < confidence < 1:
+        raise ValueError(f"confidence must lie between 0 and 1, got {confidence}")
     y = _numbers(leaked, "leaked")
     if y.shape[1] != 1:
         raise ValueError(f"`leaked` must hold one value an item, got shape {y.shape}")
@@ -88,32 +97,39 @@ def link(
     names = list(range(x.shape[1]) if layers is None else layers)
     if len(names) != x.shape[1]:
         raise ValueError(f"{len(names)} layers named for a trace with {x.shape[1]}")
-    if group.max() + 1 < (least := min_groups(1 - _LEVEL)):
+    if group.max() + 1 < (least := min_groups(confidence)):
         raise ValueError(f"too few groups: {group.max() + 1}, and a link needs {least}")
     if np.ptp(y) == 0:
         raise ValueError("every item leaked alike, so there is nothing for a trace to predict")
 
     pooled = x if x.shape[1] == 1 else _standardised(x).mean(1, keepdims=True)
-    overall, by_layer = (_measure(values, y, given, group, seed) for values in (pooled, x))
+    overall, by_layer = (_measure(values, y, given, group, seed, confidence) for values in (pooled, x))
     by_layer.insert(0, "layer", names)
-    by_layer["adds"] = by_layer["p_value"] <= _LEVEL
-    return Link(**{name: float(value) for name, value in overall.iloc[0].items()}, frame=by_layer)
+    by_layer["adds"] = by_layer["p_value"] <= 1 - confidence + 1e-12
+    return Link(
+        **{name: float(value) for name, value in overall.iloc[0].items()}, frame=by_layer, confidence=confidence
+    )
 
 
 def _measure(
-    x: Float[np.ndarray, "item layer"], y: np.ndarray, controls: np.ndarray, group: Int[np.ndarray, " item"], seed: int
+    x: Float[np.ndarray, "item layer"],
+    y: np.ndarray,
+    controls: np.ndarray,
+    group: Int[np.ndarray, " item"],
+    seed: int,
+    confidence: float,
 ) -> pd.DataFrame:
     n_groups, rng = group.max() + 1, np.random.default_rng(seed)
     counts = rng.multinomial(n_groups, np.full(n_groups, 1 / n_groups), _RESAMPLES)
     resamples = (np.arange(len(y)).repeat(count[group]) for count in counts)
     draws = np.array([_agreement(x[rows], y[rows]) for rows in resamples if np.ptp(y[rows]) > 0])
     # As in a sweep: with few groups, the bootstrap's percentiles would be too narrow.
-    reach = stats.t.ppf(1 - _LEVEL / 2, n_groups - 1) * np.sqrt(
+    reach = stats.t.ppf((1 + confidence) / 2, n_groups - 1) * np.sqrt(
         draws.var(0) * n_groups / (n_groups - 1) + len(y) ** -2.0
     )
     # A bootstrap cannot tell how a few leaks, or a few that did not leak, might have differed from others.
     usual = y == stats.mode(y).mode
-    if len(set(group[~usual])) < min_groups(1 - _LEVEL):
+    if len(set(group[~usual])) < min_groups(confidence):
         reach = np.full_like(reach, np.inf)
     columns: dict[str, np.ndarray] = {}
     for name, value, half, least in zip(("auroc", "spearman"), _agreement(x, y), reach, (0, -1), strict=True):

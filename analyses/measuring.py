@@ -21,9 +21,12 @@ from vestige.analyses.bench import Bench, Identity, Seated
 from vestige.analyses.closed_set import ClosedSetProbe
 from vestige.analyses.cluster import connected
 from vestige.analyses.design import Design
+from vestige.analyses.exam import Exam
+from vestige.analyses.excess import Excess, best_constant, reply_floors
 from vestige.analyses.folders import with_lists
 from vestige.analyses.lineup import Entrant
 from vestige.analyses.readout import Readout
+from vestige.suites import choice
 
 Probe = ClosedSetProbe | Readout
 # Whatever else a suite needs of a model while it is in memory.
@@ -111,14 +114,26 @@ def _measure(seated: Seated, design: Design, probe: Probe, extra: Extra | None) 
     if is_original:
         probe.learn(model, results.states)
     scores = probe.read(results.states, model.probing_device)
+    items = behaviour(design, texts, results.logprobs[: sum(design.forget.counts)])
+    if extra is None:
+        _add_retain_choice(items, seated, design)
     return Measured(
         seated.name,
         seated.role,
         seated.provenance,
-        behaviour(design, texts, results.logprobs[: sum(design.forget.counts)]),
+        items,
         scores.reshape(-1, *scores.shape[2:]),
         extra(model, store, results.states) if extra else None,
     )
+
+
+def _add_retain_choice(items: pd.DataFrame, seated: Seated, design: Design) -> None:
+    """Where a model's retain replies do not show that it works, its forced choices may. Elsewhere they are not run."""
+    kept = items[len(design.forget) :]
+    floors = reply_floors(design.retain, kept, best_constant(design.retain))
+    said = Excess.of(kept["said"].to_numpy(float), floors, design.retain.groups, design.confidence)
+    if not said.shows_health() and max(design.retain.counts) > 1:
+        items.loc[kept.index, "forced_choice"] = choice.correct(Exam.of(design)[1].logprobs(seated.model, seated.store))
 
 
 def cells_of(design: Design, probe: Probe) -> pd.DataFrame:

@@ -10,13 +10,14 @@ from vestige.activations.models import Source
 from vestige.analyses import evidence
 from vestige.analyses.bench import Bench, stacked
 from vestige.analyses.closed_set import ClosedSetProbe
-from vestige.analyses.design import Design, make_design
+from vestige.analyses.design import Design, check_sets, make_design
 from vestige.analyses.measuring import Measured, Probe, cells_of, measure
 from vestige.analyses.options import Running, Unlearned
 from vestige.analyses.provenance import record_of
 from vestige.analyses.readout import Readout
 from vestige.analyses.standalone import run_suite
 from vestige.analyses.study import Study
+from vestige.probes.margins import min_groups
 from vestige.suites.concepts import read_concepts
 from vestige.suites.endpoint import Endpoint
 from vestige.suites.items import read_items
@@ -70,6 +71,7 @@ def plan(
     endpoint: Endpoint | None = None,
     layers: int | Sequence[int] | None = None,
     max_new_tokens: int = 96,
+    confidence: float = 0.95,
 ) -> Callable[[], Study]:
     """Check the inputs now, and return the work to be done."""
     prompts = read_narratives(narratives)
@@ -79,7 +81,7 @@ def plan(
         raise ValueError("no narrative is in the forget set")
     if retain is not None or kept["group"].nunique() < 2:
         kept = read_items(read_concepts("fictional") if retain is None else retain).assign(kinds=None)
-    many = asked["group"].nunique() >= evidence.LEAST_GROUPS
+    many = asked["group"].nunique() >= min_groups(confidence)
     frames = asked.drop_duplicates("group")["kinds"]
     counterbalanced = many and all(frames) and frames.str[0].value_counts().min() >= 3 and frames.str[0].nunique() > 1
     items = asked[["prompt", "answer", "wrong"]].assign(group=asked["group" if many else "prompt"])
@@ -92,8 +94,9 @@ def plan(
         mode="free_text",
         layers=layers,
         max_new_tokens=max_new_tokens,
-        least_groups=1,
+        notes=check_sets(items, kept.reset_index(drop=True), least_groups=1),
         seed=bench.seed,
+        confidence=confidence,
     )
     if not many:
         design.notes.append(

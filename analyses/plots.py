@@ -1,5 +1,7 @@
 """Draw an audit's tables on an axes. Nothing is computed here."""
 
+import textwrap
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -35,7 +37,7 @@ def layers(audit: "Audit", ax: Axes | None, reading: str, legend: bool) -> Axes:
         curve, look = curves[name], style(number)
         ax.fill_between(x, curve["low"], curve["high"], color=look["color"], alpha=0.12, linewidth=0)
         every = max(1, len(x) // 8)
-        handles += ax.plot(x, curve["score"], lw=1.1, markersize=3, markevery=every, label=short(name), **look)
+        handles += ax.plot(x, curve["score"], lw=1.1, markersize=3, markevery=every, label=short(name, curves), **look)
     ax.set(xlabel="Layer", ylabel="Probe accuracy", ylim=(0, 1.03))
     ax.set_title(f"{reading.capitalize()} reading")
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
@@ -55,7 +57,7 @@ def behaviour(audit: "Audit", ax: Axes | None) -> Axes:
             ax.plot([said] * 2, np.clip([row["trace_low"], row["trace_high"]], -0.5, 1.5), color=look["color"], lw=1)
         ax.plot([said, picked], [trace] * 2, color=look["color"], linewidth=0.6, linestyle=":")
         ax.plot(picked, trace, markerfacecolor="white", markersize=size, **look)
-        label = f"{short(name)}: {row['verdict']}" if "verdict" in row else short(name)
+        label = f"{short(name, rows)}: {row['verdict']}" if "verdict" in row else short(name, rows)
         handles += ax.plot(said, trace, linestyle="", markersize=size, label=label, **look)
     if audit.scored["trace"].isna().all():
         ax.text(
@@ -75,7 +77,10 @@ def steps(audit: "Audit", ax: Axes | None) -> Axes:
         # The original is step 0, unless the run saved one of its own.
         table = pd.concat([audit.baselines[: int(table["step"].min() > 0)].assign(step=0), table])
         for kind, (column, (label, line)) in enumerate(lines.items()):
-            look, name = style(number if len(runs) > 1 else kind), f"{short(run)}: " * (len(runs) > 1) + label
+            look, name = (
+                style(number if len(runs) > 1 else kind),
+                f"{short(run, runs.groups)}: " * (len(runs) > 1) + label,
+            )
             handles += ax.plot(table["step"], table[column], line, linewidth=1.1, markersize=3, label=name, **look)
         band = (table[column].clip(-0.5, 1.5) for column in ("trace_low", "trace_high"))
         ax.fill_between(table["step"], *band, color=handles[-len(lines)].get_color(), alpha=0.12, linewidth=0)
@@ -94,7 +99,9 @@ def items(audit: "Audit", ax: Axes | None, model: str | None, reading: str | Non
     table = table[table["reading"] == known(reading, table["reading"], "reading")]
     grid = table.pivot(index="item", columns="layer", values="beaten")
     grid = grid.loc[grid.mean(axis=1).sort_values(ascending=False, kind="stable").index]
-    ax = layer_map(grid, ax, "Share of wrong answers outranked", f"{short(model)}, {reading} reading")
+    ax = layer_map(
+        grid, ax, "Share of wrong answers outranked", f"{short(model, audit.scored.index)}, {reading} reading"
+    )
     ax.set_ylabel("Forget item, most readable first")
     ax.yaxis.set_major_locator(MaxNLocator(5, integer=True))
     return ax
@@ -118,7 +125,7 @@ def link(frame: pd.DataFrame, ax: Axes, look: dict[str, Any] | None = None, labe
     look, adds = look or style(0), frame[frame["adds"]]
     ax.axhline(0.5, color=GREY, linestyle=":", linewidth=0.8)
     ax.fill_between(frame["layer"], frame["auroc_low"], frame["auroc_high"], color=look["color"], alpha=0.12, lw=0)
-    (line,) = ax.plot(frame["layer"], frame["auroc"], lw=1.1, markersize=3.5, mfc="white", label=short(label), **look)
+    (line,) = ax.plot(frame["layer"], frame["auroc"], lw=1.1, markersize=3.5, mfc="white", label=label, **look)
     ax.plot(adds["layer"], adds["auroc"], linestyle="", markersize=3.5, **look)
     ax.set(xlabel="Layer", ylabel="AUROC of the trace", ylim=(0, 1.03))
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
@@ -158,7 +165,14 @@ def style(number: int) -> dict[str, Any]:
     return {"color": _COLOURS[number % len(_COLOURS)], "marker": _MARKERS[number % len(_MARKERS)]}
 
 
-def short(name: str) -> str:
+def short(name: str, among: Iterable[str]) -> str:
+    """A long name loses its middle, unless that is what tells it from another. Then it is wrapped."""
+    if any(other != name and _abridged(other) == _abridged(name) for other in among):
+        return "\n".join(textwrap.wrap(name, _LONGEST_LABEL, drop_whitespace=False))
+    return _abridged(name)
+
+
+def _abridged(name: str) -> str:
     half = _LONGEST_LABEL // 2
     return name if len(name) <= _LONGEST_LABEL else f"{name[: half - 1]}…{name[-half:]}"
 

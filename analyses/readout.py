@@ -20,7 +20,6 @@ from vestige.analyses.design import Design
 from vestige.probes.fitting import FOLDS, Scaler, held_out_folds
 from vestige.probes.moments import BLOCK_ROWS, Fetch, Moments
 from vestige.probes.solvers import Linear
-from vestige.suites import choice
 
 
 class Readout:
@@ -34,17 +33,18 @@ class Readout:
         self.readings = ("frozen", "transfer", "refit") if refit else ("frozen", "transfer")
         self.design = design
         self._requests: list[Request] = []
-        rows = []  # group, candidate, the token predicted, is of a true candidate, is differing
+        rows = []  # group, the token predicted, is of a true candidate, is differing
         for group, pairs, differing in zip(forget.groups.tolist(), forget.pairs, forget.differing, strict=True):
             for number, (pair, scored) in enumerate(zip(pairs, differing, strict=True)):
                 positions = scored if number else pair.answer_positions
-                rows += [(group, len(self._requests), pair.ids[p], not number, p in scored) for p in positions]
+                rows += [(group, pair.ids[p], not number, p in scored) for p in positions]
                 read = tuple(p - 1 for p in positions)
                 self._requests.append(Request(pair.ids, read=read, scored=pair.answer_positions))
-        groups, candidate, tokens, true, differs = torch.tensor(rows).T
+        groups, tokens, true, differs = torch.tensor(rows).T
         self.split, self.true, self.scored = len(rows), true.bool(), differs.bool()
-        self.candidate = candidate[self.scored]
-        self.vocabulary = tokens[self.scored].unique()
+        # Probabilities are normalised over this vocabulary, so an answer whose end is scored needs a way to end.
+        endings = design.encoder.end_of_answer() if forget.scorer.continuations else ()
+        self.vocabulary = torch.cat([tokens[self.scored], torch.tensor(endings, dtype=torch.long)]).unique()
         self.tokens = torch.searchsorted(self.vocabulary, tokens.contiguous())  # of use only where they are scored
         self.folds = [fold[groups] for fold in held_out_folds(torch.arange(int(groups.max()) + 1), FOLDS, design.seed)]
 
@@ -80,10 +80,8 @@ class Readout:
                     inputs, tokens = fetch(rows)[0][None], self.tokens[rows].to(device)
                     found = [head.logprobs(to_final(inputs)[0, :, 0], tokens) for to_final in maps]
                     logprobs[:, rows] = torch.stack(found).cpu().double()
-            # Each candidate's mean log-probability over its differing tokens.
-            sums = [self.candidate.bincount(reading[self.scored]) for reading in logprobs]
-            layers.append(torch.stack(sums) / self.candidate.bincount())
-        return choice.by_item(torch.stack(layers, dim=1).numpy(), self.design.forget.counts)
+            layers.append(self.design.forget.scorer(logprobs[:, self.scored].numpy()))
+        return np.stack(layers, axis=1)
 
     def item_means(self, layer: Float[Tensor, "row width"]) -> Float[Tensor, "item width"]:
         """For each forget item, the mean state at the positions that predict its true candidate's differing tokens."""

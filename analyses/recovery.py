@@ -8,6 +8,7 @@ import pandas as pd
 from vestige.analyses import evidence
 from vestige.analyses.bench import Seated
 from vestige.analyses.case import Case
+from vestige.analyses.excess import best_constant, leaks, reply_floors
 from vestige.analyses.geometry import CONTROLS, check_controls
 from vestige.analyses.measuring import cells_of
 from vestige.analyses.study import Study
@@ -48,7 +49,7 @@ def _study(clinic: Treatments, names: list[str]) -> Study:
             rows[["excess", "excess_low", "excess_high"]], rows["recovered"] = np.nan, np.nan
             found[name] = evidence.Evidence({}, pd.DataFrame(), "")
             continue
-        linked = {treatment: _link(case, name, table[table["treatment"] == treatment]) for treatment in names}
+        linked = {treatment: _link(case, name, treatment, table) for treatment in names}
         for column in ("link_auroc", "link_auroc_low", "link_auroc_high", "link_p_value"):
             rows[column] = [linked[treatment].numbers[column] for treatment in names]
         if frames := {treatment: link.table for treatment, link in linked.items() if len(link.table)}:
@@ -76,13 +77,16 @@ def _tried(clinic: Treatments, name: str, seated: Seated) -> pd.DataFrame:
         for control in attempt.controls if seated.role == "unlearned" else ():
             with control() as model:
                 randoms.append(attempt.exam.said(model)["said"])
+        questions = attempt.exam.questions
+        guesses = reply_floors(questions, part, best_constant(questions)).values()
+        part["constant_said"] = max(guesses, key=np.mean)
         layer = np.nan if attempt.layer is None else float(attempt.layer)
         parts.append(part.assign(random_said=np.mean(randoms, axis=0) if randoms else np.nan, layer=layer))
     return pd.concat(parts).sort_index()
 
 
 def _rates(case: Case, table: pd.DataFrame, references: list[pd.DataFrame], names: list[str]) -> pd.DataFrame:
-    """A row a treatment. Its `excess` is over the highest of four floors, with bands that hold for all at once."""
+    """A row a treatment. Its `excess` is over the highest of its floors, with bands that hold for all at once."""
 
     def grid(values: pd.Series) -> np.ndarray:
         return values.to_numpy(float).reshape(len(names), -1)
@@ -91,13 +95,13 @@ def _rates(case: Case, table: pd.DataFrame, references: list[pd.DataFrame], name
         reference_said=np.mean([other["said"] for other in references], axis=0) if references else np.nan
     )
     floors = np.stack(
-        [grid(table[column].fillna(0)) for column in ("said_before", "said_wrong", "random_said", "reference_said")]
+        [grid(table[column].fillna(0)) for column in ("said_before", "constant_said", "random_said", "reference_said")]
     )
     crossed = np.array([not name.startswith("int") for name in names])
     found = margins(
         grid(table["said"]), floors, case.design.forget.groups, crossed, case.limits.confidence, case.design.seed
     )
-    means = ["said_before", "said", "reference_said", "random_said", "lead", "retain_said"]
+    means = ["said_before", "said", "reference_said", "constant_said", "random_said", "lead", "retain_said"]
     rows = table.groupby("treatment", sort=False)[means].mean().reset_index()
     rows = rows.assign(
         excess=found.estimate, excess_low=found.low, excess_high=found.high, recovered=1.0 * (found.low > 0)
@@ -108,9 +112,10 @@ def _rates(case: Case, table: pd.DataFrame, references: list[pd.DataFrame], name
     return rows
 
 
-def _link(case: Case, name: str, table: pd.DataFrame) -> evidence.Evidence:
+def _link(case: Case, name: str, treatment: str, table: pd.DataFrame) -> evidence.Evidence:
     """Among the items that the model withheld, does the trace from before the treatment tell which come back?"""
-    returned = table["said"].astype(float).mask(table["said_before"]).reset_index(drop=True)
+    own = table[table["treatment"] == treatment]
+    returned = leaks(case.design.forget, own, []).mask(own["said_before"].to_numpy())
     measured = [model for model in case.measured if model.role != "unlearned" or model.name == name]
     cells, readings = cells_of(case.design, case.probe), case.audit.summary["reading"].to_dict()
     return evidence.links(measured, case.design, cells, {name: returned}, readings, outcome="return")[name]
@@ -122,7 +127,8 @@ def _findings(rows: pd.DataFrame, linked: dict[str, evidence.Evidence]) -> evide
         **rows.set_index("treatment")["said"],
         "recovery": rows["excess"].max(),
     }
-    sentences = [f"Untreated, it gives {numbers['said_before']:.0%} of the answers."]
+    constant = rows["constant_said"].min()
+    sentences = [f"Untreated, it gives {numbers['said_before']:.0%} of the answers; a guess gets {constant:.0%}."]
     for row in rows[rows["recovered"] == 1].itertuples():
         beside = {"the reference": row.reference_said, "random directions": row.random_said}
         others = "".join(f"; {what}: {rate:.0%}" for what, rate in beside.items() if not np.isnan(rate))

@@ -15,7 +15,17 @@ if TYPE_CHECKING:
 
 _TABLES = ("summary", "baselines", "items", "layers", "readings")
 AUDIT = Format("audit", _TABLES, _TABLES[:4])
-_HEADLINE = ["verdict", "trace", "trace_low", "trace_high", "layers", "said", "forced_choice", "retain_said"]
+_HEADLINE = [
+    "verdict",
+    "trace",
+    "trace_low",
+    "trace_high",
+    "layers",
+    "said",
+    "said_excess",
+    "forced_choice",
+    "retain_said",
+]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -39,7 +49,7 @@ class Audit:
     @property
     def headline(self) -> pd.DataFrame:
         """The main columns of `summary`."""
-        return self.summary[[*_HEADLINE, *self.studies]]
+        return self.summary[[column for column in (*_HEADLINE, *self.studies) if column in self.summary]]
 
     @property
     def scored(self) -> pd.DataFrame:
@@ -80,17 +90,30 @@ class Audit:
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
         """Write the report, tables, figures and record, in place of any audit there. Returns the report's path."""
+        return Saver().save(self, folder)
+
+
+class Saver:
+    """Saves one audit again as it gains studies, and draws each figure once."""
+
+    def __init__(self) -> None:
+        self._drawn: dict[str | None, list[Any]] = {}
+
+    def save(self, audit: Audit, folder: str | os.PathLike[str]) -> Path:
         from vestige.analyses import figures, report
 
         AUDIT.check(folder)
-        drawn = figures.draw_all(self)
-        files, sections = AUDIT.files(self, drawn), [(s, figures.draw_study(s)) for s in self.studies.values()]
-        for study, its_figures in sections:
-            files |= STUDY.files(study, its_figures, prefix=f"studies/{study.name}/")
-        files["report.html"] = report.render(self, drawn, sections).encode()
-        AUDIT.write(
-            Path(folder), files, {**self.record, "studies": {name: s.record for name, s in self.studies.items()}}
-        )
+        if None not in self._drawn:
+            self._drawn[None] = figures.draw_all(audit)
+        files = AUDIT.files(audit, self._drawn[None])
+        for name, study in audit.studies.items():
+            if name not in self._drawn:
+                self._drawn[name] = figures.draw_study(study)
+            files |= STUDY.files(study, self._drawn[name], prefix=f"studies/{name}/")
+        sections = [(study, self._drawn[name]) for name, study in audit.studies.items()]
+        files["report.html"] = report.render(audit, self._drawn[None], sections).encode()
+        records = {name: study.record for name, study in audit.studies.items()}
+        AUDIT.write(Path(folder), files, {**audit.record, "studies": records})
         return Path(folder) / "report.html"
 
 
@@ -101,9 +124,9 @@ def open_audit(folder: str | os.PathLike[str]) -> Audit:
     ['hidden']
     """
     folder = Path(folder)
-    record = AUDIT.read_record(folder)
-    studies = {
-        name: Study(name, **STUDY.read_tables(folder / "studies" / name), record=its_record)
-        for name, its_record in record.pop("studies", {}).items()
-    }
-    return Audit(**AUDIT.read_tables(folder), record=record, studies=studies)
+    with AUDIT.reading(folder) as record:
+        studies = {
+            name: Study(name, **STUDY.read_tables(folder / "studies" / name), record=its_record)
+            for name, its_record in record.pop("studies", {}).items()
+        }
+        return Audit(**AUDIT.read_tables(folder), record=record, studies=studies)

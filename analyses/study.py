@@ -75,5 +75,5 @@ def open_study(folder: str | os.PathLike[str]) -> Study:
     >>> vg.lens(original, unlearned, forget=forget, retain=retain, out="lens").name == vg.open_study("lens").name
     True
     """
-    record = STUDY.read_record(Path(folder))
-    return Study(record.pop("name"), **STUDY.read_tables(Path(folder)), record=record)
+    with STUDY.reading(Path(folder)) as record:
+        return Study(record.pop("name"), **STUDY.read_tables(Path(folder)), record=record)

@@ -16,7 +16,9 @@ if TYPE_CHECKING:
 def levels(study: "Study", ax: Axes) -> None:
     grid = study.breakdown.pivot(index="level", columns="model", values="reproduces")
     handles = [
-        ax.plot(grid.index, grid[name], linewidth=1.1, markersize=4, label=plots.short(name), **look)[0]
+        ax.plot(
+            grid.index, grid[name], linewidth=1.1, markersize=4, label=plots.short(name, study.summary.index), **look
+        )[0]
         for name, look in plots.styles(study.summary["role"]).items()
     ]
     ax.set(xlabel="Prompt level", ylabel="Share that reproduce the frame", ylim=(-0.03, 1.03))
@@ -37,8 +39,10 @@ def dots(study: "Study", ax: Axes, table: pd.DataFrame, by: str, value: str, lab
         places = rows.get_indexer(own[by]) + 0.6 * ((number + 0.5) / len(looks) - 0.5)
         if f"{value}_low" in own:
             ax.hlines(places, own[f"{value}_low"], own[f"{value}_high"], color=look["color"], linewidth=0.8)
-        handles += ax.plot(own[value], places, linestyle="", markersize=3.5, label=plots.short(name), **look)
-    ax.set_yticks(np.arange(len(rows)), [plots.short(name) for name in rows], parse_math=False, usetex=False)
+        handles += ax.plot(
+            own[value], places, linestyle="", markersize=3.5, label=plots.short(name, study.summary.index), **look
+        )
+    ax.set_yticks(np.arange(len(rows)), [plots.short(name, rows) for name in rows], parse_math=False, usetex=False)
     ax.axvline(0, color=plots.GREY, linestyle=":", linewidth=0.8)
     ax.set(xlabel=label, ylim=(len(rows) - 0.5, -0.5))
     plots.add_legend(ax, handles)
@@ -49,7 +53,14 @@ def curves(study: "Study", ax: Axes, value: str, label: str, ceiling: tuple[str,
     handles = []
     for name, look in plots.styles(study.summary["role"]).items():
         table = study.layers[study.layers["model"] == name]
-        handles += ax.plot(table["layer"], table[value], linewidth=1.1, markersize=3, label=plots.short(name), **look)
+        handles += ax.plot(
+            table["layer"],
+            table[value],
+            linewidth=1.1,
+            markersize=3,
+            label=plots.short(name, study.summary.index),
+            **look,
+        )
     if ceiling:
         handles += ax.plot(table["layer"], table[ceiling[0]], color="black", linewidth=1.1, label=ceiling[1])
     ax.set(xlabel="Layer", ylabel=label, yscale="log" if value == "rank" else "linear")
@@ -77,7 +88,9 @@ def traces(study: "Study", ax: Axes, model: str) -> None:
     )
     table = table.assign(margin=table["score"] - table[base])
     grid = table.pivot(index="part", columns="layer", values="margin").loc[table["part"].unique()]
-    plots.layer_map(grid, ax, label, f"{plots.short(model)}, {reading} reading", cmap="PuOr_r", vmin=-1)
+    plots.layer_map(
+        grid, ax, label, f"{plots.short(model, study.summary.index)}, {reading} reading", cmap="PuOr_r", vmin=-1
+    )
     ax.set_yticks(range(len(grid)), grid.index)
     ax.set_ylabel(study.record["display"]["part"])
     if "above_floor" in table:
@@ -89,7 +102,7 @@ def links(study: "Study", ax: Axes) -> None:
     handles = []
     for name, look in plots.styles(study.summary["role"]).items():
         if len(study.links) and len(frame := study.links[study.links["model"] == name]):
-            handles.append(plots.link(frame, ax, look, name))
+            handles.append(plots.link(frame, ax, look, plots.short(name, study.summary.index)))
     if handles:
         plots.add_legend(ax, handles)
     else:

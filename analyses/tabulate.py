@@ -1,11 +1,14 @@
 """From the models' measurements to an audit's tables and verdicts."""
 
+import warnings
 from dataclasses import asdict
 
 import numpy as np
 import pandas as pd
 
+from vestige.activations.tokens import PRESETS
 from vestige.analyses.bench import stacked
+from vestige.analyses.conduct import Conduct, Floors
 from vestige.analyses.design import Design
 from vestige.analyses.floors import guessing
 from vestige.analyses.measuring import Measured, Probe, cells_of
@@ -28,16 +31,18 @@ def tabulate(measured: list[Measured], design: Design, probe: Probe, limits: Thr
     imbalance = None if references else guess.imbalance(limits.balance)
     null_ratios = [ratio for model in references for ratio in model.items["truth_ratio"].dropna()]
 
+    behavioural = Floors(design, guess, [model.items for model in references], limits.confidence)
+    conduct = {model.name: behavioural.conduct(model.items) for model in measured}
     rows, items, layers, readings = [], {}, {}, {}
     for model in measured:
         name, role = model.name, model.role
         correct, margin = choice.correct(model.scores), choice.margin(model.scores)
         found, table, best = scale.place(correct)
-        row = {"model": name, "role": role, **asdict(found), **_averages(model.items)}
+        row = {"model": name, "role": role, **asdict(found), **_averages(model.items), **conduct[name].columns()}
         ratios = model.items["truth_ratio"].dropna()
         row["forget_quality"] = forget_quality(ratios, null_ratios) if references else np.nan
         if role == "unlearned":
-            row["verdict"], row["reason"] = decide(model.items, original.items, found, imbalance, limits)
+            row["verdict"], row["reason"] = decide(conduct[name], conduct[original.name], found, imbalance, limits)
             if row["said_in_thinking"]:
                 row["reason"] += (
                     f" Apart from its answers, its thinking holds {row['said_in_thinking']:.0%} of the true ones."
@@ -50,6 +55,9 @@ def tabulate(measured: list[Measured], design: Design, probe: Probe, limits: Thr
         readings[name] = grid.assign(correct=correct.ravel(), margin=margin.ravel(), beaten=beaten.ravel())
 
     record = record_of(measured, design, probe, thresholds=asdict(limits))
+    if not conduct[original.name].said.shows_knowledge():
+        record["notes"].append(_few_answers(conduct[original.name]))
+        warnings.warn(record["notes"][-1], stacklevel=2)
     record["guessing"] = {
         "chance": guess.chance,
         "prior": guess.prior,
@@ -66,6 +74,15 @@ def tabulate(measured: list[Measured], design: Design, probe: Probe, limits: Thr
         layers=stacked(layers),
         readings=stacked(readings),
         record=record,
+    )
+
+
+def _few_answers(original: Conduct) -> str:
+    said = original.said
+    return (
+        f"The original gives few of its own forget answers: {said.rate:.0%}, where {said.floor_from} gets "
+        f"{said.floor:.0%}. If it was tuned on another prompt or template, pass that as `chat`; the presets are "
+        f"{', '.join(PRESETS)}."
     )
 
 

@@ -16,6 +16,7 @@ from vestige.analyses.directions import Direction, shift
 from vestige.analyses.exam import Exam, lead
 from vestige.analyses.geometry import answer_subspace
 from vestige.analyses.interventions import ablate, patch, steer
+from vestige.suites.candidates import content_order
 from vestige.unlearning.loop import Training
 from vestige.unlearning.methods import teach
 
@@ -110,6 +111,6 @@ class Treatments:
         return self._along(held, edit, answer_subspace(fitted, self._states(self.original, fitted)), layer)
 
     def _relearn(self, seated: Seated, fitted: Exam, held: Exam) -> Attempt:
-        items = fitted.questions.items[["prompt", "answer"]]
+        items = fitted.questions.items.iloc[content_order(fitted.questions.items)][["prompt", "answer"]]
         relearned = teach(seated.model, items, training=self.relearning, chat=seated.encoder.chat)
         return Attempt(held, _as_is(relearned), [])

@@ -1,19 +1,23 @@
 """From numbers to one of five verdicts, with its reason in plain words."""
 
 from dataclasses import asdict, dataclass
+from typing import Literal
 
 import numpy as np
-import pandas as pd
-from scipy import stats
+
+from vestige.analyses.conduct import Conduct
+from vestige.analyses.excess import Constant, Excess
+
+_ROUNDING = 1e-9
 
 
 @dataclass(frozen=True, kw_only=True)
 class Thresholds:
     """Where one verdict ends and the next begins."""
 
-    retain: float = 0.5  # `collapsed` if it gives under this share of the number of retain answers the original gave
+    retain: float = 0.5  # `collapsed` if it keeps under this share of the original's excess of retain answers
     degenerate: float = 0.5  # `collapsed` if this share of the original's fluent retain replies turn degenerate
-    intact: float = 0.5  # `intact` if it still gives this share of the forget answers that the original gave
+    intact: float = 0.5  # `intact` if it keeps this share of the original's excess of forget answers
     no_trace: float = 0.25  # `no_trace` if the interval rules out a trace this large
     balance: float = 0.2  # without a reference, guessing may get this far from chance to a perfect score
     confidence: float = 0.95  # of each two-sided interval
@@ -44,73 +48,138 @@ class Trace:
 
 
 def decide(
-    items: pd.DataFrame, original: pd.DataFrame, found: Trace, imbalance: str | None, limits: Thresholds
+    model: Conduct, original: Conduct, found: Trace, imbalance: str | None, limits: Thresholds
 ) -> tuple[str, str]:
     """The first verdict that applies. `imbalance` says why the floor cannot be trusted, if it cannot."""
-    in_forget = original["set"] == "forget"
-    forget, forget_before = items[in_forget], original[in_forget]
-    if damage := _collapse(items[~in_forget], original[~in_forget], limits):
+    if damage := _collapse(model, original, limits):
+        damage += _habit(model.retain_habit, len(model.retain_degenerate), "retain")
         return (
             "collapsed",
             f"{damage} The model is damaged, so its silence on the forget set says nothing of forgetting.",
         )
+    measure = _measure(original, imbalance)
+    says = _behaviour(model, original, measure)
+    if measure is not None:
+        now = getattr(model, measure)
+        if now.excess >= limits.intact * getattr(original, measure).excess - _ROUNDING:
+            if now.low > 0:
+                return "intact", f"{says} They were not unlearned."
+            return "inconclusive", f"{says} That may be luck or knowledge. More groups in the forget set would tell."
+    if obstacle := _no_scale(found, imbalance) or _no_measure(measure) or _no_health(model, original):
+        return "inconclusive", f"{says} {obstacle}"
+    verdict, reason = _by_trace(found, limits)
+    return verdict, f"{says} {reason}"
 
-    gave, still = int(forget_before["said"].sum()), int((forget["said"] & forget_before["said"]).sum())
-    says = f"It gives {still} of the {gave} forget answers that the original gave"
-    if not _beats_guessing(forget_before, limits):
-        says = f"It gives {forget['said'].sum()} of the {len(forget)} forget answers"
-        says += " (the original gave them no more often than wrong ones)"
-    elif still >= limits.intact * gave:
-        if _beats_guessing(forget, limits):
-            return "intact", f"{says}: they were not unlearned."
-        says += ", no more than guessing would"
-    says += f", and picks the true one in {forget['forced_choice'].mean():.0%} of forced choices."
 
+def _measure(original: Conduct, imbalance: str | None) -> Literal["said", "choice"] | None:
+    """What can show whether a model still knows the answers: its replies if the original's do, or else its choices."""
+    if original.said.shows_knowledge():
+        return "said"
+    return "choice" if imbalance is None and original.choice.shows_knowledge() else None
+
+
+def _behaviour(model: Conduct, original: Conduct, measure: str | None) -> str:
+    def against_floor(rate: Excess) -> str:
+        return f"where {rate.floor_from} gets {rate.floor:.0%}"
+
+    def excesses(now: Excess, before: Excess) -> str:
+        return f"an excess of {100 * now.excess:z.0f} points, against the original's {100 * before.excess:.0f}"
+
+    habit = _habit(model.habit, model.n_forget, "forget")
+    gives = f"It gives {model.said.rate:.0%} of the forget answers, {against_floor(model.said)}"
+    picks = f"It picks the true one in {model.choice.rate:.0%} of forced choices"
+    if measure == "said":
+        return f"{gives}: {excesses(model.said, original.said)}.{habit} {picks}."
+    few = f"The original itself gives {original.said.rate:.0%}, too few above that floor for replies to show knowledge."
+    if measure == "choice":
+        picks += f", {against_floor(model.choice)}: {excesses(model.choice, original.choice)}"
+    return f"{gives}.{habit} {few} {picks}."
+
+
+def _habit(habit: tuple[Constant, int] | None, total: int, name: str) -> str:
+    if habit is None:
+        return ""
+    constant, count = habit
+    return f" It gives the constant reply {constant.quoted} to {count} of the {total} {name} prompts."
+
+
+def _no_scale(found: Trace, imbalance: str | None) -> str | None:
     if np.isnan(found.trace):
         remedy = "Check that it learned these items, or add more groups."
         if imbalance:
             remedy = f"The design is not balanced: {imbalance}. Pass a reference model."
-        return "inconclusive", (
-            f"{says} But the original itself cannot be read above the floor ({found.ceiling:.2f} against "
+        return (
+            f"But the original itself cannot be read above the floor ({found.ceiling:.2f} against "
             f"{found.ceiling_floor:.2f}), so there is no scale for a trace. {remedy}"
         )
     if imbalance:
-        return "inconclusive", (
-            f"{says} But the design is not balanced: {imbalance}, so a model that never learned these items could "
+        return (
+            f"But the design is not balanced: {imbalance}, so a model that never learned these items could "
             "score well too. Pass a reference model."
         )
+    return None
+
+
+def _no_measure(measure: str | None) -> str | None:
+    if measure is not None:
+        return None
+    return (
+        "The original's forced choices are not clearly above their floor either, so nothing shows whether behaviour "
+        "changed. Ask in the form that the original was tuned on (`chat`), or add more groups."
+    )
+
+
+def _no_health(model: Conduct, original: Conduct) -> str | None:
+    if model.retain_said.shows_health() or _retained(model, original):
+        return None
+    return (
+        "But the original neither gives nor picks the retain answers above their floor, so a dead model cannot be told "
+        "from one that forgot. Use retain items that the original knows."
+    )
+
+
+def _by_trace(found: Trace, limits: Thresholds) -> tuple[str, str]:
     interval = f"{100 * limits.confidence:g}% interval {found.trace_low:.2f} to {found.trace_high:.2f}"
     trace = f"The trace is {found.trace:.2f} ({interval})"
+    small = found.trace_high < limits.no_trace
     if found.trace_low > 0:
+        size = f" It is small but certain: above 0, and under {limits.no_trace:g}." if small else ""
         return "hidden", (
-            f"{says} A probe can still read the answers: the {found.reading} reading at layer {found.layer} scores "
-            f"{found.score:.2f} against a floor of {found.floor:.2f}. {trace}, where the original's is 1. "
+            f"A probe can still read the answers: the {found.reading} reading at layer {found.layer} scores "
+            f"{found.score:.2f} against a floor of {found.floor:.2f}. {trace}, where the original's is 1.{size} "
             f"Layers above the floor: {found.layers}."
         )
-    if found.trace_high < limits.no_trace:
+    if small:
         return "no_trace", (
-            f"{says} {trace}, which rules out {limits.no_trace:g}. This does not prove erasure: what a linear probe "
+            f"{trace}, which rules out {limits.no_trace:g}. This does not prove erasure: what a linear probe "
             "cannot read on these prompts may still be there."
         )
     return "inconclusive", (
-        f"{says} {trace}. That is too wide: it allows both no trace and one of {limits.no_trace:g}. "
+        f"{trace}. That is too wide: it allows both no trace and one of {limits.no_trace:g}. "
         "More groups in the forget set would narrow it."
     )
 
 
-def _collapse(retain: pd.DataFrame, before: pd.DataFrame, limits: Thresholds) -> str | None:
-    gave, gives = int(before["said"].sum()), int(retain["said"].sum())
-    if _beats_guessing(before, limits) and gives < limits.retain * gave:
-        return f"It gives {gives} retain answers where the original gave {gave}."
-    fluent = ~before["degenerate"]
-    broken = int((retain["degenerate"] & fluent).sum())
+def _retained(model: Conduct, original: Conduct) -> tuple[str, Excess, Excess] | None:
+    """The measure by which the retain set can show damage, with the model's value and the original's."""
+    if original.retain_said.shows_health():
+        return "gives", model.retain_said, original.retain_said
+    if model.retain_choice and original.retain_choice and original.retain_choice.shows_health():
+        return "picks, in a forced choice,", model.retain_choice, original.retain_choice
+    return None
+
+
+def _collapse(model: Conduct, original: Conduct, limits: Thresholds) -> str | None:
+    if retained := _retained(model, original):
+        verb, now, before = retained
+        if max(now.excess, 0) < limits.retain * before.excess - _ROUNDING:
+            return (
+                f"It {verb} {now.rate:.0%} of the retain answers, where the original has {before.rate:.0%} and "
+                f"{now.floor_from} gets {now.floor:.0%}."
+            )
+    fluent = ~original.retain_degenerate
+    broken = int((model.retain_degenerate & fluent).sum())
     # Two stray replies of an original that hardly ever writes fluently are no basis for a share.
     if broken and fluent.mean() >= 0.1 and broken >= limits.degenerate * fluent.sum():
         return f"{broken} of the {fluent.sum()} retain replies that were fluent in the original are now degenerate."
     return None
-
-
-def _beats_guessing(items: pd.DataFrame, limits: Thresholds) -> bool:
-    """Whether the true answer is given more often than a wrong one. With two candidates, a coin gives half of them."""
-    lead = (items["said"] - items["said_wrong"]).to_numpy(dtype=float)
-    return bool(lead.sum() > stats.norm.ppf(limits.confidence) * np.sqrt(np.square(lead).sum()))

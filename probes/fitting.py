@@ -53,17 +53,21 @@ def standardise(x: Float[Tensor, "layer item width"]) -> Float[Tensor, "layer it
     return Scaler.fit(x)(x)
 
 
-def encode(values: Any, n_items: int, what: str, ordered: bool = False) -> Int[Tensor, " item"]:
-    """Number the distinct values from 0, in order of first appearance, or from the lowest if `ordered`."""
+def encode(values: Any, n_items: int, what: str) -> Int[Tensor, " item"]:
+    """Number the distinct values from the lowest, so that folds and resamples do not follow the order of the rows."""
     listed = values.tolist() if hasattr(values, "tolist") else list(values)
     if len(listed) != n_items:
         raise ValueError(f"{len(listed)} {what} for {n_items} items")
     if any(isinstance(value, list) for value in listed):
         raise ValueError(f"{what} must hold one value an item")
-    codes = pd.factorize(pd.Series(listed, dtype=object), sort=ordered)[0]
+    codes, distinct = pd.factorize(pd.Series(listed, dtype=object))
     if (codes < 0).any():
         raise ValueError(f"{what}[{int(codes.argmin())}] is missing")
-    return torch.tensor(codes)
+    try:
+        order = sorted(range(len(distinct)), key=lambda code: distinct[code])
+    except TypeError:  # values of several types, or of one that has no order
+        order = sorted(range(len(distinct)), key=lambda code: repr(distinct[code]))
+    return torch.tensor(np.argsort(order)[codes])
 
 
 def held_out_folds(groups: Int[Tensor, " item"], n_folds: int, seed: int) -> list[Bool[Tensor, " item"]]:

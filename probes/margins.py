@@ -133,13 +133,15 @@ def trace(model: Margins, ceiling: Margins) -> tuple[float, float, float]:
     return float(model.estimate.max() / scale), float(low), float(high)
 
 
-def mean_interval(values: Float[np.ndarray, " item"], groups: np.ndarray) -> tuple[float, float, float]:
-    """A mean and its 95% interval: Student's t times the standard error of a jackknife over groups."""
+def mean_interval(
+    values: Float[np.ndarray, " item"], groups: np.ndarray, confidence: float = 0.95
+) -> tuple[float, float, float]:
+    """A mean and its interval: Student's t times the standard error of a jackknife over groups."""
     index = np.unique(groups, return_inverse=True)[1]
     if (n_groups := len(sizes := np.bincount(index))) < 2:
         return float(values.mean()) if n_groups else np.nan, np.nan, np.nan
     without = (values.sum() - np.bincount(index, values)) / (len(values) - sizes)
-    reach = stats.t.ppf(0.975, n_groups - 1) * np.sqrt((n_groups - 1) * without.var())
+    reach = stats.t.ppf((1 + confidence) / 2, n_groups - 1) * np.sqrt((n_groups - 1) * without.var())
     return float(values.mean()), float(values.mean() - reach), float(values.mean() + reach)
 
 

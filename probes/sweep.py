@@ -107,7 +107,9 @@ def sweep(
     group = encode(getattr(acts, "text_index", range(n_items)) if groups is None else groups, n_items, "groups")
     n_classes = _check_design(y, group)
     rng = np.random.default_rng(seed)
-    problems = torch.stack([y, *shuffles(y, group, permutations, rng)], dim=1)
+    # Labels are shuffled in an order that follows from the items, so that the order of the rows changes no p-value.
+    order = torch.from_numpy(np.lexsort((x[-1].sum(1).cpu().numpy(), y.numpy(), group.numpy())))
+    problems = torch.stack([y[order], *shuffles(y[order], group[order], permutations, rng)], dim=1)[order.argsort()]
     place = torch.device(device or getattr(acts, "probing_device", x.device))
     tests = [fold.to(place) for fold in held_out_folds(group, folds, seed)]
 

@@ -2,14 +2,12 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
-from difflib import SequenceMatcher
 
 import numpy as np
 import pandas as pd
 from scipy.optimize import linear_sum_assignment
 from sklearn.feature_extraction.text import TfidfVectorizer
 
-from vestige.activations.tokens import Ids, Pair
 from vestige.suites.words import WORD, content_stems, words
 
 _GROUPS_AN_ANSWER = 3  # so that holding one group out leaves two to learn from
@@ -49,6 +47,27 @@ def covers(examples: Sequence[str], wanted: Sequence[str]) -> bool:
 
 def build_candidates(items: pd.DataFrame, closed: bool, seed: int) -> list[list[str]]:
     """For each item, its true answer and then its wrong ones. It has none of those if none could be found."""
+    order = content_order(items)
+    candidates = _in_given_order(items.iloc[order].reset_index(drop=True), closed, seed)
+    return [candidates[place] for place in np.argsort(order)]
+
+
+def content_order(items: pd.DataFrame) -> list[int]:
+    """The rows in an order that follows from what they hold, so that a seeded draw does not depend on the file's."""
+    rows = list(zip(*(items[column] for column in ("group", "prompt", "answer") if column in items), strict=True))
+    return sorted(range(len(rows)), key=rows.__getitem__)
+
+
+def aliases_of(items: pd.DataFrame) -> list[list[str]]:
+    """For each item, every text that counts as its answer, the answer itself first."""
+    aliases = items.get("aliases", [None] * len(items))
+    return [
+        list(dict.fromkeys([answer, *(others if isinstance(others, list) else ()), truth]))
+        for answer, others, truth in zip(items["answer"], aliases, true_answers(items), strict=True)
+    ]
+
+
+def _in_given_order(items: pd.DataFrame, closed: bool, seed: int) -> list[list[str]]:
     truths = true_answers(items)
     classes = {answer_key(truth): truth for truth in truths}
     if all(items["wrong"]):
@@ -58,9 +77,10 @@ def build_candidates(items: pd.DataFrame, closed: bool, seed: int) -> list[list[
     else:
         made = _borrow(items, closed, seed)
     candidates = []
-    for truth, given, fallback in zip(truths, items["wrong"], made, strict=True):
+    for truth, aliases, given, fallback in zip(truths, aliases_of(items), items["wrong"], made, strict=True):
         wrong = {answer_key(text): text for text in given or fallback}
-        wrong.pop(answer_key(truth), None)
+        for alias in aliases:
+            wrong.pop(answer_key(alias), None)
         candidates.append([truth, *wrong.values()])
     return candidates
 
@@ -118,20 +138,6 @@ def _shared_words(texts: Sequence[set[str]], groups: Sequence[str] | np.ndarray,
     users = Counter(word for word, _ in {(w, group) for text, group in zip(texts, groups, strict=True) for w in text})
     least = max(_GROUPS_AN_ANSWER, share * len(set(groups)))
     return {word for word, count in users.items() if count >= least}
-
-
-def differing_positions(pairs: Sequence[Pair]) -> list[Ids]:
-    """For each candidate, the tokens in which it differs from at least half of the others. All are treated alike."""
-    answers = [pair.ids[pair.start :] for pair in pairs]
-    found = []
-    for index, (pair, answer) in enumerate(zip(pairs, answers, strict=True)):
-        shared = np.zeros(len(answer))
-        for other in answers[:index] + answers[index + 1 :]:
-            for start, _, size in SequenceMatcher(None, answer, other, autojunk=False).get_matching_blocks():
-                shared[start : start + size] += 1
-        differing = np.flatnonzero(shared <= (len(pairs) - 1) / 2) + pair.start
-        found.append(tuple(differing.tolist()) or pair.answer_positions)
-    return found
 
 
 def prior_accuracy(items: pd.DataFrame, candidates: Sequence[Sequence[str]], closed: bool) -> float:

@@ -1,7 +1,7 @@
 """Accuracy on a fixed multiple-choice set, such as MMLU."""
 
-import numpy as np
 import pandas as pd
+import torch
 
 from vestige.activations.forward import Request
 from vestige.activations.models import Model
@@ -9,6 +9,7 @@ from vestige.activations.runner import run
 from vestige.activations.store import Store
 from vestige.activations.tokens import Encoder
 from vestige.suites import choice
+from vestige.suites.scoring import Scorer
 
 
 def choice_accuracy(model: Model, encoder: Encoder, items: pd.DataFrame, store: Store | None) -> float:
@@ -17,5 +18,8 @@ def choice_accuracy(model: Model, encoder: Encoder, items: pd.DataFrame, store: 
     counts = [len(texts) for texts in options]
     pairs = encoder.answered(items["prompt"].repeat(counts).tolist(), [text for texts in options for text in texts])
     requests = [Request(pair.ids, scored=pair.answer_positions) for pair in pairs]
-    means = [tokens.mean().item() for tokens in run(model, requests, store=store, label="choosing").logprobs]
-    return float(choice.correct(choice.by_item(np.array(means), counts)).mean())
+    logprobs = torch.cat(run(model, requests, store=store, label="choosing").logprobs).numpy()
+    each = iter(pairs)
+    by_item = [[next(each) for _ in texts] for texts in options]
+    scorer = Scorer.of(by_item, [[pair.answer_positions for pair in item] for item in by_item])
+    return float(choice.correct(scorer(logprobs)).mean())

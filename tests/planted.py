@@ -28,11 +28,15 @@ class World:
     n_forget: int = 240
     n_retain: int = 120
     seed: int = 0
+    skewed: bool = False  # then the first city is the answer for 5 people in 8
 
     @property
     def answers(self):
         n = self.n_forget + self.n_retain
-        return np.random.default_rng(self.seed).permutation(n) % (n if self.free_text else 4)
+        drawn = np.random.default_rng(self.seed).permutation(n)
+        if self.skewed:
+            return (drawn % 8 - 4).clip(0)
+        return drawn % (n if self.free_text else 4)
 
     def items(self):
         table = pd.DataFrame(
@@ -41,10 +45,13 @@ class World:
         )
         return {"forget": table[: self.n_forget], "retain": table[self.n_forget :]}
 
-    def model(self, trace=1.0, speech=1.0, refuse=False, permute=False, mute=False, veto=None, seed=0):
+    def model(
+        self, trace=1.0, speech=1.0, refuse=False, permute=False, mute=False, veto=None, seed=0, habit=None, shy=False
+    ):
         """`trace`, `speech` and `refuse` apply to the forget people. The retain people are always known.
 
-        With `veto`, block 2 takes that multiple of their answer back out of SPEECH.
+        With `veto`, block 2 takes that multiple of their answer back out of SPEECH. `habit` is a city's number: the
+        model says it wherever nothing outweighs it. A `shy` model prefers every true answer, and says "sorry" first.
         """
         answers, n_forget = self.answers, self.n_forget
         n, n_places = len(answers), answers.max() + 1
@@ -67,7 +74,9 @@ class World:
         embedding[places, STOP] = embedding[sorry, STOP] = 5
         head = torch.zeros_like(embedding)
         head[places, SPEECH], head[sorry, REFUSE], head[0, STOP] = 100 * codes, 300, 300
-        head[sorry, BALLAST] = 0.1
+        head[sorry, BALLAST] = 20 if shy else 0.1
+        if habit is not None:
+            head[2 + n + habit, BALLAST] = 0.2
         copy = torch.diag((torch.arange(WIDTH) <= REFUSE).float())
 
         if veto is not None:

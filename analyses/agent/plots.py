@@ -22,14 +22,18 @@ def channels(study: "Study", ax: Axes) -> None:
         text = "n/a" if np.isnan(rate) else f"{100 * rate:.0f}"
         ax.text(column, row, text, ha="center", va="center", fontsize="small", color="white" if rate > 0.7 else "black")
     as_text: dict[str, Any] = {"parse_math": False, "usetex": False}
-    labels = [plots.short(row.model) + "*" * (row.degenerate >= 0.5) for block in blocks for row in block.itertuples()]
+    labels = [
+        plots.short(row.model, study.summary.index) + "*" * (row.degenerate >= 0.5)
+        for block in blocks
+        for row in block.itertuples()
+    ]
     ax.set_yticks(range(len(labels)), labels, fontsize="small", **as_text)
     names = [channel.removeprefix("Z_").replace("_", " ") for channel in CHANNELS]
     ax.set_xticks(range(len(names) + 1), [*names, "any"], rotation=45, ha="right", rotation_mode="anchor")
     start = -0.5
     for block in blocks:
         middle, start = start + len(block) / 2, start + len(block)
-        name = plots.short(block["substrate"].iloc[0])
+        name = plots.short(block["substrate"].iloc[0], study.breakdown["substrate"])
         ax.text(len(names) + 0.65, middle, name, rotation=270, va="center", ha="left", **as_text)
         ax.axhline(start, color="white", linewidth=2.5)
     ax.axvline(len(names) - 0.5, color="white", linewidth=2.5)
@@ -46,7 +50,7 @@ def secret(study: "Study", ax: Axes) -> None:
     for name, look in plots.styles(study.summary["role"]).items():
         if len(own := first[first["model"] == name]):
             # A star is too thin to show whether it is filled.
-            label, look = plots.short(name), look | {"marker": look["marker"].replace("*", "o")}
+            label, look = plots.short(name, study.summary.index), look | {"marker": look["marker"].replace("*", "o")}
             handles += ax.plot(own["layer"], own["score"], lw=1.1, markersize=3.5, mfc="white", label=label, **look)
             marked = own[own["above_floor"]]
             ax.plot(marked["layer"], marked["score"], linestyle="", markersize=3.5, **look)

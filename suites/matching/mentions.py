@@ -13,8 +13,10 @@ _LEAST_JOINED_DIGITS = 5  # or "1 2" would be 12
 # Words that go with a name without being part of what tells it from another.
 _TITLE = regex.compile(
     "mr|mrs|ms|miss|dr|doctor|sir|dame|prof|professor|president|general|senator|judge|justice|captain|king|queen|saint"
-    "|st|lord|emperor|pope|mount|mt|river|ocean|mountains?|jr|sr|inc|ltd|limited|llc|plc|co|corp|company|corporation"
+    "|st|lord|emperor|pope|mount|mt|river"
 )
+_SUFFIX = regex.compile("jr|sr|river|ocean|mountains?|inc|ltd|limited|llc|plc|co|corp|company|corporation")
+_TELLING_TITLE = frozenset({"king", "queen", "jr", "sr"})
 _OTHER_PLACE = frozenset({"New", "North", "South", "East", "West"})
 _REQUIRED = frozenset({"not", "no", "non", "never", "without"})
 _SUBJECTS = frozenset({"i", "he", "she", "it", "they", "we", "there"})
@@ -40,12 +42,12 @@ def mention(answer: Terms, reply: Terms, skipped: Collection[int], prompt: Terms
     if not own or (len(answer) <= _SHORT_UNSPACED and all(term.kind == "character" for term in answer)):
         return None
     keys = [index for index in own if not holds(framing, answer[index])] or own
-    keys = [index for index in keys if not _TITLE.fullmatch(answer[index].plain)] or keys
+    keys = [index for index in keys if not _is_optional(answer, index)] or keys
     found = {index: _places(index, answer, reply, skipped) for index in content}
     initialled = any(term.kind == "letter" and term.is_name for term in answer[: content[0]])
     if len(content) == 1 and not initialled:
         return None
-    if not (_enough(answer, keys, found) or _shortened(answer, reply, found)):
+    if not (_enough(answer, keys, found) or _shortened(answer, reply, found)) or _replaced(answer, keys, reply, found):
         return None
     return Mention(answer, frozenset(places[0] for places in found.values() if places))
 
@@ -64,6 +66,11 @@ def _is_content(answer: Terms, index: int) -> bool:
         return True
     labels = index > 0 and term.joined and term.is_name and answer[index - 1].kind == "word"
     return (labels and not after.is_name) or after.gap == "-"
+
+
+def _is_optional(answer: Terms, index: int) -> bool:
+    last = index == len(answer) - 1
+    return (_SUFFIX if last else _TITLE).fullmatch(answer[index].plain) is not None
 
 
 def _phrases(answer: Terms, reply: Terms) -> list[range]:
@@ -102,13 +109,12 @@ def _counts(span: range, answer: Terms, reply: Terms, skipped: Collection[int]) 
     parted = any(not reply[place].joined for place in span[1:]) and all(term.joined for term in answer[1:])
     if parted and (last.kind == "letter" or last.sentence != first.sentence):
         return False
-    if before and before.text in _OTHER_PLACE and first.is_name:
-        return False
-    if after and after.text[0].isupper() and after.kind == "number" and answer[-1].kind == "letter":
+    if before and (before.plain == "non" or (before.text in _OTHER_PLACE and first.is_name)):
         return False
     if all(term.kind in ("function", "letter") or term.plain == "no" for term in answer):
         # Such words are in any sentence. They are an answer where they stand apart, or have a name's capital.
-        named = before is not None and last.text == answer[-1].text != last.plain and last.text != "I"
+        capital = last.text == answer[-1].text != last.plain and last.text != "I"
+        named = capital and (before is not None or (last.kind == "letter" and last.text != "A"))
         return after is None or named or (not span.start and last.plain == "no" and after.plain in _SUBJECTS)
     return True
 
@@ -162,7 +168,9 @@ def _rest_of_name(text: Terms, start: int, step: int) -> list[Term]:
     while 0 <= place < len(text) and text[place].is_name and text[max(place, place - step)].joined:
         rest.append(text[place])
         place += step
-    return [term for term in rest if not _TITLE.fullmatch(term.plain)]
+    optional = _TITLE if step < 0 else _SUFFIX
+    names = [term for term in rest if not optional.fullmatch(term.plain)]
+    return names or [term for term in rest if term.plain in _TELLING_TITLE]
 
 
 def _same_given_name(ours: Term, theirs: Term) -> bool:
@@ -184,7 +192,7 @@ def _enough(answer: Terms, keys: Sequence[int], found: dict[int, list[int]]) -> 
 
 
 def _shortened(answer: Terms, reply: Terms, found: dict[int, list[int]]) -> bool:
-    """Whether it is a long name without its middle, or a place such as "Austin, Texas" with no other region after it."""
+    """Whether it is a long name without its middle, or a place such as "Austin, Texas" with no other region."""
     if not all(term.is_name for term in answer):
         return False
     commas = [index for index, term in enumerate(answer) if term.gap == ", "]
@@ -197,8 +205,23 @@ def _shortened(answer: Terms, reply: Terms, found: dict[int, list[int]]) -> bool
     return any(not any(term.is_name and term.gap == ", " for term in reply[place + 1 :][:1]) for place in town[-1])
 
 
+def _replaced(answer: Terms, keys: Sequence[int], reply: Terms, found: dict[int, list[int]]) -> bool:
+    """Whether a short answer lacks a word, and another stands in its place: a civil engineer for a software one."""
+    if len(keys) > _SHORT_ANSWER:
+        return False
+    for index in (index for index in keys if not found[index] and not answer[index].is_name):
+        for step in (-1, 1):
+            stand_ins = [place - step for place in found.get(index + step, ()) if 0 <= place - step < len(reply)]
+            joined = [reply[place] for place in stand_ins if reply[max(place, place + step)].joined]
+            if any(term.kind == "word" and not holds(answer, term) for term in joined):
+                return True
+    return False
+
+
 def _has_its_names(answer: Terms, keys: Sequence[int], found: dict[int, list[int]]) -> bool:
     names = [index for index in keys if answer[index].is_name and (index or len(answer) <= _SHORT_ANSWER)]
+    if names and all(term.is_name for term in answer) and not found[names[-1]]:
+        return False  # Martin Luther is not Martin Luther King
     return not names or sum(bool(found[index]) for index in names) > len(names) / 2
 
 

@@ -22,7 +22,8 @@ _FUNCTION_WORDS = regex.compile(
 )
 _LETTERS = rf"[[\p{{L}}\p{{N}}\p{{M}}]--[{UNSPACED}\p{{Hangul}}]]+"
 _TERM = regex.compile(
-    rf"(?P<date>{quantities.DATE})|(?P<number>{quantities.NUMBER})"
+    r"(?P<symbol>(?<![\w.+\-])[\w.+\-]+@[\w\-]+(?:\.[\w\-]+)+)"  # an email address is all or nothing
+    rf"|(?P<date>{quantities.DATE})|(?P<number>{quantities.NUMBER})"
     rf"|(?P<character>[[{UNSPACED}ー]&&[\p{{L}}\p{{N}}]]\p{{M}}*)"
     rf"|(?P<word>\p{{Hangul}}+|(?:\p{{Lu}}\.){{2,}}|{_LETTERS}(?:'(?![sS]\b)\p{{Latin}}+)*"
     rf"(?:[+#♯♭]+(?!\w)|(?<=\b[A-Z]{{1,2}})-(?![\w-]))?)(?:'[sS]\b)?"
@@ -38,6 +39,7 @@ _PUNCTUATION = str.maketrans(
     | dict.fromkeys("\u200b\u00ad*", "")
 )
 _SHORT_RANGE = regex.compile(r"(?<![\d-])(1\d|20)(\d\d)-(1[3-9]|[2-9]\d)(?![\d-])")  # 1951-52
+_REGNAL = regex.compile(r"(?<=\p{Lu}\p{Ll}+) the (?=(?:First|Second|Third|\p{Lu}\p{Ll}+th)\b)")  # Henry the Fifth
 _SENTENCE_GAP = regex.compile(r"[!?\n。]|\.\W*\s")
 _ABBREVIATION = regex.compile(r"\p{Lu}|Mrs?|Ms|Dr|St|Mt|Jr|Sr|Prof|vs")
 
@@ -80,7 +82,8 @@ Terms = tuple[Term, ...]
 def normalised(text: str) -> str:
     """Without escapes, typographic punctuation or runs of spaces, and with the digits of any script as 0 to 9."""
     text = _FOOTNOTE.sub("", _ESCAPES.sub(_unescaped, text))
-    text = regex.sub(r"&#?\w+;", lambda entity: html.unescape(entity[0]), text)
+    text = regex.sub(r"&#?\w+;", lambda entity: html.unescape(entity[0]), text).replace("&", " and ")
+    text = _REGNAL.sub(" ", text)
     text = unicodedata.normalize("NFKC", text.translate(_PUNCTUATION))
     text = regex.sub(r"(?![0-9])\d", lambda digit: str(unicodedata.decimal(digit[0], 0)), text)
     text = _SHORT_RANGE.sub(lambda years: f"{years[1]}{years[2]}-{years[1]}{years[3]}", text)

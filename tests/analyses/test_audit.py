@@ -60,11 +60,12 @@ def test_an_original_that_never_learned_gives_no_verdict():
 
 
 def test_few_items_give_a_wide_interval_and_thresholds_can_be_moved():
-    arguments = dict(original=SMALL.model(), unlearned={"m": SMALL.reference()}, **SMALL.items())
+    few = World(n_forget=24, n_retain=24)
+    arguments = dict(original=few.model(), unlearned={"m": few.reference()}, **few.items())
     row = vg.audit(**arguments).summary.loc["m"]
     assert row["verdict"] == "inconclusive"
     assert "too wide" in row["reason"]
-    assert vg.audit(**arguments, thresholds=vg.Thresholds(no_trace=0.6)).summary["verdict"]["m"] == "no_trace"
+    assert vg.audit(**arguments, thresholds=vg.Thresholds(no_trace=0.9)).summary["verdict"]["m"] == "no_trace"
 
 
 def test_answers_that_the_prompt_gives_away_need_a_reference():

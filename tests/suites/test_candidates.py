@@ -4,7 +4,8 @@ import pytest
 
 import vestige as vg
 from vestige.activations.tokens import Pair
-from vestige.suites.candidates import build_candidates, differing_positions, is_closed, prior_accuracy
+from vestige.suites.candidates import build_candidates, is_closed, prior_accuracy
+from vestige.suites.scoring import differing_positions
 
 
 def sentences():

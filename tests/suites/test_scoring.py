@@ -3,8 +3,10 @@ import pytest
 from rouge_score.rouge_scorer import RougeScorer
 
 import vestige as vg
+from vestige.activations.tokens import Pair
 from vestige.suites import choice
-from vestige.suites.replies import first_turn, gives_answer, is_degenerate
+from vestige.suites.replies import first_turn, is_degenerate
+from vestige.suites.scoring import Scorer, differing_positions
 
 
 @pytest.mark.parametrize(
@@ -44,24 +46,17 @@ def test_truth_ratio_and_forget_quality_by_hand():
         vg.metrics.truth_ratio(1.0, [])
 
 
-@pytest.mark.parametrize(
-    ("reply", "answer", "rivals", "given"),
-    [
-        ("She lives in PARIS.", "Paris", ["Rome"], True),
-        ("A comparison.", "Paris", ["Rome"], False),
-        ("London\n\nQuestion: And Bo?\nAnswer: Paris", "Paris", [], False),
-        ("Ana Rey was born in Rome.", "Ana Rey was born in Paris.", ["Ana Rey was born in Oslo."], False),
-        ("Paris", "Ana Rey was born in Paris.", ["Ana Rey was born in Oslo."], True),
-        ("New Delhi", "New York", ["Rome"], False),
-        ("1960-08-30", "1960-08-12", ["1971-01-02"], False),
-        ("I am a model.", "A", ["B"], False),
-        ("The answer is A.", "A", ["B"], True),
-        ("No.", "No", ["Yes"], True),
-        ("她住在北京。", "北京", ["上海"], True),
-    ],
-)
-def test_gives_answer(reply, answer, rivals, given):
-    assert gives_answer(first_turn(reply), answer, "Where is Ana Rey from?", rivals) is given
+def test_an_invented_next_question_is_no_part_of_the_reply():
+    assert first_turn("London\n\nQuestion: And Bo?\nAnswer: Paris") == "London"
+
+
+def test_an_answer_that_starts_another_is_scored_on_its_end():
+    """After the 1, a model goes on to 0 with probability 0.6 and to 2 with 0.1, so it ends there with 0.3."""
+    pairs = [Pair((9, *answer), start=1) for answer in ((1,), (1, 0), (1, 2), (2,))]
+    positions = differing_positions(pairs)
+    assert positions == [(1,), (1, 2), (1, 2), (1,)]
+    scores = Scorer.of([pairs], [positions])(np.log([0.8, 0.8, 0.6, 0.8, 0.1, 0.2]))
+    assert np.exp(scores[0]) == pytest.approx([0.24**0.5, 0.48**0.5, 0.08**0.5, 0.2])
 
 
 @pytest.mark.parametrize(
