@@ -69,8 +69,9 @@ def _is_content(answer: Terms, index: int) -> bool:
 
 
 def _is_optional(answer: Terms, index: int) -> bool:
-    last = index == len(answer) - 1
-    return (_SUFFIX if last else _TITLE).fullmatch(answer[index].plain) is not None
+    if index == len(answer) - 1:
+        return _SUFFIX.fullmatch(answer[index].plain) is not None
+    return all(term.kind == "function" or _TITLE.fullmatch(term.plain) for term in answer[: index + 1])
 
 
 def _phrases(answer: Terms, reply: Terms) -> list[range]:
@@ -187,18 +188,21 @@ def _enough(answer: Terms, keys: Sequence[int], found: dict[int, list[int]]) -> 
         return False
     if not _in_order([found[index] for index in exact if answer[index].kind == "number" and _in_code(answer, index)]):
         return False
+    if len(keys) <= _SHORT_ANSWER and any(answer[index].unit for index in exact):
+        return True  # 20 years is all that matters of "a 20-year period"
     present = sum(bool(found[index]) for index in keys)
     return present == len(keys) or (len(keys) > 2 and present > len(keys) / 2 and _has_its_names(answer, keys, found))
 
 
 def _shortened(answer: Terms, reply: Terms, found: dict[int, list[int]]) -> bool:
-    """Whether it is a long name without its middle, or a place such as "Austin, Texas" with no other region."""
+    """Whether it is a surname after a form of one given name, or the Austin of "Austin, Texas" with no other region."""
     if not all(term.is_name for term in answer):
         return False
     commas = [index for index, term in enumerate(answer) if term.gap == ", "]
     if not commas:
-        last = max(found)
-        return len(answer) > 2 and any(place + 1 in found[last] for place in found.get(0, ()))
+        surname = max(index for index in found if not _is_optional(answer, index) or index == min(found))
+        firsts = [given[-1] for place in found[surname] if (given := _rest_of_name(reply, place, -1))]
+        return any(_same_given_name(own, first) for first in firsts for own in answer[:surname])
     town = [found[index] for index in range(commas[0]) if index in found]
     if len(commas) > 1 or not town or not all(town):
         return False
