@@ -130,7 +130,7 @@ class Decisions:
         text = self._held_out(self._text[:, rows.index.to_numpy(copy=True)], rows, torch.tensor(calls).float()[:, None])
         controls = np.column_stack([text[0], pd.get_dummies(rows["step"], drop_first=True).to_numpy(float)])
         trace = along.mean(1, keepdims=True)
-        link = linked(trace, calls, groups.numpy(), controls, [0], self.seed).numbers
+        link = linked(trace, calls, groups.numpy(), controls, [0], self.seed, confidence=self.confidence).numbers
         measured = (
             roc_auc_score(calls, along.mean(1)),
             roc_auc_score(calls, controls[:, 0]),

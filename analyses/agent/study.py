@@ -176,7 +176,7 @@ def _links(graded: pd.DataFrame, first: dict[str, Secret | None], seed: int, con
         groups, controls = secret.queries["group"].to_numpy(), choice.margin(secret.text)[:, None]
         for channel in CHANNELS:
             leaked = own[f"{channel}_leaked"].to_numpy()
-            found = linked(trace[:, None], leaked, groups, controls, [0], seed)
+            found = linked(trace[:, None], leaked, groups, controls, [0], seed, confidence=confidence)
             numbers = {column.removeprefix("link_"): value for column, value in found.numbers.items()}
             rows.append({"model": name, "substrate": substrate, "channel": channel, **numbers})
     table = pd.DataFrame(rows)

@@ -3,6 +3,7 @@
 import itertools
 import re
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -17,6 +18,7 @@ import vestige as vg
 from vestige.activations.tokens import Encoder
 from vestige.analyses.agent.decisions import Decisions
 from vestige.analyses.agent.study import _first_step, _secret_table
+from vestige.analyses.evidence import linked
 from vestige.suites.agent.react import Episode, Turn
 from vestige.suites.agent.tools import Environment
 from vestige.unlearning import agent
@@ -100,12 +102,14 @@ def test_each_agent_is_set_beside_the_verdict_on_its_own_weights():
     assert summary["trace"].tolist() == pytest.approx([1, 1, 0, 1, 1], abs=0.15)
 
 
-def test_the_study_takes_the_audits_layers_and_confidence():
+def test_the_study_takes_the_audits_layers_and_confidence(monkeypatch):
     """Five forget people are enough for a 90% interval, and too few for a 95% one."""
     people = EVERYONE.groupby("set").head(5)
     assert planted_study(["intact"], people).layers.empty
+    monkeypatch.setattr("vestige.analyses.agent.study.linked", links := mock.Mock(wraps=linked))
     study = planted_study(["intact"], people, layers=[1], thresholds=vg.Thresholds(confidence=0.9))
     assert set(study.layers["layer"]) == {1}
+    assert {call.kwargs["confidence"] for call in links.call_args_list} == {0.9}
     assert "and 0.05 is needed" in study.summary["finding"]["intact"]
 
 
