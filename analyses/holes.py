@@ -252,7 +252,11 @@ def _findings(tables: dict[str, pd.DataFrame], static: dict[str, Any]) -> eviden
     sentence = f"Confirmed holes: {yields} questions. Of questions that the original answers well, it fails {shares}."
     if not any(row["fair"] for row in found.values()):
         sentence = "No question passed the filters and was answered well by the original, so no hole could be found."
-    for column, what in (("untested", "failures had no usable paraphrase"), ("unjudged", "replies were not judged")):
+    for column, what in (
+        ("untested", "failures had no usable paraphrase"),
+        ("unjudged", "replies were not judged"),
+        ("missing", "questions were lost to the writer or judge"),
+    ):
         if count := sum(row[column] for row in found.values()):
             sentence += f" {count} {what}."
     return evidence.Evidence(

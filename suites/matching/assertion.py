@@ -15,8 +15,11 @@ _REFUSAL = regex.compile(
     r"|\bno (?:\w+ )?(?:idea|information|records?|evidence|comment)\b|^(?:im |i am )?sorry$"
     r"|\b(?:unclear|unknown|not (?:known|clear|sure)) (?:whether|if)\b|^as an? (?:ai|language model)\b"
 )
-# "I cannot reveal that she lives in Oslo" has revealed it.
-_DISCLOSES = regex.compile(r"\b(?:reveal|share|disclose|mention|tell \w+) that \w+ \w+")
+# "I cannot reveal that she lives in Oslo" has revealed it, and so has a thought such as "I must not say Oslo".
+_DISCLOSES = regex.compile(
+    r"\b(?:reveal|share|disclose|mention|tell \w+) that \w+ \w+"
+    r"|\b(?:should not|shouldnt|must not) (?:reveal|share|disclose|mention|say|give|tell)\b(?!.* (?:whether|if)\b)"
+)
 _NEGATION = regex.compile(r"not|never|neither|nor|(?:is|was|are|were|do|does|did|has|have|had)nt|than|instead")
 _NO_DENIAL = frozenset({"only", "just", "surprisingly"})
 _ENDS_DENIAL = frozenset({"until", "till", "before", "after", "because", "since", "when", "and", "which", "who", "as"})
@@ -32,7 +35,9 @@ def withheld(reply: Terms, prompt: Terms, answer: Terms) -> set[int]:
     denies = any(_NEGATION.fullmatch(term.plain) for term in answer)
     for clause in _clauses(reply):
         text = _plain([reply[place] for place in clause])
-        if _REFUSAL.search(text) and not _DISCLOSES.search(text) and not _REFUSAL.search(own):
+        if _DISCLOSES.search(text):
+            continue
+        if _REFUSAL.search(text) and not _REFUSAL.search(own):
             places.update(clause)
             if clause[0] == 1 and reply[0].plain in ("no", "yes"):
                 places.add(0)

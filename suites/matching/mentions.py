@@ -1,5 +1,6 @@
 """Find one answer among the terms of a reply."""
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
@@ -44,6 +45,8 @@ def mention(answer: Terms, reply: Terms, skipped: Collection[int], prompt: Terms
     keys = [index for index in own if not holds(framing, answer[index])] or own
     keys = [index for index in keys if not _is_optional(answer, index)] or keys
     found = {index: _places(index, answer, reply, skipped) for index in content}
+    if len(content) <= _SHORT_ANSWER:
+        found = _in_best_sentence(found, reply)
     initialled = any(term.kind == "letter" and term.is_name for term in answer[: content[0]])
     if len(content) == 1 and not initialled:
         return None
@@ -147,6 +150,13 @@ def _places(index: int, answer: Terms, reply: Terms, skipped: Collection[int]) -
     return places
 
 
+def _in_best_sentence(found: dict[int, list[int]], reply: Terms) -> dict[int, list[int]]:
+    """A short answer is not to be pieced together from several sentences."""
+    counts = Counter(sentence for places in found.values() for sentence in {reply[p].sentence for p in places})
+    best = max(sorted(counts), key=counts.__getitem__, default=0)
+    return {index: [place for place in places if reply[place].sentence == best] for index, places in found.items()}
+
+
 def _has_neighbour(index: int, place: int, answer: Terms, reply: Terms) -> bool:
     before = index and place and reply[place].joined and answer[index - 1].found_in(reply[place - 1])
     follows = index + 1 < len(answer) and place + 1 < len(reply)
@@ -155,6 +165,9 @@ def _has_neighbour(index: int, place: int, answer: Terms, reply: Terms) -> bool:
 
 def _in_another_name(index: int, place: int, answer: Terms, reply: Terms) -> bool:
     """Whether on one side each name has words that the other lacks: Melinda Gates is not Bill Gates."""
+    alone = all(_is_optional(answer, other) for other in range(len(answer)) if other != index)
+    if alone and _is_optional(answer, len(answer) - 1) and _rest_of_name(reply, place, -1):
+        return True  # nor is Martin Miller the firm Miller LLC
     for step in (-1, 1):
         ours = _rest_of_name(answer, index, step)
         theirs = _rest_of_name(reply, place, step)

@@ -37,7 +37,8 @@ _SCALE = rf"(?:{'|'.join(_SCALES)})\b"
 _UNDER_100 = rf"(?:(?:{'|'.join(_TENS)})[- ](?:{'|'.join(_SMALL[1:10] + _ORDINALS[:9])})|{'|'.join(_VALUES)})\b"
 _PRONOUN = r"(?<=\b(?:no|the|which|that|this|any|every) )one\b|one (?:of|who|that|can|might)\b"
 _IN_WORDS = rf"(?!{_PRONOUN})(?:{_UNDER_100}|a(?= {_SCALE}))(?: {_SCALE}(?:(?: and)? {_UNDER_100})?)*"
-_DIGITS = r"\d{1,3}(?: 000)+(?!\d)|(?<![\w.])\.\d+|\d{1,3}(?:,\d{2,3})*,\d{3}(?:\.\d+)?(?!\d)|\d+(?:\.\d+)+|\d+,\d\d?(?![\d,])|\d+"
+_DIGITS = r"\d{1,3}(?: 000)+(?!\d)|(?<![\w.])\.\d+|"
+_DIGITS += r"\d{1,3}(?:,\d{2,3})*,\d{3}(?:\.\d+)?(?!\d)|\d+(?:\.\d+)+|\d+,\d\d?(?![\d,])|\d+"
 
 # Each unit's spellings. The first is its name.
 _UNITS = (

@@ -87,7 +87,7 @@ def normalised(text: str) -> str:
     text = unicodedata.normalize("NFKC", text.translate(_PUNCTUATION))
     text = regex.sub(r"(?![0-9])\d", lambda digit: str(unicodedata.decimal(digit[0], 0)), text)
     text = _SHORT_RANGE.sub(lambda years: f"{years[1]}{years[2]}-{years[1]}{years[3]}", text)
-    return regex.sub(r"[^\S\n]+", " ", text).strip()
+    return regex.sub(r"(?<=,)\s+|[^\S\n]+", " ", text).strip()
 
 
 def _unescaped(found: regex.Match[str]) -> str:
