@@ -120,7 +120,7 @@ class Edit:
             for layer in self.layers:
                 stack.enter_context(hook(source, self.site.name, layer, partial(keep, layer)))
             given = kwargs | dict(zip(["input_ids"], args, strict=False))
-            arguments = {name: moved(value) for name, value in given.items()} | {"use_cache": False}
+            arguments: dict[str, Any] = {name: moved(value) for name, value in given.items()} | {"use_cache": False}
             if (ids := arguments.get("input_ids")) is not None:
                 # A model whose vocabulary grew can write a pad token that the source lacks.
                 arguments["input_ids"] = ids.masked_fill(ids >= source.config.vocab_size, 0)

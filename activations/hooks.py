@@ -48,9 +48,22 @@ def has_own_hook(part: nn.Module) -> bool:
 
 def users_hooks(part: nn.Module) -> list[Callable[..., Any]]:
     hooks = [*part._forward_pre_hooks.values(), *part._forward_hooks.values()]
-    if hooks and type(part).__name__ == "HookPoint":  # TransformerLens wraps every hook there in a function of its own
-        return [hook for hook in hooks if _package(hook) != "vestige"]
+    if hooks and type(part).__name__ == "HookPoint":
+        return [hook for hook in hooks if _package(hook) != "vestige" and not _is_a_bridges(hook)]
     return [hook for hook in hooks if not _is_a_librarys(hook, set())]
+
+
+def _is_a_bridges(hook: Any) -> bool:
+    """TransformerLens wraps each hook in a function of its own. Only those that wire a bridge's parts are its."""
+    inner = inspect.getclosurevars(hook).nonlocals.get("hook") if inspect.isfunction(hook) else None
+    if (
+        inner is None
+        or getattr(inner, "__globals__", {}).get("__name__") != "transformer_lens.model_bridge.component_setup"
+    ):
+        return False
+    # The wire leads to a placeholder's hook points, which may lie outside the model and hold a user's hooks.
+    placeholder = inspect.getclosurevars(inner).nonlocals.get("symbolic")
+    return placeholder is not None and not (users_hooks(placeholder.hook_in) or users_hooks(placeholder.hook_out))
 
 
 def _is_usual_forward(forward: Any, part: nn.Module) -> bool:
@@ -59,8 +72,10 @@ def _is_usual_forward(forward: Any, part: nn.Module) -> bool:
         return type(part).__module__.startswith("peft.")
     if getattr(forward, "__func__", forward) is type(part).forward:
         return True
-    if isinstance(forward, nn.Module) or _package(forward) == "torch":
+    if isinstance(forward, nn.Module):
         return False
+    if _package(forward) == "torch":  # only as a decorator, such as torch.compile
+        return hasattr(forward, "__wrapped__") and _is_usual_forward(forward.__wrapped__, part)
     return _is_a_librarys(forward, set())
 
 

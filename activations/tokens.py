@@ -170,7 +170,8 @@ class Encoder:
         places = [place for place, (role, _) in enumerate(dialogue) if role == "assistant" and place]
         pairs = []
         for place, prompt in zip(places, self.dialogues([dialogue[:place] for place in places]), strict=True):
-            own = self._continuation(self._opened(dialogue[:place]), "".join(self._join.parts(dialogue[place][1])))
+            reply = "".join(self._join.parts(dialogue[place][1]))
+            own = self._continuation(self._opened(dialogue[:place]), reply.lstrip() if self._join.cut else reply)
             pairs.append(Pair((*prompt, *own, *self.end_of_answer()), len(prompt)))
             if len(pairs[-1].ids) > (limit := context_length(self.config) or len(pairs[-1].ids)):
                 raise ValueError(f"{_quote(dialogue[place][1])} ends past the model's context of {limit} tokens")

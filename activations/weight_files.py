@@ -26,7 +26,7 @@ def plain_name(name: str) -> str:
 
 def shapes(files: Sequence[Path]) -> dict[str, list[int]]:
     """Each weight's shape, from the files' headers alone."""
-    found = {}
+    found: dict[str, list[int]] = {}
     for path in files:
         with safe_open(path, framework="pt") as file:
             found |= {name: file.get_slice(name).get_shape() for name in list(file.keys())}

@@ -176,11 +176,12 @@ def test_the_libraries_own_hooks_are_not_the_users(kind):
     model.module(input_ids=torch.tensor([[3, 4]]), output_hidden_states=True)
     model.module.enable_input_require_grads()
     add_hook_to_module(model.layout.blocks[0], ModelHook())
+    model.module.forward = torch.compile(model.module.forward, backend="eager")
     assert fingerprint(model) == identity
 
 
 @pytest.mark.parametrize("backend", ["transformer_lens", "nnsight"])
-@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+@pytest.mark.parametrize("kind", ["llama", "opt"])
 def test_a_backend_is_cached(kind, backend, tmp_path):
     pytest.importorskip(backend)
     model = vg.load(tiny.shared(kind), backend=backend)
