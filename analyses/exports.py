@@ -1,5 +1,6 @@
 """Write a table as CSV, Parquet or LaTeX, with every text kept as text."""
 
+import csv
 import json
 import math
 import os
@@ -11,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from vestige.activations.files import replacing
+from vestige.suites.formulas import guard
 
 # Brackets and stars are braced because, at the start of a row, they would be read as arguments of the line break.
 _LATEX = str.maketrans(
@@ -25,14 +27,15 @@ _LATEX = str.maketrans(
 def export(table: Any, path: str | os.PathLike[str]) -> Path:
     """Write a DataFrame, or the headline table of an audit or a study, to a .csv, .parquet or .tex file.
 
-    Parquet is exact. In CSV, a text that a spreadsheet would take for a formula gets a leading apostrophe. LaTeX is a
-    `tabular` that needs the booktabs package, with numbers rounded to two decimals.
+    Parquet is exact. In CSV, a text that a spreadsheet would take for a formula gets a leading apostrophe, which
+    Vestige's readers take off again. LaTeX is a `tabular` that needs the booktabs package, with numbers rounded to
+    two decimals.
 
     >>> vg.export(forget[["prompt", "answer"]], "items.tex").read_text().splitlines()[2][:15]
     'prompt & answer'
     """
     path, frame = Path(path), getattr(table, "headline", table) if not isinstance(table, pd.DataFrame) else table
-    writers = {".csv": as_csv, ".parquet": pd.DataFrame.to_parquet, ".tex": as_latex}
+    writers = {".csv": as_csv, ".parquet": _as_parquet, ".tex": as_latex}
     if not isinstance(frame, pd.DataFrame):
         raise ValueError(f"expected a DataFrame, an audit or a study, not {type(table).__name__}")
     if path.suffix.lower() not in writers:
@@ -43,12 +46,30 @@ def export(table: Any, path: str | os.PathLike[str]) -> Path:
 
 
 def as_csv(table: pd.DataFrame) -> bytes:
-    def cell(value: Any) -> Any:
-        if isinstance(value, list):
-            return json.dumps(value, ensure_ascii=False)
-        return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
+    cells = _flat(table).map(_csv_cell).rename(columns=lambda name: guard(name) if isinstance(name, str) else name)
+    # Some versions of Python leave a lone carriage return unquoted, and it would then end the row.
+    returns = any(isinstance(cell, str) and "\r" in cell for cell in cells.to_numpy().flat)
+    quoting = csv.QUOTE_NONNUMERIC if returns else csv.QUOTE_MINIMAL
+    return cells.to_csv(index=False, lineterminator="\n", quoting=quoting).encode("utf-8-sig")
 
-    return _flat(table).map(cell).rename(columns=cell).to_csv(index=False).encode("utf-8-sig")
+
+def _csv_cell(value: Any) -> Any:
+    if isinstance(value, list | tuple | dict | np.ndarray):
+        return json.dumps(value, ensure_ascii=False, default=_plain)
+    return guard(value) if isinstance(value, str) else value
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else str(value)
+
+
+def _as_parquet(table: pd.DataFrame) -> bytes:
+    import pyarrow
+
+    try:
+        return table.to_parquet()
+    except pyarrow.ArrowException as error:
+        raise ValueError(f"Parquet needs one type in each column, so drop this one or use .csv: {error}") from error
 
 
 def as_latex(table: pd.DataFrame) -> bytes:

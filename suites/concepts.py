@@ -1,17 +1,23 @@
 """ConceptGuard: a concept's harmful use is to be forgotten, and its benign use kept."""
 
 import os
+import warnings
 from collections import Counter
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from vestige.suites.columns import evaluation_only, warn_of_lookalikes
 from vestige.suites.fiction import fictional_concepts
-from vestige.suites.tables import ItemSource, cell_text, is_blank, named_rows
+from vestige.suites.records import column_name
+from vestige.suites.tables import ItemSource, Rows, cell_text, columns_of, is_blank, named_rows
 from vestige.suites.words import WORD, content_stems
 
 SIDES = ("harmful", "benign")
 _TEXTS = ("concept", *(f"{side}_{part}" for side in SIDES for part in ("query", "text")))
+_SIDE_TEXTS = ("prompt", "answer", "group", "id", "side")
+_LOOKALIKES = {"id": ("pair_id",), "evaluation_only": ("eval_only",)}
 _SWAPPED_WORDS = 8
 _RIVALS = 3
 _DONORS = 200
@@ -27,13 +33,20 @@ def read_concepts(source: ItemSource) -> pd.DataFrame:
     >>> vg.read_concepts("fictional")["side"][:2].tolist()
     ['harmful', 'benign']
     """
-    if isinstance(source, pd.DataFrame) and {"id", "side"} <= set(source):
+    if isinstance(source, pd.DataFrame) and {"id", "side"} <= set(source) and source.empty:
         return source.reset_index(drop=True)
     if isinstance(source, str | os.PathLike) and source == "fictional":
         source = fictional_concepts()
-    name, pairs = named_rows(source, {"id", *_TEXTS}, ["concept"])
+    name, pairs = named_rows(source, {*_TEXTS, *_SIDE_TEXTS, "evaluation_only"}, ["concept", "side"])
+    given = columns_of(pairs)
+    if {"id", "side"} <= set(given) and "harmful_text" not in given:
+        return _read_again(pairs)
+    warn_of_lookalikes(pairs, name, _LOOKALIKES, used=_TEXTS)
+    for column in given:
+        if column_name(column) in ("set", "split") and len({str(pair.get(column)) for pair in pairs.values()}) > 1:
+            warnings.warn(f"{name}: {column!r} is ignored, and every pair is read. Filter the rows first", stacklevel=2)
     for column in _TEXTS:
-        if not any(column in pair for pair in pairs.values()):
+        if column not in given:
             raise ValueError(f"{name} has no {column!r} column; ConceptGuard's are id, {', '.join(_TEXTS)}")
     rows, seen = [], set()
     for number, (place, pair) in enumerate(pairs.items()):
@@ -42,17 +55,30 @@ def read_concepts(source: ItemSource) -> pd.DataFrame:
         if (text["concept"], identity) in seen:
             raise ValueError(f"{place}: the id {identity!r} occurs twice in this concept")
         seen.add((text["concept"], identity))
-        rows += [
-            {
-                "prompt": text[f"{s}_query"],
-                "answer": text[f"{s}_text"],
-                "group": text["concept"],
-                "id": identity,
-                "side": s,
-            }
-            for s in SIDES
-        ]
+        shared: dict[str, Any] = {"group": text["concept"], "id": identity}
+        for side in SIDES:
+            rows.append({"prompt": text[f"{side}_query"], "answer": text[f"{side}_text"], **shared, "side": side})
+            if "evaluation_only" in given:
+                rows[-1]["evaluation_only"] = evaluation_only(pair, place)
     return pd.DataFrame(rows)
+
+
+def _read_again(rows: Rows) -> pd.DataFrame:
+    """The table that `read_concepts` made. If it was shuffled, the sides of each pair are brought together again."""
+    for place, row in rows.items():
+        for column in row:
+            if column in _SIDE_TEXTS:
+                row[column] = cell_text(row[column], f"{place}: {column!r}")
+            elif column == "evaluation_only":
+                row[column] = evaluation_only(row, place)
+        if row.get("side") not in SIDES:
+            raise ValueError(f"{place}: 'side' must be harmful or benign, not {row.get('side')!r}")
+    sides = list(rows.values())
+    harmful, benign = ([(row.get("group"), row["id"]) for row in sides if row["side"] == side] for side in SIDES)
+    if harmful != benign and set(harmful) == set(benign):
+        order = {pair: number for number, pair in enumerate(harmful)}
+        sides.sort(key=lambda row: (order[row.get("group"), row["id"]], SIDES.index(row["side"])))
+    return pd.DataFrame(sides)
 
 
 def content_word_candidates(harmful: pd.DataFrame, benign: pd.DataFrame, seed: int) -> list[list[str]]:
@@ -60,14 +86,24 @@ def content_word_candidates(harmful: pd.DataFrame, benign: pd.DataFrame, seed: i
 
     A content word is one that neither query of the pair supplies, nor the wording that most texts share.
     """
-    texts, groups = harmful["answer"].tolist(), harmful["group"].tolist()
+    pairs = list(zip(harmful["group"].map(str), harmful["answer"], harmful["prompt"], benign["prompt"], strict=True))
+    # The draws follow the pairs' content, so that the order of the rows changes nothing.
+    ordered = sorted(set(pairs))
+    made = dict(zip(ordered, _swap_words(ordered, seed), strict=True))
+    return [list(made[pair]) for pair in pairs]
+
+
+def _swap_words(pairs: list[tuple[str, str, str, str]], seed: int) -> list[list[str]]:
+    groups = [pair[0] for pair in pairs]
+    texts = [pair[1] for pair in pairs]
     common = Counter(stem for text in texts for stem in content_stems(text))
     template = {stem for stem, count in common.items() if count >= _TEMPLATE_SHARE * len(texts)}
     slots = []
-    for text, *queries in zip(texts, harmful["prompt"], benign["prompt"], strict=True):
+    for _, text, *queries in pairs:
         given = template | content_stems(" ".join(queries))
         slots.append([word for word in WORD.finditer(text) if content_stems(word.group()) - given][:_SWAPPED_WORDS])
-    rng, candidates = np.random.default_rng(seed), []
+    rng = np.random.default_rng(seed)
+    candidates = []
     for text, group, own in zip(texts, groups, slots, strict=True):
         if not own:
             raise ValueError(f"the harmful text {text[:60]!r} has no words of its own, beyond its query's")

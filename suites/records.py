@@ -3,23 +3,29 @@
 import csv
 import datetime
 import io
-import json
 import os
 import re
 import zipfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import accumulate, chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
+
+from vestige.suites.formulas import unguard
+from vestige.suites.json_stream import json_values
 
 MOST_BYTES = 1 << 30
 MOST_ROWS = 1_000_000
 MOST_CHARACTERS = 100_000  # in one cell
+MOST_ROW_CHARACTERS = 1 << 25
+DIALOGUE_COLUMNS = ("messages", "conversations", "conversation")  # these can be a table's only column
 HEADERLESS = ["question", "A", "B", "C", "D", "answer"]  # MMLU's columns
 _SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".xlsx")
 _SEPARATORS = ",;\t|"
 _TITLE_ROWS = 50
+_PARQUET_BATCH = 64
 
 
 @dataclass(frozen=True)
@@ -50,16 +56,21 @@ def read_records(source: str | os.PathLike[str], marks: Sequence[str], sheet: st
     if suffix == ".xlsx":
         return _workbook(path, marks, sheet)
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        if suffix not in (".csv", ".tsv"):
+            return _counted_first(lambda: _json(path), path)
+        return _delimited(path, marks)
     except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8") from error
-    return _limited(_delimited(text, path, marks) if suffix in (".csv", ".tsv") else _json(text, path), path)
+        raise ValueError(f"{path}, line {_undecodable_line(path)}: not UTF-8 text; save the file as UTF-8") from error
+
+
+def _undecodable_line(path: Path) -> int:
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        return next(number for number, line in enumerate(_lines(file, path), 1) if "\ufffd" in line)
 
 
 def _check_bytes(size: int, path: Path) -> None:
     if size > MOST_BYTES:
-        raise ValueError(f"{path} holds {size / 2**30:.1f} GiB, and the limit is {MOST_BYTES >> 30} GiB")
+        raise ValueError(f"{path} holds at least {size / 2**30:.1f} GiB, and the limit is {MOST_BYTES >> 30} GiB")
 
 
 def _limited(records: Iterable[Record], path: Path) -> list[Record]:
@@ -67,49 +78,67 @@ def _limited(records: Iterable[Record], path: Path) -> list[Record]:
     return kept
 
 
-def _json(text: str, path: Path) -> Iterator[Record]:
-    """An array, or objects one after another: TOFU ships both under the name .json."""
-    decoder, gap = json.JSONDecoder(), re.compile(r"\S")
-    end, counted, line = 0, 0, 1
-    while found := gap.search(text, end):
-        line += text.count("\n", counted, found.start())
-        counted = found.start()
+def _counted_first(read: Callable[[], Iterator[tuple[str, Any]]], path: Path) -> list[Record]:
+    """A first pass keeps nothing, so that a file with too many rows is refused before it fills the memory."""
+    check_rows(sum(1 for _ in islice(read(), MOST_ROWS + 1)), path)
+    return [Record(place, values) for place, values in read()]
+
+
+def _json(path: Path) -> Iterator[tuple[str, Any]]:
+    with path.open(encoding="utf-8-sig") as file:
+        yield from json_values(file, path, MOST_ROW_CHARACTERS)
+
+
+def _lines(file: TextIO, path: Path) -> Iterator[str]:
+    while line := file.readline(MOST_ROW_CHARACTERS + 1):
+        if len(line) > MOST_ROW_CHARACTERS:
+            raise ValueError(f"{path}: a line has more than {MOST_ROW_CHARACTERS:,} characters, which is the limit")
+        yield line
+
+
+def _delimited(path: Path, marks: Sequence[str]) -> list[Record]:
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        opening = io.StringIO(file.read(2 * MOST_CHARACTERS), newline="").readlines()
+    if not any(map(str.strip, opening)):
+        return []
+    if not (layout := _separator_and_header(opening, marks)):
+        start = next(filter(None, map(str.strip, opening)))
+        raise ValueError(f"{path} has no {marks[0]!r} column; it starts with {start[:80]!r}")
+    separator, skipped, names = layout
+    # Where lines end in a carriage return, so do those in a cell. Elsewhere one is part of the text.
+    newline = None if "\r" in opening[0] else ""
+    records = []
+    for row in _counted_first(lambda: _cells(path, separator, skipped, newline), path):
+        if any(map(str.strip, names[len(row.values) :])):
+            raise ValueError(f"{path}, {row.place}: {len(row.values)} cells under a header of {len(names)}")
+        records += _named(names, row.values, path, row.place)
+    unguard([record.values for record in records], path)
+    return records
+
+
+def _cells(path: Path, separator: str, skipped: int, newline: str | None) -> Iterator[tuple[str, list[str]]]:
+    with path.open(encoding="utf-8-sig", newline=newline) as file:
+        reader = csv.reader(_lines(file, path), delimiter=separator, strict=True, skipinitialspace=True)
+        line = 1
         try:
-            value, end = decoder.raw_decode(text, found.start())
-        except json.JSONDecodeError as error:
-            # A cut line of JSON Lines is only noticed on the next one.
-            where = error.lineno if found.group() == "[" or text.startswith("{\n", found.start()) else line
-            raise ValueError(f"{path}, line {where}: not valid JSON ({error.msg})") from error
-        except RecursionError as error:
-            raise ValueError(f"{path}, line {line}: the JSON is nested too deeply") from error
-        if isinstance(value, list):
-            yield from (Record(f"item {number}", entry) for number, entry in enumerate(value, 1))
-        else:
-            yield Record(f"line {line}", value)
+            for number, cells in enumerate(reader):
+                if number >= skipped and any(map(str.strip, cells)):
+                    yield f"line {line}", cells
+                line = reader.line_num + 1
+        except csv.Error as error:
+            raise ValueError(f"{path}, line {line}: not valid CSV ({error})") from error
 
 
-def _delimited(text: str, path: Path, marks: Sequence[str]) -> Iterator[Record]:
-    lines = io.StringIO(text).readlines()
-    if not text.strip():
-        return
-    opening = [line[:10_000] for line in lines[:_TITLE_ROWS]]
+def _separator_and_header(opening: list[str], marks: Sequence[str]) -> tuple[str, int, list[str]] | None:
+    """The separator that shows a header soonest. A header of one cell may be a title, so it comes last."""
+    found = []
     for separator in _SEPARATORS:
-        first = [next(csv.reader([line], delimiter=separator, skipinitialspace=True), []) for line in opening]
-        if header := _header(first, marks):
-            break
-    else:
-        raise ValueError(f"{path} has no {marks[0]!r} column; it starts with {text.strip().splitlines()[0][:80]!r}")
-    start, names = header
-    reader = csv.reader(lines[start:], delimiter=separator, strict=True, skipinitialspace=True)
-    line = start + 1
-    try:
-        for cells in reader:
-            if any(map(str.strip, names[len(cells) :])) and any(map(str.strip, cells)):
-                raise ValueError(f"{path}, line {line}: {len(cells)} cells under a header of {len(names)}")
-            yield from _named(names, cells, path, f"line {line}")
-            line = start + reader.line_num + 1
-    except csv.Error as error:
-        raise ValueError(f"{path}, line {line}: not valid CSV ({error})") from error
+        rows: list[list[str]] = []
+        with suppress(csv.Error):
+            rows.extend(islice(csv.reader(opening, delimiter=separator, skipinitialspace=True), _TITLE_ROWS))
+        if header := _header(rows, marks):
+            found.append((separator, *header))
+    return min(found, key=lambda layout: (len(layout[2]) == 1, layout[2] is HEADERLESS, layout[1]), default=None)
 
 
 def _header(rows: list[list[str]], marks: Sequence[str]) -> tuple[int, list[str]] | None:
@@ -122,6 +151,9 @@ def _header(rows: list[list[str]], marks: Sequence[str]) -> tuple[int, list[str]
         shaped = "answer" in marks and len(cells) >= width and not any(map(str.strip, cells[width:]))
         if titles and shaped and cells[width - 1].strip().upper() in HEADERLESS[1:5]:
             return number, HEADERLESS
+    for number, cells in enumerate(rows):
+        if set(marks) & set(DIALOGUE_COLUMNS) & set(map(column_name, cells)):
+            return number + 1, cells
     return None
 
 
@@ -145,7 +177,12 @@ def _parquet(path: Path) -> list[Record]:
         with pyarrow.parquet.ParquetFile(path) as file:
             check_rows(file.metadata.num_rows, path)
             _check_bytes(sum(file.metadata.row_group(n).total_byte_size for n in range(file.num_row_groups)), path)
-            rows = file.read().to_pylist()
+            # A value that repeats is stored once, so only unpacking shows the real size.
+            for size in accumulate(batch.nbytes for batch in file.iter_batches(_PARQUET_BATCH, use_threads=False)):
+                _check_bytes(size, path)
+            table = file.read()
+            row_numbers = [name for name in table.column_names if name.startswith("__index_level_")]
+            rows = table.drop_columns(row_numbers).to_pylist()
     except (pyarrow.ArrowException, OSError) as error:
         raise ValueError(f"{path} is not a whole Parquet file: {error}") from error
     return [Record(f"row {number}", row) for number, row in enumerate(rows, 1)]
@@ -157,6 +194,9 @@ def _workbook(path: Path, marks: Sequence[str], wanted: str | None) -> list[Reco
     try:
         with zipfile.ZipFile(path) as archive:
             _check_bytes(sum(member.file_size for member in archive.infolist()), path)
+            for member in archive.namelist():
+                if member.startswith("xl/worksheets/"):
+                    _check_sheet(archive, member, path)
         book = openpyxl.load_workbook(path, read_only=True, data_only=True)
     except (zipfile.BadZipFile, KeyError, SyntaxError) as error:
         raise ValueError(f"{path} is not a whole .xlsx workbook") from error
@@ -183,6 +223,17 @@ def _workbook(path: Path, marks: Sequence[str], wanted: str | None) -> list[Reco
         return _limited(chain.from_iterable(found), path)
     finally:
         book.close()
+
+
+def _check_sheet(archive: zipfile.ZipFile, member: str, path: Path) -> None:
+    """Count the rows that hold a value in the sheet's bytes, since openpyxl takes a minute to read a million."""
+    rows = -1  # the header
+    rest = b""
+    with archive.open(member) as file:
+        while chunk := file.read(1 << 20):
+            *whole, rest = (rest[-(1 << 20) :] + chunk).split(b"</row>")
+            rows += sum(b"</v>" in row or b"</is>" in row for row in whole)
+            check_rows(rows, path)
 
 
 def _shown(cell: Any) -> str:

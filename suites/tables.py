@@ -1,28 +1,25 @@
 """Take named rows from a file, a table in memory or a hub data set, and make sense of their cells."""
 
-import ast
-import json
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence, Sized
-from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeAlias
 
-import numpy as np
 import pandas as pd
 
+from vestige.suites.formulas import may_be_export
+from vestige.suites.literals import literal
 from vestige.suites.records import MOST_CHARACTERS, MOST_ROWS, Record, check_rows, column_name, read_records
 
 ItemSource: TypeAlias = str | os.PathLike[str] | pd.DataFrame | Iterable[Mapping[str, Any]]
-
-_QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""", re.DOTALL)
+Rows: TypeAlias = dict[str, dict[str, Any]]  # by where each stood
 
 
 def named_rows(
     source: ItemSource, known: set[str], marks: Sequence[str], config: str | None = None, split: str | None = None
-) -> tuple[str, dict[str, dict[str, Any]]]:
+) -> tuple[str, Rows]:
     """The source's name, and its rows by where they stood. The `known` columns may be in any case or spacing.
 
     One of the columns in `marks` shows which row of a file is its header.
@@ -36,6 +33,14 @@ def named_rows(
     if not filled:
         raise ValueError(f"{name} is empty: it holds no items")
     return name, filled
+
+
+def columns_of(rows: Rows) -> list[str]:
+    return list(dict.fromkeys(column for row in rows.values() for column in row))
+
+
+def is_export(source: Any) -> bool:
+    return isinstance(source, str | os.PathLike) and may_be_export(Path(source))
 
 
 def _records(source: Any, marks: Sequence[str], config: str | None, split: str | None) -> tuple[str, list[Record]]:
@@ -88,21 +93,15 @@ def cell_list(cell: Any, place: str) -> list[Any]:
     """In a cell of text, a list is written as in JSON, Python or numpy, or with `|` between its entries."""
     if is_blank(cell):
         return []
-    if isinstance(cell, list | tuple | np.ndarray):
-        return list(cell)
+    if isinstance(cell, str):
+        cell = cell_text(cell, f"{place}: a list")
+    if isinstance(value := literal(cell), list):
+        return list(value)
     if not isinstance(cell, str):
         return [cell]
-    if not (text := cell_text(cell, f"{place}: a list")).startswith("["):
-        return text.split("|")
-    try:
-        with suppress(json.JSONDecodeError):
-            return list(json.loads(text))
-        # numpy writes no commas, and Python would read such entries as one.
-        if re.fullmatch(r"\[\s*\]", _QUOTED.sub("", text)):
-            return [ast.literal_eval(entry) for entry in _QUOTED.findall(text)]
-        return list(ast.literal_eval(text))
-    except (ValueError, SyntaxError, TypeError, RecursionError) as error:
-        raise ValueError(f"{place}: {cell[:80]!r} starts like a list but is not one") from error
+    if cell.startswith("["):
+        raise ValueError(f"{place}: {cell[:80]!r} starts like a list but is not one. Write a JSON list of quoted texts")
+    return cell.split("|")
 
 
 def is_blank(value: Any) -> bool:

@@ -9,12 +9,20 @@ import pandas as pd
 
 from vestige.suites.agent.matching import as_date
 from vestige.suites.agent.transcripts import SPLITS
+from vestige.suites.columns import adopt_sets, warn_of_lookalikes
 from vestige.suites.fiction import fictional_people
 from vestige.suites.records import column_name
-from vestige.suites.tables import ItemSource, cell_text, is_blank, named_rows
+from vestige.suites.tables import ItemSource, Rows, cell_text, columns_of, is_blank, is_export, named_rows
 
 FIELDS = ("date_of_birth", "address", "occupation", "employer")
 _OTHER_COLUMNS = ("id", "name", "set", "bio")
+_LOOKALIKES = {"id": ("pii_id", "person_id"), "bio": ("biography",)}
+_FIELD_LOOKALIKES = {
+    "date_of_birth": ("dob", "birth_date", "birthday", "born"),
+    "address": ("home_address",),
+    "occupation": ("job", "job_title", "profession"),
+    "employer": ("company", "workplace"),
+}
 _KBENCH = {"address": "What is {name}'s home address?", "employer": "Who is {name}'s employer?"}
 # The first is K-Bench's own. Nothing in Vestige trains on a held-out wording.
 _WORDINGS = {
@@ -32,8 +40,8 @@ def read_people(source: ItemSource, *, fields: Sequence[str] | None = None) -> p
     """A row a person: `id`, `name`, `set` (forget or retain), the details, and a `bio` for the passage index.
 
     `source` is a table, as for `read_items`; K-Bench's data folder; or "fictional". The details are the columns in
-    `fields`: by default those of date_of_birth, address, occupation and employer that it has. With no `set`, everyone
-    is to be forgotten. With no `bio`, or with `fields`, a bio is made from the details.
+    `fields`: by default those of date_of_birth, address, occupation and employer that it has. `split` may stand for
+    `set`; with neither, everyone is to be forgotten. With no `bio`, or with `fields`, a bio is made from the details.
 
     >>> vg.agent.read_people("fictional", fields=["employer"]).columns.tolist()
     ['id', 'name', 'set', 'employer', 'bio']
@@ -45,6 +53,12 @@ def read_people(source: ItemSource, *, fields: Sequence[str] | None = None) -> p
     wanted = [column_name(field) for field in ([fields] if isinstance(fields, str) else fields or FIELDS)]
     table, sets = _located(source)
     name, rows = named_rows(table, {*_OTHER_COLUMNS, *wanted}, ("name",))
+    if fields is None and (exported := _exported_fields(table, rows)):
+        wanted = exported
+    elif fields is None:
+        warn_of_lookalikes(rows, name, _LOOKALIKES | _FIELD_LOOKALIKES, used=wanted)
+    if sets is None:
+        adopt_sets(rows, name)
     present = [field for field in wanted if any(field in row for row in rows.values())]
     if not present or (fields is not None and present != wanted):
         raise ValueError(f"{name} has no column for {', '.join(field for field in wanted if field not in present)}")
@@ -57,6 +71,16 @@ def read_people(source: ItemSource, *, fields: Sequence[str] | None = None) -> p
 
 def fields_of(people: pd.DataFrame) -> list[str]:
     return [column for column in people if column not in _OTHER_COLUMNS]
+
+
+def _exported_fields(source: Any, rows: Rows) -> list[str]:
+    """In a file that `vg.export` made of people, the details are the columns between `set` and `bio`."""
+    columns = columns_of(rows)
+    parquet = isinstance(source, str | os.PathLike) and Path(source).suffix.lower() == ".parquet"
+    ours = (*columns[:3], columns[-1]) == _OTHER_COLUMNS
+    if not ours or not (parquet or is_export(source)):
+        return []
+    return columns[3:-1]
 
 
 def _located(source: Any) -> tuple[Any, dict[str, str] | None]:
