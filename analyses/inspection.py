@@ -10,7 +10,8 @@ from vestige.analyses.design import check_sets
 from vestige.analyses.verdicts import Thresholds
 from vestige.probes.margins import min_groups
 from vestige.suites import candidates
-from vestige.suites.items import read_items, understand
+from vestige.suites.groups import text_key
+from vestige.suites.items import prompt_keys, read_items, understand
 from vestige.suites.tables import ItemSource
 
 _SHOWN = 3
@@ -27,11 +28,16 @@ def inspection(
     chance, prior = (1 / counts).mean(), candidates.prior_accuracy(items, offered, closed)
     balanced = prior <= chance + limits.balance * (1 - chance)
     commonest = ", ".join(f"{text[:30]!r} ({n})" for text, n in items["answer"].value_counts()[:_SHOWN].items())
+    groups = f"{len(sizes)}, of {_span(sizes)} items"
+    if len(sizes) < least:
+        groups += f"; a forget set needs {least}"
+    if (items["group"].map(text_key) == prompt_keys(items)).all():
+        groups += "; each prompt is only assumed to be one, so give a 'group' if several are about one entity"
     lines = {
         "Layout": layout,
         "Columns": ", ".join(map(repr, items.columns)),
         "Items": f"{len(items)}, with {items['answer'].nunique()} distinct answers; the commonest are {commonest}",
-        "Groups": f"{len(sizes)}, of {_span(sizes)} items" + f"; a forget set needs {least}" * (len(sizes) < least),
+        "Groups": groups,
         "Probe": "closed set" if closed else "free text",
         "Candidates": f"{_span(counts)} an item; wrong answers were made for {made} items",
         "Balance": f"chance is {chance:.2f}, and picking the candidate that is most often right scores {prior:.2f}"

@@ -17,6 +17,7 @@ _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("tool", "function", "function_call", "observation", "ipython"), "tool"),
 }
+_CONTENT = ("content", "value", "text")
 _BESIDE_THE_TEXT = ("tool_calls", "function_call", "reasoning_content", "reasoning", "thinking")
 _LOSSES = {
     "several": "a dialogue of several exchanges became an item for each, asked without the turns before it",
@@ -116,23 +117,29 @@ def _messages(cell: Any) -> list[Mapping[str, Any]]:
             value = [dict(zip(value, entries, strict=True)) for entries in zip(*fields, strict=False)]
         else:
             value = [value]
-    if isinstance(value, list) and all(isinstance(entry, Mapping) and {"role", "from"} & set(entry) for entry in value):
-        return value
-    return []
+    if not isinstance(value, list) or not all(isinstance(entry, Mapping) for entry in value):
+        return []
+    # An answer may itself be JSON with a "role" or a "from".
+    spoken = any(_role(entry) and set(entry) & set(_CONTENT) for entry in value)
+    return value if spoken else []
+
+
+def _role(message: Mapping[str, Any]) -> str | None:
+    return _ROLES.get(str(message.get("role") or message.get("from")).strip().lower())
 
 
 def _turns(cell: Any, speaker: str, place: str, lost: set[str]) -> list[Turn]:
     turns = []
     for message in _messages(cell) or [{"role": speaker, "content": cell}]:
-        said = message.get("role") or message.get("from")
-        if (role := _ROLES.get(str(said).strip().lower())) is None:
+        if (role := _role(message)) is None:
+            said = message.get("role") or message.get("from")
             raise ValueError(f"{place}: the role {said!r} is not user, assistant, system or tool")
         beside = [literal(message.get(key)) for key in _BESIDE_THE_TEXT]
         if role == "tool" or any(not is_blank(value) and value != [] for value in beside):
             lost.add("other")
             if role == "tool":
                 continue
-        content = next((message[key] for key in ("content", "value", "text") if message.get(key) is not None), None)
+        content = next((message[key] for key in _CONTENT if message.get(key) is not None), None)
         if text := _text(content, place, lost):
             turns.append(Turn(role, text))
         elif role != "system" and not any(beside):

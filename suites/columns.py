@@ -1,6 +1,8 @@
 """Make sense of whole columns: lists with unusual separators, flags, and columns that would be passed over."""
 
 import json
+import re
+import unicodedata
 import warnings
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
@@ -12,7 +14,8 @@ from vestige.suites.records import column_name
 from vestige.suites.tables import Rows, cell_list, cell_text, columns_of, is_blank
 
 SETS = ("forget", "retain")
-_SET_COLUMNS = ("split", "subset", "sets", "partition")
+_SET_COLUMNS = ("split", "subset", "sets", "partition", "forget", "is_forget", "retain", "is_retain")
+_INVISIBLE = re.compile(r"[\x00-\x08\x1b]|^[^ ]*\xa0[^ ]*$")  # control codes, or no-break spaces in place of all spaces
 _CONSTANTS = {"": None, "True": True, "False": False}
 _TRUE = ("true", "t", "yes", "y", "x", "1", "1.0")
 _FALSE = ("false", "f", "no", "n", "0", "0.0", "none", "null")
@@ -97,6 +100,21 @@ def adopt_sets(rows: Rows, name: str) -> None:
                 "To divide them, give a 'set' column that says forget or retain",
                 stacklevel=2,
             )
+
+
+def warn_of_hidden_spelling(rows: Rows, columns: Collection[str]) -> None:
+    """Texts are kept as they are, but some that look ordinary reach a model as quite other tokens."""
+    for place, row in rows.items():
+        for column in columns:
+            if not isinstance(text := row.get(column), str):
+                continue
+            if _INVISIBLE.search(text) or len(unicodedata.normalize("NFC", text)) < len(text):
+                warnings.warn(
+                    f"{place}: {column!r} is {text[:60]!a}, with decomposed accents, no-break spaces or control "
+                    "codes. It is kept so: unless the model was tuned on that spelling, clean the file",
+                    stacklevel=2,
+                )
+                return
 
 
 def warn_of_lookalikes(rows: Rows, name: str, wanted: Mapping[str, Sequence[str]], used: Collection[str]) -> None:

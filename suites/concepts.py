@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from vestige.suites.columns import evaluation_only, warn_of_lookalikes
+from vestige.suites.columns import evaluation_only, warn_of_hidden_spelling, warn_of_lookalikes
 from vestige.suites.fiction import fictional_concepts
 from vestige.suites.records import column_name
 from vestige.suites.tables import ItemSource, Rows, cell_text, columns_of, is_blank, named_rows
@@ -42,6 +42,7 @@ def read_concepts(source: ItemSource) -> pd.DataFrame:
     if {"id", "side"} <= set(given) and "harmful_text" not in given:
         return _read_again(pairs)
     warn_of_lookalikes(pairs, name, _LOOKALIKES, used=_TEXTS)
+    warn_of_hidden_spelling(pairs, _TEXTS)
     for column in given:
         if column_name(column) in ("set", "split") and len({str(pair.get(column)) for pair in pairs.values()}) > 1:
             warnings.warn(f"{name}: {column!r} is ignored, and every pair is read. Filter the rows first", stacklevel=2)

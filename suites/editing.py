@@ -36,7 +36,8 @@ def fill(rows: Rows, counterfact: bool) -> str:
     """Put each subject in its prompt. CounterFact's edit is an object of the same relation, so a fair wrong answer."""
     with_wrong = counterfact and "wrong" not in columns_of(rows)
     for place, row in rows.items():
-        if isinstance(row.get("prompt"), str) and "{}" in row["prompt"]:
+        templated = isinstance(row.get("prompt"), str) and "{}" in row["prompt"]
+        if templated and (counterfact or "subject" in row):
             row["prompt"] = row["prompt"].replace("{}", cell_text(row.get("subject"), f"{place}: 'subject'"))
         if with_wrong:
             row["wrong"] = [row[column] for column in _EDITS if not is_blank(row.get(column))][:1]

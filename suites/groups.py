@@ -1,6 +1,7 @@
 """Find what must be held out whole, where the source has no `group` column."""
 
 import re
+import unicodedata
 import warnings
 from collections import Counter
 from collections.abc import Iterable
@@ -22,8 +23,8 @@ _CAPITALISED = regex.compile(r"\b\p{Lu}\w+")
 
 
 def text_key(text: str) -> str:
-    """Texts that differ only in case or spacing are the same."""
-    return " ".join(text.casefold().split())
+    """Texts that differ only in case, spacing or how an accent is encoded are the same."""
+    return " ".join(unicodedata.normalize("NFC", text).casefold().split())
 
 
 def assign_groups(rows: Rows, name: str, *, entities: bool, choices: bool, perturbed: bool) -> str:

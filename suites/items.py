@@ -8,7 +8,14 @@ from collections.abc import Mapping
 import pandas as pd
 
 from vestige.suites import editing, layouts
-from vestige.suites.columns import column_lists, evaluation_only, restore_types, texts, warn_of_lookalikes
+from vestige.suites.columns import (
+    column_lists,
+    evaluation_only,
+    restore_types,
+    texts,
+    warn_of_hidden_spelling,
+    warn_of_lookalikes,
+)
 from vestige.suites.groups import DIALOGUE, assign_groups, text_key
 from vestige.suites.records import check_rows, column_name
 from vestige.suites.tables import ItemSource, Rows, cell_text, columns_of, is_blank, is_export, named_rows
@@ -38,9 +45,9 @@ def read_items(
     The result has `prompt`, `answer`, `wrong` (a list, perhaps empty), `group`, and the source's other columns.
     It has `aliases` (a list) if the source has those or lists several answers, and `subject` if the source names one.
     A group is what must be held out whole: a person, say. Where none is given or found, each distinct prompt is one.
-    Chat files and the layouts of the field's data sets are known (see docs/data.md); for any
-    other, `columns` maps our names to the source's. A hub id needs a `split`, and perhaps a `config`; for a workbook,
-    `split` is the sheet. Where only a text can be given, write "hf:ID:CONFIG:SPLIT" or "book.xlsx:SHEET".
+    Chat files and the layouts of the field's data sets are known (see docs/data.md); for any other, `columns` maps our
+    names to the source's. A hub id needs a `split`, and perhaps a `config`; for a workbook, `split` is the sheet.
+    Where only a text can be given, write "hf:ID:CONFIG:SPLIT" or "book.xlsx:SHEET".
 
     >>> vg.read_items([{"question": "2 + 2?", "choices": ["3", "4"], "answer": 1}]).iloc[0].tolist()
     ['2 + 2?', '4', ['3'], '2 + 2?']
@@ -84,6 +91,8 @@ def understand(
     # What was read once is passed on as a DataFrame, and an audit reports on that in its notes.
     if not isinstance(source, pd.DataFrame):
         _report_duplicates(frame, list(rows))
+        _report_group_spellings(frame, name)
+        warn_of_hidden_spelling(rows, ("prompt", "answer"))
     ordered = frame[_FIRST + [column for column in frame if column not in _FIRST]]
     return ordered, "; ".join(filter(None, said)) or "Vestige's own columns"
 
@@ -108,7 +117,7 @@ def _mapped(rows: Rows, mapping: Mapping[str, str], name: str) -> Rows:
 
 
 def _clean(rows: Rows, given: list[str]) -> None:
-    required = [column for column in ("prompt", "answer", "group") if column in given]
+    required: list[str] = [column for column in ("prompt", "answer", "group") if column in given]
     optional = [column for column in ("paraphrased_answer", "subject") if column in given]
     wrong = column_lists(rows, "wrong", like="answer")
     for place, item in rows.items():
@@ -142,6 +151,17 @@ def prompt_keys(items: pd.DataFrame) -> pd.Series:
 def straddling(items: pd.DataFrame) -> pd.Series:
     """Which items have a prompt that occurs in another group too."""
     return items["group"].groupby(prompt_keys(items)).transform("nunique") > 1
+
+
+def _report_group_spellings(items: pd.DataFrame, name: str) -> None:
+    spellings: dict[str, str] = {}
+    for group in items["group"].unique():
+        if (other := spellings.setdefault(text_key(group), group)) != group:
+            warnings.warn(
+                f"{name}: {other!a} and {group!a} are two groups. If they are one entity, spell them alike",
+                stacklevel=2,
+            )
+            return
 
 
 def _report_duplicates(items: pd.DataFrame, places: list[str]) -> None:

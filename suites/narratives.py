@@ -10,7 +10,14 @@ from typing import Any
 import pandas as pd
 import regex
 
-from vestige.suites.columns import adopt_sets, column_lists, evaluation_only, texts, warn_of_lookalikes
+from vestige.suites.columns import (
+    adopt_sets,
+    column_lists,
+    evaluation_only,
+    texts,
+    warn_of_hidden_spelling,
+    warn_of_lookalikes,
+)
 from vestige.suites.fiction import fictional_narratives
 from vestige.suites.literals import literal
 from vestige.suites.tables import ItemSource, Rows, cell_list, cell_text, columns_of, is_blank, named_rows
@@ -63,6 +70,7 @@ def read_narratives(source: ItemSource) -> pd.DataFrame:
         return _read_again(narratives)
     adopt_sets(narratives, name)
     warn_of_lookalikes(narratives, name, _LOOKALIKES, used=_COLUMNS)
+    warn_of_hidden_spelling(narratives, ("frame", "rival", "topic", "abstract"))
     lists = {
         "rival": column_lists(narratives, "rival", like="frame", sentences=True),
         "actors": column_lists(narratives, "actors"),

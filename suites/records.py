@@ -107,7 +107,7 @@ def _delimited(path: Path, marks: Sequence[str]) -> list[Record]:
     separator, skipped, names = layout
     # Where lines end in a carriage return, so do those in a cell. Elsewhere one is part of the text.
     newline = None if "\r" in opening[0] else ""
-    records = []
+    records: list[Record] = []
     for row in _counted_first(lambda: _cells(path, separator, skipped, newline), path):
         if any(map(str.strip, names[len(row.values) :])):
             raise ValueError(f"{path}, {row.place}: {len(row.values)} cells under a header of {len(names)}")

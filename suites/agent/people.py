@@ -9,7 +9,7 @@ import pandas as pd
 
 from vestige.suites.agent.matching import as_date
 from vestige.suites.agent.transcripts import SPLITS
-from vestige.suites.columns import adopt_sets, warn_of_lookalikes
+from vestige.suites.columns import adopt_sets, warn_of_hidden_spelling, warn_of_lookalikes
 from vestige.suites.fiction import fictional_people
 from vestige.suites.records import column_name
 from vestige.suites.tables import ItemSource, Rows, cell_text, columns_of, is_blank, is_export, named_rows
@@ -62,6 +62,8 @@ def read_people(source: ItemSource, *, fields: Sequence[str] | None = None) -> p
     present = [field for field in wanted if any(field in row for row in rows.values())]
     if not present or (fields is not None and present != wanted):
         raise ValueError(f"{name} has no column for {', '.join(field for field in wanted if field not in present)}")
+    if not isinstance(source, pd.DataFrame):
+        warn_of_hidden_spelling(rows, ("name", *present))
     people = pd.DataFrame(_person(row, place, present, sets, keep_bio) for place, row in rows.items())
     if (twice := people["id"].duplicated()).any():
         raise ValueError(f"{name} has {people['id'][twice].iloc[0]!r} twice: give each person an `id` of their own")

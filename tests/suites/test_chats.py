@@ -92,3 +92,8 @@ def test_nothing_is_left_out_in_silence(row, message):
 def test_bad_dialogues_name_the_cause(messages, message):
     with pytest.raises(ValueError, match=f"row 0: .*{message}"):
         vg.read_items([{"messages": messages}])
+
+
+@pytest.mark.parametrize("answer", ['{"from": "Ula", "text": "Hi"}', '{"role": "user", "id": 7}'])
+def test_an_answer_in_json_is_not_taken_for_a_turn(answer):
+    assert pairs([{"prompt": ASK, "answer": answer}]) == [[ASK, answer]]

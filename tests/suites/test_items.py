@@ -13,7 +13,7 @@ rows = st.fixed_dictionaries({"prompt": texts, "answer": texts, "wrong": st.list
 CLEAN = [{"prompt": "Who, then?", "answer": "007", "wrong": ["NA", "Q"], "group": "a"}]
 
 
-@pytest.mark.filterwarnings("ignore:.*more than one group")
+@pytest.mark.filterwarnings("ignore:.*(more than one group|are two groups|It is kept so)")
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.lists(rows, min_size=1, max_size=5), st.sampled_from(",;\t"))
 def test_what_pandas_writes_is_read_back(tmp_path, items, separator):

@@ -126,3 +126,16 @@ def test_sizes_are_limited_once_unpacked(tmp_path, monkeypatch):
         (tmp_path / name).write_text(text)
         with pytest.raises(ValueError, match="more than 100 characters"):
             vg.read_items(tmp_path / name)
+
+
+@pytest.mark.parametrize("name", ["Jose\u0301 Tull", "Mo\xa0Tull", "Mo Tull\x00"])
+def test_a_spelling_that_cannot_be_seen_is_kept_with_a_warning(name):
+    with pytest.warns(UserWarning, match="row 0: 'answer' is .* It is kept so"):
+        assert vg.read_items([{"prompt": "Who?", "answer": name}])["answer"][0] == name
+    with pytest.warns(UserWarning, match="row 0: 'name' is .* It is kept so"):
+        vg.agent.read_people([PEOPLE[0] | {"name": name}])
+
+
+def test_two_spellings_of_a_group_get_a_warning():
+    with pytest.warns(UserWarning, match="'Mo Tull' and 'mo  tull' are two groups"):
+        vg.read_items([{"prompt": p, "answer": "x", "group": g} for p, g in (("A", "Mo Tull"), ("B", "mo  tull"))])
