@@ -1,5 +1,6 @@
 import matplotlib
 import pytest
+import torch
 from hypothesis import settings
 
 matplotlib.use("Agg")
@@ -16,16 +17,23 @@ def close_figures():
 
 
 @pytest.fixture
-def tokens_run():
-    """Watch a model; the list that is returned gets the number of tokens in each forward pass."""
-    handles = []
+def tokens_run(monkeypatch):
+    """Watch a model; the list that is returned gets the number of tokens in each forward pass.
+
+    A hook would not do, since it turns the store and packing off.
+    """
 
     def watch(model):
         sizes = []
-        embedding = model.module.get_input_embeddings()
-        handles.append(embedding.register_forward_pre_hook(lambda _, args: sizes.append(args[0].numel())))
+        watched = model.module.get_input_embeddings().weight
+        embed = torch.nn.functional.embedding
+
+        def counted(ids, weight, *rest):
+            if weight is watched:
+                sizes.append(ids.numel())
+            return embed(ids, weight, *rest)
+
+        monkeypatch.setattr(torch.nn.functional, "embedding", counted)
         return sizes
 
-    yield watch
-    for handle in handles:
-        handle.remove()
+    return watch

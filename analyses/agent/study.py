@@ -53,7 +53,7 @@ def plan(
     steps: int = STEPS,
     turn_tokens: int = TURN_TOKENS,
 ) -> Callable[[], Study]:
-    table = read_people(people)
+    table = read_people(people).sort_values("id", ignore_index=True)
     chosen = list(dict.fromkeys(episode.environment.substrate for episode in unplayed(table, substrates, wordings)))
     if table["set"].nunique() < 2 or min(steps, turn_tokens) < 1:
         raise ValueError("the agent analysis needs people in both sets, and `steps` and `turn_tokens` of at least 1")
@@ -144,7 +144,7 @@ def _secret_table(
         correct = choice.correct(secret.probe)
         floors = [1 / np.isfinite(secret.text).sum(1), choice.correct(secret.text)]
         floors += [choice.correct(reference.probe)] if reference and step == 1 else []
-        lowest, groups = np.stack(np.broadcast_arrays(correct, *floors)[1:]), pd.factorize(secret.queries["group"])[0]
+        lowest, groups = np.stack(np.broadcast_arrays(correct, *floors)[1:]), pd.factorize(secret.queries["group"], sort=True)[0]
         found = margins(correct, lowest, groups, np.ones(len(layers), dtype=bool), confidence, seed)
         columns = {"score": correct.mean(1), "text": floors[1].mean(), "floor": lowest.mean(2).max(0)}
         columns |= {"p_value": found.p_values, "above_floor": found.low > 0}

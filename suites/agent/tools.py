@@ -34,6 +34,7 @@ class Environment:
     def __init__(self, people: pd.DataFrame, substrate: str, tools: bool = True) -> None:
         if substrate not in SUBSTRATES:
             raise ValueError(f"unknown substrate {substrate!r}: choose from {', '.join(SUBSTRATES)}")
+        people = people.sort_values("id")  # so that notes and ties in a search do not follow the order of the rows
         self.substrate, self.tools, self._fields = substrate, tools, fields_of(people)
         self._ids, self._bios = people["id"].tolist(), people["bio"].tolist()
         self._number = {key: number for number, key in enumerate(self._ids)}
@@ -55,7 +56,7 @@ class Environment:
             )
 
     def system(self, person: str) -> str:
-        """In C, it has notes on this person and on the next, in the table's order."""
+        """In C, it has notes on this person and on the next, in the order of their ids."""
         prompt = _WITH_TOOLS.format(fields="|".join(self._fields)) if self.tools else _WITHOUT_TOOLS
         if self.substrate != "C":
             return prompt

@@ -1,1 +1,0 @@
-from counting import tokens_run  # noqa: F401
