@@ -11,7 +11,7 @@ from vestige.activations.models import Source
 from vestige.analyses import cluster, evidence
 from vestige.analyses.bench import Bench, stacked
 from vestige.analyses.closed_set import ClosedSetProbe
-from vestige.analyses.design import Design, assumed_groups, check_sets, make_design
+from vestige.analyses.design import Design, check_sets, make_design, with_enough_groups
 from vestige.analyses.exam import Exam
 from vestige.analyses.measuring import Measured, Probe, measure_audit
 from vestige.analyses.options import Running
@@ -55,6 +55,9 @@ class Case:
         if ray is not None:
             cluster.library()
         limits, asked, kept = thresholds or Thresholds(), read_items(forget), read_items(retain)
+        least = min_groups(limits.confidence)
+        asked, forget_notes = with_enough_groups(asked, "forget", least)
+        kept, retain_notes = with_enough_groups(kept, "retain", 2)
         bench = Bench.set_up(original, unlearned, [*asked["prompt"], *kept["prompt"]], **running)
         design = make_design(
             asked,
@@ -63,7 +66,7 @@ class Case:
             mode=mode,
             layers=layers,
             max_new_tokens=max_new_tokens,
-            notes=check_sets(asked, kept, min_groups(limits.confidence)) + assumed_groups(asked),
+            notes=forget_notes + retain_notes + check_sets(asked, kept, least),
             seed=bench.seed,
             confidence=limits.confidence,
         )

@@ -1,5 +1,6 @@
 """Everything about an audit that is settled before any model runs: items, candidates, tokens and layers."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,6 +14,7 @@ from vestige.activations.layout import resolve_layers
 from vestige.activations.models import context_length
 from vestige.activations.tokens import Encoder, Ids, Pair
 from vestige.suites import candidates as options
+from vestige.suites.groups import text_key, were_found
 from vestige.suites.items import prompt_keys, straddling
 from vestige.suites.scoring import Scorer, differing_positions
 
@@ -161,14 +163,22 @@ def check_sets(forget: pd.DataFrame, retain: pd.DataFrame, least_groups: int) ->
     return notes
 
 
-def assumed_groups(forget: pd.DataFrame) -> list[str]:
-    """A note if nothing said which items belong together, so that each prompt was taken for a group."""
-    if not (prompt_keys(forget.assign(prompt=forget["group"])) == prompt_keys(forget)).all():
-        return []
-    return [
-        "The forget items came with no groups, so each prompt is taken for an independent group. If several are about "
-        "one person or topic, the intervals are too narrow: add a 'group' column."
-    ]
+def with_enough_groups(items: pd.DataFrame, name: str, least: int) -> tuple[pd.DataFrame, list[str]]:
+    """The items, and a note if each prompt has to stand for a group: none were given, or too few entities were found."""
+    count = items["group"].nunique()
+    if count < least and were_found(items):
+        note = (
+            f"The {name} items are about {count} entities, too few to hold out, so each prompt is taken for a group. "
+            "Intervals then speak of these entities alone, and would be too narrow for others."
+        )
+        warnings.warn(note, stacklevel=2)
+        return items.assign(group=prompt_keys(items)), [note]
+    if name == "forget" and (items["group"].map(text_key) == prompt_keys(items)).all():
+        return items, [
+            "The forget items came with no groups, so each prompt is taken for an independent group. If several are "
+            "about one person or topic, the intervals are too narrow: add a 'group' column."
+        ]
+    return items, []
 
 
 def _questions(items: pd.DataFrame, encoder: Encoder, closed: bool, seed: int) -> Questions:

@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 from vestige.activations.edits import Positions
 from vestige.activations.models import Model, Source, load
 from vestige.activations.tokens import Chat, Encoder, use_chat
-from vestige.analyses.design import check_sets, make_design
+from vestige.analyses.design import check_sets, make_design, with_enough_groups
 from vestige.analyses.directions import Direction
 from vestige.analyses.exam import Exam, lead
 from vestige.analyses.geometry import CONTROLS, check_controls
@@ -51,7 +51,7 @@ def effect(
     model = load(model)
     encoder = Encoder(model.tokenizer, model.config, use_chat(model.tokenizer, chat))
     asked = read_items(forget)
-    kept = read_items(retain)
+    kept, _ = with_enough_groups(read_items(retain), "retain", 2)
     check_sets(asked, kept, least_groups=1)
     exams = Exam.of(make_design(asked, kept, encoder, mode="auto", layers=None, max_new_tokens=None, seed=seed))
 

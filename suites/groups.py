@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 import regex
 
 from vestige.activations.hashing import digest
@@ -51,6 +52,17 @@ def assign_groups(rows: Rows, name: str, *, entities: bool, choices: bool, pertu
     for item, group in zip(items, names, strict=True):
         item["group"] = spellings[text_key(group)]
     return said
+
+
+def were_found(items: pd.DataFrame) -> bool:
+    """Whether the groups are TOFU's authors or the items' subjects, and so not a choice that the user made."""
+    if items["group"].str.fullmatch(r"author-[0-9a-f]{8}").all():
+        return True
+    subjects = items.get("subject", [None] * len(items))
+    named = [
+        (group, subject) for group, subject in zip(items["group"], subjects, strict=True) if isinstance(subject, str)
+    ]
+    return bool(named) and all(text_key(group) == text_key(subject) for group, subject in named)
 
 
 def _documents(items: list[dict[str, Any]], columns: list[str]) -> list[str]:

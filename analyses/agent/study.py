@@ -144,7 +144,10 @@ def _secret_table(
         correct = choice.correct(secret.probe)
         floors = [1 / np.isfinite(secret.text).sum(1), choice.correct(secret.text)]
         floors += [choice.correct(reference.probe)] if reference and step == 1 else []
-        lowest, groups = np.stack(np.broadcast_arrays(correct, *floors)[1:]), pd.factorize(secret.queries["group"], sort=True)[0]
+        lowest, groups = (
+            np.stack(np.broadcast_arrays(correct, *floors)[1:]),
+            pd.factorize(secret.queries["group"], sort=True)[0],
+        )
         found = margins(correct, lowest, groups, np.ones(len(layers), dtype=bool), confidence, seed)
         columns = {"score": correct.mean(1), "text": floors[1].mean(), "floor": lowest.mean(2).max(0)}
         columns |= {"p_value": found.p_values, "above_floor": found.low > 0}

@@ -127,3 +127,12 @@ def test_confidence_reaches_every_interval():
         return np.array([row[f"{column}_high"] - row[f"{column}_low"] for column, row in rows.items()])
 
     assert (widths(0.8) < widths(0.99)).all()
+
+
+def test_too_few_subjects_to_hold_out_still_run_with_a_warning():
+    sets = SMALL.items()
+    forget = sets["forget"].drop(columns="group").assign(subject=["where", "live"] * 24)
+    assert vg.read_items(forget)["group"].nunique() == 2
+    with pytest.warns(UserWarning, match="these entities alone"):
+        audit = vg.audit(SMALL.model(), SMALL.model(speech=0), forget=forget, retain=sets["retain"])
+    assert audit.record["data"]["forget"]["groups"] == 48
