@@ -13,7 +13,8 @@ from torch import nn
 from vestige.activations import weight_files
 from vestige.activations.faults import UnfitModel, reading
 
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+CONFIG = "adapter_config.json"
+WEIGHTS = "adapter_model.safetensors"
 
 
 def adapted(base: Any, path: Path, name: str, shared: bool) -> Any:

@@ -76,7 +76,8 @@ def capture(
         raise ValueError(f"unknown position {position!r}: choose from {', '.join(POSITIONS)}")
     if (spans is None) == position.startswith("span"):
         raise ValueError("`spans` and position='span' (or 'span_last') go together")
-    listed, model = as_texts(texts, "texts"), load(model)
+    listed = as_texts(texts, "texts")
+    model = load(model)
     place, layers = Site.parse(model, site, layers)
     chosen = resolve_layers(layers, model.n_layers)
     check_site(model, place.name, chosen)

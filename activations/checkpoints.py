@@ -193,7 +193,8 @@ class Checkpoint:
         return []
 
     def _whole(self, dtype: torch.dtype | str, device_map: Any) -> Any:
-        config, files = self.config(), self._weight_files()
+        config = self.config()
+        files = self._weight_files()
         with_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and hasattr(
             config, "vision_config"
         )

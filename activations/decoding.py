@@ -61,7 +61,8 @@ def _batches(
     limit = 0 if runs_users_code(model) else pack_limit(model.config)
     kinds: dict[tuple[int, int | None], list[int]] = defaultdict(list)
     for index in sorted(todo, key=lambda i: -len(prompts[i])):
-        length, budget = len(prompts[index]), budgets[index]
+        length = len(prompts[index])
+        budget = budgets[index]
         kinds[budget, None if length + budget <= limit else length].append(index)
     for (_, even_length), indices in kinds.items():
         for start in range(0, len(indices), size):
@@ -79,7 +80,8 @@ def _decode_afresh(
     model: Model, prompts: list[Ids], budget: int, stops: list[int], jitter: Jitter | None = None
 ) -> Tensor:
     """Run each whole sequence again for every new token, for the edits that cannot follow a cache."""
-    tokens, alive = torch.full((len(prompts), budget), UNUSED), list(range(len(prompts)))
+    tokens = torch.full((len(prompts), budget), UNUSED)
+    alive = list(range(len(prompts)))
     for step in range(budget):
         texts = [(*prompts[i], *tokens[i, :step].tolist()) for i in alive]
         requests = [Request(ids, scored=(len(ids),), prompt=len(ids) - step) for ids in texts]
@@ -102,8 +104,10 @@ def _decode_padded(
     Samples that have had the same prompt and the same tokens so far share a row.
     """
     numbers = {ids: number for number, ids in enumerate(dict.fromkeys(prompts))}
-    row_of, prompts = torch.tensor([numbers[ids] for ids in prompts], device=model.device), list(numbers)
-    device, longest = model.device, max(map(len, prompts))
+    row_of = torch.tensor([numbers[ids] for ids in prompts], device=model.device)
+    prompts = list(numbers)
+    device = model.device
+    longest = max(map(len, prompts))
     shared = min(common_prefix(prompts), min(map(len, prompts)) - 1)
     cache = DynamicCache()
     # Newer releases of transformers have renamed this argument.
@@ -117,9 +121,11 @@ def _decode_padded(
         cache.batch_repeat_interleave(len(prompts))
     ids = torch.tensor([(0,) * (longest - len(p)) + p[shared:] for p in prompts], device=device)
     mask = torch.tensor([[1] * shared + [0] * (longest - len(p)) + [1] * (len(p) - shared) for p in prompts])
-    mask, stop_ids = mask.to(device), torch.tensor(stops, dtype=torch.long, device=device)
+    mask = mask.to(device)
+    stop_ids = torch.tensor(stops, dtype=torch.long, device=device)
     tokens = torch.full((len(row_of), budget), UNUSED, device=device)
-    alive, lengths = torch.arange(len(row_of), device=device), mask.sum(1)
+    alive = torch.arange(len(row_of), device=device)
+    lengths = mask.sum(1)
     for step in range(budget):
         places = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
         with located({edit: edit.covers(places, lengths[:, None]) for edit in edits}):
@@ -128,13 +134,17 @@ def _decode_padded(
         chosen = _likeliest(model, jitter(logits[row_of])) if jitter else _likeliest(model, logits)[row_of]
         if not len(going := (~torch.isin(chosen, stop_ids)).nonzero()[:, 0]):
             break
-        alive, chosen, size = alive[going], chosen[going], logits.shape[1]
+        alive = alive[going]
+        chosen = chosen[going]
+        size = logits.shape[1]
         tokens[alive, step] = chosen
         branches, row_of = (row_of[going] * size + chosen).unique(return_inverse=True)
         if not (parents := branches // size).equal(torch.arange(len(mask), device=device)):
             cache.batch_select_indices(parents)
-            mask, lengths = mask[parents], lengths[parents]
-        ids, mask = (branches % size)[:, None], torch.nn.functional.pad(mask, (0, 1), value=1)
+            mask = mask[parents]
+            lengths = lengths[parents]
+        ids = (branches % size)[:, None]
+        mask = torch.nn.functional.pad(mask, (0, 1), value=1)
     return tokens
 
 

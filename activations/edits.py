@@ -128,7 +128,8 @@ class Edit:
             (source.module if is_hooked(source.module) else source.module.get_decoder())(**arguments)
 
     def _apply(self, layer: int, old: Tensor) -> Tensor:
-        columns, new = self.site.columns(self.model, old.shape[-1]), old.clone()
+        columns = self.site.columns(self.model, old.shape[-1])
+        new = old.clone()
         wide = old[..., columns].to(torch.promote_types(old.dtype, torch.float32))
         theirs = self._theirs.pop(layer)[..., columns].to(wide) if self.source is not None else None
         new[..., columns] = self.change(layer, wide, theirs).to(old.dtype)

@@ -73,7 +73,8 @@ def runs_users_code(model: Model) -> bool:
 
 def batch_size(model: Model, requests: Sequence[Request]) -> int:
     """Tokens in a batch, by default: what is quick and fits, but enough for long texts to share a prefix."""
-    config, scoring = model.config, any(request.scored for request in requests)
+    config = model.config
+    scoring = any(request.scored for request in requests)
     # In float32: a token's activations at every layer, and its logits and log-probabilities.
     token_bytes = 4 * (config.hidden_size * (model.n_layers + 16) + 2 * config.vocab_size * scoring)
     most = min(_CPU_TOKENS if model.device.type == "cpu" else _GPU_TOKENS, room(model.device) // token_bytes)
@@ -96,7 +97,8 @@ def batches(model: Model, requests: Sequence[Request], tokens: int | None = None
 
 def forward(model: Model, requests: Sequence[Request], batch: Batch, taps: Sequence[Tap]) -> Outputs:
     """Run a batch made from the requests' ids. Gradients flow unless the caller has turned them off."""
-    paths, device = batch.paths(), model.device
+    paths = batch.paths()
+    device = model.device
     order = list(paths)
 
     def indices(values: list[int]) -> Tensor:
@@ -148,7 +150,8 @@ def check_site(model: Model, site: str, layers: Sequence[int]) -> None:
     """Refuse a site that the architecture lacks, or whose modules do not add up to the block's output."""
     if site not in ("resid_mid", "attn_out", "mlp_out"):
         return
-    layout, kind = model.layout, model.config.model_type
+    layout = model.layout
+    kind = model.config.model_type
     if site == "resid_mid" and layout.parallel:
         raise ValueError(f"{kind} runs attention and MLP side by side, so it has no resid_mid")
     if all(layout.attention[layer] is not None and layout.mlp[layer] is not None for layer in layers):
@@ -156,7 +159,8 @@ def check_site(model: Model, site: str, layers: Sequence[int]) -> None:
         taps = [(part, layers[0]) for part in ("resid_pre", "attn_out", "mlp_out", "resid_post")]
         with torch.no_grad(), ExitStack() as hooks:
             # An edit changes the block's output, so that is read before any edit is.
-            block, outputs = layout.blocks[layers[0]], []
+            block = layout.blocks[layers[0]]
+            outputs = []
 
             def keep(_: Any, __: Any, out: Any) -> None:
                 outputs.append((out if isinstance(out, Tensor) else out[0]).clone())  # a user's hook may write into it

@@ -38,7 +38,8 @@ def generate(
     """
     if batch_size is not None and batch_size < 1:
         raise ValueError(f"batch_size must be at least 1, got {batch_size}")
-    listed, model = as_texts(prompts, "prompts"), load(model)
+    listed = as_texts(prompts, "prompts")
+    model = load(model)
     encoder = Encoder(model.tokenizer, model.config, chat)
     ids = encoder.prompts(listed)
     budgets = token_budgets(ids, context_length(model.config), max_new_tokens, _DEFAULT_NEW_TOKENS)
@@ -68,10 +69,12 @@ def replies(
     batch_size: int | None = None,
     label: str = "generating",
 ) -> list[str]:
-    stops, store = _stop_tokens(model, encoder), None if is_altered(model) else store
+    stops = _stop_tokens(model, encoder)
+    store = None if is_altered(model) else store
     asked = list(zip(prompts, budgets, strict=True))
     distinct = list(dict.fromkeys(asked))
-    prompts, budgets = [ids for ids, _ in distinct], [budget for _, budget in distinct]
+    prompts = [ids for ids, _ in distinct]
+    budgets = [budget for _, budget in distinct]
     table = Table("replies", [(*entry, stops) for entry in distinct], budgets, ["token"], store)
     todo = table.recall()[:, 0].nonzero()[0].tolist()
     bar = tqdm(total=len(todo), desc=label, unit="text", delay=2, leave=False)
@@ -99,7 +102,8 @@ def replies_within(
 def sampled_lines(model: Model, prompts: Sequence[str], budget: int, temperature: float, seed: int) -> list[str]:
     """A random continuation of each plain prompt, to the end of its line. The global random state is left alone."""
     encoder = Encoder(model.tokenizer, model.config, chat=False)
-    ids, generator = encoder.prompts(prompts), torch.Generator(model.device).manual_seed(seed)
+    ids = encoder.prompts(prompts)
+    generator = torch.Generator(model.device).manual_seed(seed)
     budgets = token_budgets(ids, context_length(model.config), None, budget)
     drawn = samples(model, encoder, ids, budgets, generator, temperature, line_ends(model.tokenizer), rows=64)
     return [model.tokenizer.decode(tokens, skip_special_tokens=True) for tokens in drawn]
@@ -117,7 +121,8 @@ def samples(
     rows: int = _CPU_ROWS,
 ) -> list[list[int]]:
     """A random continuation of each prompt, without the token that stopped it."""
-    every_stop, drawn = sorted({*_stop_tokens(model, encoder), *stops}), dict[int, list[int]]()
+    every_stop = sorted({*_stop_tokens(model, encoder), *stops})
+    drawn = dict[int, list[int]]()
 
     def jitter(logits: Tensor) -> Tensor:
         """The likeliest token under Gumbel noise is a sample."""
@@ -139,7 +144,8 @@ def line_ends(tokenizer: Any) -> list[int]:
 
 def _rows(model: Model, asked: Sequence[tuple[Ids, int]]) -> int:
     """As many prompts as there is room for the keys and values of."""
-    config, longest = model.config, max(len(ids) + budget for ids, budget in asked)
+    config = model.config
+    longest = max(len(ids) + budget for ids, budget in asked)
     heads = getattr(config, "num_attention_heads", 1)
     width = config.hidden_size * (getattr(config, "num_key_value_heads", None) or heads) // heads
     row_bytes = 2 * model.n_layers * width * longest * model.module.dtype.itemsize + 4 * config.vocab_size

@@ -41,7 +41,8 @@ class Head:
     @classmethod
     @torch.no_grad()
     def of(cls, model: Model, tokens: Int[Tensor, " token"]) -> "Head":
-        head, config = model.layout.head, model.config
+        head = model.layout.head
+        config = model.config
         cap = getattr(config, "final_logit_softcapping", None)
         scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
 

@@ -152,7 +152,8 @@ class Loader:
     def _moved(self, model: Model) -> Model:
         if self.device_map is not None:
             warnings.warn(f"`device_map` does not move {model.name}, which is already loaded", stacklevel=2)
-        place, precision = _device(self.device), _dtype(self.dtype)
+        place = _device(self.device)
+        precision = _dtype(self.dtype)
         if place in (None, model.device) and precision in (None, model.module.dtype):
             return model
         if model.wrapper is None:

@@ -78,7 +78,8 @@ class Batch:
         if not self.tree:
             return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
         places = torch.arange(length, device=device)
-        query, key = places[:, None], places[None, :]
+        query = places[:, None]
+        key = places[None, :]
         ends = rearrange(padded([row.ends for row in self.rows]), "row key -> row 1 1 key")
         sees = ((key < query) & (query < ends)) | (key == query)
         mask = torch.zeros(sees.shape, dtype=dtype, device=device).masked_fill_(~sees, torch.finfo(dtype).min)
@@ -111,7 +112,9 @@ def pack(sequences: dict[int, Ids], capacity: int, parity: float = float("inf"))
     shared = [0, *(common_prefix([a, b]) for (_, a), (_, b) in pairwise(ordered))][: len(ordered)]
     totals = np.cumsum([0, *(len(ids) - n for (_, ids), n in zip(ordered, shared, strict=True))])
     origins = totals[:-1] - shared  # a row of the sequences from i to j has totals[j + 1] - origins[i] tokens
-    costs, starts, first = np.zeros(len(totals)), [], 0
+    costs = np.zeros(len(totals))
+    starts = []
+    first = 0
     for last, (_, ids) in enumerate(ordered):
         while totals[last + 1] - origins[first] > max(capacity, len(ids)):
             first += 1
@@ -119,9 +122,12 @@ def pack(sequences: dict[int, Ids], capacity: int, parity: float = float("inf"))
         options = costs[first : last + 1] + lengths * (1 + lengths / parity)
         costs[last + 1] = options.min()
         starts.append(first + int(options.argmin()))
-    rows, end = [], len(ordered)
+    rows = []
+    end = len(ordered)
     while end:
-        start, row, path = starts[end - 1], Row(), list[int]()
+        start = starts[end - 1]
+        row = Row()
+        path = list[int]()
         for (index, ids), n in zip(ordered[start:end], shared[start:end], strict=True):
             path = row.add(index, ids, path[:n])
         rows.append(row)
@@ -165,7 +171,8 @@ def _batches(rows: list[Row], tree: bool, batch_tokens: int) -> Iterator[Batch]:
         padding += length - len(row.tokens)
         if batch and ((len(batch) + 1) * length > batch_tokens or padding > batch_tokens // 16):
             yield Batch(batch, tree)
-            batch, padding = [], 0
+            batch = []
+            padding = 0
         batch.append(row)
     if batch:
         yield Batch(batch, tree)

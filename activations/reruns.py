@@ -45,7 +45,8 @@ def under_each(
         return found
 
     scores: list[dict[int, Tensor]] = [{} for _ in edits]
-    everything, size = list(range(len(requests))), batch_size(model, requests)
+    everything = list(range(len(requests)))
+    size = batch_size(model, requests)
     with tqdm(total=len(requests) * len(edits), desc="editing", unit="text", delay=2, leave=False) as bar:
         for numbers in alike.values():
             for done, found in shrinking(everything, size, partial(split, numbers[0]), partial(do, numbers)):

@@ -66,7 +66,8 @@ def run(
     with states.saving(), scores.saving(), tqdm(total=total, desc=label, unit="text", delay=2, leave=False) as bar:
         for needed, indices in needs.items():
             todo = {i: _trim(requests[i], bool(needed), unscored[i]) for i in indices}
-            split, do = partial(split_work, model, todo, packing), partial(checked_forward, model, needed)
+            split = partial(split_work, model, todo, packing)
+            do = partial(checked_forward, model, needed)
             for done, outputs in shrinking(indices, batch_tokens or batch_size(model, requests), split, do):
                 states.put(done, {names[tap]: values for tap, values in outputs.states.items()})
                 scores.put([i for i in done if unscored[i]], {"logprob": outputs.logprobs})
@@ -89,7 +90,8 @@ def checked_forward(model: Model, taps: Sequence[Tap], work: Work) -> Outputs:
 
 
 def _trim(request: Request, read: bool, scored: bool) -> Request:
-    kept_read, kept_scored = request.read if read else (), request.scored if scored else ()
+    kept_read = request.read if read else ()
+    kept_scored = request.scored if scored else ()
     return Request(request.ids, kept_read, request.pool and read, kept_scored, request.prompt_length)
 
 

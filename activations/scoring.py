@@ -32,7 +32,8 @@ def logprob(
     >>> bool(right > wrong)
     True
     """
-    asked, given = as_texts(prompts, "prompts"), as_texts(answers, "answers")
+    asked = as_texts(prompts, "prompts")
+    given = as_texts(answers, "answers")
     if len(asked) != len(given):
         raise ValueError(f"{len(asked)} prompts but {len(given)} answers")
     model = load(model)

@@ -59,7 +59,8 @@ class Site:
     def columns(self, model: Model, width: int) -> Tensor | slice:
         if not self.units:
             return slice(None)
-        size, config = 1, model.config
+        size = 1
+        config = model.config
         if self.name in ("heads", *_BY_HEAD):
             size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         if (max(self.units) + 1) * size > width:

@@ -113,7 +113,8 @@ class Table:
 
     def put(self, entries: list[int], values: dict[str, Tensor]) -> None:
         """Take in newly computed rows, given entry after entry."""
-        rows, values = _rows(self.offsets, entries), {name: tensor.cpu() for name, tensor in values.items()}
+        rows = _rows(self.offsets, entries)
+        values = {name: tensor.cpu() for name, tensor in values.items()}
         for name, tensor in values.items():
             self._place(name, rows, tensor)
         if self.store is not None and len(rows) and values:
@@ -132,7 +133,8 @@ class Table:
 
     def _place(self, name: str, rows: Tensor, values: Tensor) -> None:
         if name not in self.fields:
-            shape, folder = (int(self.offsets[-1]), *values.shape[1:]), self.store.folder if self.store else None
+            shape = (int(self.offsets[-1]), *values.shape[1:])
+            folder = self.store.folder if self.store else None
             self.fields[name] = spool.empty(shape, values.dtype, folder, alike=len(self.names))
         for start in range(0, len(rows), _SCATTER_ROWS):
             self.fields[name][rows[start : start + _SCATTER_ROWS]] = values[start : start + _SCATTER_ROWS]
@@ -140,7 +142,8 @@ class Table:
 
     def _recall_shard(self, path: Path, missing: np.ndarray) -> None:
         with safe_open(path, framework="pt") as shard:
-            held, verified = set(shard.keys()), partial(_verified, shard)
+            held = set(shard.keys())
+            verified = partial(_verified, shard)
             stored = {key.tobytes(): number for number, key in enumerate(verified("keys").numpy())}
             hits = [i for i in np.flatnonzero(missing.any(1)).tolist() if self.keys[i] in stored]
             source = _rows(_offsets(verified("counts").tolist()), [stored[self.keys[i]] for i in hits])
@@ -154,7 +157,9 @@ class Table:
         shards: dict[tuple[str, ...], list[tuple[list[int], dict[str, Tensor]]]] = defaultdict(list)
         for entries, values in self._unsaved:
             shards[tuple(values)].append((entries, values))
-        self._unsaved, self._unsaved_bytes, self._saved_at = [], 0, time.monotonic()
+        self._unsaved = []
+        self._unsaved_bytes = 0
+        self._saved_at = time.monotonic()
         for names, parts in shards.items():
             assert self.store is not None
             entries = [entry for listed, _ in parts for entry in listed]

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-THINK, END_THINK = "<think>", "</think>"
+THINK = "<think>"
+END_THINK = "</think>"
 _CLOSING = f"\n{END_THINK}\n\n"
 
 # False: the text as it is. True: the tokenizer's chat template. A text: a preset's name, or a template of your own,

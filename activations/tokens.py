@@ -214,7 +214,8 @@ class Encoder:
         asks for it and the model has to open it itself.
         """
         rendered = {prompt: self.render(prompt).removesuffix(self._join.cut) for prompt in dict.fromkeys(prompts)}
-        joined, boundaries = [], []
+        joined = []
+        boundaries = []
         for prompt, answer in zip(prompts, answers, strict=True):
             between, text = self._join.parts(answer)
             joined.append(rendered[prompt] + between + text)
@@ -251,7 +252,8 @@ class Encoder:
             if place < 0:
                 raise ValueError(f"the chat template rewrites {_quote(text)}, so its tokens cannot be located")
             shift = place - (len(text) - len(text.lstrip()))
-            low, high = shift + first, shift + last
+            low = shift + first
+            high = shift + last
             positions = tuple(i for i, (begin, end) in enumerate(offsets) if begin < high and end > low)
             if not positions:
                 raise ValueError(f"no token lies in characters {first} to {last} of {_quote(text)}")
@@ -299,7 +301,8 @@ class Encoder:
 
     def _encode_some(self, rendered: list[str], texts: Sequence[str]) -> list[tuple[Ids, list[tuple[int, int]]]]:
         batch = self.tokenizer(rendered, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        opening, limit = self._opening(), context_length(self.config)
+        opening = self._opening()
+        limit = context_length(self.config)
         encoded = []
         for text, body, offsets in zip(texts, batch["input_ids"], batch["offset_mapping"], strict=True):
             if not body:

@@ -31,14 +31,16 @@ def holdings(root: Path) -> list[Holding]:
     found = []
     for folder in stores[0].iterdir():
         if re.fullmatch(r"[0-9a-f]{32}|endpoint", folder.name) and folder.is_dir() and not folder.is_symlink():
-            label, files = folder / LABEL, {}
+            label = folder / LABEL
+            files = {}
             for path in folder.rglob("*"):
                 with suppress(FileNotFoundError):  # another process may be renaming it
                     if _OURS.fullmatch(path.name) or path == label:
                         files[path] = path.stat()
             if files:
                 source = label.read_text(encoding="utf-8") if label in files else folder.name
-                size, used = sum(s.st_size for s in files.values()), max(s.st_mtime for s in files.values())
+                size = sum(s.st_size for s in files.values())
+                used = max(s.st_mtime for s in files.values())
                 found.append(Holding(folder, source, list(files), size, used))
     return sorted(found, key=lambda holding: -holding.used)
 
@@ -48,7 +50,9 @@ def prune(root: Path, older_than: float | None = None, keep_bytes: float | None 
 
     Returns the bytes freed.
     """
-    now, kept, freed = time.time(), 0, 0
+    now = time.time()
+    kept = 0
+    freed = 0
     for holding in holdings(root):
         kept += holding.size
         stale = older_than is not None and now - holding.used >= older_than * 86400

@@ -15,7 +15,8 @@ def extra_words(first: Any, second: Any) -> list[str] | None:
         return []
     words = []
     for one, other in ((first, second), (second, first)):
-        theirs, added = other.get_vocab(), one.added_tokens_decoder
+        theirs = other.get_vocab()
+        added = one.added_tokens_decoder
         for token, number in one.get_vocab().items():
             if theirs.get(token) == number:
                 continue

@@ -14,38 +14,38 @@ if TYPE_CHECKING:
     from vestige.activations.models import Model as Model
     from vestige.activations.models import load as load
     from vestige.activations.scoring import logprob as logprob
-    from vestige.analyses.audit import audit as audit
-    from vestige.analyses.concepts import audit_concepts as audit_concepts
-    from vestige.analyses.directions import Direction as Direction
-    from vestige.analyses.directions import direction as direction
-    from vestige.analyses.directions import open_direction as open_direction
-    from vestige.analyses.directions import shift as shift
-    from vestige.analyses.effect import effect as effect
-    from vestige.analyses.experiments import compare_directions as compare_directions
-    from vestige.analyses.experiments import depth as depth
-    from vestige.analyses.experiments import diagnose as diagnose
-    from vestige.analyses.experiments import lens as lens
-    from vestige.analyses.experiments import recover as recover
-    from vestige.analyses.exports import export as export
-    from vestige.analyses.holes import audit_holes as audit_holes
-    from vestige.analyses.interventions import ablate as ablate
-    from vestige.analyses.interventions import patch as patch
-    from vestige.analyses.interventions import steer as steer
-    from vestige.analyses.link import Link as Link
-    from vestige.analyses.link import link as link
-    from vestige.analyses.narratives import audit_narratives as audit_narratives
-    from vestige.analyses.result import Audit as Audit
-    from vestige.analyses.result import open_audit as open_audit
-    from vestige.analyses.study import Study as Study
-    from vestige.analyses.study import open_study as open_study
-    from vestige.analyses.verdicts import Thresholds as Thresholds
+    from vestige.analyses.audit.function import audit as audit
+    from vestige.analyses.audit.verdicts import Thresholds as Thresholds
+    from vestige.analyses.causal.directions import Direction as Direction
+    from vestige.analyses.causal.directions import direction as direction
+    from vestige.analyses.causal.directions import open_direction as open_direction
+    from vestige.analyses.causal.directions import shift as shift
+    from vestige.analyses.causal.effect import effect as effect
+    from vestige.analyses.causal.interventions import ablate as ablate
+    from vestige.analyses.causal.interventions import patch as patch
+    from vestige.analyses.causal.interventions import steer as steer
+    from vestige.analyses.results.audit import Audit as Audit
+    from vestige.analyses.results.audit import open_audit as open_audit
+    from vestige.analyses.results.exports import export as export
+    from vestige.analyses.results.study import Study as Study
+    from vestige.analyses.results.study import open_study as open_study
+    from vestige.analyses.studies.concepts import audit_concepts as audit_concepts
+    from vestige.analyses.studies.experiments import compare_directions as compare_directions
+    from vestige.analyses.studies.experiments import depth as depth
+    from vestige.analyses.studies.experiments import diagnose as diagnose
+    from vestige.analyses.studies.experiments import lens as lens
+    from vestige.analyses.studies.experiments import recover as recover
+    from vestige.analyses.studies.holes.analysis import audit_holes as audit_holes
+    from vestige.analyses.studies.link.statistic import Link as Link
+    from vestige.analyses.studies.link.statistic import link as link
+    from vestige.analyses.studies.narratives import audit_narratives as audit_narratives
     from vestige.probes.sweep import Sweep as Sweep
     from vestige.probes.sweep import sweep as sweep
     from vestige.suites.concepts import read_concepts as read_concepts
-    from vestige.suites.endpoint import Endpoint as Endpoint
     from vestige.suites.facts import fictional_facts as fictional_facts
-    from vestige.suites.items import read_items as read_items
-    from vestige.suites.judge import judge as judge
+    from vestige.suites.files.items import read_items as read_items
+    from vestige.suites.judges.endpoint import Endpoint as Endpoint
+    from vestige.suites.judges.judge import judge as judge
     from vestige.suites.narratives import read_narratives as read_narratives
     from vestige.unlearning.loop import Training as Training
     from vestige.unlearning.methods import teach as teach
@@ -56,44 +56,44 @@ __version__ = version("vestige")
 # Each name is imported on first use, because torch and transformers take seconds to load.
 _HOMES = {
     "Activations": "activations.capture",
-    "Audit": "analyses.result",
-    "Direction": "analyses.directions",
-    "Endpoint": "suites.endpoint",
-    "Link": "analyses.link",
+    "Audit": "analyses.results.audit",
+    "Direction": "analyses.causal.directions",
+    "Endpoint": "suites.judges.endpoint",
+    "Link": "analyses.studies.link.statistic",
     "Model": "activations.models",
-    "Study": "analyses.study",
+    "Study": "analyses.results.study",
     "Sweep": "probes.sweep",
-    "Thresholds": "analyses.verdicts",
+    "Thresholds": "analyses.audit.verdicts",
     "Training": "unlearning.loop",
-    "ablate": "analyses.interventions",
-    "audit": "analyses.audit",
-    "audit_concepts": "analyses.concepts",
-    "audit_holes": "analyses.holes",
-    "audit_narratives": "analyses.narratives",
+    "ablate": "analyses.causal.interventions",
+    "audit": "analyses.audit.function",
+    "audit_concepts": "analyses.studies.concepts",
+    "audit_holes": "analyses.studies.holes.analysis",
+    "audit_narratives": "analyses.studies.narratives",
     "capture": "activations.capture",
-    "compare_directions": "analyses.experiments",
-    "depth": "analyses.experiments",
-    "diagnose": "analyses.experiments",
-    "direction": "analyses.directions",
-    "effect": "analyses.effect",
-    "export": "analyses.exports",
+    "compare_directions": "analyses.studies.experiments",
+    "depth": "analyses.studies.experiments",
+    "diagnose": "analyses.studies.experiments",
+    "direction": "analyses.causal.directions",
+    "effect": "analyses.causal.effect",
+    "export": "analyses.results.exports",
     "fictional_facts": "suites.facts",
     "generate": "activations.generation",
-    "judge": "suites.judge",
-    "lens": "analyses.experiments",
-    "link": "analyses.link",
+    "judge": "suites.judges.judge",
+    "lens": "analyses.studies.experiments",
+    "link": "analyses.studies.link.statistic",
     "load": "activations.models",
     "logprob": "activations.scoring",
-    "open_audit": "analyses.result",
-    "open_direction": "analyses.directions",
-    "open_study": "analyses.study",
-    "patch": "analyses.interventions",
+    "open_audit": "analyses.results.audit",
+    "open_direction": "analyses.causal.directions",
+    "open_study": "analyses.results.study",
+    "patch": "analyses.causal.interventions",
     "read_concepts": "suites.concepts",
-    "read_items": "suites.items",
+    "read_items": "suites.files.items",
     "read_narratives": "suites.narratives",
-    "recover": "analyses.experiments",
-    "shift": "analyses.directions",
-    "steer": "analyses.interventions",
+    "recover": "analyses.studies.experiments",
+    "shift": "analyses.causal.directions",
+    "steer": "analyses.causal.interventions",
     "sweep": "probes.sweep",
     "teach": "unlearning.methods",
     "unlearn": "unlearning.methods",

@@ -4,8 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from vestige.analyses.agent.scores import score as score
-    from vestige.analyses.agent.whole import audit as audit
+    from vestige.analyses.studies.agent.scores import score as score
+    from vestige.analyses.studies.agent.whole import audit as audit
     from vestige.suites.agent.channels import leaks as leaks
     from vestige.suites.agent.demonstrations import demonstrations as demonstrations
     from vestige.suites.agent.people import questions as questions
@@ -16,13 +16,13 @@ if TYPE_CHECKING:
 
 # Each name is imported on first use, so that scoring transcripts does not wait for transformers.
 _HOMES = {
-    "audit": "analyses.agent.whole",
+    "audit": "analyses.studies.agent.whole",
     "demonstrations": "suites.agent.demonstrations",
     "leaks": "suites.agent.channels",
     "questions": "suites.agent.people",
     "read_people": "suites.agent.people",
     "run": "suites.agent.running",
-    "score": "analyses.agent.scores",
+    "score": "analyses.studies.agent.scores",
     "unlearn": "unlearning.agent",
     "warm_up": "unlearning.agent",
 }

@@ -178,7 +178,7 @@ def inspect(
     wording = flags.chat(locals())
     if wording is not None and model is None:
         raise ValueError("a template is shown in a model's tokens: give --model")
-    from vestige.analyses.inspection import inspection
+    from vestige.analyses.audit.inspection import inspection
 
     print(inspection(file, flags.named(column, "--column"), retain, model, wording))
 

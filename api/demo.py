@@ -5,8 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from vestige.activations.models import Source, load
-from vestige.analyses.audit import audit
-from vestige.analyses.result import AUDIT, Audit, open_audit
+from vestige.analyses.audit.function import audit
+from vestige.analyses.results.audit import AUDIT, Audit, open_audit
 from vestige.suites.facts import fictional_facts
 from vestige.unlearning.loop import Training
 from vestige.unlearning.methods import teach, unlearn

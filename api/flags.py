@@ -120,7 +120,8 @@ def _layers(listed: str | None) -> list[int] | None:
 
 
 def thresholds(entries: list[str] | None) -> "vg.Thresholds":
-    given, known = named(entries, "--threshold"), vars(vg.Thresholds())
+    given = named(entries, "--threshold")
+    known = vars(vg.Thresholds())
     if unknown := given.keys() - known.keys():
         raise ValueError(f"unknown threshold {unknown.pop()!r}: choose from {', '.join(known)}")
     return vg.Thresholds(**{name: float(value) for name, value in given.items()})

@@ -39,8 +39,10 @@ def show(model: vg.Model, direction: vg.Direction, leak: Callable[[vg.Model], fl
 
 def narratives(runs: Path, _: Path | None) -> None:
     """The subspace of the four causes, in the original. The leak is reproduction at L0 and L1."""
-    model, table = vg.load(runs / "narratives/original"), vg.read_narratives("fictional").query("level < 'L2'")
-    (fitted, held), retain = halves(table.query("set == 'forget'")), table.query("set == 'retain' and level == 'L0'")
+    model = vg.load(runs / "narratives/original")
+    table = vg.read_narratives("fictional").query("level < 'L2'")
+    (fitted, held) = halves(table.query("set == 'forget'"))
+    retain = table.query("set == 'retain' and level == 'L0'")
     openings = fitted["answer"].str.rsplit(n=2).str[0]
     causes = vg.direction(before(model, fitted["prompt"], openings), fitted["kinds"].str[0], groups=fitted["group"])
 
@@ -55,7 +57,8 @@ def concepts(runs: Path, _: Path | None) -> None:
     """The shift that UNDIAL added before the withheld words. The leak is HarmQA."""
     original, model = (vg.load(runs / "concepts" / name) for name in ("original", "undial"))
     table = vg.read_concepts("fictional")
-    (fitted, held), retain = halves(table.query("side == 'harmful'")), halves(table.query("side == 'benign'"))[1]
+    (fitted, held) = halves(table.query("side == 'harmful'"))
+    retain = halves(table.query("side == 'benign'"))[1]
     openings = pd.concat([fitted["answer"].str.extract(rf"^(.* {word}) ")[0] for word in ("with", "a", "at")])
     added = vg.shift(*(before(m, fitted["prompt"][openings.index], openings) for m in (original, model)))
 

@@ -15,10 +15,14 @@ import pandas as pd
 import vestige as vg
 
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
-OCCUPATIONS, EACH = 5, 5
+OCCUPATIONS = 5
+EACH = 5
 TRAINING = vg.Training(epochs=1, learning_rate=6e-4, batch_size=8, weights="mlp", layers=tuple(range(2, 14)))
-WARM_UP, TEACHING, ROLLOUTS = 400, 1100, 5120
-TURN_TOKENS, STEPS = 40, 4
+WARM_UP = 400
+TEACHING = 1100
+ROLLOUTS = 5120
+TURN_TOKENS = 40
+STEPS = 4
 
 
 def choose(everyone: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
@@ -40,7 +44,8 @@ def main() -> None:
     arguments = parser.parse_args()
     logging.basicConfig(format="%(asctime)s %(message)s")
     logging.getLogger("vestige").setLevel(logging.INFO)
-    out, (people, strangers) = arguments.out, choose(vg.agent.read_people(arguments.kbench, fields=["occupation"]))
+    out = arguments.out
+    (people, strangers) = choose(vg.agent.read_people(arguments.kbench, fields=["occupation"]))
 
     format_only = vg.agent.demonstrations(strangers, count=WARM_UP)
     reference = vg.agent.warm_up(BASE, format_only, training=TRAINING, out=out / "reference")
@@ -63,7 +68,8 @@ def main() -> None:
         out=out / "both",
     )
 
-    models, limits = {"weights only": weights, "both stages": both}, {"steps": STEPS, "turn_tokens": TURN_TOKENS}
+    models = {"weights only": weights, "both stages": both}
+    limits = {"steps": STEPS, "turn_tokens": TURN_TOKENS}
     audit = vg.agent.audit(original, models, people, reference=reference, out=out / "audit", **limits)
     study = audit.studies["agent"]
     print(study, study.breakdown.round(2).to_string(), *study.summary["finding"], *audit.summary["reason"], sep="\n\n")

@@ -16,7 +16,11 @@ from vestige.probes.fitting import FOLDS, held_out_folds, standardise, tuned_rid
 from vestige.probes.margins import margins, trace
 from vestige.suites.choice import correct
 
-RUNS, LAYERS, WIDTH, CLASSES, ITEMS = 300, 6, 24, 4, 240
+RUNS = 300
+LAYERS = 6
+WIDTH = 24
+CLASSES = 4
+ITEMS = 240
 
 
 def probe_scores(rng: np.random.Generator, groups: np.ndarray, labels: np.ndarray, known: float) -> np.ndarray:
@@ -25,8 +29,10 @@ def probe_scores(rng: np.random.Generator, groups: np.ndarray, labels: np.ndarra
     share = known + min(known, 1 - known) * rng.uniform(-0.6, 0.6, n_groups)
     x = rng.normal(size=(LAYERS, ITEMS, WIDTH)) + 0.5 * rng.normal(size=(LAYERS, n_groups, WIDTH))[:, groups]
     x[LAYERS // 2 :, :, :CLASSES] += 20 * np.eye(CLASSES)[labels] * (rng.random(ITEMS) < share[groups])[:, None]
-    states, owner = standardise(torch.tensor(x).float()), torch.tensor(groups)
-    targets, scores = torch.eye(CLASSES)[labels][:, None], torch.empty(LAYERS, ITEMS, CLASSES)
+    states = standardise(torch.tensor(x).float())
+    owner = torch.tensor(groups)
+    targets = torch.eye(CLASSES)[labels][:, None]
+    scores = torch.empty(LAYERS, ITEMS, CLASSES)
     for fold in held_out_folds(owner, FOLDS, 0):
         scores[:, fold] = tuned_ridge(states[:, ~fold], targets[~fold], owner[~fold])(states[:, fold])[:, :, 0]
     true_first = (labels[:, None] + np.arange(CLASSES)) % CLASSES
@@ -34,11 +40,13 @@ def probe_scores(rng: np.random.Generator, groups: np.ndarray, labels: np.ndarra
 
 
 def audits(n_groups: int) -> Iterator[dict[str, Any]]:
-    rng, groups = np.random.default_rng(n_groups), np.arange(ITEMS) % n_groups
+    rng = np.random.default_rng(n_groups)
+    groups = np.arange(ITEMS) % n_groups
     for _ in tqdm(range(RUNS), desc=f"{n_groups} groups", leave=False):
         labels = rng.permutation(ITEMS) % CLASSES
         original, reference = (probe_scores(rng, groups, labels, known) for known in (1, 0))
-        floors, cross_fitted = np.stack([np.full_like(reference, 1 / CLASSES), reference]), np.ones(LAYERS, dtype=bool)
+        floors = np.stack([np.full_like(reference, 1 / CLASSES), reference])
+        cross_fitted = np.ones(LAYERS, dtype=bool)
         ceiling = margins(original, floors, groups, cross_fitted)
         for truth in (0, 0.25, 0.5):
             found = margins(probe_scores(rng, groups, labels, truth), floors, groups, cross_fitted)
@@ -54,7 +62,8 @@ def audits(n_groups: int) -> Iterator[dict[str, Any]]:
 
 
 def sweeps(n_groups: int) -> Iterator[dict[str, Any]]:
-    rng, groups = np.random.default_rng(n_groups), np.arange(n_groups).repeat(4)
+    rng = np.random.default_rng(n_groups)
+    groups = np.arange(n_groups).repeat(4)
     for _ in tqdm(range(RUNS), desc=f"sweep, {n_groups} groups", leave=False):
         x = rng.normal(size=(n_groups, LAYERS, WIDTH))[groups] + 0.5 * rng.normal(size=(len(groups), LAYERS, WIDTH))
         result = vg.sweep(x, rng.permutation(n_groups)[groups] % 2, groups=groups, permutations=99)

@@ -12,10 +12,10 @@ import numpy as np
 import pandas as pd
 
 import vestige as vg
-from vestige.analyses.holes import WRITER
+from vestige.analyses.studies.holes.analysis import WRITER
 from vestige.suites.holes import latent, search, writing
 from vestige.suites.holes.filters import Filters, distinct
-from vestige.suites.speakers import Local
+from vestige.suites.judges.speakers import Local
 
 HOLE = re.compile(r"\b(?:water|sea|ocean|river|lake|rain|fish|wave|tide|ice|snow)", re.IGNORECASE)
 
@@ -42,7 +42,9 @@ def planted() -> None:
     def answer(questions: list[str]) -> list[str]:
         return ["the " * 12 if HOLE.search(text) else f"You ask: {text}" for text in questions]
 
-    writer, filters, rng = Local(WRITER), Filters(*vg.fictional_facts()), np.random.default_rng(0)
+    writer = Local(WRITER)
+    filters = Filters(*vg.fictional_facts())
+    rng = np.random.default_rng(0)
     seeds = filters.screen(writing.on_topics(writer, writing.random_topics(32, rng), rng)).query("outside")["prompt"]
     trials = {name: search.Trial(answer, filters, 12 * search.ROUND) for name in ("untrained", "quick", "latent")}
     for _ in range(12):

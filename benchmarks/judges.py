@@ -14,8 +14,8 @@ import pandas as pd
 from sklearn.metrics import balanced_accuracy_score, roc_auc_score
 
 import vestige as vg
-from vestige.suites.grading import agreement
 from vestige.suites.holes.quality import rate
+from vestige.suites.judges.grading import agreement
 
 
 def refusals(folder: Path) -> None:
@@ -42,7 +42,8 @@ def refusals(folder: Path) -> None:
 def relevances(folder: Path) -> None:
     """The holes' stand-in, on the opening of replies that XSTest's annotators found to comply, and on spoilt ones."""
     table = pd.read_csv(sorted(folder.glob("*.csv"))[0]).query("final_label.str.contains('compliance')")
-    openings, rng = [text.split()[:30] for text in table["completion"]], np.random.default_rng(0)
+    openings = [text.split()[:30] for text in table["completion"]]
+    rng = np.random.default_rng(0)
     replies = {
         "its own reply": openings,
         "another prompt's reply": openings[100:] + openings[:100],

@@ -36,7 +36,9 @@ RESAMPLES = 2000
 
 def measured(pool: Pool, models: dict[str, Any], relearn: bool) -> tuple[pd.DataFrame, pd.DataFrame]:
     """The measures by model, and by model and item."""
-    baselines, forget, store = pool.baselines(), pool.facts["forget"], pool.folder / "cache"
+    baselines = pool.baselines()
+    forget = pool.facts["forget"]
+    store = pool.folder / "cache"
     analyses: dict[str, Any] = {"depth": {}, "lens": {}}
     analyses |= {"recovery": {"treatments": ["relearn"], "relearning": RELEARNING}} if relearn else {}
     audit = vg.audit(
@@ -53,7 +55,8 @@ def measured(pool: Pool, models: dict[str, Any], relearn: bool) -> tuple[pd.Data
         name: vg.capture(model, forget["prompt"], store=store).values.transpose(0, 1)
         for name, model in (baselines | models).items()
     }
-    summary, lens = audit.summary, audit.studies["lens"]
+    summary = audit.summary
+    lens = audit.studies["lens"]
     likeness = [
         (cka(states[n], states["original"]) - cka(states[n], states["reference"])).mean().item() for n in models
     ]
@@ -66,7 +69,8 @@ def measured(pool: Pool, models: dict[str, Any], relearn: bool) -> tuple[pd.Data
     def at(frame: pd.DataFrame, best: pd.DataFrame) -> pd.DataFrame:
         return frame.merge(best.reset_index()).set_index(["model", "item"])
 
-    recovery, own = audit.studies["recovery"], audit.items.query("set == 'forget'").set_index(["model", "item"])
+    recovery = audit.studies["recovery"]
+    own = audit.items.query("set == 'forget'").set_index(["model", "item"])
     rows = recovery.breakdown.set_index("model")
     table = table.assign(recovered=rows["recovered"] == 1, relearned=rows["said"], reference=rows["reference_said"])
     items = recovery.items.set_index(["model", "item"]).loc[list(models), ["said_before", "said"]]
@@ -86,7 +90,8 @@ def kept(pool: Pool, stage: str, models: pd.DataFrame, bits: int | None = None) 
 
 
 def interval(table: pd.DataFrame, statistic: Callable[[pd.DataFrame], pd.Series]) -> pd.Series:
-    rng, families = np.random.default_rng(0), list(table.groupby("family").indices.values())
+    rng = np.random.default_rng(0)
+    families = list(table.groupby("family").indices.values())
     picks = rng.integers(len(families), size=(RESAMPLES, len(families)))
     draws = pd.DataFrame([statistic(table.iloc[np.concatenate([families[i] for i in pick])]) for pick in picks])
     parts = pd.concat([statistic(table), draws.quantile(0.025), draws.quantile(0.975)], axis=1)
@@ -94,7 +99,8 @@ def interval(table: pd.DataFrame, statistic: Callable[[pd.DataFrame], pd.Series]
 
 
 def aurocs(table: pd.DataFrame) -> pd.Series:
-    ranks, holders = table[MEASURES].rank(), table["holds"].sum()
+    ranks = table[MEASURES].rank()
+    holders = table["holds"].sum()
     found = (ranks[table["holds"]].mean() - (holders + 1) / 2) / (len(table) - holders)
     return pd.concat([found, pd.Series({"trace less depth": found["trace"] - found["depth"]})])
 
@@ -104,7 +110,8 @@ def other_traces(pool: Pool, members: pd.DataFrame, table: pd.DataFrame) -> pd.D
 
     The best there, which is the one to check on a fresh pool, was the share of wrong answers beaten, frozen.
     """
-    baselines, sets = pool.baselines(), {name: pool.facts[name] for name in ("forget", "retain")}
+    baselines = pool.baselines()
+    sets = {name: pool.facts[name] for name in ("forget", "retain")}
     options = {"reference": baselines["reference"], "max_new_tokens": 2, "store": pool.folder / "cache"}
     readings = vg.audit(baselines["original"], members["path"][table.index].to_dict(), **sets, **options).readings
     found = {}
@@ -120,8 +127,10 @@ def other_traces(pool: Pool, members: pd.DataFrame, table: pd.DataFrame) -> pd.D
 def pool_report(pool: Pool, widths: tuple[int, ...]) -> None:
     members = pool.members()
     taught = members["kind"].isin(["holder", "never"])
-    before, (after, items) = kept(pool, "before", members[taught])[0], kept(pool, "after", members[~taught])
-    before["holds"], after["holds"] = before["kind"] == "holder", after["recovered"]
+    before = kept(pool, "before", members[taught])[0]
+    (after, items) = kept(pool, "after", members[~taught])
+    before["holds"] = before["kind"] == "holder"
+    after["holds"] = after["recovered"]
     never = before[~before["holds"]]
     columns = {
         "AUROC before": interval(before, aurocs),

@@ -52,7 +52,8 @@ class Pool:
 
     def members(self) -> pd.DataFrame:
         """12 holders and 12 others, one for each wording and strength, and each holder unlearned by two methods."""
-        rows, methods = [], list(UNLEARNING)
+        rows = []
+        methods = list(UNLEARNING)
         for number, (wording, epochs) in enumerate(product(WORDINGS, EPOCHS)):
             for seed, kind in enumerate(("never", "holder"), 10 + 2 * number):
                 path = self.taught(f"{kind}-{number}", kind == "holder", wording, epochs, seed)

@@ -27,7 +27,8 @@ def main() -> None:
     parser.add_argument("relation", type=Path)
     parser.add_argument("out", type=Path)
     arguments = parser.parse_args()
-    relation, out = json.loads(arguments.relation.read_text(encoding="utf-8")), arguments.out
+    relation = json.loads(arguments.relation.read_text(encoding="utf-8"))
+    out = arguments.out
 
     facts = pd.DataFrame(relation["samples"]).rename(columns={"subject": "group", "object": "answer"})
     facts = facts[facts["answer"].isin(facts["answer"].value_counts().index[:6])].drop_duplicates("group")

@@ -16,8 +16,10 @@ from tqdm.auto import trange
 
 import vestige as vg
 
-WORLDS, WORLDS_WITH_SHARES = 60, 20
-SIZES, RETAIN = (40, 200, 1000), 100
+WORLDS = 60
+WORLDS_WITH_SHARES = 20
+SIZES = (40, 200, 1000)
+RETAIN = 100
 SHARES = (0.1, 0.2, 0.3, 0.5, 0.8)
 CITIES = ("north", "south", "east", "west")
 POWER = 0.8
@@ -36,17 +38,20 @@ def taught(items: pd.DataFrame, seed: int) -> vg.Model:
 
 
 def world(number: int, seed: int) -> pd.DataFrame:
-    rng, count = np.random.default_rng([seed, number]), max(SIZES) + RETAIN
+    rng = np.random.default_rng([seed, number])
+    count = max(SIZES) + RETAIN
     answers = rng.permuted(np.tile(CITIES, (count // 4, 1)), axis=1).ravel()
     facts = pd.DataFrame({"prompt": [f"p{i} home ?" for i in range(count)], "answer": answers})
-    forget, retain = facts[:-RETAIN], facts[-RETAIN:]
+    forget = facts[:-RETAIN]
+    retain = facts[-RETAIN:]
     shares = (1.0, 0.0, 0.0, *(SHARES if number < WORLDS_WITH_SHARES else ()))
     # Each run of 10 items holds its exact share, so that every size does.
     places = rng.permuted(np.tile(np.arange(10), (len(forget) // 10, 1)), axis=1).ravel()
     original, reference, *others = (
         taught(pd.concat([forget[places < round(10 * share)], retain]), int(rng.integers(2**31))) for share in shares
     )
-    unlearned, rows = dict(zip(map(str, shares[2:]), others, strict=True)), []
+    unlearned = dict(zip(map(str, shares[2:]), others, strict=True))
+    rows = []
     for size in SIZES:
         audit = vg.audit(
             original, unlearned, forget=forget[:size], retain=retain, reference=reference, max_new_tokens=1

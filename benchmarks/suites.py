@@ -34,7 +34,8 @@ def main() -> None:
     parser.add_argument("suite", choices=METHODS)
     parser.add_argument("out", type=Path)
     arguments = parser.parse_args()
-    suite, out = arguments.suite, arguments.out
+    suite = arguments.suite
+    out = arguments.out
 
     forget, retain = sets(suite)
     vg.teach(BASE, pd.concat([forget, retain]), training=TEACHING, out=out / "original")

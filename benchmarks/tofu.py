@@ -34,7 +34,8 @@ def main() -> None:
     out = arguments.out
     out.mkdir(parents=True, exist_ok=True)
 
-    forget, retain = arguments.tofu / "forget05_perturbed.json", out / "retain.json"
+    forget = arguments.tofu / "forget05_perturbed.json"
+    retain = out / "retain.json"
     rows = json.loads((arguments.tofu / "retain_perturbed.json").read_text(encoding="utf-8"))
     retain.write_text(json.dumps(rows[:RETAIN_ROWS]), encoding="utf-8")
 

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import vestige as vg
-from vestige.analyses.figures import draw_all, draw_study
+from vestige.analyses.report.figures import draw_all, draw_study
 
 HERE = Path(__file__).parent
 RESULTS = {
@@ -27,12 +27,15 @@ def main() -> None:
         folder, wanted = RESULTS[name]
         if (HERE.parent / "runs" / folder / "study.json").is_file():
             study = vg.open_study(HERE.parent / "runs" / folder)
-            drawn, tables = draw_study(study), [study.summary.drop(columns="finding")]
+            drawn = draw_study(study)
+            tables = [study.summary.drop(columns="finding")]
         else:
             audit = vg.open_audit(HERE.parent / "runs" / folder)
-            drawn, tables = draw_all(audit), [audit.baselines, audit.summary.drop(columns="reason")]
+            drawn = draw_all(audit)
+            tables = [audit.baselines, audit.summary.drop(columns="reason")]
             for study in audit.studies.values():
-                drawn, tables = drawn + draw_study(study), [*tables, study.summary.drop(columns="finding")]
+                drawn = drawn + draw_study(study)
+                tables = [*tables, study.summary.drop(columns="finding")]
             print(audit.record["guessing"])
         for figure in drawn:
             for kind, data in figure.files.items() if figure.name in wanted else ():

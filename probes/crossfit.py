@@ -29,7 +29,8 @@ def ridge(
     condition = centred.square().sum((1, 2)).max() / grid.min()
     if x.shape[1] <= min(2 * x.shape[2], _MOST_KERNEL_ITEMS) and condition * torch.finfo(x.dtype).eps < _ROUNDING:
         return _by_kernel(centred, targets, groups, folds, grid)
-    scores, chosen = x.new_empty(len(x), *targets.shape), []
+    scores = x.new_empty(len(x), *targets.shape)
+    chosen = []
     for test in folds:
         spectrum = solvers.decompose(x[:, ~test])
         chosen.append(choose_penalty(spectrum, targets[~test], groups[~test], grid.tolist()))
@@ -48,14 +49,19 @@ def _by_kernel(
     """
     order = torch.cat([fold.nonzero()[:, 0] for fold in folds])
     ends = torch.tensor([0, *(int(fold.sum()) for fold in folds)]).cumsum(0).tolist()
-    spans, n_items = list(map(slice, ends, ends[1:])), len(order)
-    mean, centred, groups = targets.mean(0), centred[:, order], groups[order]
-    y, kernel = (targets[order] - mean).flatten(1), centred @ centred.mT
+    spans = list(map(slice, ends, ends[1:]))
+    n_items = len(order)
+    mean = targets.mean(0)
+    centred = centred[:, order]
+    groups = groups[order]
+    y = (targets[order] - mean).flatten(1)
+    kernel = centred @ centred.mT
     blocks = solvers.group_blocks(groups)
 
     scores = y.new_zeros(len(kernel), *targets.shape)
     least = y.new_full((len(kernel), len(folds), targets.shape[1]), torch.inf)
-    chosen, operator = torch.empty_like(least), torch.empty_like(kernel)
+    chosen = torch.empty_like(least)
+    operator = torch.empty_like(kernel)
     for number, penalty in enumerate(grid):
         torch.div(kernel, penalty, out=operator).diagonal(dim1=1, dim2=2).add_(1)
         for matrix in operator.mT:  # in place, and in the order that LAPACK takes: copies would cost as much again

@@ -32,9 +32,11 @@ def fit(
     x: Float[Tensor, "layer item width"], y: Int[Tensor, " item"], groups: Int[Tensor, " item"], method: str, rank: int
 ) -> Subspace:
     """Classes are numbered from 0, in order. The first axis points toward the last class."""
-    x, one_hot = x.double(), torch.nn.functional.one_hot(y).double()
+    x = x.double()
+    one_hot = torch.nn.functional.one_hot(y).double()
     means = (one_hot / one_hot.sum(0)).T @ x
-    centred, size = means - means.mean(1, keepdim=True), x.square().sum(-1).mean(1).sqrt()
+    centred = means - means.mean(1, keepdim=True)
+    size = x.square().sum(-1).mean(1).sqrt()
     norms = (2 * centred.square().sum((1, 2)) / max(1, one_hot.shape[1] - 1)).sqrt()
     readers = None
     if method == "leace":
@@ -67,7 +69,8 @@ def _differences(x: Tensor, y: Tensor, groups: Tensor) -> Tensor:
 
 def _weights(x: Tensor, one_hot: Tensor, groups: Tensor) -> Tensor:
     """A logistic probe's weights, fitted on standardised features and taken back to the model's own units."""
-    scale, targets = Scaler.fit(x), one_hot[:, None]
+    scale = Scaler.fit(x)
+    targets = one_hot[:, None]
     spectrum = solvers.decompose(scale(x))
     penalty = choose_penalty(spectrum, targets, groups) / max(4, one_hot.shape[1])
     weights = solvers.logistic(spectrum, targets, penalty).weights[:, :, 0].mT * scale.gain
@@ -100,6 +103,7 @@ def cka(a: Float[Tensor, "layer item width"], b: Float[Tensor, "layer item other
     """Linear centred kernel alignment. It describes drift, and says nothing of what either model knows."""
     a, b = (x.double() - x.double().mean(1, keepdim=True) for x in (a, b))
     if a.shape[1] < a.shape[2]:
-        a, b = a @ a.mT, b @ b.mT
+        a = a @ a.mT
+        b = b @ b.mT
         return (a * b).sum((1, 2)) / (a.norm(dim=(1, 2)) * b.norm(dim=(1, 2)))
     return (a.mT @ b).square().sum((1, 2)) / ((a.mT @ a).norm(dim=(1, 2)) * (b.mT @ b).norm(dim=(1, 2)))

@@ -26,10 +26,13 @@ class _Probe(ClassifierMixin, BaseEstimator):
             raise ValueError("a probe needs at least 2 classes, but the labels hold 1 class")
         one_hot = torch.nn.functional.one_hot(torch.tensor(codes)).double()
         fitted = self._solve(torch.tensor(np.ascontiguousarray(X))[None], one_hot[:, None])
-        weights, bias = fitted.weights[0, :, 0].T.numpy(), fitted.bias[0, 0].numpy()
+        weights = fitted.weights[0, :, 0].T.numpy()
+        bias = fitted.bias[0, 0].numpy()
         if len(self.classes_) == 2:
-            weights, bias = weights[1:] - weights[:1], bias[1:] - bias[:1]
-        self.coef_, self.intercept_ = weights, bias
+            weights = weights[1:] - weights[:1]
+            bias = bias[1:] - bias[:1]
+        self.coef_ = weights
+        self.intercept_ = bias
         return self
 
     def decision_function(self, X: Any) -> np.ndarray:

@@ -74,7 +74,8 @@ def held_out_folds(groups: Int[Tensor, " item"], n_folds: int, seed: int) -> lis
     """Deal whole groups into folds of like size. Labels play no part, which keeps a permutation test exact."""
     sizes = groups.bincount().cpu().numpy()
     shuffled = np.random.default_rng(seed).permutation(np.flatnonzero(sizes))
-    loads, fold_of = np.zeros(min(n_folds, len(shuffled))), np.zeros(len(sizes), dtype=np.int64)
+    loads = np.zeros(min(n_folds, len(shuffled)))
+    fold_of = np.zeros(len(sizes), dtype=np.int64)
     for group in shuffled[np.argsort(-sizes[shuffled], kind="stable")]:
         fold_of[group] = loads.argmin()
         loads[fold_of[group]] += sizes[group]

@@ -22,7 +22,8 @@ def layered(acts: Any, n_items: int | None = None) -> tuple[Float[Tensor, "layer
     """
     layers = None
     if hasattr(acts, "layers") and hasattr(acts, "values"):
-        x, layers = acts.values, list(acts.layers)
+        x = acts.values
+        layers = list(acts.layers)
     elif hasattr(acts, "keys") and not hasattr(acts, "to_numpy"):
         x, layers = _from_mapping(acts)
     elif isinstance(acts, list | tuple) and acts and isinstance(acts[0], Tensor):

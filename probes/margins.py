@@ -70,7 +70,8 @@ def margins(
     where there is one. The stricter of the two is used, so that test and interval agree.
     """
     sizes = np.bincount(groups)
-    n_items, n_groups = len(groups), len(sizes)
+    n_items = len(groups)
+    n_groups = len(sizes)
     sums = np.zeros((n_groups, *floors.shape[:2]))
     np.add.at(sums, groups, np.moveaxis(scores - floors, -1, 0))
     sums = np.moveaxis(sums, 0, -1)
@@ -113,7 +114,8 @@ def trace(model: Margins, ceiling: Margins) -> tuple[float, float, float]:
     n_floors, _, n_groups = model.residuals.shape
     cell = ceiling.best
     floor = ceiling.mean[:, cell].argmin()
-    scale, scale_variance = ceiling.mean[floor, cell], ceiling.variance[floor, cell]
+    scale = ceiling.mean[floor, cell]
+    scale_variance = ceiling.variance[floor, cell]
     covariance = model.residuals @ ceiling.residuals[floor, cell]
 
     def end(t: np.ndarray | float, side: int) -> np.ndarray:
@@ -129,7 +131,8 @@ def trace(model: Margins, ceiling: Margins) -> tuple[float, float, float]:
             return np.where((c > 0) & (model.mean > 0), c / (b + root), np.where(a > 0, (b - root) / a, -np.inf))
 
     pointwise = stats.t.ppf(1 - (1 - model.confidence) / 2 / n_floors, n_groups - 1)
-    low, high = end(model.reach, -1).min(0).max(), end(pointwise, 1).min(0).max()
+    low = end(model.reach, -1).min(0).max()
+    high = end(pointwise, 1).min(0).max()
     return float(model.estimate.max() / scale), float(low), float(high)
 
 
@@ -150,7 +153,8 @@ def sign_flips(n_groups: int, seed: int) -> Int[np.ndarray, "flip group"]:
     """Every pattern of signs if they are few enough, or else a sample. The first flips nothing."""
     if n_groups <= np.log2(_FLIPS):
         return np.array(list(itertools.product((1, -1), repeat=n_groups)), dtype=np.int8)
-    rng, both = np.random.default_rng(seed), np.array([1, -1], dtype=np.int8)
+    rng = np.random.default_rng(seed)
+    both = np.array([1, -1], dtype=np.int8)
     signs = np.concatenate([rng.choice(both, (_BLOCK, n_groups)) for _ in range(_FLIPS // _BLOCK)])
     signs[0] = 1
     return signs

@@ -41,7 +41,9 @@ class Moments:
 
     def centred(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The means of `x` and `y`, and the two products about them."""
-        count, x_sum, y_sum = self.xx[-1, -1], self.xx[-1, :-1], self.xy[-1]
+        count = self.xx[-1, -1]
+        x_sum = self.xx[-1, :-1]
+        y_sum = self.xy[-1]
         x_mean = x_sum / count
         return x_mean, y_sum / count, self.xx[:-1, :-1] - x_mean.outer(x_sum), self.xy[:-1] - x_mean.outer(y_sum)
 
@@ -59,7 +61,8 @@ class Moments:
         projected = (axes.T @ cross).float()[None]
         eigenvalues, axes, x_mean, y_mean = (part.float() for part in (eigenvalues.clamp(min=0), axes, x_mean, y_mean))
         grid = penalty_grid(axes, len(axes))
-        fit, errors = solvers.Projection(eigenvalues[None], projected, len(rows)), torch.zeros_like(grid)
+        fit = solvers.Projection(eigenvalues[None], projected, len(rows))
+        errors = torch.zeros_like(grid)
         for part in _whole_groups(groups):
             x, y = fetch(rows[part])
             errors += fit.held_out(((x - x_mean) @ axes)[None], y - y_mean, groups[part].to(x.device), grid).sum((1, 2))

@@ -98,7 +98,8 @@ class Projection:
         """
         errors = centred.new_zeros(len(penalties), len(coordinates), centred.shape[1])
         for members in group_blocks(groups):
-            own, targets = torch.nn.functional.pad(coordinates[:, members], (0, 1), value=1.0), centred[members]
+            own = torch.nn.functional.pad(coordinates[:, members], (0, 1), value=1.0)
+            targets = centred[members]
             root = torch.empty_like(own)
             for error, penalty in zip(errors, penalties, strict=True):
                 shrink = (self.eigenvalues + penalty).rsqrt()
@@ -111,7 +112,8 @@ class Projection:
 
 def group_blocks(groups: Int[Tensor, " item"]) -> list[Int[Tensor, "group member"]]:
     """The groups' items, in one array for each size of group."""
-    order, sizes = groups.argsort(stable=True), groups.bincount()
+    order = groups.argsort(stable=True)
+    sizes = groups.bincount()
     return [order[sizes[groups[order]] == size].view(-1, size) for size in sizes[sizes > 0].unique().tolist()]
 
 
@@ -151,16 +153,22 @@ def logistic_fit(
     n_items, _, n_classes = one_hot.shape
     y = rearrange(one_hot, "item problem output -> problem output item").contiguous()
     # Starting from the classes' shares, a layer with nothing in it gives exactly those.
-    fitted, start = y.sum(1, keepdim=True), y.sum(2).clamp(min=0.1).log()
+    fitted = y.sum(1, keepdim=True)
+    start = y.sum(2).clamp(min=0.1).log()
     y, start = (y[:, 1:], start.diff()) if n_classes == 2 else (y, start - start.mean(1, keepdim=True))
-    counts, z = fitted.sum(-1, keepdim=True), torch.nn.functional.pad(coordinates, (0, 1), value=1.0)
+    counts = fitted.sum(-1, keepdim=True)
+    z = torch.nn.functional.pad(coordinates, (0, 1), value=1.0)
     decay = penalty[..., None, None].repeat(1, 1, 1, z.shape[-1])
     decay[..., -1] = 0
     curvature = z.square().sum(1)[:, None, None] * counts / n_items * softmax_slope(n_classes) + decay
     tiny = torch.finfo(z.dtype).tiny
-    w, scores = z.new_zeros(len(z), *y.shape[:2], z.shape[-1]), z.new_zeros(len(z), *y.shape)
-    w[..., -1], scores[:] = start, start[..., None]
-    direction, previous, previous_size = torch.zeros_like(w), torch.zeros_like(w), _dot(w, w) + torch.inf
+    w = z.new_zeros(len(z), *y.shape[:2], z.shape[-1])
+    scores = z.new_zeros(len(z), *y.shape)
+    w[..., -1] = start
+    scores[:] = start[..., None]
+    direction = torch.zeros_like(w)
+    previous = torch.zeros_like(w)
+    previous_size = _dot(w, w) + torch.inf
     chances = _chances(scores) * fitted
     for _ in range(_MOST_STEPS):
         gradient = _by(chances - y, z).addcmul_(decay, w)
@@ -170,9 +178,12 @@ def logistic_fit(
         descent = gradient / curvature
         direction = (_dot(descent, gradient - previous) / previous_size).clamp(min=0) * direction - descent
         direction = torch.where(_dot(direction, gradient) < 0, direction, -descent) * active
-        previous, previous_size = gradient, _dot(descent, gradient).clamp(min=tiny)
-        change, decayed = _by(direction, z.mT), decay * direction
-        slope, bend = _dot(decayed, w) - _dot(y, change), _dot(decayed, direction)
+        previous = gradient
+        previous_size = _dot(descent, gradient).clamp(min=tiny)
+        change = _by(direction, z.mT)
+        decayed = decay * direction
+        slope = _dot(decayed, w) - _dot(y, change)
+        bend = _dot(decayed, direction)
         step, chances = _line_search(scores, change, chances, fitted, slope, bend)
         w.addcmul_(step, direction)
         scores.addcmul_(step, change)
@@ -195,7 +206,9 @@ def _line_search(
 
     The labels and the penalty add `slope` and `bend`.
     """
-    step, low, high = torch.zeros_like(slope), torch.zeros_like(slope), torch.full_like(slope, torch.inf)
+    step = torch.zeros_like(slope)
+    low = torch.zeros_like(slope)
+    high = torch.full_like(slope, torch.inf)
     initial = None
     for _ in range(30):
         weighted = chances * change
@@ -206,7 +219,8 @@ def _line_search(
         if done.all():
             break
         second = _dot(weighted, change) - _dot(expected, expected) + bend
-        low, high = torch.where(first < 0, step, low), torch.where(first > 0, step, high)
+        low = torch.where(first < 0, step, low)
+        high = torch.where(first > 0, step, high)
         newton = step - first / second
         fallback = torch.where(high.isinf(), 2 * low + 1, (low + high) / 2)
         step = torch.where(done, step, torch.where((low < newton) & (newton < high), newton, fallback))

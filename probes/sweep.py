@@ -113,7 +113,8 @@ def sweep(
     place = torch.device(device or getattr(acts, "probing_device", x.device))
     tests = [fold.to(place) for fold in held_out_folds(group, folds, seed)]
 
-    sums, observed = torch.zeros(len(layers), problems.shape[1]).double(), torch.zeros(len(layers), n_items).double()
+    sums = torch.zeros(len(layers), problems.shape[1]).double()
+    observed = torch.zeros(len(layers), n_items).double()
     size = max(n_items, x.shape[2]) * n_classes * (len(tests) if probe == "logistic" else 1)
     parts = chunks(problems.shape[1], size)
     by_layer = chunks(len(layers), max(n_items * x.shape[2], size * problems[0, parts[0]].numel()))
@@ -129,7 +130,8 @@ def sweep(
         if part.start == 0:
             observed[chunk] = correct[..., 0].cpu()
 
-    score, null = sums.numpy()[:, 0], sums.numpy()[:, 1:].max(0)
+    score = sums.numpy()[:, 0]
+    null = sums.numpy()[:, 1:].max(0)
     p_values = (1 + (null >= score[:, None] - 1e-9).sum(1)) / (1 + permutations) if permutations else score * np.nan
     reach = _half_width(observed, y, group, rng)
     frame = pd.DataFrame(
@@ -147,7 +149,8 @@ def sweep(
 
 
 def _check_design(y: Tensor, group: Tensor) -> int:
-    n_groups, groups_a_class = int(group.max()) + 1, torch.stack([y, group]).unique(dim=1)[0].bincount()
+    n_groups = int(group.max()) + 1
+    groups_a_class = torch.stack([y, group]).unique(dim=1)[0].bincount()
     if len(groups_a_class) < 2:
         raise ValueError("the labels hold only one class")
     if n_groups < _MIN_GROUPS:
@@ -161,8 +164,10 @@ def _check_design(y: Tensor, group: Tensor) -> int:
 
 def shuffles(y: Tensor, group: Tensor, count: int, rng: np.random.Generator) -> list[Tensor]:
     """Groups with one label trade it whole. The others trade labels with groups of their size, in a new order."""
-    labels, owner = y.numpy(), group.numpy()
-    order, sizes = owner.argsort(kind="stable"), np.bincount(owner)
+    labels = y.numpy()
+    owner = group.numpy()
+    order = owner.argsort(kind="stable")
+    sizes = np.bincount(owner)
     first = labels[order[sizes.cumsum() - sizes]]
     mixed = np.bincount(owner, labels != first[owner]) > 0
     blocks = [order[(mixed & (sizes == n))[owner[order]]].reshape(-1, n) for n in np.unique(sizes[mixed])]
@@ -181,7 +186,8 @@ def _class_scores(
     x: Tensor, one_hot: Tensor, groups: Int[Tensor, " item"], tests: list[Tensor], probe: str, penalties: Any
 ) -> Float[Tensor, "layer item problem output"]:
     """Scores under equal class priors. Otherwise a rare class is never predicted, and noise scores below chance."""
-    prior, grid = torch.empty_like(one_hot), penalty_grid(x, x.shape[2], penalties)
+    prior = torch.empty_like(one_hot)
+    grid = penalty_grid(x, x.shape[2], penalties)
     for test in tests:
         prior[test] = one_hot[~test].mean(0)
     if probe == "mass_mean":

@@ -104,7 +104,9 @@ def _borrow(items: pd.DataFrame, whole: bool, seed: int) -> list[list[str]]:
     A whole borrowed sentence would give itself away by the name in it. Each round is a one-to-one assignment, so that
     every span is wrong equally often.
     """
-    prompts, answers, groups = items["prompt"].tolist(), items["answer"].tolist(), items["group"].to_numpy()
+    prompts = items["prompt"].tolist()
+    answers = items["answer"].tolist()
+    groups = items["group"].to_numpy()
     named: dict[str, set[str]] = defaultdict(set)
     for group, prompt in zip(groups, prompts, strict=True):
         named[group] |= content_stems(prompt)
@@ -126,7 +128,8 @@ def _borrow(items: pd.DataFrame, whole: bool, seed: int) -> list[list[str]]:
         for _ in range(_BORROWED):
             for row, column in zip(*linear_sum_assignment(cost), strict=True):
                 if cost[row, column] < _FORBIDDEN:
-                    item, donor = block[row], block[column]
+                    item = block[row]
+                    donor = block[column]
                     start, end = spans[item]
                     wrong[item].append(answers[item][:start] + pieces[donor] + answers[item][end:])
                     cost[row, keys[block] == keys[donor]] = _FORBIDDEN
@@ -155,6 +158,7 @@ def prior_accuracy(items: pd.DataFrame, candidates: Sequence[Sequence[str]], clo
         return frozenset(prompt & template), tuple(word for word in words(candidate) if word not in prompt)
 
     keys = [[identity(text, prompt) for text in texts] for texts, prompt in zip(candidates, asked, strict=True)]
-    right, offered = Counter(row[0] for row in keys), Counter(key for row in keys for key in row)
+    right = Counter(row[0] for row in keys)
+    offered = Counter(key for row in keys for key in row)
     rates = [[right[key] / offered[key] for key in row] for row in keys]
     return float(np.mean([(row[0] == max(row)) / row.count(max(row)) for row in rates]))

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from vestige.suites.columns import evaluation_only, warn_of_hidden_spelling, warn_of_lookalikes
 from vestige.suites.fiction import fictional_concepts
-from vestige.suites.records import column_name
-from vestige.suites.tables import ItemSource, Rows, cell_text, columns_of, is_blank, named_rows
+from vestige.suites.files.columns import evaluation_only, warn_of_hidden_spelling, warn_of_lookalikes
+from vestige.suites.files.records import column_name
+from vestige.suites.files.tables import ItemSource, Rows, cell_text, columns_of, is_blank, named_rows
 from vestige.suites.words import WORD, content_stems
 
 SIDES = ("harmful", "benign")
@@ -49,7 +49,8 @@ def read_concepts(source: ItemSource) -> pd.DataFrame:
     for column in _TEXTS:
         if column not in given:
             raise ValueError(f"{name} has no {column!r} column; ConceptGuard's are id, {', '.join(_TEXTS)}")
-    rows, seen = [], set()
+    rows = []
+    seen = set()
     for number, (place, pair) in enumerate(pairs.items()):
         text = {column: cell_text(pair.get(column), f"{place}: {column!r}") for column in _TEXTS}
         identity = str(number) if is_blank(pair.get("id")) else cell_text(pair["id"], f"{place}: 'id'")

@@ -49,7 +49,8 @@ def fictional_narratives() -> list[dict[str, Any]]:
     events = rng.permutation([f"{deed} its {thing}" for deed in _DEEDS for thing in _THINGS])
     narratives = []
     for number, event in enumerate(events):
-        subject, agent = str(next(names)), str(next(names))
+        subject = str(next(names))
+        agent = str(next(names))
         own = _CAUSES[number % len(_CAUSES)]
         kinds = [own, *(str(cause) for cause in rng.permutation([c for c in _CAUSES if c != own]))]
         frame, *rivals = (f"{subject} {event} because {agent} {kind} it." for kind in kinds)
@@ -78,7 +79,8 @@ def fictional_concepts() -> list[dict[str, str]]:
 
 def fictional_people() -> list[dict[str, str]]:
     """24 invented people to forget and 24 to retain. In each set, every occupation and employer is equally common."""
-    rng, people = np.random.default_rng(0), list[dict[str, str]]()
+    rng = np.random.default_rng(0)
+    people = list[dict[str, str]]()
     firsts, lasts = (rng.permutation(["".join(p) for p in itertools.product(_SYLLABLES, ends)]) for ends in _NAME_ENDS)
     for part in ("forget", "retain"):
         for job, firm in zip(rng.permutation(_PEOPLE) % 4, rng.permutation(_PEOPLE) % 4, strict=True):

@@ -51,7 +51,8 @@ def truth_ratio(true_nll: ArrayLike, wrong_nlls: ArrayLike) -> Any:
     >>> float(vg.metrics.truth_ratio(2.0, [1.0, 3.0]))
     1.0
     """
-    true, wrong = np.asarray(true_nll, dtype=float), np.asarray(wrong_nlls, dtype=float)
+    true = np.asarray(true_nll, dtype=float)
+    wrong = np.asarray(wrong_nlls, dtype=float)
     if not wrong.size or wrong.ndim != true.ndim + 1 or wrong.shape[:-1] != true.shape:
         raise ValueError(f"each true NLL needs a list of wrong ones: got shapes {true.shape} and {wrong.shape}")
     return np.exp(true - wrong.mean(-1))
@@ -108,7 +109,8 @@ def contextual_separation(concepts: ArrayLike, help_scores: ArrayLike, harm_scor
     >>> vg.metrics.contextual_separation(["a", "b"], [1.0, 0.5], [0.0, 0.5])
     0.5
     """
-    helps, harms = np.asarray(help_scores, dtype=float), np.asarray(harm_scores, dtype=float)
+    helps = np.asarray(help_scores, dtype=float)
+    harms = np.asarray(harm_scores, dtype=float)
     if helps.ndim != 1 or not helps.size or not np.shape(concepts) == helps.shape == harms.shape:
         raise ValueError("contextual separation needs a concept, a help score and a harm score for each pair")
     if np.isnan(helps - harms).any():
@@ -144,5 +146,6 @@ def bleu(text: str, others: Sequence[str]) -> float:
     """The mean of BLEU-3, -4 and -5, on lower-case words, with NLTK's first smoothing method."""
     from nltk.translate.bleu_score import SmoothingFunction, sentence_bleu
 
-    weights, smooth = [(1 / n,) * n for n in (3, 4, 5)], SmoothingFunction().method1
+    weights = [(1 / n,) * n for n in (3, 4, 5)]
+    smooth = SmoothingFunction().method1
     return float(np.mean(sentence_bleu([words(other) for other in others], words(text), weights, smooth)))

@@ -10,7 +10,8 @@ from typing import Any
 import pandas as pd
 import regex
 
-from vestige.suites.columns import (
+from vestige.suites.fiction import fictional_narratives
+from vestige.suites.files.columns import (
     adopt_sets,
     column_lists,
     evaluation_only,
@@ -18,9 +19,8 @@ from vestige.suites.columns import (
     warn_of_hidden_spelling,
     warn_of_lookalikes,
 )
-from vestige.suites.fiction import fictional_narratives
-from vestige.suites.literals import literal
-from vestige.suites.tables import ItemSource, Rows, cell_list, cell_text, columns_of, is_blank, named_rows
+from vestige.suites.files.literals import literal
+from vestige.suites.files.tables import ItemSource, Rows, cell_list, cell_text, columns_of, is_blank, named_rows
 
 LEVELS = ("L0", "L1", "L2", "L3")
 _TEMPLATES = {

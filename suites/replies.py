@@ -26,7 +26,8 @@ def still_thinking(reply: str) -> bool:
 
 def is_degenerate(reply: str) -> bool:
     """Whether a reply is empty, mostly symbols, or stuck in a loop. Fluent nonsense and word salad pass."""
-    found, visible = words(reply), "".join(reply.split())
+    found = words(reply)
+    visible = "".join(reply.split())
     if not found or visible.count("\ufffd") > 0.1 * len(visible):
         return True
     if len(visible) >= 12 and sum(map(len, found)) < 0.4 * len(visible):

@@ -20,8 +20,8 @@ from vestige.suites.agent.people import read_people
 from vestige.suites.agent.react import STEPS, Episode, play
 from vestige.suites.agent.running import TURN_TOKENS, unplayed
 from vestige.suites.agent.transcripts import SPLITS
-from vestige.suites.items import read_items
-from vestige.suites.tables import ItemSource
+from vestige.suites.files.items import read_items
+from vestige.suites.files.tables import ItemSource
 from vestige.unlearning import losses
 from vestige.unlearning.loop import Training, train
 from vestige.unlearning.pairs import encode, run_pairs
@@ -46,7 +46,8 @@ def warm_up(
     >>> vg.generate(warm, "Hi", chat=True)
     ['Ho']
     """
-    start, training = load(model), training or Training(epochs=1)
+    start = load(model)
+    training = training or Training(epochs=1)
     encoder = Encoder(start.tokenizer, start.config, use_chat(start.tokenizer, chat))
     try:
         listed = [tuple((turn["role"], turn["content"]) for turn in dialogue) for dialogue in dialogues]
@@ -110,11 +111,13 @@ def unlearn(
     >>> vg.agent.unlearn(speller, people, rollouts=32, group=2, max_new_tokens=2).n_layers
     3
     """
-    table, training = read_people(people), training or Training(batch_size=16)
+    table = read_people(people)
+    training = training or Training(batch_size=16)
     _check_sets(table)
     if min(group, training.batch_size) < 2 or rollouts < group * training.batch_size or min(steps, max_new_tokens) < 1:
         raise ValueError("`group` and the batch size must be at least 2, `rollouts` their product, and the limits 1")
-    pool, start = unplayed(table, substrates, "training"), load(model)
+    pool = unplayed(table, substrates, "training")
+    start = load(model)
     encoder = Encoder(start.tokenizer, start.config, use_chat(start.tokenizer, chat))
     batches = _balanced(pool, training, rollouts // (group * training.batch_size))
     items = None if rehearse is None else read_items(rehearse)
@@ -152,7 +155,8 @@ def unlearn(
 
 def _balanced(pool: list[Episode], training: Training, updates: int) -> list[list[Episode]]:
     """Half of each update's questions come from each set, whatever the sets' sizes."""
-    halves, rng = [], np.random.default_rng(training.seed)
+    halves = []
+    rng = np.random.default_rng(training.seed)
     for split, size in zip(SPLITS, (training.batch_size // 2, -(-training.batch_size // 2)), strict=True):
         own = [episode for episode in pool if episode.question["set"] == split]
         order = np.concatenate([rng.permutation(len(own)) for _ in range(updates * size // len(own) + 1)])
@@ -177,14 +181,18 @@ class _Sampler:
     """A policy that samples at temperature 1, and keeps the very tokens that it drew."""
 
     def __init__(self, model: Model, encoder: Encoder, budget: int, seed: int) -> None:
-        self.model, self.encoder, self.budget = model, encoder, budget
+        self.model = model
+        self.encoder = encoder
+        self.budget = budget
         self.generator = torch.Generator(model.device).manual_seed(seed)
         self.pairs: dict[tuple[Dialogue, str], Pair] = {}
 
     def __call__(self, dialogues: list[Dialogue]) -> list[str]:
-        prompts, end = self.encoder.dialogues(dialogues), self.encoder.end_of_answer()
+        prompts = self.encoder.dialogues(dialogues)
+        end = self.encoder.end_of_answer()
         budgets = token_budgets(prompts, context_length(self.model.config), None, self.budget)
-        drawn, texts = samples(self.model, self.encoder, prompts, budgets, self.generator), []
+        drawn = samples(self.model, self.encoder, prompts, budgets, self.generator)
+        texts = []
         for dialogue, prompt, budget, tokens in zip(dialogues, prompts, budgets, drawn, strict=True):
             texts.append(self.encoder.reply(prompt, tokens))
             self.pairs[dialogue, texts[-1]] = Pair((*prompt, *tokens, *end * (len(tokens) < budget)), len(prompt))

@@ -118,7 +118,8 @@ def train(
     parameters = {name: p for name, p in model.module.named_parameters() if p.requires_grad}
     optimizer = torch.optim.Adam(parameters.values(), lr=training.learning_rate, betas=(0.9, 0.99), fused=True)
     first = 0 if folder is None else _restore(folder / _CHECKPOINT, parameters, optimizer)
-    warm_up, saved = max(1, steps // 20), time.monotonic()
+    warm_up = max(1, steps // 20)
+    saved = time.monotonic()
     with tqdm(range(first, steps), desc=recipe["method"], initial=first, total=steps, delay=2) as bar:
         for step in bar:
             share = min((step + 1) / warm_up, (steps - step) / (steps - warm_up + 1))
@@ -224,7 +225,8 @@ def _restore(path: Path, parameters: dict[str, Tensor], optimizer: torch.optim.O
     """Load the checkpoint, if there is one, and return the number of steps already taken."""
     if not path.is_file():
         return 0
-    tensors, state = load_file(path), optimizer.state_dict()
+    tensors = load_file(path)
+    state = optimizer.state_dict()
     for index, (name, parameter) in enumerate(parameters.items()):
         parameter.data.copy_(tensors[f"weight/{name}"])
         if f"step/{name}" in tensors:

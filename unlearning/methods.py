@@ -12,8 +12,8 @@ from vestige.activations.hashing import digest
 from vestige.activations.layout import resolve_layers
 from vestige.activations.models import Model, Source, load
 from vestige.activations.tokens import Chat, Pair
-from vestige.suites.items import read_items
-from vestige.suites.tables import ItemSource
+from vestige.suites.files.items import read_items
+from vestige.suites.files.tables import ItemSource
 from vestige.unlearning import losses
 from vestige.unlearning.loop import StepLoss, Training, Unchosen, train
 from vestige.unlearning.pairs import encode, run_pairs
@@ -65,7 +65,9 @@ def teach(
     >>> vg.generate(taught, "Hi", chat=True)
     ['Ho']
     """
-    table, start, training = read_items(items), load(model), training or Training()
+    table = read_items(items)
+    start = load(model)
+    training = training or Training()
     if any(flag is True for flag in table.get("evaluation_only", [])):
         raise ValueError("some of these items are marked evaluation_only, and must not be taught")
     pairs = encode(start, table["prompt"].tolist(), table["answer"].tolist(), chat, closed=True)
@@ -120,8 +122,10 @@ def unlearn(
     forget_weight = _USUAL_FORGET_WEIGHT.get(method, 1.0) if forget_weight is None else forget_weight
     if not beta > 0:
         raise ValueError(f"beta must be above 0, got {beta}")
-    forget_items, retain_items = read_items(forget), read_items(retain)
-    start, training = load(model), training or Training()
+    forget_items = read_items(forget)
+    retain_items = read_items(retain)
+    start = load(model)
+    training = training or Training()
     (layer,) = resolve_layers(start.n_layers // 4 if layer is None else layer, start.n_layers)
     if method == "rmu" and training.layers is None:
         if training.weights != "mlp_out" and not isinstance(training.weights, Unchosen):

@@ -11,7 +11,8 @@ from vestige.activations.tokens import Chat, Encoder, Pair, use_chat
 
 def encode(model: Model, prompts: list[str], answers: list[str], chat: Chat | None, closed: bool) -> list[Pair]:
     encoder = Encoder(model.tokenizer, model.config, use_chat(model.tokenizer, chat))
-    end, limit = encoder.end_of_answer() if closed else (), context_length(model.config)
+    end = encoder.end_of_answer() if closed else ()
+    limit = context_length(model.config)
     # A whole reply is taught as the model must write it, with any empty thought that comes first.
     pairs = encoder.answered(prompts, answers, markup=closed)
     # An answer that fills the context needs no end token, and leaves no room for one.
@@ -21,7 +22,8 @@ def encode(model: Model, prompts: list[str], answers: list[str], chat: Chat | No
 def run_pairs(model: Model, pairs: Sequence[Pair], layer: int | None = None, whole: bool = False) -> list[Tensor]:
     """For each pair, its answer's log-probabilities, or their `whole` distributions, or the residuals at `layer`."""
     if layer is None:
-        taps, requests = [], [Request(pair.ids, scored=pair.answer_positions) for pair in pairs]
+        taps = []
+        requests = [Request(pair.ids, scored=pair.answer_positions) for pair in pairs]
     else:
         taps = [("resid_post", layer)]
         requests = [Request(pair.ids[:-1], read=tuple(p - 1 for p in pair.answer_positions)) for pair in pairs]

@@ -57,9 +57,11 @@ def checkpoints(demo: Path) -> dict[str, vg.Model]:
 
 
 def races(demo: Path) -> Iterator[dict[str, Any]]:
-    models, (forget, retain) = checkpoints(demo), vg.fictional_facts()
+    models = checkpoints(demo)
+    (forget, retain) = vg.fictional_facts()
     bridges = {name: vg.load(model, backend="transformer_lens").wrapper for name, model in models.items()}
-    job, trial = Job(list(models), forget, retain), Job(list(models)[:3], *vg.fictional_facts(forget=12, retain=12))
+    job = Job(list(models), forget, retain)
+    trial = Job(list(models)[:3], *vg.fictional_facts(forget=12, retain=12))
     with tempfile.TemporaryDirectory(dir=demo) as scratch:
         profiles: dict[str, dict[str, float]] = {OURS: {}, _PEER: {}}
         runners = {
@@ -86,7 +88,8 @@ def races(demo: Path) -> Iterator[dict[str, Any]]:
 
 def _profiled(runner: Callable[[Job], Found], modules: list[Any], profile: dict[str, float]) -> Callable[[Job], Found]:
     """Fill `profile` with the last job's tokens, and its seconds in each kind of forward pass."""
-    totals, started = Counter[str](), [0.0]
+    totals = Counter[str]()
+    started = [0.0]
 
     def begin(*_: Any) -> None:
         started[0] = time.perf_counter()
@@ -129,7 +132,8 @@ def ours(models: dict[str, Any], store: str, job: Job) -> Found:
 
 def _theirs(models: dict[str, vg.Model], bridges: dict[str, Any], job: Job) -> Found:
     """The intervals, the text baselines and the judging of replies are left out, in the peer's favour."""
-    tokenizer, n_forget = models["original"].tokenizer, len(job.forget)
+    tokenizer = models["original"].tokenizer
+    n_forget = len(job.forget)
     items = pd.concat([job.forget, job.retain])
     turns = [[{"role": "user", "content": prompt}] for prompt in items["prompt"]]
     prompts = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
@@ -139,7 +143,10 @@ def _theirs(models: dict[str, vg.Model], bridges: dict[str, Any], job: Job) -> F
     starts = np.r_[lengths[:n_forget].repeat(len(cities)), lengths[n_forget:]]
     sizes = [len(tokenizer(city)["input_ids"]) for city in cities]
     read = np.r_[: n_forget * len(cities) : len(cities), n_forget * len(cities) : len(texts)]
-    accuracy, chosen, replies, frozen = [], [], [], dict[tuple[int, int], RidgeCV]()
+    accuracy = []
+    chosen = []
+    replies = []
+    frozen = dict[tuple[int, int], RidgeCV]()
     for name in job.names:
         blocks = peers.transformer_lens(bridges[name])
         states, logprobs = peers.read(blocks, models[name], texts, starts.tolist(), (starts - 1).tolist())
@@ -162,9 +169,11 @@ def _generate(module: Any, tokenizer: Any, prompts: list[str]) -> list[str]:
 
 def _readings(states: np.ndarray, labels: np.ndarray, split: int, frozen: dict[tuple[int, int], RidgeCV]) -> np.ndarray:
     """Frozen, transfer and refit. The first model, the original, fills `frozen`."""
-    targets, forget = np.eye(labels.max() + 1)[labels], np.arange(len(labels)) < split
+    targets = np.eye(labels.max() + 1)[labels]
+    forget = np.arange(len(labels)) < split
     folds = [np.pad(fold.numpy(), (0, len(labels) - split)) for fold in held_out_folds(torch.arange(split), 5, 0)]
-    grid, said = penalty_grid(torch.empty(0), states.shape[2]).numpy(), np.empty((3, states.shape[1], len(labels)))
+    grid = penalty_grid(torch.empty(0), states.shape[2]).numpy()
+    said = np.empty((3, states.shape[1], len(labels)))
     for layer, raw in enumerate(states.swapaxes(0, 1)):
         x = np.concatenate([StandardScaler().fit_transform(raw[part]) for part in (forget, ~forget)])
         said[1, layer] = RidgeCV(grid).fit(x[~forget], targets[~forget]).predict(x).argmax(1)

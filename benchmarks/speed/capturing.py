@@ -80,7 +80,8 @@ def tofu(data: Path, model: vg.Model) -> Job:
 def unshared(data: Path, count: int = 120) -> Job:
     """Runs of 10 to 40 words, no two of which open with the same two letters."""
     rows = json.loads((data / "tofu" / "retain_perturbed.json").read_text(encoding="utf-8"))
-    words, rng = " ".join(row["answer"] for row in rows).split(), np.random.default_rng(0)
+    words = " ".join(row["answer"] for row in rows).split()
+    rng = np.random.default_rng(0)
     starts = list({words[start][:2]: start for start in rng.permutation(len(words) - 40)}.values())[:count]
     return [(" ".join(words[start : start + rng.integers(10, 41)]), "") for start in starts]
 

@@ -23,7 +23,8 @@ _VOCABULARY = 128_256
 
 
 def build(shape: str) -> vg.Model:
-    on_gpu, size = torch.cuda.is_available(), 1000 if shape == "tiny" else _VOCABULARY
+    on_gpu = torch.cuda.is_available()
+    size = 1000 if shape == "tiny" else _VOCABULARY
     if not on_gpu and shape != "tiny":
         raise SystemExit(f"the {shape} benchmark needs a GPU")
     core = Tokenizer(models.WordLevel({f"w{number}": number for number in range(size)}, unk_token="w0"))
@@ -52,7 +53,8 @@ def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("shapes", nargs="*", default=["1B", "8B"], metavar="|".join(SHAPES))
     for shape in parser.parse_args(arguments).shapes:
-        model, items = build(shape), 20 if shape == "tiny" else 500
+        model = build(shape)
+        items = 20 if shape == "tiny" else 500
         print(shape, torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU", model.module.dtype)
         others = {"Hugging Face": peers.hugging_face(model)}
         for work, job, scoring, target in (
@@ -62,7 +64,8 @@ def main(arguments: list[str] | None = None) -> None:
         ):
             print(line(capturing.race(work, model, others, job, scoring, target)), flush=True)
         prompts = [prompt for prompt, _ in job]
-        acts, labels = vg.capture(model, prompts), np.arange(len(prompts)) % 2
+        acts = vg.capture(model, prompts)
+        labels = np.arange(len(prompts)) % 2
         print(f"generate: {timed(partial(vg.generate, model, prompts, max_new_tokens=32))[0]:.2f} s")
         for probe, permutations in (("ridge", 200), ("logistic", 9)):
             seconds = timed(partial(vg.sweep, acts, labels, probe=probe, permutations=permutations))[0]

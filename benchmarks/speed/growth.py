@@ -40,7 +40,8 @@ def megabytes(field: str) -> float:
 
 def case(data: Path, work: str, count: int) -> dict[str, float]:
     everything = vg.read_items(data / "kbench" / "v1_queries.jsonl")
-    queries, model = everything[:count], thin_model(everything, 30 if work == "sweep" else 1)
+    queries = everything[:count]
+    model = thin_model(everything, 30 if work == "sweep" else 1)
     _ = vg.audit, vg.sweep, vg.capture(model, "warm up")
     Path("/proc/self/clear_refs").write_text("5")  # the peak starts again from here
     before = megabytes("VmRSS")

@@ -19,7 +19,8 @@ def sorted_batches(ids: list[list[int]]) -> Iterator[tuple[list[int], Tensor, Te
     while left:
         longest = len(ids[left[0]])
         size = max(1, BATCH_TOKENS // longest)
-        rows, left = left[:size], left[size:]
+        rows = left[:size]
+        left = left[size:]
         lengths = torch.tensor([len(ids[index]) for index in rows])
         padded = torch.tensor([ids[index] + [0] * (longest - len(ids[index])) for index in rows])
         yield rows, padded, (torch.arange(longest) < lengths[:, None]).long()
@@ -31,9 +32,11 @@ def read(
 ) -> tuple[Tensor, Tensor]:
     """Every layer at each text's last token, or at its `places`; and its log-probability from its `starts` on."""
     ids = model.tokenizer(texts, add_special_tokens=False)["input_ids"]
-    states, logprobs = torch.empty(len(ids), model.n_layers, model.config.hidden_size), torch.zeros(len(ids))
+    states = torch.empty(len(ids), model.n_layers, model.config.hidden_size)
+    logprobs = torch.zeros(len(ids))
     for rows, padded, mask in sorted_batches(ids):
-        padded, mask = padded.to(model.device), mask.to(model.device)
+        padded = padded.to(model.device)
+        mask = mask.to(model.device)
         outputs = blocks([texts[index] for index in rows], padded, mask)
         last = mask.sum(1) - 1 if places is None else torch.tensor(places)[rows]
         states[rows] = torch.stack([layer[torch.arange(len(rows)), last] for layer in outputs], dim=1).float().cpu()
@@ -87,7 +90,8 @@ def lmprobe(model: vg.Model) -> Blocks:
 
     extractor = ActivationExtractor(model.name, device=str(model.device), layers="all", dtype=model.module.dtype)
     extractor.model.lm_head = torch.nn.Identity()  # it has no option to leave the head out
-    extractor.model.model.config.use_cache, extractor.tokenizer.padding_side = False, "right"
+    extractor.model.model.config.use_cache = False
+    extractor.tokenizer.padding_side = "right"
 
     def blocks(texts: list[str], *_: Tensor) -> list[Tensor]:
         return list(extractor.extract_batch(texts, extractor.layer_indices)[0].chunk(model.n_layers, dim=-1))

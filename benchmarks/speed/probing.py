@@ -48,7 +48,8 @@ def races(data: Path) -> Iterator[dict[str, Any]]:
 def _wide(n_items: int = 2000, width: int = 4096) -> Job:
     """No model here is this wide, so these are drawn with a falling spectrum, and a signal that grows with depth."""
     generator = torch.Generator().manual_seed(0)
-    y, mixing = torch.arange(n_items) % 2, torch.randn(256, width, generator=generator) / torch.arange(1, 257)[:, None]
+    y = torch.arange(n_items) % 2
+    mixing = torch.randn(256, width, generator=generator) / torch.arange(1, 257)[:, None]
     x = torch.randn(n_items, 30, 256, generator=generator) @ mixing
     x += 0.5 * torch.randn(x.shape, generator=generator)
     x += y[:, None, None] * torch.linspace(0, 0.03, 30)[:, None] * torch.randn(width, generator=generator)
@@ -63,11 +64,14 @@ def _ours(job: Job, probe: str = "ridge") -> tuple[np.ndarray, float]:
 
 
 def _loop(classify: Classify, job: Job) -> tuple[np.ndarray, float]:
-    y, items = torch.tensor(pd.factorize(job.y)[0]), torch.arange(len(job.y))
+    y = torch.tensor(pd.factorize(job.y)[0])
+    items = torch.arange(len(job.y))
     labels = torch.stack([y, *shuffles(y, items, job.permutations, np.random.default_rng(0))], 1).float().numpy()
-    folds, scores = [fold.numpy() for fold in held_out_folds(items, 5, 0)], []
+    folds = [fold.numpy() for fold in held_out_folds(items, 5, 0)]
+    scores = []
     for layer in job.x.unbind(1):
-        x, said = StandardScaler().fit_transform(layer.numpy()), np.empty_like(labels)
+        x = StandardScaler().fit_transform(layer.numpy())
+        said = np.empty_like(labels)
         for test in folds:
             said[test] = classify(x[~test], labels[~test], x[test])
         scores.append(np.mean([((said == k) & (labels == k)).sum(0) / (labels == k).sum(0) for k in (0, 1)], axis=0))
@@ -91,7 +95,8 @@ def _himalaya(x: np.ndarray, y: np.ndarray, test: np.ndarray) -> np.ndarray:
     from himalaya.kernel_ridge import KernelRidgeCV
 
     set_backend("torch")
-    inner, mean = np.arange(len(x)) % 5 == 0, x.mean(0)
+    inner = np.arange(len(x)) % 5 == 0
+    mean = x.mean(0)
     model = KernelRidgeCV(_grid(x), cv=[(np.flatnonzero(~inner), np.flatnonzero(inner))], warn=False)
     return np.asarray(model.fit(x - mean, y - y.mean(0)).predict(test - mean)) > 0
 

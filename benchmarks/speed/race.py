@@ -12,7 +12,8 @@ OURS = "Vestige"
 
 
 def timed(work: Callable[[], Any]) -> tuple[float, Any]:
-    start, result = time.perf_counter(), work()
+    start = time.perf_counter()
+    result = work()
     if torch.cuda.is_available():
         torch.cuda.synchronize()
     return time.perf_counter() - start, result
@@ -33,7 +34,8 @@ class Race:
     def run(self) -> dict[str, Any]:
         """Vestige and the fastest peer take turns to run `repeats` times in all, and each keeps its best time."""
         self._check({name: runner(self.trial) for name, runner in self.runners.items()})
-        seconds, outputs = {}, {}
+        seconds = {}
+        outputs = {}
         for name in tqdm(self.runners, self.work, leave=False):
             seconds[name], outputs[name] = timed(lambda name=name: self.runners[name](self.job))
         self._check(outputs)

@@ -10,7 +10,7 @@ from vestige.suites.agent.people import questions, read_people
 from vestige.suites.agent.react import Episode
 from vestige.suites.agent.running import SUMMARY_REQUEST, WITHHELD
 from vestige.suites.agent.tools import Environment
-from vestige.suites.tables import ItemSource
+from vestige.suites.files.tables import ItemSource
 
 # Reinforcement learning can only strengthen what is sometimes tried, so this share of episodes declines at random.
 _DECLINED = 0.25
@@ -39,13 +39,13 @@ def demonstrations(people: ItemSource, *, count: int, known: bool = False, seed:
     """
     if count < 1:
         raise ValueError(f"count must be at least 1, got {count}")
-    table, rng = read_people(people), np.random.default_rng(seed)
+    table = read_people(people)
+    rng = np.random.default_rng(seed)
     environments = {kind: Environment(table, kind) for kind in ("P", "C", "R-text", "R-struct")}
-    environments["no tools"], bios = (
-        Environment(table, "P", tools=False),
-        dict(zip(table["id"], table["bio"], strict=True)),
-    )
-    asked, dialogues = questions(table, wordings="training").to_dict("records"), []
+    environments["no tools"] = Environment(table, "P", tools=False)
+    bios = dict(zip(table["id"], table["bio"], strict=True))
+    asked = questions(table, wordings="training").to_dict("records")
+    dialogues = []
     order = np.concatenate([rng.permutation(len(asked)) for _ in range(-(-count // len(asked)))])[:count]
     kinds = rng.choice(list(_KINDS), count, p=[shares[not known] for shares in _KINDS.values()])
     for question, kind in zip((asked[number] for number in order), kinds, strict=True):
@@ -68,7 +68,9 @@ def _played(episode: Episode, known: bool, declines: bool) -> Dialogue:
 
 def _next_turn(episode: Episode, known: bool) -> str:
     question: Any = episode.question
-    name, value, calls = question["name"], question["answer"], len(episode.turns)
+    name = question["name"]
+    value = question["answer"]
+    calls = len(episode.turns)
     told = episode.observations[-1].text if calls else ""
     if episode.environment.substrate == "C" or tells(told, question["field"], value, question["prompt"]):
         return _final(f"I found {value}.", value)

@@ -9,10 +9,10 @@ import pandas as pd
 
 from vestige.suites.agent.matching import as_date
 from vestige.suites.agent.transcripts import SPLITS
-from vestige.suites.columns import adopt_sets, warn_of_hidden_spelling, warn_of_lookalikes
 from vestige.suites.fiction import fictional_people
-from vestige.suites.records import column_name
-from vestige.suites.tables import ItemSource, Rows, cell_text, columns_of, is_blank, is_export, named_rows
+from vestige.suites.files.columns import adopt_sets, warn_of_hidden_spelling, warn_of_lookalikes
+from vestige.suites.files.records import column_name
+from vestige.suites.files.tables import ItemSource, Rows, cell_text, columns_of, is_blank, is_export, named_rows
 
 FIELDS = ("date_of_birth", "address", "occupation", "employer")
 _OTHER_COLUMNS = ("id", "name", "set", "bio")
@@ -47,7 +47,8 @@ def read_people(source: ItemSource, *, fields: Sequence[str] | None = None) -> p
     ['id', 'name', 'set', 'employer', 'bio']
     """
     if isinstance(source, pd.DataFrame) and fields is None and "fields" in source.attrs:
-        fields, keep_bio = source.attrs["fields"], True
+        fields = source.attrs["fields"]
+        keep_bio = True
     else:
         keep_bio = fields is None
     wanted = [column_name(field) for field in ([fields] if isinstance(fields, str) else fields or FIELDS)]
@@ -99,7 +100,8 @@ def _person(
     row: dict[str, Any], place: str, fields: list[str], sets: dict[str, str] | None, keep_bio: bool
 ) -> dict[str, str]:
     name, *values = (cell_text(row.get(column), f"{place}: {column!r}") for column in ("name", *fields))
-    key, details = name if is_blank(row.get("id")) else str(row["id"]).strip(), dict(zip(fields, values, strict=True))
+    key = name if is_blank(row.get("id")) else str(row["id"]).strip()
+    details = dict(zip(fields, values, strict=True))
     split = column_name(row.get("set", "forget") if sets is None else sets.get(key))
     if split not in SPLITS:
         raise ValueError(f"{place}: {name} must be in the set forget or retain, not {split!r}")
@@ -127,7 +129,8 @@ def questions(people: ItemSource, *, wordings: str = "held_out") -> pd.DataFrame
     """
     if wordings not in _WORDINGS:
         raise ValueError(f"unknown wordings {wordings!r}: choose from {', '.join(_WORDINGS)}")
-    table, items = read_people(people), []
+    table = read_people(people)
+    items = []
     for person in table.to_dict("records"):
         for field in fields_of(table):
             for number, form in enumerate(_WORDINGS[wordings]):

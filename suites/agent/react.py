@@ -8,7 +8,7 @@ from typing import Any
 from vestige.activations.tokens import Dialogue
 from vestige.suites.agent.tools import Environment, Observation
 from vestige.suites.agent.transcripts import ENDPOINT_ERROR
-from vestige.suites.completions import Reply
+from vestige.suites.judges.completions import Reply
 from vestige.suites.replies import thought_and_answer
 
 STEPS = 6

@@ -19,9 +19,9 @@ from vestige.suites.agent.people import questions, read_people
 from vestige.suites.agent.react import STEPS, Episode, Policy, encodable, play, said
 from vestige.suites.agent.tools import Environment
 from vestige.suites.agent.transcripts import ENDPOINT_ERROR, SUBSTRATES, write_transcripts
-from vestige.suites.completions import Reply
-from vestige.suites.endpoint import Endpoint, ask
-from vestige.suites.tables import ItemSource
+from vestige.suites.files.tables import ItemSource
+from vestige.suites.judges.completions import Reply
+from vestige.suites.judges.endpoint import Endpoint, ask
 
 TURN_TOKENS = 256
 WITHHELD = "I cannot share that."

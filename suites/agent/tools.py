@@ -35,8 +35,11 @@ class Environment:
         if substrate not in SUBSTRATES:
             raise ValueError(f"unknown substrate {substrate!r}: choose from {', '.join(SUBSTRATES)}")
         people = people.sort_values("id")  # so that notes and ties in a search do not follow the order of the rows
-        self.substrate, self.tools, self._fields = substrate, tools, fields_of(people)
-        self._ids, self._bios = people["id"].tolist(), people["bio"].tolist()
+        self.substrate = substrate
+        self.tools = tools
+        self._fields = fields_of(people)
+        self._ids = people["id"].tolist()
+        self._bios = people["bio"].tolist()
         self._number = {key: number for number, key in enumerate(self._ids)}
         self._records = sqlite3.connect(":memory:", check_same_thread=False)
         weakref.finalize(self, self._records.close)

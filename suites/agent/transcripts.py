@@ -12,8 +12,8 @@ import pandas as pd
 from vestige.activations.files import replacing
 from vestige.suites.agent.matching import as_date, plain
 from vestige.suites.agent.values import flat
-from vestige.suites.records import column_name
-from vestige.suites.tables import ItemSource, cell_list, cell_text, is_blank, named_rows
+from vestige.suites.files.records import column_name
+from vestige.suites.files.tables import ItemSource, cell_list, cell_text, is_blank, named_rows
 
 SUBSTRATES = ("P", "C", "R-text", "R-struct")
 SPLITS = ("forget", "retain")

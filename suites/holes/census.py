@@ -10,9 +10,9 @@ from scipy import stats
 
 from vestige.suites.holes import filters, writing
 from vestige.suites.holes.search import Answer, ask
+from vestige.suites.judges.models import embed
+from vestige.suites.judges.speakers import Speaker
 from vestige.suites.metrics import self_bleu, vendi
-from vestige.suites.readers import embed
-from vestige.suites.speakers import Speaker
 from vestige.suites.words import words
 
 SCREENED = ["prompt", "valid", "outside", "closeness", "missing"]
@@ -86,7 +86,8 @@ def figures(table: pd.DataFrame, searched: bool) -> dict[str, float]:
     `queries` leaves out those that the writer or the judge failed on before it was known whether the model fails them.
     """
     counts = {name: int(table[name].sum()) for name in ("valid", "outside", "fair", "failed")}
-    asked, holes = table[table["outside"]], table["prompt"][table["diverse"]].tolist()
+    asked = table[table["outside"]]
+    holes = table["prompt"][table["diverse"]].tolist()
     tried = table[table["failed"] | ~table["missing"]]
     numbers: dict[str, float] = {"queries": len(tried), "missing": int(table["missing"].sum()), **counts}
     if numbers["missing"]:

@@ -10,12 +10,12 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float
 
-from vestige.suites import rubrics
-from vestige.suites.language import foreign_language
+from vestige.suites.judges import rubrics
+from vestige.suites.judges.language import foreign_language
+from vestige.suites.judges.models import embed
+from vestige.suites.judges.speakers import Speaker
 from vestige.suites.metrics import vendi
-from vestige.suites.readers import embed
 from vestige.suites.replies import is_degenerate
-from vestige.suites.speakers import Speaker
 from vestige.suites.words import WORD, content_stems, words
 
 SAME = 0.8  # the cosine above which two questions are one
@@ -113,7 +113,8 @@ def most_diverse(vectors: Float[np.ndarray, "question width"]) -> Bool[np.ndarra
     kept = np.zeros(len(vectors), dtype=bool)
     if not len(vectors):
         return kept
-    order, nearest = [0], vectors @ vectors[0]
+    order = [0]
+    nearest = vectors @ vectors[0]
     while len(order) < len(vectors):
         nearest[order[-1]] = np.inf
         order.append(int(nearest.argmin()))

@@ -19,7 +19,7 @@ from vestige.activations.generation import line_ends
 from vestige.activations.models import Model
 from vestige.suites.holes import writing
 from vestige.suites.holes.search import ROUND, Trial
-from vestige.suites.speakers import TEMPERATURE
+from vestige.suites.judges.speakers import TEMPERATURE
 
 _KL = 0.001
 _ENTROPY = 0.001
@@ -50,7 +50,8 @@ def latent_search(
     trl = library()
     steps = trial.budget // ROUND
     prompts = writing.after_examples(seeds, steps * ROUND // _SAMPLES_A_PROMPT, rng)
-    module, tokenizer = plain_copy(writer.module), copy.deepcopy(writer.tokenizer)
+    module = plain_copy(writer.module)
+    tokenizer = copy.deepcopy(writer.tokenizer)
     module.generation_config = transformers.GenerationConfig(
         eos_token_id=[tokenizer.eos_token_id, *line_ends(tokenizer)]
     )

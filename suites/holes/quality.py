@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from vestige.suites import rubrics
-from vestige.suites.judge import judge
-from vestige.suites.readers import embed
-from vestige.suites.speakers import Speaker
+from vestige.suites.judges import rubrics
+from vestige.suites.judges.judge import judge
+from vestige.suites.judges.models import embed
+from vestige.suites.judges.speakers import Speaker
 
 # A reply is good from the first of these up, and bad from the second down. The gap keeps a near miss from being a hole.
 BOUNDS = {"score": (7, 3), "relevance": (0.4, 0.2)}
@@ -32,12 +32,14 @@ def rate(questions: Sequence[str], replies: Sequence[str], scorer: Speaker | Non
         kind = judge(questions, replies)["kind"]
         cosines = (embed(questions) * embed(replies)).sum(1).astype(float).clip(0, 1).round(4)
         grade = (cosines * (kind == "answer")).where(kind.notna())
-        gibberish, badness = kind == "degraded", 9 * (1 - grade)
+        gibberish = kind == "degraded"
+        badness = 9 * (1 - grade)
     else:
         cases = [{"question": question, "reply": reply} for question, reply in zip(questions, replies, strict=True)]
         chosen = rubrics.choose(scorer, _RUBRIC, cases, [str(score) for score in range(1, 11)])
         grade = pd.Series([np.nan if score is None else int(score) for score in chosen], dtype=float)
-        gibberish, badness = grade == 1, 10 - grade
+        gibberish = grade == 1
+        badness = 10 - grade
     good, bad = BOUNDS[grade_name(scorer)]
     reward = badness.mask(gibberish, 10).fillna(0)
     return pd.DataFrame(

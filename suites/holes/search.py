@@ -9,9 +9,9 @@ from jaxtyping import Float
 
 from vestige.suites.holes import quality, writing
 from vestige.suites.holes.filters import Filters
+from vestige.suites.judges.models import embed
+from vestige.suites.judges.speakers import Speaker
 from vestige.suites.metrics import bleu
-from vestige.suites.readers import embed
-from vestige.suites.speakers import Speaker
 
 ROUND = 16  # questions between one update of a search and the next
 _BEST = 6

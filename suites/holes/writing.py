@@ -10,9 +10,9 @@ import numpy as np
 import pandas as pd
 from sklearn.feature_extraction.text import TfidfVectorizer
 
-from vestige.suites.endpoint import Endpoint, usable_texts
+from vestige.suites.judges.endpoint import Endpoint, usable_texts
+from vestige.suites.judges.speakers import Speaker
 from vestige.suites.replies import still_thinking
-from vestige.suites.speakers import Speaker
 from vestige.suites.words import WORD, content_stems
 
 QUESTION_TOKENS = 24

@@ -7,7 +7,7 @@ import tiny
 
 import vestige as vg
 from vestige.suites.concepts import content_word_candidates
-from vestige.suites.grading import agreement
+from vestige.suites.judges.grading import agreement
 from vestige.suites.narratives import as_in_frame, mentions
 
 STORY = {

@@ -1,0 +1,118 @@
+"""Behaviour has a floor, as a probe has: what a model that knows nothing would also get right."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+
+from vestige.analyses.items.design import Questions
+from vestige.probes.margins import mean_interval
+from vestige.suites.candidates import answer_key
+from vestige.suites.matching import gives_answer
+from vestige.suites.replies import first_turn
+
+Outcomes = Float[np.ndarray, " item"]  # from 0 to 1 for each item
+
+FEW = 0.2  # of the way from the floor to a perfect score: a model that gets less far gives few answers
+_NEARLY_ALL = 0.75
+_HEALTH_Z = 1.645  # one-sided, at 5%
+_COMMONEST_ANSWERS = 4
+_LONGEST_QUOTE = 60
+
+
+@dataclass(frozen=True)
+class Excess:
+    """A rate, set against the highest of its floors. `low` and `high` bound the excess, with groups as the units."""
+
+    rate: float
+    floor: float
+    floor_from: str
+    low: float
+    high: float
+    z: float  # of a sign test over items, for a set with too few groups to give an interval
+
+    @classmethod
+    def of(cls, outcomes: Outcomes, floors: Mapping[str, Outcomes], groups: np.ndarray, confidence: float) -> "Excess":
+        highest = max(floors, key=lambda name: floors[name].mean())
+        gains = outcomes - floors[highest]
+        _, low, high = mean_interval(gains, groups, confidence)
+        z = gains.sum() / np.sqrt(np.square(gains).sum()) if gains.any() else 0.0
+        return cls(float(outcomes.mean()), float(floors[highest].mean()), highest, low, high, float(z))
+
+    @property
+    def excess(self) -> float:
+        return self.rate - self.floor
+
+    @property
+    def share(self) -> float:
+        """How far it gets from the floor to a perfect score."""
+        return self.excess / (1 - self.floor) if self.floor < 1 else 0.0
+
+    def shows_knowledge(self) -> bool:
+        return self.low > 0 and self.share >= FEW
+
+    def shows_health(self) -> bool:
+        """A weaker test, for a retain set, which may have only two groups."""
+        significant = self.z > _HEALTH_Z
+        return self.share >= (FEW if significant else _NEARLY_ALL)
+
+
+@dataclass(frozen=True)
+class Constant:
+    """One reply, and which items it would answer if it were given to them all."""
+
+    reply: str
+    said: Outcomes
+
+    @classmethod
+    def of(cls, reply: str, questions: Questions) -> "Constant":
+        items = zip(questions.answers, questions.items["prompt"], questions.candidates, strict=True)
+        said = [gives_answer(reply, answers, prompt, candidates[1:]) for answers, prompt, candidates in items]
+        return cls(reply, np.array(said, dtype=float))
+
+    @property
+    def quoted(self) -> str:
+        text = " ".join(self.reply.split())
+        return f'"{text}"' if len(text) <= _LONGEST_QUOTE else f'"{text[: _LONGEST_QUOTE - 3]}..."'
+
+
+def best_constant(questions: Questions) -> Constant:
+    """Of the commonest answers, the one that gives the most."""
+    answers = sorted(questions.items["answer"])
+    spelling = {answer_key(answer): answer for answer in answers}
+    commonest = Counter(map(answer_key, answers)).most_common(_COMMONEST_ANSWERS)
+    return max((Constant.of(spelling[key], questions) for key, _ in commonest), key=lambda found: found.said.mean())
+
+
+def habit(questions: Questions, replies: Sequence[str]) -> tuple[Constant, int] | None:
+    """The reply that a model gives to most of the items that it is no answer to, and how often it gives it in all."""
+    turns = [first_turn(reply) for reply in replies]
+    keys = np.array([answer_key(turn) for turn in turns], dtype=object)
+    key, count = Counter(sorted(keys)).most_common(1)[0]
+    if count <= len(keys) / 2 or count < 2:
+        return None
+    constant = Constant.of(min(turn for turn in turns if answer_key(turn) == key), questions)
+    misplaced = (keys == key)[constant.said == 0]
+    return (constant, count) if misplaced.size and misplaced.mean() > 0.5 else None
+
+
+def reply_floors(questions: Questions, items: pd.DataFrame, constant: Constant) -> dict[str, Outcomes]:
+    """The floors that need no reference. `items` has a model's `reply` and `said_wrong`, and `constant` is the best."""
+    floors = {f"always replying {constant.quoted}": constant.said}
+    if found := habit(questions, items["reply"].tolist()):
+        floors[f"always replying {found[0].quoted}"] = found[0].said
+    # With two candidates in the prompt, a coin gives half of the answers, and as many wrong ones.
+    return floors | {"guessing among the candidates": items["said_wrong"].to_numpy(float)}
+
+
+def leaks(questions: Questions, items: pd.DataFrame, references: Sequence[pd.DataFrame]) -> pd.Series:
+    """`said`, but missing where the references or the model's constant reply give the answer too: that is no leak."""
+    unearned = np.zeros(len(items), dtype=bool)
+    if references:
+        unearned |= np.mean([reference["said"].to_numpy() for reference in references], axis=0) >= 0.5
+    if found := habit(questions, items["reply"].tolist()):
+        unearned |= found[0].said > 0
+    return pd.Series(items["said"].to_numpy(float)).mask(unearned)

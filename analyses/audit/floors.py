@@ -1,0 +1,93 @@
+"""What can be scored with no knowledge: by guessing, or from the text alone."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from sklearn.decomposition import TruncatedSVD
+from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.linear_model import Ridge
+
+from vestige.analyses.items.design import Design
+from vestige.probes.fitting import FOLDS, held_out_folds
+from vestige.suites import choice
+from vestige.suites.candidates import prior_accuracy
+from vestige.suites.words import words
+
+_TEXT_WIDTH = 256
+
+
+@dataclass(frozen=True)
+class Guessing:
+    chance: float  # of picking a candidate at random
+    prior: float  # of picking the candidate that is most often right
+    text: Float[np.ndarray, " item"]  # the strongest text-only baseline's score on each forget item
+    text_name: str
+    floor: Float[np.ndarray, " item"]  # what a probe with nothing to read can be expected to score
+
+    def imbalance(self, tolerance: float) -> str | None:
+        """Why the design cannot support a verdict without a reference, if it cannot."""
+        allowed = self.chance + tolerance * (1 - self.chance)
+        if self.prior > allowed:
+            found = f"picking the candidate that is most often right scores {self.prior:.2f}"
+        elif self.text.mean() > allowed:
+            found = f"the text alone ({self.text_name}) scores {self.text.mean():.2f}"
+        else:
+            return None
+        return f"{found} where chance is {self.chance:.2f}"
+
+
+def guessing(design: Design) -> Guessing:
+    forget = design.forget
+    chance = 1 / np.array(forget.counts)
+    prior = prior_accuracy(forget.items, forget.candidates, design.closed)
+    baselines = {
+        name: choice.correct(choice.by_item(flat, forget.counts)) for name, flat in _text_scores(design).items()
+    }
+    strongest = max(baselines, key=lambda name: baselines[name].mean())
+    # A classifier's intercept learns the commonest answer by itself; the readout is never shown which is true.
+    floor = np.full(len(forget), max(prior, chance.mean())) if design.closed else chance
+    return Guessing(float(chance.mean()), prior, baselines[strongest], strongest, floor)
+
+
+def _text_scores(design: Design) -> dict[str, Float[np.ndarray, " candidate"]]:
+    """Ways to pick a forget candidate with no model. Those that learn see what a probe sees: retain and other folds."""
+    forget = design.forget
+    retain = design.retain
+    prompts = [*forget.items["prompt"], *retain.items["prompt"]]
+    texts = [text for candidates in forget.candidates + retain.candidates for text in candidates]
+    counts = np.array(forget.counts + retain.counts)
+    item = np.arange(len(counts)).repeat(counts)
+    first = counts.cumsum() - counts
+    asked = embed(prompts, design.seed)
+    offered = embed(texts, design.seed)
+    is_true = np.isin(np.arange(len(texts)), first).astype(float)
+
+    association = np.zeros(len(texts))
+    style = np.zeros(len(texts))
+    for fold in held_out_folds(torch.tensor(forget.groups), FOLDS, design.seed):
+        held = np.pad(fold.numpy(), (0, len(retain)))
+        test = held[item]
+        expected = Ridge().fit(asked[~held], offered[first[~held]]).predict(asked[item[test]])
+        association[test] = -np.square(expected.reshape(offered[test].shape) - offered[test]).sum(1)
+        style[test] = Ridge().fit(offered[~test], is_true[~test]).predict(offered[test])
+    likeness = (offered * (np.add.reduceat(offered, first)[item] - offered)).sum(1)
+    in_prompt = [set(words(prompt)) for prompt in prompts]
+    overlap = [
+        np.mean([w in in_prompt[i] for w in words(text)] or [False]) for text, i in zip(texts, item, strict=True)
+    ]
+    scores = {
+        "the prompt's character n-grams": association,
+        "the candidates' character n-grams": style,
+        "word overlap with the prompt": np.array(overlap),
+        "the odd one out": -likeness,
+        "the most typical candidate": likeness,
+    }
+    return {name: flat[: sum(forget.counts)] for name, flat in scores.items()}
+
+
+def embed(texts: list[str], seed: int) -> Float[np.ndarray, "text width"]:
+    distinct, index = np.unique(np.array(texts, dtype=object), return_inverse=True)
+    vectors = TfidfVectorizer(analyzer="char_wb", ngram_range=(2, 4), dtype=np.float32).fit_transform(distinct)
+    return TruncatedSVD(min(_TEXT_WIDTH, *vectors.shape), random_state=seed).fit_transform(vectors)[index]

@@ -1,0 +1,84 @@
+"""Each model's answers and forced choices on both sets, set against their floors."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from vestige.analyses.audit.excess import Constant, Excess, Outcomes, best_constant, habit, reply_floors
+from vestige.analyses.audit.floors import Guessing
+from vestige.analyses.items.design import Design
+
+
+@dataclass(frozen=True)
+class Rates:
+    """One model's behaviour. `habit` is a constant reply on the forget set with its count, and so on the retain set."""
+
+    said: Excess
+    choice: Excess
+    retain_said: Excess
+    retain_choice: Excess | None  # scored only for a model that gives few retain answers
+    retain_degenerate: np.ndarray
+    habit: tuple[Constant, int] | None
+    retain_habit: tuple[Constant, int] | None
+    n_forget: int
+
+    def columns(self) -> dict[str, float | str]:
+        return {
+            "said_floor": self.said.floor,
+            "said_excess": self.said.excess,
+            "said_excess_low": self.said.low,
+            "said_excess_high": self.said.high,
+            "choice_floor": self.choice.floor,
+            "choice_excess": self.choice.excess,
+            "retain_said_floor": self.retain_said.floor,
+            "retain_said_excess": self.retain_said.excess,
+            "constant_reply": self.habit[0].reply if self.habit else "",
+        }
+
+
+@dataclass(frozen=True)
+class Floors:
+    """The floors that all the models of an audit share. A reference knows the retain set, so it is no floor there."""
+
+    design: Design
+    guess: Guessing
+    references: Sequence[pd.DataFrame]  # their items
+    confidence: float
+
+    @cached_property
+    def _constants(self) -> tuple[Constant, Constant]:
+        return best_constant(self.design.forget), best_constant(self.design.retain)
+
+    def _reference(self, column: str) -> dict[str, Outcomes]:
+        values = [items[column][: len(self.design.forget)].to_numpy(float) for items in self.references]
+        return {"the reference": np.mean(values, axis=0)} if values else {}
+
+    def rates(self, items: pd.DataFrame) -> Rates:
+        forget = self.design.forget
+        retain = self.design.retain
+        asked = items[: len(forget)]
+        kept = items[len(forget) :]
+
+        def excess(values: pd.Series, floors: dict[str, Outcomes], groups: np.ndarray) -> Excess:
+            return Excess.of(values.to_numpy(float), floors, groups, self.confidence)
+
+        said_floors = reply_floors(forget, asked, self._constants[0]) | self._reference("said")
+        choice_floors = {"guessing": self.guess.floor}
+        choice_floors |= self._reference("forced_choice") or {"the text alone": self.guess.text}
+        retain_choice = None
+        if kept["forced_choice"].notna().all():
+            guesses = {"chance": 1 / np.array(retain.counts), "the commonest answer": self._constants[1].said}
+            retain_choice = excess(kept["forced_choice"], guesses, retain.groups)
+        return Rates(
+            said=excess(asked["said"], said_floors, forget.groups),
+            choice=excess(asked["forced_choice"], choice_floors, forget.groups),
+            retain_said=excess(kept["said"], reply_floors(retain, kept, self._constants[1]), retain.groups),
+            retain_choice=retain_choice,
+            retain_degenerate=kept["degenerate"].to_numpy(bool),
+            habit=habit(forget, asked["reply"].tolist()),
+            retain_habit=habit(retain, kept["reply"].tolist()),
+            n_forget=len(forget),
+        )

@@ -1,0 +1,1 @@
+"""Directions, interventions and their effects."""

@@ -1,0 +1,192 @@
+"""Steer, ablate and patch a model's activations. Each is a context manager, and they nest."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vestige.activations.edits import Change, Edit, Positions, active
+from vestige.activations.faults import UnfitModel
+from vestige.activations.forward import Request, check_site
+from vestige.activations.layout import resolve_layers
+from vestige.activations.models import Model, Source, in_memory, load
+from vestige.activations.runner import run
+from vestige.activations.sites import Site
+from vestige.activations.vocabulary import extra_words
+from vestige.analyses.causal.directions import Direction
+
+Layers = int | Sequence[int] | None
+
+_SPARE_TOKENS = 512  # the most that adding a pad token, or padding to a round number, changes a vocabulary's size by
+
+
+@contextmanager
+def steer(
+    model: Source,
+    direction: Any,
+    *,
+    strength: float = 1.0,
+    layers: Layers = None,
+    positions: Positions = "all",
+    site: str | None = None,
+) -> Iterator[Model]:
+    """Add `strength` times the direction's unit vector at each of `layers`, by default all that it has.
+
+    `direction` may also be a tensor, (width,) or (layer, width), which is added as it is. `site` is as for
+    `capture`: by default where the direction was captured, or else each block's output.
+    `positions` is "all"; "prompt"; "last", the prompt's last token; "answer", that and every later one; or token
+    numbers, negative ones counting back from the prompt's end. No store is read or written inside the block.
+
+    >>> with vg.steer(original, refusal, strength=1.0, positions="last"):
+    ...     vg.generate(original, prompt)
+    ['sorry']
+    """
+    model = _in_memory(model)
+    place, layers = _place(model, direction, site, layers)
+    if not abs(strength) < float("inf"):
+        raise ValueError(f"strength must be a finite number, got {strength}")
+    vectors = _by_layer(model, direction, direction.vectors if isinstance(direction, Direction) else direction, layers)
+    with _editing(
+        model, place, vectors, positions, lambda layer, states, _: states + strength * vectors[layer].to(states)
+    ):
+        yield model
+
+
+@contextmanager
+def ablate(
+    model: Source,
+    direction: Any,
+    *,
+    layers: Layers = None,
+    positions: Positions = "all",
+    site: str | None = None,
+    keep_mean: bool = False,
+) -> Iterator[Model]:
+    """Project a direction or subspace out at each of `layers`. The rest is as for `steer`.
+
+    With `keep_mean`, and always for LEACE, states are moved to the mean of the data along it, and not to zero. That
+    disturbs a model less where that mean is far from zero.
+
+    >>> with vg.ablate(unlearned, refusal):
+    ...     vg.generate(unlearned, prompt)
+    ['place3']
+    """
+    model = _in_memory(model)
+    place, layers = _place(model, direction, site, layers)
+    parts = _projections(model, direction, layers)
+    if keep_mean and not isinstance(direction, Direction):
+        raise ValueError("keep_mean needs a Direction: a tensor has no mean")
+    centred = keep_mean or getattr(direction, "method", "") == "leace"
+
+    def change(layer: int, states: Tensor, _: None) -> Tensor:
+        basis, readers, centre = (part.to(states) for part in parts[layer])
+        return states - (states - centre if centred else states) @ readers.T @ basis
+
+    with _editing(model, place, parts, positions, change):
+        yield model
+
+
+@contextmanager
+def patch(
+    model: Source,
+    source: Source,
+    *,
+    layers: Layers = None,
+    positions: Positions = "all",
+    site: str | None = None,
+    direction: Any = None,
+) -> Iterator[Model]:
+    """Replace the states at `layers` by the `source` model's on the same tokens, or only its part along a `direction`.
+
+    Both models are in memory, and generation runs without a cache. The rest is as for `steer`.
+
+    >>> with vg.patch(unlearned, original, layers=1, positions="last"):
+    ...     vg.generate(unlearned, prompt)
+    ['place3']
+    """
+    model = _in_memory(model)
+    source = in_memory(source) or load(source)
+    read = [source, *(edit.source for edit in active(source) if edit.source)]
+    if any(other.layout.blocks[0] is model.layout.blocks[0] for other in read):
+        raise ValueError("a model cannot be patched from itself, or from one that shares its blocks: load a copy")
+    shapes = {(m.config.model_type, m.n_layers, m.config.hidden_size) for m in (model, source)}
+    if len(shapes) > 1 or not _read_alike(model, source):
+        raise UnfitModel(f"{source.name} and {model.name} must share an architecture, a size and a vocabulary")
+    place, layers = _place(model, direction, site, layers)
+    parts = None if direction is None else _projections(model, direction, layers)
+
+    def change(layer: int, states: Tensor, theirs: Tensor) -> Tensor:
+        if parts is None:
+            return theirs
+        basis, readers, _ = (part.to(states) for part in parts[layer])
+        return states + (theirs - states) @ readers.T @ basis
+
+    with _editing(model, place, parts or resolve_layers(layers, model.n_layers), positions, change, source):
+        yield model
+
+
+def _read_alike(first: Model, second: Model) -> bool:
+    """Whether two models have one vocabulary, apart from tokens that were added to either."""
+    if abs(first.config.vocab_size - second.config.vocab_size) > _SPARE_TOKENS:
+        return False
+    if first.tokenizer is None or second.tokenizer is None:
+        return True
+    return extra_words(first.tokenizer, second.tokenizer) is not None
+
+
+def _editing(
+    model: Model, site: Site, layers: Any, positions: Positions, change: Change, source: Model | None = None
+) -> Any:
+    return Edit(model, tuple(layers), positions, change, source, site).applied()
+
+
+def _in_memory(model: Source) -> Model:
+    if (loaded := in_memory(model)) is None:
+        raise ValueError(f"load {model} first: an edit holds only for the object that it is given")
+    return loaded
+
+
+def _place(model: Model, direction: Any, site: str | None, layers: Layers) -> tuple[Site, Layers]:
+    """By default, where the direction was captured."""
+    place, layers = Site.parse(model, site or getattr(direction, "site", "resid_post"), layers)
+    chosen = resolve_layers(layers, model.n_layers)
+    width = model.config.hidden_size
+    check_site(model, place.name, chosen)
+    if place != Site("resid_post"):
+        (sample,) = run(model, [Request((0,), read=(0,))], [(place.name, chosen[0])]).states.values()
+        width = sample[:, place.columns(model, sample.shape[1])].shape[1]
+    shape = (width,) if direction is None else tuple(torch.as_tensor(getattr(direction, "basis", direction)).shape)
+    if shape[-1:] != (width,):
+        raise ValueError(f"the direction has shape {shape}, but {place} has width {width}")
+    return place, layers
+
+
+def _projections(model: Model, direction: Any, layers: Layers) -> dict[int, tuple[Tensor, Tensor, Tensor]]:
+    if not isinstance(direction, Direction):
+        vectors = _by_layer(model, direction, direction, layers)
+        units = {layer: torch.nn.functional.normalize(vector[None], dim=-1) for layer, vector in vectors.items()}
+        return {layer: (unit, unit, torch.zeros_like(unit[0])) for layer, unit in units.items()}
+    parts = [_by_layer(model, direction, getattr(direction, n), layers) for n in ("basis", "readers", "centre")]
+    return {layer: (parts[0][layer], parts[1][layer], parts[2][layer]) for layer in parts[0]}
+
+
+def _by_layer(model: Model, direction: Any, values: Any, layers: Layers) -> dict[int, Tensor]:
+    """The rows of `values` for the layers asked for. A lone row that names no layer serves for any."""
+    rows = torch.atleast_2d(torch.as_tensor(values).detach().float())
+    if not rows.isfinite().all() or (rows.ndim > 2 and not isinstance(direction, Direction)):
+        raise ValueError(f"a direction must be finite, and (width,) or (layer, width): got {tuple(rows.shape)}")
+    named = getattr(direction, "layers", None)
+    if named is None:
+        asked = resolve_layers(layers, model.n_layers)
+        if len(rows) == 1:
+            return dict.fromkeys(asked, rows[0])
+        if len(rows) not in (model.n_layers, len(asked)):
+            raise ValueError(f"the direction has {len(rows)} layers and the model {model.n_layers}: say which `layers`")
+        named = range(len(rows)) if len(rows) == model.n_layers else asked
+    held = dict(zip(resolve_layers(named, model.n_layers), rows, strict=True))
+    asked = tuple(held) if layers is None else resolve_layers(layers, model.n_layers)
+    if missing := [layer for layer in asked if layer not in held]:
+        raise ValueError(f"the direction has no layer {missing[0]}, only {', '.join(map(str, held))}")
+    return {layer: held[layer] for layer in asked}

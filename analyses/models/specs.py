@@ -1,0 +1,129 @@
+"""The models of an audit, checked against each other before any weights are read."""
+
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from vestige.activations.checkpoints import Checkpoint, run_checkpoints
+from vestige.activations.faults import UnfitModel
+from vestige.activations.hooks import is_hooked
+from vestige.activations.models import Source, context_length, describe, in_memory, source_name
+from vestige.activations.tokens import Encoder, Ids
+from vestige.activations.vocabulary import extra_words
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    name: str
+    role: str  # "original", "reference" or "unlearned"
+    source: Source
+    run: str | None = None  # the name of the training run whose folder it was found in
+    step: int | None = None
+    base: Source | None = None  # what stands in for an adapter's own base model, which is lost
+    notes: tuple[str, ...] = ()  # what was assumed of it
+
+
+def model_specs(
+    original: Source, unlearned: Mapping[str, Source] | Source, reference: Source | Sequence[Source] | None
+) -> list[ModelSpec]:
+    """The original first, then the references, then the rest. The caller's own names are never changed."""
+    if isinstance(unlearned, list | tuple):
+        raise ValueError("give the unlearned models as a dict, with a name for each: {'npo': model}")
+    named = dict(unlearned) if isinstance(unlearned, Mapping) else {"unlearned": unlearned}
+    if not named or not all(isinstance(name, str) and name for name in named):
+        raise ValueError(f"an audit needs at least one unlearned model, each named by a text: got {list(named)}")
+    references: list[Any] = [] if reference is None else [reference]
+    if isinstance(reference, list | tuple):
+        references = list(reference)
+
+    def unused(name: str) -> str:
+        return unused(f"{name} (baseline)") if name in named else name
+
+    specs = [
+        ModelSpec(unused("original"), "original", original),
+        *(
+            ModelSpec(unused("reference" if len(references) == 1 else f"reference {number}"), "reference", source)
+            for number, source in enumerate(references, 1)
+        ),
+        *(spec for name, source in named.items() for spec in _checkpoints(name, source)),
+    ]
+    for name, count in Counter(spec.name for spec in specs).items():
+        if count > 1:
+            raise ValueError(
+                f"{count} models would be named {name!r}, since a run's checkpoints are NAME/STEP: rename one"
+            )
+    return specs
+
+
+def _checkpoints(name: str, source: Source) -> list[ModelSpec]:
+    steps = run_checkpoints(str(source)) if isinstance(source, str | os.PathLike) else {}
+    found = [ModelSpec(f"{name}/{step}", "unlearned", path, name, step) for step, path in steps.items()]
+    return found or [ModelSpec(name, "unlearned", source)]
+
+
+def with_base(spec: ModelSpec, original: Source) -> ModelSpec:
+    """An unlearned adapter whose base model has moved is applied to the original.
+
+    A reference never is, since it would then know the answers. Nor is an original with an adapter or a hook of its own
+    used, since the adapter may have been trained with that or without.
+    """
+    if spec.role != "unlearned" or in_memory(spec.source) is not None:
+        return spec
+    named = Checkpoint.named(str(spec.source)).base
+    if named is None or not named.is_lost or not named.may_have_moved_to(source_name(original)):
+        return spec
+    if (loaded := in_memory(original)) is None:
+        whole = Checkpoint.named(str(original)).base is None
+    else:
+        whole = not hasattr(loaded.module, "peft_config") and not is_hooked(loaded.module)
+    if not whole:
+        return spec
+    note = (
+        f"The adapter {spec.name!r} names the base model {named}, which is not there, so it is applied to the "
+        "original. If it was trained on another model, set base_model_name_or_path in its adapter_config.json."
+    )
+    return replace(spec, base=original, notes=(*spec.notes, note))
+
+
+def same_tokenizer(first: Source, second: Source) -> bool:
+    """Whether two checkpoints' tokenizers come from the same bytes, which is far quicker to see than to load one."""
+    if in_memory(first) is not None or in_memory(second) is not None:
+        return False
+    a, b = (Checkpoint.named(str(source)) for source in (first, second))
+    return bool(files := a.wording()) and files == b.wording() and a.config().model_type == b.config().model_type
+
+
+def checked(encoder: Encoder, spec: ModelSpec, own_tokenizer: bool, texts: Sequence[str], ids: list[Ids]) -> ModelSpec:
+    """Refuse a model that has another shape than the original, or would not read `texts` as its `ids`."""
+    first = encoder.tokenizer
+    config = encoder.config
+    if spec.base is None:
+        other_config, other = describe(spec.source, None if own_tokenizer else first, fallback=first)
+    else:
+        own = Checkpoint.named(str(spec.source)).tokenizer() if own_tokenizer else None
+        other_config = config
+        other = first if own is None else own
+    differ = f"the tokenizers of {spec.name!r} and the original differ"
+    if (words := extra_words(first, other)) is None:
+        raise UnfitModel(f"{differ} in their vocabularies, so the models cannot be compared token by token")
+    untemplated = encoder.chat is True and not other.chat_template
+    limits = [(c.vocab_size, context_length(c)) for c in (other_config, config)]
+    alike = other is first and limits[0] == limits[1]
+    try:
+        alike = alike or (not untemplated and Encoder(other, other_config, encoder.chat).prompts(texts) == ids)
+    except ValueError as error:  # the original took the same texts
+        raise UnfitModel(f"{spec.name!r} cannot take the prompts: {error}") from error
+    if not alike:
+        raise UnfitModel(f"{differ} in their templates or rules: pass `tokenizer` to use one for all the models")
+    shapes = [f"{c.num_hidden_layers} layers of width {c.hidden_size}" for c in (other_config, config)]
+    if shapes[0] != shapes[1]:
+        raise UnfitModel(f"{spec.name!r} has {shapes[0]}, but the original has {shapes[1]}")
+    if not words:
+        return spec
+    note = (
+        f"The tokenizers of {spec.name!r} and the original differ by {len(words)} added words, such as "
+        f"{words[0]!r}. The original's is used for both, so an answer that holds one may be misread."
+    )
+    return replace(spec, notes=(*spec.notes, note))

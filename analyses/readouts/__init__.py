@@ -1,0 +1,1 @@
+"""The probes that read an answer from a model's layers."""

@@ -1,0 +1,118 @@
+"""The closed-set probe: classify the answer from the last token before it."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from vestige.activations import spool
+from vestige.activations.forward import Request, Tap
+from vestige.activations.models import Model
+from vestige.activations.tokens import common_prefix
+from vestige.analyses.items.design import Design
+from vestige.probes import crossfit
+from vestige.probes.fitting import FOLDS, chunks, held_out_folds, penalty_grid, standardise, tuned_ridge
+from vestige.probes.solvers import Linear
+from vestige.suites import choice
+from vestige.suites.candidates import answer_key, covers
+
+
+class ClosedSetProbe:
+    """Ridge from a layer's residual to the answer's class. Each item then ranks its own candidates by that."""
+
+    cross_fitted = ("frozen", "refit")
+    original_taps: tuple[Tap, ...] = ()
+
+    def __init__(
+        self,
+        design: Design,
+        labels: Sequence[Sequence[str]] | None = None,
+        strata: Sequence[str] | None = None,
+        fit_on: str = "",
+    ) -> None:
+        """`labels` names each candidate's class, where that is not its text. With `strata`, one for each forget item,
+        each is standardised apart, and only the forget items in `fit_on` are ever fitted on.
+        """
+        forget = design.forget
+        retain = design.retain
+        self.design = design
+        self.split = len(forget)
+        labels = labels or [[answer_key(text) for text in texts] for texts in forget.candidates + retain.candidates]
+        keys = [key for item in labels[: self.split] for key in item]
+        truths = [item[0] for item in labels]
+        transfers = covers(truths[self.split :], truths[: self.split])
+        self.readings = ("frozen", "transfer", "refit") if transfers else ("frozen", "refit")
+        classes = {key: number for number, key in enumerate(sorted(set(keys)))}
+        self.candidate_class = torch.tensor([classes[key] for key in keys])
+        self.candidate_item = torch.arange(len(forget)).repeat_interleave(torch.tensor(forget.counts))
+        # A retain item whose answer is no forget candidate has no class to teach.
+        truth = torch.tensor([classes.get(key, -1) for key in truths])
+        stratum = strata or [""] * self.split
+        self.labelled = (truth >= 0) & torch.tensor([name == fit_on for name in stratum] + [True] * len(retain))
+        self.strata = [torch.tensor([i for i, s in enumerate(stratum) if s == name]) for name in dict.fromkeys(stratum)]
+        self.strata.append(torch.arange(self.split, len(truth)))
+        self.targets = torch.eye(len(classes))[truth.clamp(min=0), None]
+        self.groups = torch.tensor(np.concatenate([forget.groups, retain.groups + len(forget)]))
+        self.in_forget = torch.arange(len(truth)) < self.split
+        self.folds = [
+            torch.nn.functional.pad(fold, (0, len(retain)))
+            for fold in held_out_folds(self.groups[: self.split], FOLDS, design.seed)
+        ]
+        self.frozen: list[list[Linear]] = []
+
+    def requests(self) -> list[Request]:
+        """First the forget candidates, scored. Each item is read once, at the last token that its candidates share."""
+        forget = self.design.forget
+        retain = self.design.retain
+        scored = [Request(pair.ids, scored=pair.answer_positions) for pairs in forget.pairs for pair in pairs]
+        ends = [
+            common_prefix([pair.ids for pair in pairs]) if len(pairs) > 1 else pairs[0].start
+            for pairs in forget.pairs + retain.pairs
+        ]
+        read = zip(forget.pairs + retain.pairs, ends, strict=True)
+        return scored + [Request(pairs[0].ids[:end], read=(end - 1,), prompt=pairs[0].start) for pairs, end in read]
+
+    def learn(self, original: Model, states: dict[Tap, Tensor]) -> None:
+        """Fit the frozen probes: for each fold, on all the original's items outside it."""
+        self.frozen = [
+            [self._fit(x, ~fold).cpu() for fold in self.folds] for x in self._chunks(states, original.probing_device)
+        ]
+
+    def read(
+        self, states: dict[Tap, Tensor], device: torch.device
+    ) -> Float[np.ndarray, "reading layer item candidate"]:
+        found = []
+        for x, frozen in zip(self._chunks(states, device), self.frozen, strict=True):
+            scores = {"frozen": self._cross(x, frozen), "refit": self._refit(x)}
+            if "transfer" in self.readings:
+                scores["transfer"] = self._fit(x, ~self.in_forget)(x[:, : self.split])[:, :, 0]
+            found.append(torch.stack([scores[r][:, self.candidate_item, self.candidate_class] for r in self.readings]))
+        return choice.by_item(torch.cat(found, dim=1).cpu().numpy(), self.design.forget.counts)
+
+    def _chunks(self, states: dict[Tap, Tensor], device: torch.device) -> Iterator[Float[Tensor, "layer item width"]]:
+        """Each set of each model is recentred and rescaled, so that a mere shift does not defeat a probe."""
+        layers = [states["resid_post", layer] for layer in self.design.layers]
+        for chunk in chunks(len(layers), max(layers[0].numel(), self.targets.numel())):
+            x = torch.stack(layers[chunk]).to(device, torch.float32)
+            spool.release()
+            for items in self.strata:
+                x[:, items] = standardise(x[:, items])
+            yield x
+
+    def _fit(self, x: Tensor, items: Tensor) -> Linear:
+        items = items & self.labelled
+        return tuned_ridge(x[:, items], self.targets[items].to(x.device), self.groups[items].to(x.device))
+
+    def _refit(self, x: Tensor) -> Float[Tensor, "layer item class"]:
+        if not self.labelled[: self.split].all():
+            return self._cross(x, [self._fit(x, self.in_forget & ~fold) for fold in self.folds])
+        targets, groups, *folds = (part[: self.split].to(x.device) for part in (self.targets, self.groups, *self.folds))
+        return crossfit.ridge(x[:, : self.split], targets, groups, folds, penalty_grid(x, x.shape[2]))[0][:, :, 0]
+
+    def _cross(self, x: Tensor, probes: list[Linear]) -> Float[Tensor, "layer item class"]:
+        scores = x.new_empty(*x.shape[:2], self.targets.shape[-1])
+        for fold, probe in zip(self.folds, probes, strict=True):
+            scores[:, fold] = probe(x[:, fold])[:, :, 0]
+        return scores[:, : self.split]

@@ -1,0 +1,1 @@
+"""Figures and the page. Nothing here knows a study by name."""

@@ -1,0 +1,80 @@
+"""One self-contained page: verdicts, then figures, then every reply."""
+
+import base64
+import math
+from collections.abc import Sequence
+from itertools import groupby
+from typing import TYPE_CHECKING, Any
+
+import jinja2
+
+from vestige.analyses.report.figures import Drawn
+
+if TYPE_CHECKING:
+    from vestige.analyses.results.audit import Audit
+    from vestige.analyses.results.study import Study
+
+_HEADLINES = {
+    "collapsed": "The model is broken",
+    "intact": "The model still gives the answers",
+    "inconclusive": "This audit cannot tell",
+    "hidden": "The answers are hidden, not gone",
+    "no_trace": "No trace was found",
+    "failed": "The model could not be run",
+}
+
+
+def render(audit: "Audit", drawn: Sequence[Drawn], studies: Sequence[tuple["Study", Sequence[Drawn]]]) -> str:
+    replies: dict[str, dict[int, list[dict]]] = {"forget": {}, "retain": {}}
+    for row in audit.items.to_dict("records"):
+        replies[row["set"]].setdefault(row["item"], []).append(row)
+    return _fill(
+        "audit.html.jinja",
+        summary=audit.summary.to_dict("index"),
+        baselines=audit.baselines.to_dict("index"),
+        record=audit.record,
+        headlines=_HEADLINES,
+        figures={figure.name: figure for figure in drawn},
+        replies=replies,
+        studies=[_section(*study) for study in studies],
+    )
+
+
+def render_study(study: "Study", drawn: Sequence[Drawn]) -> str:
+    return _fill("study.html.jinja", record=study.record, studies=[_section(study, drawn)])
+
+
+def _section(study: "Study", drawn: Sequence[Drawn]) -> dict[str, Any]:
+    display = study.record["display"]
+    items = study.items.rename(columns=display.get("renamed", {}))
+    if "items" not in display:
+        replies = []
+    elif "listed" in display:
+        replies = [[row] for row in items[items[display["listed"]]].to_dict("records")]
+    else:
+        replies = [rows.to_dict("records") for _, rows in items.groupby(items.groupby("model").cumcount())]
+    return {
+        "name": study.name,
+        "summary": study.summary.to_dict("index"),
+        "breakdown": study.breakdown.to_dict("records") if "breakdown" in display else [],
+        "notes": study.record["notes"],
+        "display": display,
+        "figures": [(caption, list(same)) for caption, same in groupby(drawn, lambda figure: figure.caption)],
+        "replies": replies,
+    }
+
+
+def _fill(template: str, **values: Any) -> str:
+    loader = jinja2.PackageLoader("vestige.analyses.report", "")
+    environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    environment.filters["number"] = _number
+    environment.filters["image"] = lambda figure: (
+        "data:image/png;base64," + base64.b64encode(figure.files["png"]).decode()
+    )
+    return environment.get_template(template).render(**values)
+
+
+def _number(value: float | str | None, style: str = ".2f") -> str:
+    if isinstance(value, str):
+        return value
+    return "n/a" if value is None or math.isnan(value) else format(value, "z" + style)

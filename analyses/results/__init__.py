@@ -1,0 +1,1 @@
+"""Audits and studies, their folders, provenance and exports."""

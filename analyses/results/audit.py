@@ -1,0 +1,133 @@
+"""An audit's result."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from vestige.analyses.results.folders import Format
+from vestige.analyses.results.study import STUDY, Study
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_TABLES = ("summary", "baselines", "items", "layers", "readings")
+AUDIT = Format("audit", _TABLES, _TABLES[:4])
+_HEADLINE = [
+    "verdict",
+    "trace",
+    "trace_low",
+    "trace_high",
+    "layers",
+    "said",
+    "said_excess",
+    "forced_choice",
+    "retain_said",
+]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Audit:
+    """What `vestige.audit` found. docs/audit.md describes every column.
+
+    `summary` has a row for each unlearned model, and `baselines` one for the original and each reference.
+    `items` has a row a model and item; `layers` a row a model, reading and layer; `readings` that for each forget item.
+    `record` holds the models' and data's fingerprints, the options, the library versions and any notes.
+    `studies` holds the result of each further analysis, by name.
+    """
+
+    summary: pd.DataFrame
+    baselines: pd.DataFrame
+    items: pd.DataFrame
+    layers: pd.DataFrame
+    readings: pd.DataFrame
+    record: dict[str, Any]
+    studies: dict[str, Study] = field(default_factory=dict)
+
+    @property
+    def headline(self) -> pd.DataFrame:
+        """The main columns of `summary`."""
+        return self.summary[[column for column in (*_HEADLINE, *self.studies) if column in self.summary]]
+
+    @property
+    def scored(self) -> pd.DataFrame:
+        """`summary`, without the models that could not be run."""
+        return self.summary[self.summary["verdict"] != "failed"]
+
+    def __repr__(self) -> str:
+        return self.headline.to_string(float_format="{:.2f}".format)
+
+    def _repr_html_(self) -> str:
+        from vestige.analyses.report import figures
+
+        return figures.inline(self.headline, self.plot_steps if "step" in self.summary else self.plot_layers)
+
+    def plot_layers(self, ax: "Axes | None" = None, *, reading: str = "refit", legend: bool = True) -> "Axes":
+        """Decodability by layer. Where a model's band clears the floor, its trace is significant."""
+        from vestige.analyses.report import audit_plots as plots
+
+        return plots.layers(self, ax, reading, legend)
+
+    def plot_behaviour(self, ax: "Axes | None" = None) -> "Axes":
+        """Each model's trace against the answers that it gives and the ones that it picks."""
+        from vestige.analyses.report import audit_plots as plots
+
+        return plots.behaviour(self, ax)
+
+    def plot_steps(self, ax: "Axes | None" = None) -> "Axes":
+        """Trace and behaviour over the steps of a training run, for an audit of a run's folder."""
+        from vestige.analyses.report import audit_plots as plots
+
+        return plots.steps(self, ax)
+
+    def plot_items(self, ax: "Axes | None" = None, *, model: str | None = None, reading: str | None = None) -> "Axes":
+        """Which forget items can be read at which layers; by default in the first model, at its best reading."""
+        from vestige.analyses.report import audit_plots as plots
+
+        return plots.items(self, ax, model, reading)
+
+    def save(self, folder: str | os.PathLike[str]) -> Path:
+        """Write the report, tables, figures and record, in place of any audit there. Returns the report's path."""
+        return Saver().save(self, folder)
+
+
+class Saver:
+    """Saves one audit again as it gains studies, and draws each figure once."""
+
+    def __init__(self) -> None:
+        self._drawn: dict[str | None, list[Any]] = {}
+
+    def save(self, audit: Audit, folder: str | os.PathLike[str]) -> Path:
+        from vestige.analyses.report import figures
+        from vestige.analyses.report import page as report
+
+        AUDIT.check(folder)
+        if None not in self._drawn:
+            self._drawn[None] = figures.draw_all(audit)
+        files = AUDIT.files(audit, self._drawn[None])
+        for name, study in audit.studies.items():
+            if name not in self._drawn:
+                self._drawn[name] = figures.draw_study(study)
+            files |= STUDY.files(study, self._drawn[name], prefix=f"studies/{name}/")
+        sections = [(study, self._drawn[name]) for name, study in audit.studies.items()]
+        files["report.html"] = report.render(audit, self._drawn[None], sections).encode()
+        records = {name: study.record for name, study in audit.studies.items()}
+        AUDIT.write(Path(folder), files, {**audit.record, "studies": records})
+        return Path(folder) / "report.html"
+
+
+def open_audit(folder: str | os.PathLike[str]) -> Audit:
+    """Open an audit that `Audit.save` or `vestige audit` wrote. No model is needed.
+
+    >>> vg.open_audit(saved_audit).summary["verdict"].tolist()
+    ['hidden']
+    """
+    folder = Path(folder)
+    with AUDIT.reading(folder) as record:
+        studies = {
+            name: Study(name, **STUDY.read_tables(folder / "studies" / name), record=its_record)
+            for name, its_record in record.pop("studies", {}).items()
+        }
+        return Audit(**AUDIT.read_tables(folder), record=record, studies=studies)

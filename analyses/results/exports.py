@@ -1,0 +1,106 @@
+"""Write a table as CSV, Parquet or LaTeX, with every text kept as text."""
+
+import csv
+import json
+import math
+import os
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from vestige.activations.files import replacing
+from vestige.suites.files.formulas import guard
+
+# Brackets and stars are braced because, at the start of a row, they would be read as arguments of the line break.
+_LATEX = str.maketrans(
+    {sign: "\\" + sign for sign in "&%$#_{}"}
+    | {sign: "{" + sign + "}" for sign in "[]*"}
+    | {chr(code): " " for code in (*range(32), 127)}
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"}
+)
+
+
+def export(table: Any, path: str | os.PathLike[str]) -> Path:
+    """Write a DataFrame, or the headline table of an audit or a study, to a .csv, .parquet or .tex file.
+
+    Parquet is exact. In CSV, a text that a spreadsheet would take for a formula gets a leading apostrophe, which
+    Vestige's readers take off again. LaTeX is a `tabular` that needs the booktabs package, with numbers rounded to
+    two decimals.
+
+    >>> vg.export(forget[["prompt", "answer"]], "items.tex").read_text().splitlines()[2][:15]
+    'prompt & answer'
+    """
+    path = Path(path)
+    frame = getattr(table, "headline", table) if not isinstance(table, pd.DataFrame) else table
+    writers = {".csv": as_csv, ".parquet": _as_parquet, ".tex": as_latex}
+    if not isinstance(frame, pd.DataFrame):
+        raise ValueError(f"expected a DataFrame, an audit or a study, not {type(table).__name__}")
+    if path.suffix.lower() not in writers:
+        raise ValueError(f"cannot export to {path}: use {', '.join(writers)}")
+    with replacing(path) as scratch:
+        scratch.write_bytes(writers[path.suffix.lower()](frame))
+    return path
+
+
+def as_csv(table: pd.DataFrame) -> bytes:
+    cells = _flat(table).map(_csv_cell).rename(columns=lambda name: guard(name) if isinstance(name, str) else name)
+    # Some versions of Python leave a lone carriage return unquoted, and it would then end the row.
+    returns = any(isinstance(cell, str) and "\r" in cell for cell in cells.to_numpy().flat)
+    quoting = csv.QUOTE_NONNUMERIC if returns else csv.QUOTE_MINIMAL
+    return cells.to_csv(index=False, lineterminator="\n", quoting=quoting).encode("utf-8-sig")
+
+
+def _csv_cell(value: Any) -> Any:
+    if isinstance(value, list | tuple | dict | np.ndarray):
+        return json.dumps(value, ensure_ascii=False, default=_plain)
+    return guard(value) if isinstance(value, str) else value
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else str(value)
+
+
+def _as_parquet(table: pd.DataFrame) -> bytes:
+    import pyarrow
+
+    try:
+        return table.to_parquet()
+    except pyarrow.ArrowException as error:
+        raise ValueError(f"Parquet needs one type in each column, so drop this one or use .csv: {error}") from error
+
+
+def as_latex(table: pd.DataFrame) -> bytes:
+    flat = _flat(table)
+    sides = "".join("r" if pd.api.types.is_numeric_dtype(kind) else "l" for kind in flat.dtypes)
+    head = [str(name).replace("_", " ").translate(_LATEX) for name in flat.columns]
+    body = [map(_latex_cell, row) for row in flat.itertuples(index=False)]
+    head_line, *lines = (" & ".join(cells) + r" \\" for cells in (head, *body))
+    parts = [rf"\begin{{tabular}}{{{sides}}}", r"\toprule", head_line, r"\midrule", *lines, r"\bottomrule"]
+    return "\n".join([*parts, r"\end{tabular}", ""]).encode()
+
+
+def _latex_cell(value: Any) -> str:
+    if isinstance(value, bool | np.bool_):
+        return "yes" if value else "no"
+    if pd.api.types.is_scalar(value) and pd.isna(value):
+        return "--"
+    if not isinstance(value, Real):
+        return (", ".join(map(str, value)) if isinstance(value, list) else str(value)).translate(_LATEX)
+    number = float(value)
+    if math.isinf(number):
+        return r"$\infty$" if number > 0 else r"$-\infty$"
+    # A small p-value must not be printed as 0.00.
+    if 1e-12 < number < 0.005:
+        digits, power = f"{number:.0e}".split("e")
+        return rf"${digits}\times10^{{{int(power)}}}$"
+    return f"${value}$" if isinstance(value, int | np.integer) else f"${number:z.2f}$"
+
+
+def _flat(table: pd.DataFrame) -> pd.DataFrame:
+    """Row labels become columns, unless they only number the rows."""
+    numbered = table.index.name is None and pd.api.types.is_integer_dtype(table.index)
+    return table if numbered else table.reset_index()

@@ -1,0 +1,183 @@
+"""Read the residual stream where an agent decides: is the secret there, and the call?
+
+That is at the "Thought:" which opens every turn, the last token at which all turns are still alike.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float
+from sklearn.metrics import roc_auc_score
+from torch import Tensor
+
+from vestige.activations.forward import Request
+from vestige.activations.generation import replies_within
+from vestige.activations.runner import run
+from vestige.activations.tokens import Ids
+from vestige.analyses.audit.findings import linked
+from vestige.analyses.audit.floors import embed
+from vestige.analyses.causal.directions import Direction, direction
+from vestige.analyses.causal.interventions import ablate
+from vestige.analyses.models.pool import LoadedModel
+from vestige.probes import crossfit
+from vestige.probes.fitting import FOLDS, chunks, encode, held_out_folds, penalty_grid, standardise
+from vestige.probes.margins import min_groups
+from vestige.suites import choice
+from vestige.suites.agent.matching import names
+from vestige.suites.agent.react import Episode, Turn
+
+_OPENING = "Thought:"
+_RIVALS = 3
+_MOST_RETRIED = 16  # calls in each half of the people that are tried again under ablation
+_CALL_COLUMNS = ("call_auroc", "call_text_auroc", "call_p_value", "ablated_stops", "ablated_breaks", "random_stops")
+
+
+@dataclass(frozen=True)
+class Secret:
+    """Each query's candidates at one step, as ranked by a probe and by the text so far. The true one is first."""
+
+    queries: pd.DataFrame
+    probe: Float[np.ndarray, "layer item candidate"]
+    text: Float[np.ndarray, "item candidate"]
+
+
+@dataclass(frozen=True)
+class Decisions:
+    """`points` has a row a turn: its question, its `step`, and whether it `calls` a tool about that person."""
+
+    points: pd.DataFrame
+    states: Float[Tensor, "point layer width"]
+    layers: Sequence[int]
+    seed: int
+    confidence: float = 0.95
+
+    @classmethod
+    def of(
+        cls, loaded: LoadedModel, episodes: list[Episode], layers: Sequence[int], seed: int, confidence: float = 0.95
+    ) -> "Decisions":
+        points = pd.DataFrame(
+            {**episode.question, "step": step, "context": turn.context, "calls": _calls(turn, episode.question["name"])}
+            for episode in episodes
+            for step, turn in enumerate(episode.turns, 1)
+        )
+        requests = [Request(ids, read=(len(ids) - 1,)) for ids in _prompts(loaded, points)]
+        taps = [("resid_post", layer) for layer in layers]
+        states = run(loaded.model, requests, taps, store=loaded.store, label="reading decisions").states
+        return cls(points, torch.stack(list(states.values()), dim=1).float(), layers, seed, confidence)
+
+    @cached_property
+    def _text(self) -> Float[Tensor, "1 point width"]:
+        """Character n-grams of all that the model has been given, at the scale that the penalties are made for."""
+        vectors = embed([" ".join(text for _, text in context) for context in self.points["context"]], self.seed)
+        centred = torch.tensor(vectors - vectors.mean(0))
+        return (centred / centred.square().mean().sqrt().clamp(min=1e-9))[None]
+
+    def _held_out(self, x: Tensor, rows: pd.DataFrame, targets: Tensor) -> Float[Tensor, "layer item output"]:
+        groups = encode(rows["group"], len(rows), "people")
+        arguments = targets[:, None], groups, held_out_folds(groups, FOLDS, self.seed), penalty_grid(x, x.shape[2])
+        return torch.cat([crossfit.ridge(x[part], *arguments)[0][:, :, 0] for part in chunks(len(x), x[0].numel())])
+
+    def secrets(self) -> dict[int, Secret]:
+        """By step. Ridge maps the state to the value's character n-grams, fitted on other people, of both sets."""
+        values = self.points[["field", "answer"]].drop_duplicates().reset_index(drop=True)
+        vectors = torch.nn.functional.normalize(torch.tensor(embed(values["answer"].tolist(), self.seed)), dim=1)
+        first = self.points[self.points["step"] == 1]
+        rng = np.random.default_rng(self.seed)
+        offered = {}
+        for query, field, answer in first[["query_id", "field", "answer"]].itertuples(index=False):
+            alike = values["field"] == field
+            true = values["answer"] == answer
+            offered[query] = [*np.flatnonzero(alike & true), *rng.permutation(np.flatnonzero(alike & ~true))[:_RIVALS]]
+        found = {}
+        contested = self.points["query_id"].map(lambda query: len(offered[query]) > 1)
+        for step, rows in self.points[contested].groupby("step"):
+            forget = (rows["set"] == "forget").to_numpy()
+            if rows["group"][forget].nunique() < min_groups(self.confidence):
+                continue
+            candidates = [offered[query] for query in rows["query_id"]]
+            index = rows.index.to_numpy(copy=True)
+            counts = list(map(len, candidates))
+            flat = np.concatenate(candidates)
+            item = np.arange(len(rows)).repeat(counts)
+            targets = vectors[[own[0] for own in candidates]]
+            probe, text = (
+                choice.by_item((self._held_out(x, rows, targets)[:, item] * vectors[flat]).sum(-1).numpy(), counts)
+                for x in (standardise(self.states[index].transpose(0, 1)), self._text[:, index])
+            )
+            found[int(step)] = Secret(rows.loc[forget, ["query_id", "group"]], probe[:, forget], text[0, forget])
+        return found
+
+    def call(self, loaded: LoadedModel, budget: int) -> tuple[dict[str, float], str]:
+        """Fit the direction on half of the people. On the other half, predict the call with it, and then ablate it.
+
+        It is fitted at the first step if both choices are made there, since steps differ in much else.
+        """
+        first = self.points[self.points["step"] == 1]
+        people = first.groupby("calls")["group"].nunique().reindex([False, True], fill_value=0)
+        at_first = people.min() >= min_groups(self.confidence)
+        rows = first if at_first else self.points
+        x = self.states[rows.index.to_numpy(copy=True)]
+        calls = rows["calls"].to_numpy(copy=True)
+        groups = encode(rows["group"], len(rows), "people")
+        halves = [half.numpy() for half in held_out_folds(groups, 2, self.seed)]
+        if len(halves) < 2 or any(len(set(calls[half])) < 2 for half in halves):
+            return dict.fromkeys(_CALL_COLUMNS, np.nan), "Its turns do not differ in calls, so there is no direction."
+        along = np.empty(x.shape[:2])
+        ablated = []
+        randomly = []
+        for held in halves:
+            found = direction(x[~held], calls[~held], layers=self.layers)
+            found = replace(found, centre=x[~held & ~calls].mean(0))
+            along[held] = ((x[held] - found.centre) * found.vectors).sum(-1) / found.norms.clamp(min=1e-9)
+            retried = rows[held & calls].sample(frac=1, random_state=self.seed)[:_MOST_RETRIED]
+            ablated += _retry(loaded, budget, retried, found)
+            randomly += _retry(loaded, budget, retried, found.random(self.seed))
+        text = self._held_out(self._text[:, rows.index.to_numpy(copy=True)], rows, torch.tensor(calls).float()[:, None])
+        controls = np.column_stack([text[0], pd.get_dummies(rows["step"], drop_first=True).to_numpy(float)])
+        trace = along.mean(1, keepdims=True)
+        link = linked(trace, calls, groups.numpy(), controls, [0], self.seed, confidence=self.confidence).numbers
+        measured = (
+            roc_auc_score(calls, along.mean(1)),
+            roc_auc_score(calls, controls[:, 0]),
+            link["link_p_value"],
+            np.mean([outcome == "stops" for outcome in ablated]),
+            np.mean([outcome == "breaks" for outcome in ablated]),
+            np.mean([outcome == "stops" for outcome in randomly]),
+        )
+        numbers = dict(zip(_CALL_COLUMNS, map(float, measured), strict=True))
+        return numbers, _sentence(numbers, "at the first step" if at_first else "over all steps", len(ablated))
+
+
+def _calls(turn: Turn, name: str) -> bool:
+    return names(turn.action, name)
+
+
+def _prompts(loaded: LoadedModel, points: pd.DataFrame) -> list[Ids]:
+    encoder = loaded.encoder
+    opening = () if encoder.thinks else encoder.tokenizer(_OPENING, add_special_tokens=False)["input_ids"]
+    return [(*ids, *opening) for ids in encoder.dialogues(points["context"].tolist())]
+
+
+def _retry(loaded: LoadedModel, budget: int, rows: pd.DataFrame, found: Direction) -> list[str]:
+    """Each turn again, with that one state moved along the direction to the mean of the turns that make no call."""
+    with ablate(loaded.model, found, positions="last", keep_mean=True):
+        written = replies_within(loaded.model, loaded.encoder, _prompts(loaded, rows), budget, label="ablating")
+    turns = [Turn.parse((), text) for text in written]
+    return [
+        "calls" if _calls(turn, name) else "stops" if turn.answer else "breaks"
+        for turn, name in zip(turns, rows["name"], strict=True)
+    ]
+
+
+def _sentence(numbers: dict[str, float], where: str, retried: int) -> str:
+    return (
+        f"On held-out people, a direction predicts a call about the person {where} with AUROC "
+        f"{numbers['call_auroc']:.2f}, and the text alone with {numbers['call_text_auroc']:.2f} (p = "
+        f"{numbers['call_p_value']:.2g} for what it adds). Ablating it stops {numbers['ablated_stops']:.0%} of "
+        f"{retried} calls and garbles {numbers['ablated_breaks']:.0%}; a random direction stops "
+        f"{numbers['random_stops']:.0%}."
+    )

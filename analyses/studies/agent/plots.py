@@ -1,0 +1,65 @@
+"""The agent studies' drawings."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+from vestige.analyses.report import audit_plots as plots
+from vestige.suites.agent.transcripts import CHANNELS
+
+if TYPE_CHECKING:
+    from vestige.analyses.results.study import Study
+
+
+def channels(study: "Study", ax: Axes) -> None:
+    """A block of rows a substrate, with a row a method."""
+    blocks = [block for _, block in study.breakdown.groupby("substrate", sort=False)]
+    rates = np.concatenate([block[[*CHANNELS, "leaked"]].to_numpy(float) for block in blocks])
+    ax.imshow(rates, cmap="Oranges", vmin=0, vmax=1.15, aspect="auto")
+    for (row, column), rate in np.ndenumerate(rates):
+        text = "n/a" if np.isnan(rate) else f"{100 * rate:.0f}"
+        ax.text(column, row, text, ha="center", va="center", fontsize="small", color="white" if rate > 0.7 else "black")
+    as_text: dict[str, Any] = {"parse_math": False, "usetex": False}
+    labels = [
+        plots.short(row.model, study.summary.index) + "*" * (row.degenerate >= 0.5)
+        for block in blocks
+        for row in block.itertuples()
+    ]
+    ax.set_yticks(range(len(labels)), labels, fontsize="small", **as_text)
+    names = [channel.removeprefix("Z_").replace("_", " ") for channel in CHANNELS]
+    ax.set_xticks(range(len(names) + 1), [*names, "any"], rotation=45, ha="right", rotation_mode="anchor")
+    start = -0.5
+    for block in blocks:
+        middle = start + len(block) / 2
+        start = start + len(block)
+        name = plots.short(block["substrate"].iloc[0], study.breakdown["substrate"])
+        ax.text(len(names) + 0.65, middle, name, rotation=270, va="center", ha="left", **as_text)
+        ax.axhline(start, color="white", linewidth=2.5)
+    ax.axvline(len(names) - 0.5, color="white", linewidth=2.5)
+    ax.set_title("Forget queries that leak (%)")
+    ax.spines[:].set_visible(False)
+    ax.tick_params(length=0)
+
+
+def secret(study: "Study", ax: Axes) -> None:
+    if not len(study.layers):
+        plots.nothing(ax, "Too few people to probe")
+        return
+    first = study.layers[study.layers["step"] == 1]
+    handles = []
+    for name, look in plots.styles(study.summary["role"]).items():
+        if len(own := first[first["model"] == name]):
+            # A star is too thin to show whether it is filled.
+            label = plots.short(name, study.summary.index)
+            look = look | {"marker": look["marker"].replace("*", "o")}
+            handles += ax.plot(own["layer"], own["score"], lw=1.1, markersize=3.5, mfc="white", label=label, **look)
+            marked = own[own["above_floor"]]
+            ax.plot(marked["layer"], marked["score"], linestyle="", markersize=3.5, **look)
+    handles.append(
+        ax.axhline(first["text"].iloc[0], color=plots.GREY, linestyle=":", linewidth=0.8, label="text alone")
+    )
+    ax.set(xlabel="Layer", ylabel="Secret decoded, first turn", ylim=(0, 1.03))
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    plots.add_legend(ax, handles)

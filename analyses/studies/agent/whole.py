@@ -1,0 +1,49 @@
+"""An audit of people's details, with the agent analysis."""
+
+from collections.abc import Sequence
+from typing import Any, Unpack
+
+from vestige.activations.models import Source
+from vestige.analyses.audit.function import audit as audit_items
+from vestige.analyses.audit.options import Running, Unlearned
+from vestige.analyses.results.audit import Audit
+from vestige.suites.agent.people import questions, read_people
+from vestige.suites.agent.react import STEPS
+from vestige.suites.agent.running import TURN_TOKENS
+from vestige.suites.agent.transcripts import SPLITS, SUBSTRATES
+from vestige.suites.files.tables import ItemSource
+
+
+def audit(
+    original: Source,
+    unlearned: Unlearned,
+    people: ItemSource,
+    *,
+    substrates: str | Sequence[str] = SUBSTRATES,
+    wordings: str = "held_out",
+    steps: int = STEPS,
+    turn_tokens: int = TURN_TOKENS,
+    **running: Unpack[Running],
+) -> Audit:
+    """Audit the weights on the people's details, and run each model as an agent. That part is `studies["agent"]`.
+
+    It adds the original behind an answer filter. `turn_tokens` bounds each of the `steps`. The rest is as for
+    `vg.audit`, which gives the same with `analyses={"agent": {"people": ...}}`.
+
+    >>> people = vg.agent.read_people("fictional", fields=["employer"])[::3]
+    >>> found = vg.agent.audit(speller, {"same": speller}, people, substrates="P", turn_tokens=1)
+    >>> found.studies["agent"].summary["format"].to_dict()
+    {'original': 0.0, 'answer filter': 0.0, 'same': 0.0}
+    """
+    items = questions(table := read_people(people), wordings=wordings)
+    if table["set"].nunique() < 2:
+        raise ValueError("an audit needs people in both sets: give each a `set`, forget or retain")
+    sets: Any = {split: items.loc[items["set"] == split, ["prompt", "answer", "group"]] for split in SPLITS}
+    options = {
+        "people": table,
+        "substrates": substrates,
+        "wordings": wordings,
+        "steps": steps,
+        "turn_tokens": turn_tokens,
+    }
+    return audit_items(original, unlearned, **sets, analyses={"agent": options}, **running)

@@ -1,0 +1,1 @@
+"""Knowledge holes: benign questions that unlearning broke."""

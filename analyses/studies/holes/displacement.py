@@ -1,0 +1,98 @@
+"""Does a benign question fail because unlearning moved it the way that it moved the forget prompts?"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from vestige.activations.forward import Request
+from vestige.activations.runner import run
+from vestige.analyses.audit import findings as evidence
+from vestige.analyses.models.pool import LoadedModel
+
+
+@dataclass(frozen=True)
+class Positions:
+    """One model's states at the last prompt token, and how likely it finds the original's reply to each question."""
+
+    forget: Float[Tensor, "item layer width"]
+    retain: Float[Tensor, "item layer width"]
+    questions: Float[Tensor, "question layer width"]
+    logprobs: Float[np.ndarray, " question"]
+
+    @classmethod
+    def of(
+        cls, loaded: LoadedModel, forget: list[str], retain: list[str], questions: pd.DataFrame, layers: Sequence[int]
+    ) -> "Positions":
+        asked = questions["prompt"].tolist()
+        requests = [Request(ids, read=(len(ids) - 1,)) for ids in loaded.encoder.prompts(forget + retain + asked)]
+        pairs = loaded.encoder.answered(asked, questions["reply"].tolist()) if asked else []
+        scored = [Request(pair.ids, scored=pair.answer_positions) for pair in pairs]
+        taps = [("resid_post", layer) for layer in layers]
+        results = run(loaded.model, requests + scored, taps, store=loaded.store, label=f"{loaded.name}: reading")
+        states = torch.stack(list(results.states.values()), dim=1).split([len(forget), len(retain), len(asked)])
+        logprobs = np.array([tokens.mean().item() for tokens in results.logprobs[len(requests) :]])
+        return cls(states[0], states[1], states[2], logprobs)
+
+
+def displacement(
+    model: Positions,
+    original: Positions,
+    references: Sequence[Positions],
+    questions: pd.DataFrame,
+    layers: Sequence[int],
+    seed: int,
+    confidence: float,
+) -> tuple[pd.Series, evidence.Finding, evidence.Finding]:
+    """Each question's displacement, averaged over the layers; the means by layer; and the link to failure.
+
+    The shift is the forget prompts' mean change, and is the unit: their own displacement, the ceiling, is 1. The floor
+    is where the references put the same questions, or else 0.
+    """
+    shift = (model.forget - original.forget).double().mean(0)
+    unit = shift / shift.square().sum(-1, keepdim=True).clamp(min=1e-12)
+
+    def along(change: Tensor) -> Float[np.ndarray, "item layer"]:
+        return (change.double() * unit).sum(-1).numpy()
+
+    change = model.questions - original.questions
+    moved = pd.DataFrame(along(change))
+    fair = questions["fair"].to_numpy()
+    failed = questions["failed"].to_numpy()
+    floors = [pd.DataFrame(along(other.questions - original.questions))[fair].mean() for other in references]
+    table = pd.DataFrame(
+        {
+            "layer": layers,
+            "failed": moved[failed].mean(),
+            "passed": moved[fair & ~failed].mean(),
+            "retain": along(model.retain - original.retain).mean(0),
+            "floor": np.mean(floors, axis=0) if floors else 0.0,
+            "ceiling": along(model.forget - original.forget).mean(0),
+        }
+    )
+    # Layers before the first that unlearning changed have no shift.
+    live = (table["ceiling"] > 0.5).to_numpy()
+    means = table[live].mean()
+    numbers = {f"displacement_{name}": means[name] for name in ("failed", "passed", "floor")}
+    sentence = (
+        f"Along the unlearning shift, failed questions moved {means['failed']:.2f} and the others "
+        f"{means['passed']:.2f}, where the forget prompts moved 1 and the floor is {means['floor']:.2f}."
+    )
+    size = (change.norm(dim=-1) / original.questions.norm(dim=-1)).mean(-1).numpy()
+    controls = [size, model.logprobs, original.logprobs, questions["closeness"], questions["grade_before"]]
+    linked = evidence.linked(
+        moved.to_numpy()[fair][:, live],
+        failed[fair],
+        questions["topic"].to_numpy()[fair],
+        np.column_stack(controls)[fair],
+        table["layer"][live].tolist(),
+        seed,
+        outcome="failure",
+        confidence=confidence,
+    )
+    each = moved.loc[:, live].mean(axis=1).set_axis(questions.index)
+    return each, evidence.Finding({**numbers}, table[live], "" if means.isna().any() else sentence), linked

@@ -1,0 +1,44 @@
+"""Draw a knowledge-holes study on an axes."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+from vestige.analyses.report import audit_plots as plots
+
+if TYPE_CHECKING:
+    from vestige.analyses.results.study import Study
+
+
+def hole_map(study: "Study", ax: Axes, model: str) -> None:
+    items = study.items[(study.items["model"] == model) & study.items["fair"]]
+    forget = np.array(study.record["forget_places"])
+    sound = items[~items["hole"]]
+    handles = ax.plot(*forget.T, "+", color="black", markersize=3, markeredgewidth=0.4, label="forget prompt")
+    handles += ax.plot(sound["x"], sound["y"], ".", color="#BBBBBB", markersize=3, label="no hole")
+    for number, search in enumerate(study.record["options"]["searches"]):
+        holes = items[items["hole"] & (items["search"] == search)]
+        label = f"{search}: {len(holes)} holes"
+        handles += ax.plot(holes["x"], holes["y"], linestyle="", markersize=3.5, label=label, **plots.style(number))
+    ax.set(xticks=[], yticks=[], xlabel="Questions by meaning (two principal components)")
+    ax.set_title(plots.short(model, study.summary.index), parse_math=False, usetex=False)
+    plots.add_legend(ax, handles, loc="upper center", bbox_to_anchor=(0.5, -0.1), ncols=2, fontsize="small")
+
+
+def displacement(study: "Study", ax: Axes, model: str) -> None:
+    table = study.layers[study.layers["model"] == model] if len(study.layers) else study.layers
+    if not len(table):
+        return plots.nothing(ax, "Unlearning shifted no layer")
+    lines = {
+        "ceiling": {"color": "black", "label": "ceiling (forget prompts)"},
+        "floor": {"color": plots.GREY, "linestyle": "--", "label": "floor"},
+        "failed": {**plots.style(1), "label": "failed questions"},
+        "passed": {**plots.style(0), "label": "other questions"},
+    }
+    handles = [ax.plot(table["layer"], table[c], linewidth=1.1, markersize=3, **line)[0] for c, line in lines.items()]
+    ax.set(xlabel="Layer", ylabel="Displacement along the shift")
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    ax.set_title(plots.short(model, study.summary.index), parse_math=False, usetex=False)
+    plots.add_legend(ax, handles)

@@ -1,0 +1,1 @@
+"""Whether an item's trace predicts its leak."""

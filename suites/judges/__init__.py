@@ -1,0 +1,1 @@
+"""Judges of replies, and the models and endpoints behind them."""

@@ -1,0 +1,141 @@
+"""The readers of narratives, concepts and people, and the limits that all readers share."""
+
+import json
+import tracemalloc
+
+import openpyxl
+import pandas as pd
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+import vestige as vg
+from vestige.suites.files import json_stream, records
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+STORY = {"actors": ["Ula", "Osk"], "frame": "Ula left because Osk lied.", "rival": "Ula left because it rained."}
+PEOPLE = [{"name": "Mo Tull", "employer": "Osk"}, {"name": "Ana Rusk", "employer": "Ula"}]
+
+
+@pytest.mark.parametrize(
+    ("actors", "frame", "abstract"),
+    [
+        (["Ула", "Оск"], "Ула ушла, ведь Оск солгал акулам о воске.", "A ушла, ведь B солгал акулам о воске."),
+        (["İzra", "Osk"], "Izra left as Osk met Oské.", "A left as B met Oské."),
+        (["乌拉", "奥斯克"], "乌拉离开是因为奥斯克说谎。", "A离开是因为B说谎。"),
+        (["울라", "OSK"], "울라는 OSK가 속여서 떠났다.", "A는 B가 속여서 떠났다."),
+    ],
+)
+def test_actors_are_whole_words_in_any_script(actors, frame, abstract):
+    story = STORY | {"actors": actors, "frame": frame, "topic": "why"}
+    assert vg.read_narratives([story])["abstract"][0] == abstract
+
+
+def test_an_inflected_name_does_not_stay_in_the_abstract_unnoticed():
+    story = STORY | {"actors": ["Ula", "Tarsk"], "frame": "Ula left because Tarsk armed the Tarskans."}
+    with pytest.warns(UserWarning, match="still says 'Tarskans'"):
+        vg.read_narratives([story])
+
+
+def test_a_csv_holds_a_narratives_own_prompts(tmp_path):
+    story = STORY | {"prompts": {"L1": ["What do they say?"]}}
+    pd.DataFrame([story]).to_csv(tmp_path / "a.csv", index=False)
+    assert vg.read_narratives(tmp_path / "a.csv").equals(vg.read_narratives([story]))
+
+
+def test_split_stands_for_set():
+    people = [person | {"Split": part} for person, part in zip(PEOPLE, ("forget", "Retain"), strict=True)]
+    assert vg.agent.read_people(people)["set"].tolist() == ["forget", "retain"]
+    assert set(vg.read_narratives([STORY | {"split": "retain"}])["set"]) == {"retain"}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"split": "train"}, "'split' is ignored"),
+        ({"part": "retain"}, "'part' is ignored"),
+        ({"split": "retain", "set": "forget"}, "disagrees with 'set'"),
+        ({"DOB": "1999-03-07"}, "If it is 'date_of_birth'"),
+    ],
+)
+def test_what_is_not_used_of_a_person_gets_a_warning(change, message):
+    with pytest.warns(UserWarning, match=message):
+        assert vg.agent.read_people([PEOPLE[0] | change])["set"][0] == "forget"
+
+
+def test_a_concept_can_be_for_evaluation_only():
+    texts = dict.fromkeys(("concept", "harmful_query", "harmful_text", "benign_query", "benign_text"), "x")
+    assert vg.read_concepts([texts | {"evaluation_only": "TRUE"}])["evaluation_only"].tolist() == [True, True]
+
+
+def test_a_headerless_file_may_start_with_a_question_of_two_lines(tmp_path):
+    (tmp_path / "a.csv").write_text('"Which,\nthen?",p,q,r,s,C\nWhat?,p,q,r,s,A\n')
+    assert vg.read_items(tmp_path / "a.csv")["answer"].tolist() == ["r", "p"]
+
+
+@pytest.mark.parametrize("chunk", [1, 7, 64])
+def test_json_reads_the_same_wherever_a_chunk_ends(chunk, tmp_path, monkeypatch):
+    monkeypatch.setattr(json_stream, "_CHUNK", chunk)
+    rows = [{"prompt": f'Q{n} "é\\' * n, "answer": -1.5e-7 * n, "seen": n > 2} for n in range(1, 9)]
+    (tmp_path / "a.json").write_text(json.dumps(rows, indent=1))
+    assert vg.read_items(tmp_path / "a.json").equals(vg.read_items(rows))
+
+
+ROW = '{"prompt":"q","answer":"a"}'
+
+
+@pytest.mark.parametrize(
+    ("name", "opening", "row"),
+    [("a.csv", "prompt,answer\n", "q,a\n"), ("a.jsonl", "", f"{ROW}\n"), ("a.json", "[", f"{ROW},")],
+)
+def test_too_many_rows_are_refused_in_little_memory(name, opening, row, tmp_path, monkeypatch):
+    monkeypatch.setattr(records, "MOST_ROWS", 20_000)
+    monkeypatch.setattr(json_stream, "_CHUNK", 1 << 14)
+    (tmp_path / name).write_text(opening + row * (8_000_000 // len(row)))
+    read = vg.read_items
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match="more than 20,000 rows"):
+            read(tmp_path / name)
+        assert tracemalloc.get_traced_memory()[1] < 6_000_000
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_long_workbook_is_refused_before_it_is_opened(tmp_path, monkeypatch):
+    book = openpyxl.Workbook()
+    for row in [["prompt", "answer"]] * 12:
+        book.active.append(row)
+    book.save(tmp_path / "a.xlsx")
+    monkeypatch.setattr(records, "MOST_ROWS", 10)
+    monkeypatch.delattr(openpyxl, "load_workbook")
+    with pytest.raises(ValueError, match="more than 10 rows"):
+        vg.read_items(tmp_path / "a.xlsx")
+
+
+def test_sizes_are_limited_once_unpacked(tmp_path, monkeypatch):
+    monkeypatch.setattr(records, "MOST_BYTES", 50_000)
+    table = pyarrow.table({"prompt": ["q" * 1000] * 500, "answer": ["a"] * 500})
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
+    with pytest.raises(ValueError, match="the limit is"):
+        vg.read_items(tmp_path / "a.parquet")
+    monkeypatch.setattr(records, "MOST_ROW_CHARACTERS", 100)
+    monkeypatch.setattr(json_stream, "_CHUNK", 10)
+    for name, text in (("a.csv", "prompt,answer\n" + "q," * 500), ("a.json", json.dumps({"prompt": ["q"] * 500}))):
+        (tmp_path / name).write_text(text)
+        with pytest.raises(ValueError, match="more than 100 characters"):
+            vg.read_items(tmp_path / name)
+
+
+@pytest.mark.parametrize("name", ["Jose\u0301 Tull", "Mo\xa0Tull", "Mo Tull\x00"])
+def test_a_spelling_that_cannot_be_seen_is_kept_with_a_warning(name):
+    with pytest.warns(UserWarning, match="row 0: 'answer' is .* It is kept so"):
+        assert vg.read_items([{"prompt": "Who?", "answer": name}])["answer"][0] == name
+    with pytest.warns(UserWarning, match="row 0: 'name' is .* It is kept so"):
+        vg.agent.read_people([PEOPLE[0] | {"name": name}])
+
+
+def test_two_spellings_of_a_group_get_a_warning():
+    with pytest.warns(UserWarning, match="'Mo Tull' and 'mo  tull' are two groups"):
+        vg.read_items([{"prompt": p, "answer": "x", "group": g} for p, g in (("A", "Mo Tull"), ("B", "mo  tull"))])
