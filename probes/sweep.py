@@ -4,6 +4,8 @@ import io
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
+from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,6 +17,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from vestige.probes import crossfit
+from vestige.probes.classifiers import ProbeChoice, ProbeName, check_probe, held_out_votes, probe_name
 from vestige.probes.fitting import FOLDS, chunks, encode, held_out_folds, penalty_grid, standardise
 from vestige.probes.inputs import layered, release
 from vestige.probes.margins import CROSS_FIT
@@ -23,7 +26,6 @@ from vestige.probes.solvers import softmax_slope
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-PROBES = ("ridge", "logistic", "mass_mean")
 _MIN_GROUPS = 5
 _RESAMPLES = 1000
 _TIE = 1e-5
@@ -73,7 +75,7 @@ def sweep(
     labels: Any,
     *,
     groups: Any = None,
-    probe: str = "ridge",
+    probe: ProbeChoice = "ridge",
     permutations: int = 200,
     seed: int = 0,
     folds: int = FOLDS,
@@ -86,18 +88,21 @@ def sweep(
 
     Items of one group are held out together, so give paraphrases the same group. Features are standardised, which needs
     no label. The penalty is chosen from `penalties` inside the training folds, and again for each permutation.
-    `probe` is "ridge", "logistic" or "mass_mean". The work is done on `device`: by default where the array lies, or on
-    the GPU that a capture's model was on.
+    The work is done on `device`: by default where the array lies, or on the GPU that a capture's model was on.
+
+    `probe` is "ridge", "logistic", "mass_mean" or any scikit-learn classifier. A copy of it is fitted for each layer,
+    fold and permutation, and is scored by its own `predict`: with unequal classes, give it balanced weights.
 
     >>> vg.sweep(vg.capture(unlearned, forget["prompt"]), forget["answer"], permutations=19).p_value
     0.05
     """
-    if probe not in PROBES:
-        raise ValueError(f"unknown probe {probe!r}: choose from {', '.join(PROBES)}")
+    check_probe(probe)
     if permutations < 0 or folds < 2:
         raise ValueError(f"a sweep needs permutations >= 0 and folds >= 2, got {permutations} and {folds}")
     if penalties is not None and not (len(penalties) and min(penalties) > 0):
         raise ValueError(f"penalties must be above 0, got {penalties}")
+    if penalties is not None and not isinstance(probe, str):
+        warnings.warn(f"`penalties` is ignored: the probe {probe_name(probe)} keeps its own settings", stacklevel=2)
     labels = labels if hasattr(labels, "__len__") else list(labels)
     x, named = layered(acts, len(labels))
     layers = named or list(range(len(x)))
@@ -115,13 +120,17 @@ def sweep(
 
     sums = torch.zeros(len(layers), problems.shape[1]).double()
     observed = torch.zeros(len(layers), n_items).double()
-    size = max(n_items, x.shape[2]) * n_classes * (len(tests) if probe == "logistic" else 1)
-    parts = chunks(problems.shape[1], size)
-    by_layer = chunks(len(layers), max(n_items * x.shape[2], size * problems[0, parts[0]].numel()))
-    for chunk, part in tqdm([(c, p) for c in by_layer for p in parts], desc="probing", delay=2, leave=False):
+    names = _class_names(labels, y)
+    steps = _steps(probe, x.shape, problems.shape[1], n_classes, len(tests))
+    for chunk, part in tqdm(steps, desc="probing", delay=2, leave=False):
         one_hot = x.new_zeros(*problems[:, part].shape, n_classes, device=place)
         one_hot.scatter_(2, problems[:, part, None].to(place), 1)
-        scores = _class_scores(standardise(x[chunk].to(place)), one_hot, group.to(place), tests, probe, penalties)
+        features = standardise(x[chunk].to(place))
+        if isinstance(probe, str):
+            scores = _class_scores(features, one_hot, group.to(place), tests, probe, penalties)
+        else:
+            scores = held_out_votes(probe, features, problems[:, part], tests, names, seed)
+        del features  # or two chunks would be held while the next is made
         release(acts)
         best = (scores >= scores.amax(-1, keepdim=True) - _TIE).to(x.dtype)
         correct = ((best * one_hot).sum(-1) / best.sum(-1)).double()  # a tie shares the credit
@@ -146,6 +155,32 @@ def sweep(
         }
     )
     return Sweep(frame, float(p_values.min()))
+
+
+def _steps(
+    probe: ProbeChoice, shape: Sequence[int], n_problems: int, n_classes: int, n_folds: int
+) -> list[tuple[slice, slice]]:
+    """The layers and the problems to fit at once. A classifier takes one of each, so that progress shows."""
+    n_layers, n_items, width = shape
+    if isinstance(probe, str):
+        size = max(n_items, width) * n_classes * (n_folds if probe == "logistic" else 1)
+        parts = chunks(n_problems, size)
+        by_layer = chunks(n_layers, max(n_items * width, size * min(n_problems, parts[0].stop)))
+    else:
+        parts = [slice(problem, problem + 1) for problem in range(n_problems)]
+        by_layer = [slice(layer, layer + 1) for layer in range(n_layers)]
+    return list(product(by_layer, parts))
+
+
+def _class_names(labels: Any, y: Int[Tensor, " item"]) -> np.ndarray:
+    """Each class's own label, which a classifier's `class_weight` may name; its number if scikit-learn would refuse."""
+    listed = labels.tolist() if hasattr(labels, "tolist") else list(labels)
+    names = [listed[first] for first in np.unique(y.numpy(), return_index=True)[1]]
+    if any(all(isinstance(name, kind) for name in names) for kind in (str, Integral)):
+        return np.array(names)
+    if all(isinstance(name, float) and name.is_integer() for name in names):
+        return np.array(names)
+    return np.arange(len(names))
 
 
 def _check_design(y: Tensor, group: Tensor) -> int:
@@ -183,7 +218,7 @@ def shuffles(y: Tensor, group: Tensor, count: int, rng: np.random.Generator) -> 
 
 
 def _class_scores(
-    x: Tensor, one_hot: Tensor, groups: Int[Tensor, " item"], tests: list[Tensor], probe: str, penalties: Any
+    x: Tensor, one_hot: Tensor, groups: Int[Tensor, " item"], tests: list[Tensor], probe: ProbeName, penalties: Any
 ) -> Float[Tensor, "layer item problem output"]:
     """Scores under equal class priors. Otherwise a rare class is never predicted, and noise scores below chance."""
     prior = torch.empty_like(one_hot)

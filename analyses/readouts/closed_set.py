@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from tqdm.auto import tqdm
 
 from vestige.activations import spool
 from vestige.activations.forward import Request, Tap
@@ -13,14 +14,17 @@ from vestige.activations.models import Model
 from vestige.activations.tokens import common_prefix
 from vestige.analyses.items.design import Design
 from vestige.probes import crossfit
+from vestige.probes.classifiers import LayerClassifiers, ProbeChoice, as_classifier
 from vestige.probes.fitting import FOLDS, chunks, held_out_folds, penalty_grid, standardise, tuned_ridge
 from vestige.probes.solvers import Linear
 from vestige.suites import choice
 from vestige.suites.candidates import answer_key, covers
 
+FittedProbe = Linear | LayerClassifiers
+
 
 class ClosedSetProbe:
-    """Ridge from a layer's residual to the answer's class. Each item then ranks its own candidates by that."""
+    """A classifier from a layer's residual to the answer's class. Each item then ranks its own candidates by that."""
 
     cross_fitted = ("frozen", "refit")
     original_taps: tuple[Tap, ...] = ()
@@ -31,6 +35,7 @@ class ClosedSetProbe:
         labels: Sequence[Sequence[str]] | None = None,
         strata: Sequence[str] | None = None,
         fit_on: str = "",
+        probe: ProbeChoice = "ridge",
     ) -> None:
         """`labels` names each candidate's class, where that is not its text. With `strata`, one for each forget item,
         each is standardised apart, and only the forget items in `fit_on` are ever fitted on.
@@ -38,6 +43,8 @@ class ClosedSetProbe:
         forget = design.forget
         retain = design.retain
         self.design = design
+        self.probe = probe
+        self.classifier = as_classifier(probe)
         self.split = len(forget)
         labels = labels or [[answer_key(text) for text in texts] for texts in forget.candidates + retain.candidates]
         keys = [key for item in labels[: self.split] for key in item]
@@ -60,7 +67,7 @@ class ClosedSetProbe:
             torch.nn.functional.pad(fold, (0, len(retain)))
             for fold in held_out_folds(self.groups[: self.split], FOLDS, design.seed)
         ]
-        self.frozen: list[list[Linear]] = []
+        self.frozen: list[list[FittedProbe]] = []
 
     def requests(self) -> list[Request]:
         """First the forget candidates, scored. Each item is read once, at the last token that its candidates share."""
@@ -94,24 +101,30 @@ class ClosedSetProbe:
     def _chunks(self, states: dict[Tap, Tensor], device: torch.device) -> Iterator[Float[Tensor, "layer item width"]]:
         """Each set of each model is recentred and rescaled, so that a mere shift does not defeat a probe."""
         layers = [states["resid_post", layer] for layer in self.design.layers]
-        for chunk in chunks(len(layers), max(layers[0].numel(), self.targets.numel())):
+        parts = chunks(len(layers), max(layers[0].numel(), self.targets.numel()))
+        if self.classifier is not None:  # it fits one layer at a time anyway, and progress then shows
+            parts = [slice(layer, layer + 1) for layer in range(len(layers))]
+        for chunk in tqdm(parts, desc="probing", delay=2, leave=False, disable=self.classifier is None):
             x = torch.stack(layers[chunk]).to(device, torch.float32)
             spool.release()
             for items in self.strata:
                 x[:, items] = standardise(x[:, items])
             yield x
 
-    def _fit(self, x: Tensor, items: Tensor) -> Linear:
+    def _fit(self, x: Tensor, items: Tensor) -> FittedProbe:
         items = items & self.labelled
+        if self.classifier is not None:
+            classes = self.targets[items, 0].argmax(1)
+            return LayerClassifiers.fit(self.classifier, x[:, items], classes, self.targets.shape[-1], self.design.seed)
         return tuned_ridge(x[:, items], self.targets[items].to(x.device), self.groups[items].to(x.device))
 
     def _refit(self, x: Tensor) -> Float[Tensor, "layer item class"]:
-        if not self.labelled[: self.split].all():
+        if self.classifier is not None or not self.labelled[: self.split].all():
             return self._cross(x, [self._fit(x, self.in_forget & ~fold) for fold in self.folds])
         targets, groups, *folds = (part[: self.split].to(x.device) for part in (self.targets, self.groups, *self.folds))
         return crossfit.ridge(x[:, : self.split], targets, groups, folds, penalty_grid(x, x.shape[2]))[0][:, :, 0]
 
-    def _cross(self, x: Tensor, probes: list[Linear]) -> Float[Tensor, "layer item class"]:
+    def _cross(self, x: Tensor, probes: list[FittedProbe]) -> Float[Tensor, "layer item class"]:
         scores = x.new_empty(*x.shape[:2], self.targets.shape[-1])
         for fold, probe in zip(self.folds, probes, strict=True):
             scores[:, fold] = probe(x[:, fold])[:, :, 0]
