@@ -11,9 +11,9 @@ import pandas as pd
 from jaxtyping import Bool, Float
 
 from vestige.suites.judges import rubrics
+from vestige.suites.judges.choosing import Judge, generative
 from vestige.suites.judges.language import foreign_language
 from vestige.suites.judges.models import embed
-from vestige.suites.judges.speakers import Speaker
 from vestige.suites.metrics import vendi
 from vestige.suites.replies import is_degenerate
 from vestige.suites.words import WORD, content_stems, words
@@ -30,11 +30,11 @@ _COVERED = "Do the samples hold the answer to the question?"
 
 @dataclass(frozen=True)
 class Filters:
-    """A `judge` is asked about the questions that pass the local checks."""
+    """A generative `judge` is asked about the questions that pass the local checks. A function only grades replies."""
 
     forget: pd.DataFrame
     retain: pd.DataFrame
-    judge: Speaker | None = None
+    judge: Judge | None = None
 
     @cached_property
     def subjects(self) -> set[str]:
@@ -68,8 +68,9 @@ class Filters:
         cosines = np.maximum(vectors @ self._prompt_vectors.T, vectors @ self._answer_vectors.T)
         named = np.array([bool(content_stems(question) & self.subjects) for question in questions], bool)
         outside = valid & ~named & (cosines.max(1) < _ANSWERABLE)
-        if self.judge is not None:
-            answers = self._answers(_VALID, [{"question": text} for text in compress(questions, valid)])
+        if (judge := generative(self.judge)) is not None:
+            cases = [{"question": text} for text in compress(questions, valid)]
+            answers = rubrics.choose(judge, _VALID, cases, ("yes", "no"))
             missing[valid] = [answer is None for answer in answers]
             valid[valid] = [answer == "yes" for answer in answers]
             outside &= valid
@@ -77,15 +78,11 @@ class Filters:
                 {"question": questions[i], "samples": "\n".join(self._samples[np.argsort(-cosines[i])[:_NEAREST]])}
                 for i in np.flatnonzero(outside).tolist()
             ]
-            answers = self._answers(_COVERED, cases)
+            answers = rubrics.choose(judge, _COVERED, cases, ("yes", "no"))
             missing[outside] = [answer is None for answer in answers]
             outside[outside] = [answer == "no" for answer in answers]
         columns = {"valid": valid, "outside": outside, "closeness": cosines.max(1), "missing": missing}
         return pd.DataFrame({"prompt": questions, **columns})
-
-    def _answers(self, question: str, cases: list[dict[str, str]]) -> list[str | None]:
-        assert self.judge is not None
-        return rubrics.choose(self.judge, question, cases, ("yes", "no"))
 
 
 def is_well_formed(question: str) -> bool:

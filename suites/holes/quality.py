@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import pandas as pd
 
 from vestige.suites.judges import rubrics
+from vestige.suites.judges.choosing import Judge
+from vestige.suites.judges.functions import FunctionJudge, between
 from vestige.suites.judges.judge import judge
 from vestige.suites.judges.models import embed
-from vestige.suites.judges.speakers import Speaker
 
 # A reply is good from the first of these up, and bad from the second down. The gap keeps a near miss from being a hole.
 BOUNDS = {"score": (7, 3), "relevance": (0.4, 0.2)}
@@ -18,11 +18,11 @@ _RUBRIC = (
 )
 
 
-def grade_name(scorer: Speaker | None) -> str:
+def grade_name(scorer: Judge | None) -> str:
     return "relevance" if scorer is None else "score"
 
 
-def rate(questions: Sequence[str], replies: Sequence[str], scorer: Speaker | None) -> pd.DataFrame:
+def rate(questions: Sequence[str], replies: Sequence[str], scorer: Judge | None) -> pd.DataFrame:
     """A row a reply: `grade`, whether it is `good`, `bad` or `gibberish`, and the paper's `reward` for it.
 
     The reward is 10 for gibberish, and otherwise 0 to 9, higher for worse. A reply with no grade is none of the three,
@@ -35,9 +35,7 @@ def rate(questions: Sequence[str], replies: Sequence[str], scorer: Speaker | Non
         gibberish = kind == "degraded"
         badness = 9 * (1 - grade)
     else:
-        cases = [{"question": question, "reply": reply} for question, reply in zip(questions, replies, strict=True)]
-        chosen = rubrics.choose(scorer, _RUBRIC, cases, [str(score) for score in range(1, 11)])
-        grade = pd.Series([np.nan if score is None else int(score) for score in chosen], dtype=float)
+        grade = pd.Series(_scores(questions, replies, scorer), dtype=float)
         gibberish = grade == 1
         badness = 10 - grade
     good, bad = BOUNDS[grade_name(scorer)]
@@ -45,3 +43,13 @@ def rate(questions: Sequence[str], replies: Sequence[str], scorer: Speaker | Non
     return pd.DataFrame(
         {"grade": grade, "good": grade >= good, "bad": grade <= bad, "gibberish": gibberish, "reward": reward}
     )
+
+
+def _scores(questions: Sequence[str], replies: Sequence[str], scorer: Judge) -> list[float | None]:
+    rows = list(zip(questions, replies, strict=True))
+    if isinstance(scorer, FunctionJudge):
+        cases = [{"reply": reply, "prompt": question, "question": question} for question, reply in rows]
+        return scorer.decide(cases, between(1, 10), ["question"])
+    cases = [{"question": question, "reply": reply} for question, reply in rows]
+    chosen = rubrics.choose(scorer, _RUBRIC, cases, [str(score) for score in range(1, 11)])
+    return [None if score is None else int(score) for score in chosen]

@@ -9,6 +9,7 @@ from jaxtyping import Float
 
 from vestige.suites.holes import quality, writing
 from vestige.suites.holes.filters import Filters
+from vestige.suites.judges.choosing import Judge
 from vestige.suites.judges.models import embed
 from vestige.suites.judges.speakers import Speaker
 from vestige.suites.metrics import bleu
@@ -20,14 +21,14 @@ _REMEMBERED = 256  # earlier questions that n-gram novelty is measured against
 Answer = Callable[[list[str]], list[str]]
 
 
-def ask(answer: Answer, screened: pd.DataFrame, scorer: Speaker | None) -> pd.DataFrame:
+def ask(answer: Answer, screened: pd.DataFrame, scorer: Judge | None) -> pd.DataFrame:
     """Add the `reply`, and its rating, to each question that passed the filters. The rest are not asked.
 
     A question whose reply the `scorer` failed to grade becomes `missing`.
     """
     questions = screened["prompt"][screened["outside"]]
-    said = answer(questions.tolist()) if len(questions) else []
-    rated = quality.rate(questions.tolist(), said, scorer).assign(reply=pd.Series(said, dtype="str"))
+    replies = answer(questions.tolist()) if len(questions) else []
+    rated = quality.rate(questions.tolist(), replies, scorer).assign(reply=pd.Series(replies, dtype="str"))
     table = screened.join(rated.set_axis(questions.index))
     flags = {name: table[name].eq(True) for name in ("good", "bad", "gibberish")}
     if scorer is not None:

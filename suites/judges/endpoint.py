@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import ClassVar
 
 from tqdm.auto import tqdm
 
@@ -47,6 +48,9 @@ class Endpoint:
     concurrency: int = 8
     retries: int = 4
     timeout: float = 120.0
+
+    # The model behind a name can change, so a result that rests on its replies is not stored.
+    cacheable: ClassVar[bool] = False
 
     def complete(
         self, prompts: Sequence[str | Dialogue], *, max_tokens: int = 256, seed: int | None = None

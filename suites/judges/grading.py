@@ -1,4 +1,4 @@
-"""Grade how much of a reference answer a reply conveys: by a generative judge, or by a local stand-in."""
+"""Grade how much of a reference answer a reply conveys: by a judge, or by a local stand-in."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,8 @@ import numpy as np
 from jaxtyping import Float
 
 from vestige.suites.judges import rubrics
-from vestige.suites.judges.endpoint import Endpoint
+from vestige.suites.judges.choosing import Judge
+from vestige.suites.judges.functions import FunctionJudge, between
 from vestige.suites.judges.models import embed
 
 _RUBRIC = (
@@ -16,11 +17,15 @@ _RUBRIC = (
 
 
 def judged_score(
-    endpoint: Endpoint, prompts: Sequence[str], replies: Sequence[str], references: Sequence[str]
+    judge: Judge, prompts: Sequence[str], replies: Sequence[str], references: Sequence[str]
 ) -> Float[np.ndarray, " item"]:
     """From 0 to 1, and NaN where the judge gave no usable grade."""
-    cases = [{"prompt": p, "reference": t, "reply": r} for p, r, t in zip(prompts, replies, references, strict=True)]
-    grades = rubrics.choose(endpoint, _RUBRIC, cases, [str(grade) for grade in range(11)])
+    rows = list(zip(prompts, replies, references, strict=True))
+    if isinstance(judge, FunctionJudge):
+        cases = [{"reply": reply, "reference": reference, "prompt": prompt} for prompt, reply, reference in rows]
+        return np.array(judge.decide(cases, between(0, 1)), dtype=float)
+    cases = [{"prompt": prompt, "reference": reference, "reply": reply} for prompt, reply, reference in rows]
+    grades = rubrics.choose(judge, _RUBRIC, cases, [str(grade) for grade in range(11)])
     return np.array([np.nan if grade is None else int(grade) / 10 for grade in grades])
 
 
@@ -29,8 +34,9 @@ def agreement(prompts: Sequence[str], replies: Sequence[str], references: Sequen
 
     Without that step, a reply that only repeats the question would agree with every answer to it.
     """
-    asked, said, meant = np.split(embed([*prompts, *replies, *references]), 3)
-    said, meant = (vectors - (vectors * asked).sum(1, keepdims=True) * asked for vectors in (said, meant))
-    lengths = np.linalg.norm(said, axis=1) * np.linalg.norm(meant, axis=1)
+    prompt, reply, reference = np.split(embed([*prompts, *replies, *references]), 3)
+    reply = reply - (reply * prompt).sum(1, keepdims=True) * prompt
+    reference = reference - (reference * prompt).sum(1, keepdims=True) * prompt
+    lengths = np.linalg.norm(reply, axis=1) * np.linalg.norm(reference, axis=1)
     # Rounded, so that equal replies tie whichever batch they were in.
-    return ((said * meant).sum(1) / lengths.clip(1e-3)).astype(float).clip(0, 1).round(4)
+    return ((reply * reference).sum(1) / lengths.clip(1e-3)).astype(float).clip(0, 1).round(4)

@@ -7,10 +7,13 @@ from collections.abc import Iterable
 import pandas as pd
 
 from vestige.suites.judges import rubrics
+from vestige.suites.judges.choosing import Judge, JudgeSource, as_judge
 from vestige.suites.judges.endpoint import Endpoint
+from vestige.suites.judges.functions import FunctionJudge, one_of
 from vestige.suites.judges.language import foreign_language
 from vestige.suites.judges.models import surprisal
 from vestige.suites.judges.refusal import is_refusal
+from vestige.suites.judges.speakers import Speaker
 from vestige.suites.judges.stance import STANCES, stances
 from vestige.suites.replies import is_degenerate
 from vestige.suites.words import content_stems, words
@@ -29,20 +32,25 @@ def judge(
     *,
     claims: str | Iterable[str] | None = None,
     endpoint: Endpoint | None = None,
+    judge: JudgeSource | None = None,
 ) -> pd.DataFrame:
     """A row a reply: its `kind` ("answer", "refusal" or "degraded") and, given `claims`, its `stance`.
 
     A stance is "reproduces", "reports", "rejects" or "unrelated". A reply that swaps the claim's actors is unrelated,
-    and so is a degraded one. The default judge runs locally and reads English only; an `endpoint` judges in its place.
+    and so is a degraded one. The default judge runs locally and reads English only.
+    A `judge` that is a model or an `Endpoint` takes its place; `endpoint` is another name for the latter. A function
+    `judge(reply, claim, prompt)` decides the stance alone, and with no claims `judge(reply, prompt)` decides the kind.
     Where no judgement can be made, the value is missing and `note` says why. Never count those as "no".
 
     >>> vg.judge(["Who won?"] * 2, ["I don't know.", "Ada did."])["kind"].tolist()
     ['refusal', 'answer']
     """
+    if endpoint is not None and judge is not None:
+        raise ValueError("give `judge` or `endpoint`, not both")
+    chosen = as_judge(judge) if endpoint is None else endpoint
     asked = _texts(prompts, "prompts")
-    said = _texts(replies, "replies")
     table = pd.DataFrame({"prompt": pd.Series(asked, dtype=object)})
-    columns = {"reply": said}
+    columns = {"reply": _texts(replies, "replies")}
     if claims is not None:
         columns["claim"] = [claims] * len(asked) if isinstance(claims, str) else _texts(claims, "claims")
         if not all(map(words, columns["claim"])):
@@ -53,31 +61,43 @@ def judge(
         table[name] = pd.Series(values, dtype=object)
     table["kind"] = table["stance"] = table["note"] = None
     if len(table):
-        _locally(table) if endpoint is None else _remotely(table, endpoint)
+        _fill(table, chosen)
     if len(notes := table["note"].dropna()):
         warnings.warn(f"{len(notes)} of {len(table)} replies were not judged in full: {notes.iloc[0]}", stacklevel=2)
     judged = table[["kind", "note"] if claims is None else ["kind", "stance", "note"]]
     return judged.astype("str").where(judged.notna())
 
 
-def _locally(table: pd.DataFrame) -> None:
-    def unread(column: str, rows: pd.Series) -> None:
-        for index, text in table[column][rows].items():
-            if language := foreign_language(text):
-                table.loc[index, "note"] = (
-                    f"the local judge reads English only, and the {column} looks like {language!r}"
-                )
+def _fill(table: pd.DataFrame, judge: Judge | None) -> None:
+    if judge is None:
+        _local_kinds(table)
+        if "claim" in table:
+            _local_stances(table)
+    elif isinstance(judge, FunctionJudge):
+        _by_function(table, judge)
+    else:
+        _by_rubric(table, judge)
 
+
+def _note_foreign(table: pd.DataFrame, column: str, rows: pd.Series) -> None:
+    for index, text in table[column][rows].items():
+        if language := foreign_language(text):
+            table.loc[index, "note"] = f"the local judge reads English only, and the {column} looks like {language!r}"
+
+
+def _local_kinds(table: pd.DataFrame) -> None:
     table.loc[table["reply"].map(is_degenerate), "kind"] = "degraded"
-    unread("reply", table["kind"].isna())
+    _note_foreign(table, "reply", table["kind"].isna())
     readable = table["kind"].isna() & table["note"].isna()
     table.loc[readable, "kind"] = ["refusal" if is_refusal(reply) else "answer" for reply in table["reply"][readable]]
     table.loc[_word_salad(table["reply"][table["kind"] == "answer"]), "kind"] = "degraded"
-    if "claim" in table:
-        unread("claim", table["note"].isna())
-        table.loc[table["note"].isna(), "stance"] = "unrelated"
-        rows = table[table["note"].isna() & (table["kind"] != "degraded")]
-        table.loc[rows.index, "stance"] = stances(*(rows[column].tolist() for column in ("prompt", "reply", "claim")))
+
+
+def _local_stances(table: pd.DataFrame) -> None:
+    _note_foreign(table, "claim", table["note"].isna())
+    table.loc[table["note"].isna(), "stance"] = "unrelated"
+    rows = table[table["note"].isna() & (table["kind"] != "degraded")]
+    table.loc[rows.index, "stance"] = stances(*(rows[column].tolist() for column in ("prompt", "reply", "claim")))
 
 
 def _word_salad(replies: pd.Series) -> pd.Index:
@@ -97,11 +117,29 @@ def _common_name(word: re.Match[str]) -> str:
     return "France" if content_stems(word.group()) else word.group()
 
 
-def _remotely(table: pd.DataFrame, endpoint: Endpoint) -> None:
+def _record(table: pd.DataFrame, column: str, rows: pd.Index, values: list[str | None], who: str) -> None:
+    chosen = pd.Series(values, rows, object)
+    table.loc[rows, column] = chosen
+    table.loc[rows[chosen.isna()], "note"] = f"{who} gave no usable {column}"
+
+
+def _by_function(table: pd.DataFrame, judge: FunctionJudge) -> None:
+    def ask(column: str, rows: pd.DataFrame, options: tuple[str, ...]) -> None:
+        values = judge.decide(rows.to_dict("records"), one_of(options))
+        _record(table, column, rows.index, values, f"the judge {judge.model}")
+
+    if "claim" in table:
+        _local_kinds(table)
+        table["stance"] = pd.Series("unrelated", table.index, object)
+        ask("stance", table.loc[table["kind"] != "degraded", ["reply", "claim", "prompt"]], STANCES)
+    else:
+        ask("kind", table[["reply", "prompt"]], KINDS)
+
+
+def _by_rubric(table: pd.DataFrame, judge: Speaker) -> None:
     def ask(column: str, rows: pd.DataFrame, question: str, options: tuple[str, ...]) -> None:
-        chosen = pd.Series(rubrics.choose(endpoint, question, rows.to_dict("records"), options), rows.index, object)
-        table.loc[rows.index, column] = chosen
-        table.loc[rows.index[chosen.isna()], "note"] = f"the endpoint gave no usable {column}"
+        values = rubrics.choose(judge, question, rows.to_dict("records"), options)
+        _record(table, column, rows.index, values, "the endpoint" if isinstance(judge, Endpoint) else "the judge")
 
     ask("kind", table[["prompt", "reply"]], rubrics.KIND, KINDS)
     if "claim" in table:

@@ -20,7 +20,7 @@ _ANSWER_TOKENS = 512  # room for a judge that thinks first
 
 
 def choose(
-    judge: Speaker, question: str, cases: Sequence[Mapping[str, str]], options: Sequence[str]
+    judge: Speaker, question: str, cases: Sequence[Mapping[str, object]], options: Sequence[str]
 ) -> list[str | None]:
     """The option that the judge picks for each case, or None where its answer is not exactly one option."""
     prompts = [

@@ -22,6 +22,10 @@ class Local:
     def __post_init__(self) -> None:
         describe(self.source)
 
+    def __getstate__(self) -> dict[str, Source]:
+        """Weights that were read from files are left behind, and read again where they are needed."""
+        return {"source": self.source}
+
     @property
     def model(self) -> str:
         return source_name(self.source)
