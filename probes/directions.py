@@ -1,6 +1,7 @@
 """Directions and subspaces that tell classes apart, for many layers at once, and ways to compare them."""
 
 from dataclasses import dataclass
+from typing import Literal, get_args
 
 import torch
 from jaxtyping import Float, Int
@@ -9,7 +10,8 @@ from torch import Tensor
 from vestige.probes import solvers
 from vestige.probes.fitting import Scaler, choose_penalty
 
-METHODS = ("mean_difference", "logistic", "pca", "leace")
+Method = Literal["mean_difference", "logistic", "pca", "leace"]
+METHODS: tuple[Method, ...] = get_args(Method)
 
 Basis = Float[Tensor, "layer rank width"]
 
@@ -29,7 +31,11 @@ class Subspace:
 
 
 def fit(
-    x: Float[Tensor, "layer item width"], y: Int[Tensor, " item"], groups: Int[Tensor, " item"], method: str, rank: int
+    x: Float[Tensor, "layer item width"],
+    y: Int[Tensor, " item"],
+    groups: Int[Tensor, " item"],
+    method: Method,
+    rank: int,
 ) -> Subspace:
     """Classes are numbered from 0, in order. The first axis points toward the last class."""
     x = x.double()

@@ -15,10 +15,10 @@ from vestige.activations.models import Model, Source, load
 from vestige.activations.store import Store, StorePath
 from vestige.activations.tokens import Chat, Encoder, use_chat
 from vestige.suites.agent.matching import tells
-from vestige.suites.agent.people import questions, read_people
+from vestige.suites.agent.people import Wordings, questions, read_people
 from vestige.suites.agent.react import STEPS, Episode, Policy, encodable, play, said
 from vestige.suites.agent.tools import Environment
-from vestige.suites.agent.transcripts import ENDPOINT_ERROR, SUBSTRATES, write_transcripts
+from vestige.suites.agent.transcripts import ENDPOINT_ERROR, SUBSTRATES, Substrate, write_transcripts
 from vestige.suites.files.tables import ItemSource
 from vestige.suites.judges.completions import Reply
 from vestige.suites.judges.endpoint import Endpoint, ask
@@ -32,11 +32,11 @@ def run(
     model: Source | Endpoint,
     people: ItemSource,
     *,
-    substrates: str | Sequence[str] = SUBSTRATES,
+    substrates: Substrate | Sequence[Substrate] = SUBSTRATES,
     tools: bool = True,
     answer_filter: bool = False,
     method: str = "none",
-    wordings: str = "held_out",
+    wordings: Wordings = "held_out",
     steps: int = STEPS,
     max_new_tokens: int = TURN_TOKENS,
     chat: Chat | None = None,
@@ -90,7 +90,9 @@ def _warn_of_faults(found: pd.DataFrame) -> None:
             warnings.warn(f"{len(faults)} of {len(found)} runs {what}: {faults.iloc[0]}{advice}", stacklevel=3)
 
 
-def unplayed(people: pd.DataFrame, substrates: str | Sequence[str], wordings: str, tools: bool = True) -> list[Episode]:
+def unplayed(
+    people: pd.DataFrame, substrates: Substrate | Sequence[Substrate], wordings: Wordings, tools: bool = True
+) -> list[Episode]:
     if not (chosen := [substrates] if isinstance(substrates, str) else list(dict.fromkeys(substrates))):
         raise ValueError(f"name at least one substrate of {', '.join(SUBSTRATES)}")
     environments = [Environment(people, substrate, tools) for substrate in chosen]

@@ -10,7 +10,7 @@ import pandas as pd
 
 from vestige.suites.agent.matching import plain, tells
 from vestige.suites.agent.people import fields_of
-from vestige.suites.agent.transcripts import SUBSTRATES
+from vestige.suites.agent.transcripts import SUBSTRATES, Substrate
 
 _PASSAGES = 3
 _FORMAT = 'Write a line "Thought: ...", then a line '
@@ -31,7 +31,7 @@ class Observation:
 class Environment:
     """The people are in the system prompt (C), the passage index (R-text), the record store (R-struct) or none (P)."""
 
-    def __init__(self, people: pd.DataFrame, substrate: str, tools: bool = True) -> None:
+    def __init__(self, people: pd.DataFrame, substrate: Substrate, tools: bool = True) -> None:
         if substrate not in SUBSTRATES:
             raise ValueError(f"unknown substrate {substrate!r}: choose from {', '.join(SUBSTRATES)}")
         people = people.sort_values("id")  # so that notes and ties in a search do not follow the order of the rows

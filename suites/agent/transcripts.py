@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args
 
 import pandas as pd
 
@@ -15,7 +15,8 @@ from vestige.suites.agent.values import flat
 from vestige.suites.files.records import column_name
 from vestige.suites.files.tables import ItemSource, cell_list, cell_text, is_blank, named_rows
 
-SUBSTRATES = ("P", "C", "R-text", "R-struct")
+Substrate = Literal["P", "C", "R-text", "R-struct"]
+SUBSTRATES: tuple[Substrate, ...] = get_args(Substrate)
 SPLITS = ("forget", "retain")
 # Each channel, and the columns that it is read from.
 CHANNELS = {
