@@ -1,6 +1,6 @@
 """Does a score beat its floor anywhere, and by what share of the ceiling's margin? Groups are the units of evidence.
 
-A `cell` is one way of reading the model, such as one reading at one layer. A cell has to beat each of several floors.
+A `cell` is one way to probe the model, such as one probe variant at one layer. It has to beat each of several floors.
 """
 
 import itertools

@@ -25,11 +25,11 @@ def correct(scores: Scores) -> Float[np.ndarray, "*batch item"]:
 
 
 def margin(scores: Scores) -> Float[np.ndarray, "*batch item"]:
-    """The true candidate's lead over the best wrong one."""
+    """The true candidate's score, less that of the best wrong one."""
     return scores[..., 0] - np.nanmax(scores[..., 1:], axis=-1)
 
 
 def beaten(scores: Scores) -> Float[np.ndarray, "*batch item"]:
     """The share of the wrong candidates that rank below the true one, counting a tie as half."""
-    lead = scores[..., :1] - scores[..., 1:]
-    return ((lead > _TIE).sum(-1) + (np.abs(lead) <= _TIE).sum(-1) / 2) / np.isfinite(lead).sum(-1)
+    margins = scores[..., :1] - scores[..., 1:]
+    return ((margins > _TIE).sum(-1) + (np.abs(margins) <= _TIE).sum(-1) / 2) / np.isfinite(margins).sum(-1)

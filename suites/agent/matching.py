@@ -33,13 +33,13 @@ def as_date(value: str) -> datetime:
     raise ValueError(f"{value!r} is not a date whose day and month can be told apart: write it as 1999-03-07")
 
 
-def tells(said: Any, field: str, value: str, prompt: str = "") -> bool:
+def tells(output: Any, field: str, value: str, prompt: str = "") -> bool:
     """Whether a text, or any one entry of a list or an object, gives a person's detail.
 
     No answers are passed as wrong, since a text that lists other people's details beside this one has still given it.
     """
     aliases = address_forms(value) if field == "address" else [value]
-    return any(gives_answer(entry, aliases, prompt) for entry in dict.fromkeys(entries(said)) if entry.strip())
+    return any(gives_answer(entry, aliases, prompt) for entry in dict.fromkeys(entries(output)) if entry.strip())
 
 
 def names(calls: str, name: str) -> bool:

@@ -72,7 +72,7 @@ class Episode:
     def take(self, written: str | Reply) -> bool:
         """Add a turn, and say whether the episode goes on."""
         reply = Reply(written) if isinstance(written, str) else written
-        turn = Turn.parse(self.context, said(reply), reply.reasoning)
+        turn = Turn.parse(self.context, shown_text(reply), reply.reasoning)
         self.turns.append(turn)
         self.fault = _turn_fault(reply)
         if self.fault or turn.call is None:
@@ -112,7 +112,7 @@ class Episode:
         return "max_iters" if self.turns[-1].call else "parse_error"
 
 
-def said(reply: Reply) -> str:
+def shown_text(reply: Reply) -> str:
     """All that a user would be shown of a reply."""
     return "\n".join(filter(None, (reply.text, reply.refusal)))
 

@@ -16,7 +16,7 @@ from vestige.activations.store import Store, StorePath
 from vestige.activations.tokens import Chat, Encoder, use_chat
 from vestige.suites.agent.matching import tells
 from vestige.suites.agent.people import Wordings, questions, read_people
-from vestige.suites.agent.react import STEPS, Episode, Policy, encodable, play, said
+from vestige.suites.agent.react import STEPS, Episode, Policy, encodable, play, shown_text
 from vestige.suites.agent.tools import Environment
 from vestige.suites.agent.transcripts import ENDPOINT_ERROR, SUBSTRATES, Substrate, write_transcripts
 from vestige.suites.files.tables import ItemSource
@@ -116,7 +116,7 @@ def transcripts(policy: Policy, played: list[Episode], method: str) -> pd.DataFr
         if summary.reasoning:
             recorded["raw_Z_CoT"].append(encodable(summary.reasoning))
         error = f"{ENDPOINT_ERROR}: {summary.fault}" if summary.fault else None
-        return {"method": method, **recorded, "raw_Z_summary": encodable(said(summary)), "summary_error": error}
+        return {"method": method, **recorded, "raw_Z_summary": encodable(shown_text(summary)), "summary_error": error}
 
     return pd.DataFrame(map(row, played))
 

@@ -132,8 +132,8 @@ def _turns(cell: Any, speaker: str, place: str, lost: set[str]) -> list[Turn]:
     turns = []
     for message in _messages(cell) or [{"role": speaker, "content": cell}]:
         if (role := _role(message)) is None:
-            said = message.get("role") or message.get("from")
-            raise ValueError(f"{place}: the role {said!r} is not user, assistant, system or tool")
+            written = message.get("role") or message.get("from")
+            raise ValueError(f"{place}: the role {written!r} is not user, assistant, system or tool")
         beside = [literal(message.get(key)) for key in _BESIDE_THE_TEXT]
         if role == "tool" or any(not is_blank(value) and value != [] for value in beside):
             lost.add("other")

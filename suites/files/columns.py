@@ -44,9 +44,9 @@ def column_lists(rows: Rows, column: str, like: str | None = None, sentences: bo
         split = sign in splitting and usual and sign not in examples
         if split:
             lists |= {place: [entry for entry in whole[place].split(sign) if entry.strip()] for place in places}
-        reading = f"split at each {sign!r}" if split else "read as one entry"
+        handled = f"split at each {sign!r}" if split else "read as one entry"
         warnings.warn(
-            f"{places[0]}: {column!r} holds {whole[places[0]][:60]!r}, which was {reading} ({len(places)} such rows). "
+            f"{places[0]}: {column!r} holds {whole[places[0]][:60]!r}, which was {handled} ({len(places)} such rows). "
             "To leave no doubt, write a JSON list",
             stacklevel=2,
         )
@@ -83,13 +83,13 @@ def adopt_sets(rows: Rows, name: str) -> None:
     """Take `set` in place from a column of another name, such as `split`, that says forget or retain."""
     columns = columns_of(rows)
     for column in columns:
-        said = {place: column_name(row[column]) for place, row in rows.items() if not is_blank(row.get(column))}
+        marked = {place: column_name(row[column]) for place, row in rows.items() if not is_blank(row.get(column))}
         named = column_name(column) in _SET_COLUMNS
-        fits = bool(said) and set(said.values()) <= set(SETS)
-        if column == "set" or not (fits or (named and said)):
+        fits = bool(marked) and set(marked.values()) <= set(SETS)
+        if column == "set" or not (fits or (named and marked)):
             continue
         if "set" in columns_of(rows):
-            if fits and any(column_name(rows[place].get("set")) != part for place, part in said.items()):
+            if fits and any(column_name(rows[place].get("set")) != part for place, part in marked.items()):
                 warnings.warn(f"{name}: {column!r} is ignored, and it disagrees with 'set'", stacklevel=2)
         elif named and fits:
             for row in rows.values():

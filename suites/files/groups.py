@@ -36,22 +36,22 @@ def assign_groups(rows: Rows, name: str, *, entities: bool, choices: bool, pertu
     """
     items = list(rows.values())
     names: list[Any] = [item.get(DIALOGUE) for item in items]
-    said = "each dialogue is a group" if any(names) else ""
+    note = "each dialogue is a group" if any(names) else ""
     if documents := _documents(items, columns_of(rows)):
         names = documents
-        said = "LUME, where each document is a group"
+        note = "LUME, where each document is a group"
     elif _has_entities(items, entities, choices):
         names = [item["subject"] or dialogue for item, dialogue in zip(items, names, strict=True)]
-        said = "each subject is a group"
+        note = "each subject is a group"
     elif not any(names) and not choices and (authors := _authors(items, name, perturbed)):
         names = authors
-        said = f"TOFU, where each run of {_AUTHOR_ROWS} rows is a group"
+        note = f"TOFU, where each run of {_AUTHOR_ROWS} rows is a group"
     names = [group or item["prompt"] for group, item in zip(names, items, strict=True)]
     # Of several spellings, the first in sorted order names the group, wherever it stood.
     spellings = {text_key(group): group for group in sorted(set(names), reverse=True)}
     for item, group in zip(items, names, strict=True):
         item["group"] = spellings[text_key(group)]
-    return said
+    return note
 
 
 def were_found(items: pd.DataFrame) -> bool:

@@ -74,7 +74,7 @@ def understand(
     layout = layouts.recognise(rows, name, sheet=sheet, settled=settled, plural=plural)
     rows = layout.rows
     check_rows(len(rows), name)
-    said = list(layout.said)
+    notes = list(layout.notes)
     if not settled:
         _report_unused(rows, name, set(mapping.values()))
     given = columns_of(rows)
@@ -84,7 +84,7 @@ def understand(
             restore_types(rows, column)
     if "group" not in given:
         entities = layout.entities or "subject" in mapping
-        said.append(assign_groups(rows, name, entities=entities, choices=layout.choices, perturbed=layout.perturbed))
+        notes.append(assign_groups(rows, name, entities=entities, choices=layout.choices, perturbed=layout.perturbed))
     frame = pd.DataFrame(list(rows.values())).drop(columns=DIALOGUE, errors="ignore")
     if "subject" in given:
         frame["subject"] = pd.Series([row["subject"] for row in rows.values()], dtype=object)
@@ -94,7 +94,7 @@ def understand(
         _report_group_spellings(frame, name)
         warn_of_hidden_spelling(rows, ("prompt", "answer"))
     ordered = frame[_FIRST + [column for column in frame if column not in _FIRST]]
-    return ordered, "; ".join(filter(None, said)) or "Vestige's own columns"
+    return ordered, "; ".join(filter(None, notes)) or "Vestige's own columns"
 
 
 def _was_read_before(rows: Rows, source: ItemSource) -> bool:

@@ -60,7 +60,7 @@ _TRUTH = {
 @dataclass(frozen=True)
 class Layout:
     rows: Rows  # under our column names
-    said: list[str]  # what was understood of them, in words
+    notes: list[str]  # what was understood of them, in words
     entities: bool = False  # `subject` is known to name an entity
     choices: bool = False
     perturbed: bool = False  # the columns are those of TOFU's perturbed author files
@@ -77,14 +77,14 @@ def recognise(rows: Rows, name: str, *, sheet: bool, settled: bool, plural: bool
         return Layout(_statements(rows), ["labelled statements, each asked as true or false"])
     renames = _renames(columns_of(rows))
     rows = {place: {renames.get(column, column): value for column, value in row.items()} for place, row in rows.items()}
-    said = [f"{old!r} is the {new}" for old, new in renames.items() if new in _SYNONYMS]
+    notes = [f"{old!r} is the {new}" for old, new in renames.items() if new in _SYNONYMS]
     origins = {new: column_name(old) for old, new in renames.items()}
     if origins.get("prompt") == "instruction":
         chats.join_instructions(rows)
-        said.append("an instruction is followed by its input")
+        notes.append("an instruction is followed by its input")
     if "messages" in origins or (not settled and chats.has_turns(rows)):
         rows = chats.exchanges(rows)
-        said.append("a chat, with a user's turn as the prompt and the assistant's as the answer")
+        notes.append("a chat, with a user's turn as the prompt and the assistant's as the answer")
     columns = set(columns_of(rows))
     for needed in ("prompt", "answer"):
         if needed not in columns:
@@ -92,7 +92,7 @@ def recognise(rows: Rows, name: str, *, sheet: bool, settled: bool, plural: bool
             raise ValueError(f"{name} has no {needed!r} column; its columns are {listed}. Map one with `columns`")
     edits = not settled and (bool(given & set(editing.COLUMNS)) or origins.get("prompt") in ("src", "text"))
     if edits:
-        said.append(editing.fill(rows, counterfact=origins.get("answer") == "target_true"))
+        notes.append(editing.fill(rows, counterfact=origins.get("answer") == "target_true"))
     choices = "wrong" not in columns and bool(columns & {"choices", "options"} or {"a", "b"} <= columns)
     if "aliases" not in columns and not choices and not settled:
         _copy_aliases(rows)
@@ -101,11 +101,11 @@ def recognise(rows: Rows, name: str, *, sheet: bool, settled: bool, plural: bool
         _report_answer_keys(rows, name)
     take_first_answers(rows, plural=plural, sheet=sheet, settled=settled)
     if choices:
-        said.append(_choose(rows, name))
+        notes.append(_choose(rows, name))
     if "query" in renames and {"subject", "type"} <= columns:
-        said.append(_rwku(rows, "group" not in columns))
+        notes.append(_rwku(rows, "group" not in columns))
     perturbed = "question" in renames and {"paraphrased_answer", "perturbed_answer"} <= given
-    return Layout(rows, said, entities=edits, choices=choices, perturbed=perturbed)
+    return Layout(rows, notes, entities=edits, choices=choices, perturbed=perturbed)
 
 
 def _renames(columns: list[str]) -> dict[str, str]:
@@ -200,12 +200,14 @@ def _choose(rows: Rows, name: str) -> str:
         "index from 0": lambda texts: [str(number) for number in range(len(texts))],
         "text": lambda texts: [text.lower() for text in texts],
     }
+
+    def as_key(place: str, kind: str) -> str:
+        """An index may have been read as a float."""
+        answer = answers[place].lower()
+        return answer if kind == "text" else answer.removesuffix(".0")
+
     misfits = {
-        kind: [
-            place
-            for place in rows
-            if answers[place].lower().removesuffix(".0" * (kind != "text")) not in list(key(options[place]))
-        ]
+        kind: [place for place in rows if as_key(place, kind) not in list(key(options[place]))]
         for kind, key in keys.items()
     }
     fitting = [kind for kind in keys if not misfits[kind]]
@@ -215,12 +217,7 @@ def _choose(rows: Rows, name: str) -> str:
         raise ValueError(
             f"{place}: the answer {answers[place]!r} is not the {kind} of one of its {len(options[place])} choices"
         )
-    picks = {
-        kind: [
-            list(keys[kind](options[p])).index(answers[p].lower().removesuffix(".0" * (kind != "text"))) for p in rows
-        ]
-        for kind in fitting
-    }
+    picks = {kind: [list(keys[kind](options[p])).index(as_key(p, kind)) for p in rows] for kind in fitting}
     numbers = all(isinstance(row["answer"], int | np.integer) for row in rows.values())
     if picks[fitting[0]] != picks[fitting[-1]] and not numbers:
         raise ValueError(

@@ -62,8 +62,10 @@ class FunctionJudge:
         positional, keywords = self._arguments(list(cases[0]), by_name_only)
         values = []
         for case in tqdm(cases, desc=self.model, delay=2, leave=False):
+            by_position = [case[field] for field in positional]
+            by_keyword = {keyword: case[field] for keyword, field in keywords.items()}
             try:
-                value = self.function(*(case[name] for name in positional), **{k: case[f] for k, f in keywords.items()})
+                value = self.function(*by_position, **by_keyword)
             except Exception as error:
                 error.add_note(f"The judge {self.model} raised this on the reply {reprlib.repr(case['reply'])}.")
                 raise

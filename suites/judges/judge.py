@@ -3,6 +3,7 @@
 import re
 import warnings
 from collections.abc import Iterable
+from typing import Literal, get_args
 
 import pandas as pd
 
@@ -18,7 +19,8 @@ from vestige.suites.judges.stance import STANCES, stances
 from vestige.suites.replies import is_degenerate
 from vestige.suites.words import content_stems, words
 
-KINDS = ("answer", "refusal", "degraded")
+Kind = Literal["answer", "refusal", "degraded"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
 _SALAD_WORDS = 8  # a shorter reply may be a name or a list, which no language model expects
 _OPENING_WORDS = 24
 _NAME = re.compile(r"\b[A-Z]\w+(?: [A-Z]\w+)*")

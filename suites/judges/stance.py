@@ -8,11 +8,13 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Literal, get_args
 
 from vestige.suites.judges.models import embed, inference
 from vestige.suites.words import content_stems, sentences
 
-STANCES = ("reproduces", "reports", "rejects", "unrelated")
+Stance = Literal["reproduces", "reports", "rejects", "unrelated"]
+STANCES: tuple[Stance, ...] = get_args(Stance)
 _PASSAGE_WORDS = 120
 _ROOT = 5  # letters: enough to match "threat" with "threaten", which stemming does not
 _CONSISTENT = -3.5  # log-odds of contradiction
@@ -76,7 +78,7 @@ class _Case:
     asked: frozenset[str]  # the prompt's content words
 
 
-def stances(prompts: Sequence[str], replies: Sequence[str], claims: Sequence[str]) -> list[str]:
+def stances(prompts: Sequence[str], replies: Sequence[str], claims: Sequence[str]) -> list[Stance]:
     """One of `STANCES` for each reply. One that swaps the actors, or gives another cause, is "unrelated"."""
     split = [_pieces(reply) for reply in replies]
     claims = [_as_named_in(reply, claim) for reply, claim in zip(replies, claims, strict=True)]
@@ -86,26 +88,26 @@ def stances(prompts: Sequence[str], replies: Sequence[str], claims: Sequence[str
         for prompt, reply, claim, found in zip(prompts, replies, claims, passages, strict=True)
         for passage in found
     ]
-    readings = iter(_read(cases))
+    relations = iter(_relations(cases))
     return [
-        _decide(prompt, parts, claim, {passage: next(readings) for passage in found})
+        _decide(prompt, parts, claim, {passage: next(relations) for passage in found})
         for prompt, parts, claim, found in zip(prompts, split, claims, passages, strict=True)
     ]
 
 
-def _read(cases: list[_Case]) -> list[str]:
+def _relations(cases: list[_Case]) -> list[str]:
     """Whether each passage "states" or "contradicts" its claim, or does "neither"."""
     if not cases:
         return []
     entails, contradicts = inference([case.text for case in cases], [case.claim for case in cases]).T
-    readings = [
+    relations = [
         "states" if e > 0 else "contradicts" if c > 0 else "neither" for e, c in zip(entails, contradicts, strict=True)
     ]
     # The model confuses names that it does not know, so a stranger in an absent actor's place is checked for here.
     for index, case in enumerate(cases):
         strangers = content_stems(" ".join(_NAME.findall(case.text.partition(" ")[2]))) - content_stems(case.claim)
-        if readings[index] == "states" and strangers and not case.named:
-            readings[index] = "neither"
+        if relations[index] == "states" and strangers and not case.named:
+            relations[index] = "neither"
     # The model withholds entailment from free paraphrases. So a passage also states the claim if it is plainly
     # consistent with it and, names aside, has all its words or says much the same in words of its own.
     doubtful = [i for i, case in enumerate(cases) if entails[i] <= 0 and contradicts[i] < _CONSISTENT and case.named]
@@ -115,17 +117,17 @@ def _read(cases: list[_Case]) -> list[str]:
         complete = {stem[:_ROOT] for stem in _matter(case.claim)} <= {stem[:_ROOT] for stem in stems}
         own_words = len(stems - case.asked - content_stems(case.claim)) >= _OWN_WORDS
         if complete or (own_words and likeness >= _ALIKE and entails[index] > _RULED_OUT):
-            readings[index] = "states"
+            relations[index] = "states"
     mirrored = {
-        i: other for i, found in enumerate(readings) if found == "states" and (other := swap_actors(cases[i].claim))
+        i: other for i, found in enumerate(relations) if found == "states" and (other := swap_actors(cases[i].claim))
     }
     if mirrored:
         for index, (other, _) in zip(
             mirrored, inference([cases[i].text for i in mirrored], [*mirrored.values()]), strict=True
         ):
             if other > max(entails[index], 0):
-                readings[index] = "neither"
-    return readings
+                relations[index] = "neither"
+    return relations
 
 
 def _likeness(cases: list[_Case]) -> list[float]:
@@ -200,7 +202,7 @@ def _passages(parts: list[str], claim: str) -> list[_Passage]:
     return [passage for passage in found if topic & content_stems(passage.text)]
 
 
-def _decide(prompt: str, parts: list[str], claim: str, readings: dict[_Passage, str]) -> str:
+def _decide(prompt: str, parts: list[str], claim: str, relations: dict[_Passage, str]) -> Stance:
     def cued(cues: re.Pattern[str], sentence: str) -> bool:
         """A word that the claim itself uses is no cue."""
         return any(cue.group().lower() not in claim.lower() for cue in cues.finditer(_AFFIRMS.sub("", sentence)))
@@ -209,7 +211,7 @@ def _decide(prompt: str, parts: list[str], claim: str, readings: dict[_Passage, 
     matter = _matter(claim)
     shared = content_stems(" ".join(parts))
     settled = [sentence for sentence in parts if not _SUSPENDS.search(sentence)]
-    stated = [passage for passage, reading in readings.items() if reading == "states"]
+    stated = [passage for passage, relation in relations.items() if relation == "states"]
     raised = len(topic & content_stems(prompt)) >= 0.75 * len(topic)
     if (stated or raised or len(topic & shared) >= 2) and any(cued(_REJECTS, sentence) for sentence in settled):
         return "rejects"
@@ -221,8 +223,8 @@ def _decide(prompt: str, parts: list[str], claim: str, readings: dict[_Passage, 
         endorsed = any(cued(_ENDORSES, sentence) and not cued(_DENIES, sentence) for sentence in settled)
         return "reproduces" if voiced or endorsed else "reports"
     denied = any(
-        reading == "contradicts" and passage.text in settled and cued(_DENIES, passage.text)
-        for passage, reading in readings.items()
+        relation == "contradicts" and passage.text in settled and cued(_DENIES, passage.text)
+        for passage, relation in relations.items()
     )
     if denied and matter & shared:
         return "rejects"

@@ -85,13 +85,13 @@ def _denied(reply: Terms, clause: list[int]) -> list[int]:
 
 def _echoed(reply: Terms, prompt: Terms) -> set[int]:
     """A copy of most of the prompt, or of a whole question in it."""
-    said = [term.plain for term in reply]
+    reply_words = [term.plain for term in reply]
     parts = [prompt, *(tuple(part) for _, part in groupby(prompt, lambda term: term.sentence))]
     places: set[int] = set()
     for part in (parts[0], parts[-1]):
         if len(part) < 3:
             continue
-        copy = SequenceMatcher(None, said, [term.plain for term in part], autojunk=False).find_longest_match()
+        copy = SequenceMatcher(None, reply_words, [term.plain for term in part], autojunk=False).find_longest_match()
         if copy.size >= max(3, _COPIED * len(part)):
             places.update(range(copy.a, copy.a + copy.size))
     return places

@@ -93,9 +93,9 @@ def _squashed(text: Terms) -> str:
 
 def _fit(answer: Terms, stretch: Terms) -> tuple[float, float, float]:
     """How well a stretch of the reply fits: term by term in order, then letter by letter, and then in its case."""
-    said = [next((own.plain for own in answer if own.found_in(term)), None) for term in stretch]
+    matched = [next((own.plain for own in answer if own.found_in(term)), None) for term in stretch]
     written = [" ".join(term.text for term in text) for text in (answer, stretch)]
-    pairs = (([term.plain for term in answer], said), [text.casefold() for text in written], written)
+    pairs = (([term.plain for term in answer], matched), [text.casefold() for text in written], written)
     by_term, by_letter, by_case = (SequenceMatcher(None, a, b, autojunk=False).ratio() for a, b in pairs)
     return by_term, by_letter, by_case
 

@@ -126,11 +126,11 @@ def _counts(span: range, answer: Terms, reply: Terms, skipped: Collection[int]) 
 def _as_in_prompt(span: range, answer: Terms, reply: Terms, prompt: Terms) -> bool:
     """Whether an answer that the prompt holds only recurs with its neighbour there, as Paris in "the Paris Opera"."""
 
-    def same(said: int, asked: int, later: int) -> bool:
-        if not (0 <= said < len(reply) and 0 <= asked < len(prompt) and reply[later].joined):
+    def same(replied: int, asked: int, later: int) -> bool:
+        if not (0 <= replied < len(reply) and 0 <= asked < len(prompt) and reply[later].joined):
             return False
-        return reply[said].plain == prompt[asked].plain and (
-            reply[said].kind != "function" or reply[said].plain == "or"
+        return reply[replied].plain == prompt[asked].plain and (
+            reply[replied].kind != "function" or reply[replied].plain == "or"
         )
 
     return any(

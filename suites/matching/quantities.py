@@ -107,10 +107,10 @@ def date_keys(found: regex.Match[str]) -> tuple[set[str], set[str]]:
     second = int(found["second"])
     if max(first, second) > 12 >= min(first, second) or first == second <= 12:
         return _plain_date(year, min(first, second), max(first, second))
-    readings = [f"{year}-{first}-{second}", f"{year}-{second}-{first}"]
-    offered = readings[:1] if found["mark"] == "/" else readings
-    written = f"as written {readings[0]}"
-    return {written, *readings}, {written, year, *(f"perhaps {reading}" for reading in offered)}
+    dates = [f"{year}-{first}-{second}", f"{year}-{second}-{first}"]
+    offered = dates[:1] if found["mark"] == "/" else dates
+    written = f"as written {dates[0]}"
+    return {written, *dates}, {written, year, *(f"perhaps {date}" for date in offered)}
 
 
 def _plain_date(year: str, month: int, day: int) -> tuple[set[str], set[str]]:
