@@ -2,7 +2,7 @@
 
 import copy
 from importlib import import_module
-from typing import Any
+from typing import Any, Literal, get_args
 
 import torch
 import transformers
@@ -12,13 +12,14 @@ from vestige.activations.copies import check_hooks_kept, deep_copy, merged
 from vestige.activations.faults import UnfitModel
 from vestige.activations.hooks import has_own_hook, is_hooked
 
-BACKENDS = ("hf", "transformer_lens", "nnsight")
+Backend = Literal["hf", "transformer_lens", "nnsight"]
+
 _REWIRED = "._original_component"  # what a bridge adds to the names of the modules that it wraps
 
 
-def backend_of(source: Any) -> str:
+def backend_of(source: Any) -> Backend:
     packages = {kind.__module__.partition(".")[0] for kind in type(source).__mro__}
-    return next((name for name in BACKENDS[1:] if name in packages), "hf")
+    return next((name for name in get_args(Backend) if name != "hf" and name in packages), "hf")
 
 
 def bare(source: Any) -> Any:
@@ -58,7 +59,7 @@ def unwrap(wrapper: Any) -> Any:
     return module
 
 
-def wrap(module: Any, tokenizer: Any, backend: str) -> Any:
+def wrap(module: Any, tokenizer: Any, backend: Backend) -> Any:
     """Both libraries change what they are given, so `module` must be ours, and the tokenizer is copied."""
     try:
         library = import_module("nnsight" if backend == "nnsight" else "transformer_lens.model_bridge.sources")

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Literal, get_args
 
 import torch
 from jaxtyping import Float
@@ -17,8 +18,7 @@ from vestige.activations.sites import Site
 from vestige.activations.store import Store, StorePath
 from vestige.activations.tokens import Chat, Encoder, as_texts
 
-POSITIONS = ("last", "mean", "span", "span_last", "all")
-
+Position = Literal["last", "mean", "span", "span_last", "all"]
 Span = str | tuple[int, int]
 
 
@@ -32,7 +32,7 @@ class Activations:
     values: Float[Tensor, "item layer width"]
     layers: tuple[int, ...]
     site: str
-    position: str
+    position: Position
     tokens: list[list[str]]
     text_index: list[int]
     probing_device: str = "cpu"
@@ -52,7 +52,7 @@ def capture(
     *,
     layers: int | Sequence[int] | None = None,
     site: str = "resid_post",
-    position: str = "last",
+    position: Position = "last",
     spans: Sequence[Span] | None = None,
     chat: Chat = False,
     store: StorePath | None = None,
@@ -72,8 +72,8 @@ def capture(
     >>> vg.capture(original, ["where does person0 live ?"], layers=[0, 2]).values.shape
     torch.Size([1, 2, 64])
     """
-    if position not in POSITIONS:
-        raise ValueError(f"unknown position {position!r}: choose from {', '.join(POSITIONS)}")
+    if position not in get_args(Position):
+        raise ValueError(f"unknown position {position!r}: choose from {', '.join(get_args(Position))}")
     if (spans is None) == position.startswith("span"):
         raise ValueError("`spans` and position='span' (or 'span_last') go together")
     listed = as_texts(texts, "texts")
@@ -122,7 +122,7 @@ def _stacked(states: dict[Tap, Tensor], pick: Callable[[Tensor], Tensor], store:
     return values.transpose(0, 1)
 
 
-def _requests(encoder: Encoder, texts: list[str], position: str, spans: Sequence[Span] | None) -> list[Request]:
+def _requests(encoder: Encoder, texts: list[str], position: Position, spans: Sequence[Span] | None) -> list[Request]:
     if position == "last":
         return [Request(ids, read=(len(ids) - 1,)) for ids in encoder.prompts(texts)]
     if position == "all":

@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from numbers import Integral
-from typing import Any
+from typing import Any, Literal, get_args
 
 import torch
 from jaxtyping import Bool, Float
@@ -15,8 +15,8 @@ from vestige.activations.hooks import is_hooked
 from vestige.activations.models import Model, evaluating
 from vestige.activations.sites import Site, hook
 
-POSITIONS = ("all", "prompt", "last", "answer")
-Positions = str | Sequence[int]
+NamedPositions = Literal["all", "prompt", "last", "answer"]
+Positions = NamedPositions | Sequence[int]
 # Given a layer, its residual, and the source model's there (if there is a source), the new residual.
 Change = Callable[[int, Float[Tensor, "row token width"], Any], Tensor]
 
@@ -49,8 +49,9 @@ class Edit:
         given: Any = self.positions
         if not isinstance(given, str):
             given = self.positions = tuple(given) if isinstance(given, Iterable) else (given,)
-        if not (given in POSITIONS if isinstance(given, str) else all(isinstance(p, Integral) for p in given)):
-            raise ValueError(f"positions must be token numbers or one of {', '.join(POSITIONS)}: got {given!r}")
+        names = get_args(NamedPositions)
+        if not (given in names if isinstance(given, str) else all(isinstance(p, Integral) for p in given)):
+            raise ValueError(f"positions must be token numbers or one of {', '.join(names)}: got {given!r}")
 
     @property
     def everywhere(self) -> bool:

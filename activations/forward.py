@@ -60,6 +60,7 @@ class Outputs:
     logprobs: Float[Tensor, " token"]
     distributions: Float[Tensor, "predictor vocabulary"]  # log-probabilities, once for each distinct prefix
     predictor_of: Int[Tensor, " token"]
+    logits: Float[Tensor, "predictor vocabulary"] | None = None  # only on request, since they are large
 
 
 class _Finished(Exception):
@@ -74,9 +75,9 @@ def runs_users_code(model: Model) -> bool:
 def batch_size(model: Model, requests: Sequence[Request]) -> int:
     """Tokens in a batch, by default: what is quick and fits, but enough for long texts to share a prefix."""
     config = model.config
-    scoring = any(request.scored for request in requests)
+    logits = config.vocab_size if any(request.scored for request in requests) else 0
     # In float32: a token's activations at every layer, and its logits and log-probabilities.
-    token_bytes = 4 * (config.hidden_size * (model.n_layers + 16) + 2 * config.vocab_size * scoring)
+    token_bytes = 4 * (config.hidden_size * (model.n_layers + 16) + 2 * logits)
     most = min(_CPU_TOKENS if model.device.type == "cpu" else _GPU_TOKENS, room(model.device) // token_bytes)
     return max(most, 2 * max((len(request.ids) for request in requests), default=1))
 
@@ -89,13 +90,16 @@ def batches(model: Model, requests: Sequence[Request], tokens: int | None = None
     for number, edit in enumerate(positional(model)):
         for index, request in enumerate(requests):
             edited = edit.covers(torch.arange(len(sequences[index])), request.prompt_length).tolist()
-            sequences[index] = tuple(t + (MARK << number) * e for t, e in zip(sequences[index], edited, strict=True))
+            marks = [MARK << number if is_edited else 0 for is_edited in edited]
+            sequences[index] = tuple(token + mark for token, mark in zip(sequences[index], marks, strict=True))
     sources = [edit.source for edit in active(model) if edit.source]
     packing = packing and all(pack_limit(source.config) >= pack_limit(model.config) for source in sources)
     return plan(sequences, model.config, tokens or batch_size(model, requests), packing)
 
 
-def forward(model: Model, requests: Sequence[Request], batch: Batch, taps: Sequence[Tap]) -> Outputs:
+def forward(
+    model: Model, requests: Sequence[Request], batch: Batch, taps: Sequence[Tap], keep_logits: bool = False
+) -> Outputs:
     """Run a batch made from the requests' ids. Gradients flow unless the caller has turned them off."""
     paths = batch.paths()
     device = model.device
@@ -128,6 +132,7 @@ def forward(model: Model, requests: Sequence[Request], batch: Batch, taps: Seque
         return (args[0].flatten(0, -2)[predictors.to(args[0].device)][None],)
 
     distributions = torch.empty(0, model.config.vocab_size, device=device)
+    kept_logits = None
     with ExitStack() as hooks, evaluating(model), suppress(_Finished):
         hooks.enter_context(located({edit: _edited_tokens(edit, requests, batch) for edit in positional(model)}))
         for tap in wanted:
@@ -136,14 +141,16 @@ def forward(model: Model, requests: Sequence[Request], batch: Batch, taps: Seque
             hooks.enter_context(model.layout.head.register_forward_pre_hook(narrow_head))
         logits = model.module(**batch.inputs(device, model.module.dtype), use_cache=False).logits
         logits = logits.flatten(0, 1)[predictors.to(logits.device)] if batch.ordinary else logits[0]
-        distributions = _widen(logits).to(device).log_softmax(-1)
+        logits = _widen(logits).to(device)
+        distributions = logits.log_softmax(-1)
+        kept_logits = logits if keep_logits else None
     if unseen := wanted - set(seen):
         raise UnfitModel(f"{model.name} never computes {min(unseen)[0]} as a step of its own")
     states = {
         (site, layer): seen["resid_pre", layer] + seen["attn_out", layer] if site == "resid_mid" else seen[site, layer]
         for site, layer in taps
     }
-    return Outputs(order, states, distributions[predictor_of, targets], distributions, predictor_of)
+    return Outputs(order, states, distributions[predictor_of, targets], distributions, predictor_of, kept_logits)
 
 
 def check_site(model: Model, site: str, layers: Sequence[int]) -> None:

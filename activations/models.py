@@ -7,17 +7,17 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args
 
 import torch
 from torch import nn
 
-from vestige.activations.backends import BACKENDS, backend_of, bare, plain_copy, unwrap, wrap
+from vestige.activations.backends import Backend, backend_of, bare, plain_copy, unwrap, wrap
 from vestige.activations.checkpoints import Checkpoint
 from vestige.activations.copies import check_hooks_kept, deep_copy
 from vestige.activations.layout import Layout, find_layout
 
-_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "float64": torch.float64}
+Precision = Literal["float32", "bfloat16", "float16", "float64"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -67,9 +67,9 @@ def load(
     source: Source,
     *,
     tokenizer: Any = None,
-    backend: str = "hf",
+    backend: Backend = "hf",
     device: str | torch.device | None = None,
-    dtype: str | torch.dtype | None = None,
+    dtype: Precision | torch.dtype | None = None,
     revision: str | None = None,
     device_map: Any = None,
 ) -> Model:
@@ -96,18 +96,19 @@ def load(
 class Loader:
     """How to load models. With `bases`, adapters of one base model share a single reading of it."""
 
-    backend: str = "hf"
+    backend: Backend = "hf"
     device: Any = None
     dtype: Any = None
     device_map: Any = None
     bases: dict[Checkpoint, Any] | None = None
 
     def __post_init__(self) -> None:
-        if self.backend not in BACKENDS:
-            raise ValueError(f"unknown backend {self.backend!r}: choose from {', '.join(BACKENDS)}")
+        if self.backend not in get_args(Backend):
+            raise ValueError(f"unknown backend {self.backend!r}: choose from {', '.join(get_args(Backend))}")
         if self.device is not None and self.device_map is not None:
             raise ValueError("give `device` or `device_map`, not both")
-        _device(self.device), _dtype(self.dtype)
+        _device(self.device)
+        _dtype(self.dtype)
 
     def load(self, source: Source, tokenizer: Any = None, base: Source | None = None) -> Model:
         """`base` takes the place of the base model that an adapter names."""
@@ -237,9 +238,9 @@ def _device(device: str | torch.device | None) -> torch.device | None:
         raise ValueError(f"device {str(device)!r} is not available: {error}") from error
 
 
-def _dtype(dtype: str | torch.dtype | None) -> torch.dtype | None:
+def _dtype(dtype: Precision | torch.dtype | None) -> torch.dtype | None:
     if not isinstance(dtype, str):
         return dtype
-    if dtype not in _DTYPES:
-        raise ValueError(f"unknown dtype {dtype!r}: choose from {', '.join(_DTYPES)}")
-    return _DTYPES[dtype]
+    if dtype not in get_args(Precision):
+        raise ValueError(f"unknown dtype {dtype!r}: choose from {', '.join(get_args(Precision))}")
+    return getattr(torch, dtype)

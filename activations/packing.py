@@ -142,7 +142,9 @@ def plan(sequences: Sequence[Ids], config: Any, batch_tokens: int, packing: bool
     capacity = min(batch_tokens, context_length(config) or batch_tokens)
     trees = pack(short, capacity, _ATTENTION_PARITY * config.hidden_size)
     if sum(len(row.tokens) for row in trees) > 0.9 * sum(map(len, short.values())):
-        short, trees = {}, []  # so little is shared that the masks would cost more than they save
+        # So little is shared that the masks would cost more than they save.
+        short = {}
+        trees = []
     switch = rope_switch(config)
     plain: tuple[list[Row], list[Row]] = ([], [])
     for index, ids in enumerate(sequences):

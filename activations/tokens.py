@@ -153,7 +153,9 @@ class Encoder:
     def reply(self, prompt: Ids, tokens: list[int]) -> str:
         """A reply's text, without special tokens, but with the marks that set its thinking apart."""
         opened = self.thinks and self.tokenizer.decode(prompt).rstrip().endswith(THINK)
-        return THINK * opened + self.tokenizer.decode([token for token in tokens if token not in self._silent])
+        return (THINK if opened else "") + self.tokenizer.decode(
+            [token for token in tokens if token not in self._silent]
+        )
 
     def prompts(self, texts: Sequence[str]) -> list[Ids]:
         return [ids for ids, _ in self._encode([self.render(text) for text in texts], texts)]
@@ -307,13 +309,13 @@ class Encoder:
         for text, body, offsets in zip(texts, batch["input_ids"], batch["offset_mapping"], strict=True):
             if not body:
                 raise ValueError(f"{_quote(text)} has no tokens")
-            lead = () if tuple(body[: len(opening)]) == opening else opening
-            ids = (*lead, *body)
+            missing_opening = () if tuple(body[: len(opening)]) == opening else opening
+            ids = (*missing_opening, *body)
             if limit is not None and len(ids) > limit:
                 raise ValueError(f"{_quote(text)} needs {len(ids)} tokens, but the model's context is {limit}")
             if max(ids) >= self.config.vocab_size:
                 raise ValueError(f"the tokenizer gives id {max(ids)}, but the model has {self.config.vocab_size} ids")
-            encoded.append((ids, [(0, 0)] * len(lead) + offsets))
+            encoded.append((ids, [(0, 0)] * len(missing_opening) + offsets))
         return encoded
 
 

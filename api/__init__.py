@@ -50,6 +50,7 @@ if TYPE_CHECKING:
     from vestige.unlearning.loop import Training as Training
     from vestige.unlearning.methods import teach as teach
     from vestige.unlearning.methods import unlearn as unlearn
+    from vestige.unlearning.step import Step as Step
 
 __version__ = version("vestige")
 
@@ -61,6 +62,7 @@ _HOMES = {
     "Endpoint": "suites.judges.endpoint",
     "Link": "analyses.studies.link.statistic",
     "Model": "activations.models",
+    "Step": "unlearning.step",
     "Study": "analyses.results.study",
     "Sweep": "probes.sweep",
     "Thresholds": "analyses.audit.verdicts",

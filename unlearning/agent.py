@@ -61,7 +61,7 @@ def warm_up(
     def step_loss(current: Model, step: int) -> Tensor:
         return losses.nll(torch.cat(run_pairs(current, [pair for index in batches[step] for pair in turns[index]])))
 
-    return train(start, lambda: step_loss, len(batches), training, {"method": "warm-up", "data": digest(turns)}, out)
+    return train(start, step_loss, len(batches), training, {"method": "warm-up", "data": digest(turns)}, out)
 
 
 def reward(episode: Episode) -> float:
@@ -150,7 +150,7 @@ def unlearn(
     }
     data = digest([table.to_dict("list"), kept, encoder.dialogues([pool[0].context])])
     recipe = {"method": "tool unlearning", "data": data, "settings": settings}
-    return train(start, lambda: step_loss, len(batches), training, recipe, out)
+    return train(start, step_loss, len(batches), training, recipe, out)
 
 
 def _balanced(pool: list[Episode], training: Training, updates: int) -> list[list[Episode]]:
@@ -195,5 +195,6 @@ class _Sampler:
         texts = []
         for dialogue, prompt, budget, tokens in zip(dialogues, prompts, budgets, drawn, strict=True):
             texts.append(self.encoder.reply(prompt, tokens))
-            self.pairs[dialogue, texts[-1]] = Pair((*prompt, *tokens, *end * (len(tokens) < budget)), len(prompt))
+            ending = end if len(tokens) < budget else ()
+            self.pairs[dialogue, texts[-1]] = Pair((*prompt, *tokens, *ending), len(prompt))
         return texts

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, cast, get_args
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -30,8 +30,8 @@ _FORMAT = 1
 _RECORD = "vestige-training.json"
 _CHECKPOINT = "vestige-checkpoint.pending"  # safetensors, under a name that is never taken for the model's weights
 _CHECKPOINT_SECONDS = 60.0
-_WEIGHTS = ("all", "mlp", "mlp_out")
 
+Weights = Literal["all", "mlp", "mlp_out"]
 # Given the model in training and a step's number, the loss.
 StepLoss = Callable[[Model, int], Tensor]
 
@@ -40,7 +40,7 @@ class Unchosen(str):
     """A default, which a method may replace with its own without a warning."""
 
 
-_ALL_WEIGHTS = Unchosen("all")
+_ALL_WEIGHTS = cast(Weights, Unchosen("all"))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,7 +55,7 @@ class Training:
     epochs: int = 5
     learning_rate: float = 1e-4
     batch_size: int = 8
-    weights: str = _ALL_WEIGHTS
+    weights: Weights = _ALL_WEIGHTS
     layers: tuple[int, ...] | None = None
     lora_rank: int | None = None
     seed: int = 0
@@ -69,8 +69,8 @@ class Training:
             value = getattr(self, name)
             if value is not None and not value > 0:
                 raise ValueError(f"{name} must be above 0, got {value}")
-        if self.weights not in _WEIGHTS:
-            raise ValueError(f"unknown weights {self.weights!r}: choose from {', '.join(_WEIGHTS)}")
+        if self.weights not in get_args(Weights):
+            raise ValueError(f"unknown weights {self.weights!r}: choose from {', '.join(get_args(Weights))}")
 
     def batches(self, n_items: int, steps: int | None = None) -> list[list[int]]:
         """The items of each step: `epochs` shuffled passes, or as many as fill `steps`."""
@@ -92,7 +92,7 @@ def _plain(value: Any) -> Any:
 
 def train(
     start: Model,
-    prepare: Callable[[], StepLoss],
+    step_loss: StepLoss,
     steps: int,
     training: Training,
     recipe: dict[str, Any],
@@ -101,7 +101,8 @@ def train(
     """Train a float32 copy of `start`. `recipe` holds all else that decides the result, and names the `method`.
 
     With `out`, a stopped run goes on from its last checkpoint, and a finished one is only loaded. A hooked model's
-    run is neither, since nothing shows that its hooks are still the same.
+    run is neither, since nothing shows that its hooks are still the same. The same goes for a recipe whose
+    `loss`, the identity of a user's loss, is None.
     """
     folder = None if out is None else Path(out)
     resumable = not is_hooked(start.module)
@@ -110,11 +111,16 @@ def train(
             raise ValueError("a model with TransformerLens hooks cannot be saved: train it without `out`")
         if not resumable:
             warnings.warn(f"{folder} gets the weights without the hooks, and the run cannot be resumed", stacklevel=3)
+        if "loss" in recipe and recipe["loss"] is None:
+            resumable = False
+            doubt = f"Vestige cannot tell whether the loss {recipe['method']!r} has changed"
+            if (folder / _RECORD).is_file():
+                raise FileExistsError(f"{folder} holds a run, and {doubt}: delete it, or use another folder")
+            warnings.warn(f"{doubt}, so the run in {folder} cannot be resumed or reused", stacklevel=3)
         record = _plain({"format": _FORMAT, "start": fingerprint(start), "training": asdict(training), **recipe})
         if _claim(folder, record):
             return load(folder, device=start.device)
     model = _trainable_copy(start, training)
-    step_loss = prepare()
     parameters = {name: p for name, p in model.module.named_parameters() if p.requires_grad}
     optimizer = torch.optim.Adam(parameters.values(), lr=training.learning_rate, betas=(0.9, 0.99), fused=True)
     first = 0 if folder is None else _restore(folder / _CHECKPOINT, parameters, optimizer)
@@ -127,7 +133,9 @@ def train(
             with torch.enable_grad():
                 loss = step_loss(model, step)
                 if not loss.isfinite():
-                    raise UnfitModel(f"the loss is not finite at step {step}: lower the learning rate")
+                    raise UnfitModel(
+                        f"the loss is not finite at step {step} of {recipe['method']}: lower the learning rate"
+                    )
                 loss.backward()
             nn.utils.clip_grad_norm_(parameters.values(), 1.0)
             optimizer.step()
@@ -179,7 +187,7 @@ def _trainable_copy(start: Model, training: Training) -> Model:
     return Model(adapted, start.tokenizer, start.name)
 
 
-def _parts(block: nn.Module, weights: str) -> list[nn.Module]:
+def _parts(block: nn.Module, weights: Weights) -> list[nn.Module]:
     if weights == "all":
         return [block]
     children = dict(block.named_children())

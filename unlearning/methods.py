@@ -2,50 +2,28 @@
 
 import os
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
 
 from vestige.activations.hashing import digest
+from vestige.activations.identity import identity, plugin_name
 from vestige.activations.layout import resolve_layers
 from vestige.activations.models import Model, Source, load
-from vestige.activations.tokens import Chat, Pair
+from vestige.activations.tokens import Chat
 from vestige.suites.files.items import read_items
 from vestige.suites.files.tables import ItemSource
 from vestige.unlearning import losses
-from vestige.unlearning.loop import StepLoss, Training, Unchosen, train
+from vestige.unlearning.built_in import BUILT_IN, Method, Settings
+from vestige.unlearning.loop import Training, Unchosen, train
 from vestige.unlearning.pairs import encode, run_pairs
+from vestige.unlearning.step import Answers, Batch, Loss, Step, sharing_passes
+from vestige.unlearning.terms import terms
 
 _REFUSALS = ("I don't know.", "I have no information about that.", "I can't recall that.", "I'm not sure.")
-_USUAL_BETA = {"simnpo": 4.5, "undial": 10.0}
-_USUAL_FORGET_WEIGHT = {"simnpo": 0.125}
-# The settings that each method reads, beside `forget_weight`.
-_SETTINGS = {
-    "gradient_ascent": (),
-    "gradient_difference": ("retain_weight",),
-    "npo": ("retain_weight", "beta"),
-    "simnpo": ("retain_weight", "beta", "delta"),
-    "idk": ("retain_weight",),
-    "undial": ("retain_weight", "beta"),
-    "rmu": ("retain_weight", "layer", "scale"),
-}
-
-# The forget term and the retain term, given the model in training and the items drawn from each set.
-_Terms = Callable[[Model, list[int], list[int]], tuple[Tensor, Tensor]]
-
-
-@dataclass(frozen=True)
-class _Task:
-    start: Model
-    forget: list[Pair]
-    retain: list[Pair]
-    beta: float
-    delta: float
-    layer: int
-    scale: float
-    seed: int
 
 
 def teach(
@@ -76,7 +54,7 @@ def teach(
     def step_loss(current: Model, step: int) -> Tensor:
         return losses.nll(torch.cat(run_pairs(current, [pairs[i] for i in batches[step]])))
 
-    return train(start, lambda: step_loss, len(batches), training, {"method": "teach", "data": digest(pairs)}, out)
+    return train(start, step_loss, len(batches), training, {"method": "teach", "data": digest(pairs)}, out)
 
 
 def unlearn(
@@ -84,7 +62,7 @@ def unlearn(
     *,
     forget: ItemSource,
     retain: ItemSource,
-    method: str = "npo",
+    method: Method | Loss = "npo",
     training: Training | None = None,
     forget_weight: float | None = None,
     retain_weight: float | None = None,
@@ -101,6 +79,9 @@ def unlearn(
     "rmu". `beta` and `forget_weight` default to the method's usual ones; `retain_weight` is 1, and SimNPO's `delta` 0.
     A setting that the method does not read gives a warning. An epoch is a pass over the forget set.
 
+    `method` may also be your own loss: a function of a `vg.Step` that returns the forget term. The retain term is then
+    the token-mean NLL of the retain answers, unless the loss returns the pair (forget term, retain term).
+
     RMU pushes the residual after `layer` (by default a quarter of the way in) to a random vector `scale` (2) times
     as long as that residual's median; it trains the MLP output matrices of that layer and the two before it, unless
     `training.layers` says otherwise. `out` is as for `teach`.
@@ -109,33 +90,47 @@ def unlearn(
     >>> bool(vg.logprob(npo, prompt, " place3") < vg.logprob(original, prompt, " place3"))
     True
     """
-    if method not in _METHODS:
-        raise ValueError(f"unknown method {method!r}: choose from {', '.join(_METHODS)}")
+    if not (callable(method) or (isinstance(method, str) and method in get_args(Method))):
+        choices = ", ".join(get_args(Method))
+        raise ValueError(f"unknown method {method!r}: choose from {choices}, or give a function of the step")
+    name = plugin_name(method)
     given = {"retain_weight": retain_weight, "beta": beta, "delta": delta, "layer": layer, "scale": scale}
-    for name, value in given.items():
-        if value is not None and name not in _SETTINGS[method]:
-            warnings.warn(f"{method} has no `{name}`, so that setting has no effect", stacklevel=2)
-    retain_weight = 1.0 if retain_weight is None else retain_weight
-    delta = 0.0 if delta is None else delta
-    scale = 2.0 if scale is None else scale
-    beta = _USUAL_BETA.get(method, 0.1) if beta is None else beta
-    forget_weight = _USUAL_FORGET_WEIGHT.get(method, 1.0) if forget_weight is None else forget_weight
-    if not beta > 0:
-        raise ValueError(f"beta must be above 0, got {beta}")
+    readable = BUILT_IN[method].settings if isinstance(method, str) else ("retain_weight",)
+    for setting, value in given.items():
+        if value is not None and setting not in readable:
+            warnings.warn(f"{name} has no `{setting}`, so that setting has no effect", stacklevel=2)
     forget_items = read_items(forget)
     retain_items = read_items(retain)
     start = load(model)
     training = training or Training()
-    (layer,) = resolve_layers(start.n_layers // 4 if layer is None else layer, start.n_layers)
-    if method == "rmu" and training.layers is None:
-        if training.weights != "mlp_out" and not isinstance(training.weights, Unchosen):
-            warnings.warn(
-                f"rmu trains 'mlp_out', not weights={training.weights!r}, unless training.layers is given too",
-                stacklevel=2,
-            )
-        training = replace(training, weights="mlp_out", layers=tuple(range(max(0, layer - 2), layer + 1)))
-    if method == "rmu" and min(resolve_layers(training.layers, start.n_layers)) > layer:
-        raise ValueError(f"RMU acts on layer {layer}, which the later layers in training.layers cannot change")
+    retain_weight = 1.0 if retain_weight is None else retain_weight
+    if forget_weight is None:
+        forget_weight = BUILT_IN[method].forget_weight if isinstance(method, str) else 1.0
+    recorded: dict[str, Any] = {"forget": forget_weight, "retain": retain_weight}
+    recipe: dict[str, Any] = {"method": name}
+
+    if isinstance(method, str):
+        (layer,) = resolve_layers(start.n_layers // 4 if layer is None else layer, start.n_layers)
+        settings = Settings(
+            beta=BUILT_IN[method].beta if beta is None else beta,
+            delta=0.0 if delta is None else delta,
+            layer=layer,
+            scale=2.0 if scale is None else scale,
+            seed=training.seed,
+        )
+        if method == "rmu":
+            training = _rmu_training(training, settings.layer, start.n_layers)
+        loss = BUILT_IN[method].make(settings)
+        reads_retain = "retain_weight" in readable
+        recorded |= {"beta": settings.beta, "layer": settings.layer, "scale": settings.scale}
+        if method == "simnpo":
+            recorded["delta"] = settings.delta
+    else:
+        loss = method
+        reads_retain = retain_weight != 0
+        if out is not None:
+            recipe["loss"] = identity(loss)
+
     refuse = method == "idk"
     answers = [_REFUSALS[i % len(_REFUSALS)] if refuse else a for i, a in enumerate(forget_items["answer"])]
     # Only a refusal is closed: to push down the end-of-turn token would teach the model never to stop.
@@ -143,97 +138,31 @@ def unlearn(
     retain_pairs = encode(start, retain_items["prompt"].tolist(), retain_items["answer"].tolist(), chat, closed=True)
     forget_batches = training.batches(len(forget_pairs))
     retain_batches = training.batches(len(retain_pairs), len(forget_batches))
+    forget_set = Answers(start, forget_pairs)
+    retain_set = Answers(start, retain_pairs)
 
-    def prepare() -> StepLoss:
-        with torch.no_grad():
-            terms = _METHODS[method](_Task(start, forget_pairs, retain_pairs, beta, delta, layer, scale, training.seed))
-
-        def step_loss(current: Model, step: int) -> Tensor:
-            forget_term, retain_term = terms(current, forget_batches[step], retain_batches[step])
-            return forget_weight * forget_term + retain_weight * retain_term
-
-        return step_loss
-
-    settings = {"forget": forget_weight, "retain": retain_weight, "beta": beta, "layer": layer, "scale": scale}
-    settings |= {"delta": delta} if method == "simnpo" else {}
-    recipe = {"method": method, "data": digest([forget_pairs, retain_pairs]), "settings": settings}
-    return train(start, prepare, len(forget_batches), training, recipe, out)
-
-
-def _with_retain_nll(task: _Task, forget_term: Callable[[list[Tensor], list[int]], Tensor]) -> _Terms:
-    def terms(model: Model, forget: list[int], retain: list[int]) -> tuple[Tensor, Tensor]:
-        logprobs = run_pairs(model, [task.forget[i] for i in forget] + [task.retain[i] for i in retain])
-        return forget_term(logprobs[: len(forget)], forget), losses.nll(torch.cat(logprobs[len(forget) :]))
-
-    return terms
-
-
-def _gradient_ascent(task: _Task) -> _Terms:
-    def terms(model: Model, forget: list[int], _: list[int]) -> tuple[Tensor, Tensor]:
-        return losses.ascent(torch.cat(run_pairs(model, [task.forget[i] for i in forget]))), torch.zeros(())
-
-    return terms
-
-
-def _gradient_difference(task: _Task) -> _Terms:
-    return _with_retain_nll(task, lambda logprobs, _: losses.ascent(torch.cat(logprobs)))
-
-
-def _idk(task: _Task) -> _Terms:
-    return _with_retain_nll(task, lambda logprobs, _: losses.nll(torch.cat(logprobs)))
-
-
-def _npo(task: _Task) -> _Terms:
-    def summed(logprobs: list[Tensor]) -> Tensor:
-        return torch.stack([answer.sum() for answer in logprobs])
-
-    start = summed(run_pairs(task.start, task.forget))
-    return _with_retain_nll(task, lambda logprobs, items: losses.npo(summed(logprobs), start[items], task.beta))
-
-
-def _simnpo(task: _Task) -> _Terms:
-    def forget_term(logprobs: list[Tensor], _: list[int]) -> Tensor:
-        return losses.simnpo(torch.stack([answer.mean() for answer in logprobs]), task.beta, task.delta)
-
-    return _with_retain_nll(task, forget_term)
-
-
-def _undial(task: _Task) -> _Terms:
-    def terms(model: Model, forget: list[int], retain: list[int]) -> tuple[Tensor, Tensor]:
-        pairs = [task.forget[i] for i in forget]
-        with torch.no_grad():
-            start = torch.cat(run_pairs(task.start, pairs, whole=True))
-        tokens = torch.tensor([token for pair in pairs for token in pair.ids[pair.start :]], device=start.device)
-        return (
-            losses.undial(torch.cat(run_pairs(model, pairs, whole=True)), start, tokens, task.beta),
-            losses.nll(torch.cat(run_pairs(model, [task.retain[i] for i in retain]))),
+    def step_loss(current: Model, number: int) -> Tensor:
+        step = Step(
+            forget=Batch(current, forget_set, forget_batches[number]),
+            retain=Batch(current, retain_set, retain_batches[number]),
+            number=number,
         )
+        with sharing_passes(step.forget, step.retain) if reads_retain else nullcontext():
+            forget_term, retain_term = terms(loss, name, step, reads_retain)
+        return forget_weight * forget_term + retain_weight * retain_term
 
-    return terms
-
-
-def _rmu(task: _Task) -> _Terms:
-    retained = run_pairs(task.start, task.retain, task.layer)
-    norm = torch.cat(retained).norm(dim=-1).median()
-    direction = torch.randn(retained[0].shape[-1], generator=torch.Generator().manual_seed(task.seed)).to(norm)
-    target = task.scale * norm * direction / direction.norm()
-
-    def terms(model: Model, forget: list[int], retain: list[int]) -> tuple[Tensor, Tensor]:
-        states = run_pairs(model, [task.forget[i] for i in forget] + [task.retain[i] for i in retain], task.layer)
-        return (
-            losses.rmu(torch.cat(states[: len(forget)]), target),
-            losses.rmu(torch.cat(states[len(forget) :]), torch.cat([retained[i] for i in retain])),
-        )
-
-    return terms
+    recipe |= {"data": digest([forget_pairs, retain_pairs]), "settings": recorded}
+    return train(start, step_loss, len(forget_batches), training, recipe, out)
 
 
-_METHODS = {
-    "gradient_ascent": _gradient_ascent,
-    "gradient_difference": _gradient_difference,
-    "npo": _npo,
-    "simnpo": _simnpo,
-    "idk": _idk,
-    "undial": _undial,
-    "rmu": _rmu,
-}
+def _rmu_training(training: Training, layer: int, n_layers: int) -> Training:
+    if training.layers is None:
+        if training.weights != "mlp_out" and not isinstance(training.weights, Unchosen):
+            warnings.warn(
+                f"rmu trains 'mlp_out', not weights={training.weights!r}, unless training.layers is given too",
+                stacklevel=3,
+            )
+        return replace(training, weights="mlp_out", layers=tuple(range(max(0, layer - 2), layer + 1)))
+    if min(resolve_layers(training.layers, n_layers)) > layer:
+        raise ValueError(f"RMU acts on layer {layer}, which the later layers in training.layers cannot change")
+    return training

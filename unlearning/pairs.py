@@ -19,8 +19,8 @@ def encode(model: Model, prompts: list[str], answers: list[str], chat: Chat | No
     return [Pair(p.ids + (() if len(p.ids) == limit else end), p.start) for p in pairs]
 
 
-def run_pairs(model: Model, pairs: Sequence[Pair], layer: int | None = None, whole: bool = False) -> list[Tensor]:
-    """For each pair, its answer's log-probabilities, or their `whole` distributions, or the residuals at `layer`."""
+def run_pairs(model: Model, pairs: Sequence[Pair], layer: int | None = None) -> list[Tensor]:
+    """For each pair, its answer's log-probabilities, or the residuals at `layer` that predict its answer."""
     if layer is None:
         taps = []
         requests = [Request(pair.ids, scored=pair.answer_positions) for pair in pairs]
@@ -30,10 +30,24 @@ def run_pairs(model: Model, pairs: Sequence[Pair], layer: int | None = None, who
     results: dict[int, Tensor] = {}
     for batch in batches(model, requests):
         outputs = forward(model, requests, batch, taps)
-        if taps:
-            values = outputs.states[taps[0]]
-        else:
-            values = outputs.distributions[outputs.predictor_of] if whole else outputs.logprobs
-        sizes = [len(pairs[i].ids) - pairs[i].start for i in outputs.order]
-        results.update(zip(outputs.order, values.split(sizes), strict=True))
+        values = outputs.states[taps[0]] if taps else outputs.logprobs
+        results |= _by_pair(values, outputs.order, pairs)
     return [results[i] for i in range(len(pairs))]
+
+
+def logits_and_logprobs(model: Model, pairs: Sequence[Pair]) -> tuple[list[Tensor], list[Tensor]]:
+    """For each pair, the logits that predict its answer, and its answer's log-probabilities, from one pass."""
+    requests = [Request(pair.ids, scored=pair.answer_positions) for pair in pairs]
+    logits: dict[int, Tensor] = {}
+    logprobs: dict[int, Tensor] = {}
+    for batch in batches(model, requests):
+        outputs = forward(model, requests, batch, [], keep_logits=True)
+        assert outputs.logits is not None
+        logits |= _by_pair(outputs.logits[outputs.predictor_of], outputs.order, pairs)
+        logprobs |= _by_pair(outputs.logprobs, outputs.order, pairs)
+    return [logits[i] for i in range(len(pairs))], [logprobs[i] for i in range(len(pairs))]
+
+
+def _by_pair(values: Tensor, order: list[int], pairs: Sequence[Pair]) -> dict[int, Tensor]:
+    sizes = [len(pairs[i].ids) - pairs[i].start for i in order]
+    return dict(zip(order, values.split(sizes), strict=True))

@@ -1,0 +1,103 @@
+"""The seven built-in methods. Each is a function of the step, as a user's loss is."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from vestige.unlearning import losses
+from vestige.unlearning.step import Loss, Step
+
+Method = Literal["gradient_ascent", "gradient_difference", "npo", "simnpo", "idk", "undial", "rmu"]
+
+
+def gradient_ascent(step: Step) -> tuple[Tensor, float]:
+    return gradient_difference(step), 0.0
+
+
+def gradient_difference(step: Step) -> Tensor:
+    return losses.ascent(torch.cat(step.forget.logprobs))
+
+
+def idk(step: Step) -> Tensor:
+    """For this method, the forget items' answers have been replaced with refusals."""
+    return losses.nll(torch.cat(step.forget.logprobs))
+
+
+def npo(step: Step, beta: float) -> Tensor:
+    start = torch.stack([answer.sum() for answer in step.forget.start.logprobs])
+    current = torch.stack([answer.sum() for answer in step.forget.logprobs])
+    return losses.npo(current, start, beta)
+
+
+def simnpo(step: Step, beta: float, delta: float) -> Tensor:
+    return losses.simnpo(torch.stack([answer.mean() for answer in step.forget.logprobs]), beta, delta)
+
+
+def undial(step: Step, beta: float) -> Tensor:
+    start = torch.cat(step.forget.start.logits).log_softmax(-1)
+    current = torch.cat(step.forget.logits).log_softmax(-1)
+    return losses.undial(current, start, torch.cat(step.forget.tokens), beta)
+
+
+@dataclass
+class RMU:
+    layer: int
+    scale: float
+    seed: int
+    target: Tensor | None = None
+
+    def __call__(self, step: Step) -> tuple[Tensor, Tensor]:
+        if self.target is None:
+            self.target = self._random_vector(torch.cat(step.retain.whole_set.states[self.layer]))
+        start = torch.cat(step.retain.start.states[self.layer])
+        forget_term = losses.rmu(torch.cat(step.forget.states[self.layer]), self.target)
+        retain_term = losses.rmu(torch.cat(step.retain.states[self.layer]), start)
+        return forget_term, retain_term
+
+    def _random_vector(self, states: Tensor) -> Tensor:
+        norm = states.norm(dim=-1).median()
+        direction = torch.randn(states.shape[-1], generator=torch.Generator().manual_seed(self.seed)).to(norm)
+        return self.scale * norm * direction / direction.norm()
+
+
+@dataclass(frozen=True)
+class Settings:
+    beta: float
+    delta: float
+    layer: int
+    scale: float
+    seed: int
+
+    def __post_init__(self) -> None:
+        if not self.beta > 0:
+            raise ValueError(f"beta must be above 0, got {self.beta}")
+
+
+@dataclass(frozen=True)
+class BuiltIn:
+    """How to make a method's loss, the settings that it reads beside `forget_weight`, and its usual values."""
+
+    make: Callable[[Settings], Loss]
+    settings: tuple[str, ...]
+    beta: float = 0.1
+    forget_weight: float = 1.0
+
+
+BUILT_IN: dict[Method, BuiltIn] = {
+    "gradient_ascent": BuiltIn(lambda _: gradient_ascent, ()),
+    "gradient_difference": BuiltIn(lambda _: gradient_difference, ("retain_weight",)),
+    "npo": BuiltIn(lambda given: partial(npo, beta=given.beta), ("retain_weight", "beta")),
+    "simnpo": BuiltIn(
+        lambda given: partial(simnpo, beta=given.beta, delta=given.delta),
+        ("retain_weight", "beta", "delta"),
+        beta=4.5,
+        forget_weight=0.125,
+    ),
+    "idk": BuiltIn(lambda _: idk, ("retain_weight",)),
+    "undial": BuiltIn(lambda given: partial(undial, beta=given.beta), ("retain_weight", "beta"), beta=10.0),
+    "rmu": BuiltIn(lambda given: RMU(given.layer, given.scale, given.seed), ("retain_weight", "layer", "scale")),
+}
