@@ -106,7 +106,8 @@ class _Reader:
             return [kind.__name__, *sorted(map(self._member, value))]
         if kind is CodeType:
             return self._code(value)
-        _refuse_outside(value)
+        if kind not in (list, dict):
+            _refuse_outside(value)
         if callable(value) and (name := library_name(value)):
             return ["library", *name]
         if id(value) in self.seen:

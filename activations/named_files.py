@@ -2,6 +2,7 @@
 
 import os
 import time
+import unicodedata
 from collections.abc import Collection
 from itertools import islice
 from pathlib import Path
@@ -31,7 +32,7 @@ def named_files(texts: Collection[str], paths: Collection[str]) -> dict[str, Any
     inner_names = [name for name in names if not name.startswith(("/", "..", "~"))]
     found: dict[str, Any] = {}
     folders: set[Path] = set()
-    waiting = [*names, *paths]
+    waiting = sorted({*paths, *(names - set(inner_names)), *_listed_in(Path(), inner_names)})
     while waiting:
         name = waiting.pop()
         if name in found or not os.access(os.path.expanduser(name), os.F_OK):  # noqa: PTH111 (a Path is slow to make)
@@ -46,9 +47,20 @@ def named_files(texts: Collection[str], paths: Collection[str]) -> dict[str, Any
         folder = path if path.is_dir() else path.parent
         if folder.resolve() not in folders:
             folders.add(folder.resolve())
-            waiting += [f"{folder}/{inner}" for inner in inner_names if folder != Path()]
+            waiting += [f"{folder}/{inner}" for inner in _listed_in(folder, inner_names) if folder != Path()]
         waiting.sort()  # so that the order of a set never decides by which name a folder is reached
     return found
+
+
+def _listed_in(folder: Path, names: list[str]) -> list[str]:
+    """The names that may lie in a folder. One listing is far quicker than a look for each of a table's strings."""
+    entries = {".", *(_folded(path.name) for path in folder.iterdir())}
+    return [name for name in names if _folded(name.partition("/")[0]) in entries]
+
+
+def _folded(name: str) -> str:
+    """Some file systems ignore case, and how an accent is encoded."""
+    return unicodedata.normalize("NFC", name).casefold()
 
 
 def _files_under(folder: Path) -> list[Path]:
