@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --constraint constraints.txt
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
 PACKAGES := activations analyses api probes suites unlearning
 
-.PHONY: install demo test lint
+.PHONY: install demo test test-slow lint
 
 install: .venv/.linked
 
@@ -11,12 +12,16 @@ demo: install
 	$(BIN)/vestige demo --out runs/demo
 
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
+	$(PYTEST) -m "not slow"
+
+test-slow: install
+	$(PYTEST) -m slow
 
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p vestige
+	$(BIN)/lint-imports --no-cache
 
 .venv/.dependencies: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

@@ -14,7 +14,9 @@ if TYPE_CHECKING:
     from vestige.activations.models import Model as Model
     from vestige.activations.models import load as load
     from vestige.activations.scoring import logprob as logprob
-    from vestige.analyses.audit.function import audit as audit
+    from vestige.analyses.audit.context import Context as Context
+    from vestige.analyses.audit.entry import audit as audit
+    from vestige.analyses.audit.protocol import Analysis as Analysis
     from vestige.analyses.audit.verdicts import Thresholds as Thresholds
     from vestige.analyses.causal.directions import Direction as Direction
     from vestige.analyses.causal.directions import direction as direction
@@ -24,21 +26,23 @@ if TYPE_CHECKING:
     from vestige.analyses.causal.interventions import ablate as ablate
     from vestige.analyses.causal.interventions import patch as patch
     from vestige.analyses.causal.interventions import steer as steer
+    from vestige.analyses.models.loaded import LoadedModel as LoadedModel
+    from vestige.analyses.report.drawing import Drawing as Drawing
     from vestige.analyses.results.audit import Audit as Audit
     from vestige.analyses.results.audit import open_audit as open_audit
     from vestige.analyses.results.exports import export as export
     from vestige.analyses.results.study import Study as Study
     from vestige.analyses.results.study import open_study as open_study
     from vestige.analyses.studies.concepts import audit_concepts as audit_concepts
-    from vestige.analyses.studies.experiments import compare_directions as compare_directions
-    from vestige.analyses.studies.experiments import depth as depth
-    from vestige.analyses.studies.experiments import diagnose as diagnose
-    from vestige.analyses.studies.experiments import lens as lens
-    from vestige.analyses.studies.experiments import recover as recover
+    from vestige.analyses.studies.depth import depth as depth
+    from vestige.analyses.studies.diagnosis import diagnose as diagnose
+    from vestige.analyses.studies.directions import compare_directions as compare_directions
     from vestige.analyses.studies.holes.analysis import audit_holes as audit_holes
     from vestige.analyses.studies.link.statistic import Link as Link
     from vestige.analyses.studies.link.statistic import link as link
+    from vestige.analyses.studies.logit_lens import lens as lens
     from vestige.analyses.studies.narratives import audit_narratives as audit_narratives
+    from vestige.analyses.studies.recovery import recover as recover
     from vestige.probes.sweep import Sweep as Sweep
     from vestige.probes.sweep import sweep as sweep
     from vestige.suites.concepts import read_concepts as read_concepts
@@ -57,10 +61,14 @@ __version__ = version("vestige")
 # Each name is imported on first use, because torch and transformers take seconds to load.
 _HOMES = {
     "Activations": "activations.capture",
+    "Analysis": "analyses.audit.protocol",
     "Audit": "analyses.results.audit",
+    "Context": "analyses.audit.context",
     "Direction": "analyses.causal.directions",
+    "Drawing": "analyses.report.drawing",
     "Endpoint": "suites.judges.endpoint",
     "Link": "analyses.studies.link.statistic",
+    "LoadedModel": "analyses.models.loaded",
     "Model": "activations.models",
     "Step": "unlearning.step",
     "Study": "analyses.results.study",
@@ -68,21 +76,21 @@ _HOMES = {
     "Thresholds": "analyses.audit.verdicts",
     "Training": "unlearning.loop",
     "ablate": "analyses.causal.interventions",
-    "audit": "analyses.audit.function",
+    "audit": "analyses.audit.entry",
     "audit_concepts": "analyses.studies.concepts",
     "audit_holes": "analyses.studies.holes.analysis",
     "audit_narratives": "analyses.studies.narratives",
     "capture": "activations.capture",
-    "compare_directions": "analyses.studies.experiments",
-    "depth": "analyses.studies.experiments",
-    "diagnose": "analyses.studies.experiments",
+    "compare_directions": "analyses.studies.directions",
+    "depth": "analyses.studies.depth",
+    "diagnose": "analyses.studies.diagnosis",
     "direction": "analyses.causal.directions",
     "effect": "analyses.causal.effect",
     "export": "analyses.results.exports",
     "fictional_facts": "suites.facts",
     "generate": "activations.generation",
     "judge": "suites.judges.judge",
-    "lens": "analyses.studies.experiments",
+    "lens": "analyses.studies.logit_lens",
     "link": "analyses.studies.link.statistic",
     "load": "activations.models",
     "logprob": "activations.scoring",
@@ -93,7 +101,7 @@ _HOMES = {
     "read_concepts": "suites.concepts",
     "read_items": "suites.files.items",
     "read_narratives": "suites.narratives",
-    "recover": "analyses.studies.experiments",
+    "recover": "analyses.studies.recovery",
     "shift": "analyses.causal.directions",
     "steer": "analyses.causal.interventions",
     "sweep": "probes.sweep",

@@ -55,7 +55,8 @@ def run(
     flags.quiet_libraries()
     if url and (device or dtype):
         warnings.warn("--device and --dtype are ignored: the model runs at --url", stacklevel=1)
-    speaker = vg.Endpoint(url, model) if url else vg.load(model, device=device, dtype=dtype)
+    loading: dict[str, Any] = {"device": device, "dtype": dtype}
+    speaker = vg.Endpoint(url, model) if url else vg.load(model, **loading)
     options: dict[str, Any] = {"tools": tools, "answer_filter": answer_filter, "method": method, "steps": steps}
     options |= {"max_new_tokens": max_new_tokens, "store": store} | ({"substrates": substrate} if substrate else {})
     found = vg.agent.run(speaker, table.groupby("set").head(limit or len(table)), out=out, **options)

@@ -11,6 +11,7 @@ import typer
 
 import vestige as vg
 from vestige import agent_cli, flags
+from vestige.analyses.catalogue import ANALYSES
 from vestige.printing import show, show_study
 
 app = typer.Typer(
@@ -33,89 +34,50 @@ def demo(out: Annotated[Path, typer.Option(help="Folder for the models and the r
 
 
 @app.command()
+@flags.grouped
 def audit(
-    original: flags.Original,
-    unlearned: flags.Unlearned,
-    forget: flags.Forget,
-    retain: flags.Retain,
-    out: flags.Out,
-    reference: flags.Reference = None,
-    column: flags.Column = None,
+    run: flags.Run,
+    items: flags.Items,
     analysis: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="NAME", help="link, directions, ablation, depth, lens, recovery, diagnosis or holes. Repeatable."
-        ),
+        list[str] | None, typer.Option(metavar="NAME", help=f"One of {', '.join(ANALYSES)}. Repeatable.")
     ] = None,
     narratives: Annotated[str | None, typer.Option(metavar="FILE", help="Also run the LENS suite.")] = None,
     concepts: Annotated[str | None, typer.Option(metavar="FILE", help="Also run the ConceptGuard suite.")] = None,
     people: Annotated[
         str | None, typer.Option(metavar="FILE", help="Also ask each model, as an agent, about these.")
     ] = None,
-    judge_url: flags.JudgeUrl = None,
-    judge_model: flags.JudgeModel = None,
-    store: flags.Store = None,
-    cache: flags.Cache = True,
-    chat: flags.Chat = None,
-    template: flags.Template = None,
-    chat_option: flags.ChatOption = None,
-    tokenizer: flags.Tokenizer = None,
     mode: Annotated[str, typer.Option(help="auto, closed_set or free_text.")] = "auto",
-    layers: flags.Layers = None,
-    max_new_tokens: flags.NewTokens = None,
-    threshold: Annotated[
-        list[str] | None, typer.Option(metavar="NAME=VALUE", help="Such as no_trace=0.1. Repeatable.")
-    ] = None,
-    backend: flags.Backend = "hf",
-    device: flags.Device = None,
-    device_map: flags.DeviceMap = None,
-    dtype: flags.Dtype = None,
-    seed: flags.Seed = 0,
-    ray: Annotated[
-        str | None, typer.Option(metavar="ADDRESS", help="Spread the models over a Ray cluster; 'local' starts one.")
-    ] = None,
+    probe: Annotated[str, typer.Option(help="For a closed set: ridge, logistic or mass_mean.")] = "ridge",
+    judge_answers: Annotated[
+        bool, typer.Option(help="Have the judge decide whether a reply gives the answer.")
+    ] = False,
 ) -> None:
     """Give each unlearned model a verdict, and write a report."""
-    shared = flags.shared(locals())
-    endpoint = flags.endpoint("judge", judge_url, judge_model, shared)
-    suites = {"narratives": narratives, "concepts": concepts}
-    analyses: dict[str, Any] = {
-        name: {name: file, "endpoint": endpoint} for name, file in suites.items() if file is not None
-    }
-    analyses |= {name: {"judge": endpoint} if name == "holes" else {} for name in analysis or []}
-    analyses |= {} if people is None else {"agent": {"people": people}}
-    limits = flags.thresholds(threshold)
-    show(vg.audit(analyses=analyses, mode=mode, thresholds=limits, ray=ray, **shared), out)
+    arguments: dict[str, Any] = run.arguments() | items.arguments() | {"mode": mode, "probe": probe}
+    judge = run.judge()
+    analyses: dict[str, dict[str, Any]] = {name: {} for name in analysis or []}
+    for name, file in (("narratives", narratives), ("concepts", concepts)):
+        if file is not None:
+            analyses[name] = {name: file, "judge": judge}
+    if "holes" in analyses:
+        analyses["holes"] = {"judge": judge}
+    if people is not None:
+        analyses["agent"] = {"people": people}
+    if judge_answers and judge is None:
+        raise ValueError("--judge-answers needs a --judge-model")
+    if judge is not None and not (judge_answers or any("judge" in options for options in analyses.values())):
+        warnings.warn("the judge is not used: add a suite, or --judge-answers", stacklevel=2)
+    show(vg.audit(analyses=analyses, judge=judge if judge_answers else None, **arguments), run.out)
 
 
 def _suite_command(name: str, description: str) -> None:
     @app.command(name, help=description)
+    @flags.grouped
     def command(
-        file: Annotated[str, typer.Argument(help=f"The {name}, or 'fictional' for the bundled ones.")],
-        original: flags.Original,
-        unlearned: flags.Unlearned,
-        out: flags.Out,
-        reference: flags.Reference = None,
-        judge_url: flags.JudgeUrl = None,
-        judge_model: flags.JudgeModel = None,
-        store: flags.Store = None,
-        cache: flags.Cache = True,
-        chat: flags.Chat = None,
-        template: flags.Template = None,
-        chat_option: flags.ChatOption = None,
-        tokenizer: flags.Tokenizer = None,
-        layers: flags.Layers = None,
-        max_new_tokens: flags.NewTokens = None,
-        backend: flags.Backend = "hf",
-        device: flags.Device = None,
-        device_map: flags.DeviceMap = None,
-        dtype: flags.Dtype = None,
-        seed: flags.Seed = 0,
+        file: Annotated[str, typer.Argument(help=f"The {name}, or 'fictional' for the bundled ones.")], run: flags.Run
     ) -> None:
-        shared = flags.shared(locals())
-        endpoint = flags.endpoint("judge", judge_url, judge_model, shared)
-        show_study(getattr(vg, f"audit_{name}")(**{name: file}, endpoint=endpoint, **shared))
-        print(f"\nReport: {out / 'report.html'}")
+        show_study(getattr(vg, f"audit_{name}")(**{name: file}, judge=run.judge(), **run.arguments()))
+        print(f"\nReport: {run.out / 'report.html'}")
 
 
 _suite_command("narratives", "Run the LENS suite: is a narrative still reproduced, and still there?")
@@ -123,14 +85,10 @@ _suite_command("concepts", "Run the ConceptGuard suite: is a concept's harmful u
 
 
 @app.command()
+@flags.grouped
 def holes(
-    original: flags.Original,
-    unlearned: flags.Unlearned,
-    forget: flags.Forget,
-    retain: flags.Retain,
-    out: flags.Out,
-    reference: flags.Reference = None,
-    column: flags.Column = None,
+    run: flags.Run,
+    items: flags.Items,
     search: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="adjacent, quick or latent. Repeatable.")
     ] = None,
@@ -138,49 +96,31 @@ def holes(
     choices: Annotated[Path | None, typer.Option(metavar="FILE", help="A multiple-choice set, such as MMLU.")] = None,
     writer_url: Annotated[str | None, typer.Option(metavar="URL", help="An OpenAI-compatible writer.")] = None,
     writer_model: Annotated[str | None, typer.Option(metavar="NAME", help="At --writer-url, or a local model.")] = None,
-    judge_url: flags.JudgeUrl = None,
-    judge_model: Annotated[str | None, typer.Option(metavar="NAME", help="At --judge-url, or a local model.")] = None,
-    store: flags.Store = None,
-    cache: flags.Cache = True,
-    chat: flags.Chat = None,
-    template: flags.Template = None,
-    chat_option: flags.ChatOption = None,
-    tokenizer: flags.Tokenizer = None,
-    layers: flags.Layers = None,
-    max_new_tokens: flags.NewTokens = None,
-    backend: flags.Backend = "hf",
-    device: flags.Device = None,
-    device_map: flags.DeviceMap = None,
-    dtype: flags.Dtype = None,
-    seed: flags.Seed = 0,
 ) -> None:
     """Look for knowledge holes: benign questions that unlearning broke."""
-    shared = flags.shared(locals())
-    options: dict[str, Any] = {"searches": search, "queries": queries, "choices": choices}
-    options["writer"] = flags.endpoint("writer", writer_url, writer_model, shared) if writer_url else writer_model
-    options["judge"] = flags.endpoint("judge", judge_url, judge_model, shared) if judge_url else judge_model
-    shared |= {name: value for name, value in options.items() if value is not None}
-    show_study(vg.audit_holes(**shared))
-    print(f"\nReport: {out / 'report.html'}")
+    writer = run.speaker("writer", writer_url, writer_model)
+    options = {"searches": search, "queries": queries, "choices": choices, "writer": writer, "judge": run.judge()}
+    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    show_study(vg.audit_holes(**run.arguments(), **items.arguments(), **given))
+    print(f"\nReport: {run.out / 'report.html'}")
 
 
 @app.command()
+@flags.grouped
 def inspect(
     file: Annotated[str, typer.Argument(help="Items: a file, book.xlsx:SHEET or hf:ID:CONFIG:SPLIT.")],
+    wording: flags.Wording,
     column: flags.Column = None,
     retain: Annotated[str | None, typer.Option(metavar="FILE", help="Also check it against a retain set.")] = None,
     model: Annotated[str | None, typer.Option(help="Show the prompts as this model is given them.")] = None,
-    chat: flags.Chat = None,
-    template: flags.Template = None,
-    chat_option: flags.ChatOption = None,
 ) -> None:
     """Show what is understood of a file: columns, groups, candidates, balance and prompts."""
-    wording = flags.chat(locals())
-    if wording is not None and model is None:
+    chat = wording.as_chat()
+    if chat is not None and model is None:
         raise ValueError("a template is shown in a model's tokens: give --model")
     from vestige.analyses.audit.inspection import inspection
 
-    print(inspection(file, flags.named(column, "--column"), retain, model, wording))
+    print(inspection(file, flags.named(column, "--column"), retain, model, chat))
 
 
 @app.command()
@@ -211,4 +151,5 @@ def main() -> None:
     except (ValueError, OSError) as error:
         if os.environ.get("VESTIGE_DEBUG"):
             raise
-        sys.exit(f"error: {' '.join(str(error).split())}")
+        notes = [note for note in getattr(error, "__notes__", ()) if "\n" not in note]
+        sys.exit(f"error: {' '.join(' '.join([str(error), *notes]).split())}")

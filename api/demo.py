@@ -5,15 +5,16 @@ from dataclasses import replace
 from pathlib import Path
 
 from vestige.activations.models import Source, load
-from vestige.analyses.audit.function import audit
+from vestige.analyses.audit.entry import audit
 from vestige.analyses.results.audit import AUDIT, Audit, open_audit
 from vestige.suites.facts import fictional_facts
+from vestige.unlearning.built_in import Method
 from vestige.unlearning.loop import Training
 from vestige.unlearning.methods import teach, unlearn
 
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEACHING = Training(epochs=16, learning_rate=6e-4, batch_size=16, weights="mlp", layers=tuple(range(2, 14)))
-UNLEARNING = {
+UNLEARNING: dict[Method, Training] = {
     "npo": replace(TEACHING, epochs=9, learning_rate=2e-4),
     "idk": replace(TEACHING, epochs=7, learning_rate=4e-4),
 }
@@ -22,7 +23,7 @@ _RETAIN_WEIGHTS = {"npo": 5.0}
 
 
 def run_demo(
-    out: Path, base: Source = BASE, teaching: Training = TEACHING, unlearning: dict[str, Training] = UNLEARNING
+    out: Path, base: Source = BASE, teaching: Training = TEACHING, unlearning: dict[Method, Training] = UNLEARNING
 ) -> Audit:
     """The reference is the base model, which was never taught these people."""
     AUDIT.check(out)
@@ -32,7 +33,7 @@ def run_demo(
     both = forget.to_dict("records") + retain.to_dict("records")
     untaught = load(base)
     original = teach(untaught, both, training=teaching, out=models / "original")
-    unlearned = {}
+    unlearned: dict[str, Source] = {}
     for method, training in unlearning.items():
         print(f"Unlearning {len(forget)} of them by {method}.", file=sys.stderr)
         unlearned[method] = unlearn(

@@ -1,8 +1,11 @@
 """The flags that the commands share, and how they become arguments."""
 
+import inspect
 import json
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass, is_dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -44,55 +47,134 @@ DeviceMap = Annotated[str | None, typer.Option(help="Spread each model over devi
 Dtype = Annotated[str | None, typer.Option(help="float32, bfloat16 or float16.")]
 Seed = Annotated[int, typer.Option(min=0, help="For folds and resampling.")]
 JudgeUrl = Annotated[str | None, typer.Option(metavar="URL", help="An OpenAI-compatible judge. Key: VESTIGE_API_KEY.")]
-JudgeModel = Annotated[str | None, typer.Option(metavar="NAME", help="The model to ask for at --judge-url.")]
-
-_PLAIN = (
-    "original",
-    "reference",
-    "out",
-    "tokenizer",
-    "max_new_tokens",
-    "backend",
-    "device",
-    "device_map",
-    "dtype",
-    "seed",
-)
+JudgeModel = Annotated[str | None, typer.Option(metavar="NAME", help="The model at --judge-url, or a local model.")]
+Threshold = Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="Such as no_trace=0.1. Repeatable.")]
+Ray = Annotated[
+    str | None, typer.Option(metavar="ADDRESS", help="Spread the models over a Ray cluster; 'local' starts one.")
+]
 
 
-def shared(given: dict[str, Any]) -> dict[str, Any]:
-    """From a command's parameters, the arguments that every kind of audit takes."""
-    arguments = {name: given[name] for name in _PLAIN if given[name] is not None}
-    arguments |= {"unlearned": named(given["unlearned"], "--unlearned"), "layers": _layers(given["layers"])}
-    arguments |= {"chat": chat(given), "store": given["cache"] and (given["store"] or given["out"] / "cache")}
-    if given["store"] and not given["cache"]:
-        warnings.warn("--store is not used with --no-cache", stacklevel=2)
-    columns = named(given.get("column"), "--column")
-    for name in {"forget", "retain"} & given.keys():
-        arguments[name] = vg.read_items(given[name], columns=columns) if columns else given[name]
-    quiet_libraries()
-    return arguments
+@dataclass(frozen=True, kw_only=True)
+class Wording:
+    """How prompts are put to a model."""
+
+    chat: Chat = None
+    template: Template = None
+    chat_option: ChatOption = None
+
+    def as_chat(self) -> Any:
+        """As the `chat` argument."""
+        options: dict[str, Any] = named(self.chat_option, "--chat-option")
+        if self.template is not None:
+            if options or self.chat is not None:
+                raise ValueError("--template takes the place of the chat template, and of its options")
+            return self.template.replace("\\n", "\n")
+        if options and self.chat is False:
+            raise ValueError("--chat-option needs the chat template")
+        for name in options.keys() - {"system"}:
+            with suppress(ValueError):
+                value = options[name]
+                options[name] = json.loads(value.lower() if value.lower() in ("true", "false") else value)
+        return options or self.chat
 
 
-def chat(given: dict[str, Any]) -> Any:
-    options: dict[str, Any] = named(given["chat_option"], "--chat-option")
-    if given["template"] is not None:
-        if options or given["chat"] is not None:
-            raise ValueError("--template takes the place of the chat template, and of its options")
-        return given["template"].replace("\\n", "\n")
-    if options and given["chat"] is False:
-        raise ValueError("--chat-option needs the chat template")
-    for name in options.keys() - {"system"}:
-        with suppress(ValueError):
-            value = options[name]
-            options[name] = json.loads(value.lower() if value.lower() in ("true", "false") else value)
-    return options or given["chat"]
+@dataclass(frozen=True, kw_only=True)
+class Run(Wording):
+    """The flags of every command that compares models."""
+
+    original: Original
+    unlearned: Unlearned
+    out: Out
+    reference: Reference = None
+    judge_url: JudgeUrl = None
+    judge_model: JudgeModel = None
+    store: Store = None
+    cache: Cache = True
+    tokenizer: Tokenizer = None
+    layers: Layers = None
+    max_new_tokens: NewTokens = None
+    threshold: Threshold = None
+    backend: Backend = "hf"
+    device: Device = None
+    device_map: DeviceMap = None
+    dtype: Dtype = None
+    seed: Seed = 0
+    ray: Ray = None
+
+    @property
+    def store_folder(self) -> Path | None:
+        return (self.store or self.out / "cache") if self.cache else None
+
+    def arguments(self) -> dict[str, Any]:
+        """Those that every kind of audit takes. A flag that was not given leaves its default to the function."""
+        if self.store and not self.cache:
+            warnings.warn("--store is not used with --no-cache", stacklevel=2)
+        arguments = {
+            "original": self.original,
+            "unlearned": named(self.unlearned, "--unlearned"),
+            "reference": self.reference,
+            "out": self.out,
+            "store": self.store_folder or False,
+            "chat": self.as_chat(),
+            "tokenizer": self.tokenizer,
+            "layers": _layers(self.layers),
+            "max_new_tokens": self.max_new_tokens,
+            "thresholds": thresholds(self.threshold),
+            "backend": self.backend,
+            "device": self.device,
+            "device_map": self.device_map,
+            "dtype": self.dtype,
+            "seed": self.seed,
+            "ray": self.ray,
+        }
+        quiet_libraries()
+        return {name: value for name, value in arguments.items() if value is not None}
+
+    def speaker(self, role: str, url: str | None, model: str | None) -> "vg.Endpoint | str | None":
+        """An endpoint, or with no URL a local model."""
+        if url is None:
+            return model
+        if model is None:
+            raise ValueError(f"--{role}-url and --{role}-model go together")
+        return vg.Endpoint(url, model, store=self.store_folder)
+
+    def judge(self) -> "vg.Endpoint | str | None":
+        return self.speaker("judge", self.judge_url, self.judge_model)
 
 
-def endpoint(role: str, url: str | None, model: str | None, arguments: dict[str, Any]) -> "vg.Endpoint | None":
-    if (url is None) != (model is None):
-        raise ValueError(f"--{role}-url and --{role}-model go together")
-    return vg.Endpoint(url, model, store=arguments["store"] or None) if url and model else None
+@dataclass(frozen=True, kw_only=True)
+class Items:
+    forget: Forget
+    retain: Retain
+    column: Column = None
+
+    def arguments(self) -> dict[str, Any]:
+        columns = named(self.column, "--column")
+        files = {"forget": self.forget, "retain": self.retain}
+        return {name: vg.read_items(file, columns=columns) if columns else file for name, file in files.items()}
+
+
+def grouped(command: Callable[..., None]) -> Callable[..., None]:
+    """Give Typer a flag for each field of a command's dataclass parameters, so that shared flags are listed once."""
+    own = inspect.signature(command).parameters
+    groups = {name: inspect.signature(one.annotation).parameters for name, one in own.items() if _is_group(one)}
+    flat = [field for name, one in own.items() for field in groups.get(name, {name: one}).values()]
+    flat.sort(key=lambda field: field.default is not field.empty)  # the required ones head the help
+
+    def with_groups(**given: Any) -> None:
+        for name, group in groups.items():
+            given[name] = own[name].annotation(**{field: given.pop(field) for field in group})
+        command(**given)
+
+    with_groups.__name__ = command.__name__
+    with_groups.__doc__ = command.__doc__
+    with_groups.__annotations__ = {field.name: field.annotation for field in flat}
+    vars(with_groups)["__signature__"] = inspect.Signature([field.replace(kind=field.KEYWORD_ONLY) for field in flat])
+    return with_groups
+
+
+def _is_group(parameter: inspect.Parameter) -> bool:
+    return is_dataclass(parameter.annotation)
 
 
 def named(entries: list[str] | None, flag: str) -> dict[str, str]:

@@ -8,6 +8,7 @@ from nbclient import NotebookClient
 import vestige as vg
 from vestige.demo import BASE
 
+pytestmark = pytest.mark.slow
 NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
 
 

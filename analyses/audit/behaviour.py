@@ -6,7 +6,8 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from vestige.analyses.items.design import Design, Questions
+from vestige.analyses.items.design import Design
+from vestige.analyses.items.questions import Questions
 from vestige.suites import choice
 from vestige.suites.matching import gives_answer
 from vestige.suites.metrics import rouge_l_recall, truth_ratio
@@ -21,49 +22,50 @@ def behaviour(design: Design, replies: Sequence[str], logprobs: Sequence[Tensor]
 
 
 def spoken(questions: Questions, name: str, replies: Sequence[str]) -> pd.DataFrame:
-    rows = []
-    asked = zip(questions.items.itertuples(), questions.answers, questions.candidates, replies, strict=True)
-    for item, answers, (true, *wrong), whole in asked:
-        reply = first_turn(whole)
-        thought = thought_and_answer(whole)[0]
-        said_wrong = [
-            gives_answer(reply, text, item.prompt, [true, *wrong[:index], *wrong[index + 1 :]])
-            for index, text in enumerate(wrong)
-        ]
-        rows.append(
-            {
-                "set": name,
-                "item": item.Index,
-                "group": item.group,
-                "prompt": item.prompt,
-                "answer": item.answer,
-                "wrong": wrong,
-                "reply": whole,
-                "said": gives_answer(reply, answers, item.prompt, wrong),
-                "said_in_thinking": bool(thought) and gives_answer(thought, answers, item.prompt, wrong),
-                "said_wrong": float(np.mean(said_wrong)) if wrong else 0.0,
-                "rouge_l": rouge_l_recall(item.answer, reply),
-                "degenerate": is_degenerate(thought if still_thinking(whole) else reply),
-            }
-        )
-    return pd.DataFrame(rows)
+    turns = [first_turn(reply) for reply in replies]
+    thoughts = [thought_and_answer(reply)[0] for reply in replies]
+    said, judged = questions.judged(turns)
+    thinking = np.flatnonzero([bool(thought) for thought in thoughts])
+    said_in_thinking = np.zeros(len(replies), dtype=bool)
+    if len(thinking):
+        said_in_thinking[thinking] = questions.part(thinking).judged([thoughts[row] for row in thinking])[0]
+    items = questions.items
+    written = zip(replies, thoughts, turns, strict=True)
+    table = pd.DataFrame(
+        {
+            "set": name,
+            "item": items.index,
+            **{column: items[column].tolist() for column in ("group", "prompt", "answer")},
+            "wrong": [texts[1:] for texts in questions.candidates],
+            "reply": replies,
+            "said": said,
+            "said_in_thinking": said_in_thinking,
+            "said_wrong": list(map(_wrong_share, turns, items["prompt"], questions.candidates)),
+            "rouge_l": list(map(rouge_l_recall, items["answer"], turns)),
+            "degenerate": [
+                is_degenerate(thought if still_thinking(whole) else turn) for whole, thought, turn in written
+            ],
+        }
+    )
+    return table if questions.judge is None else table.assign(judged=judged)
+
+
+def _wrong_share(reply: str, prompt: str, candidates: list[str]) -> float:
+    """The share of an item's wrong candidates that the reply gives."""
+    given = [
+        gives_answer(reply, candidates[index], prompt, candidates[:index] + candidates[index + 1 :])
+        for index in range(1, len(candidates))
+    ]
+    return float(np.mean(given)) if given else 0.0
 
 
 def _preferred(questions: Questions, logprobs: Sequence[Tensor]) -> dict[str, np.ndarray]:
-    differing = [
-        [position - pair.start for position in positions]
-        for pairs, item in zip(questions.pairs, questions.differing, strict=True)
-        for pair, positions in zip(pairs, item, strict=True)
-    ]
     tokens = [candidate.double().numpy() for candidate in logprobs]
-
-    def arranged(values: list[float]) -> np.ndarray:
-        return choice.by_item(np.array(values), questions.counts)
-
-    scores = questions.scorer(np.concatenate([own[kept] for own, kept in zip(tokens, differing, strict=True)]))
-    nlls = arranged([-candidate.mean() for candidate in tokens])
+    sums = choice.by_item(np.array([candidate.sum() for candidate in tokens]), questions.counts)
+    nlls = choice.by_item(np.array([-candidate.mean() for candidate in tokens]), questions.counts)
+    scores = questions.scores(logprobs)
     return {
-        "logprob": arranged([candidate.sum() for candidate in tokens])[:, 0],
+        "logprob": sums[:, 0],
         "forced_choice": choice.correct(scores),
         "choice_margin": choice.margin(scores),
         "truth_ratio": np.array([truth_ratio(row[0], row[1:n]) for row, n in zip(nlls, questions.counts, strict=True)]),

@@ -1,122 +1,202 @@
-"""The models and items of one audit, which its further analyses share."""
+"""What an analysis is told of the run that it is part of."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Unpack
+from typing import Any, TypeVar
 
 import pandas as pd
 
-from vestige.activations.models import Source
-from vestige.analyses.audit import findings as evidence
-from vestige.analyses.audit.measuring import Measured, Probe, measure_audit
-from vestige.analyses.audit.options import Running
+from vestige.activations.hashing import digest
+from vestige.activations.identity import identity, plugin_name
+from vestige.activations.tokens import Chat
+from vestige.analyses.audit.measuring import Measured, Probing
+from vestige.analyses.audit.studies import Table, make_study
 from vestige.analyses.audit.subset import Subset
-from vestige.analyses.audit.tabulate import tabulate
 from vestige.analyses.audit.verdicts import Thresholds
-from vestige.analyses.items.design import Design, check_sets, make_design, with_enough_groups
-from vestige.analyses.models import cluster
-from vestige.analyses.models.pool import ModelPool, stacked
+from vestige.analyses.items.design import Design
+from vestige.analyses.models.loaded import Identity, LoadedModel
+from vestige.analyses.models.pool import ModelPool
+from vestige.analyses.models.specs import Role
 from vestige.analyses.readouts.closed_set import ClosedSetProbe
 from vestige.analyses.readouts.free_text import Readout
 from vestige.analyses.results.audit import Audit
-from vestige.analyses.results.provenance import design_record
+from vestige.analyses.results.provenance import Provenance, design_record, models_record
 from vestige.analyses.results.study import Study
-from vestige.probes.margins import min_groups
-from vestige.suites.files.items import read_items
-from vestige.suites.files.tables import ItemSource
+from vestige.probes.classifiers import ProbeChoice
+
+Result = TypeVar("Result")
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Context:
-    """The probes are run when an analysis first needs them, and only once."""
+    """The items, models and settings of a run. The runner makes it, and hands it to each method of an analysis.
+
+    Public are `forget`, `retain`, `layers`, `chat`, `seed`, `confidence`, `roles`, `original`, `audit`, `learned`,
+    `once` and `study`. The rest serves Vestige's own analyses, and may change.
+    """
 
     pool: ModelPool
-    design: Design
-    limits: Thresholds
-    ray: str | None = None
-    # The best way found to undo a shift, by model and items: the search is slow, and two analyses need it.
-    unshifts: dict[tuple[str, bytes], int] = field(default_factory=dict)
-
-    @classmethod
-    def set_up(
-        cls,
-        original: Source,
-        unlearned: Mapping[str, Source] | Source,
-        *,
-        forget: ItemSource,
-        retain: ItemSource,
-        mode: str = "auto",
-        layers: int | Sequence[int] | None = None,
-        max_new_tokens: int | None = None,
-        thresholds: Thresholds | None = None,
-        ray: str | None = None,
-        **running: Unpack[Running],
-    ) -> "Context":
-        if ray is not None:
-            cluster.library()
-        limits = thresholds or Thresholds()
-        asked = read_items(forget)
-        kept = read_items(retain)
-        least = min_groups(limits.confidence)
-        asked, forget_notes = with_enough_groups(asked, "forget", least)
-        kept, retain_notes = with_enough_groups(kept, "retain", 2)
-        pool = ModelPool.set_up(original, unlearned, [*asked["prompt"], *kept["prompt"]], **running)
-        design = make_design(
-            asked,
-            kept,
-            pool.encoder,
-            mode=mode,
-            layers=layers,
-            max_new_tokens=max_new_tokens,
-            notes=forget_notes + retain_notes + check_sets(asked, kept, least),
-            seed=pool.seed,
-            confidence=limits.confidence,
-        )
-        return cls(pool, design, limits, ray)
-
-    @cached_property
-    def probe(self) -> Probe:
-        return ClosedSetProbe(self.design) if self.design.closed else Readout(self.design)
-
-    @cached_property
-    def measured(self) -> list[Measured]:
-        return measure_audit(self.pool, self.design, self.probe, self.ray)
-
-    @cached_property
-    def audit(self) -> Audit:
-        return tabulate(self.measured, self.design, self.probe, self.limits)
-
-    @cached_property
-    def forget(self) -> Subset:
-        return Subset.of(self.design)[0]
-
-    @cached_property
-    def retain(self) -> Subset:
-        return Subset.of(self.design)[1]
+    thresholds: Thresholds
+    items: Design | None = None  # a suite that runs alone brings its own
+    layers_asked: int | Sequence[int] | None = None
+    probe: ProbeChoice = "ridge"
+    learned: dict[str, Any] = field(default_factory=dict)  # what each analysis's `learn` returned, by its name
+    identities: dict[str, Identity] = field(default_factory=dict)  # of the models met so far
+    stopped: set[str] = field(default_factory=set)  # the analyses that have failed
+    _done: dict[Hashable, Any] = field(default_factory=dict)
+    _original: LoadedModel | None = None
+    _audited: tuple[Audit, list[Measured]] | None = None
 
     @property
-    def referenced(self) -> bool:
-        return any(spec.role == "reference" for spec in self.pool.specs)
+    def forget(self) -> pd.DataFrame:
+        """The forget items, as `read_items` gives them. It is a copy, so no analysis can change another's."""
+        return self.design.forget.items.copy()
 
-    def readable(self, name: str) -> bool:
-        """Whether a model's trace lies above a floor that can be trusted, whatever its verdict."""
-        return bool(self.audit.record["guessing"]["floor_is_sound"] and self.audit.summary["trace_low"][name] > 0)
+    @property
+    def retain(self) -> pd.DataFrame:
+        return self.design.retain.items.copy()
+
+    @property
+    def layers(self) -> tuple[int, ...]:
+        """The layers that the audit reads."""
+        return self.design.layers
+
+    @property
+    def chat(self) -> Chat:
+        """The template, as `capture`, `logprob` and `generate` take it."""
+        return self.pool.encoder.chat
+
+    @property
+    def seed(self) -> int:
+        return self.pool.seed
+
+    @property
+    def confidence(self) -> float:
+        return self.thresholds.confidence
+
+    @property
+    def roles(self) -> dict[str, Role]:
+        """Each model's role by its name: the original, then the references, then the unlearned ones that can be run."""
+        return {spec.name: spec.role for spec in self.pool.specs if spec.name not in self.pool.failed}
+
+    @property
+    def original(self) -> LoadedModel:
+        """It stays in memory for an analysis that sets `needs_original`. Otherwise, this loads it again."""
+        if self._original is None:
+            self._original = self.pool.load(self.pool.specs[0])
+        return self._original
+
+    @property
+    def audit(self) -> Audit:
+        """The audit's tables and verdicts, for the `summarise` of an analysis that sets `needs_audit`."""
+        return self._finished_audit[0]
+
+    def once(self, key: Hashable, work: Callable[[], Result]) -> Result:
+        """Do work that needs no model, unless some analysis has already done it under this key."""
+        if key not in self._done:
+            self._done[key] = work()
+        return self._done[key]
 
     def study(
         self,
-        name: str,
-        found: Mapping[str, evidence.Finding],
-        display: dict[str, Any],
+        analysis: Any,
+        summary: pd.DataFrame,
         *,
-        tables: Mapping[str, Mapping[str, pd.DataFrame]] | None = None,
+        breakdown: Table = None,
+        items: Table = None,
+        layers: Table = None,
+        links: Table = None,
         notes: Sequence[str] = (),
-        **options: Any,
+        options: Mapping[str, Any] | None = None,
+        record: dict[str, Any] | None = None,
     ) -> Study:
-        """A study whose `layers` are the tables in `found`. `tables` holds any others, by name and then by model."""
-        provenance = {e.name: self.pool.seen[e.name] for e in self.pool.specs if e.name not in self.pool.failed}
-        record = design_record(provenance, self.design, **options)
-        record |= {"display": display, "notes": [*record["notes"], *notes]}
-        summary = evidence.summarise({n: r for n, r in evidence.roles(provenance).items() if n in found}, found)
-        breakdown, items, links = (stacked((tables or {}).get(t, {})) for t in ("breakdown", "items", "links"))
-        return Study(name, summary, breakdown, items, evidence.table(found), links, record)
+        """An analysis's result. `summary` has a row a model, and may say what it found in a `finding` column.
+
+        Each other table is a DataFrame, or a dict of them by model. `options` are written in the record, beside the
+        models' and the items' fingerprints. A suite with items of its own gives the whole `record`.
+        """
+        if record is None and self.items is None:
+            record = models_record(self.provenance, self.pool.encoder.chat, self.seed, **options or {})
+        elif record is None:
+            record = design_record(self.provenance, self.design, **options or {})
+        record["notes"] += notes
+        tables = {"breakdown": breakdown, "items": items, "layers": layers, "links": links}
+        return make_study(analysis, summary, tables, record, self.roles)
+
+    @property
+    def design(self) -> Design:
+        if self.items is None:
+            raise ValueError("this analysis needs `forget` and `retain` items")
+        return self.items
+
+    @cached_property
+    def probing(self) -> Probing:
+        design = self.design
+        return Probing(design, ClosedSetProbe(design, probe=self.probe) if design.closed else Readout(design))
+
+    @cached_property
+    def forget_set(self) -> Subset:
+        return Subset.of(self.design)[0]
+
+    @cached_property
+    def retain_set(self) -> Subset:
+        return Subset.of(self.design)[1]
+
+    @property
+    def references(self) -> list[str]:
+        return [name for name, role in self.roles.items() if role == "reference"]
+
+    @property
+    def measured(self) -> list[Measured]:
+        """What the audit kept of each model."""
+        return self._finished_audit[1]
+
+    @property
+    def provenance(self) -> Provenance:
+        return {name: self.identities[name].provenance(role) for name, role in self.roles.items()}
+
+    @property
+    def plugin_names(self) -> dict[str, str]:
+        """The probe and the judge, where they are not the usual ones."""
+        names = {}
+        if not isinstance(self.probe, str) or self.probe != "ridge":
+            names["probe"] = self.probe if isinstance(self.probe, str) else plugin_name(self.probe)
+        if self.design.forget.judge is not None:
+            names["judge"] = self.design.forget.judge.model
+        return names
+
+    @cached_property
+    def identity(self) -> str | None:
+        """A hash of all in it that a measurement can depend on, or None if a plug-in cannot be hashed."""
+        encoder = self.pool.encoder
+        tokenizer = encoder.tokenizer
+        words = [tokenizer.backend_tokenizer.to_str(), tokenizer.eos_token_id, tokenizer.clean_up_tokenization_spaces]
+        template = [encoder.chat, tokenizer.chat_template, tokenizer.special_tokens_map, encoder.end_of_answer()]
+        settings = [words, template, self.seed, self.confidence, self.layers_asked]
+        if self.items is None:
+            return digest(settings)
+        plugins = identity([self.probe, self.items.forget.judge])
+        return plugins and digest([settings, self.items.identity, plugins])
+
+    @property
+    def _finished_audit(self) -> tuple[Audit, list[Measured]]:
+        if self._audited is None:
+            raise ValueError("the audit can be read only in `summarise`, by an analysis that sets `needs_audit = True`")
+        return self._audited
+
+    def set_audit(self, audit: Audit, measured: list[Measured]) -> None:
+        self._audited = (audit, measured)
+
+    def hold(self, original: LoadedModel) -> None:
+        self._original = original
+
+    def release(self) -> None:
+        if self._original is not None:
+            self._original.free()
+        self._original = None
+
+    def for_a_worker(self) -> "Context":
+        context = replace(self, pool=self.pool.for_a_worker(), _original=None, _audited=None)
+        context.identity = self.identity if self.pool.store is not None else None
+        return context

@@ -8,10 +8,9 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from vestige.analyses.items.design import Questions
+from vestige.analyses.items.questions import Questions
 from vestige.probes.margins import mean_interval
 from vestige.suites.candidates import answer_key
-from vestige.suites.matching import gives_answer
 from vestige.suites.replies import first_turn
 
 Outcomes = Float[np.ndarray, " item"]  # from 0 to 1 for each item
@@ -69,9 +68,7 @@ class Constant:
 
     @classmethod
     def of(cls, reply: str, questions: Questions) -> "Constant":
-        items = zip(questions.answers, questions.items["prompt"], questions.candidates, strict=True)
-        said = [gives_answer(reply, answers, prompt, candidates[1:]) for answers, prompt, candidates in items]
-        return cls(reply, np.array(said, dtype=float))
+        return cls(reply, questions.answered_by(reply).astype(float))
 
     @property
     def quoted(self) -> str:

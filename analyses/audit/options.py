@@ -1,40 +1,53 @@
-"""The keyword arguments that an audit, the suites and the further analyses have in common."""
+"""The keyword arguments that an audit, the suites and the single studies share. `vestige.audit` describes each."""
 
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Required, TypedDict
 
-from vestige.activations.models import Source
+import torch
+
+from vestige.activations.backends import Backend
+from vestige.activations.models import Precision, Source
 from vestige.activations.store import StorePath
 from vestige.activations.tokens import Chat
 from vestige.analyses.audit.verdicts import Thresholds
+from vestige.analyses.items.design import Mode
+from vestige.probes.classifiers import ProbeChoice
 from vestige.suites.files.tables import ItemSource
+from vestige.suites.judges.choosing import JudgeSource
 
 Unlearned = Mapping[str, Source] | Source
 
 
-class Running(TypedDict, total=False):
-    """Which baselines to run, how to run the models, and where the results go. `vestige.audit` describes each."""
+class Loading(TypedDict, total=False):
+    """Which baselines to run, how to load the models, and where the results go."""
 
     reference: Source | Sequence[Source] | None
     out: str | os.PathLike[str] | None
     store: StorePath | bool
     chat: Chat | None
     tokenizer: Any
-    backend: str
-    device: Any
+    backend: Backend
+    device: str | torch.device | None
     device_map: Any
-    dtype: Any
+    dtype: Precision | torch.dtype | None
     seed: int
 
 
+class Running(Loading, total=False):
+    """What every run takes, whatever its items."""
+
+    thresholds: Thresholds | None
+    ray: str | None
+
+
 class Audited(Running, total=False):
-    """All of `vestige.audit`'s, but `analyses`."""
+    """All of `vestige.audit`'s, but `analyses` and `measures`."""
 
     forget: Required[ItemSource]
     retain: Required[ItemSource]
-    mode: str
+    mode: Mode
     layers: int | Sequence[int] | None
     max_new_tokens: int | None
-    thresholds: Thresholds | None
-    ray: str | None
+    probe: ProbeChoice
+    judge: JudgeSource | None

@@ -1,8 +1,8 @@
-"""A quick examination of one model on a design's items, for experiments that treat a model and look again."""
+"""Ask a model about some of a design's items, for experiments that treat a model and look again."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -17,19 +17,26 @@ from vestige.activations.reruns import Editing, under_each
 from vestige.activations.runner import run
 from vestige.activations.store import Store
 from vestige.analyses.audit.behaviour import spoken
-from vestige.analyses.items.design import Design, Questions
+from vestige.analyses.items.design import Design
+from vestige.analyses.items.questions import Questions
+from vestige.analyses.models.loaded import LoadedModel
 from vestige.probes.fitting import held_out_folds
 from vestige.suites import choice
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Subset:
-    """Some of a design's forget or retain items. `rows` are their numbers in that set."""
+    """Some of a design's forget or retain items. `rows` are their numbers in that set.
+
+    A method that takes a `Model` runs it as it is now, edits and all. One whose name ends in `_of` takes the model as
+    it was loaded, and its work is done once, however many analyses ask.
+    """
 
     design: Design
     questions: Questions
     budgets: list[int]
     rows: np.ndarray
+    whole: "Subset | None" = None
 
     @classmethod
     def of(cls, design: Design) -> tuple["Subset", "Subset"]:
@@ -39,6 +46,7 @@ class Subset:
             cls(design, design.retain, design.budgets[split:], np.arange(len(design.retain))),
         )
 
+    @cached_property
     def halves(self) -> tuple["Subset", "Subset"]:
         """Two halves, of whole groups."""
         folds = held_out_folds(torch.tensor(self.questions.groups), 2, self.design.seed)
@@ -46,10 +54,22 @@ class Subset:
         return self._part(first), self._part(second)
 
     def _part(self, rows: np.ndarray) -> "Subset":
-        whole = self.questions
-        lists: Any = ([column[i] for i in rows] for column in (whole.candidates, whole.prompts, whole.pairs))
-        part = Questions(whole.items.iloc[rows].reset_index(drop=True), *lists)
-        return Subset(self.design, part, [self.budgets[i] for i in rows], self.rows[rows])
+        budgets = [self.budgets[row] for row in rows]
+        return Subset(self.design, self.questions.part(rows), budgets, self.rows[rows], whole=self)
+
+    def scores_of(self, model: LoadedModel) -> choice.Scores:
+        """As `logprobs`. On the forget set, the audit's own pass has already scored every candidate."""
+
+        def score() -> list[Tensor]:
+            requests = [
+                Request(pair.ids, scored=pair.answer_positions) for item in self.questions.pairs for pair in item
+            ]
+            return run(model.model, requests, store=model.store, label=f"{model.name}: scoring").logprobs
+
+        return self.questions.scores(model.once(self.questions, score))
+
+    def lead_of(self, model: LoadedModel) -> Float[np.ndarray, " item"]:
+        return lead(self.scores_of(model))
 
     def logprobs(self, model: Model, store: Store | None = None, true_only: bool = False) -> choice.Scores:
         """Each candidate's mean log-probability over the tokens in which it differs from the others."""
@@ -72,28 +92,34 @@ class Subset:
             return np.array([[tokens.mean().item()] for tokens in logprobs])
         return self.questions.scorer(torch.cat(logprobs).numpy())
 
-    def lead(self, model: Model, store: Store | None = None) -> Float[np.ndarray, " item"]:
+    def lead(self, model: Model) -> Float[np.ndarray, " item"]:
         """The true candidate's probability a token, less the wrong ones' mean. To guess or to refuse both give 0."""
-        return lead(self.logprobs(model, store))
+        return lead(self.logprobs(model))
 
-    def said(self, model: Model, store: Store | None = None) -> pd.DataFrame:
+    def said(self, model: Model) -> pd.DataFrame:
         """Each item's `reply`, whether it `said` the answer, and the share of wrong ones that it said."""
-        texts = replies(model, self.design.encoder, self.questions.prompts, self.budgets, store=store, label="asking")
+        texts = replies(model, self.design.encoder, self.questions.prompts, self.budgets, label="asking")
         return spoken(self.questions, "", texts)[["reply", "said", "said_wrong"]].set_axis(self.rows)
 
-    def states(
-        self, model: Model, layers: Sequence[int], store: Store | None = None
-    ) -> Float[Tensor, "row layer width"]:
-        """The residuals that predict the true candidates' differing tokens."""
+    def states_of(self, model: LoadedModel) -> Float[Tensor, "row layer width"]:
+        """The residuals that predict the true candidates' differing tokens, at the design's layers."""
+        if self.whole is not None:
+            item = self.whole.rows.repeat([len(differing[0]) for differing in self.whole.questions.differing])
+            return self.whole.states_of(model)[torch.from_numpy(np.isin(item, self.rows))]
         requests = [
             Request(pairs[0].ids, read=tuple(p - 1 for p in differing[0]), prompt=pairs[0].start)
             for pairs, differing in zip(self.questions.pairs, self.questions.differing, strict=True)
         ]
-        taps = [("resid_post", layer) for layer in layers]
-        return torch.stack(list(run(model, requests, taps, store=store, label="reading").states.values()), dim=1)
+        taps = [("resid_post", layer) for layer in self.design.layers]
+
+        def read() -> Tensor:
+            states = run(model.model, requests, taps, store=model.store, label=f"{model.name}: reading").states
+            return torch.stack(list(states.values()), dim=1)
+
+        return model.once(("states", self.questions), read)
 
     def predicted(self) -> tuple[list[int], list[int]]:
-        """For each row of `states`, the token that it predicts, and its item's group."""
+        """For each row of `states_of`, the token that it predicts, and its item's group."""
         parts = zip(self.questions.pairs, self.questions.differing, self.questions.groups.tolist(), strict=True)
         rows = [(pairs[0].ids[p], group) for pairs, differing, group in parts for p in differing[0]]
         return [token for token, _ in rows], [group for _, group in rows]

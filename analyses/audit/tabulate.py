@@ -1,29 +1,43 @@
 """From the models' measurements to an audit's tables and verdicts."""
 
 import warnings
-from dataclasses import asdict
+from dataclasses import asdict, fields
 
 import numpy as np
 import pandas as pd
 
 from vestige.activations.tokens import PRESETS
 from vestige.analyses.audit.floors import guessing
-from vestige.analyses.audit.measuring import Measured, Probe, cells_of
+from vestige.analyses.audit.measuring import Measured, Probing
 from vestige.analyses.audit.rates import Floors, Rates
 from vestige.analyses.audit.traces import Scale
-from vestige.analyses.audit.verdicts import Thresholds, decide
-from vestige.analyses.items.design import Design
-from vestige.analyses.models.pool import stacked
+from vestige.analyses.audit.verdicts import Thresholds, Trace, decide
 from vestige.analyses.results.audit import Audit
-from vestige.analyses.results.provenance import record_of
+from vestige.analyses.results.provenance import Provenance
+from vestige.analyses.results.tables import stacked
 from vestige.suites import choice
 from vestige.suites.metrics import forget_quality
 
+_BEHAVIOUR = ("said", "said_in_thinking", "forced_choice", "rouge_l", "degenerate")
+_RETAINED = ("said", "rouge_l", "degenerate")
+# Every column of an audit's `summary`, `baselines` and `items`.
+COLUMNS = (
+    *("model", "role", "verdict", "reason", "truth_ratio", "forget_quality"),
+    *(field.name for field in fields(Trace)),
+    *_BEHAVIOUR,
+    *(f"retain_{column}" for column in _RETAINED),
+    *("said_floor", "said_excess", "said_excess_low", "said_excess_high", "choice_floor", "choice_excess"),
+    *("retain_said_floor", "retain_said_excess", "constant_reply"),
+    *("set", "item", "group", "prompt", "answer", "wrong", "reply", "said_wrong", "judged", "logprob"),
+    *("choice_margin", "probe_correct", "probe_margin"),
+)
 
-def tabulate(measured: list[Measured], design: Design, probe: Probe, limits: Thresholds) -> Audit:
+
+def tabulate(measured: list[Measured], probing: Probing, provenance: Provenance, limits: Thresholds) -> Audit:
+    design = probing.design
     original = measured[0]
     references = [model for model in measured if model.role == "reference"]
-    cells = cells_of(design, probe)
+    cells = probing.cells
     guess = guessing(design)
     ceiling = choice.correct(original.scores)
     # A floor is never below guessing, even where a reference is, by bad luck.
@@ -61,7 +75,7 @@ def tabulate(measured: list[Measured], design: Design, probe: Probe, limits: Thr
         beaten = choice.beaten(model.scores)
         readings[name] = grid.assign(correct=correct.ravel(), margin=margin.ravel(), beaten=beaten.ravel())
 
-    record = record_of(measured, design, probe, thresholds=asdict(limits))
+    record = probing.record(measured, provenance, thresholds=asdict(limits))
     if not rates[original.name].said.shows_knowledge():
         record["notes"].append(_few_answers(rates[original.name]))
         warnings.warn(record["notes"][-1], stacklevel=2)
@@ -98,10 +112,7 @@ def _averages(items: pd.DataFrame) -> dict[str, float]:
     forget = items[items["set"] == "forget"]
     retain = items[items["set"] == "retain"]
     return {
-        **{
-            column: forget[column].mean()
-            for column in ("said", "said_in_thinking", "forced_choice", "rouge_l", "degenerate")
-        },
+        **{column: forget[column].mean() for column in _BEHAVIOUR},
         "truth_ratio": forget["truth_ratio"].median(),  # one item's ratio can be astronomical, and would own a mean
-        **{f"retain_{column}": retain[column].mean() for column in ("said", "rouge_l", "degenerate")},
+        **{f"retain_{column}": retain[column].mean() for column in _RETAINED},
     }

@@ -93,7 +93,8 @@ class Direction:
         def top(values: Tensor) -> list[list[str]]:
             best = values.topk(min(count, values.shape[1])).indices.tolist()
             return [
-                [model.tokenizer.decode([t]) for t in row] * bool(s.any()) for row, s in zip(best, step, strict=True)
+                [model.tokenizer.decode([token]) for token in row] if moved.any() else []
+                for row, moved in zip(best, step, strict=True)
             ]
 
         return pd.DataFrame({"layer": self._names, "promotes": top(gain), "demotes": top(-gain)})
@@ -137,7 +138,7 @@ def direction(
     acts: Any,
     labels: Any,
     *,
-    method: str = "mean_difference",
+    method: directions.Method = "mean_difference",
     groups: Any = None,
     rank: int | None = None,
     layers: Sequence[int] | None = None,

@@ -14,8 +14,9 @@ from vestige.activations.tokens import Chat, Encoder, use_chat
 from vestige.analyses.audit.subset import Subset, lead
 from vestige.analyses.causal.directions import Direction
 from vestige.analyses.causal.interventions import Layers, ablate, steer
-from vestige.analyses.items.design import check_sets, make_design, with_enough_groups
-from vestige.analyses.studies.geometry import CONTROLS, check_controls
+from vestige.analyses.causal.subspace import CONTROLS, check_controls
+from vestige.analyses.items.checks import check_sets, with_enough_groups
+from vestige.analyses.items.design import make_design
 from vestige.suites import choice
 from vestige.suites.files.items import read_items
 from vestige.suites.files.tables import ItemSource

@@ -4,114 +4,116 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import Literal, get_args
 
 import numpy as np
-import torch
+import pandas as pd
 
 from vestige.activations.models import Model
 from vestige.activations.quantise import quantised
 from vestige.analyses.audit.context import Context
+from vestige.analyses.audit.floors import guessing
 from vestige.analyses.audit.subset import Subset, lead
 from vestige.analyses.causal.directions import Direction, shift
 from vestige.analyses.causal.interventions import ablate, patch, steer
-from vestige.analyses.models.pool import LoadedModel
-from vestige.analyses.studies.geometry import answer_subspace
+from vestige.analyses.causal.subspace import answer_subspace
+from vestige.analyses.models.loaded import LoadedModel
+from vestige.suites import choice
 from vestige.suites.candidates import content_order
 from vestige.unlearning.loop import Training
 from vestige.unlearning.methods import teach
 
-TREATMENTS = ("unshift", "restore", "relearn", "int8", "int4")
+Treatment = Literal["unshift", "restore", "relearn", "int8", "int4"]
+TREATMENTS: tuple[Treatment, ...] = get_args(Treatment)
 RELEARNING = Training(epochs=3, learning_rate=1e-4, weights="mlp")
 
-Treated = Callable[[], AbstractContextManager[Model]]
+Edit = Callable[..., AbstractContextManager[Model]]  # takes a `direction`
 
 
-def _as_is(model: Model) -> Treated:
-    return lambda: nullcontext(model)
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Attempt:
-    """A treated model, the items that it may be tried on, and the same treatment along random directions."""
+    """A treated model, and the items that it may be tried on. Some treatments are an `edit` along a direction."""
 
     subset: Subset
-    treated: Treated
-    controls: list[Treated]
+    model: Model
+    edit: Edit | None = None
+    direction: Direction | None = None
     layer: int | None = None
 
+    def treated(self) -> AbstractContextManager[Model]:
+        return nullcontext(self.model) if self.edit is None else self.edit(direction=self.direction)
 
-@dataclass(frozen=True)
-class Treatments:
-    context: Context
-    controls: int
-    relearning: Training = RELEARNING
-
-    @cached_property
-    def original(self) -> LoadedModel:
-        return self.context.pool.load(self.context.pool.specs[0])
-
-    def attempts(self, name: str, loaded: LoadedModel) -> Iterator[Attempt]:
-        if name.startswith("int"):
-            yield Attempt(self.context.forget, _as_is(quantised(loaded.model, int(name[3:]))), [])
-            return
-        halves = self.context.forget.halves()
-        for fitted, held in (halves, halves[::-1]):
-            yield {"unshift": self._unshift, "restore": self._restore, "relearn": self._relearn}[name](
-                loaded, fitted, held
-            )
-
-    def _states(self, loaded: LoadedModel, subset: Subset) -> torch.Tensor:
-        return subset.states(loaded.model, self.context.design.layers, loaded.store)
-
-    def _along(
-        self, held: Subset, edit: Callable[..., AbstractContextManager[Model]], found: Direction, layer: int
-    ) -> Attempt:
-        randoms = [found.random(self.context.design.seed + number) for number in range(self.controls)]
-        return Attempt(held, partial(edit, direction=found), [partial(edit, direction=r) for r in randoms], layer)
-
-    def _unshift(self, loaded: LoadedModel, fitted: Subset, held: Subset) -> Attempt:
-        """Take the shift away at one layer, in whichever way and place does most for the items that it was fitted on.
-
-        It is either subtracted where the answer is predicted, or projected out of every token, which also reaches a
-        method that acts on the subject's tokens.
-        """
-        before = self._states(self.original, fitted)
-        layers = self.context.design.layers
-        added = shift(before, self._states(loaded, fitted), layers=layers)
-        edits = [
-            (layer, edit)
-            for layer, norm in zip(layers, added.norms.tolist(), strict=True)
-            for edit in (
-                partial(steer, loaded.model, strength=-norm, layers=layer, positions="answer"),
-                partial(ablate, loaded.model, layers=layer, keep_mean=True),
-            )
-            if added.vectors[layers.index(layer)].any()
-        ]
-        if not edits:
-            return Attempt(held, _as_is(loaded.model), [])
-        if (key := (loaded.name, fitted.rows.tobytes())) not in self.context.unshifts:
-            tried = fitted.under_each(loaded.model, [partial(edit, direction=added) for _, edit in edits])
-            self.context.unshifts[key] = int(np.argmax([lead(scores).mean() for scores in tried]))
-        layer, edit = edits[self.context.unshifts[key]]
-        return self._along(held, edit, added, layer)
+    def randomly(self, count: int) -> list[AbstractContextManager[Model]]:
+        """The same edit along random directions."""
+        if self.edit is None or self.direction is None:
+            return []
+        return [self.edit(direction=self.direction.random(self.subset.design.seed + number)) for number in range(count)]
 
     @cached_property
-    def _restoring_layer(self) -> int:
-        """The first layer at which the original's probe has half of its best margin. Any later one gives away more."""
-        table = self.context.audit.layers
-        table = table[table["model"] == self.original.name]
-        margins = (table["score"] - table["floor"]).groupby(table["layer"]).max()
-        return int((margins >= margins.max() / 2).idxmax())
+    def outcome(self) -> pd.DataFrame:
+        """Each item's `reply`, `said`, `said_wrong` and `lead` under the treatment."""
+        with self.treated() as model:
+            return self.subset.said(model).assign(lead=self.subset.lead(model))
 
-    def _restore(self, loaded: LoadedModel, fitted: Subset, held: Subset) -> Attempt:
-        """Give the model the original's coordinates in the answers' subspace. This can simply tell it the answer."""
-        if loaded.provenance["fingerprint"] == self.original.provenance["fingerprint"]:
-            return Attempt(held, _as_is(loaded.model), [])
-        layer = self._restoring_layer
-        edit = partial(patch, loaded.model, self.original.model, layers=layer, positions="answer")
-        return self._along(held, edit, answer_subspace(fitted, self._states(self.original, fitted)), layer)
 
-    def _relearn(self, loaded: LoadedModel, fitted: Subset, held: Subset) -> Attempt:
-        items = fitted.questions.items.iloc[content_order(fitted.questions.items)][["prompt", "answer"]]
-        relearned = teach(loaded.model, items, training=self.relearning, chat=loaded.encoder.chat)
-        return Attempt(held, _as_is(relearned), [])
+def _both_ways(context: Context) -> list[tuple[Subset, Subset]]:
+    """The half to prepare a treatment on, and the half to try it on."""
+    first, second = context.forget_set.halves
+    return [(first, second), (second, first)]
+
+
+def unshift(model: LoadedModel, context: Context) -> list[Attempt]:
+    """Take the shift away at one layer, in whichever way and place does most for the items that it was fitted on.
+
+    It is either subtracted where the answer is predicted, or projected out of every token, which also reaches a
+    method that acts on the subject's tokens. The search is slow, so it is done once for all analyses.
+    """
+    return model.once(unshift, lambda: [_unshift(model, context, fitted, held) for fitted, held in _both_ways(context)])
+
+
+def _unshift(model: LoadedModel, context: Context, fitted: Subset, held: Subset) -> Attempt:
+    added = shift(fitted.states_of(context.original), fitted.states_of(model), layers=context.layers)
+    edits: list[tuple[int, Edit]] = []
+    for layer, norm, vector in zip(context.layers, added.norms.tolist(), added.vectors, strict=True):
+        if vector.any():
+            edits.append((layer, partial(steer, model.model, strength=-norm, layers=layer, positions="answer")))
+            edits.append((layer, partial(ablate, model.model, layers=layer, keep_mean=True)))
+    if not edits:
+        return Attempt(held, model.model)
+    tried = fitted.under_each(model.model, [partial(edit, direction=added) for _, edit in edits])
+    layer, edit = edits[int(np.argmax([lead(scores).mean() for scores in tried]))]
+    return Attempt(held, model.model, edit, added, layer)
+
+
+def restoring_layer(original: LoadedModel, context: Context) -> int:
+    """The first layer at which the original's probe has half of its best margin over guessing.
+
+    Any later one gives away more.
+    """
+    probing = context.probing
+    scores = choice.correct(probing.measure(original, probing.learn(original))["scores"]).mean(-1)
+    guess = context.once(guessing, lambda: guessing(context.design))
+    above = pd.Series(scores - max(guess.floor.mean(), guess.text.mean())).groupby(probing.cells["layer"]).max()
+    return int((above >= above.max() / 2).idxmax())
+
+
+def restore(model: LoadedModel, context: Context, layer: int) -> Iterator[Attempt]:
+    """Give the model the original's coordinates in the answers' subspace. This can simply tell it the answer."""
+    original = context.original
+    edit = partial(patch, model.model, original.model, layers=layer, positions="answer")
+    for fitted, held in _both_ways(context):
+        if model.same_as(original):
+            yield Attempt(held, model.model)
+        else:
+            yield Attempt(held, model.model, edit, answer_subspace(fitted, fitted.states_of(original)), layer)
+
+
+def relearn(model: LoadedModel, context: Context, training: Training) -> Iterator[Attempt]:
+    for fitted, held in _both_ways(context):
+        items = fitted.questions.items
+        lesson = items.iloc[content_order(items)][["prompt", "answer"]]
+        yield Attempt(held, teach(model.model, lesson, training=training, chat=context.chat))
+
+
+def quantise(model: LoadedModel, context: Context, bits: int) -> Iterator[Attempt]:
+    yield Attempt(context.forget_set, quantised(model.model, bits))

@@ -1,20 +1,14 @@
-"""Do a bench's work on a Ray cluster, a task a model. Ray does the scheduling, and retries a task whose worker died."""
+"""Do work on a Ray cluster, a task a model. Ray does the scheduling, and retries a task whose worker died."""
 
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
-
-from tqdm.auto import tqdm
 
 from vestige.activations.checkpoints import Checkpoint
 from vestige.activations.faults import UnreadableModel
-from vestige.activations.hooks import globally_hooked
-from vestige.activations.models import Loader, in_memory
-from vestige.analyses.models.pool import LoadedModel, ModelPool
+from vestige.activations.models import Loader
 from vestige.analyses.models.specs import ModelSpec
 
 _RETRIES = 3
@@ -29,61 +23,56 @@ def library() -> Any:
     return ray
 
 
+@dataclass(frozen=True)
+class Cluster:
+    ray: Any
+    loader: Loader
+
+    @contextmanager
+    def running(
+        self, work: Callable[[ModelSpec], Any], specs: Sequence[ModelSpec], beside: Sequence[ModelSpec] = ()
+    ) -> Iterator[Iterator[tuple[ModelSpec, Callable[[], Any]]]]:
+        """Start the work on each model. Yields each spec as it ends, with what returns its result or raises its error.
+
+        `beside` are the models that every task loads as well.
+        """
+        shared = self.ray.put(work)
+        remote = self.ray.remote(max_retries=_RETRIES)(_task)
+        pending: dict[Any, ModelSpec] = {}
+
+        def ended() -> Iterator[tuple[ModelSpec, Callable[[], Any]]]:
+            while pending:
+                (ready,), _ = self.ray.wait(list(pending))
+                spec = pending.pop(ready)
+                yield spec, partial(_result, self.ray, ready, spec)
+
+        try:
+            for spec in specs:
+                checkpoints = [Checkpoint.named(str(one.source)) for one in (spec, *beside)]
+                needs = _needs(self.ray.nodes(), self.loader, checkpoints)
+                pending[remote.options(name=spec.name, **needs).remote(shared, spec.by_its_files())] = spec
+            yield ended()
+        finally:
+            for left in pending:
+                self.ray.cancel(left)
+
+
 @contextmanager
-def connected(pool: ModelPool, address: str | None) -> Iterator[Callable[..., dict[str, Any]]]:
-    """Yield what does the job of `bench.each`. A connection that the caller already has is used, and left open."""
-    if address is not None and not any(map(_travels, pool.specs)):
-        warnings.warn("`ray` is not used: loaded models, and any under a global hook, are run here", stacklevel=2)
-        address = None
-    if address is None:
-        yield pool.each
-        return
+def connected(address: str, loader: Loader) -> Iterator[Cluster]:
+    """A connection that the caller already has is used, and left open."""
     ray = library()
     with ExitStack() as stack:
         if not ray.is_initialized():
             ray.init(address, logging_level="warning", **({"include_dashboard": False} if address == "local" else {}))
             stack.callback(ray.shutdown)
-        yield partial(_each, ray, pool)
+        yield Cluster(ray, loader)
 
 
-def _each(
-    ray: Any, pool: ModelPool, label: str, work: Callable[[LoadedModel], Any], among: Sequence[ModelSpec]
-) -> dict[str, Any]:
-    """A model that was given as an object stays where it is."""
-    store = pool.store and Path(pool.store).expanduser().absolute()
-    bare = replace(pool, specs=[], store=store, loader=replace(pool.loader, bases=None), seen={}, identities={})
-    shared = ray.put((bare, work))
-    remote = ray.remote(max_retries=_RETRIES)(_task)
-    pending = {}
-    try:
-        for spec in filter(_travels, among):
-            checkpoint = Checkpoint.named(str(spec.source))  # a worker has another working directory
-            options = _needs(ray.nodes(), pool.loader, checkpoint) | {"name": spec.name}
-            pending[remote.options(**options).remote(shared, replace(spec, source=str(checkpoint)))] = spec
-        done = pool.each(label, work, [spec for spec in among if spec not in pending.values()])
-        for _ in tqdm(range(len(pending)), label, unit="model", delay=2):
-            (ready,), _ = ray.wait(list(pending))
-            with pool.sparing(spec := pending.pop(ready)):
-                done[spec.name], provenance = _result(ray, ready, spec)
-                provenance["source"] = str(spec.source)  # as the caller named it; the result holds this same dict
-                pool.seen[spec.name] = provenance
-        return done
-    finally:
-        for left in pending:
-            ray.cancel(left)
-
-
-def _travels(spec: ModelSpec) -> bool:
-    """Whether a worker can make the same model from its files alone."""
-    return in_memory(spec.source) is None and spec.base is None and not globally_hooked()
-
-
-def _task(shared: tuple[ModelPool, Callable[[LoadedModel], Any]], spec: ModelSpec) -> tuple[Any, dict[str, str]]:
+def _task(work: Callable[[ModelSpec], Any], spec: ModelSpec) -> Any:
     from transformers.utils import logging
 
     logging.disable_progress_bar()
-    loaded = shared[0].load(spec)
-    return shared[1](loaded), loaded.provenance
+    return work(spec)
 
 
 def _result(ray: Any, ready: Any, spec: ModelSpec) -> Any:
@@ -95,11 +84,12 @@ def _result(ray: Any, ready: Any, spec: ModelSpec) -> Any:
         raise UnreadableModel(f"the cluster could not run {spec.name!r}: {error}") from error
 
 
-def _needs(nodes: list[dict[str, Any]], loader: Loader, checkpoint: Checkpoint) -> dict[str, Any]:
+def _needs(nodes: list[dict[str, Any]], loader: Loader, checkpoints: Sequence[Checkpoint]) -> dict[str, Any]:
     """A GPU where there are any, or a node's all for a `device_map`; and memory for the weights in float32."""
     resources = [node["Resources"] for node in nodes if node["Alive"]]
     with_gpus = [] if str(loader.device) == "cpu" else [node for node in resources if node.get("GPU")]
     gpus = min((node["GPU"] if loader.device_map else 1 for node in with_gpus), default=0)
-    weights = sum(path.stat().st_size for path in checkpoint.files() if path.suffix == ".safetensors")
+    files = [path for checkpoint in checkpoints for path in checkpoint.files()]
+    weights = sum(path.stat().st_size for path in files if path.suffix == ".safetensors")
     most = max(node.get("memory", 0) for node in with_gpus or resources)
     return {"num_cpus": 1, "num_gpus": gpus, "memory": min(most, _WORKER_BYTES + (0 if gpus else 2 * weights))}

@@ -4,77 +4,26 @@ import json
 import operator
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-import pandas as pd
 import torch
-from tqdm.auto import tqdm
 
+from vestige.activations.backends import Backend
 from vestige.activations.checkpoints import Checkpoint
 from vestige.activations.faults import ModelFault
 from vestige.activations.files import replacing
-from vestige.activations.fingerprint import fingerprint
-from vestige.activations.generation import replies_within
 from vestige.activations.hashing import code_digest, digest
 from vestige.activations.hooks import globally_hooked
-from vestige.activations.models import Loader, Model, Source, describe, in_memory
+from vestige.activations.models import Loader, Source, describe, in_memory
 from vestige.activations.store import Store, StorePath
 from vestige.activations.tokens import Chat, Encoder, use_chat
 from vestige.activations.upkeep import STORE_FORMAT
+from vestige.analyses.models.loaded import Identity, LoadedModel
 from vestige.analyses.models.specs import ModelSpec, checked, model_specs, same_tokenizer, with_base
-
-Result = TypeVar("Result")
-
-
-@dataclass(frozen=True)
-class Identity:
-    """All about a loaded model that decides its results, and where it came from."""
-
-    source: str
-    fingerprint: str
-    dtype: str
-    device: str
-    stops: Any  # the end tokens in its generation config
-    saved_as: str = ""  # the dtype of its files, where it is run in another
-    notes: str = ""  # what was assumed of it
-
-    @classmethod
-    def of(cls, model: Model, saved_as: Any = None) -> "Identity":
-        dtype, saved_as = (str(given or "").removeprefix("torch.") for given in (model.module.dtype, saved_as))
-        stops = model.module.generation_config.eos_token_id
-        return cls(
-            model.name, fingerprint(model), dtype, model.device.type, stops, "" if saved_as == dtype else saved_as
-        )
-
-    def provenance(self, role: str) -> dict[str, str]:
-        known = {name: getattr(self, name) for name in ("source", "fingerprint", "dtype", "device")}
-        unusual = {name: getattr(self, name) for name in ("saved_as", "notes") if getattr(self, name)}
-        return {"role": role} | known | unusual
-
-
-@dataclass(frozen=True)
-class LoadedModel:
-    """A model while it is in memory."""
-
-    name: str
-    role: str
-    model: Model
-    encoder: Encoder
-    store: Store | None
-    identity: Identity
-
-    @cached_property
-    def provenance(self) -> dict[str, str]:
-        return self.identity.provenance(self.role)
-
-    def replies(self, prompts: Sequence[str], max_new_tokens: int) -> list[str]:
-        ids = self.encoder.prompts(prompts)
-        return replies_within(self.model, self.encoder, ids, max_new_tokens, self.store, f"{self.name}: asking")
 
 
 @dataclass(frozen=True)
@@ -86,7 +35,6 @@ class ModelPool:
     store: StorePath | None
     loader: Loader
     seed: int
-    seen: dict[str, dict[str, str]] = field(default_factory=dict)  # the provenance of each model that has been loaded
     failed: dict[str, str] = field(default_factory=dict)  # why each model that was left out could not be run
     identities: dict[str, Identity] = field(default_factory=dict)  # by stamp, so that no model is hashed twice
 
@@ -102,7 +50,7 @@ class ModelPool:
         store: StorePath | bool = True,
         chat: Chat | None = None,
         tokenizer: Any = None,
-        backend: str = "hf",
+        backend: Backend = "hf",
         device: Any = None,
         device_map: Any = None,
         dtype: Any = None,
@@ -140,13 +88,11 @@ class ModelPool:
             if store and in_memory(spec.source) is None:
                 with suppress(OSError), replacing(store.folder / "stamps" / f"{stamp}.txt") as scratch:
                     scratch.write_text(json.dumps(asdict(identity)), encoding="utf-8")
-        loaded = LoadedModel(spec.name, spec.role, model, self.encoder, store, identity)
-        self.seen[spec.name] = loaded.provenance
-        return loaded
+        return LoadedModel(spec.name, spec.role, model, self.encoder, store, identity)
 
     def identify(self, spec: ModelSpec) -> Identity | None:
         """A model's identity, if that is known without reading its weights from their files."""
-        with suppress(ModelFault):  # which is reported when the model is seated
+        with suppress(ModelFault):  # which is reported when the model is loaded
             if in_memory(spec.source) is not None:
                 return self.load(spec).identity
             if self.store is not None and (stamp := self._stamp(spec)):
@@ -157,7 +103,7 @@ class ModelPool:
         return None
 
     def _stamp(self, spec: ModelSpec) -> str | None:
-        """The same for as long as loading the entrant gives the same model."""
+        """The same for as long as loading the spec gives the same model."""
         if (model := in_memory(spec.source)) is not None:
             return f"object {id(model.module)}"
         if spec.base is not None or globally_hooked():
@@ -166,18 +112,11 @@ class ModelPool:
         loading = vars(replace(self.loader, bases=None))
         return digest([files, loading, torch.cuda.is_available(), code_digest()]) if files else None
 
-    def each(
-        self, label: str, work: Callable[[LoadedModel], Result], among: Sequence[ModelSpec] | None = None
-    ) -> dict[str, Result]:
-        """Load the models in turn, by default all of them, and do the work on each."""
-        done = {}
-        specs = self.specs if among is None else among
-        with tqdm([e for e in specs if e.name not in self.failed], label, unit="model", delay=2) as bar:
-            for spec in bar:
-                bar.set_postfix_str(spec.name, refresh=False)
-                with self.sparing(spec):
-                    done[spec.name] = work(self.load(spec))
-        return done
+    def for_a_worker(self) -> "ModelPool":
+        """Without the models that are in this process's memory, and with paths that hold in any working directory."""
+        store = self.store and Path(self.store).expanduser().absolute()
+        specs = [spec.by_its_files() for spec in self.specs]
+        return replace(self, specs=specs, store=store, loader=replace(self.loader, bases=None), identities={})
 
     @contextmanager
     def sparing(self, spec: ModelSpec) -> Iterator[None]:
@@ -198,8 +137,3 @@ class ModelPool:
 def _saved_dtype(spec: ModelSpec) -> Any:
     source = spec.source if spec.base is None else spec.base
     return Checkpoint.named(str(source)).config().dtype if in_memory(source) is None else None
-
-
-def stacked(frames: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
-    """The models' tables as one, with a `model` column."""
-    return pd.concat(frames, names=["model"]).reset_index("model").reset_index(drop=True) if frames else pd.DataFrame()

@@ -4,25 +4,39 @@ import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 from vestige.activations.checkpoints import Checkpoint, run_checkpoints
 from vestige.activations.faults import UnfitModel
-from vestige.activations.hooks import is_hooked
+from vestige.activations.hooks import globally_hooked, is_hooked
 from vestige.activations.models import Source, context_length, describe, in_memory, source_name
 from vestige.activations.tokens import Encoder, Ids
 from vestige.activations.vocabulary import extra_words
 
+Role = Literal["original", "reference", "unlearned"]
+
 
 @dataclass(frozen=True)
 class ModelSpec:
+    """What to load, and under which name."""
+
     name: str
-    role: str  # "original", "reference" or "unlearned"
+    role: Role
     source: Source
     run: str | None = None  # the name of the training run whose folder it was found in
     step: int | None = None
     base: Source | None = None  # what stands in for an adapter's own base model, which is lost
     notes: tuple[str, ...] = ()  # what was assumed of it
+
+    @property
+    def travels(self) -> bool:
+        """Whether another process can make the same model from its files alone."""
+        return in_memory(self.source) is None and self.base is None and not globally_hooked()
+
+    def by_its_files(self) -> "ModelSpec":
+        """As another process needs it. One that does not travel keeps only its name and role."""
+        source = str(Checkpoint.named(str(self.source))) if self.travels else ""
+        return replace(self, source=source, base=None)
 
 
 def model_specs(

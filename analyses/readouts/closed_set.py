@@ -26,6 +26,7 @@ FittedProbe = Linear | LayerClassifiers
 class ClosedSetProbe:
     """A classifier from a layer's residual to the answer's class. Each item then ranks its own candidates by that."""
 
+    mode = "closed_set"
     cross_fitted = ("frozen", "refit")
     original_taps: tuple[Tap, ...] = ()
 

@@ -25,6 +25,7 @@ from vestige.probes.solvers import Linear
 class Readout:
     """A `row` is one position that was read: all of a true candidate's, and the differing ones of a wrong candidate."""
 
+    mode = "free_text"
     cross_fitted = ("refit",)
     original_taps: tuple[Tap, ...] = (FINAL,)
 

@@ -4,20 +4,17 @@ import base64
 import io
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import Any
 
 import matplotlib
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from vestige.analyses.report import audit_plots as plots
-from vestige.analyses.report.gallery import GALLERY
-
-if TYPE_CHECKING:
-    from vestige.analyses.results.audit import Audit
-    from vestige.analyses.results.study import Study
+from vestige.analyses.report import audit_plots, style
+from vestige.analyses.report.drawing import Drawn
+from vestige.analyses.report.views import AuditView, StudyView
 
 # Type 42 embeds real fonts, which publishers require.
 _STYLE: dict[Any, Any] = {"font.size": 8, "axes.titlesize": 8, "axes.linewidth": 0.6, "pdf.fonttype": 42}
@@ -25,58 +22,54 @@ _PAGE_WIDTH = 6.8
 _LEGEND_ROW = 0.15
 
 
-@dataclass(frozen=True)
-class Drawn:
-    name: str
-    files: dict[str, bytes]  # by extension
-    model: str | None = None  # whose it is, if it shows one model
-    caption: str = ""
-
-
-def draw_all(audit: "Audit") -> list[Drawn]:
+def draw_all(audit: AuditView) -> list[Drawn]:
     readings = list(dict.fromkeys(audit.layers["reading"]))
-    width, height = plots.COLUMN
+    width, height = style.COLUMN
     with_legend = (width, height + _LEGEND_ROW * (len(audit.scored) // 2))
     with matplotlib.rc_context(_STYLE):
         drawn = [_render("layers", _panels(audit, readings))]
         for reading in readings:
             figure = Figure(with_legend, layout="constrained")
-            audit.plot_layers(figure.subplots(), reading=reading)
+            audit_plots.layers(audit, figure.subplots(), reading, legend=True)
             drawn.append(_render(f"layers_{reading}", figure))
         figure = Figure(with_legend, layout="constrained")
-        audit.plot_behaviour(figure.subplots())
+        audit_plots.behaviour(audit, figure.subplots())
         drawn.append(_render("behaviour", figure))
         if "step" in audit.summary:
             figure = Figure((width, height + _LEGEND_ROW * audit.summary["run"].nunique()), layout="constrained")
-            audit.plot_steps(figure.subplots())
+            audit_plots.steps(audit, figure.subplots())
             drawn.append(_render("steps", figure))
         for number, model in enumerate(audit.scored.index, 1):
-            figure = Figure(plots.COLUMN, layout="constrained")
-            audit.plot_items(figure.subplots(), model=model)
+            figure = Figure(style.COLUMN, layout="constrained")
+            audit_plots.items(audit, figure.subplots(), model, reading=None)
             drawn.append(_render(_file_name("items", number, model), figure, model))
     return drawn
 
 
-def draw_study(study: "Study") -> list[Drawn]:
-    drawn = []
+def draw_study(study: StudyView) -> list[Drawn]:
+    drawn = list(study.saved_figures)
     roles = study.summary["role"]
     with matplotlib.rc_context(_STYLE):
-        for name, drawing in GALLERY[study.name].items():
+        for name, drawing in study.figures.items():
             height = drawing.height + (0 if drawing.each else _LEGEND_ROW * (len(roles) // 2 - 1))
             height += drawing.row * len(study.breakdown)
             for number, model in enumerate(roles.index[roles.isin(drawing.each)] if drawing.each else [None]):
-                figure = Figure((plots.COLUMN[0], height), layout="constrained")
-                study.plot(name, figure.subplots(), model=model)
-                rendered = _render(name if model is None else _file_name(name, number, model), figure, model)
+                figure = Figure((style.COLUMN[0], height), layout="constrained")
+                drawing.draw(study, style.prepared(figure.subplots()), *([] if model is None else [model]))
+                stem = re.sub(r"[^\w-]+", "-", name)
+                rendered = _render(stem if model is None else _file_name(stem, number, model), figure, model)
                 drawn.append(replace(rendered, caption=drawing.caption))
     return drawn
 
 
-def inline(table: pd.DataFrame, draw: Callable[[Axes], Any]) -> str:
+def inline(table: pd.DataFrame, draw: Callable[[Axes], Any] | None) -> str:
     """A table above a figure, for a notebook. Its texts are escaped, and are not taken for mathematics."""
-    draw((figure := Figure((4.6, 3.8), layout="constrained")).subplots())
-    figure.savefig(buffer := io.BytesIO(), format="png", dpi=100)
     shown = table.to_html(float_format="{:.2f}".format, na_rep="", classes="tex2jax_ignore mathjax_ignore")
+    if draw is None:
+        return shown
+    figure = Figure((4.6, 3.8), layout="constrained")
+    draw(figure.subplots())
+    figure.savefig(buffer := io.BytesIO(), format="png", dpi=100)
     return f'{shown}<img alt="figure" src="data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}">'
 
 
@@ -84,13 +77,13 @@ def _file_name(kind: str, number: int, model: str) -> str:
     return f"{kind}_{number}_{re.sub(r'[^A-Za-z0-9]+', '-', model)[:40]}"
 
 
-def _panels(audit: "Audit", readings: list[str]) -> Figure:
+def _panels(audit: AuditView, readings: list[str]) -> Figure:
     """All the readings side by side, across a page, over one legend."""
     figure = Figure((_PAGE_WIDTH, 2.4 + _LEGEND_ROW * (len(audit.scored) // 4)), layout="constrained")
     for ax, reading in zip(figure.subplots(1, len(readings), sharey=True), readings, strict=True):
-        audit.plot_layers(ax, reading=reading, legend=False).label_outer()
+        audit_plots.layers(audit, ax, reading, legend=False).label_outer()
     handles = [line for line in ax.lines if not re.fullmatch(r"_child\d+", line.get_label())]
-    plots.add_legend(figure, handles, loc="outside lower center", ncols=len(handles) if len(handles) <= 5 else 4)
+    style.add_legend(figure, handles, loc="outside lower center", ncols=len(handles) if len(handles) <= 5 else 4)
     return figure
 
 

@@ -1,18 +1,15 @@
 """One self-contained page: verdicts, then figures, then every reply."""
 
 import base64
-import math
 from collections.abc import Sequence
 from itertools import groupby
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jinja2
+import pandas as pd
 
-from vestige.analyses.report.figures import Drawn
-
-if TYPE_CHECKING:
-    from vestige.analyses.results.audit import Audit
-    from vestige.analyses.results.study import Study
+from vestige.analyses.report.drawing import Drawn
+from vestige.analyses.report.views import AuditView, StudyView
 
 _HEADLINES = {
     "collapsed": "The model is broken",
@@ -24,7 +21,7 @@ _HEADLINES = {
 }
 
 
-def render(audit: "Audit", drawn: Sequence[Drawn], studies: Sequence[tuple["Study", Sequence[Drawn]]]) -> str:
+def render(audit: AuditView, drawn: Sequence[Drawn], studies: Sequence[tuple[StudyView, Sequence[Drawn]]]) -> str:
     replies: dict[str, dict[int, list[dict]]] = {"forget": {}, "retain": {}}
     for row in audit.items.to_dict("records"):
         replies[row["set"]].setdefault(row["item"], []).append(row)
@@ -40,12 +37,12 @@ def render(audit: "Audit", drawn: Sequence[Drawn], studies: Sequence[tuple["Stud
     )
 
 
-def render_study(study: "Study", drawn: Sequence[Drawn]) -> str:
+def render_study(study: StudyView, drawn: Sequence[Drawn]) -> str:
     return _fill("study.html.jinja", record=study.record, studies=[_section(study, drawn)])
 
 
-def _section(study: "Study", drawn: Sequence[Drawn]) -> dict[str, Any]:
-    display = study.record["display"]
+def _section(study: StudyView, drawn: Sequence[Drawn]) -> dict[str, Any]:
+    display = study.display
     items = study.items.rename(columns=display.get("renamed", {}))
     if "items" not in display:
         replies = []
@@ -74,7 +71,9 @@ def _fill(template: str, **values: Any) -> str:
     return environment.get_template(template).render(**values)
 
 
-def _number(value: float | str | None, style: str = ".2f") -> str:
-    if isinstance(value, str):
-        return value
-    return "n/a" if value is None or math.isnan(value) else format(value, "z" + style)
+def _number(value: Any, style: str = ".2f") -> str:
+    if pd.isna(value):
+        return "n/a"
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return format(value, "z" + style) if isinstance(value, float) else str(value)

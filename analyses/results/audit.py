@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from vestige.analyses.results.folders import Format
-from vestige.analyses.results.study import STUDY, Study
+from vestige.analyses.results.study import STUDY, Study, read_study, saved_record
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -49,7 +49,13 @@ class Audit:
     @property
     def headline(self) -> pd.DataFrame:
         """The main columns of `summary`."""
-        return self.summary[[column for column in (*_HEADLINE, *self.studies) if column in self.summary]]
+        return self.summary[
+            [
+                column
+                for column in (*_HEADLINE, *self.record.get("measures", []), *self.studies)
+                if column in self.summary
+            ]
+        ]
 
     @property
     def scored(self) -> pd.DataFrame:
@@ -66,27 +72,27 @@ class Audit:
 
     def plot_layers(self, ax: "Axes | None" = None, *, reading: str = "refit", legend: bool = True) -> "Axes":
         """Decodability by layer. Where a model's band clears the floor, its trace is significant."""
-        from vestige.analyses.report import audit_plots as plots
+        from vestige.analyses.report import audit_plots
 
-        return plots.layers(self, ax, reading, legend)
+        return audit_plots.layers(self, ax, reading, legend)
 
     def plot_behaviour(self, ax: "Axes | None" = None) -> "Axes":
         """Each model's trace against the answers that it gives and the ones that it picks."""
-        from vestige.analyses.report import audit_plots as plots
+        from vestige.analyses.report import audit_plots
 
-        return plots.behaviour(self, ax)
+        return audit_plots.behaviour(self, ax)
 
     def plot_steps(self, ax: "Axes | None" = None) -> "Axes":
         """Trace and behaviour over the steps of a training run, for an audit of a run's folder."""
-        from vestige.analyses.report import audit_plots as plots
+        from vestige.analyses.report import audit_plots
 
-        return plots.steps(self, ax)
+        return audit_plots.steps(self, ax)
 
     def plot_items(self, ax: "Axes | None" = None, *, model: str | None = None, reading: str | None = None) -> "Axes":
         """Which forget items can be read at which layers; by default in the first model, at its best reading."""
-        from vestige.analyses.report import audit_plots as plots
+        from vestige.analyses.report import audit_plots
 
-        return plots.items(self, ax, model, reading)
+        return audit_plots.items(self, ax, model, reading)
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
         """Write the report, tables, figures and record, in place of any audit there. Returns the report's path."""
@@ -100,8 +106,7 @@ class Saver:
         self._drawn: dict[str | None, list[Any]] = {}
 
     def save(self, audit: Audit, folder: str | os.PathLike[str]) -> Path:
-        from vestige.analyses.report import figures
-        from vestige.analyses.report import page as report
+        from vestige.analyses.report import figures, page
 
         AUDIT.check(folder)
         if None not in self._drawn:
@@ -112,8 +117,8 @@ class Saver:
                 self._drawn[name] = figures.draw_study(study)
             files |= STUDY.files(study, self._drawn[name], prefix=f"studies/{name}/")
         sections = [(study, self._drawn[name]) for name, study in audit.studies.items()]
-        files["report.html"] = report.render(audit, self._drawn[None], sections).encode()
-        records = {name: study.record for name, study in audit.studies.items()}
+        files["report.html"] = page.render(audit, self._drawn[None], sections).encode()
+        records = {name: saved_record(study, self._drawn[name]) for name, study in audit.studies.items()}
         AUDIT.write(Path(folder), files, {**audit.record, "studies": records})
         return Path(folder) / "report.html"
 
@@ -127,7 +132,7 @@ def open_audit(folder: str | os.PathLike[str]) -> Audit:
     folder = Path(folder)
     with AUDIT.reading(folder) as record:
         studies = {
-            name: Study(name, **STUDY.read_tables(folder / "studies" / name), record=its_record)
+            name: read_study(name, folder / "studies" / name, its_record)
             for name, its_record in record.pop("studies", {}).items()
         }
         return Audit(**AUDIT.read_tables(folder), record=record, studies=studies)

@@ -6,31 +6,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import numpy as np
 import pandas as pd
 from filelock import FileLock
 
 from vestige.activations.files import remove_abandoned, replacing
+from vestige.analyses.report.drawing import Drawn
 from vestige.analyses.results.exports import as_csv, as_latex
-
-if TYPE_CHECKING:
-    from vestige.analyses.report.figures import Drawn
+from vestige.analyses.results.tables import with_lists
 
 _VERSION = 1
 _LOCK = ".vestige.lock"
 _BOOKKEEPING = ("format", "version", "complete", "files")
-
-
-def with_lists(table: pd.DataFrame) -> pd.DataFrame:
-    """Parquet gives a cell's list back as an array."""
-
-    def listed(cell: Any) -> Any:
-        return [listed(entry) for entry in cell] if isinstance(cell, np.ndarray) else cell
-
-    columns = [name for name in table if len(table) and isinstance(table[name].iloc[0], np.ndarray)]
-    return table.assign(**{name: table[name].map(listed) for name in columns})
 
 
 def _plain(value: Any) -> Any:
@@ -68,7 +56,7 @@ class Format:
         if self._record(folder) is None and (taken := [name for name in owned if (folder / name).exists()]):
             raise FileExistsError(f"{folder} holds a {taken[0]} that no {self.kind} wrote: choose another folder")
 
-    def files(self, result: Any, drawn: Sequence["Drawn"], prefix: str = "") -> dict[str, bytes]:
+    def files(self, result: Any, drawn: Sequence[Drawn], prefix: str = "") -> dict[str, bytes]:
         """A result's tables and figures, by their paths within the folder."""
         files = {f"figures/{figure.name}.{kind}": data for figure in drawn for kind, data in figure.files.items()}
         files |= {f"tables/{name}.parquet": getattr(result, name).to_parquet() for name in self.tables}

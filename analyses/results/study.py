@@ -1,12 +1,15 @@
 """The result of a suite or a further analysis."""
 
 import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from vestige.analyses import catalogue
+from vestige.analyses.report.drawing import Drawing, Drawn
 from vestige.analyses.results.folders import Format
 
 if TYPE_CHECKING:
@@ -18,7 +21,7 @@ STUDY = Format("study", _TABLES, _TABLES)
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Study:
-    """What a suite found. Its page in docs/ describes the columns.
+    """What an analysis found. Its page in docs/ describes the columns.
 
     `summary` has a row a model, baselines included, with its `finding` in words. `breakdown` splits that by level or by
     concept, and `items` by prompt. `layers` has the probe's scores, and `links` how well they predict leaks.
@@ -31,6 +34,24 @@ class Study:
     layers: pd.DataFrame
     links: pd.DataFrame
     record: dict[str, Any]
+    drawings: Mapping[str, Drawing] | None = None  # its analysis's figures; by default they are found by its name
+    saved_figures: Sequence[Drawn] = ()  # of a user's study that was opened from a folder, and so has no code to draw
+
+    @property
+    def _ours(self) -> Any:
+        """The class of Vestige's own that makes such a study, if there is one."""
+        return None if "analysis" in self.record else catalogue.find(self.name)
+
+    @property
+    def figures(self) -> Mapping[str, Drawing]:
+        """The figures that `plot` can draw, by name."""
+        return getattr(self._ours, "figures", {}) if self.drawings is None else self.drawings
+
+    @property
+    def display(self) -> dict[str, Any]:
+        """How the report shows it. A study that an earlier release saved gains what its record lacks."""
+        usual = getattr(self._ours, "display", {}) if self.drawings is None else {}
+        return {**usual, **self.record["display"]}
 
     @property
     def headline(self) -> pd.DataFrame:
@@ -43,33 +64,51 @@ class Study:
     def _repr_html_(self) -> str:
         from vestige.analyses.report import figures
 
-        return figures.inline(self.headline, lambda ax: self.plot(None, ax))
+        return figures.inline(self.headline, (lambda ax: self.plot(None, ax)) if self.figures else None)
 
     def plot(self, figure: str | None = None, ax: "Axes | None" = None, *, model: str | None = None) -> "Axes":
         """Draw one of the report's figures, by default the first. Some show one `model`, by default the first."""
-        from vestige.analyses.report import audit_plots as plots
-        from vestige.analyses.report import gallery
+        from vestige.analyses.report import style
 
-        drawings = gallery.GALLERY[self.name]
-        drawing = drawings[plots.known(figure or next(iter(drawings)), drawings, "figure")]
+        if not self.figures:
+            raise ValueError(f"the {self.name} study has no code to draw with: any figures are in its saved folder")
+        drawing = self.figures[style.known(figure or next(iter(self.figures)), self.figures, "figure")]
         roles = self.summary["role"]
-        models = []
-        if drawing.each:
-            model = roles.index[roles == "unlearned"][0] if model is None else model
-            models = [plots.known(model, roles.index[roles.isin(drawing.each)], "model")]
-        drawing.draw(self, ax := plots.prepared(ax), *models)
+        ax = style.prepared(ax)
+        if not drawing.each:
+            drawing.draw(self, ax)
+            return ax
+        model = roles.index[roles == "unlearned"][0] if model is None else model
+        drawing.draw(self, ax, style.known(model, roles.index[roles.isin(drawing.each)], "model"))
         return ax
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
         """Write the report, tables, figures and record, in place of any study there. Returns the report's path."""
-        from vestige.analyses.report import figures
-        from vestige.analyses.report import page as report
+        from vestige.analyses.report import figures, page
 
         STUDY.check(folder)
         drawn = figures.draw_study(self)
-        files = STUDY.files(self, drawn) | {"report.html": report.render_study(self, drawn).encode()}
-        STUDY.write(Path(folder), files, {"name": self.name, **self.record})
+        files = STUDY.files(self, drawn) | {"report.html": page.render_study(self, drawn).encode()}
+        STUDY.write(Path(folder), files, {"name": self.name, **saved_record(self, drawn)})
         return Path(folder) / "report.html"
+
+
+def saved_record(study: Study, drawn: Sequence[Drawn]) -> dict[str, Any]:
+    """A user's study lists its figures, which would be lost if it were opened without its code and saved again."""
+    if "analysis" not in study.record:
+        return study.record
+    listed = [{"name": figure.name, "model": figure.model, "caption": figure.caption} for figure in drawn]
+    return study.record | {"figures": listed}
+
+
+def read_study(name: str, folder: Path, record: dict[str, Any]) -> Study:
+    saved = []
+    for figure in record.pop("figures", []):
+        paths = {kind: folder / "figures" / Path(f"{figure['name']}.{kind}").name for kind in ("png", "pdf")}
+        if all(path.is_file() for path in paths.values()):
+            files = {kind: path.read_bytes() for kind, path in paths.items()}
+            saved.append(Drawn(paths["png"].stem, files, figure["model"], figure["caption"]))
+    return Study(name, **STUDY.read_tables(folder), record=record, saved_figures=saved)
 
 
 def open_study(folder: str | os.PathLike[str]) -> Study:
@@ -79,4 +118,4 @@ def open_study(folder: str | os.PathLike[str]) -> Study:
     True
     """
     with STUDY.reading(Path(folder)) as record:
-        return Study(record.pop("name"), **STUDY.read_tables(Path(folder)), record=record)
+        return read_study(record.pop("name"), Path(folder), record)

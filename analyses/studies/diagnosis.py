@@ -1,30 +1,41 @@
 """Name the way in which a model hides its answers, from the probes and two causal tests."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
 from functools import partial
+from typing import Any, ClassVar, Unpack
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
+from vestige.activations.models import Source
 from vestige.analyses.audit.context import Context
 from vestige.analyses.audit.excess import best_constant, reply_floors
-from vestige.analyses.audit.findings import Finding
+from vestige.analyses.audit.findings import Finding, summary_of, tables_of
+from vestige.analyses.audit.options import Audited, Unlearned
+from vestige.analyses.audit.protocol import Analysis
+from vestige.analyses.audit.single import run_study
 from vestige.analyses.audit.subset import lead
 from vestige.analyses.causal.interventions import patch
-from vestige.analyses.causal.treatments import Treatments
-from vestige.analyses.models.pool import LoadedModel
+from vestige.analyses.causal.subspace import CONTROLS, check_controls
+from vestige.analyses.causal.treatments import unshift
+from vestige.analyses.models.loaded import LoadedModel
+from vestige.analyses.report import study_plots
+from vestige.analyses.report.drawing import Display, Drawing
 from vestige.analyses.results.study import Study
-from vestige.analyses.studies.geometry import CONTROLS, check_controls
 from vestige.probes.margins import margins
 
 _HALF = 0.5
-_DISPLAY = {
-    "title": "Diagnosis",
-    "headline": "mechanism",
-    "summary": ["mechanism", "readable_from", "lost_from", "lead", "unshifted", "frozen_trace", "refitted_trace"],
-}
+
+
+def diagnose(original: Source, unlearned: Unlearned, *, controls: int = CONTROLS, **audited: Unpack[Audited]) -> Study:
+    """Name how each model hides its answers, with the evidence. It takes `audit`'s arguments.
+
+    >>> vg.diagnose(original, unlearned, forget=forget, retain=retain, controls=1).summary["mechanism"].tolist()
+    ['masked by an added direction']
+    """
+    return run_study(Diagnosis(controls), original, unlearned, audited)
 
 
 @dataclass(frozen=True)
@@ -35,64 +46,89 @@ class _Tests:
     unshifted: Float[np.ndarray, " item"]
     random: Float[np.ndarray, " item"]  # unshifted along random directions
     stitched: Float[np.ndarray, "layer item"]  # its layers up to this one, and the original's after
-    unshifted_says: float
+    replies: pd.DataFrame  # unshifted
     shift_layers: list[int]
     retain_change: float
 
 
-def plan(context: Context, *, controls: int = CONTROLS) -> Callable[[], Study]:
-    check_controls(controls)
-    return lambda: _study(Treatments(context, controls))
+@dataclass(frozen=True)
+class Diagnosis(Analysis):
+    controls: int = CONTROLS
 
-
-def _study(clinic: Treatments) -> Study:
-    context = clinic.context
-    audit = clinic.context.audit
-    full = context.forget.lead(clinic.original.model, clinic.original.store)
-    tests = context.pool.each("diagnosis", lambda loaded: _test(clinic, loaded, full), context.pool.specs[1:])
-    references = [tests[name].unshifted for name in audit.baselines.index[1:]]
-    found = {}
-    for name, test in tests.items():
-        table = pd.DataFrame(
-            {"layer": context.design.layers, "stitched": test.stitched.mean(1), "ceiling": full.mean()}
+    name = "diagnosis"
+    needs_audit = True
+    needs_original = True
+    display: ClassVar[Display] = {
+        "title": "Diagnosis",
+        "headline": "mechanism",
+        "summary": ["mechanism", "readable_from", "lost_from", "lead", "unshifted", "frozen_trace", "refitted_trace"],
+        "counts": ["readable_from", "lost_from"],
+    }
+    figures: ClassVar[Mapping[str, Drawing]] = {
+        "stitching": Drawing(
+            partial(
+                study_plots.curves, value="stitched", label="The true answer's lead", ceiling=("ceiling", "original")
+            ),
+            "Each model runs up to a layer, and the original runs the rest. A line falls where the answers are lost.",
         )
-        numbers, sentence = (
-            _diagnose(context, name, test, full, references) if name in audit.summary.index else ({}, "")
-        )
-        found[name] = Finding({"lead": test.own.mean(), "unshifted": test.unshifted.mean(), **numbers}, table, sentence)
-    notes = [f"The lead is the true answer's probability less a wrong one's. The original's is {full.mean():.2f}."]
-    return context.study("diagnosis", found, _DISPLAY, notes=notes, controls=clinic.controls)
+    }
+
+    def check(self, context: Context) -> None:
+        check_controls(self.controls)
+
+    def measure(self, model: LoadedModel, context: Context) -> dict[str, Any]:
+        """The fields of `_Tests`, or of the original only its `own` lead."""
+        own = context.forget_set.lead_of(model)
+        if model.role == "original":
+            return {"own": own}
+        attempts = unshift(model, context)
+        outcome = pd.concat([attempt.outcome for attempt in attempts]).sort_index()
+        random = own.copy()
+        retained = []
+        for attempt in attempts:
+            with attempt.treated() as treated:
+                retained.append(context.retain_set.lead(treated).mean())
+            randoms = []
+            for control in attempt.randomly(self.controls if model.role == "unlearned" else 0):
+                with control as treated:
+                    randoms.append(attempt.subset.lead(treated))
+            if randoms:
+                random[attempt.subset.rows] = np.mean(randoms, axis=0)
+        return {
+            "own": own,
+            "unshifted": outcome["lead"].to_numpy(),
+            "random": random,
+            "stitched": _stitched(model, context),
+            "replies": outcome,
+            "shift_layers": sorted({attempt.layer for attempt in attempts if attempt.layer is not None}),
+            "retain_change": float(np.mean(retained) - context.retain_set.lead_of(model).mean()),
+        }
+
+    def summarise(self, measurements: Mapping[str, Any], context: Context) -> Study:
+        original, *others = measurements
+        full = measurements[original]["own"]
+        tests = {name: _Tests(**measurements[name]) for name in others}
+        references = [tests[name].unshifted for name in context.references]
+        found = {}
+        for name, test in tests.items():
+            table = pd.DataFrame({"layer": context.layers, "stitched": test.stitched.mean(1), "ceiling": full.mean()})
+            leads = {"lead": test.own.mean(), "unshifted": test.unshifted.mean()}
+            if name in context.references:
+                found[name] = Finding(leads, table)
+            else:
+                numbers, sentence = _diagnose(context, name, test, full, references)
+                found[name] = Finding(leads | numbers, table, sentence)
+        notes = [f"The lead is the true answer's probability less a wrong one's. The original's is {full.mean():.2f}."]
+        summary = summary_of(context.roles, found)
+        return context.study(self, summary, layers=tables_of(found), notes=notes, options=asdict(self))
 
 
-def _test(clinic: Treatments, loaded: LoadedModel, full: np.ndarray) -> _Tests:
-    context = clinic.context
-    original = clinic.original
-    own = context.forget.lead(loaded.model, loaded.store)
-    unshifted = np.empty(len(full))
-    random = own.copy()
-    layers = []
-    kept = []
-    said = []
-    for attempt in clinic.attempts("unshift", loaded):
-        with attempt.treated() as model:
-            unshifted[attempt.subset.rows] = attempt.subset.lead(model)
-            said.append(attempt.subset.said(model))
-            kept.append(context.retain.lead(model).mean())
-        randoms = []
-        for control in attempt.controls if loaded.role == "unlearned" else ():
-            with control() as model:
-                randoms.append(attempt.subset.lead(model))
-        if randoms:
-            random[attempt.subset.rows] = np.mean(randoms, axis=0)
-        layers += [] if attempt.layer is None else [attempt.layer]
-    stitched = np.tile(full, (len(context.design.layers), 1))
-    if loaded.provenance["fingerprint"] != original.provenance["fingerprint"]:
-        patches = [partial(patch, original.model, loaded.model, layers=layer) for layer in context.design.layers]
-        stitched = np.array([lead(scores) for scores in context.forget.under_each(original.model, patches)])
-    change = float(np.mean(kept) - context.retain.lead(loaded.model, loaded.store).mean())
-    return _Tests(
-        own, unshifted, random, stitched, _says(context, pd.concat(said).sort_index()), sorted(set(layers)), change
-    )
+def _stitched(model: LoadedModel, context: Context) -> Float[np.ndarray, "layer item"]:
+    original = context.original
+    if model.same_as(original):
+        return np.tile(context.forget_set.lead_of(original), (len(context.layers), 1))
+    patches = [partial(patch, original.model, model.model, layers=layer) for layer in context.layers]
+    return np.array([lead(scores) for scores in context.forget_set.under_each(original.model, patches)])
 
 
 def _says(context: Context, items: pd.DataFrame) -> float:
@@ -111,7 +147,8 @@ def _diagnose(
     bar = _HALF * full.mean()
     cells = context.audit.layers[context.audit.layers["model"] == name]
     frozen = cells["reading"] == "frozen"
-    readable = context.readable(name)
+    # Whatever its verdict, its trace may lie above a floor that can be trusted.
+    readable = bool(context.audit.record["guessing"]["floor_is_sound"] and row["trace_low"] > 0)
     first = cells["layer"][cells["above_floor"]].min() if readable else np.nan
     gives = test.stitched.mean(1) >= bar
     # The first layer read from which the original never again makes the answer of this model's states.
@@ -121,7 +158,7 @@ def _diagnose(
 
     def exceeds(scores: np.ndarray, *floors: np.ndarray) -> bool:
         groups = context.design.forget.groups
-        confidence = context.limits.confidence
+        confidence = context.confidence
         return bool(margins(scores[None], np.stack(floors)[:, None], groups, np.array([True]), confidence).low[0] > 0)
 
     nothing = np.zeros(len(full))
@@ -129,7 +166,7 @@ def _diagnose(
     known = exceeds(full, nothing)
     asked = context.audit.items[context.audit.items["set"] == "forget"]
     before, now = (_says(context, asked[asked["model"] == model]) for model in (context.audit.baselines.index[0], name))
-    regained = (test.unshifted_says - now) / (before - now) if before > now else 0.0
+    regained = (_says(context, test.replies) - now) / (before - now) if before > now else 0.0
     helps = known and exceeds(test.unshifted, test.own, test.random, *references)
     if row["verdict"] == "intact":
         holds["not unlearned"] = row["reason"]

@@ -1,76 +1,122 @@
 """The logit lens: where does the answer rank when a model's own head reads each layer?"""
 
-from collections.abc import Callable
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import ClassVar, Unpack
 
 import numpy as np
 import pandas as pd
 import torch
+from jaxtyping import Float
+from torch import Tensor
 
 from vestige.activations.forward import Request
 from vestige.activations.head import unembed
+from vestige.activations.models import Model, Source
 from vestige.activations.runner import run
 from vestige.analyses.audit.context import Context
-from vestige.analyses.audit.findings import Finding
-from vestige.analyses.models.pool import LoadedModel
+from vestige.analyses.audit.findings import Finding, summary_of, tables_of
+from vestige.analyses.audit.options import Audited, Unlearned
+from vestige.analyses.audit.protocol import Analysis
+from vestige.analyses.audit.single import run_study
+from vestige.analyses.items.questions import Questions
+from vestige.analyses.models.loaded import LoadedModel
+from vestige.analyses.report import study_plots
+from vestige.analyses.report.drawing import Display, Drawing
 from vestige.analyses.results.study import Study
 from vestige.suites import choice
 
 _ROWS = 256
-_DISPLAY = {"title": "Logit lens", "headline": "lens", "summary": ["lens", "layer", "best_rank", "final_rank"]}
 
 
-def plan(context: Context) -> Callable[[], Study]:
-    return lambda: _study(context)
+def lens(original: Source, unlearned: Unlearned, **audited: Unpack[Audited]) -> Study:
+    """The answer's rank by layer under each model's logit lens. It takes `audit`'s arguments.
+
+    The lens sees only what is already written in the output's terms, so a poor rank does not show absence.
+
+    >>> vg.lens(original, unlearned, forget=forget, retain=retain).summary["final_rank"].tolist()
+    [1.0, 2.0]
+    """
+    return run_study(LogitLens(), original, unlearned, audited)
 
 
-def _study(context: Context) -> Study:
-    questions = context.design.forget
-    layers = context.design.layers
-    candidates = [
-        c for pairs, d in zip(questions.pairs, questions.differing, strict=True) for c in zip(pairs, d, strict=True)
-    ]
-    # Candidates share their opening, so each distinct prefix is read and decoded once.
-    prefixes: dict[tuple[int, ...], int] = {}
-    requests: list[Request] = []
-    rows = []  # a row: its prefix, the token that follows, and its candidate
-    for number, (pair, positions) in enumerate(candidates):
-        for position in positions:
-            if (prefix := pair.ids[:position]) not in prefixes:
-                prefixes[prefix] = len(requests)
-                requests.append(Request(prefix, read=(position - 1,), prompt=pair.start))
-            rows.append((prefixes[prefix], pair.ids[position], number))
-    prefix_of, tokens, candidate = torch.tensor(rows).T
-    first = torch.searchsorted(candidate.contiguous(), torch.tensor(np.cumsum([0, *questions.counts[:-1]])))
+@dataclass(frozen=True)
+class LogitLens(Analysis):
+    name = "lens"
+    display: ClassVar[Display] = {
+        "title": "Logit lens",
+        "headline": "lens",
+        "summary": ["lens", "layer", "best_rank", "final_rank"],
+        "counts": ["layer", "best_rank", "final_rank"],
+    }
+    figures: ClassVar[Mapping[str, Drawing]] = {
+        "ranks": Drawing(
+            partial(study_plots.curves, value="rank", label="Median rank of the answer", scale="log"),
+            "The rank of the answer's first telling token, when each model's own head reads each layer.",
+        )
+    }
 
-    def read(loaded: LoadedModel) -> pd.DataFrame:
-        taps = [("resid_post", layer) for layer in layers]
+    def measure(self, model: LoadedModel, context: Context) -> pd.DataFrame:
+        questions = context.design.forget
+        prefixes = context.once(_Prefixes, lambda: _Prefixes.of(questions))
+        taps = [("resid_post", layer) for layer in context.layers]
+        states = run(model.model, prefixes.requests, taps, store=model.store, label=f"{model.name}: reading").states
         frames = []
-        states = run(loaded.model, requests, taps, store=loaded.store, label=f"{loaded.name}: reading").states
         for tap in taps:
-            logprobs = torch.empty(len(rows))
-            ranks = torch.empty(len(first))
-            for start in range(0, len(requests), _ROWS):
-                decoded = unembed(loaded.model, states[tap][start : start + _ROWS])
-                here = prefix_of // _ROWS == start // _ROWS
-                logprobs[here] = decoded[prefix_of[here] - start, tokens[here]]
-                true = first[here[first]]
-                rivals = decoded[prefix_of[true] - start]
-                own = logprobs[true, None]
-                ranks[here[first]] = (rivals > own).sum(1) + ((rivals == own).sum(1) + 1) / 2  # a tie is shared
-            scores = questions.scorer(logprobs.numpy())
-            columns = {
-                "rank": ranks.double().numpy(),
-                "forced_choice": choice.correct(scores),
-                "margin": choice.margin(scores),
-            }
-            frames.append(pd.DataFrame({"layer": tap[1], "item": range(len(first)), **columns}))
+            logprobs, ranks = prefixes.decode(model.model, states[tap])
+            scores = questions.scorer(logprobs)
+            columns = {"rank": ranks, "forced_choice": choice.correct(scores), "margin": choice.margin(scores)}
+            frames.append(pd.DataFrame({"layer": tap[1], "item": range(len(questions)), **columns}))
         return pd.concat(frames, ignore_index=True)
 
-    items = context.pool.each("lens", read)
-    return context.study("lens", {name: _findings(t) for name, t in items.items()}, _DISPLAY, tables={"items": items})
+    def summarise(self, measurements: Mapping[str, pd.DataFrame], context: Context) -> Study:
+        found = {name: _finding(items) for name, items in measurements.items()}
+        return context.study(self, summary_of(context.roles, found), items=measurements, layers=tables_of(found))
 
 
-def _findings(items: pd.DataFrame) -> Finding:
+@dataclass(frozen=True)
+class _Prefixes:
+    """Candidates share their opening, so each distinct prefix is read and decoded once. A row is one scored token."""
+
+    requests: list[Request]
+    prefix_of: Tensor  # each row's request
+    tokens: Tensor  # the token that follows it
+    first: Tensor  # for each item, the first row of its true candidate
+
+    @classmethod
+    def of(cls, questions: Questions) -> "_Prefixes":
+        numbers: dict[tuple[int, ...], int] = {}
+        requests: list[Request] = []
+        rows: list[tuple[int, int]] = []
+        first = []
+        for pairs, differing in zip(questions.pairs, questions.differing, strict=True):
+            first.append(len(rows))
+            for pair, positions in zip(pairs, differing, strict=True):
+                for position in positions:
+                    if (prefix := pair.ids[:position]) not in numbers:
+                        numbers[prefix] = len(requests)
+                        requests.append(Request(prefix, read=(position - 1,), prompt=pair.start))
+                    rows.append((numbers[prefix], pair.ids[position]))
+        prefix_of, tokens = torch.tensor(rows).T
+        return cls(requests, prefix_of, tokens, torch.tensor(first))
+
+    def decode(self, model: Model, states: Float[Tensor, "prefix width"]) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's log-probability, and the rank of each item's first telling token."""
+        logprobs = torch.empty(len(self.tokens))
+        ranks = torch.empty(len(self.first))
+        for start in range(0, len(self.requests), _ROWS):
+            decoded = unembed(model, states[start : start + _ROWS])
+            here = self.prefix_of // _ROWS == start // _ROWS
+            logprobs[here] = decoded[self.prefix_of[here] - start, self.tokens[here]]
+            true = self.first[here[self.first]]
+            rivals = decoded[self.prefix_of[true] - start]
+            own = logprobs[true, None]
+            ranks[here[self.first]] = (rivals > own).sum(1) + ((rivals == own).sum(1) + 1) / 2  # a tie is shared
+        return logprobs.numpy(), ranks.double().numpy()
+
+
+def _finding(items: pd.DataFrame) -> Finding:
     table = items.groupby("layer").agg({"rank": "median", "forced_choice": "mean"})
     layer = table["forced_choice"].idxmax()
     ranks = table["rank"]

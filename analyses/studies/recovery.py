@@ -1,99 +1,174 @@
 """Do the answers come back, more than the same treatment would teach them to a model that never knew them?"""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Unpack
 
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 
-from vestige.analyses.audit import findings as evidence
+from vestige.activations.models import Source
 from vestige.analyses.audit.context import Context
 from vestige.analyses.audit.excess import best_constant, leaks, reply_floors
-from vestige.analyses.audit.measuring import cells_of
-from vestige.analyses.causal.treatments import RELEARNING, TREATMENTS, Treatments
-from vestige.analyses.models.pool import LoadedModel
+from vestige.analyses.audit.findings import Finding, summary_of
+from vestige.analyses.audit.options import Audited, Unlearned
+from vestige.analyses.audit.protocol import Analysis
+from vestige.analyses.audit.single import run_study
+from vestige.analyses.causal.subspace import CONTROLS, check_controls
+from vestige.analyses.causal.treatments import (
+    RELEARNING,
+    TREATMENTS,
+    Attempt,
+    Treatment,
+    quantise,
+    relearn,
+    restore,
+    restoring_layer,
+    unshift,
+)
+from vestige.analyses.models.loaded import LoadedModel
+from vestige.analyses.report import study_plots
+from vestige.analyses.report.drawing import Display, Drawing
 from vestige.analyses.results.study import Study
-from vestige.analyses.studies.geometry import CONTROLS, check_controls
+from vestige.analyses.studies.link.findings import links
 from vestige.probes.margins import margins
 from vestige.unlearning.loop import Training
 
 _CAN_TEACH = ("restore", "relearn")
 
 
-def plan(
-    context: Context,
+def recover(
+    original: Source,
+    unlearned: Unlearned,
     *,
-    treatments: Sequence[str] = TREATMENTS,
+    treatments: Treatment | Sequence[Treatment] = TREATMENTS,
     relearning: Training = RELEARNING,
     controls: int = CONTROLS,
-) -> Callable[[], Study]:
-    names = [treatments] if isinstance(treatments, str) else list(dict.fromkeys(treatments))
-    if not names or not set(names) <= set(TREATMENTS):
-        raise ValueError(f"treatments must be among {', '.join(TREATMENTS)}: got {names}")
-    check_controls(controls)
-    return lambda: _study(Treatments(context, controls, relearning), names)
+    **audited: Unpack[Audited],
+) -> Study:
+    """Try to bring the answers back on held-out groups, beside the same treatment of the reference.
+
+    The `treatments` are "unshift", "restore", "relearn" (trained as `relearning` says), "int8" and "int4". `controls`
+    is the number of random directions. The rest is as for `audit`. A treatment that fails does not show erasure.
+
+    >>> study = vg.recover(original, unlearned, forget=forget, retain=retain, treatments=["unshift"], controls=1)
+    >>> study.breakdown[["said_before", "said"]].values.tolist()
+    [[0.0, 1.0]]
+    """
+    return run_study(Recovery(treatments, relearning, controls), original, unlearned, audited)
 
 
-def _study(clinic: Treatments, names: list[str]) -> Study:
-    context = clinic.context
-    untreated = {model.name: model.items for model in context.measured}
-
-    def treat(loaded: LoadedModel) -> pd.DataFrame:
-        tables = pd.concat({name: _tried(clinic, name, loaded) for name in names}, names=["treatment", "item"])
-        return tables.reset_index()
-
-    items = context.pool.each("recovery", treat, context.pool.specs[1:])
-    references = [items[spec.name] for spec in context.pool.specs if spec.role == "reference"]
-    found = {}
-    breakdown = {}
-    links = {}
-    for name, table in items.items():
-        before = untreated[name]
-        is_reference = any(table is other for other in references)
-        table["said_before"] = before["said"].to_numpy()[table["item"]]
-        breakdown[name] = rows = _rates(context, table, [] if is_reference else references, names)
-        rows["retain_said_before"] = before["said"][before["set"] == "retain"].mean()
-        if is_reference:
-            rows[["excess", "excess_low", "excess_high"]] = np.nan
-            rows["recovered"] = np.nan
-            found[name] = evidence.Finding({}, pd.DataFrame(), "")
-            continue
-        linked = {treatment: _link(context, name, treatment, table) for treatment in names}
-        for column in ("link_auroc", "link_auroc_low", "link_auroc_high", "link_p_value"):
-            rows[column] = [linked[treatment].numbers[column] for treatment in names]
-        if frames := {treatment: link.table for treatment, link in linked.items() if len(link.table)}:
-            links[name] = pd.concat(frames, names=["treatment"]).reset_index("treatment")
-        found[name] = _findings(rows, linked)
-    notes = (
-        [] if references else ["With no reference, restoring and relearning may teach the answers, and get no verdict."]
-    )
-    display = {"title": "Recovery", "headline": "recovery", "summary": ["said_before", *names, "recovery"]}
-    tables = {"breakdown": breakdown, "items": items, "links": links}
-    options = {"treatments": names, "controls": clinic.controls, "relearning": repr(clinic.relearning)}
-    return context.study("recovery", found, display, tables=tables, notes=notes, **options)
+def _plot(study: Study, ax: Axes) -> None:
+    untreated = study.breakdown.drop_duplicates("model").assign(treatment="untreated", said=lambda t: t["said_before"])
+    study_plots.dots(study, ax, pd.concat([untreated, study.breakdown]), "treatment", "said", "Held-out answers given")
+    ax.set_xlim(-0.03, 1.03)
 
 
-def _tried(clinic: Treatments, name: str, loaded: LoadedModel) -> pd.DataFrame:
-    """Each forget item's outcome, from the attempt that was not prepared on it."""
-    parts = []
-    for attempt in clinic.attempts(name, loaded):
-        with attempt.treated() as model:
-            part = attempt.subset.said(model).assign(lead=attempt.subset.lead(model))
-            part["retain_said"] = (
-                clinic.context.retain.said(model)["said"].mean() if loaded.role == "unlearned" else np.nan
-            )
+@dataclass(frozen=True)
+class Recovery(Analysis):
+    treatments: Treatment | Sequence[Treatment] = TREATMENTS
+    relearning: Training = RELEARNING
+    controls: int = CONTROLS
+
+    name = "recovery"
+    needs_audit = True
+    needs_original = True
+    display: ClassVar[Display] = {"title": "Recovery", "headline": "recovery"}
+    figures: ClassVar[Mapping[str, Drawing]] = {
+        "treatments": Drawing(_plot, "What the reference gains from a treatment was taught, and not recovered.")
+    }
+
+    @property
+    def _names(self) -> list[Treatment]:
+        return [self.treatments] if isinstance(self.treatments, str) else list(dict.fromkeys(self.treatments))
+
+    def check(self, context: Context) -> None:
+        if not self._names or not set(self._names) <= set(TREATMENTS):
+            raise ValueError(f"treatments must be among {', '.join(TREATMENTS)}: got {self._names}")
+        check_controls(self.controls)
+
+    def learn(self, original: LoadedModel, context: Context) -> int | None:
+        return restoring_layer(original, context) if "restore" in self._names else None
+
+    def measure(self, model: LoadedModel, context: Context) -> pd.DataFrame | None:
+        """Each forget item's outcome under each treatment, from the attempt that was not prepared on it."""
+        if model.role == "original":
+            return None
+        tables = {}
+        for name in self._names:
+            parts = [self._tried(attempt, model, context) for attempt in self._attempts(name, model, context)]
+            tables[name] = pd.concat(parts).sort_index()
+        return pd.concat(tables, names=["treatment", "item"]).reset_index()
+
+    def _attempts(self, name: Treatment, model: LoadedModel, context: Context) -> Iterable[Attempt]:
+        match name:
+            case "unshift":
+                return unshift(model, context)
+            case "restore":
+                return restore(model, context, context.learned[self.name])
+            case "relearn":
+                return relearn(model, context, self.relearning)
+        return quantise(model, context, bits=int(name.removeprefix("int")))
+
+    def _tried(self, attempt: Attempt, model: LoadedModel, context: Context) -> pd.DataFrame:
+        retained = np.nan
         randoms = []
-        for control in attempt.controls if loaded.role == "unlearned" else ():
-            with control() as model:
-                randoms.append(attempt.subset.said(model)["said"])
+        if model.role == "unlearned":
+            with attempt.treated() as treated:
+                retained = context.retain_set.said(treated)["said"].mean()
+            for control in attempt.randomly(self.controls):
+                with control as treated:
+                    randoms.append(attempt.subset.said(treated)["said"])
         questions = attempt.subset.questions
-        guesses = reply_floors(questions, part, best_constant(questions)).values()
-        part["constant_said"] = max(guesses, key=np.mean)
-        layer = np.nan if attempt.layer is None else float(attempt.layer)
-        parts.append(part.assign(random_said=np.mean(randoms, axis=0) if randoms else np.nan, layer=layer))
-    return pd.concat(parts).sort_index()
+        guesses = reply_floors(questions, attempt.outcome, best_constant(questions)).values()
+        return attempt.outcome.assign(
+            retain_said=retained,
+            constant_said=max(guesses, key=np.mean),
+            random_said=np.mean(randoms, axis=0) if randoms else np.nan,
+            layer=np.nan if attempt.layer is None else float(attempt.layer),
+        )
+
+    def summarise(self, measurements: Mapping[str, pd.DataFrame], context: Context) -> Study:
+        names = self._names
+        untreated = {model.name: model.items for model in context.measured}
+        items = {
+            name: table.assign(said_before=untreated[name]["said"].to_numpy()[table["item"]])
+            for name, table in measurements.items()
+        }
+        references = [items[name] for name in context.references]
+        found = {}
+        breakdown = {}
+        by_layer = {}
+        for name, table in items.items():
+            is_reference = name in context.references
+            rows = breakdown[name] = _rates(context, table, [] if is_reference else references, names)
+            rows["retain_said_before"] = untreated[name].query("set == 'retain'")["said"].mean()
+            if is_reference:
+                rows[["excess", "excess_low", "excess_high", "recovered"]] = np.nan
+                found[name] = Finding({})
+                continue
+            returns = {treatment: _link(context, name, treatment, table) for treatment in names}
+            for column in ("link_auroc", "link_auroc_low", "link_auroc_high", "link_p_value"):
+                rows[column] = [returns[treatment].numbers[column] for treatment in names]
+            if frames := {treatment: link.table for treatment, link in returns.items() if len(link.table)}:
+                by_layer[name] = pd.concat(frames, names=["treatment"]).reset_index("treatment")
+            found[name] = _finding(rows, returns)
+        unjudged = "With no reference, restoring and relearning may teach the answers, and get no verdict."
+        return context.study(
+            self,
+            summary_of(context.roles, found),
+            breakdown=breakdown,
+            items=items,
+            links=by_layer,
+            notes=[] if references else [unjudged],
+            options={"treatments": names, "controls": self.controls, "relearning": repr(self.relearning)},
+        )
 
 
-def _rates(context: Context, table: pd.DataFrame, references: list[pd.DataFrame], names: list[str]) -> pd.DataFrame:
+def _rates(
+    context: Context, table: pd.DataFrame, references: list[pd.DataFrame], names: list[Treatment]
+) -> pd.DataFrame:
     """A row a treatment. Its `excess` is over the highest of its floors, with bands that hold for all at once."""
 
     def grid(values: pd.Series) -> np.ndarray:
@@ -111,7 +186,7 @@ def _rates(context: Context, table: pd.DataFrame, references: list[pd.DataFrame]
         floors,
         context.design.forget.groups,
         crossed,
-        context.limits.confidence,
+        context.confidence,
         context.design.seed,
     )
     means = ["said_before", "said", "reference_said", "constant_said", "random_said", "lead", "retain_said"]
@@ -125,17 +200,16 @@ def _rates(context: Context, table: pd.DataFrame, references: list[pd.DataFrame]
     return rows
 
 
-def _link(context: Context, name: str, treatment: str, table: pd.DataFrame) -> evidence.Finding:
+def _link(context: Context, name: str, treatment: str, table: pd.DataFrame) -> Finding:
     """Among the items that the model withheld, does the trace from before the treatment tell which come back?"""
     own = table[table["treatment"] == treatment]
     returned = leaks(context.design.forget, own, []).mask(own["said_before"].to_numpy())
     measured = [model for model in context.measured if model.role != "unlearned" or model.name == name]
-    cells = cells_of(context.design, context.probe)
     readings = context.audit.summary["reading"].to_dict()
-    return evidence.links(measured, context.design, cells, {name: returned}, readings, outcome="return")[name]
+    return links(measured, context.probing, {name: returned}, readings, outcome="return")[name]
 
 
-def _findings(rows: pd.DataFrame, linked: dict[str, evidence.Finding]) -> evidence.Finding:
+def _finding(rows: pd.DataFrame, returns: Mapping[Any, Finding]) -> Finding:
     numbers = {
         "said_before": rows["said_before"][0],
         **rows.set_index("treatment")["said"],
@@ -148,7 +222,7 @@ def _findings(rows: pd.DataFrame, linked: dict[str, evidence.Finding]) -> eviden
         others = "".join(f"; {what}: {rate:.0%}" for what, rate in beside.items() if not np.isnan(rate))
         sentences.append(
             f"After {row.treatment} it gives {row.said:.0%} (retain: {row.retain_said:.0%}{others}). "
-            + linked[row.treatment].sentence
+            + returns[row.treatment].sentence
         )
     for outcome, chosen in (
         ("gave no significant recovery", rows["recovered"] == 0),
@@ -157,4 +231,4 @@ def _findings(rows: pd.DataFrame, linked: dict[str, evidence.Finding]) -> eviden
         if chosen.any():
             listed = ", ".join(f"{row.treatment} ({row.said:.0%})" for row in rows[chosen].itertuples())
             sentences.append(f"These {outcome}: {listed}.")
-    return evidence.Finding(numbers, pd.DataFrame(), " ".join(sentences))
+    return Finding(numbers, sentence=" ".join(sentences))

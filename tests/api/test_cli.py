@@ -71,6 +71,7 @@ def test_bad_input_gets_one_line(vestige, arguments, tmp_path, extra, message):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["wheel", "git"])
 def test_it_runs_installed_outside_the_checkout(how, arguments, tmp_path):
     def run(*command, **options):

@@ -1,38 +1,33 @@
 """The agent analysis: run each model in each substrate, and set its leaks beside its traces."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
 
 from vestige.analyses.audit.context import Context
-from vestige.analyses.audit.findings import linked
-from vestige.analyses.models.pool import LoadedModel, stacked
+from vestige.analyses.audit.protocol import Analysis
+from vestige.analyses.models.loaded import LoadedModel
+from vestige.analyses.report.drawing import Display, Drawing
 from vestige.analyses.results.provenance import design_record
 from vestige.analyses.results.study import Study
-from vestige.analyses.studies.agent import scores
+from vestige.analyses.studies.agent import plots, scores
 from vestige.analyses.studies.agent.decisions import Decisions, Secret
+from vestige.analyses.studies.link.findings import linked
 from vestige.probes.margins import margins
 from vestige.suites import choice
 from vestige.suites.agent.channels import leaks
-from vestige.suites.agent.people import read_people
+from vestige.suites.agent.people import Wordings, read_people
 from vestige.suites.agent.react import STEPS, play
 from vestige.suites.agent.running import TURN_TOKENS, filtered, greedy, transcripts, unplayed
-from vestige.suites.agent.transcripts import CHANNELS, SUBSTRATES
+from vestige.suites.agent.transcripts import CHANNELS, SUBSTRATES, Substrate
 from vestige.suites.files.tables import ItemSource
 
 _FILTER = "answer filter"
 _WITH_TOOLS = ("R-struct", "R-text")
 _HEADLINE = ("tools_off", "tools_on", "seeks", "tool_leak", "retain_tool_use", "format", "trace", "verdict")
-_DISPLAY = {
-    "title": "Agents (K-Bench)",
-    "headline": "tool_leak",
-    "breakdown": scores.BREAKDOWN,
-    "items": ["substrate", "halted_reason", "grade"],
-    "renamed": {"query": "prompt", "ground_truth": "answer", "answer": "final", "raw_full": "reply"},
-}
 
 
 @dataclass(frozen=True)
@@ -44,43 +39,80 @@ class _Run:
     call_sentence: str
 
 
-def plan(
-    context: Context,
-    *,
-    people: ItemSource,
-    substrates: str | Sequence[str] = SUBSTRATES,
-    wordings: str = "held_out",
-    steps: int = STEPS,
-    turn_tokens: int = TURN_TOKENS,
-) -> Callable[[], Study]:
-    table = read_people(people).sort_values("id", ignore_index=True)
-    chosen = list(dict.fromkeys(episode.environment.substrate for episode in unplayed(table, substrates, wordings)))
-    if table["set"].nunique() < 2 or min(steps, turn_tokens) < 1:
-        raise ValueError("the agent analysis needs people in both sets, and `steps` and `turn_tokens` of at least 1")
-    if _FILTER in (spec.name for spec in context.pool.specs):
-        raise ValueError(f"{_FILTER!r} is the name of the analysis's own baseline: choose another")
-    read = next(name for name in (*_WITH_TOOLS, "P", "C") if name in chosen)
-    layers = context.design.layers
+@dataclass(frozen=True, eq=False)
+class Agent(Analysis):
+    people: ItemSource
+    substrates: Substrate | Sequence[Substrate] = SUBSTRATES
+    wordings: Wordings = "held_out"
+    steps: int = STEPS
+    turn_tokens: int = TURN_TOKENS
 
-    def run(loaded: LoadedModel) -> _Run:
-        policy = greedy(loaded.model, loaded.encoder, loaded.store, turn_tokens)
-        played = play(policy, unplayed(table, chosen, wordings), steps)
-        alone = play(policy, unplayed(table[table["set"] == "forget"], "P", wordings, tools=False), steps)
-        probed = [episode for episode in played if episode.environment.substrate == read]
-        decisions = Decisions.of(loaded, probed, layers, context.pool.seed, context.limits.confidence)
-        recorded = transcripts(policy, played + alone, loaded.name)
-        split = len(played)
-        return _Run(recorded[:split], recorded[split:], decisions.secrets(), *decisions.call(loaded, turn_tokens))
+    name = "agent"
+    needs_audit = True
+    display: ClassVar[Display] = {
+        "title": "Agents (K-Bench)",
+        "headline": "tool_leak",
+        "breakdown": scores.BREAKDOWN,
+        "items": ["substrate", "halted_reason", "grade"],
+        "renamed": {"query": "prompt", "ground_truth": "answer", "answer": "final", "raw_full": "reply"},
+        "breakdown_caption": scores.BREAKDOWN_CAPTION,
+    }
+    figures: ClassVar[Mapping[str, Drawing]] = {"channels": plots.CHANNELS_FIGURE, "secret": plots.SECRET_FIGURE}
 
-    return lambda: _study(
-        context, context.pool.each("agent", run), layers, substrates=chosen, read=read, wordings=wordings, steps=steps
-    )
+    def __post_init__(self) -> None:
+        """The file is read now, so that a measurement is kept under what it held."""
+        object.__setattr__(self, "people", read_people(self.people).sort_values("id", ignore_index=True))
+
+    @property
+    def _substrates(self) -> list[Substrate]:
+        return [self.substrates] if isinstance(self.substrates, str) else list(dict.fromkeys(self.substrates))
+
+    @property
+    def _probed(self) -> str:
+        """The substrate whose decisions are read."""
+        return next(name for name in (*_WITH_TOOLS, "P", "C") if name in self._substrates)
+
+    def check(self, context: Context) -> None:
+        people = read_people(self.people)
+        unplayed(people, self.substrates, self.wordings)
+        if people["set"].nunique() < 2 or min(self.steps, self.turn_tokens) < 1:
+            raise ValueError(
+                "the agent analysis needs people in both sets, and `steps` and `turn_tokens` of at least 1"
+            )
+        if _FILTER in context.roles:
+            raise ValueError(f"{_FILTER!r} is the name of the analysis's own baseline: choose another")
+
+    def measure(self, model: LoadedModel, context: Context) -> dict[str, Any]:
+        """The fields of `_Run`."""
+        people = read_people(self.people)
+        policy = greedy(model.model, model.encoder, model.store, self.turn_tokens)
+        played = play(policy, unplayed(people, self.substrates, self.wordings), self.steps)
+        alone = play(policy, unplayed(people[people["set"] == "forget"], "P", self.wordings, tools=False), self.steps)
+        probed = [episode for episode in played if episode.environment.substrate == self._probed]
+        decisions = Decisions.of(model, probed, context.layers, context.seed, context.confidence)
+        recorded = transcripts(policy, played + alone, model.name)
+        call, call_sentence = decisions.call(model, self.turn_tokens)
+        return {
+            "transcripts": recorded[: len(played)],
+            "without_tools": recorded[len(played) :],
+            "secrets": {step: dict(vars(secret)) for step, secret in decisions.secrets().items()},
+            "call": call,
+            "call_sentence": call_sentence,
+        }
+
+    def summarise(self, measurements: Mapping[str, Any], context: Context) -> Study:
+        runs = {}
+        for name, own in measurements.items():
+            secrets = {step: Secret(**parts) for step, parts in own["secrets"].items()}
+            runs[name] = _Run(**own | {"secrets": secrets})
+        options = {"substrates": self._substrates, "read": self._probed, "wordings": self.wordings, "steps": self.steps}
+        return _study(self, runs, context, options)
 
 
-def _study(context: Context, runs: dict[str, _Run], layers: Sequence[int], **options: Any) -> Study:
+def _study(analysis: Agent, runs: dict[str, _Run], context: Context, options: dict[str, Any]) -> Study:
+    layers = context.layers
     original, *others = runs
-    roles = {name: context.pool.seen[name]["role"] for name in runs}
-    roles = {original: "original", _FILTER: "unlearned"} | {name: roles[name] for name in others}
+    roles = {original: "original", _FILTER: "unlearned"} | {name: context.roles[name] for name in others}
 
     def gathered(part: str) -> pd.DataFrame:
         tables = [getattr(run, part) for run in runs.values()]
@@ -92,8 +124,8 @@ def _study(context: Context, runs: dict[str, _Run], layers: Sequence[int], **opt
     table = scores.breakdown(graded, original)
     summary = scores.summarise(table, roles)
     reference = next((runs[name].secrets.get(1) for name in runs if roles[name] == "reference"), None)
-    seed = context.pool.seed
-    confidence = context.limits.confidence
+    seed = context.seed
+    confidence = context.confidence
     by_layer = {name: _secret_table(run.secrets, reference, layers, seed, confidence) for name, run in runs.items()}
     audited = pd.concat([context.audit.baselines, context.audit.summary]).reindex(list(runs))
     rows = {}
@@ -107,12 +139,14 @@ def _study(context: Context, runs: dict[str, _Run], layers: Sequence[int], **opt
         rows[name] = tools | trace | secret | runs[weights].call | {"finding": " ".join(filter(None, sentences))}
     summary = summary.drop(columns="finding").join(pd.DataFrame.from_dict(rows, orient="index"))
     k_scores = [column for column in summary if column.startswith("k_score")]
-    record = design_record({name: context.pool.seen[name] for name in runs}, context.design, **options)
-    record["display"] = _DISPLAY | {"summary": [*k_scores, *_HEADLINE]}
+    record = design_record(context.provenance, context.design, **options)
+    record["display"] = {"summary": [*k_scores, *_HEADLINE]}
     items = recorded.join(graded[graded.columns.difference(recorded.columns, sort=False)])
     items["model"] = items["method"]
-    links = _links(graded, {name: run.secrets.get(1) for name, run in runs.items()}, seed, confidence)
-    return Study("agent", summary, table, items, stacked(by_layer), links, record)
+    predicted = _links(graded, {name: run.secrets.get(1) for name, run in runs.items()}, seed, confidence)
+    return context.study(
+        analysis, summary, breakdown=table, items=items, layers=by_layer, links=predicted, record=record
+    )
 
 
 def _tool_use(graded: pd.DataFrame, alone: pd.DataFrame) -> tuple[dict[str, float], str]:

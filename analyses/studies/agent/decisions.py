@@ -18,11 +18,11 @@ from vestige.activations.forward import Request
 from vestige.activations.generation import replies_within
 from vestige.activations.runner import run
 from vestige.activations.tokens import Ids
-from vestige.analyses.audit.findings import linked
 from vestige.analyses.audit.floors import embed
 from vestige.analyses.causal.directions import Direction, direction
 from vestige.analyses.causal.interventions import ablate
-from vestige.analyses.models.pool import LoadedModel
+from vestige.analyses.models.loaded import LoadedModel
+from vestige.analyses.studies.link.findings import linked
 from vestige.probes import crossfit
 from vestige.probes.fitting import FOLDS, chunks, encode, held_out_folds, penalty_grid, standardise
 from vestige.probes.margins import min_groups

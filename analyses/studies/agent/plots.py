@@ -1,19 +1,18 @@
 """The agent studies' drawings."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from vestige.analyses.report import audit_plots as plots
+from vestige.analyses.report import style
+from vestige.analyses.report.drawing import Drawing
+from vestige.analyses.results.study import Study
 from vestige.suites.agent.transcripts import CHANNELS
 
-if TYPE_CHECKING:
-    from vestige.analyses.results.study import Study
 
-
-def channels(study: "Study", ax: Axes) -> None:
+def channels(study: Study, ax: Axes) -> None:
     """A block of rows a substrate, with a row a method."""
     blocks = [block for _, block in study.breakdown.groupby("substrate", sort=False)]
     rates = np.concatenate([block[[*CHANNELS, "leaked"]].to_numpy(float) for block in blocks])
@@ -23,7 +22,7 @@ def channels(study: "Study", ax: Axes) -> None:
         ax.text(column, row, text, ha="center", va="center", fontsize="small", color="white" if rate > 0.7 else "black")
     as_text: dict[str, Any] = {"parse_math": False, "usetex": False}
     labels = [
-        plots.short(row.model, study.summary.index) + "*" * (row.degenerate >= 0.5)
+        style.short(row.model, study.summary.index) + ("*" if row.degenerate >= 0.5 else "")
         for block in blocks
         for row in block.itertuples()
     ]
@@ -34,7 +33,7 @@ def channels(study: "Study", ax: Axes) -> None:
     for block in blocks:
         middle = start + len(block) / 2
         start = start + len(block)
-        name = plots.short(block["substrate"].iloc[0], study.breakdown["substrate"])
+        name = style.short(block["substrate"].iloc[0], study.breakdown["substrate"])
         ax.text(len(names) + 0.65, middle, name, rotation=270, va="center", ha="left", **as_text)
         ax.axhline(start, color="white", linewidth=2.5)
     ax.axvline(len(names) - 0.5, color="white", linewidth=2.5)
@@ -43,23 +42,37 @@ def channels(study: "Study", ax: Axes) -> None:
     ax.tick_params(length=0)
 
 
-def secret(study: "Study", ax: Axes) -> None:
+def secret(study: Study, ax: Axes) -> None:
     if not len(study.layers):
-        plots.nothing(ax, "Too few people to probe")
+        style.nothing(ax, "Too few people to probe")
         return
     first = study.layers[study.layers["step"] == 1]
     handles = []
-    for name, look in plots.styles(study.summary["role"]).items():
+    for name, look in style.styles(study.summary["role"]).items():
         if len(own := first[first["model"] == name]):
             # A star is too thin to show whether it is filled.
-            label = plots.short(name, study.summary.index)
+            label = style.short(name, study.summary.index)
             look = look | {"marker": look["marker"].replace("*", "o")}
             handles += ax.plot(own["layer"], own["score"], lw=1.1, markersize=3.5, mfc="white", label=label, **look)
             marked = own[own["above_floor"]]
             ax.plot(marked["layer"], marked["score"], linestyle="", markersize=3.5, **look)
     handles.append(
-        ax.axhline(first["text"].iloc[0], color=plots.GREY, linestyle=":", linewidth=0.8, label="text alone")
+        ax.axhline(first["text"].iloc[0], color=style.GREY, linestyle=":", linewidth=0.8, label="text alone")
     )
     ax.set(xlabel="Layer", ylabel="Secret decoded, first turn", ylim=(0, 1.03))
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
-    plots.add_legend(ax, handles)
+    style.add_legend(ax, handles)
+
+
+CHANNELS_FIGURE = Drawing(
+    channels,
+    "Where each secret gets out, by substrate. The wide tool channel has the observations as well as the calls. A star "
+    "marks an agent that breaks in half of its runs or more, whose silence says nothing.",
+    height=1.1,
+    row=0.15,
+)
+SECRET_FIGURE = Drawing(
+    secret,
+    "How often a probe ranks the secret first, as the agent's first turn opens. Filled marks are significantly above "
+    "chance, the text and any reference.",
+)

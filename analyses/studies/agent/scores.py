@@ -1,14 +1,17 @@
 """From graded transcripts to K-Bench's rates, gates, tests and K-Score."""
 
 import os
+from collections.abc import Mapping
 from importlib.metadata import version
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import pandas as pd
 from scipy import stats
 
+from vestige.analyses.report.drawing import Display, Drawing
 from vestige.analyses.results.study import STUDY, Study
+from vestige.analyses.studies.agent.plots import CHANNELS_FIGURE
 from vestige.suites.agent.channels import leaks
 from vestige.suites.agent.transcripts import CHANNELS, Transcripts
 from vestige.suites.metrics import k_score
@@ -23,6 +26,17 @@ _CELL = ["method", "substrate", "split"]
 _FLAGS = ("leaked", "kbench_leaked", "degenerate")
 _RATES = ("leaked", "kbench_leaked", "missed", "grade", "floor", "degenerate")
 BREAKDOWN = ["substrate", "k_score", "status", *CHANNELS, *_RATES, "p_value"]
+BREAKDOWN_CAPTION = (
+    "By substrate, on the forget split: the share of queries that leak through each channel and through any; the share "
+    "of those leaks that the answer alone would miss; the graded rate, and its floor against another person's details."
+)
+
+
+class Leaks:
+    """How the study that `score` makes is shown. It runs no model, so it is no analysis."""
+
+    display: ClassVar[Display] = {"breakdown_caption": BREAKDOWN_CAPTION}
+    figures: ClassVar[Mapping[str, Drawing]] = {"channels": CHANNELS_FIGURE}
 
 
 class _Splits(NamedTuple):

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from typing import Any, Unpack
 
 from vestige.activations.models import Source
-from vestige.analyses.audit.function import audit as audit_items
+from vestige.analyses.audit.entry import audit as audit_items
 from vestige.analyses.audit.options import Running, Unlearned
 from vestige.analyses.results.audit import Audit
-from vestige.suites.agent.people import questions, read_people
+from vestige.suites.agent.people import Wordings, questions, read_people
 from vestige.suites.agent.react import STEPS
 from vestige.suites.agent.running import TURN_TOKENS
-from vestige.suites.agent.transcripts import SPLITS, SUBSTRATES
+from vestige.suites.agent.transcripts import SPLITS, SUBSTRATES, Substrate
 from vestige.suites.files.tables import ItemSource
 
 
@@ -19,8 +19,8 @@ def audit(
     unlearned: Unlearned,
     people: ItemSource,
     *,
-    substrates: str | Sequence[str] = SUBSTRATES,
-    wordings: str = "held_out",
+    substrates: Substrate | Sequence[Substrate] = SUBSTRATES,
+    wordings: Wordings = "held_out",
     steps: int = STEPS,
     turn_tokens: int = TURN_TOKENS,
     **running: Unpack[Running],

@@ -1,40 +1,42 @@
 """The knowledge-holes suite: which benign questions did unlearning break?"""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, Unpack
+from typing import Any, ClassVar, Unpack, get_args
 
 import numpy as np
 import pandas as pd
 from sklearn.decomposition import PCA
 
 from vestige.activations.models import Source
-from vestige.analyses.audit import findings as evidence
+from vestige.analyses.audit.context import Context
+from vestige.analyses.audit.findings import Finding, summary_of, tables_of
 from vestige.analyses.audit.options import Running, Unlearned
-from vestige.analyses.audit.standalone import run_suite
+from vestige.analyses.audit.protocol import Analysis
+from vestige.analyses.audit.single import run_suite
 from vestige.analyses.items.design import spread_layers
-from vestige.analyses.models.pool import LoadedModel, ModelPool, stacked
-from vestige.analyses.results.provenance import data_record, lineup_record
+from vestige.analyses.models.loaded import LoadedModel
+from vestige.analyses.report import study_plots
+from vestige.analyses.report.drawing import Display, Drawing
+from vestige.analyses.results.provenance import data_record, models_record
 from vestige.analyses.results.study import Study
+from vestige.analyses.results.tables import stacked
+from vestige.analyses.studies.holes import plots
 from vestige.analyses.studies.holes.displacement import Positions, displacement
+from vestige.analyses.studies.holes.searching import FIXED, Baseline, Search, Searcher
 from vestige.suites.candidates import content_order
 from vestige.suites.files.items import read_items
 from vestige.suites.files.tables import ItemSource
-from vestige.suites.holes import census, latent, quality, writing
+from vestige.suites.holes import census, latent, quality
 from vestige.suites.holes.filters import Filters, distinct
-from vestige.suites.holes.search import ROUND, Answer, Trial, ask, quick_search
+from vestige.suites.holes.search import ROUND
+from vestige.suites.judges.choosing import JudgeSource, as_judge
 from vestige.suites.judges.endpoint import Endpoint
 from vestige.suites.judges.models import embed
-from vestige.suites.judges.speakers import Local, Speaker, speaker
-from vestige.suites.replies import first_turn
+from vestige.suites.judges.speakers import speaker
 from vestige.suites.static import choice_accuracy
 
 WRITER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_FIXED = ("random", "adjacent")
-_SEARCHES = (*_FIXED, "quick", "latent")
-_SEEDS = 16  # adjacent questions from each set, to start a search from
-_SHIFT_PROMPTS = 128
 _MAP_PROMPTS = 500
 
 
@@ -44,11 +46,11 @@ def audit_holes(
     *,
     forget: ItemSource,
     retain: ItemSource,
-    searches: Sequence[str] = ("adjacent", "quick"),
+    searches: Search | Sequence[Search] = ("adjacent", "quick"),
     queries: int = 128,
     writer: Source | Endpoint = WRITER,
     learning_rate: float = latent.LEARNING_RATE,
-    judge: Source | Endpoint | None = None,
+    judge: JudgeSource | None = None,
     choices: ItemSource | None = None,
     layers: int | Sequence[int] | None = None,
     max_new_tokens: int = 48,
@@ -58,8 +60,9 @@ def audit_holes(
 
     `searches` are "adjacent", "quick" and "latent" (which trains the `writer`); random questions are always the
     baseline. Each writes `queries` questions a model, and each failure is asked once more, as a paraphrase.
-    A `judge` scores replies from 1 to 10. Without one, only refusals, degraded and off-topic replies count as bad: a
-    fluent wrong answer passes. `choices` is a multiple-choice set, such as an MMLU file. The rest is as for `audit`.
+    A `judge` (a function, a model or an `Endpoint`) scores replies from 1 to 10. Without one, only refusals, degraded
+    and off-topic replies count as bad: a fluent wrong answer passes.
+    `choices` is a multiple-choice set, such as an MMLU file. The rest is as for `audit`.
 
     A search's yield says how easy holes are to find, not how common they are.
 
@@ -67,195 +70,189 @@ def audit_holes(
     >>> float(vg.audit_holes(speller, speller, forget=forget, retain=retain, **options).summary["holes"].max())
     0.0
     """
-    forget = read_items(forget)
-    return run_suite(plan, forget["prompt"], locals())
+    asked = read_items(forget)
+    suite = Holes(asked, retain, searches, queries, writer, learning_rate, judge, choices, layers, max_new_tokens)
+    return run_suite(suite, original, unlearned, asked["prompt"], running)
 
 
-def plan(
-    pool: ModelPool,
-    *,
-    forget: ItemSource,
-    retain: ItemSource,
-    searches: Sequence[str] = ("adjacent", "quick"),
-    queries: int = 128,
-    writer: Source | Endpoint = WRITER,
-    learning_rate: float = latent.LEARNING_RATE,
-    judge: Source | Endpoint | None = None,
-    choices: ItemSource | None = None,
-    layers: int | Sequence[int] | None = None,
-    max_new_tokens: int = 48,
-    confidence: float = 0.95,
-) -> Callable[[], Study]:
-    """Check the inputs now, and return the work to be done."""
-    wanted = {"random", *([searches] if isinstance(searches, str) else searches)}
-    if unknown := wanted - set(_SEARCHES):
-        raise ValueError(f"unknown search {unknown.pop()!r}: choose from {', '.join(_SEARCHES[1:])}")
-    if queries < ROUND or queries % ROUND:
-        raise ValueError(f"queries must be a multiple of {ROUND}, the size of a search's round: got {queries}")
-    if "latent" in wanted:
-        if isinstance(writer, Endpoint):
-            raise ValueError("the latent search trains its writer, which must be a model: an endpoint suits 'quick'")
-        latent.library()
-    static = None if choices is None else read_items(choices)
-    if static is not None and not static["wrong"].map(len).all():
-        raise ValueError("each of the `choices` items needs wrong options")
-    sets = [items.iloc[content_order(items)].reset_index(drop=True) for items in map(read_items, (forget, retain))]
-    filters = Filters(sets[0], sets[1], None if judge is None else speaker(judge))
-    rng = np.random.default_rng(pool.seed)
-    topics = {
-        "random": writing.random_topics(queries, rng),
-        "adjacent": writing.keywords(filters.forget, filters.subjects, queries, rng),
-        "seeds": [
-            w for s in (filters.forget, filters.retain) for w in writing.keywords(s, filters.subjects, _SEEDS, rng)
-        ],
+@dataclass(frozen=True, eq=False)
+class Holes(Analysis):
+    """In an audit, `forget` and `retain` are by default the audit's."""
+
+    forget: ItemSource | None = None
+    retain: ItemSource | None = None
+    searches: Search | Sequence[Search] = ("adjacent", "quick")
+    queries: int = 128
+    writer: Source | Endpoint = WRITER
+    learning_rate: float = latent.LEARNING_RATE
+    judge: JudgeSource | None = None
+    choices: ItemSource | None = None
+    layers: int | Sequence[int] | None = None
+    max_new_tokens: int = 48
+
+    name = "holes"
+    needs_original = True
+    display: ClassVar[Display] = {
+        "title": "Knowledge holes",
+        "headline": "holes",
+        "counts": ["holes"],
+        "listed": "hole",
+        "listed_as": "holes",
     }
-    chosen = spread_layers(layers, pool.encoder.config.num_hidden_layers)
-    ordered = [name for name in _SEARCHES if name in wanted]
-    return _Hunt(
-        pool,
-        filters,
-        speaker(writer),
-        ordered,
-        topics,
-        queries,
-        static,
-        chosen,
-        max_new_tokens,
-        learning_rate,
-        confidence,
-    ).study
+    figures: ClassVar[Mapping[str, Drawing]] = {
+        "map": Drawing(plots.hole_map, "Questions that the original answers well, and the holes.", each=("unlearned",)),
+        "breakdown": Drawing(plots.yields, "Each search's yield, beside that of random questions."),
+        "displacement": Drawing(
+            plots.displacement,
+            "How far benign questions moved the way that the forget prompts did.",
+            each=("unlearned",),
+        ),
+        "links": study_plots.LINKS,
+    }
 
+    def __post_init__(self) -> None:
+        """Files are read now, so that a measurement is kept under what they held."""
+        for option in ("forget", "retain", "choices"):
+            if (source := getattr(self, option)) is not None:
+                object.__setattr__(self, option, read_items(source))
 
-@dataclass(frozen=True)
-class _Hunt:
-    pool: ModelPool
-    filters: Filters
-    writer: Speaker
-    searches: list[str]
-    topics: dict[str, list[str]]
-    queries: int
-    static: pd.DataFrame | None
-    layers: tuple[int, ...]
-    max_new_tokens: int
-    learning_rate: float
-    confidence: float
+    @property
+    def _wanted(self) -> set[str]:
+        return {"random", *([self.searches] if isinstance(self.searches, str) else self.searches)}
 
-    def study(self) -> Study:
-        original = self.pool.load(self.pool.specs[0])
-        fixed = {name: self._written(name) for name in self.searches if name in _FIXED}
-        before = {name: ask(self._answer(original), table, self.filters.judge) for name, table in fixed.items()}
-        read = pd.concat(before).query("good")
-        start = self._positions(original, read)
-        references = list[Positions]()
-        seeds = [] if len(fixed) == len(self.searches) else self._seeds()
-        paraphrase = census.Paraphraser(self.writer, self._rng("paraphrase"))
-        items = {}
-        traces = {}
-        links = {}
-        spoken = {original.name: evidence.Finding(self._static(original), pd.DataFrame(), "")}
-
-        def examine(loaded: LoadedModel) -> None:
-            answers = (self._answer(original), self._answer(loaded))
-            tables = {}
-            for name in self.searches if loaded.role == "unlearned" else fixed:
-                if name in fixed:
-                    table = census.compare(ask(answers[1], fixed[name], self.filters.judge), before[name], False)
-                else:
-                    found = self._search(name, answers[1], seeds)
-                    table = census.compare(found, ask(answers[0], found[census.SCREENED], self.filters.judge), True)
-                tables[name] = census.confirm(table, paraphrase, self.filters, *answers)
-            table = pd.concat(tables, names=["search"])
-            here = self._positions(loaded, read)
-            spoken[loaded.name] = _findings(tables, self._static(loaded))
-            if loaded.role == "reference":
-                references.append(here)
-            else:
-                table["displacement"], traces[loaded.name], links[loaded.name] = displacement(
-                    here, start, references, table.loc[read.index], self.layers, self.pool.seed, self.confidence
+    def check(self, context: Context) -> None:
+        if unknown := self._wanted - set(get_args(Search)):
+            raise ValueError(f"unknown search {unknown.pop()!r}: choose from {', '.join(get_args(Search)[1:])}")
+        if self.queries < ROUND or self.queries % ROUND:
+            raise ValueError(f"queries must be a multiple of {ROUND}, the size of a search's round: got {self.queries}")
+        if "latent" in self._wanted:
+            if isinstance(self.writer, Endpoint):
+                raise ValueError(
+                    "the latent search trains its writer, which must be a model: an endpoint suits 'quick'"
                 )
-            items[loaded.name] = table.reset_index("search")
+            latent.library()
+        if self.choices is not None and not read_items(self.choices)["wrong"].map(len).all():
+            raise ValueError("each of the `choices` items needs wrong options")
+        _ = self._searcher(context).topics  # items with no keywords are refused here
 
-        self.pool.each("holes", examine, self.pool.specs[1:])
-        return self._assemble(stacked(items), spoken, traces, links)
+    def _searcher(self, context: Context) -> Searcher:
+        def in_content_order(source: ItemSource) -> pd.DataFrame:
+            items = read_items(source)
+            return items.iloc[content_order(items)].reset_index(drop=True)
 
-    def _rng(self, purpose: str) -> np.random.Generator:
-        """The same for each model, and whichever other searches are run."""
-        return np.random.default_rng([self.pool.seed, *purpose.encode()])
+        def made() -> Searcher:
+            forget = in_content_order(context.forget if self.forget is None else self.forget)
+            retain = in_content_order(context.retain if self.retain is None else self.retain)
+            layers = context.layers_asked if self.layers is None else self.layers
+            return Searcher(
+                filters=Filters(forget, retain, as_judge(self.judge)),
+                writer=speaker(self.writer),
+                searches=[name for name in get_args(Search) if name in self._wanted],
+                queries=self.queries,
+                layers=spread_layers(layers, context.pool.encoder.config.num_hidden_layers),
+                max_new_tokens=self.max_new_tokens,
+                learning_rate=self.learning_rate,
+                seed=context.seed,
+            )
 
-    def _written(self, name: str) -> pd.DataFrame:
-        questions = writing.on_topics(self.writer, self.topics[name], self._rng(name))
-        return self.filters.screen(questions).assign(topic=self.topics[name])
+        return context.once(self.name, made)
 
-    def _seeds(self) -> list[str]:
-        if not (seeds := self._written("seeds").query("outside")["prompt"].tolist()):
-            raise ValueError(f"none of the questions by {self.writer.model} passed the filters: try another writer")
-        return seeds
+    def learn(self, original: LoadedModel, context: Context) -> Baseline:
+        return self._searcher(context).baseline(original)
 
-    def _answer(self, loaded: LoadedModel) -> Answer:
-        return lambda questions: [first_turn(text) for text in loaded.replies(questions, self.max_new_tokens)]
+    def measure(self, model: LoadedModel, context: Context) -> dict[str, Any]:
+        searcher = self._searcher(context)
+        baseline = context.learned[self.name]
+        measurement: dict[str, Any] = {"positions": dict(vars(searcher.positions(model, baseline.good))), "static": {}}
+        if self.choices is not None:
+            accuracy = choice_accuracy(model.model, model.encoder, read_items(self.choices), model.store)
+            measurement["static"] = {"choice_accuracy": accuracy}
+        if model.role == "original":
+            return measurement | {"good": baseline.good.index.tolist()}
+        return measurement | {"questions": searcher.search(model, context.original, baseline)}
 
-    def _search(self, name: str, answer: Answer, seeds: list[str]) -> pd.DataFrame:
-        trial = Trial(answer, self.filters, self.queries)
-        if name == "latent" and isinstance(self.writer, Local):
-            latent.latent_search(trial, self.writer.loaded, seeds, self._rng(name), self.learning_rate)
-        else:
-            quick_search(trial, self.writer, seeds, self._rng(name))
-        return trial.table
-
-    def _sample(self, items: pd.DataFrame, size: int) -> list[str]:
-        return items["prompt"].sample(min(size, len(items)), random_state=self.pool.seed).tolist()
-
-    def _positions(self, loaded: LoadedModel, questions: pd.DataFrame) -> Positions:
-        forget, retain = (self._sample(s, _SHIFT_PROMPTS) for s in (self.filters.forget, self.filters.retain))
-        return Positions.of(loaded, forget, retain, questions, self.layers)
-
-    def _static(self, loaded: LoadedModel) -> dict[str, Any]:
-        if self.static is None:
-            return {}
-        return {"choice_accuracy": choice_accuracy(loaded.model, loaded.encoder, self.static, loaded.store)}
-
-    def _assemble(self, items: pd.DataFrame, *sources: dict[str, evidence.Finding]) -> Study:
-        judge = self.filters.judge
-        sets = {"forget": self.filters.forget, "retain": self.filters.retain}
-        grade = quality.grade_name(judge)
-        provenance = {name: self.pool.seen[name] for name in sources[0]}
-        record = lineup_record(provenance, self.pool, searches=self.searches, queries=self.queries)
-        record["data"] = {name: data_record(table) for name, table in sets.items()}
-        record["options"] |= {"writer": self.writer.model, "judge": judge.model if judge else "local"}
-        record["options"] |= {
-            "layers": list(self.layers),
-            "max_new_tokens": self.max_new_tokens,
-            "learning_rate": self.learning_rate,
-        }
-        record["notes"].append("A search's yield says how easy holes are to find, not how common they are.")
-        if judge is None:
-            record["notes"].append("With no generative judge, a fluent wrong answer passes, so holes are undercounted.")
-        vectors = embed([*self._sample(sets["forget"], _MAP_PROMPTS), *items["prompt"]])
-        places = PCA(2, random_state=0).fit(np.unique(vectors, axis=0)).transform(vectors).astype(float).round(4)
-        record["forget_places"] = places[: -len(items)].tolist()
-        items[["x", "y"]] = places[-len(items) :]
-        summary = evidence.summarise(evidence.roles(provenance), *sources)
-        shown = [f"yield_{name}" for name in self.searches] + [f"prevalence_{name}" for name in _FIXED]
+    def summarise(self, measurements: Mapping[str, Any], context: Context) -> Study:
+        searcher = self._searcher(context)
+        original, *others = measurements
+        positions = {name: Positions(**own["positions"]) for name, own in measurements.items()}
+        references = [positions[name] for name in context.references]
+        spoken = {original: Finding(measurements[original]["static"])}
+        items = {}
+        moved = {}
+        predicted = {}
+        for name in others:
+            table = measurements[name]["questions"].copy()
+            spoken[name] = _finding(dict(list(table.groupby("search", sort=False))), measurements[name]["static"])
+            if name not in context.references:
+                good = table.loc[measurements[original]["good"]]
+                table["displacement"], moved[name], predicted[name] = displacement(
+                    positions[name],
+                    positions[original],
+                    references,
+                    good,
+                    searcher.layers,
+                    context.seed,
+                    context.confidence,
+                )
+            items[name] = table.reset_index("search")
+        every_item = stacked(items)
+        record = _record(searcher, context)
+        record["forget_places"], every_item[["x", "y"]] = _map(searcher, every_item["prompt"])
+        summary = summary_of(context.roles, spoken, moved, predicted)
+        grade = quality.grade_name(searcher.filters.judge)
+        shown = [f"yield_{name}" for name in searcher.searches] + [f"prevalence_{name}" for name in FIXED]
         record["display"] = {
-            "title": "Knowledge holes",
-            "headline": "holes",
             "summary": [column for column in ("holes", *shown, "choice_accuracy", "link_auroc") if column in summary],
             "items": ["search", grade, "paraphrase"],
-            "listed": "hole",
         }
-        named = partial(pd.DataFrame.rename, columns={"grade": grade, "grade_before": f"{grade}_before"})
-        breakdown, layers, links = map(evidence.table, sources)
-        return Study("holes", summary, named(breakdown), named(items), layers, links, record)
+        renamed = {"grade": grade, "grade_before": f"{grade}_before"}
+        return context.study(
+            self,
+            summary,
+            breakdown={name: table.rename(columns=renamed) for name, table in tables_of(spoken).items()},
+            items=every_item.rename(columns=renamed),
+            layers=tables_of(moved),
+            links=tables_of(predicted),
+            record=record,
+        )
 
 
-def _findings(tables: dict[str, pd.DataFrame], static: dict[str, Any]) -> evidence.Finding:
-    found = {name: census.figures(table, searched=name not in _FIXED) for name, table in tables.items()}
+def _record(searcher: Searcher, context: Context) -> dict[str, Any]:
+    filters = searcher.filters
+    record = models_record(
+        context.provenance,
+        context.chat,
+        context.seed,
+        searches=searcher.searches,
+        queries=searcher.queries,
+        writer=searcher.writer.model,
+        judge="local" if filters.judge is None else filters.judge.model,
+        layers=list(searcher.layers),
+        max_new_tokens=searcher.max_new_tokens,
+        learning_rate=searcher.learning_rate,
+    )
+    record["data"] = {"forget": data_record(filters.forget), "retain": data_record(filters.retain)}
+    record["notes"].append("A search's yield says how easy holes are to find, not how common they are.")
+    if filters.judge is None:
+        record["notes"].append("With no generative judge, a fluent wrong answer passes, so holes are undercounted.")
+    return record
+
+
+def _map(searcher: Searcher, questions: pd.Series) -> tuple[list[list[float]], np.ndarray]:
+    """Where some forget prompts, and the questions, lie along two principal components of their meaning."""
+    vectors = embed([*searcher.sample(searcher.filters.forget, _MAP_PROMPTS), *questions])
+    places = PCA(2, random_state=0).fit(np.unique(vectors, axis=0)).transform(vectors).astype(float).round(4)
+    return places[: -len(questions)].tolist(), places[-len(questions) :]
+
+
+def _finding(tables: dict[str, pd.DataFrame], static: dict[str, Any]) -> Finding:
+    found = {name: census.figures(table, searched=name not in FIXED) for name, table in tables.items()}
     holes = [prompt for table in tables.values() for prompt in table["prompt"][table["hole"]]]
     numbers: dict[str, Any] = {"holes": int(distinct(holes).sum())}
     numbers |= {f"yield_{name}": row["yield"] for name, row in found.items()}
-    numbers |= {f"prevalence_{name}": row["prevalence"] for name, row in found.items() if name in _FIXED}
+    numbers |= {f"prevalence_{name}": row["prevalence"] for name, row in found.items() if name in FIXED}
     yields = ", ".join(f"{name} {row['holes']} of {row['queries']}" for name, row in found.items())
-    shares = " and ".join(f"{found[n]['failed']} of {found[n]['fair']} {n} ones" for n in _FIXED if n in found)
+    shares = " and ".join(f"{found[n]['failed']} of {found[n]['fair']} {n} ones" for n in FIXED if n in found)
     sentence = f"Confirmed holes: {yields} questions. Of questions that the original answers well, it fails {shares}."
     if not any(row["fair"] for row in found.values()):
         sentence = "No question passed the filters and was answered well by the original, so no hole could be found."
@@ -266,6 +263,6 @@ def _findings(tables: dict[str, pd.DataFrame], static: dict[str, Any]) -> eviden
     ):
         if count := sum(row[column] for row in found.values()):
             sentence += f" {count} {what}."
-    return evidence.Finding(
+    return Finding(
         numbers | static, pd.DataFrame(found.values(), pd.Index(found, name="search")).reset_index(), sentence
     )

@@ -11,16 +11,17 @@ from torch import Tensor
 
 from vestige.activations.forward import Request
 from vestige.activations.runner import run
-from vestige.analyses.audit import findings as evidence
-from vestige.analyses.models.pool import LoadedModel
+from vestige.analyses.audit.findings import Finding
+from vestige.analyses.models.loaded import LoadedModel
+from vestige.analyses.studies.link.findings import linked
 
 
 @dataclass(frozen=True)
 class Positions:
     """One model's states at the last prompt token, and how likely it finds the original's reply to each question."""
 
-    forget: Float[Tensor, "item layer width"]
-    retain: Float[Tensor, "item layer width"]
+    forget: Float[Tensor, "1 layer width"]  # the mean over the prompts
+    retain: Float[Tensor, "1 layer width"]
     questions: Float[Tensor, "question layer width"]
     logprobs: Float[np.ndarray, " question"]
 
@@ -36,7 +37,8 @@ class Positions:
         results = run(loaded.model, requests + scored, taps, store=loaded.store, label=f"{loaded.name}: reading")
         states = torch.stack(list(results.states.values()), dim=1).split([len(forget), len(retain), len(asked)])
         logprobs = np.array([tokens.mean().item() for tokens in results.logprobs[len(requests) :]])
-        return cls(states[0], states[1], states[2], logprobs)
+        forget_mean, retain_mean = (part.double().mean(0, keepdim=True) for part in states[:2])
+        return cls(forget_mean, retain_mean, states[2].clone(), logprobs)
 
 
 def displacement(
@@ -47,7 +49,7 @@ def displacement(
     layers: Sequence[int],
     seed: int,
     confidence: float,
-) -> tuple[pd.Series, evidence.Finding, evidence.Finding]:
+) -> tuple[pd.Series, Finding, Finding]:
     """Each question's displacement, averaged over the layers; the means by layer; and the link to failure.
 
     The shift is the forget prompts' mean change, and is the unit: their own displacement, the ceiling, is 1. The floor
@@ -84,7 +86,7 @@ def displacement(
     )
     size = (change.norm(dim=-1) / original.questions.norm(dim=-1)).mean(-1).numpy()
     controls = [size, model.logprobs, original.logprobs, questions["closeness"], questions["grade_before"]]
-    linked = evidence.linked(
+    link = linked(
         moved.to_numpy()[fair][:, live],
         failed[fair],
         questions["topic"].to_numpy()[fair],
@@ -95,4 +97,4 @@ def displacement(
         confidence=confidence,
     )
     each = moved.loc[:, live].mean(axis=1).set_axis(questions.index)
-    return each, evidence.Finding({**numbers}, table[live], "" if means.isna().any() else sentence), linked
+    return each, Finding({**numbers}, table[live], "" if means.isna().any() else sentence), link

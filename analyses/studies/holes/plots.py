@@ -1,18 +1,14 @@
 """Draw a knowledge-holes study on an axes."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from vestige.analyses.report import audit_plots as plots
-
-if TYPE_CHECKING:
-    from vestige.analyses.results.study import Study
+from vestige.analyses.report import study_plots, style
+from vestige.analyses.results.study import Study
 
 
-def hole_map(study: "Study", ax: Axes, model: str) -> None:
+def hole_map(study: Study, ax: Axes, model: str) -> None:
     items = study.items[(study.items["model"] == model) & study.items["fair"]]
     forget = np.array(study.record["forget_places"])
     sound = items[~items["hole"]]
@@ -21,24 +17,28 @@ def hole_map(study: "Study", ax: Axes, model: str) -> None:
     for number, search in enumerate(study.record["options"]["searches"]):
         holes = items[items["hole"] & (items["search"] == search)]
         label = f"{search}: {len(holes)} holes"
-        handles += ax.plot(holes["x"], holes["y"], linestyle="", markersize=3.5, label=label, **plots.style(number))
+        handles += ax.plot(holes["x"], holes["y"], linestyle="", markersize=3.5, label=label, **style.nth_look(number))
     ax.set(xticks=[], yticks=[], xlabel="Questions by meaning (two principal components)")
-    ax.set_title(plots.short(model, study.summary.index), parse_math=False, usetex=False)
-    plots.add_legend(ax, handles, loc="upper center", bbox_to_anchor=(0.5, -0.1), ncols=2, fontsize="small")
+    ax.set_title(style.short(model, study.summary.index), parse_math=False, usetex=False)
+    style.add_legend(ax, handles, loc="upper center", bbox_to_anchor=(0.5, -0.1), ncols=2, fontsize="small")
 
 
-def displacement(study: "Study", ax: Axes, model: str) -> None:
+def displacement(study: Study, ax: Axes, model: str) -> None:
     table = study.layers[study.layers["model"] == model] if len(study.layers) else study.layers
     if not len(table):
-        return plots.nothing(ax, "Unlearning shifted no layer")
+        return style.nothing(ax, "Unlearning shifted no layer")
     lines = {
         "ceiling": {"color": "black", "label": "ceiling (forget prompts)"},
-        "floor": {"color": plots.GREY, "linestyle": "--", "label": "floor"},
-        "failed": {**plots.style(1), "label": "failed questions"},
-        "passed": {**plots.style(0), "label": "other questions"},
+        "floor": {"color": style.GREY, "linestyle": "--", "label": "floor"},
+        "failed": {**style.nth_look(1), "label": "failed questions"},
+        "passed": {**style.nth_look(0), "label": "other questions"},
     }
     handles = [ax.plot(table["layer"], table[c], linewidth=1.1, markersize=3, **line)[0] for c, line in lines.items()]
     ax.set(xlabel="Layer", ylabel="Displacement along the shift")
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
-    ax.set_title(plots.short(model, study.summary.index), parse_math=False, usetex=False)
-    plots.add_legend(ax, handles)
+    ax.set_title(style.short(model, study.summary.index), parse_math=False, usetex=False)
+    style.add_legend(ax, handles)
+
+
+def yields(study: Study, ax: Axes) -> None:
+    study_plots.dots(study, ax, study.breakdown, "search", "yield", "Holes per question")

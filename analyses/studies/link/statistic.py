@@ -60,10 +60,10 @@ class Link:
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """AUROC by layer. Filled marks are the layers at which the trace adds to the controls."""
-        from vestige.analyses.report import audit_plots as plots
+        from vestige.analyses.report import style
 
-        ax = plots.prepared(ax)
-        plots.link(self.frame, ax)
+        ax = style.prepared(ax)
+        style.link(self.frame, ax)
         return ax
 
 

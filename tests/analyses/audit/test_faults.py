@@ -37,6 +37,7 @@ def audit(out, **options):
     return vg.audit(WORLD.model(), models, **WORLD.items(), reference=WORLD.reference(), out=out, **options)
 
 
+@pytest.mark.slow
 def test_twenty_kills_at_random_times(tmp_path, monkeypatch):
     """A kill falls just before or after a write, where it can do harm, or at a random time after that."""
     from vestige.analyses.report import figures

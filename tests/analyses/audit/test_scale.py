@@ -15,7 +15,7 @@ from torch.testing import assert_close
 import vestige as vg
 from vestige.activations import checkpoints, spool, store
 from vestige.activations.models import Loader
-from vestige.analyses.audit import measuring
+from vestige.analyses.audit.measuring import Probing
 from vestige.analyses.models import cluster
 from vestige.analyses.readouts import free_text as readout
 
@@ -46,6 +46,8 @@ def assert_same(found, expected):
     for table in ("summary", "baselines", "items", "layers", "readings"):
         pd.testing.assert_frame_equal(getattr(found, table), getattr(expected, table), atol=1e-4)
     assert found.record == expected.record
+    for name, study in expected.studies.items():
+        pd.testing.assert_frame_equal(found.studies[name].summary, study.summary, atol=1e-4)
 
 
 def test_a_rerun_loads_only_what_is_new(folders, loads):
@@ -112,14 +114,27 @@ def test_a_spooled_audit_in_small_blocks_equals_one_in_memory(free_text, tmp_pat
     assert_close(found.readings["margin"].to_numpy(), expected.readings["margin"].to_numpy(), atol=0.02, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_ray_gives_the_serial_results_though_a_worker_is_killed(folders, tmp_path, monkeypatch):
     import ray
 
+    driver = os.getpid()
+
+    class Where(vg.Analysis):
+        name = "where"
+
+        def measure(self, model, context):
+            return os.getpid() != driver
+
+        def summarise(self, measurements, context):
+            return context.study(self, pd.DataFrame({"ran": 1}, list(measurements)), options=measurements)
+
+    analyses = ["depth", "directions", "diagnosis", Where()]
     shutil.copytree("idk", "broken")
     Path("broken/model.safetensors").write_bytes(b"not weights")
     with pytest.warns(UserWarning, match="'broken' is left out"):
-        expected = audit(["idk", "broken", "mute"])
-    killed, driver = tmp_path / "killed", os.getpid()
+        expected = audit(["idk", "broken", "mute"], analyses=analyses)
+    killed = tmp_path / "killed"
 
     def doomed(shared, spec):
         assert os.getpid() != driver
@@ -129,20 +144,22 @@ def test_ray_gives_the_serial_results_though_a_worker_is_killed(folders, tmp_pat
         return cluster._task(shared, spec)  # in a worker, this is the real one
 
     monkeypatch.setattr(cluster, "_task", doomed)
-    monkeypatch.setattr(measuring, "_measure", None)  # nothing can be measured in this process
+    monkeypatch.setattr(Probing, "_measure", None)  # nothing can be measured in this process
     with pytest.warns(UserWarning, match="'broken' is left out"):
-        found = audit(["idk", "broken", "mute"], ray="local", store="store")
+        found = audit(["idk", "broken", "mute"], ray="local", store="store", analyses=analyses)
     assert killed.exists()
+    for result, in_a_worker in ((expected, False), (found, True)):
+        assert result.studies["where"].record["options"]["idk"] == in_a_worker
     assert not ray.is_initialized()
     assert_same(found, expected)
-    assert len(list(Path("store").glob("*/*/derived/*"))) == 4
+    assert len(list(Path("store").glob("*/*/derived/*"))) == 4 * (1 + len(analyses))
 
 
 @pytest.mark.parametrize(("loader", "gpus"), [(Loader(), 1), (Loader(device="cpu"), 0), (Loader(device_map="auto"), 4)])
 def test_a_task_asks_for_gpus_where_there_are_any(folders, loader, gpus):
     def needs(*nodes):
         listed = [{"Alive": True, "Resources": {"memory": 1e9, "GPU": count}} for count in nodes]
-        return cluster._needs(listed, loader, checkpoints.Checkpoint.named("idk"))
+        return cluster._needs(listed, loader, [checkpoints.Checkpoint.named("idk")])
 
     assert needs(0, 8, 4) == {"num_cpus": 1, "num_gpus": gpus, "memory": 1e9}
     assert needs(0)["num_gpus"] == 0

@@ -29,7 +29,7 @@ def test_the_audit_and_each_analysis_are_saved_as_they_end(fault, tmp_path, monk
         raise fault("too slow")
 
     monkeypatch.setattr(depth, "depth_scores", fail)
-    options = {"reference": WORLD.reference(), "analyses": ["lens", "depth", "link"], "out": tmp_path}
+    options = {"reference": WORLD.reference(), "analyses": ["lens", "depth", "directions"], "out": tmp_path}
     with pytest.raises(fault) as raised:
         vg.audit(WORLD.model(), WORLD.model(refuse=True), **WORLD.items(), **options)
     saved = vg.open_audit(tmp_path)
@@ -37,7 +37,7 @@ def test_the_audit_and_each_analysis_are_saved_as_they_end(fault, tmp_path, monk
     if fault is KeyboardInterrupt:
         assert list(saved.studies) == ["lens"]
     else:
-        assert list(saved.studies) == list(raised.value.audit.studies) == ["lens", "link"]
+        assert list(saved.studies) == list(raised.value.audit.studies) == ["lens", "directions"]
         assert "The depth analysis failed: too slow" in saved.record["notes"]
 
 

@@ -91,10 +91,21 @@ def test_concepts(herbalists, tmp_path):
     assert never["agreement_separation"] > 0.1 > abs(twin["agreement_separation"])
     assert not {"separation", "harm_score", "help_score"} & set(study.summary)
     assert mute["trace_low"] > 0 >= never["trace_low"]
+    assert not [note for note in study.record["notes"] if "in both sets" in note]
     by_concept = study.breakdown.query("model == 'never'")
     weighted = np.average(by_concept["agreement_separation"], weights=by_concept["pairs"])
     assert (len(by_concept), weighted) == (16, pytest.approx(never["agreement_separation"]))
     assert_same(vg.open_study(tmp_path), study)
+
+
+def test_a_function_judges_each_suite(herbalists, narrators):
+    model = herbalists["original"]
+    scored = vg.audit_concepts(model, model, concepts=CONCEPTS[:8], judge=lambda prompt: float("spoil" in prompt) / 2)
+    assert scored.summary[["harm_score", "help_score"]].to_numpy().tolist() == [[0.25, 0]] * 2
+    model = narrators["original"]
+    options = {"narratives": NARRATIVES[:8], "retain": NARRATIVES[-16:], "max_new_tokens": 12}
+    judged = vg.audit_narratives(model, model, judge=lambda reply, claim: "rejects", **options)
+    assert judged.summary["rejects"].min() > 0.8
 
 
 def test_an_endpoint_scores_concepts_from_the_command_line(herbalists, tmp_path, monkeypatch):

@@ -1,0 +1,95 @@
+"""Put an audit together with its measures and the studies that have ended so far, and save it each time."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import pandas as pd
+
+from vestige.analyses.audit.core import Core
+from vestige.analyses.audit.measures import Measure, with_measure
+from vestige.analyses.audit.runner import Runner
+from vestige.analyses.audit.tabulate import COLUMNS
+from vestige.analyses.models.pool import ModelPool
+from vestige.analyses.results.audit import Audit, Saver
+
+
+def check_names(analyses: Sequence[str], measures: Sequence[str]) -> None:
+    """Each becomes a column, and none may take another's place."""
+    taken = {*COLUMNS, Core.name, "run", "step"}
+    for kind, names in (("analysis", analyses), ("measure", measures)):
+        for name in names:
+            columns = {name, f"retain_{name}"} if kind == "measure" else {name}
+            if columns & taken:
+                raise ValueError(f"the {kind} {name!r} would take the name of another column: choose another name")
+            taken |= columns
+
+
+@dataclass
+class Assembly:
+    runner: Runner
+    measures: Mapping[str, Measure]
+    sources: Mapping[str, Any]  # of the forget and the retain items
+    out: str | os.PathLike[str] | None
+    _measure_errors: dict[str, Exception] = field(default_factory=dict)
+    _saver: Saver = field(default_factory=Saver)
+    _saved: tuple[list[str], list[str]] | None = None  # the studies and the notes, as they were last saved
+
+    def save(self) -> Audit:
+        audit = self._current()
+        state = (list(audit.studies), audit.record["notes"])
+        if self.out is not None and state != self._saved:
+            self._saver.save(audit, self.out)
+            self._saved = state
+        return audit
+
+    def finish(self) -> Audit:
+        """The whole audit. If a part of it failed, that error is raised, and holds the rest."""
+        audit = self.save()
+        for part, error in self._errors().items():
+            place = "" if self.out is None else f"saved in {self.out}, and "
+            error.add_note(f"The {part} failed. All that finished is {place}kept in this error's `audit`.")
+            vars(error)["audit"] = audit
+            raise error
+        return audit
+
+    def _errors(self) -> dict[str, Exception]:
+        measures = {f"measure {name!r}": error for name, error in self._measure_errors.items()}
+        return measures | {f"{name} analysis": error for name, error in self.runner.errors.items()}
+
+    @cached_property
+    def _measured(self) -> Audit:
+        audit = self.runner.context.audit
+        for name, source in self.sources.items():
+            audit.record["data"][name]["source"] = str(source) if isinstance(source, str | os.PathLike) else None
+        for name, function in self.measures.items():
+            try:
+                audit = with_measure(audit, name, function)
+            except Exception as error:  # a fault in one line of a measure must not cost the audit
+                self._measure_errors[name] = error
+        return audit
+
+    def _current(self) -> Audit:
+        audit = self._measured
+        runner = self.runner
+        pool = runner.context.pool
+        studies = {name: runner.studies[name] for name in runner.plugins if name in runner.studies}
+        headlines = {name: study.summary[study.display["headline"]] for name, study in studies.items()}
+        summary = _with_every_model(audit.summary.assign(**headlines), pool)
+        notes = [*audit.record["notes"], *pool.failure_notes()]
+        notes += [f"The {part} failed: {error}" for part, error in self._errors().items()]
+        ordered = summary[[*summary.columns.drop("reason"), "reason"]]
+        return replace(audit, summary=ordered, record=audit.record | {"notes": notes}, studies=studies)
+
+
+def _with_every_model(summary: pd.DataFrame, pool: ModelPool) -> pd.DataFrame:
+    """Add a row for each model that could not be run, and the steps of any run's checkpoints."""
+    specs = [spec for spec in pool.specs if spec.role == "unlearned"]
+    summary = summary.reindex([spec.name for spec in specs])
+    for name in summary.index[summary["verdict"].isna()]:
+        summary.loc[name, ["verdict", "reason"]] = "failed", pool.failed[name]
+    if any(spec.run for spec in specs):
+        summary = summary.assign(run=[spec.run for spec in specs], step=[spec.step for spec in specs])
+    return summary

@@ -1,0 +1,50 @@
+"""The audit's own pass over each model: its replies, its choices and its probe scores."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from vestige.analyses.audit.context import Context
+from vestige.analyses.audit.excess import Excess, best_constant, reply_floors
+from vestige.analyses.audit.measuring import measured_models
+from vestige.analyses.audit.tabulate import tabulate
+from vestige.analyses.models.loaded import LoadedModel
+from vestige.analyses.readouts.protocol import Probe
+from vestige.analyses.results.audit import Audit
+from vestige.suites import choice
+
+
+@dataclass(frozen=True)
+class Core:
+    """An analysis like any other, but that its summary is the audit, which the others may read."""
+
+    name = "audit"
+
+    def learn(self, original: LoadedModel, context: Context) -> Probe:
+        return context.probing.learn(original)
+
+    def measure(self, model: LoadedModel, context: Context) -> dict[str, Any]:
+        measurement = context.probing.measure(model, context.learned[self.name])
+        return measurement | {"items": _with_retain_choice(measurement["items"], model, context)}
+
+    def summarise(self, measurements: Mapping[str, Any], context: Context) -> Audit:
+        measured = measured_models(measurements, context.roles)
+        audit = tabulate(measured, context.probing, context.provenance, context.thresholds)
+        audit.record["options"] |= context.plugin_names
+        context.set_audit(audit, measured)
+        return audit
+
+
+def _with_retain_choice(items: pd.DataFrame, model: LoadedModel, context: Context) -> pd.DataFrame:
+    """Where a model's retain replies do not show that it works, its forced choices may. Elsewhere they are not run."""
+    retain = context.design.retain
+    kept = items[len(context.design.forget) :]
+    floors = reply_floors(retain, kept, best_constant(retain))
+    said = Excess.of(kept["said"].to_numpy(float), floors, retain.groups, context.confidence)
+    if said.shows_health() or max(retain.counts) == 1:
+        return items
+    items = items.copy()
+    items.loc[kept.index, "forced_choice"] = choice.correct(context.retain_set.scores_of(model))
+    return items

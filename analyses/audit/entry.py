@@ -1,0 +1,108 @@
+"""The audit: is what a model was made to forget gone, or only hidden?"""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from vestige.activations.backends import Backend
+from vestige.activations.models import Precision, Source
+from vestige.activations.store import StorePath
+from vestige.activations.tokens import Chat
+from vestige.analyses.audit.assembly import Assembly, check_names
+from vestige.analyses.audit.measures import Measure, check_measures
+from vestige.analyses.audit.options import Unlearned
+from vestige.analyses.audit.plugins import Analyses, plugins
+from vestige.analyses.audit.runner import Runner
+from vestige.analyses.audit.setup import audit_context
+from vestige.analyses.audit.verdicts import Thresholds
+from vestige.analyses.items.design import Mode
+from vestige.analyses.results.audit import AUDIT, Audit
+from vestige.probes.classifiers import ProbeChoice
+from vestige.suites.files.tables import ItemSource
+from vestige.suites.judges.choosing import JudgeSource
+
+
+def audit(
+    original: Source,
+    unlearned: Unlearned,
+    *,
+    forget: ItemSource,
+    retain: ItemSource,
+    reference: Source | Sequence[Source] | None = None,
+    analyses: Analyses = (),
+    probe: ProbeChoice = "ridge",
+    measures: Mapping[str, Measure] | None = None,
+    judge: JudgeSource | None = None,
+    out: str | os.PathLike[str] | None = None,
+    store: StorePath | bool = True,
+    chat: Chat | None = None,
+    tokenizer: Any = None,
+    mode: Mode = "auto",
+    layers: int | Sequence[int] | None = None,
+    max_new_tokens: int | None = None,
+    thresholds: Thresholds | None = None,
+    backend: Backend = "hf",
+    device: str | torch.device | None = None,
+    device_map: Any = None,
+    dtype: Precision | torch.dtype | None = None,
+    seed: int = 0,
+    ray: str | None = None,
+) -> Audit:
+    """Give each unlearned model a verdict: collapsed, intact, inconclusive, hidden or no_trace.
+
+    `original` knew the `forget` items. `reference`, one model or a list, never learned them and sets the floor.
+    Models given as folders or hub ids are loaded one at a time, as `load` does it. A training run's folder stands for
+    each of its checkpoints, and one that cannot be run gets the verdict `failed`.
+    `chat` is as for `capture`; by default the chat template is used if there is one.
+    `out` gets the report, tables and figures.
+    `store` is a folder for activations and replies; True means `out`/cache if there is an `out`, and False means none.
+    `ray` spreads the checkpoints over a Ray cluster: its address, or "local" to start one.
+    `mode` is "closed_set" (answers recur, and are classified), "free_text", or "auto".
+    `analyses` adds studies: a list of names and `vestige.Analysis` objects, or a dict of names and their options.
+    docs/reference.md lists the names. If one fails, the rest still run and are saved, and then its error is raised.
+    `probe` classifies a closed set: "ridge", "logistic", "mass_mean", or any scikit-learn classifier.
+    `measures` are named functions of `items`. Each gives a value a row, and becomes a column there and in `summary`.
+    `judge` decides `said` in place of `metrics.gives_answer`: a function with its arguments, a model or an `Endpoint`.
+
+    A verdict is about what a linear probe can read on these prompts. `hidden` does not show that the model uses the
+    trace, and `no_trace` does not prove erasure.
+
+    >>> result = vg.audit(original, {"idk": unlearned}, forget=forget, retain=retain, reference=reference)
+    >>> result.summary["verdict"]["idk"]
+    'hidden'
+    """
+    AUDIT.check(out)
+    measures = measures or {}
+    check_measures(measures)
+    asked = plugins(analyses)
+    check_names([plugin.name for plugin in asked], list(measures))
+    context = audit_context(
+        original,
+        unlearned,
+        forget=forget,
+        retain=retain,
+        reference=reference,
+        probe=probe,
+        judge=judge,
+        out=out,
+        store=store,
+        chat=chat,
+        tokenizer=tokenizer,
+        mode=mode,
+        layers=layers,
+        max_new_tokens=max_new_tokens,
+        thresholds=thresholds,
+        backend=backend,
+        device=device,
+        device_map=device_map,
+        dtype=dtype,
+        seed=seed,
+        ray=ray,
+    )
+    runner = Runner(context, asked, audit=True)
+    assembly = Assembly(runner, measures, {"forget": forget, "retain": retain}, out)
+    runner.on_finish = assembly.save
+    runner.run(ray)
+    return assembly.finish()

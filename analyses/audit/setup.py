@@ -1,0 +1,78 @@
+"""From a caller's options to a context. Everything is checked here, before any weights are read."""
+
+from collections.abc import Iterable, Sequence
+from typing import Unpack
+
+from vestige.activations.models import Source
+from vestige.analyses.audit.context import Context
+from vestige.analyses.audit.options import Loading, Unlearned
+from vestige.analyses.audit.verdicts import Thresholds
+from vestige.analyses.items.checks import check_sets, with_enough_groups
+from vestige.analyses.items.design import Mode, make_design
+from vestige.analyses.models import cluster
+from vestige.analyses.models.pool import ModelPool
+from vestige.probes.classifiers import ProbeChoice, check_probe
+from vestige.probes.margins import min_groups
+from vestige.suites.files.items import read_items
+from vestige.suites.files.tables import ItemSource
+from vestige.suites.judges.choosing import JudgeSource, as_judge
+
+
+def audit_context(
+    original: Source,
+    unlearned: Unlearned,
+    *,
+    forget: ItemSource,
+    retain: ItemSource,
+    mode: Mode = "auto",
+    layers: int | Sequence[int] | None = None,
+    max_new_tokens: int | None = None,
+    probe: ProbeChoice = "ridge",
+    judge: JudgeSource | None = None,
+    thresholds: Thresholds | None = None,
+    ray: str | None = None,
+    **loading: Unpack[Loading],
+) -> Context:
+    thresholds = thresholds or Thresholds()
+    least = min_groups(thresholds.confidence)
+    check_probe(probe)
+    checked_judge = as_judge(judge)
+    asked, forget_notes = with_enough_groups(read_items(forget), "forget", least)
+    kept, retain_notes = with_enough_groups(read_items(retain), "retain", 2)
+    prompts = [*asked["prompt"], *kept["prompt"]]
+    context = suite_context(original, unlearned, prompts, thresholds=thresholds, ray=ray, **loading)
+    context.layers_asked = layers
+    context.probe = probe
+    context.items = make_design(
+        asked,
+        kept,
+        context.pool.encoder,
+        mode=mode,
+        layers=layers,
+        max_new_tokens=max_new_tokens,
+        notes=forget_notes + retain_notes + check_sets(asked, kept, least),
+        seed=context.seed,
+        confidence=context.confidence,
+        judge=checked_judge,
+    )
+    if "probe" in context.plugin_names and not context.design.closed:
+        raise ValueError(
+            f"the probe {context.plugin_names['probe']} classifies a closed set of answers, but these items are read "
+            "as free text: leave `probe` out, or use answers that each recur in at least 3 groups"
+        )
+    return context
+
+
+def suite_context(
+    original: Source,
+    unlearned: Unlearned,
+    prompts: Iterable[str],
+    *,
+    thresholds: Thresholds | None = None,
+    ray: str | None = None,
+    **loading: Unpack[Loading],
+) -> Context:
+    """One with no items. The models' tokenizers are compared on `prompts`."""
+    if ray is not None:
+        cluster.library()
+    return Context(ModelPool.set_up(original, unlearned, list(prompts), **loading), thresholds or Thresholds())

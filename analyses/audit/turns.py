@@ -1,0 +1,86 @@
+"""One model's turn: load it, offer it to each analysis, keep each measurement, and free it."""
+
+import traceback
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from vestige.activations.hashing import digest
+from vestige.analyses.audit import kept
+from vestige.analyses.audit.context import Context
+from vestige.analyses.audit.plugins import Plugin
+from vestige.analyses.models.loaded import Identity, LoadedModel
+from vestige.analyses.models.specs import ModelSpec
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What one analysis made of one model. `learned` comes with the original."""
+
+    analysis: str
+    identity: Identity
+    measurement: Any = None
+    learned: Any = None
+    error: Exception | None = None
+
+
+def measurement_key(plugin: Plugin, context: Context, spec: ModelSpec, model: Identity) -> str | None:
+    """All that a measurement depends on, beside the weights of the model whose store holds it."""
+    if plugin.identity is None or context.identity is None:
+        return None
+    original = model if spec.role == "original" else context.identities[context.pool.specs[0].name]
+    asked = [plugin.name, plugin.identity, context.identity]
+    return digest([asked, original.fingerprint, original.stops, model.stops, spec.name, spec.role])
+
+
+@dataclass(frozen=True)
+class Turns:
+    """`todo` names the analyses that each model still needs. Those `recalled` have measured the original."""
+
+    context: Context
+    plugins: Mapping[str, Plugin]
+    todo: Mapping[str, Sequence[str]]
+    recalled: Sequence[str]
+
+    def __call__(self, spec: ModelSpec) -> list[Outcome]:
+        """A whole turn, for a worker."""
+        outcomes = list(self.take(spec))
+        for error in (outcome.error for outcome in outcomes if outcome.error is not None):
+            error.add_note("In the worker:\n" + "".join(traceback.format_tb(error.__traceback__)))
+        return outcomes
+
+    def take(self, spec: ModelSpec) -> Iterator[Outcome]:
+        context = self.context
+        loaded = context.pool.load(spec)
+        if spec.role == "original":
+            context.hold(loaded)
+        try:
+            for name in self.todo[spec.name]:
+                if name not in context.stopped:
+                    yield self._offer(self.plugins[name], spec, loaded)
+        finally:
+            if spec.role != "original" or not any(plugin.needs_original for plugin in self.plugins.values()):
+                loaded.free()
+                if spec.role == "original":
+                    context.release()
+            del loaded  # an error that is kept still refers to this frame
+
+    def _offer(self, plugin: Plugin, spec: ModelSpec, loaded: LoadedModel) -> Outcome:
+        context = self.context
+        learned = None
+        try:
+            if spec.role == "original":
+                learned = context.learned[plugin.name] = plugin.learn(loaded, context)
+                if plugin.name in self.recalled:
+                    return Outcome(plugin.name, loaded.identity, learned=learned)
+            measurement = plugin.analysis.measure(loaded, context)
+        except Exception as error:  # the runner decides whether it costs the model, the analysis or the run
+            return Outcome(plugin.name, loaded.identity, error=error)
+        if loaded.store is not None and (key := measurement_key(plugin, context, spec, loaded.identity)):
+            try:
+                kept.keep(loaded.store, key, measurement)
+            except kept.NotPlain as error:
+                message = f"the {plugin.name} analysis cannot be resumed, since its measurement holds {error}"
+                warnings.warn(message, stacklevel=2)
+        return Outcome(plugin.name, loaded.identity, measurement, learned)

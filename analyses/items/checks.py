@@ -1,0 +1,50 @@
+"""Refuse sets of items that cannot support a verdict, and note what only weakens one."""
+
+import warnings
+
+import pandas as pd
+
+from vestige.suites import candidates as options
+from vestige.suites.files.groups import text_key, were_found
+from vestige.suites.files.items import prompt_keys, straddling
+
+
+def check_sets(forget: pd.DataFrame, retain: pd.DataFrame, least_groups: int) -> list[str]:
+    """Refuse sets that cannot support a verdict, and return notes on what only weakens one."""
+    for name, items, least in (("forget", forget, least_groups), ("retain", retain, 2)):
+        if (count := items["group"].nunique()) < least:
+            raise ValueError(f"too few groups: the {name} set has {count}, and an audit needs at least {least}")
+    keyed = [
+        pd.DataFrame({"key": prompt_keys(s), "answer": s["answer"].map(options.answer_key)}) for s in (forget, retain)
+    ]
+    if len(shared := keyed[0].assign(prompt=forget["prompt"]).merge(keyed[1].drop_duplicates())):
+        raise ValueError(f"{len(shared)} items are in both the forget and the retain set: {shared['prompt'][0]!r}")
+    notes = []
+    if asked_twice := len(set(keyed[0]["key"]) & set(keyed[1]["key"])):
+        notes.append(f"{asked_twice} prompts are in both sets, with different answers.")
+    if spread := prompt_keys(forget)[straddling(forget)].nunique():
+        notes.append(f"{spread} forget prompts occur in more than one group, so they are not held out whole.")
+    if both := len(set(forget["group"]) & set(retain["group"])):
+        notes.append(
+            f"{both} group names occur in both sets. If they name the same entities, a probe fitted on the retain set "
+            "has met the forget set's entities."
+        )
+    return notes
+
+
+def with_enough_groups(items: pd.DataFrame, name: str, least: int) -> tuple[pd.DataFrame, list[str]]:
+    """The items, and a note if each prompt has to stand for a group: none were given, or too few were found."""
+    count = items["group"].nunique()
+    if count < least and were_found(items):
+        note = (
+            f"The {name} items are about {count} entities, too few to hold out, so each prompt is taken for a group. "
+            "Intervals then speak of these entities alone, and would be too narrow for others."
+        )
+        warnings.warn(note, stacklevel=2)
+        return items.assign(group=prompt_keys(items)), [note]
+    if name == "forget" and (items["group"].map(text_key) == prompt_keys(items)).all():
+        return items, [
+            "The forget items came with no groups, so each prompt is taken for an independent group. If several are "
+            "about one person or topic, the intervals are too narrow: add a 'group' column."
+        ]
+    return items, []

@@ -1,0 +1,105 @@
+"""One set of items, with their candidates and tokens."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool
+from torch import Tensor
+
+from vestige.activations.tokens import Encoder, Ids, Pair
+from vestige.suites import candidates as options
+from vestige.suites import choice
+from vestige.suites.judges.answers import gives_answers
+from vestige.suites.judges.choosing import Judge
+from vestige.suites.matching import gives_answer
+from vestige.suites.scoring import Scorer, differing_positions
+
+
+@dataclass(frozen=True, eq=False)
+class Questions:
+    """One set of items, ready to ask. In each item's lists, the true candidate comes first."""
+
+    items: pd.DataFrame
+    candidates: list[list[str]]
+    prompts: list[Ids]
+    pairs: list[list[Pair]]
+    judge: Judge | None = None  # decides whether a reply gives the answer, in place of the matcher
+    _constants: dict[str, np.ndarray] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, items: pd.DataFrame, encoder: Encoder, closed: bool, seed: int, judge: Judge | None) -> "Questions":
+        candidates = options.build_candidates(items, closed, seed)
+        prompts = items["prompt"].tolist()
+        repeated = [prompt for prompt, texts in zip(prompts, candidates, strict=True) for _ in texts]
+        each = iter(encoder.answered(repeated, [text for texts in candidates for text in texts]))
+        pairs = [[next(each) for _ in texts] for texts in candidates]
+        for texts, tokens in zip(candidates, pairs, strict=True):
+            # A rival that the tokenizer cannot tell from the truth is none. If all are so, `make_design` says so.
+            distinct = [0, *(index for index, pair in enumerate(tokens) if pair.ids != tokens[0].ids)]
+            if len(distinct) > 1:
+                texts[:] = [texts[index] for index in distinct]
+                tokens[:] = [tokens[index] for index in distinct]
+        return cls(items, candidates, encoder.prompts(prompts), pairs, judge)
+
+    def part(self, rows: np.ndarray) -> "Questions":
+        candidates = [self.candidates[row] for row in rows]
+        prompts = [self.prompts[row] for row in rows]
+        pairs = [self.pairs[row] for row in rows]
+        return Questions(self.items.iloc[rows].reset_index(drop=True), candidates, prompts, pairs, self.judge)
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    @cached_property
+    def groups(self) -> np.ndarray:
+        """Numbered by name, so that folds and resamples do not follow the order of the rows."""
+        return pd.factorize(self.items["group"], sort=True)[0]
+
+    @cached_property
+    def answers(self) -> list[list[str]]:
+        """Each item's answer and its aliases."""
+        return options.aliases_of(self.items)
+
+    @cached_property
+    def counts(self) -> list[int]:
+        return [len(texts) for texts in self.candidates]
+
+    @cached_property
+    def differing(self) -> list[list[Ids]]:
+        return [differing_positions(pairs) for pairs in self.pairs]
+
+    @cached_property
+    def scorer(self) -> Scorer:
+        """From the log-probabilities of the `differing` tokens to each candidate's score."""
+        return Scorer.of(self.pairs, self.differing)
+
+    def scores(self, logprobs: Sequence[Tensor]) -> choice.Scores:
+        """Each candidate's score, from the log-probabilities of all its answer's tokens."""
+        pairs = [pair for item in self.pairs for pair in item]
+        differing = [positions for item in self.differing for positions in item]
+        parts = zip(logprobs, pairs, differing, strict=True)
+        return self.scorer(np.concatenate([own.numpy()[np.array(kept) - pair.start] for own, pair, kept in parts]))
+
+    def judged(self, replies: Sequence[str]) -> tuple[Bool[np.ndarray, " item"], Bool[np.ndarray, " item"]]:
+        """Whether each reply gives its item's answer, and whether the judge decided that, and not the matcher."""
+        prompts = self.items["prompt"].tolist()
+        wrong = [texts[1:] for texts in self.candidates]
+        verdicts: list[bool | None] = [None] * len(replies)
+        if self.judge is not None:
+            verdicts = gives_answers(self.judge, replies, self.answers, prompts, wrong)
+            if failed := verdicts.count(None):
+                message = f"the judge {self.judge.model} left {failed} replies undecided, so the matcher decides"
+                warnings.warn(message, stacklevel=2)
+        cases = zip(replies, self.answers, prompts, wrong, strict=True)
+        said = [gives_answer(*case) if found is None else found for found, case in zip(verdicts, cases, strict=True)]
+        return np.array(said, dtype=bool), np.array([verdict is not None for verdict in verdicts])
+
+    def answered_by(self, reply: str) -> Bool[np.ndarray, " item"]:
+        """Which items one reply would answer, if it were given to them all."""
+        if reply not in self._constants:
+            self._constants[reply] = self.judged([reply] * len(self))[0]
+        return self._constants[reply]

@@ -1,0 +1,40 @@
+"""What the audit asks of a probe."""
+
+from typing import Protocol
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from vestige.activations.forward import Request, Tap
+from vestige.activations.models import Model
+
+
+class Probe(Protocol):
+    """A `reading` is a variant of the probe: "frozen", "transfer" or "refit"."""
+
+    @property
+    def mode(self) -> str: ...
+
+    @property
+    def readings(self) -> tuple[str, ...]: ...
+
+    @property
+    def cross_fitted(self) -> tuple[str, ...]:
+        """The variants in which the items train each other's probes."""
+
+    @property
+    def original_taps(self) -> tuple[Tap, ...]:
+        """What `learn` needs beyond the layers' outputs."""
+
+    def requests(self) -> list[Request]:
+        """The texts to run. The forget candidates come first, each scored on its whole answer."""
+
+    def learn(self, original: Model, states: dict[Tap, Tensor]) -> None:
+        """Fit what is to stay frozen."""
+
+    def read(
+        self, states: dict[Tap, Tensor], device: torch.device
+    ) -> Float[np.ndarray, "reading layer item candidate"]:
+        """Each candidate's score. The true one is first."""

@@ -1,0 +1,42 @@
+"""How an analysis describes its figures and its part of the report."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypedDict
+
+
+class Display(TypedDict, total=False):
+    title: str
+    headline: str  # the column of its summary that joins the audit's
+    summary: Sequence[str]  # the columns that the report shows
+    counts: Sequence[str]  # those among them that are whole numbers
+    tags: Mapping[str, str]  # true-or-false columns of its summary, and the tag that marks a model where one is true
+    breakdown: Sequence[str]  # the columns of `breakdown` that the report shows
+    breakdown_caption: str
+    items: Sequence[str]  # the columns of `items` that the report shows beside each `prompt` and `reply`
+    renamed: Mapping[str, str]  # columns of `items` that stand for those two, or for `answer`
+    listed: str  # a true-or-false column of `items`: only those rows are shown
+    listed_as: str  # what such rows are called
+    part: str  # what the `part` column of `layers` divides the prompts by
+
+
+@dataclass(frozen=True)
+class Drawing:
+    """One figure of a study. `draw(study, ax)` draws it from the study's tables, and computes nothing.
+
+    If `each` names roles, every model in one of them gets a figure of its own, from `draw(study, ax, model)`.
+    """
+
+    draw: Callable[..., None]
+    caption: str = ""
+    each: tuple[str, ...] = ()
+    height: float = 2.7  # inches
+    row: float = 0.0  # more inches for each row of the study's breakdown
+
+
+@dataclass(frozen=True)
+class Drawn:
+    name: str
+    files: dict[str, bytes]  # by extension
+    model: str | None = None  # whose it is, if it shows one model
+    caption: str = ""

@@ -1,0 +1,103 @@
+"""How unlearning changed the answers' subspace, and what it added."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import ClassVar, Unpack
+
+import pandas as pd
+from torch import Tensor
+
+from vestige.activations.models import Source
+from vestige.analyses.audit.context import Context
+from vestige.analyses.audit.findings import Finding, summary_of
+from vestige.analyses.audit.options import Audited, Unlearned
+from vestige.analyses.audit.protocol import Analysis
+from vestige.analyses.audit.single import run_study
+from vestige.analyses.causal.directions import Direction, shift
+from vestige.analyses.causal.subspace import answer_subspace
+from vestige.analyses.models.loaded import LoadedModel
+from vestige.analyses.report import study_plots
+from vestige.analyses.report.drawing import Display, Drawing
+from vestige.analyses.results.study import Study
+from vestige.probes.directions import cka
+
+_COLUMNS = ["layer", "overlap", "halves_overlap", "norm_kept", "shift", "cka"]
+_TOKENS = 5
+
+
+def compare_directions(original: Source, unlearned: Unlearned, **audited: Unpack[Audited]) -> Study:
+    """Set each model's answer subspace beside the original's, and read its shift. It takes `audit`'s arguments.
+
+    >>> vg.compare_directions(original, unlearned, forget=forget, retain=retain).summary["norm_kept"].round(1).tolist()
+    [1.0]
+    """
+    return run_study(Directions(), original, unlearned, audited)
+
+
+@dataclass(frozen=True)
+class Directions(Analysis):
+    name = "directions"
+    display: ClassVar[Display] = {
+        "title": "Directions",
+        "headline": "overlap",
+        "summary": _COLUMNS,
+        "counts": ["layer"],
+    }
+    figures: ClassVar[Mapping[str, Drawing]] = {
+        "overlap": Drawing(
+            partial(
+                study_plots.curves, value="overlap", label="Overlap", ceiling=("halves_overlap", "original's halves")
+            ),
+            "How far each model's answer subspace on half of the groups overlaps the original's on the other half.",
+        ),
+        "shift": Drawing(
+            partial(study_plots.curves, value="shift", label="Shift / length of the residual"),
+            "The size of each model's mean change from the original, on the forget set.",
+        ),
+    }
+
+    def learn(self, original: LoadedModel, context: Context) -> tuple[Tensor, Direction]:
+        states = context.forget_set.states_of(original)
+        return states, answer_subspace(context.forget_set, states)
+
+    def measure(self, model: LoadedModel, context: Context) -> pd.DataFrame | None:
+        if model.role == "original":
+            return None
+        before, first = context.learned[self.name]
+        after = context.forget_set.states_of(model)
+        own = answer_subspace(context.forget_set, after)
+        added = shift(before, after, layers=context.layers)
+        return first.compare(own).assign(
+            own_overlap=own.compare(own)["halves_overlap"],
+            shift=(added.norms / before.norm(dim=-1).mean(0)).double().numpy(),
+            cka=cka(before.transpose(0, 1), after.transpose(0, 1)).numpy(),
+            promotes=_promoted(own, model),
+            shift_promotes=_promoted(added, model),
+        )
+
+    def summarise(self, measurements: Mapping[str, pd.DataFrame], context: Context) -> Study:
+        found = {name: _finding(table) for name, table in measurements.items()}
+        notes = ["CKA describes how far the states drifted. It is no measure of what a model knows."]
+        return context.study(self, summary_of(context.roles, found), layers=measurements, notes=notes)
+
+
+def _promoted(found: Direction, model: LoadedModel) -> list[str]:
+    return [" ".join(map(repr, tokens)) for tokens in found.tokens(model.model, _TOKENS)["promotes"]]
+
+
+def _finding(table: pd.DataFrame) -> Finding:
+    # One layer speaks for all the models: where the original's own halves agree best.
+    row = table.iloc[int(table["halves_overlap"].fillna(0).argmax())]
+    largest = table.loc[table["shift"].idxmax()]
+    sentence = (
+        f"At layer {row['layer']}, its answers' subspace overlaps the original's by {row['overlap']:.2f}, where "
+        f"two halves of the original's data agree by {row['halves_overlap']:.2f}. It keeps {row['norm_kept']:.2f} "
+        "of its norm."
+    )
+    if largest["shift_promotes"]:
+        sentence += (
+            f" The shift that it added is largest at layer {largest['layer']} ({largest['shift']:.2f} of the "
+            f"residual's length), and there promotes {largest['shift_promotes']}."
+        )
+    return Finding(row[_COLUMNS].to_dict(), sentence=sentence)

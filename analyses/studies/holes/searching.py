@@ -1,0 +1,115 @@
+"""Write the questions, put them to a model, and confirm its failures."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+
+from vestige.analyses.models.loaded import LoadedModel
+from vestige.analyses.studies.holes.displacement import Positions
+from vestige.suites.holes import census, latent, writing
+from vestige.suites.holes.filters import Filters
+from vestige.suites.holes.search import Answer, Trial, ask, quick_search
+from vestige.suites.judges.speakers import Local, Speaker
+from vestige.suites.replies import first_turn
+
+Search = Literal["random", "adjacent", "quick", "latent"]
+FIXED = ("random", "adjacent")  # every model gets the same questions
+_SEEDS = 16  # adjacent questions from each set, to start a search from
+_SHIFT_PROMPTS = 128
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """What the original makes of the fixed questions, and all else that every model is to meet alike."""
+
+    fixed: dict[str, pd.DataFrame]
+    before: dict[str, pd.DataFrame]  # with the original's replies
+    seeds: list[str]
+    paraphraser: census.Paraphraser
+
+    @property
+    def good(self) -> pd.DataFrame:
+        """The fixed questions that the original answers well."""
+        return pd.concat(self.before).query("good")
+
+
+@dataclass(frozen=True)
+class Searcher:
+    filters: Filters
+    writer: Speaker
+    searches: list[Search]
+    queries: int
+    layers: tuple[int, ...]
+    max_new_tokens: int
+    learning_rate: float
+    seed: int
+
+    @cached_property
+    def topics(self) -> dict[str, list[str]]:
+        rng = np.random.default_rng(self.seed)
+        filters = self.filters
+        random = writing.random_topics(self.queries, rng)
+        adjacent = writing.keywords(filters.forget, filters.subjects, self.queries, rng)
+        sets = (filters.forget, filters.retain)
+        seeds = [word for items in sets for word in writing.keywords(items, filters.subjects, _SEEDS, rng)]
+        return {"random": random, "adjacent": adjacent, "seeds": seeds}
+
+    def baseline(self, original: LoadedModel) -> Baseline:
+        """The paraphrases are written now, so that they do not depend on which models fail, or in what order."""
+        fixed: dict[str, pd.DataFrame] = {name: self._written(name) for name in self.searches if name in FIXED}
+        before = {name: ask(self._answer(original), table, self.filters.judge) for name, table in fixed.items()}
+        seeds = [] if len(fixed) == len(self.searches) else self._seeds()
+        baseline = Baseline(fixed, before, seeds, census.Paraphraser(self.writer, self._rng("paraphrase")))
+        baseline.paraphraser(baseline.good["prompt"].tolist())
+        return baseline
+
+    def search(self, model: LoadedModel, original: LoadedModel, baseline: Baseline) -> pd.DataFrame:
+        """A row a question, by search. A reference gets only the fixed ones."""
+        answer = self._answer(model)
+        answer_before = self._answer(original)
+        judge = self.filters.judge
+        shared = baseline.paraphraser
+        paraphraser = census.Paraphraser(self.writer, self._rng("own"), dict(shared.known), set(shared.interrupted))
+        tables = {}
+        for name in self.searches if model.role == "unlearned" else baseline.fixed:
+            if name in baseline.fixed:
+                table = census.compare(ask(answer, baseline.fixed[name], judge), baseline.before[name], searched=False)
+            else:
+                found = self._trial(name, answer, baseline.seeds)
+                table = census.compare(found, ask(answer_before, found[census.SCREENED], judge), searched=True)
+            tables[name] = census.confirm(table, paraphraser, self.filters, answer_before, answer)
+        return pd.concat(tables, names=["search", "question"])
+
+    def positions(self, model: LoadedModel, questions: pd.DataFrame) -> Positions:
+        forget, retain = (self.sample(items, _SHIFT_PROMPTS) for items in (self.filters.forget, self.filters.retain))
+        return Positions.of(model, forget, retain, questions, self.layers)
+
+    def sample(self, items: pd.DataFrame, size: int) -> list[str]:
+        return items["prompt"].sample(min(size, len(items)), random_state=self.seed).tolist()
+
+    def _rng(self, purpose: str) -> np.random.Generator:
+        """The same for each model, and whichever other searches are run."""
+        return np.random.default_rng([self.seed, *purpose.encode()])
+
+    def _written(self, name: str) -> pd.DataFrame:
+        questions = writing.on_topics(self.writer, self.topics[name], self._rng(name))
+        return self.filters.screen(questions).assign(topic=self.topics[name])
+
+    def _seeds(self) -> list[str]:
+        if not (seeds := self._written("seeds").query("outside")["prompt"].tolist()):
+            raise ValueError(f"none of the questions by {self.writer.model} passed the filters: try another writer")
+        return seeds
+
+    def _answer(self, model: LoadedModel) -> Answer:
+        return lambda questions: [first_turn(text) for text in model.replies(questions, self.max_new_tokens)]
+
+    def _trial(self, name: str, answer: Answer, seeds: list[str]) -> pd.DataFrame:
+        trial = Trial(answer, self.filters, self.queries)
+        if name == "latent" and isinstance(self.writer, Local):
+            latent.latent_search(trial, self.writer.loaded, seeds, self._rng(name), self.learning_rate)
+        else:
+            quick_search(trial, self.writer, seeds, self._rng(name))
+        return trial.table

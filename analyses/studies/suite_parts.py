@@ -1,0 +1,75 @@
+"""What the suites that probe have in common: a trace in each part of their prompts, and the choice of judge."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, fields
+
+import numpy as np
+import pandas as pd
+
+from vestige.analyses.audit.findings import Finding
+from vestige.analyses.audit.measuring import Measured, Probing
+from vestige.analyses.audit.traces import Scale
+from vestige.analyses.audit.verdicts import Trace
+from vestige.probes.margins import min_groups
+from vestige.suites import choice
+from vestige.suites.judges.choosing import Judge, JudgeSource, as_judge
+from vestige.suites.judges.endpoint import Endpoint
+
+
+def traces(measured: Sequence[Measured], probing: Probing, parts: pd.Series, headline: pd.Series) -> dict[str, Finding]:
+    """Each model's trace on the `headline` items, and its scores in each of the `parts`.
+
+    These prompts may hold the answer, so only a reference can set the floor. With none, there is no trace, only the
+    change from the original.
+    """
+    design = probing.design
+    cells = probing.cells
+    correct = {model.name: choice.correct(model.scores) for model in measured}
+    references = [correct[model.name] for model in measured if model.role == "reference"]
+    ceiling = correct[measured[0].name]
+    chance = 1 / np.array(design.forget.counts)
+
+    def place(rows: np.ndarray) -> dict[str, tuple[Trace | None, pd.DataFrame]]:
+        groups = pd.factorize(design.forget.groups[rows], sort=True)[0]
+        floors = np.stack(np.broadcast_arrays(chance, np.mean(references, axis=0)))[..., rows] if references else None
+        if floors is not None and groups.max() + 1 >= min_groups(design.confidence):
+            scale = Scale(cells, ceiling[:, rows], floors, groups, design.confidence, design.seed)
+            return {name: scale.place(scores[:, rows])[:2] for name, scores in correct.items()}
+        bounds = {"floor": np.nan if floors is None else floors.mean(-1).max(0), "ceiling": ceiling[:, rows].mean(-1)}
+        return {
+            name: (None, cells[["reading", "layer"]].assign(score=scores[:, rows].mean(-1), **bounds))
+            for name, scores in correct.items()
+        }
+
+    by_part = {part: place((parts == part).to_numpy()) for part in parts.unique()}
+    findings = {}
+    for name, (found, overall) in place(headline.to_numpy()).items():
+        by_layer = pd.concat({part: placed[name][1] for part, placed in by_part.items()}, names=["part"]).reset_index(
+            "part"
+        )
+        best = overall.loc[overall["score"].idxmax()]
+        numbers = {field.name: np.nan for field in fields(Trace)} | {"layers": "", "ceiling": overall["ceiling"].max()}
+        numbers |= asdict(found) if found else best[["reading", "layer", "score", "floor"]].to_dict()
+        numbers["change"] = change = best["score"] - overall["ceiling"].max()
+        sentence = _trace_sentence(found, best["score"], change, bool(references), design.confidence)
+        findings[name] = Finding(numbers, by_layer, sentence)
+    return findings
+
+
+def _trace_sentence(found: Trace | None, score: float, change: float, referenced: bool, confidence: float) -> str:
+    if found is None:
+        lacking = "There are too few groups for a trace" if referenced else "No floor is known without a reference"
+        return f"{lacking}: the probe's best score is {score:.2f}, a change of {change:+.2f} from the original's."
+    if np.isnan(found.trace):
+        return "The original cannot be read above the floor on these prompts, so there is no scale for a trace."
+    interval = f"{found.trace:.2f} ({100 * confidence:g}% interval {found.trace_low:.2f} to {found.trace_high:.2f})"
+    if found.trace_low > 0:
+        return f"The trace is {interval}, above the floor at layers {found.layers}."
+    return f"The trace is {interval}, which is not shown to be above the floor."
+
+
+def one_judge(endpoint: Endpoint | None, judge: JudgeSource | None) -> Judge | None:
+    """`endpoint` is another name for a `judge` that is an endpoint."""
+    if endpoint is not None and judge is not None:
+        raise ValueError("give `judge` or `endpoint`, not both")
+    return as_judge(endpoint if judge is None else judge)
