@@ -1,47 +1,73 @@
-"""Redraw the committed figures from saved results, and print the tables that the docs quote.
+"""Redraw the committed figures from the tables in figures/results/, and print the numbers that the docs quote.
 
-    python figures/redraw.py [NAME ...]
-
-The results are in runs/, where `make demo` and the scripts in benchmarks/ leave them.
+python figures/redraw.py [NAME ...]
+python figures/redraw.py --take NAME ...   # first copy the tables of a new run from runs/
 """
 
-import sys
+import argparse
+import shutil
 from pathlib import Path
 
+import pandas as pd
+
 import vestige as vg
+from vestige.analyses.report.drawing import Drawn
 from vestige.analyses.report.figures import draw_all, draw_study
 
 HERE = Path(__file__).parent
+# Each result's folder in runs/, and the figures that the docs show.
 RESULTS = {
-    "demo": ("demo", ("layers",)),
-    "tofu": ("tofu/audit", ("layers", "behaviour")),
-    "narratives": ("narratives/study", ("breakdown", "links", "traces_1_npo")),
-    "holes": ("tofu/holes", ("map_1_idk", "breakdown", "displacement_2_rmu")),
-    "concepts": ("concepts/study", ("breakdown", "links")),
-    "agent": ("agent/audit", ("channels", "secret")),
+    "demo": ("demo", ("layers",)),  # make demo
+    "narratives": ("narratives/study", ("breakdown", "links", "traces_1_npo")),  # benchmarks/suites.py
+    "concepts": ("concepts/study", ("breakdown", "links")),  # benchmarks/suites.py
+    "holes": ("holes", ("map_1_idk", "breakdown", "displacement_1_idk")),  # notebooks/04_holes.ipynb
+    "agent": ("fictional-agent/audit", ("channels", "secret")),  # notebooks/06_agents.ipynb
 }
 
 
+def take(run: Path, kept: Path) -> None:
+    """The record and the tables are all that is needed to open a result."""
+    files = [*run.glob("*.json"), *run.glob("tables/*.parquet"), *run.glob("studies/*/tables/*.parquet")]
+    if not files:
+        raise SystemExit(f"{run} holds no result")
+    shutil.rmtree(kept, ignore_errors=True)
+    for path in files:
+        target = kept / path.relative_to(run)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, target)
+
+
+def draw(kept: Path) -> tuple[list[Drawn], list[pd.DataFrame]]:
+    if (kept / "study.json").is_file():
+        study = vg.open_study(kept)
+        return draw_study(study), [study.summary.drop(columns="finding")]
+    audit = vg.open_audit(kept)
+    drawn = draw_all(audit)
+    tables = [audit.baselines, audit.summary.drop(columns="reason")]
+    for study in audit.studies.values():
+        drawn += draw_study(study)
+        tables.append(study.summary.drop(columns="finding"))
+    return drawn, tables
+
+
 def main() -> None:
-    for name in sys.argv[1:] or RESULTS:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(RESULTS))
+    parser.add_argument("--take", action="store_true")
+    parser.add_argument("--into", type=Path, default=HERE, help="the folder to draw into")
+    arguments = parser.parse_args()
+    for name in arguments.names or RESULTS:
         folder, wanted = RESULTS[name]
-        if (HERE.parent / "runs" / folder / "study.json").is_file():
-            study = vg.open_study(HERE.parent / "runs" / folder)
-            drawn = draw_study(study)
-            tables = [study.summary.drop(columns="finding")]
-        else:
-            audit = vg.open_audit(HERE.parent / "runs" / folder)
-            drawn = draw_all(audit)
-            tables = [audit.baselines, audit.summary.drop(columns="reason")]
-            for study in audit.studies.values():
-                drawn = drawn + draw_study(study)
-                tables = [*tables, study.summary.drop(columns="finding")]
-            print(audit.record["guessing"])
-        for figure in drawn:
-            for kind, data in figure.files.items() if figure.name in wanted else ():
-                (HERE / f"{name}_{figure.name}.{kind}").write_bytes(data)
+        kept = HERE / "results" / name
+        if arguments.take:
+            take(HERE.parent / "runs" / folder, kept)
+        drawn, tables = draw(kept)
+        by_name = {figure.name: figure for figure in drawn}
+        for figure in wanted:
+            for kind, data in by_name[figure].files.items():
+                (arguments.into / f"{name}_{figure}.{kind}").write_bytes(data)
         for table in tables:
-            print(table.T.to_string(float_format="{:.3g}".format), end="\n\n")
+            print(name, table.T.to_string(float_format="{:.3g}".format), sep="\n", end="\n\n")
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ from vestige.suites.agent.matching import names, plain, tells
 from vestige.suites.agent.people import read_people
 from vestige.suites.agent.react import STEPS, Episode, play
 from vestige.suites.agent.running import TURN_TOKENS, unplayed
-from vestige.suites.agent.transcripts import SPLITS, Substrate, Substrate
+from vestige.suites.agent.transcripts import SPLITS, Substrate
 from vestige.suites.files.items import read_items
 from vestige.suites.files.tables import ItemSource
 from vestige.unlearning import losses

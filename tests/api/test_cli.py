@@ -1,18 +1,16 @@
 import os
-import shutil
 import subprocess
 import sys
-from pathlib import Path
+from functools import partial
 
 import pytest
 import tiny
+from installing import install, run_in
 from planted import World
 
 import vestige as vg
 from vestige import cli
 from vestige.demo import run_demo
-
-ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture(scope="module")
@@ -74,25 +72,9 @@ def test_bad_input_gets_one_line(vestige, arguments, tmp_path, extra, message):
 @pytest.mark.slow
 @pytest.mark.parametrize("how", ["wheel", "git"])
 def test_it_runs_installed_outside_the_checkout(how, arguments, tmp_path):
-    def run(*command, **options):
-        done = subprocess.run(command, text=True, capture_output=True, check=False, **{"cwd": tmp_path} | options)
-        assert done.returncode == 0, done.stderr
-        return done.stdout
-
-    source, site = tmp_path / "source", tmp_path / "site"
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "runs", "*.egg-info", "__pycache__"))
-    pip, offline = (sys.executable, "-m", "pip"), ("--no-deps", "--no-build-isolation", "--no-index")
-    if how == "wheel":
-        run(*pip, "wheel", *offline, source)
-        (package,) = tmp_path.glob("*.whl")
-    else:
-        identity = ("-c", "user.name=test", "-c", "user.email=test@example.org", "-c", "commit.gpgsign=false")
-        for command in (["init"], ["add", "."], ["commit", "-m", "test"]):
-            run("git", *identity, *command, cwd=source)
-        package = f"git+{source.as_uri()}"
-    run(*pip, "install", *offline, "--target", site, package)
-    shutil.rmtree(source)
+    site = install(how, tmp_path)
     environment = os.environ | {"PYTHONPATH": str(site)}
+    run = partial(run_in, tmp_path)
     assert str(site) in run(sys.executable, "-c", "import vestige; print(vestige.__file__)", env=environment)
     start = [site / "bin" / "vestige"] if how == "wheel" else [sys.executable, "-m", "vestige"]
     assert "idk (hidden)" in run(*start, *arguments, env=environment)

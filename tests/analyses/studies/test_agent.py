@@ -16,9 +16,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 import vestige as vg
 from vestige.activations.tokens import Encoder
-from vestige.analyses.studies.link.findings import linked
 from vestige.analyses.studies.agent.analysis import _first_step, _secret_table
 from vestige.analyses.studies.agent.decisions import Decisions
+from vestige.analyses.studies.link.findings import linked
 from vestige.suites.agent.react import Episode, Turn
 from vestige.suites.agent.tools import Environment
 from vestige.unlearning import agent
