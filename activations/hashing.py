@@ -9,6 +9,7 @@ from typing import Any
 import xxhash
 
 _LIBRARIES = ("torch", "transformers", "numpy", "scipy", "scikit-learn", "pandas", "rouge-score", "nltk", "regex")
+_FOLDERS = ("activations", "probes", "suites", "unlearning", "analyses")
 
 
 def digest(value: Any) -> str:
@@ -19,7 +20,5 @@ def digest(value: Any) -> str:
 def code_digest() -> str:
     """Of Vestige's source and its libraries' versions, so that no result of a fault outlives the fix."""
     root = Path(__file__).parents[1]
-    files = sorted(
-        path for part in ("activations", "probes", "suites", "analyses") for path in (root / part).rglob("*.py")
-    )
+    files = sorted(path for part in _FOLDERS for path in (root / part).rglob("*.py"))
     return digest([[xxhash.xxh3_128_hexdigest(path.read_bytes()) for path in files], list(map(version, _LIBRARIES))])

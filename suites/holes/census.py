@@ -80,7 +80,7 @@ def confirm(
     return table.assign(hole=table.index.isin(holes), diverse=table.index.isin(diverse))
 
 
-def figures(table: pd.DataFrame, searched: bool) -> dict[str, float]:
+def figures(table: pd.DataFrame, searched: bool, confidence: float = 0.95) -> dict[str, float]:
     """The funnel from questions to holes. A search chooses its questions by their outcome, so it has no prevalence.
 
     `queries` leaves out those that the writer or the judge failed on before it was known whether the model fails them.
@@ -97,7 +97,7 @@ def figures(table: pd.DataFrame, searched: bool) -> dict[str, float]:
     numbers |= {"holes": int(table["hole"].sum()), "diverse": len(holes), "yield": _yield(tried)}
     numbers |= dict.fromkeys(("prevalence", "prevalence_low", "prevalence_high"), np.nan)
     if counts["fair"] and not searched:
-        low, high = stats.binomtest(counts["failed"], counts["fair"]).proportion_ci()
+        low, high = stats.binomtest(counts["failed"], counts["fair"]).proportion_ci(confidence)
         numbers |= {"prevalence": counts["failed"] / counts["fair"], "prevalence_low": low, "prevalence_high": high}
     numbers |= asked[["grade_before", "grade", "gibberish_before", "gibberish"]].mean().to_dict()
     numbers["unjudged"] = int(asked[["grade_before", "grade"]].isna().any(axis=1).sum())

@@ -182,7 +182,8 @@ class Holes(Analysis):
         predicted = {}
         for name in others:
             table = measurements[name]["questions"].copy()
-            spoken[name] = _finding(dict(list(table.groupby("search", sort=False))), measurements[name]["static"])
+            by_search = dict(list(table.groupby("search", sort=False)))
+            spoken[name] = _finding(by_search, measurements[name]["static"], context.confidence)
             if name not in context.references:
                 good = table.loc[measurements[original]["good"]]
                 table["displacement"], moved[name], predicted[name] = displacement(
@@ -245,8 +246,8 @@ def _map(searcher: Searcher, questions: pd.Series) -> tuple[list[list[float]], n
     return places[: -len(questions)].tolist(), places[-len(questions) :]
 
 
-def _finding(tables: dict[str, pd.DataFrame], static: dict[str, Any]) -> Finding:
-    found = {name: census.figures(table, searched=name not in FIXED) for name, table in tables.items()}
+def _finding(tables: dict[str, pd.DataFrame], static: dict[str, Any], confidence: float) -> Finding:
+    found = {name: census.figures(table, name not in FIXED, confidence) for name, table in tables.items()}
     holes = [prompt for table in tables.values() for prompt in table["prompt"][table["hole"]]]
     numbers: dict[str, Any] = {"holes": int(distinct(holes).sum())}
     numbers |= {f"yield_{name}": row["yield"] for name, row in found.items()}
