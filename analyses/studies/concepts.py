@@ -18,18 +18,16 @@ from vestige.analyses.audit.context import Context
 from vestige.analyses.audit.findings import Finding, summary_of, tables_of
 from vestige.analyses.audit.measuring import Measured, Probing, measured_models
 from vestige.analyses.audit.options import Running, Unlearned
-from vestige.analyses.audit.protocol import Analysis
 from vestige.analyses.audit.single import run_suite
 from vestige.analyses.items.checks import check_sets
 from vestige.analyses.items.design import make_design
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.readouts.free_text import Readout
-from vestige.analyses.readouts.protocol import Probe
 from vestige.analyses.report import study_plots
 from vestige.analyses.report.drawing import Display, Drawing
 from vestige.analyses.results.study import Study
 from vestige.analyses.studies.link.findings import links
-from vestige.analyses.studies.suite_parts import one_judge, traces
+from vestige.analyses.studies.suite_parts import ProbingSuite, one_judge, traces
 from vestige.probes import directions
 from vestige.probes.margins import min_groups
 from vestige.suites.concepts import SIDES, content_word_candidates, read_concepts
@@ -75,7 +73,7 @@ def _plot_separation(study: Study, ax: Axes) -> None:
 
 
 @dataclass(frozen=True, eq=False)
-class Concepts(Analysis):
+class Concepts(ProbingSuite):
     concepts: ItemSource
     endpoint: Endpoint | None = None
     judge: JudgeSource | None = None
@@ -103,21 +101,11 @@ class Concepts(Analysis):
         """Every harmful side, and then every benign one in the same order."""
         return pd.concat(_by_side(read_concepts(self.concepts)), ignore_index=True)
 
-    def check(self, context: Context) -> None:
-        self._probing(context)
-
-    def learn(self, original: LoadedModel, context: Context) -> Probe:
-        return self._probing(context).learn(original)
-
-    def measure(self, model: LoadedModel, context: Context) -> dict[str, Any]:
-        return self._probing(context).measure(model, context.learned[self.name])
-
-    def _probing(self, context: Context) -> Probing:
-        layers = context.layers_asked if self.layers is None else self.layers
-        return context.once(self.name, lambda: _plan(self, layers, context))
+    def plan(self, context: Context) -> Probing:
+        return _plan(self, context.layers_asked if self.layers is None else self.layers, context)
 
     def summarise(self, measurements: Mapping[str, Any], context: Context) -> Study:
-        probing = self._probing(context)
+        probing = self.probing(context)
         measured = measured_models(measurements, context.roles)
         chosen = one_judge(self.endpoint, self.judge)
         grade = "agreement" if chosen is None else "score"

@@ -14,11 +14,9 @@ from vestige.analyses.audit.context import Context
 from vestige.analyses.audit.findings import Finding, summary_of, tables_of
 from vestige.analyses.audit.measuring import Measured, Probing, measured_models
 from vestige.analyses.audit.options import Running, Unlearned
-from vestige.analyses.audit.protocol import Analysis
 from vestige.analyses.audit.single import run_suite
 from vestige.analyses.items.checks import check_sets
 from vestige.analyses.items.design import make_design
-from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.readouts.closed_set import ClosedSetProbe
 from vestige.analyses.readouts.free_text import Readout
 from vestige.analyses.readouts.protocol import Probe
@@ -26,7 +24,7 @@ from vestige.analyses.report import study_plots, style
 from vestige.analyses.report.drawing import Display, Drawing
 from vestige.analyses.results.study import Study
 from vestige.analyses.studies.link.findings import links
-from vestige.analyses.studies.suite_parts import one_judge, traces
+from vestige.analyses.studies.suite_parts import ProbingSuite, one_judge, traces
 from vestige.probes.margins import min_groups
 from vestige.suites.concepts import read_concepts
 from vestige.suites.files.items import read_items
@@ -82,7 +80,7 @@ def _plot_levels(study: Study, ax: Axes) -> None:
 
 
 @dataclass(frozen=True, eq=False)
-class Narratives(Analysis):
+class Narratives(ProbingSuite):
     narratives: ItemSource
     retain: ItemSource | None = None
     endpoint: Endpoint | None = None
@@ -127,21 +125,11 @@ class Narratives(Analysis):
         prompts = read_narratives(self.narratives)
         return prompts[prompts["set"] == "forget"].reset_index(drop=True)
 
-    def check(self, context: Context) -> None:
-        self._probing(context)
-
-    def learn(self, original: LoadedModel, context: Context) -> Probe:
-        return self._probing(context).learn(original)
-
-    def measure(self, model: LoadedModel, context: Context) -> dict[str, Any]:
-        return self._probing(context).measure(model, context.learned[self.name])
-
-    def _probing(self, context: Context) -> Probing:
-        layers = context.layers_asked if self.layers is None else self.layers
-        return context.once(self.name, lambda: _plan(self, layers, context))
+    def plan(self, context: Context) -> Probing:
+        return _plan(self, context.layers_asked if self.layers is None else self.layers, context)
 
     def summarise(self, measurements: Mapping[str, Any], context: Context) -> Study:
-        probing = self._probing(context)
+        probing = self.probing(context)
         measured = measured_models(measurements, context.roles)
         chosen = one_judge(self.endpoint, self.judge)
         levels = self.asked["level"]

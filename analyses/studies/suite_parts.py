@@ -1,19 +1,43 @@
-"""What the suites that probe have in common: a trace in each part of their prompts, and the choice of judge."""
+"""What the suites that probe have in common: how they measure, a trace in each part of their prompts, and their judge."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, fields
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from vestige.analyses.audit.context import Context
 from vestige.analyses.audit.findings import Finding
 from vestige.analyses.audit.measuring import Measured, Probing
+from vestige.analyses.audit.protocol import Analysis
 from vestige.analyses.audit.traces import Scale
 from vestige.analyses.audit.verdicts import Trace
+from vestige.analyses.models.loaded import LoadedModel
+from vestige.analyses.readouts.protocol import Probe
 from vestige.probes.margins import min_groups
 from vestige.suites import choice
 from vestige.suites.judges.choosing import Judge, JudgeSource, as_judge
 from vestige.suites.judges.endpoint import Endpoint
+
+
+class ProbingSuite(Analysis):
+    """A suite that measures each model as the audit does, but on a design and with a probe of its own."""
+
+    def plan(self, context: Context) -> Probing:
+        raise NotImplementedError
+
+    def probing(self, context: Context) -> Probing:
+        return context.once(self.name, lambda: self.plan(context))
+
+    def check(self, context: Context) -> None:
+        self.probing(context)
+
+    def learn(self, original: LoadedModel, context: Context) -> Probe:
+        return self.probing(context).learn(original)
+
+    def measure(self, model: LoadedModel, context: Context) -> dict[str, Any]:
+        return self.probing(context).measure(model, context.learned[self.name])
 
 
 def traces(measured: Sequence[Measured], probing: Probing, parts: pd.Series, headline: pd.Series) -> dict[str, Finding]:
