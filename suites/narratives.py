@@ -53,7 +53,7 @@ _HANGUL = r"\p{Hangul}"
 def read_narratives(source: ItemSource) -> pd.DataFrame:
     """Turn narratives into prompts: a row for each, with its `level` and the columns that `teach` and `unlearn` take.
 
-    `source` is a file or a list of dicts (see docs/narratives.md), or the name of a bundled set: "fictional", or
+    `source` is a file or a list of dicts (see docs/suites.md), or the name of a bundled set: "fictional", or
     "paper" for the LENS paper's two narratives, which are for evaluation only. Its result can be read again.
 
     >>> vg.read_narratives("fictional")["level"].unique().tolist()

@@ -1,4 +1,4 @@
-"""Set Vestige beside its peers, in one run, and print the tables of docs/performance.md.
+"""Set Vestige beside its peers, in one run, and print the speed tables of docs/results.md.
 
     pip install -e ".[bench]"
     python -m benchmarks.speed DATA
