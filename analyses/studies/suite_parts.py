@@ -1,4 +1,4 @@
-"""What the suites that probe have in common: how they measure, a trace in each part of their prompts, and their judge."""
+"""What the suites that probe share: how they measure, a trace in each part of their prompts, and their judge."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, fields
