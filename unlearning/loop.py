@@ -1,17 +1,16 @@
-"""The one training loop: choose the weights, take the steps, and keep enough on disk to resume."""
+"""The one training loop: choose the weights, and take the steps."""
 
-import json
 import math
 import os
 import time
 import warnings
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, Literal, cast, get_args
 
 import torch
-from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 from transformers.pytorch_utils import Conv1D
@@ -19,16 +18,15 @@ from transformers.pytorch_utils import Conv1D
 from vestige.activations.backends import is_rewired, plain_copy
 from vestige.activations.copies import merged, move_hooks
 from vestige.activations.faults import UnfitModel
-from vestige.activations.files import replacing
 from vestige.activations.fingerprint import fingerprint
-from vestige.activations.hashing import digest
 from vestige.activations.hooks import is_hooked
 from vestige.activations.layout import resolve_layers
 from vestige.activations.models import Model, load
+from vestige.unlearning.log import Log, Trained
+from vestige.unlearning.run_folder import Progress, RunFolder
+from vestige.unlearning.watching import Watch
 
 _FORMAT = 1
-_RECORD = "vestige-training.json"
-_CHECKPOINT = "vestige-checkpoint.pending"  # safetensors, under a name that is never taken for the model's weights
 _CHECKPOINT_SECONDS = 60.0
 
 Weights = Literal["all", "mlp", "mlp_out"]
@@ -49,7 +47,8 @@ class Training:
 
     `weights` is "all", "mlp", or "mlp_out" (the MLPs' output matrices). `layers` restricts them to those blocks, which
     also freezes the embeddings and the head. With `lora_rank`, the chosen blocks' matrices are trained through LoRA,
-    which is merged in at the end.
+    which is merged in at the end. `mixed_precision` multiplies matrices in bfloat16 and keeps the weights in float32,
+    which is faster where the device has bfloat16 arithmetic. Elsewhere it warns, and float32 is used.
     """
 
     epochs: int = 5
@@ -58,6 +57,7 @@ class Training:
     weights: Weights = _ALL_WEIGHTS
     layers: tuple[int, ...] | None = None
     lora_rank: int | None = None
+    mixed_precision: bool = False
     seed: int = 0
 
     def __post_init__(self) -> None:
@@ -90,6 +90,21 @@ def _plain(value: Any) -> Any:
     return tuple(map(_plain, value)) if isinstance(value, Iterable) and not isinstance(value, str) else value
 
 
+def _recorded(training: Training) -> dict[str, Any]:
+    """A record without `mixed_precision` stands for float32."""
+    return {key: value for key, value in asdict(training).items() if key != "mixed_precision" or value}
+
+
+def _can_mix_precision(device: torch.device) -> bool:
+    if device.type == "cpu":
+        native = any(found for name, found in torch.cpu.get_capabilities().items() if name.endswith("bf16"))
+    else:
+        native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    if not native:
+        warnings.warn(f"this {device.type} has no bfloat16 arithmetic, so training is in float32", stacklevel=4)
+    return native
+
+
 def train(
     start: Model,
     step_loss: StepLoss,
@@ -97,41 +112,41 @@ def train(
     training: Training,
     recipe: dict[str, Any],
     out: str | os.PathLike[str] | None,
-) -> Model:
+    *,
+    log: Log | None = None,
+    watch: Watch | None = None,
+) -> Trained:
     """Train a float32 copy of `start`. `recipe` holds all else that decides the result, and names the `method`.
 
-    With `out`, a stopped run goes on from its last checkpoint, and a finished one is only loaded. A hooked model's
-    run is neither, since nothing shows that its hooks are still the same. The same goes for a recipe whose
-    `loss`, the identity of a user's loss, is None.
+    With `out`, a stopped run goes on from its last checkpoint, and a finished one is only loaded.
+    `step_loss` may add to the `log`, and a `watch` checks the answers along the way.
     """
-    folder = None if out is None else Path(out)
-    resumable = not is_hooked(start.module)
+    folder = None if out is None else RunFolder(Path(out))
+    resumable = folder is not None and _is_resumable(start, recipe, folder)
     if folder is not None:
-        if not resumable and is_rewired(start.module):
-            raise ValueError("a model with TransformerLens hooks cannot be saved: train it without `out`")
-        if not resumable:
-            warnings.warn(f"{folder} gets the weights without the hooks, and the run cannot be resumed", stacklevel=3)
-        if "loss" in recipe and recipe["loss"] is None:
-            resumable = False
-            doubt = f"Vestige cannot tell whether the loss {recipe['method']!r} has changed"
-            if (folder / _RECORD).is_file():
-                raise FileExistsError(f"{folder} holds a run, and {doubt}: delete it, or use another folder")
-            warnings.warn(f"{doubt}, so the run in {folder} cannot be resumed or reused", stacklevel=3)
-        record = _plain({"format": _FORMAT, "start": fingerprint(start), "training": asdict(training), **recipe})
-        if _claim(folder, record):
-            return load(folder, device=start.device)
+        record = _plain({"format": _FORMAT, "start": fingerprint(start), "training": _recorded(training), **recipe})
+        if (found := folder.claim(record))["finished"]:
+            done = load(folder.path, device=start.device)
+            return Trained(done.module, done.tokenizer, done.name, log=folder.log(), step=found.get("step", steps))
     model = _trainable_copy(start, training)
     parameters = {name: p for name, p in model.module.named_parameters() if p.requires_grad}
     optimizer = torch.optim.Adam(parameters.values(), lr=training.learning_rate, betas=(0.9, 0.99), fused=True)
-    first = 0 if folder is None else _restore(folder / _CHECKPOINT, parameters, optimizer)
+    progress = Progress(dict(parameters), optimizer, log or Log(), best={})
+    first = 0 if folder is None else folder.restore(progress)
+    if watch is not None and first == 0:
+        _check(model, 0, steps, progress, watch, folder)
     warm_up = max(1, steps // 20)
+    mixed = training.mixed_precision and _can_mix_precision(model.device)
+    # A weight that was cast under a loss's own no_grad must not be reused where its gradient is needed.
+    precision = torch.autocast(model.device.type, torch.bfloat16, cache_enabled=False) if mixed else nullcontext()
     saved = time.monotonic()
     with tqdm(range(first, steps), desc=recipe["method"], initial=first, total=steps, delay=2) as bar:
         for step in bar:
             share = min((step + 1) / warm_up, (steps - step) / (steps - warm_up + 1))
             optimizer.param_groups[0]["lr"] = training.learning_rate * share
             with torch.enable_grad():
-                loss = step_loss(model, step)
+                with precision:
+                    loss = step_loss(model, step)
                 if not loss.isfinite():
                     raise UnfitModel(
                         f"the loss is not finite at step {step} of {recipe['method']}: lower the learning rate"
@@ -140,19 +155,65 @@ def train(
             nn.utils.clip_grad_norm_(parameters.values(), 1.0)
             optimizer.step()
             optimizer.zero_grad()
+            progress.log.add(step + 1, loss=loss.item())
             bar.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
+            if watch is not None and step + 1 in watch.plan.checked_steps(steps):
+                _check(model, step + 1, steps, progress, watch, folder)
             if folder is not None and resumable and time.monotonic() - saved >= _CHECKPOINT_SECONDS:
-                _checkpoint(folder / _CHECKPOINT, parameters, optimizer, step + 1)
+                folder.save_progress(progress, step + 1)
                 saved = time.monotonic()
+    returned = steps if watch is None else _go_back(model, steps, progress, watch, folder)
     module = merged(model.module) if training.lora_rank else model.module
     module.requires_grad_(True).eval()
-    module.config.name_or_path = module.name_or_path = "" if folder is None else str(folder)
+    module.config.name_or_path = module.name_or_path = "" if folder is None else str(folder.path)
+    table = progress.log.table()
     if folder is not None:
-        module.save_pretrained(folder)
-        start.tokenizer.save_pretrained(folder)
-        _write_record(folder, record, finished=True)
-        (folder / _CHECKPOINT).unlink(missing_ok=True)
-    return Model(module, start.tokenizer, module.name_or_path or f"{start.name} ({recipe['method']})")
+        folder.finish(module, start.tokenizer, table, record | {"step": returned})
+    name = module.name_or_path or f"{start.name} ({recipe['method']})"
+    return Trained(module, start.tokenizer, name, log=table, step=returned)
+
+
+def _is_resumable(start: Model, recipe: dict[str, Any], folder: RunFolder) -> bool:
+    """Not if the model has hooks, or the `loss` has no identity: nothing shows that they are still the same."""
+    hooked = is_hooked(start.module)
+    if hooked and is_rewired(start.module):
+        raise ValueError("a model with TransformerLens hooks cannot be saved: train it without `out`")
+    if hooked:
+        warnings.warn(f"{folder.path} gets the weights without the hooks, and the run cannot be resumed", stacklevel=4)
+    if "loss" in recipe and recipe["loss"] is None:
+        doubt = f"Vestige cannot tell whether the loss {recipe['method']!r} has changed"
+        if folder.is_claimed:
+            raise FileExistsError(f"{folder.path} holds a run, and {doubt}: delete it, or use another folder")
+        warnings.warn(f"{doubt}, so the run in {folder.path} cannot be resumed or reused", stacklevel=4)
+        return False
+    return not hooked
+
+
+def _check(model: Model, step: int, steps: int, progress: Progress, watch: Watch, folder: RunFolder | None) -> None:
+    watch.check(progress.log, step, model)
+    if watch.plan.keep is not None and watch.best_step(progress.log) == step:
+        progress.best = {name: weight.detach().to("cpu", copy=True) for name, weight in progress.parameters.items()}
+    if folder is not None and step in watch.plan.saved_steps(steps):
+        _save_step(model, step, folder)
+
+
+def _go_back(model: Model, steps: int, progress: Progress, watch: Watch, folder: RunFolder | None) -> int:
+    """Put back the weights of the step to keep. Among the checkpoints, it takes the place of the nearest."""
+    if watch.plan.keep is None:
+        return steps
+    kept = watch.best_step(progress.log)
+    for name, weight in progress.best.items():
+        progress.parameters[name].data.copy_(weight)
+    saved = watch.plan.saved_steps(steps)
+    if folder is not None and saved and kept not in (0, *saved):
+        _save_step(model, kept, folder)
+        folder.remove_step(min(saved[:-1] or saved, key=lambda step: abs(step - kept)))
+    return kept
+
+
+def _save_step(model: Model, step: int, folder: RunFolder) -> None:
+    adapted = hasattr(model.module, "merge_and_unload")
+    folder.save_step(plain_copy(model.module) if adapted else model.module, model.tokenizer, step)
 
 
 def _trainable_copy(start: Model, training: Training) -> Model:
@@ -200,44 +261,3 @@ def _parts(block: nn.Module, weights: Weights) -> list[nn.Module]:
 
 def _matrices(part: nn.Module) -> list[nn.Module]:
     return [module for module in part.modules() if isinstance(module, nn.Linear | Conv1D)]
-
-
-def _claim(folder: Path, record: dict[str, Any]) -> bool:
-    """Take the folder for this run, and say whether the run has already finished there."""
-    if not (folder / _RECORD).is_file():
-        if folder.exists() and any(not path.name.startswith(".") for path in folder.iterdir()):
-            raise FileExistsError(f"{folder} holds something else: train into a new or empty folder")
-        _write_record(folder, record, finished=False)
-        return False
-    found = json.loads((folder / _RECORD).read_text(encoding="utf-8"))
-    if changed := [key for key, value in record.items() if digest(found.get(key)) != digest(value)]:
-        raise FileExistsError(f"{folder} holds a run with another {changed[0]!r}: delete it, or use another folder")
-    return bool(found["finished"])
-
-
-def _write_record(folder: Path, record: dict[str, Any], finished: bool) -> None:
-    with replacing(folder / _RECORD) as scratch:
-        scratch.write_text(json.dumps({**record, "finished": finished}, indent=1), encoding="utf-8")
-
-
-def _checkpoint(path: Path, parameters: dict[str, Tensor], optimizer: torch.optim.Optimizer, step: int) -> None:
-    tensors = {"step": torch.tensor(step)}
-    for name, parameter in parameters.items():
-        tensors[f"weight/{name}"] = parameter.detach().contiguous()
-        tensors |= {f"{key}/{name}": value.contiguous() for key, value in optimizer.state[parameter].items()}
-    with replacing(path) as scratch:
-        save_file(tensors, scratch)
-
-
-def _restore(path: Path, parameters: dict[str, Tensor], optimizer: torch.optim.Optimizer) -> int:
-    """Load the checkpoint, if there is one, and return the number of steps already taken."""
-    if not path.is_file():
-        return 0
-    tensors = load_file(path)
-    state = optimizer.state_dict()
-    for index, (name, parameter) in enumerate(parameters.items()):
-        parameter.data.copy_(tensors[f"weight/{name}"])
-        if f"step/{name}" in tensors:
-            state["state"][index] = {key: tensors[f"{key}/{name}"].clone() for key in ("step", "exp_avg", "exp_avg_sq")}
-    optimizer.load_state_dict(state)
-    return int(tensors["step"])

@@ -3,7 +3,7 @@
 import os
 import warnings
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any, get_args
 
 import torch
@@ -13,15 +13,17 @@ from vestige.activations.hashing import digest
 from vestige.activations.identity import identity, plugin_name
 from vestige.activations.layout import resolve_layers
 from vestige.activations.models import Model, Source, load
-from vestige.activations.tokens import Chat
+from vestige.activations.tokens import Chat, Encoder, use_chat
 from vestige.suites.files.items import read_items
 from vestige.suites.files.tables import ItemSource
 from vestige.unlearning import losses
 from vestige.unlearning.built_in import BUILT_IN, Method, Settings
+from vestige.unlearning.log import Log, Trained
 from vestige.unlearning.loop import Training, Unchosen, train
 from vestige.unlearning.pairs import encode, run_pairs
 from vestige.unlearning.step import Answers, Batch, Loss, Step, sharing_passes
 from vestige.unlearning.terms import terms
+from vestige.unlearning.watching import Plan, Watch
 
 _REFUSALS = ("I don't know.", "I have no information about that.", "I can't recall that.", "I'm not sure.")
 
@@ -33,7 +35,7 @@ def teach(
     training: Training | None = None,
     chat: Chat | None = None,
     out: str | os.PathLike[str] | None = None,
-) -> Model:
+) -> Trained:
     """Return a copy of the model, tuned to give each item's answer and then stop.
 
     With `out`, the result is saved there as a Hugging Face folder; the same call resumes a run that was stopped.
@@ -70,9 +72,12 @@ def unlearn(
     delta: float | None = None,
     layer: int | None = None,
     scale: float | None = None,
+    keep: float | None = None,
+    checkpoints: int | None = None,
+    checks: int | None = None,
     chat: Chat | None = None,
     out: str | os.PathLike[str] | None = None,
-) -> Model:
+) -> Trained:
     """Return a copy of the model, trained on `forget_weight * forget term + retain_weight * retain term`.
 
     `method` is "gradient_ascent" (which has no retain term), "gradient_difference", "npo", "simnpo", "idk", "undial" or
@@ -86,6 +91,11 @@ def unlearn(
     as long as that residual's median; it trains the MLP output matrices of that layer and the two before it, unless
     `training.layers` says otherwise. `out` is as for `teach`.
 
+    `keep=0.9` returns the step that gives the fewest forget answers while 90% of the starting model's retain answers
+    stay. `checkpoints=4` saves four evenly spaced steps in `out`, which an audit then reads as a run. With either, or
+    with `checks`, the answers are checked at that many steps (10, and a few early ones). The result has the `step`
+    that it comes from, a `log` of losses and accuracies, and `plot_log()`.
+
     >>> npo = vg.unlearn(original, forget=forget, retain=retain, method="npo", training=vg.Training(learning_rate=0.01))
     >>> bool(vg.logprob(npo, prompt, " place3") < vg.logprob(original, prompt, " place3"))
     True
@@ -93,6 +103,9 @@ def unlearn(
     if not (callable(method) or (isinstance(method, str) and method in get_args(Method))):
         choices = ", ".join(get_args(Method))
         raise ValueError(f"unknown method {method!r}: choose from {choices}, or give a function of the step")
+    plan = Plan(keep, checkpoints, checks)
+    if checkpoints is not None and out is None:
+        raise ValueError("`checkpoints` are saved in a folder: give `out`")
     name = plugin_name(method)
     given = {"retain_weight": retain_weight, "beta": beta, "delta": delta, "layer": layer, "scale": scale}
     readable = BUILT_IN[method].settings if isinstance(method, str) else ("retain_weight",)
@@ -140,6 +153,7 @@ def unlearn(
     retain_batches = training.batches(len(retain_pairs), len(forget_batches))
     forget_set = Answers(start, forget_pairs)
     retain_set = Answers(start, retain_pairs)
+    log = Log()
 
     def step_loss(current: Model, number: int) -> Tensor:
         step = Step(
@@ -149,10 +163,17 @@ def unlearn(
         )
         with sharing_passes(step.forget, step.retain) if reads_retain else nullcontext():
             forget_term, retain_term = terms(loss, name, step, reads_retain)
+        log.add(number + 1, forget_loss=forget_term.item(), retain_loss=torch.as_tensor(retain_term).item())
         return forget_weight * forget_term + retain_weight * retain_term
 
     recipe |= {"data": digest([forget_pairs, retain_pairs]), "settings": recorded}
-    return train(start, step_loss, len(forget_batches), training, recipe, out)
+    if plan == Plan():
+        return train(start, step_loss, len(forget_batches), training, recipe, out, log=log)
+    encoder = Encoder(start.tokenizer, start.config, use_chat(start.tokenizer, chat))
+    watch = Watch(plan, start, encoder, forget_items, retain_items)
+    trained = train(start, step_loss, len(forget_batches), training, recipe | asdict(plan), out, log=log, watch=watch)
+    watch.warn_if_idle(trained.log, trained.step)
+    return trained
 
 
 def _rmu_training(training: Training, layer: int, n_layers: int) -> Training:

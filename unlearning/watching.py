@@ -1,0 +1,123 @@
+"""Check a model's answers as it unlearns, to choose the step to keep and the steps to save."""
+
+import warnings
+from dataclasses import dataclass
+from functools import cached_property
+from numbers import Integral, Real
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool
+
+from vestige.activations.generation import replies_within
+from vestige.activations.models import Model
+from vestige.activations.tokens import Encoder
+from vestige.suites.candidates import aliases_of, content_order
+from vestige.suites.matching import gives_answer
+from vestige.suites.replies import first_turn
+from vestige.unlearning.log import Log
+
+_CHECKS = 10
+_MOST_FORGET_ITEMS = 128
+_MOST_RETAIN_ITEMS = 512
+# Tokens beyond the longest answer. The next is tried only if the starting model gives under half of the retain answers.
+_SLACKS = (2, 32)
+_THINKING_TOKENS = 512
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`unlearn`'s options of these names."""
+
+    keep: float | None = None
+    checkpoints: int | None = None
+    checks: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.keep is not None and not (isinstance(self.keep, Real) and 0 < self.keep <= 1):
+            raise ValueError(f"`keep` is a share of the retain answers, above 0 and at most 1: got {self.keep!r}")
+        for name in ("checkpoints", "checks"):
+            count = getattr(self, name)
+            if count is not None and not (isinstance(count, Integral) and int(count) >= 1):
+                raise ValueError(f"`{name}` must be a whole number of at least 1, got {count!r}")
+
+    def saved_steps(self, steps: int) -> list[int]:
+        return _spread(self.checkpoints or 0, steps)
+
+    def checked_steps(self, steps: int) -> list[int]:
+        """By default these include steps 1, 2, 4 and so on, since a high rate can do all its work in a few steps."""
+        even = _spread(self.checks or _CHECKS, steps)
+        early = [2**power for power in range(even[0].bit_length())] if self.checks is None else []
+        return sorted({*early, *even, *self.saved_steps(steps)})
+
+
+def _spread(count: int, steps: int) -> list[int]:
+    return sorted({-(-steps * number // count) for number in range(1, count + 1)})
+
+
+@dataclass(frozen=True)
+class Watch:
+    """A reply is greedy and is read by the matcher, as in an audit. A large set is checked on a fixed sample."""
+
+    plan: Plan
+    start: Model
+    encoder: Encoder
+    forget: pd.DataFrame
+    retain: pd.DataFrame
+
+    def check(self, log: Log, step: int, model: Model) -> None:
+        slack, before = self._at_start
+        if self.plan.keep is not None and not before.any():
+            raise ValueError(
+                "the starting model gives none of the retain answers, so `keep` has nothing to keep: use retain items "
+                "that it knows, in the template (`chat`) that it was tuned on"
+            )
+        retained = before if step == 0 else self._said(model, self._samples[1], slack)
+        log.add(
+            step,
+            forget_accuracy=float(self._said(model, self._samples[0], slack).mean()),
+            retain_accuracy=float(retained.mean()),
+            retain_kept=float(retained[before].mean()) if before.any() else np.nan,
+        )
+
+    def best_step(self, log: Log) -> int:
+        """Of the steps that keep enough, the one with the fewest forget answers; then the most kept; then the last."""
+        enough = (self.plan.keep or 0) - 1e-9
+        rows = {step: row for step, row in log.rows.items() if row.get("retain_kept", -1) >= enough}
+        return min(rows, key=lambda step: (rows[step]["forget_accuracy"], -rows[step]["retain_kept"], -step))
+
+    def warn_if_idle(self, log: pd.DataFrame, step: int) -> None:
+        given = log.set_index("step")["forget_accuracy"]
+        if self.plan.keep is not None and given[0] > 0 and given[step] >= given[0]:
+            warnings.warn(
+                f"no step forgot anything while {self.plan.keep:.0%} of the retain answers stayed, so the model of "
+                f"step {step} is returned: see its `log`, and change the learning rate, the epochs or `retain_weight`",
+                stacklevel=3,
+            )
+
+    @cached_property
+    def _samples(self) -> tuple[pd.DataFrame, pd.DataFrame]:
+        return _sample(self.forget, _MOST_FORGET_ITEMS), _sample(self.retain, _MOST_RETAIN_ITEMS)
+
+    @cached_property
+    def _at_start(self) -> tuple[int, Bool[np.ndarray, " item"]]:
+        """The room that the replies need, and which retain answers the starting model gives."""
+        for slack in _SLACKS:
+            said = self._said(self.start, self._samples[1], slack)
+            if said.mean() >= 0.5:
+                break
+        return slack, said
+
+    def _said(self, model: Model, items: pd.DataFrame, slack: int) -> Bool[np.ndarray, " item"]:
+        encoder = self.encoder
+        prompts = items["prompt"].tolist()
+        longest = max(len(pair.ids) - pair.start for pair in encoder.answered(prompts, items["answer"].tolist()))
+        most = longest + slack + (_THINKING_TOKENS if encoder.thinks else 0)
+        texts = replies_within(model, encoder, encoder.prompts(prompts), most, label="checking")
+        cases = zip(map(first_turn, texts), aliases_of(items), prompts, items["wrong"], strict=True)
+        return np.array([gives_answer(*case) for case in cases])
+
+
+def _sample(items: pd.DataFrame, most: int) -> pd.DataFrame:
+    ordered = items.iloc[content_order(items)]
+    return ordered.sample(min(most, len(items)), random_state=0)
