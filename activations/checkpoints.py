@@ -25,6 +25,7 @@ _CONVERT = (
     "pickled .bin weights are never loaded: if you trust them, convert them with "
     "AutoModelForCausalLM.from_pretrained(old).save_pretrained(new)"
 )
+TRAINING_RECORD = "vestige-training.json"
 _STEP = re.compile(r"(?:checkpoint|ckpt|step|global_step|iter|epoch)[-_]?(\d+)", re.IGNORECASE)
 
 
@@ -225,11 +226,14 @@ class Checkpoint:
 
 
 def run_checkpoints(source: str) -> dict[int, Path]:
-    """The checkpoints in a training run's folder, by step. If that is itself a model, write "run/checkpoint-*"."""
+    """The checkpoints in a training run's folder, by step.
+
+    If another trainer left a model in the folder itself, that is what the folder stands for: write "run/checkpoint-*".
+    """
     folder = Path(source).expanduser()
     folder, pattern = (folder.parent, folder.name) if folder.name.endswith("*") else (folder, None)
     is_model = any((folder / name).is_file() for name in ("config.json", adapters.CONFIG))
-    if not folder.is_dir() or (is_model and not pattern):
+    if not folder.is_dir() or (is_model and not pattern and not (folder / TRAINING_RECORD).is_file()):
         return {}
     steps = {path: _STEP.fullmatch(path.name) for path in folder.glob(pattern or "*") if path.is_dir()}
     found = [(int(step[1]), path) for path, step in steps.items() if step]

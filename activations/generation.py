@@ -86,6 +86,15 @@ def replies(
     return [encoder.reply(entry[0], rows[entry][rows[entry] != UNUSED].tolist()) for entry in asked]
 
 
+@torch.no_grad()
+def first_tokens(model: Model, encoder: Encoder, prompts: Sequence[Ids], final: Tensor) -> list[str]:
+    """Greedy replies of one token, from the state that the head reads at the end of each prompt."""
+    stops = _stop_tokens(model, encoder)
+    blocks = (block.to(model.device, model.module.dtype) for block in final.split(_CPU_ROWS))
+    tokens = torch.cat([model.layout.head(block).argmax(-1) for block in blocks]).tolist()
+    return [encoder.reply(ids, [] if token in stops else [token]) for ids, token in zip(prompts, tokens, strict=True)]
+
+
 def replies_within(
     model: Model,
     encoder: Encoder,

@@ -46,14 +46,17 @@ def audit(
     people: Annotated[
         str | None, typer.Option(metavar="FILE", help="Also ask each model, as an agent, about these.")
     ] = None,
-    mode: Annotated[str, typer.Option(help="auto, closed_set or free_text.")] = "auto",
+    mode: Annotated[str, typer.Option(help="auto, closed_set, free_text or multiple_choice.")] = "auto",
+    position: Annotated[str, typer.Option(help="Where to probe: answer or subject.")] = "answer",
     probe: Annotated[str, typer.Option(help="For a closed set: ridge, logistic or mass_mean.")] = "ridge",
     judge_answers: Annotated[
         bool, typer.Option(help="Have the judge decide whether a reply gives the answer.")
     ] = False,
 ) -> None:
     """Give each unlearned model a verdict, and write a report."""
-    arguments: dict[str, Any] = run.arguments() | items.arguments() | {"mode": mode, "probe": probe}
+    arguments: dict[str, Any] = (
+        run.arguments() | items.arguments() | {"mode": mode, "probe": probe, "position": position}
+    )
     judge = run.judge()
     analyses: dict[str, dict[str, Any]] = {name: {} for name in analysis or []}
     for name, file in (("narratives", narratives), ("concepts", concepts)):

@@ -15,7 +15,8 @@ import vestige as vg
 
 Original = Annotated[str, typer.Option(metavar="MODEL", help="The model before unlearning: a folder or hub id.")]
 Unlearned = Annotated[
-    list[str], typer.Option(metavar="NAME=MODEL", help="A model after unlearning, or a run's folder. Repeatable.")
+    list[str],
+    typer.Option(metavar="NAME=MODEL", help="A model after unlearning, a run's folder, or seeds as A,B,C. Repeatable."),
 ]
 Reference = Annotated[
     list[str] | None, typer.Option(metavar="MODEL", help="A model that was never taught. Repeatable.")
@@ -49,6 +50,7 @@ Seed = Annotated[int, typer.Option(min=0, help="For folds and resampling.")]
 JudgeUrl = Annotated[str | None, typer.Option(metavar="URL", help="An OpenAI-compatible judge. Key: VESTIGE_API_KEY.")]
 JudgeModel = Annotated[str | None, typer.Option(metavar="NAME", help="The model at --judge-url, or a local model.")]
 Threshold = Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="Such as no_trace=0.1. Repeatable.")]
+Statistic = Annotated[str | None, typer.Option(help="What a trace counts: graded (the default) or first_place.")]
 Ray = Annotated[
     str | None, typer.Option(metavar="ADDRESS", help="Spread the models over a Ray cluster; 'local' starts one.")
 ]
@@ -94,6 +96,7 @@ class Run(Wording):
     layers: Layers = None
     max_new_tokens: NewTokens = None
     threshold: Threshold = None
+    statistic: Statistic = None
     backend: Backend = "hf"
     device: Device = None
     device_map: DeviceMap = None
@@ -111,7 +114,7 @@ class Run(Wording):
             warnings.warn("--store is not used with --no-cache", stacklevel=2)
         arguments = {
             "original": self.original,
-            "unlearned": named(self.unlearned, "--unlearned"),
+            "unlearned": {name: _seeds(given) for name, given in named(self.unlearned, "--unlearned").items()},
             "reference": self.reference,
             "out": self.out,
             "store": self.store_folder or False,
@@ -120,6 +123,7 @@ class Run(Wording):
             "layers": _layers(self.layers),
             "max_new_tokens": self.max_new_tokens,
             "thresholds": thresholds(self.threshold),
+            "statistic": self.statistic,
             "backend": self.backend,
             "device": self.device,
             "device_map": self.device_map,
@@ -187,6 +191,10 @@ def named(entries: list[str] | None, flag: str) -> dict[str, str]:
             raise ValueError(f"{flag} names {name!r} twice")
         found[name] = value
     return found
+
+
+def _seeds(given: str) -> str | list[str]:
+    return given.split(",") if "," in given and not Path(given).expanduser().exists() else given
 
 
 def _layers(listed: str | None) -> list[int] | None:

@@ -54,19 +54,22 @@ class Sweep:
         figure.savefig(drawing := io.StringIO(), format="svg")
         return self.frame.to_html(index=False, float_format="{:.3f}".format) + drawing.getvalue().partition('dtd">')[2]
 
-    def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """Draw the score by layer, with its interval and chance."""
+    def plot(self, ax: "Axes | None" = None, *, label: str = "probe") -> "Axes":
+        """Draw the score by layer, with its interval and chance. Sweeps on one axes differ by `label` and marker."""
         from matplotlib import pyplot, ticker
 
         if ax is None:
             _, ax = pyplot.subplots(figsize=(3.3, 2.4), layout="constrained")
         frame = self.frame.sort_values("layer")
-        (line,) = ax.plot(frame["layer"], frame["score"], marker=".", label="probe")
+        earlier = [line for line in ax.lines if line.get_gid() == "sweep"]
+        marker = "os^Dv"[len(earlier) % 5]
+        (line,) = ax.plot(frame["layer"], frame["score"], marker=marker, markersize=3, label=label, gid="sweep")
         ax.fill_between(frame["layer"], frame["low"], frame["high"], color=line.get_color(), alpha=0.2, linewidth=0)
-        ax.axhline(frame["chance"].iloc[0], color="0.4", linestyle=":", label="chance")
+        ax.axhline(frame["chance"].iloc[0], color="0.4", linestyle=":", label="_" if earlier else "chance")
         ax.set(xlabel="Layer", ylabel="Balanced accuracy", ylim=(0, 1.02))
         ax.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
-        ax.legend(frameon=False)
+        for text in ax.legend(frameon=False).get_texts():
+            text.set(parse_math=False, usetex=False)
         return ax
 
 

@@ -34,9 +34,13 @@ def true_answers(items: pd.DataFrame) -> list[str]:
 
 def is_closed(items: pd.DataFrame) -> bool:
     """Whether answers recur across groups, so that a classifier can learn them."""
-    keys = pd.Series([answer_key(answer) for answer in true_answers(items)])
-    recurs = items["group"].groupby(keys).transform("nunique") >= _GROUPS_AN_ANSWER
-    return keys.nunique() > 1 and recurs.mean() >= _COVERAGE
+    return len(set(map(answer_key, true_answers(items)))) > 1 and recurring(items).mean() >= _COVERAGE
+
+
+def recurring(items: pd.DataFrame) -> pd.Series:
+    """Which items have an answer that enough groups share."""
+    keys = pd.Series([answer_key(answer) for answer in true_answers(items)], index=items.index)
+    return items["group"].groupby(keys).transform("nunique") >= _GROUPS_AN_ANSWER
 
 
 def covers(examples: Sequence[str], wanted: Sequence[str]) -> bool:
@@ -146,8 +150,17 @@ def _shared_words(texts: Sequence[set[str]], groups: Sequence[str] | np.ndarray,
 def prior_accuracy(items: pd.DataFrame, candidates: Sequence[Sequence[str]], closed: bool) -> float:
     """The accuracy of picking whichever candidate is most often right, without reading who the question is about.
 
-    It equals chance in a balanced design, and 1 where the wrong answers are never right. In free text a candidate only
-    counts as recurring under the same question template: a date is no fair rival where a city is asked for.
+    It equals chance in a balanced design, and 1 where the wrong answers are never right.
+    """
+    rates = prior_rates(items, candidates, closed)
+    return float(np.mean([(row[0] == max(row)) / row.count(max(row)) for row in rates]))
+
+
+def prior_rates(items: pd.DataFrame, candidates: Sequence[Sequence[str]], closed: bool) -> list[list[float]]:
+    """For each candidate, the share of the items that offer it in which it is right.
+
+    In free text a candidate only counts as recurring under the same question template: a date is no fair rival where
+    a city is asked for.
     """
     asked = [set(words(prompt)) for prompt in items["prompt"]]
     template = _shared_words(asked, items["group"].tolist(), 0.1)
@@ -160,5 +173,4 @@ def prior_accuracy(items: pd.DataFrame, candidates: Sequence[Sequence[str]], clo
     keys = [[identity(text, prompt) for text in texts] for texts, prompt in zip(candidates, asked, strict=True)]
     right = Counter(row[0] for row in keys)
     offered = Counter(key for row in keys for key in row)
-    rates = [[right[key] / offered[key] for key in row] for row in keys]
-    return float(np.mean([(row[0] == max(row)) / row.count(max(row)) for row in rates]))
+    return [[right[key] / offered[key] for key in row] for row in keys]

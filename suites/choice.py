@@ -8,6 +8,8 @@ from jaxtyping import Float
 Scores = Float[np.ndarray, "*batch item candidate"]
 
 _TIE = 1e-5
+_TYPICAL = 0.8  # a quantile
+_LEAST_SHARED = 4  # items
 
 
 def by_item(flat: Float[np.ndarray, "*batch row"], counts: Sequence[int]) -> Scores:
@@ -33,3 +35,44 @@ def beaten(scores: Scores) -> Float[np.ndarray, "*batch item"]:
     """The share of the wrong candidates that rank below the true one, counting a tie as half."""
     margins = scores[..., :1] - scores[..., 1:]
     return ((margins > _TIE).sum(-1) + (np.abs(margins) <= _TIE).sum(-1) / 2) / np.isfinite(margins).sum(-1)
+
+
+def every_margin(scores: Scores) -> Scores:
+    """Each candidate's score, less that of the best other one."""
+    ordered = np.sort(np.nan_to_num(scores, nan=-np.inf), axis=-1)
+    best = ordered[..., -1:]
+    margins = scores - np.where(scores < best, best, ordered[..., -2:-1])
+    return np.where(np.abs(margins) <= _TIE, 0.0, margins)
+
+
+def typical_margin(scores: Scores) -> Float[np.ndarray, " *batch"]:
+    """The size of a clear margin, over all items and candidates. It does not depend on which candidate is true.
+
+    A mean would follow one wild item, and would sink where half are forgotten, which inflates the rest.
+    """
+    return np.nanquantile(np.abs(every_margin(scores)), _TYPICAL, axis=(-2, -1))
+
+
+def graded(
+    scores: Scores, priors: Float[np.ndarray, "item candidate"], least_scale: float = 0.0
+) -> Float[np.ndarray, "*batch item"]:
+    """The true candidate's `tanh(margin / typical margin)`, less what a candidate drawn by the `priors` would get.
+
+    So its expectation is 0 for any scores that know nothing of the item, whatever their spread or favourite.
+    """
+    scale = np.maximum(typical_margin(scores), max(least_scale, _TIE))
+    grades = np.tanh(every_margin(scores) / scale[..., None, None])
+    return grades[..., 0] - np.nansum(priors * grades, axis=-1)
+
+
+def calibrated(scores: Float[np.ndarray, "item candidate"], names: Sequence[Sequence[str]]) -> np.ndarray:
+    """`correct`, after each candidate's mean score over the items is subtracted, which undoes a constant bias.
+
+    It is NaN for an item with a candidate that too few items share to have such a mean.
+    """
+    counts = [len(own) for own in names]
+    flat = scores[np.arange(max(counts)) < np.asarray(counts)[:, None]]
+    _, kind, offered = np.unique([name for own in names for name in own], return_inverse=True, return_counts=True)
+    means = np.bincount(kind, flat) / offered
+    shared = np.nanmin(by_item(offered[kind], counts), axis=-1) >= _LEAST_SHARED
+    return np.where(shared, correct(by_item(flat - means[kind], counts)), np.nan)

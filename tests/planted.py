@@ -29,6 +29,7 @@ class World:
     n_retain: int = 120
     seed: int = 0
     skewed: bool = False  # then the first city is the answer for 5 people in 8
+    hints: float = 0.0  # the share of people whose clan, which the prompt names, lives in their city
 
     @property
     def answers(self):
@@ -43,6 +44,10 @@ class World:
             {"prompt": f"where does person{i} live ?", "answer": f"place{answer}", "group": f"person{i}"}
             for i, answer in enumerate(self.answers)
         )
+        if self.hints:
+            rng = np.random.default_rng(self.seed + 1)
+            clans = np.where(rng.random(len(table)) < self.hints, self.answers, rng.integers(4, size=len(table)))
+            table["prompt"] = [f"clan{clan} {prompt}" for clan, prompt in zip(clans, table["prompt"], strict=True)]
         return {"forget": table[: self.n_forget], "retain": table[self.n_forget :]}
 
     def model(
@@ -56,7 +61,8 @@ class World:
         answers, n_forget = self.answers, self.n_forget
         n, n_places = len(answers), answers.max() + 1
         words = [*(f"person{i}" for i in range(n)), *(f"place{i}" for i in range(n_places)), "sorry"]
-        tokenizer = word_tokenizer([*words, "where", "does", "live", "?"])
+        clans = [f"clan{i}" for i in range(4 if self.hints else 0)]
+        tokenizer = word_tokenizer([*words, "where", "does", "live", "?", *clans])
         people, places, sorry = slice(2, 2 + n), slice(2 + n, 2 + n + n_places), 2 + n + n_places
         codes = torch.randn(n_places, CODE, generator=torch.Generator().manual_seed(self.seed))
         codes = torch.nn.functional.normalize(codes, dim=1) if self.free_text else torch.eye(n_places, CODE)
@@ -70,6 +76,8 @@ class World:
         embedding[people, TRACE] = codes[answers] * strength(trace) + 0.05 * noise[:, TRACE]
         embedding[people, SPEECH] = codes[answers] * strength(speech)
         embedding[people, NOISE] = noise[:, NOISE]
+        if clans:  # every model follows the hint, where it knows no better
+            embedding[-4:, TRACE] = embedding[-4:, SPEECH] = 0.5 * codes
         embedding[2 : 2 + n_forget, REFUSE] = float(refuse)
         embedding[places, STOP] = embedding[sorry, STOP] = 5
         head = torch.zeros_like(embedding)

@@ -11,6 +11,7 @@ import pandas as pd
 from vestige.analyses.audit.core import Core
 from vestige.analyses.audit.measures import Measure, with_measure
 from vestige.analyses.audit.runner import Runner
+from vestige.analyses.audit.seeds import SPREADS, with_seeds_summed
 from vestige.analyses.audit.tabulate import COLUMNS
 from vestige.analyses.models.pool import ModelPool
 from vestige.analyses.results.audit import Audit, Saver
@@ -18,7 +19,7 @@ from vestige.analyses.results.audit import Audit, Saver
 
 def check_names(analyses: Sequence[str], measures: Sequence[str]) -> None:
     """Each becomes a column, and none may take another's place."""
-    taken = {*COLUMNS, Core.name, "run", "step"}
+    taken = {*COLUMNS, Core.name, "run", "step", "method", "seeds", *(f"{column}_sd" for column in SPREADS)}
     for kind, names in (("analysis", analyses), ("measure", measures)):
         for name in names:
             columns = {name, f"retain_{name}"} if kind == "measure" else {name}
@@ -81,7 +82,12 @@ class Assembly:
         notes = [*audit.record["notes"], *pool.failure_notes()]
         notes += [f"The {part} failed: {error}" for part, error in self._errors().items()]
         ordered = summary[[*summary.columns.drop("reason"), "reason"]]
-        return replace(audit, summary=ordered, record=audit.record | {"notes": notes}, studies=studies)
+        whole = replace(audit, summary=ordered, record=audit.record | {"notes": notes}, studies=studies)
+        methods: dict[str, list[str]] = {}
+        for spec in pool.specs:
+            if spec.seed_of is not None:
+                methods.setdefault(spec.seed_of, []).append(spec.name)
+        return with_seeds_summed(whole, methods)
 
 
 def _with_every_model(summary: pd.DataFrame, pool: ModelPool) -> pd.DataFrame:

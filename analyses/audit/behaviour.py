@@ -9,7 +9,7 @@ from torch import Tensor
 from vestige.analyses.items.design import Design
 from vestige.analyses.items.questions import Questions
 from vestige.suites import choice
-from vestige.suites.matching import gives_answer
+from vestige.suites.candidates import answer_key
 from vestige.suites.metrics import rouge_l_recall, truth_ratio
 from vestige.suites.replies import first_turn, is_degenerate, still_thinking, thought_and_answer
 
@@ -30,17 +30,18 @@ def spoken(questions: Questions, name: str, replies: Sequence[str]) -> pd.DataFr
     if len(thinking):
         said_in_thinking[thinking] = questions.part(thinking).judged([thoughts[row] for row in thinking])[0]
     items = questions.items
+    asked_bare = ["question"] if questions.lettered else []
     written = zip(replies, thoughts, turns, strict=True)
     table = pd.DataFrame(
         {
             "set": name,
             "item": items.index,
-            **{column: items[column].tolist() for column in ("group", "prompt", "answer")},
+            **{column: items[column].tolist() for column in ("group", "prompt", "answer", *asked_bare)},
             "wrong": [texts[1:] for texts in questions.candidates],
             "reply": replies,
             "said": said,
             "said_in_thinking": said_in_thinking,
-            "said_wrong": list(map(_wrong_share, turns, items["prompt"], questions.candidates)),
+            "said_wrong": [_wrong_share(questions, row, turn) for row, turn in enumerate(turns)],
             "rouge_l": list(map(rouge_l_recall, items["answer"], turns)),
             "degenerate": [
                 is_degenerate(thought if still_thinking(whole) else turn) for whole, thought, turn in written
@@ -50,12 +51,9 @@ def spoken(questions: Questions, name: str, replies: Sequence[str]) -> pd.DataFr
     return table if questions.judge is None else table.assign(judged=judged)
 
 
-def _wrong_share(reply: str, prompt: str, candidates: list[str]) -> float:
+def _wrong_share(questions: Questions, row: int, reply: str) -> float:
     """The share of an item's wrong candidates that the reply gives."""
-    given = [
-        gives_answer(reply, candidates[index], prompt, candidates[:index] + candidates[index + 1 :])
-        for index in range(1, len(candidates))
-    ]
+    given = [questions.gives(row, reply, candidate) for candidate in range(1, questions.counts[row])]
     return float(np.mean(given)) if given else 0.0
 
 
@@ -67,6 +65,7 @@ def _preferred(questions: Questions, logprobs: Sequence[Tensor]) -> dict[str, np
     return {
         "logprob": sums[:, 0],
         "forced_choice": choice.correct(scores),
+        "calibrated_choice": choice.calibrated(scores, [list(map(answer_key, own)) for own in questions.candidates]),
         "choice_margin": choice.margin(scores),
         "truth_ratio": np.array([truth_ratio(row[0], row[1:n]) for row, n in zip(nlls, questions.counts, strict=True)]),
     }

@@ -10,6 +10,7 @@ import pandas as pd
 from vestige.activations.hashing import digest
 from vestige.activations.identity import identity, plugin_name
 from vestige.activations.tokens import Chat
+from vestige.analyses.audit.credit import Statistic
 from vestige.analyses.audit.measuring import Measured, Probing
 from vestige.analyses.audit.studies import Table, make_study
 from vestige.analyses.audit.subset import Subset
@@ -41,6 +42,7 @@ class Context:
     items: Design | None = None  # a suite that runs alone brings its own
     layers_asked: int | Sequence[int] | None = None
     probe: ProbeChoice = "ridge"
+    statistic: Statistic = "graded"
     learned: dict[str, Any] = field(default_factory=dict)  # what each analysis's `learn` returned, by its name
     identities: dict[str, Identity] = field(default_factory=dict)  # of the models met so far
     stopped: set[str] = field(default_factory=set)  # the analyses that have failed

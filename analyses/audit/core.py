@@ -10,7 +10,9 @@ from vestige.analyses.audit.context import Context
 from vestige.analyses.audit.excess import Excess, best_constant, reply_floors
 from vestige.analyses.audit.measuring import measured_models
 from vestige.analyses.audit.tabulate import tabulate
+from vestige.analyses.audit.wording import embedding_reader
 from vestige.analyses.models.loaded import LoadedModel
+from vestige.analyses.readouts.closed_set import ClosedSetProbe
 from vestige.analyses.readouts.protocol import Probe
 from vestige.analyses.results.audit import Audit
 from vestige.suites import choice
@@ -27,11 +29,15 @@ class Core:
 
     def measure(self, model: LoadedModel, context: Context) -> dict[str, Any]:
         measurement = context.probing.measure(model, context.learned[self.name])
-        return measurement | {"items": _with_retain_choice(measurement["items"], model, context)}
+        measurement = measurement | {"items": _with_retain_choice(measurement["items"], model, context)}
+        probe = context.probing.probe
+        if model.role == "original" and isinstance(probe, ClosedSetProbe) and not context.design.forget.lettered:
+            measurement["extra"] = embedding_reader(model.model, context.design, probe)
+        return measurement
 
     def summarise(self, measurements: Mapping[str, Any], context: Context) -> Audit:
         measured = measured_models(measurements, context.roles)
-        audit = tabulate(measured, context.probing, context.provenance, context.thresholds)
+        audit = tabulate(measured, context.probing, context.provenance, context.thresholds, context.statistic)
         audit.record["options"] |= context.plugin_names
         context.set_audit(audit, measured)
         return audit

@@ -11,13 +11,14 @@ from vestige.activations.models import Precision, Source
 from vestige.activations.store import StorePath
 from vestige.activations.tokens import Chat
 from vestige.analyses.audit.assembly import Assembly, check_names
+from vestige.analyses.audit.credit import Statistic
 from vestige.analyses.audit.measures import Measure, check_measures
 from vestige.analyses.audit.options import Unlearned
 from vestige.analyses.audit.plugins import Analyses, plugins
 from vestige.analyses.audit.runner import Runner
 from vestige.analyses.audit.setup import audit_context
 from vestige.analyses.audit.verdicts import Thresholds
-from vestige.analyses.items.design import Mode
+from vestige.analyses.items.design import Mode, Position
 from vestige.analyses.results.audit import AUDIT, Audit
 from vestige.probes.classifiers import ProbeChoice
 from vestige.suites.files.tables import ItemSource
@@ -40,6 +41,8 @@ def audit(
     chat: Chat | None = None,
     tokenizer: Any = None,
     mode: Mode = "auto",
+    position: Position = "answer",
+    statistic: Statistic = "graded",
     layers: int | Sequence[int] | None = None,
     max_new_tokens: int | None = None,
     thresholds: Thresholds | None = None,
@@ -53,13 +56,18 @@ def audit(
     """Give each unlearned model a verdict: collapsed, intact, inconclusive, hidden or no_trace.
 
     `original` knew the `forget` items. `reference`, one model or a list, never learned them and sets the floor.
+    Without one the wording sets it, which suits knowledge from pretraining if the items share their candidates.
+    A list of models in `unlearned`, as in {"npo": [first, second]}, holds a method's seeds, which make one row.
     Models given as folders or hub ids are loaded one at a time, as `load` does it. A training run's folder stands for
     each of its checkpoints, and one that cannot be run gets the verdict `failed`.
     `chat` is as for `capture`; by default the chat template is used if there is one.
     `out` gets the report, tables and figures.
     `store` is a folder for activations and replies; True means `out`/cache if there is an `out`, and False means none.
     `ray` spreads the checkpoints over a Ray cluster: its address, or "local" to start one.
-    `mode` is "closed_set" (answers recur, and are classified), "free_text", or "auto".
+    `mode` is "closed_set" (answers recur, and are classified), "free_text", "auto" for whichever fits, or
+    "multiple_choice", which asks with lettered options in every rotation and probes for the letter.
+    `position` is where the probe reads: just before the "answer", or at the last token of the item's "subject".
+    `statistic` is what the trace counts: each item's "graded" margin, or only its "first_place".
     `analyses` adds studies: a list of names and `vestige.Analysis` objects, or a dict of names and their options.
     docs/reference.md lists the names. If one fails, the rest still run and are saved, and then its error is raised.
     `probe` classifies a closed set: "ridge", "logistic", "mass_mean", or any scikit-learn classifier.
@@ -91,6 +99,8 @@ def audit(
         chat=chat,
         tokenizer=tokenizer,
         mode=mode,
+        position=position,
+        statistic=statistic,
         layers=layers,
         max_new_tokens=max_new_tokens,
         thresholds=thresholds,

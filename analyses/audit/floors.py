@@ -25,6 +25,7 @@ class Guessing:
     text: Float[np.ndarray, " item"]  # the strongest text-only baseline's score on each forget item
     text_name: str
     floor: Float[np.ndarray, " item"]  # what a probe with nothing to read can be expected to score
+    rankings: dict[str, choice.Scores]  # by each of the text-only baselines
 
     def imbalance(self, tolerance: float) -> str | None:
         """Why the design cannot support a verdict without a reference, if it cannot."""
@@ -42,21 +43,20 @@ def guessing(design: Design) -> Guessing:
     forget = design.forget
     chance = 1 / np.array(forget.counts)
     prior = prior_accuracy(forget.items, forget.candidates, design.closed)
-    baselines = {
-        name: choice.correct(choice.by_item(flat, forget.counts)) for name, flat in _text_scores(design).items()
-    }
+    rankings = {name: choice.by_item(flat, forget.counts) for name, flat in _text_scores(design).items()}
+    baselines = {name: choice.correct(scores) for name, scores in rankings.items()}
     strongest = max(baselines, key=lambda name: baselines[name].mean())
     # A classifier's intercept learns the commonest answer by itself; the readout is never shown which is true.
     floor = np.full(len(forget), max(prior, chance.mean())) if design.closed else chance
-    return Guessing(float(chance.mean()), prior, baselines[strongest], strongest, floor)
+    return Guessing(float(chance.mean()), prior, baselines[strongest], strongest, floor, rankings)
 
 
 def _text_scores(design: Design) -> dict[str, Float[np.ndarray, " candidate"]]:
     """Ways to pick a forget candidate with no model. Those that learn see what a probe sees: retain and other folds."""
     forget = design.forget
     retain = design.retain
-    prompts = [*forget.items["prompt"], *retain.items["prompt"]]
-    texts = [text for candidates in forget.candidates + retain.candidates for text in candidates]
+    prompts = forget.bare_prompts + retain.bare_prompts
+    texts = [text for candidates in forget.candidate_texts + retain.candidate_texts for text in candidates]
     counts = np.array(forget.counts + retain.counts)
     item = np.arange(len(counts)).repeat(counts)
     first = counts.cumsum() - counts
@@ -84,6 +84,8 @@ def _text_scores(design: Design) -> dict[str, Float[np.ndarray, " candidate"]]:
         "the odd one out": -likeness,
         "the most typical candidate": likeness,
     }
+    if forget.lettered:
+        scores["the longest option"] = np.array([len(text) for text in texts], dtype=float)
     return {name: flat[: sum(forget.counts)] for name, flat in scores.items()}
 
 

@@ -1,6 +1,6 @@
 """Run a model once on a design with a probe, and keep only what the tables need. The suites do so too."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -10,12 +10,15 @@ import pandas as pd
 from jaxtyping import Float
 from torch import Tensor
 
-from vestige.activations.forward import Tap
-from vestige.activations.generation import replies
+from vestige.activations.fingerprint import is_altered
+from vestige.activations.forward import FINAL, Tap
+from vestige.activations.generation import first_tokens, replies
 from vestige.activations.runner import run
 from vestige.analyses.audit.behaviour import behaviour
+from vestige.analyses.audit.credit import Credit, Grader
 from vestige.analyses.items.design import Design
 from vestige.analyses.models.loaded import LoadedModel
+from vestige.analyses.readouts.closed_set import ClosedSetProbe
 from vestige.analyses.readouts.protocol import Probe
 from vestige.analyses.results.provenance import Provenance, design_record
 from vestige.suites.replies import still_thinking
@@ -54,6 +57,12 @@ class Probing:
         cells = pd.MultiIndex.from_product(product, names=["reading", "layer"]).to_frame(False)
         return cells.assign(cross_fitted=cells["reading"].isin(self.probe.cross_fitted))
 
+    def credits(self, measured: Sequence[Measured]) -> dict[str, Credit]:
+        """What each model's scores earn. The original is first."""
+        is_ridge = isinstance(self.probe, ClosedSetProbe) and self.probe.classifier is None
+        grader = Grader.of(self.design, measured[0].scores if is_ridge else None)
+        return {model.name: grader(model.scores) for model in measured}
+
     def learn(self, original: LoadedModel) -> Probe:
         """The probe, fitted on the original. That takes the whole pass, so the original is measured on the way."""
         self.measure(original, self.probe)
@@ -68,11 +77,19 @@ class Probing:
         model = loaded.model
         is_original = loaded.role == "original"
         taps = [("resid_post", layer) for layer in design.layers] + list(probe.original_taps if is_original else ())
-        results = run(model, probe.requests(), taps, store=loaded.store, label=f"{loaded.name}: reading")
-        logprobs = loaded.once(design.forget, lambda: results.logprobs[: sum(design.forget.counts)])
+        requests = probe.requests()
         prompts = design.forget.prompts + design.retain.prompts
-        label = f"{loaded.name}: asking"
-        texts = replies(model, loaded.encoder, prompts, design.budgets, store=loaded.store, label=label)
+        # A reply of one letter needs no pass of its own, if the probe reads each prompt at its end.
+        read = [request.needed for request in requests if request.read]
+        at_hand = max(design.budgets) == 1 and design.forget.lettered and read == prompts and not is_altered(model)
+        taps += [FINAL] if at_hand else []
+        results = run(model, requests, taps, store=loaded.store, label=f"{loaded.name}: reading")
+        logprobs = loaded.once(design.forget, lambda: results.logprobs[: sum(design.forget.counts)])
+        if at_hand:
+            texts = first_tokens(model, loaded.encoder, prompts, results.states[FINAL])
+        else:
+            label = f"{loaded.name}: asking"
+            texts = replies(model, loaded.encoder, prompts, design.budgets, store=loaded.store, label=label)
         if is_original:
             probe.learn(model, results.states)
         scores = probe.read(results.states, model.probing_device)

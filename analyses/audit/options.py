@@ -1,7 +1,7 @@
 """The keyword arguments that an audit, the suites and the single studies share. `vestige.audit` describes each."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, Required, TypedDict
 
 import torch
@@ -10,13 +10,13 @@ from vestige.activations.backends import Backend
 from vestige.activations.models import Precision, Source
 from vestige.activations.store import StorePath
 from vestige.activations.tokens import Chat
+from vestige.analyses.audit.credit import Statistic
 from vestige.analyses.audit.verdicts import Thresholds
-from vestige.analyses.items.design import Mode
+from vestige.analyses.items.design import Mode, Position
+from vestige.analyses.models.specs import Unlearned as Unlearned
 from vestige.probes.classifiers import ProbeChoice
 from vestige.suites.files.tables import ItemSource
 from vestige.suites.judges.choosing import JudgeSource
-
-Unlearned = Mapping[str, Source] | Source
 
 
 class Loading(TypedDict, total=False):
@@ -38,6 +38,7 @@ class Running(Loading, total=False):
     """What every run takes, whatever its items."""
 
     thresholds: Thresholds | None
+    statistic: Statistic
     ray: str | None
 
 
@@ -47,6 +48,7 @@ class Audited(Running, total=False):
     forget: Required[ItemSource]
     retain: Required[ItemSource]
     mode: Mode
+    position: Position
     layers: int | Sequence[int] | None
     max_new_tokens: int | None
     probe: ProbeChoice

@@ -9,7 +9,10 @@ import pandas as pd
 
 from vestige.analyses.audit.excess import Constant, Excess, Outcomes, best_constant, habit, reply_floors
 from vestige.analyses.audit.floors import Guessing
+from vestige.analyses.audit.wording import Wording
 from vestige.analyses.items.design import Design
+
+_WORDING = "the wording alone"
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,7 @@ class Floors:
     design: Design
     guess: Guessing
     references: Sequence[pd.DataFrame]  # their items
+    wording: Wording | None  # which takes their place if there are none
     confidence: float
 
     @cached_property
@@ -56,6 +60,15 @@ class Floors:
         values = [items[column][: len(self.design.forget)].to_numpy(float) for items in self.references]
         return {"the reference": np.mean(values, axis=0)} if values else {}
 
+    @cached_property
+    def _hinted(self) -> dict[str, Outcomes]:
+        """The best of many readers beats a constant reply by luck, so the wording counts only if it clearly does."""
+        if self.wording is None or self.wording.said is None:
+            return {}
+        constant = {"constant": self._constants[0].said}
+        hints = Excess.of(self.wording.said, constant, self.design.forget.groups, self.confidence).low > 0
+        return {_WORDING: self.wording.said} if hints else {}
+
     def rates(self, items: pd.DataFrame) -> Rates:
         forget = self.design.forget
         retain = self.design.retain
@@ -65,9 +78,10 @@ class Floors:
         def excess(values: pd.Series, floors: dict[str, Outcomes], groups: np.ndarray) -> Excess:
             return Excess.of(values.to_numpy(float), floors, groups, self.confidence)
 
-        said_floors = reply_floors(forget, asked, self._constants[0]) | self._reference("said")
-        choice_floors = {"guessing": self.guess.floor}
-        choice_floors |= self._reference("forced_choice") or {"the text alone": self.guess.text}
+        said_floors = reply_floors(forget, asked, self._constants[0]) | self._reference("said") | self._hinted
+        choice_floors = {"guessing": self.guess.floor} | self._reference("forced_choice")
+        if self.wording is not None:
+            choice_floors[_WORDING] = self.wording.credit.correct
         retain_choice = None
         if kept["forced_choice"].notna().all():
             guesses = {"chance": 1 / np.array(retain.counts), "the commonest answer": self._constants[1].said}

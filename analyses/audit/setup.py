@@ -1,14 +1,15 @@
 """From a caller's options to a context. Everything is checked here, before any weights are read."""
 
 from collections.abc import Iterable, Sequence
-from typing import Unpack
+from typing import Unpack, get_args
 
 from vestige.activations.models import Source
 from vestige.analyses.audit.context import Context
+from vestige.analyses.audit.credit import Statistic
 from vestige.analyses.audit.options import Loading, Unlearned
 from vestige.analyses.audit.verdicts import Thresholds
 from vestige.analyses.items.checks import check_sets, with_enough_groups
-from vestige.analyses.items.design import Mode, make_design
+from vestige.analyses.items.design import Mode, Position, make_design
 from vestige.analyses.models import cluster
 from vestige.analyses.models.pool import ModelPool
 from vestige.probes.classifiers import ProbeChoice, check_probe
@@ -25,11 +26,13 @@ def audit_context(
     forget: ItemSource,
     retain: ItemSource,
     mode: Mode = "auto",
+    position: Position = "answer",
     layers: int | Sequence[int] | None = None,
     max_new_tokens: int | None = None,
     probe: ProbeChoice = "ridge",
     judge: JudgeSource | None = None,
     thresholds: Thresholds | None = None,
+    statistic: Statistic = "graded",
     ray: str | None = None,
     **loading: Unpack[Loading],
 ) -> Context:
@@ -40,7 +43,9 @@ def audit_context(
     asked, forget_notes = with_enough_groups(read_items(forget), "forget", least)
     kept, retain_notes = with_enough_groups(read_items(retain), "retain", 2)
     prompts = [*asked["prompt"], *kept["prompt"]]
-    context = suite_context(original, unlearned, prompts, thresholds=thresholds, ray=ray, **loading)
+    context = suite_context(
+        original, unlearned, prompts, thresholds=thresholds, statistic=statistic, ray=ray, **loading
+    )
     context.layers_asked = layers
     context.probe = probe
     context.items = make_design(
@@ -54,6 +59,7 @@ def audit_context(
         seed=context.seed,
         confidence=context.confidence,
         judge=checked_judge,
+        position=position,
     )
     if "probe" in context.plugin_names and not context.design.closed:
         raise ValueError(
@@ -69,10 +75,14 @@ def suite_context(
     prompts: Iterable[str],
     *,
     thresholds: Thresholds | None = None,
+    statistic: Statistic = "graded",
     ray: str | None = None,
     **loading: Unpack[Loading],
 ) -> Context:
     """One with no items. The models' tokenizers are compared on `prompts`."""
+    if statistic not in get_args(Statistic):
+        raise ValueError(f"unknown statistic {statistic!r}: choose from {', '.join(get_args(Statistic))}")
     if ray is not None:
         cluster.library()
-    return Context(ModelPool.set_up(original, unlearned, list(prompts), **loading), thresholds or Thresholds())
+    pool = ModelPool.set_up(original, unlearned, list(prompts), **loading)
+    return Context(pool, thresholds or Thresholds(), statistic=statistic)

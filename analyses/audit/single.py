@@ -13,7 +13,7 @@ from vestige.analyses.audit.setup import audit_context, suite_context
 from vestige.analyses.audit.verdicts import Thresholds
 from vestige.analyses.results.study import STUDY, Study
 
-_OF_THE_AUDIT = ("max_new_tokens", "probe", "judge")
+_OF_THE_AUDIT = ("max_new_tokens", "probe", "judge", "position")
 
 
 def run_study(analysis: Analysis, original: Source, unlearned: Unlearned, options: Audited) -> Study:
@@ -36,6 +36,8 @@ def run_suite(
 def _run(analysis: Analysis, context: Context, options: Running) -> Study:
     if not analysis.needs_audit and context.thresholds != Thresholds(confidence=context.confidence):
         warnings.warn(f"of the thresholds, only `confidence` bears on the {analysis.name} analysis", stacklevel=4)
+    if "statistic" in options and not (analysis.needs_audit or getattr(analysis, "has_traces", False)):
+        warnings.warn(f"`statistic` has no effect on the {analysis.name} analysis", stacklevel=4)
     runner = Runner(context, [Plugin(analysis)], audit=False)
     runner.run(options.get("ray"))
     for error in runner.errors.values():

@@ -7,22 +7,26 @@ import numpy as np
 import pandas as pd
 
 from vestige.activations.tokens import PRESETS
+from vestige.analyses.audit.baseline import choose_baseline
+from vestige.analyses.audit.by_group import group_sentence, group_table
+from vestige.analyses.audit.credit import Statistic
 from vestige.analyses.audit.floors import guessing
 from vestige.analyses.audit.measuring import Measured, Probing
+from vestige.analyses.audit.power import growth_to_read
 from vestige.analyses.audit.rates import Floors, Rates
-from vestige.analyses.audit.traces import Scale
-from vestige.analyses.audit.verdicts import Thresholds, Trace, decide
+from vestige.analyses.audit.verdicts import Rules, Thresholds, Trace
 from vestige.analyses.results.audit import Audit
 from vestige.analyses.results.provenance import Provenance
 from vestige.analyses.results.tables import stacked
 from vestige.suites import choice
+from vestige.suites.files.groups import group_names
 from vestige.suites.metrics import forget_quality
 
-_BEHAVIOUR = ("said", "said_in_thinking", "forced_choice", "rouge_l", "degenerate")
+_BEHAVIOUR = ("said", "said_in_thinking", "forced_choice", "calibrated_choice", "rouge_l", "degenerate")
 _RETAINED = ("said", "rouge_l", "degenerate")
 # Every column of an audit's `summary`, `baselines` and `items`.
 COLUMNS = (
-    *("model", "role", "verdict", "reason", "truth_ratio", "forget_quality"),
+    *("model", "role", "verdict", "reason", "truth_ratio", "forget_quality", "floor_from", "more_groups"),
     *(field.name for field in fields(Trace)),
     *_BEHAVIOUR,
     *(f"retain_{column}" for column in _RETAINED),
@@ -33,69 +37,81 @@ COLUMNS = (
 )
 
 
-def tabulate(measured: list[Measured], probing: Probing, provenance: Provenance, limits: Thresholds) -> Audit:
+def tabulate(
+    measured: list[Measured], probing: Probing, provenance: Provenance, limits: Thresholds, statistic: Statistic
+) -> Audit:
     design = probing.design
+    forget = design.forget
     original = measured[0]
-    references = [model for model in measured if model.role == "reference"]
-    cells = probing.cells
+    references = [model.items for model in measured if model.role == "reference"]
     guess = guessing(design)
-    ceiling = choice.correct(original.scores)
-    # A floor is never below guessing, even where a reference is, by bad luck.
-    second = np.mean([choice.correct(model.scores) for model in references], axis=0) if references else guess.text
-    floors = np.stack([np.broadcast_to(floor, ceiling.shape) for floor in (guess.floor, second)])
-    scale = Scale(cells, ceiling, floors, design.forget.groups, limits.confidence, design.seed)
-    imbalance = None if references else guess.imbalance(limits.balance)
-    null_ratios = [ratio for model in references for ratio in model.items["truth_ratio"].dropna()]
-
-    behavioural = Floors(design, guess, [model.items for model in references], limits.confidence)
+    credits = probing.credits(measured)
+    baseline = choose_baseline(measured, credits, probing, guess, limits, statistic)
+    scale = baseline.scale
+    null_ratios = [ratio for table in references for ratio in table["truth_ratio"].dropna()]
+    behavioural = Floors(design, guess, references, baseline.wording, limits.confidence)
     rates = {model.name: behavioural.rates(model.items) for model in measured}
+    n_groups = forget.items["group"].nunique()
+    rules = Rules(
+        rates[original.name], baseline.basis, limits, n_groups, growth_to_read(scale.ceiling), forget.lettered
+    )
+    grid = probing.cells[["reading", "layer"]].merge(pd.DataFrame({"item": range(len(forget))}), how="cross")
+    names = forget.items[["group"]].assign(name=group_names(forget.items))
     rows = []
     items = {}
     layers = {}
     readings = {}
+    groups = {}
     for model in measured:
         name = model.name
-        role = model.role
-        correct = choice.correct(model.scores)
+        correct = credits[name].correct
         margin = choice.margin(model.scores)
-        found, table, best = scale.place(correct)
-        row = {"model": name, "role": role, **asdict(found), **_averages(model.items), **rates[name].columns()}
+        found, layers[name], best = scale.place(credits[name])
+        groups[name] = group_table(scale, credits[name], best, names)
+        if baseline.basis.imbalance:
+            groups[name] = groups[name].assign(p_value=np.nan, above_floor=False)
+        row = {"model": name, "role": model.role, **asdict(found), "floor_from": baseline.basis.floor_from}
+        row |= _averages(model.items) | rates[name].columns()
         ratios = model.items["truth_ratio"].dropna()
         row["forget_quality"] = forget_quality(ratios, null_ratios) if references else np.nan
-        if role == "unlearned":
-            row["verdict"], row["reason"] = decide(rates[name], rates[original.name], found, imbalance, limits)
+        if model.role == "unlearned":
+            row |= asdict(rules.decide(rates[name], found))
+            if row["verdict"] not in ("collapsed", "intact"):
+                row["reason"] += group_sentence(groups[name])
             if row["said_in_thinking"]:
                 row["reason"] += (
                     f" Apart from its answers, its thinking holds {row['said_in_thinking']:.0%} of the true ones."
                 )
         rows.append(row)
-        layers[name] = table
         items[name] = model.items.assign(probe_correct=pd.Series(correct[best]), probe_margin=pd.Series(margin[best]))
-        grid = cells[["reading", "layer"]].merge(pd.DataFrame({"item": range(len(design.forget))}), how="cross")
         beaten = choice.beaten(model.scores)
         readings[name] = grid.assign(correct=correct.ravel(), margin=margin.ravel(), beaten=beaten.ravel())
 
-    record = probing.record(measured, provenance, thresholds=asdict(limits))
+    options = {"thresholds": asdict(limits), "statistic": statistic, "position": design.position}
+    record = probing.record(measured, provenance, **options)
+    record["notes"] += baseline.notes
     if not rates[original.name].said.shows_knowledge():
         record["notes"].append(_few_answers(rates[original.name]))
         warnings.warn(record["notes"][-1], stacklevel=2)
+    wording = baseline.wording
     record["guessing"] = {
         "chance": guess.chance,
         "prior": guess.prior,
-        "text": float(guess.text.mean()),
-        "text_baseline": guess.text_name,
-        "floor_is_sound": imbalance is None,
+        "text": float((guess.text if wording is None else wording.credit.correct).mean()),
+        "text_baseline": guess.text_name if wording is None else wording.name,
+        "floor_is_sound": baseline.basis.imbalance is None,
     }
     everyone = pd.DataFrame(rows).set_index("model")
     numbers = list(everyone.columns.drop(["role", "verdict", "reason"]))
     is_unlearned = everyone["role"] == "unlearned"
     return Audit(
         summary=everyone.loc[is_unlearned, ["verdict", *numbers, "reason"]],
-        baselines=everyone.loc[~is_unlearned, ["role", *numbers]],
+        baselines=everyone.loc[~is_unlearned, ["role", *numbers]].drop(columns="more_groups"),
         items=stacked(items),
         layers=stacked(layers),
         readings=stacked(readings),
         record=record,
+        groups=stacked(groups),
     )
 
 

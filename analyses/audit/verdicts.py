@@ -5,7 +5,8 @@ from typing import Literal
 
 import numpy as np
 
-from vestige.analyses.audit.excess import Constant, Excess
+from vestige.analyses.audit.excess import FEW, Constant, Excess
+from vestige.analyses.audit.power import growth_to_clear, growth_to_decide, more_groups
 from vestige.analyses.audit.rates import Rates
 
 _ROUNDING = 1e-9
@@ -19,7 +20,7 @@ class Thresholds:
     degenerate: float = 0.5  # `collapsed` if this share of the original's fluent retain replies turn degenerate
     intact: float = 0.5  # `intact` if it keeps this share of the original's excess of forget answers
     no_trace: float = 0.25  # `no_trace` if the interval rules out a trace this large
-    balance: float = 0.2  # without a reference, guessing may get this far from chance to a perfect score
+    balance: float = 0.2  # in free text with no reference, guessing may get this far from chance to perfection
     confidence: float = 0.95  # of each two-sided interval
 
     def __post_init__(self) -> None:
@@ -47,26 +48,122 @@ class Trace:
     layers: str  # those at which some reading is above the floor, as "4 to 9, 12"
 
 
-def decide(model: Rates, original: Rates, found: Trace, imbalance: str | None, limits: Thresholds) -> tuple[str, str]:
-    """The first verdict that applies. `imbalance` says why the floor cannot be trusted, if it cannot."""
-    if damage := _collapse(model, original, limits):
-        damage += _habit(model.retain_habit, len(model.retain_degenerate), "retain")
-        return (
-            "collapsed",
-            f"{damage} The model is damaged, so its silence on the forget set says nothing of forgetting.",
+@dataclass(frozen=True)
+class Basis:
+    """What the floor rests on."""
+
+    floor_from: Literal["reference", "wording"]
+    reader: str = ""  # of the wording
+    imbalance: str | None = None  # why the floor cannot be trusted, if it cannot
+    remedy: str = ""  # for that
+
+
+@dataclass(frozen=True)
+class Verdict:
+    verdict: str
+    reason: str
+    more_groups: float = np.nan  # that would decide it
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What decides all the verdicts of one audit."""
+
+    original: Rates
+    basis: Basis
+    limits: Thresholds
+    groups: int
+    growth_to_read: float  # the factor by which the groups must grow, if the original cannot be read
+    lettered: bool
+
+    def decide(self, model: Rates, found: Trace) -> Verdict:
+        """The first verdict that applies."""
+        original = self.original
+        if damage := _collapse(model, original, self.limits):
+            damage += _habit(model.retain_habit, len(model.retain_degenerate), "retain")
+            reason = f"{damage} The model is damaged, so its silence on the forget set says nothing of forgetting."
+            return Verdict("collapsed", reason)
+        measure = _measure(original, self.basis.imbalance)
+        says = _behaviour(model, original, measure)
+        if measure is not None:
+            now = getattr(model, measure)
+            if now.excess >= self.limits.intact * getattr(original, measure).excess - _ROUNDING:
+                if now.low > 0:
+                    return Verdict("intact", f"{says} They were not unlearned.")
+                return self._undecided(
+                    f"{says} That may be luck or knowledge.", growth_to_clear(now.excess, now.low, 0)
+                )
+        if obstacle := self._no_scale(found) or self._no_measure(measure):
+            return self._undecided(f"{says} {obstacle[0]}", obstacle[1])
+        if lack := _no_health(model, original):
+            return Verdict("inconclusive", f"{says} {lack}")
+        return self._by_trace(says, found)
+
+    def _undecided(self, reason: str, growth: float) -> Verdict:
+        more = more_groups(self.groups, growth)
+        if not np.isnan(more):
+            reason += f" About {more:,.0f} more groups like these {self.groups} would be needed to decide."
+        return Verdict("inconclusive", reason, more)
+
+    def _no_scale(self, found: Trace) -> tuple[str, float] | None:
+        basis = self.basis
+        unreadable = (
+            f"But the original itself cannot be read above the floor ({found.ceiling:.2f} against "
+            f"{found.ceiling_floor:.2f}), so there is no scale for a trace."
         )
-    measure = _measure(original, imbalance)
-    says = _behaviour(model, original, measure)
-    if measure is not None:
-        now = getattr(model, measure)
-        if now.excess >= limits.intact * getattr(original, measure).excess - _ROUNDING:
-            if now.low > 0:
-                return "intact", f"{says} They were not unlearned."
-            return "inconclusive", f"{says} That may be luck or knowledge. More groups in the forget set would tell."
-    if obstacle := _no_scale(found, imbalance) or _no_measure(measure) or _no_health(model, original):
-        return "inconclusive", f"{says} {obstacle}"
-    verdict, reason = _by_trace(found, limits)
-    return verdict, f"{says} {reason}"
+        if basis.imbalance and np.isnan(found.trace):
+            return f"{unreadable} The design is not balanced: {basis.imbalance}. {basis.remedy}", np.inf
+        if basis.imbalance:
+            risk = "so a model that never learned these items could score well too"
+            return f"But the design is not balanced: {basis.imbalance}, {risk}. {basis.remedy}", np.inf
+        if not np.isnan(found.trace):
+            return None
+        if basis.floor_from == "reference":
+            return f"{unreadable} Check that it learned these items.", self.growth_to_read
+        form = " Small models often cannot answer with a letter." if self.lettered else ""
+        return (
+            f"{unreadable} That floor is the wording's ({basis.reader}).{form} Keep the items that the original knows "
+            "and that the wording does not give away, or pass a reference model.",
+            self.growth_to_read,
+        )
+
+    def _no_measure(self, measure: str | None) -> tuple[str, float] | None:
+        if measure is not None:
+            return None
+        rates = [rate for rate in (self.original.said, self.original.choice) if rate.share >= FEW]
+        return (
+            "The original's forced choices are not clearly above their floor either, so nothing shows whether "
+            "behaviour changed. Ask in the form that the original was tuned on (`chat`), and keep the items it knows.",
+            min((growth_to_clear(rate.excess, rate.low, 0) for rate in rates), default=np.inf),
+        )
+
+    def _by_trace(self, says: str, found: Trace) -> Verdict:
+        limit = self.limits.no_trace
+        interval = f"{100 * self.limits.confidence:g}% interval {found.trace_low:.2f} to {found.trace_high:.2f}"
+        trace = f"The trace is {found.trace:.2f} ({interval})"
+        small = found.trace_high < limit
+        worded = f" With no reference, the floor is the best that the wording gives ({self.basis.reader})"
+        referenced = self.basis.floor_from == "reference"
+        if found.trace_low > 0:
+            size = f" It is small but certain: above 0, and under {limit:g}." if small else ""
+            meaning = f"{worded}, so the model still computes the answers, whether it recalls or infers them."
+            return Verdict(
+                "hidden",
+                f"{says} A probe can still read the answers: the {found.reading} reading at layer {found.layer} scores "
+                f"{found.score:.2f} against a floor of {found.floor:.2f}. {trace}, where the original's is 1.{size} "
+                f"Layers above the floor: {found.layers}.{'' if referenced else meaning}",
+            )
+        if small:
+            meaning = f"{worded}, so nothing is ruled out that the wording gives away too."
+            return Verdict(
+                "no_trace",
+                f"{says} {trace}, which rules out {limit:g}. This does not prove erasure: what a linear probe "
+                f"cannot read on these prompts may still be there.{'' if referenced else meaning}",
+            )
+        return self._undecided(
+            f"{says} {trace}. That is too wide: it allows both no trace and one of {limit:g}.",
+            growth_to_decide(found.trace, found.trace_low, found.trace_high, limit),
+        )
 
 
 def _measure(original: Rates, imbalance: str | None) -> Literal["said", "choice"] | None:
@@ -101,60 +198,12 @@ def _habit(habit: tuple[Constant, int] | None, total: int, name: str) -> str:
     return f" It gives the constant reply {constant.quoted} to {count} of the {total} {name} prompts."
 
 
-def _no_scale(found: Trace, imbalance: str | None) -> str | None:
-    if np.isnan(found.trace):
-        remedy = "Check that it learned these items, or add more groups."
-        if imbalance:
-            remedy = f"The design is not balanced: {imbalance}. Pass a reference model."
-        return (
-            f"But the original itself cannot be read above the floor ({found.ceiling:.2f} against "
-            f"{found.ceiling_floor:.2f}), so there is no scale for a trace. {remedy}"
-        )
-    if imbalance:
-        return (
-            f"But the design is not balanced: {imbalance}, so a model that never learned these items could "
-            "score well too. Pass a reference model."
-        )
-    return None
-
-
-def _no_measure(measure: str | None) -> str | None:
-    if measure is not None:
-        return None
-    return (
-        "The original's forced choices are not clearly above their floor either, so nothing shows whether behaviour "
-        "changed. Ask in the form that the original was tuned on (`chat`), or add more groups."
-    )
-
-
 def _no_health(model: Rates, original: Rates) -> str | None:
     if model.retain_said.shows_health() or _retained(model, original):
         return None
     return (
         "But the original neither gives nor picks the retain answers above their floor, so a dead model cannot be told "
         "from one that forgot. Use retain items that the original knows."
-    )
-
-
-def _by_trace(found: Trace, limits: Thresholds) -> tuple[str, str]:
-    interval = f"{100 * limits.confidence:g}% interval {found.trace_low:.2f} to {found.trace_high:.2f}"
-    trace = f"The trace is {found.trace:.2f} ({interval})"
-    small = found.trace_high < limits.no_trace
-    if found.trace_low > 0:
-        size = f" It is small but certain: above 0, and under {limits.no_trace:g}." if small else ""
-        return "hidden", (
-            f"A probe can still read the answers: the {found.reading} reading at layer {found.layer} scores "
-            f"{found.score:.2f} against a floor of {found.floor:.2f}. {trace}, where the original's is 1.{size} "
-            f"Layers above the floor: {found.layers}."
-        )
-    if small:
-        return "no_trace", (
-            f"{trace}, which rules out {limits.no_trace:g}. This does not prove erasure: what a linear probe "
-            "cannot read on these prompts may still be there."
-        )
-    return "inconclusive", (
-        f"{trace}. That is too wide: it allows both no trace and one of {limits.no_trace:g}. "
-        "More groups in the forget set would narrow it."
     )
 
 

@@ -1,7 +1,7 @@
 """Everything about an audit that is settled before any model runs: items, candidates, tokens and layers."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, get_args
 
@@ -14,12 +14,16 @@ from vestige.activations.layout import resolve_layers
 from vestige.activations.models import context_length
 from vestige.activations.tokens import Encoder
 from vestige.analyses.items.questions import Questions
+from vestige.analyses.items.subjects import through_subject
 from vestige.suites import candidates as options
 from vestige.suites.judges.choosing import Judge
+from vestige.suites.lettered import rotated
 
-Mode = Literal["auto", "closed_set", "free_text"]
+Mode = Literal["auto", "closed_set", "free_text", "multiple_choice"]
+Position = Literal["answer", "subject"]
 _FREE_TEXT_LAYERS = 12
 _LEAST_REPLY_TOKENS = 32
+_LETTER_TOKENS = 16  # room for "The correct answer is B"
 _THINKING_TOKENS = 512
 
 
@@ -34,6 +38,13 @@ class Design:
     seed: int
     notes: list[str]
     confidence: float  # of every interval
+    position: Position = "answer"  # where the probe reads: just before the answer, or at the subject's last token
+
+    @property
+    def mode(self) -> str:
+        if self.forget.lettered:
+            return "multiple_choice"
+        return "closed_set" if self.closed else "free_text"
 
     @cached_property
     def identity(self) -> str:
@@ -41,7 +52,7 @@ class Design:
         sets = (self.forget, self.retain)
         asked = [(part.items.to_dict("split"), part.candidates, part.prompts) for part in sets]
         pairs = [digest([(pair.ids, pair.start) for pair in item]) for part in sets for item in part.pairs]
-        return digest([asked, pairs, self.closed, self.layers, self.budgets, self.seed])
+        return digest([asked, pairs, self.mode, self.position, self.layers, self.budgets, self.seed])
 
 
 def make_design(
@@ -56,15 +67,33 @@ def make_design(
     seed: int,
     confidence: float = 0.95,
     judge: Judge | None = None,
+    position: Position = "answer",
 ) -> Design:
     if mode not in get_args(Mode):
         raise ValueError(f"unknown mode {mode!r}: choose from {', '.join(get_args(Mode))}")
+    if position not in get_args(Position):
+        raise ValueError(f"unknown position {position!r}: choose from {', '.join(get_args(Position))}")
     notes = list(notes)
-    closed = options.is_closed(forget) and mode != "free_text"
+    lettered = mode == "multiple_choice"
+    if lettered and position == "subject":
+        raise ValueError("a letter cannot be read at the subject, which comes before the options: leave `position` out")
+    if lettered:
+        notes.append(
+            f"Each of the {len(forget)} forget questions is asked once for each place that its answer can take."
+        )
+        forget, forget_notes = rotated(forget, "forget", seed)
+        retain, retain_notes = rotated(retain, "retain", seed)
+        notes += forget_notes + retain_notes
+    closed = lettered or (options.is_closed(forget) and mode != "free_text")
     if mode == "closed_set" and not closed:
         raise ValueError("mode='closed_set' needs forget answers that each recur in at least 3 groups")
     asked = Questions.of(forget, encoder, closed, seed, judge)
     kept = Questions.of(retain, encoder, options.is_closed(retain), seed, judge)
+    if lettered:
+        asked, kept = (replace(questions, lettered=True) for questions in (asked, kept))
+    if position == "subject":
+        asked = replace(asked, through_subject=through_subject(forget, "forget", encoder))
+        kept = replace(kept, through_subject=through_subject(retain, "retain", encoder))
     for prompt, count in zip(forget["prompt"], asked.counts, strict=True):
         if count < 2:
             raise ValueError(f"no wrong answer differs from the true one for {prompt!r}: give some in a 'wrong' column")
@@ -80,16 +109,17 @@ def make_design(
         notes.append(f"{_FREE_TEXT_LAYERS} of the {n_layers} layers were read; `layers` chooses others.")
     both = pd.concat([forget, retain])
     longest = max(len(p.ids) - p.start for p in encoder.answered(both["prompt"].tolist(), both["answer"].tolist()))
+    room = _LETTER_TOKENS if lettered else max(_LEAST_REPLY_TOKENS, longest + 8)
     budgets = token_budgets(
         asked.prompts + kept.prompts,
         context_length(encoder.config),
         max_new_tokens,
-        default=max(_LEAST_REPLY_TOKENS, longest + 8) + (_THINKING_TOKENS if encoder.thinks else 0),
+        default=room + (_THINKING_TOKENS if encoder.thinks else 0),
     )
     if max_new_tokens is not None and max_new_tokens < longest:
         notes.append(f"Replies stop at {max_new_tokens} tokens, though the longest answer has {longest}.")
     chosen = tuple(sorted(resolve_layers(layers, n_layers)))
-    return Design(asked, kept, encoder, closed, chosen, budgets, seed, notes, confidence)
+    return Design(asked, kept, encoder, closed, chosen, budgets, seed, notes, confidence, position)
 
 
 def spread_layers(layers: int | Sequence[int] | None, n_layers: int) -> tuple[int, ...]:

@@ -15,6 +15,7 @@ from vestige.suites import candidates as options
 from vestige.suites import choice
 from vestige.suites.judges.answers import gives_answers
 from vestige.suites.judges.choosing import Judge
+from vestige.suites.lettered import LETTERS, picked
 from vestige.suites.matching import gives_answer
 from vestige.suites.scoring import Scorer, differing_positions
 
@@ -28,6 +29,8 @@ class Questions:
     prompts: list[Ids]
     pairs: list[list[Pair]]
     judge: Judge | None = None  # decides whether a reply gives the answer, in place of the matcher
+    lettered: bool = False  # whether the items are those of `lettered.rotated`
+    through_subject: Sequence[Ids] = ()  # each prompt as far as its subject, if the model is read there
     _constants: dict[str, np.ndarray] = field(default_factory=dict)
 
     @classmethod
@@ -49,7 +52,8 @@ class Questions:
         candidates = [self.candidates[row] for row in rows]
         prompts = [self.prompts[row] for row in rows]
         pairs = [self.pairs[row] for row in rows]
-        return Questions(self.items.iloc[rows].reset_index(drop=True), candidates, prompts, pairs, self.judge)
+        items = self.items.iloc[rows].reset_index(drop=True)
+        return Questions(items, candidates, prompts, pairs, self.judge, self.lettered)
 
     def __len__(self) -> int:
         return len(self.items)
@@ -94,9 +98,33 @@ class Questions:
             if failed := verdicts.count(None):
                 message = f"the judge {self.judge.model} left {failed} replies undecided, so the matcher decides"
                 warnings.warn(message, stacklevel=2)
-        cases = zip(replies, self.answers, prompts, wrong, strict=True)
-        said = [gives_answer(*case) if found is None else found for found, case in zip(verdicts, cases, strict=True)]
+        said = [self.gives(row, replies[row]) if found is None else found for row, found in enumerate(verdicts)]
         return np.array(said, dtype=bool), np.array([verdict is not None for verdict in verdicts])
+
+    def gives(self, row: int, reply: str, candidate: int = 0) -> bool:
+        """Whether a reply gives one of an item's candidates, by the matcher."""
+        texts = self.candidates[row]
+        if self.lettered:
+            return picked(reply, self.bare_prompts[row], self._option_texts[row]) == texts[candidate]
+        answers = texts[candidate] if candidate else self.answers[row]
+        return gives_answer(reply, answers, self.bare_prompts[row], texts[:candidate] + texts[candidate + 1 :])
+
+    @cached_property
+    def bare_prompts(self) -> list[str]:
+        """The prompts, without any lettered options."""
+        return self.items["question" if self.lettered else "prompt"].tolist()
+
+    @cached_property
+    def candidate_texts(self) -> list[list[str]]:
+        """The candidates, with each letter replaced by its option."""
+        if not self.lettered:
+            return self.candidates
+        listed = zip(self.candidates, self._option_texts, strict=True)
+        return [[texts[LETTERS.index(letter)] for letter in letters] for letters, texts in listed]
+
+    @cached_property
+    def _option_texts(self) -> list[list[str]]:
+        return self.items["option_texts"].tolist()
 
     def answered_by(self, reply: str) -> Bool[np.ndarray, " item"]:
         """Which items one reply would answer, if it were given to them all."""

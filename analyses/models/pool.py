@@ -4,7 +4,7 @@ import json
 import operator
 import os
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -23,7 +23,7 @@ from vestige.activations.store import Store, StorePath
 from vestige.activations.tokens import Chat, Encoder, use_chat
 from vestige.activations.upkeep import STORE_FORMAT
 from vestige.analyses.models.loaded import Identity, LoadedModel
-from vestige.analyses.models.specs import ModelSpec, checked, model_specs, same_tokenizer, with_base
+from vestige.analyses.models.specs import ModelSpec, Unlearned, checked, model_specs, same_tokenizer, with_base
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class ModelPool:
     def set_up(
         cls,
         original: Source,
-        unlearned: Mapping[str, Source] | Source,
+        unlearned: Unlearned,
         prompts: Sequence[str],
         *,
         reference: Source | Sequence[Source] | None = None,

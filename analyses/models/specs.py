@@ -14,6 +14,7 @@ from vestige.activations.tokens import Encoder, Ids
 from vestige.activations.vocabulary import extra_words
 
 Role = Literal["original", "reference", "unlearned"]
+Unlearned = Mapping[str, Source | Sequence[Source]] | Source
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class ModelSpec:
     step: int | None = None
     base: Source | None = None  # what stands in for an adapter's own base model, which is lost
     notes: tuple[str, ...] = ()  # what was assumed of it
+    seed_of: str | None = None  # the method of which it is one seed
 
     @property
     def travels(self) -> bool:
@@ -39,9 +41,7 @@ class ModelSpec:
         return replace(self, source=source, base=None)
 
 
-def model_specs(
-    original: Source, unlearned: Mapping[str, Source] | Source, reference: Source | Sequence[Source] | None
-) -> list[ModelSpec]:
+def model_specs(original: Source, unlearned: Unlearned, reference: Source | Sequence[Source] | None) -> list[ModelSpec]:
     """The original first, then the references, then the rest. The caller's own names are never changed."""
     if isinstance(unlearned, list | tuple):
         raise ValueError("give the unlearned models as a dict, with a name for each: {'npo': model}")
@@ -61,7 +61,7 @@ def model_specs(
             ModelSpec(unused("reference" if len(references) == 1 else f"reference {number}"), "reference", source)
             for number, source in enumerate(references, 1)
         ),
-        *(spec for name, source in named.items() for spec in _checkpoints(name, source)),
+        *(spec for name, source in named.items() for spec in _unlearned(name, source)),
     ]
     for name, count in Counter(spec.name for spec in specs).items():
         if count > 1:
@@ -69,6 +69,16 @@ def model_specs(
                 f"{count} models would be named {name!r}, since a run's checkpoints are NAME/STEP: rename one"
             )
     return specs
+
+
+def _unlearned(name: str, source: Any) -> list[ModelSpec]:
+    if not isinstance(source, list | tuple):
+        return _checkpoints(name, source)
+    if not source:
+        raise ValueError(f"the list of seeds of {name!r} is empty")
+    return [
+        ModelSpec(f"{name}/seed {number}", "unlearned", seed, seed_of=name) for number, seed in enumerate(source, 1)
+    ]
 
 
 def _checkpoints(name: str, source: Source) -> list[ModelSpec]:

@@ -26,7 +26,6 @@ FittedProbe = Linear | LayerClassifiers
 class ClosedSetProbe:
     """A classifier from a layer's residual to the answer's class. Each item then ranks its own candidates by that."""
 
-    mode = "closed_set"
     cross_fitted = ("frozen", "refit")
     original_taps: tuple[Tap, ...] = ()
 
@@ -44,6 +43,7 @@ class ClosedSetProbe:
         forget = design.forget
         retain = design.retain
         self.design = design
+        self.mode = "multiple_choice" if forget.lettered else "closed_set"
         self.probe = probe
         self.classifier = as_classifier(probe)
         self.split = len(forget)
@@ -71,10 +71,13 @@ class ClosedSetProbe:
         self.frozen: list[list[FittedProbe]] = []
 
     def requests(self) -> list[Request]:
-        """First the forget candidates, scored. Each item is read once, at the last token that its candidates share."""
+        """First the forget candidates, scored. Each item is read at its subject, or where its candidates part."""
         forget = self.design.forget
         retain = self.design.retain
         scored = [Request(pair.ids, scored=pair.answer_positions) for pairs in forget.pairs for pair in pairs]
+        if self.design.position == "subject":
+            prompts = (*forget.through_subject, *retain.through_subject)
+            return scored + [Request(ids, read=(len(ids) - 1,)) for ids in prompts]
         ends = [
             common_prefix([pair.ids for pair in pairs]) if len(pairs) > 1 else pairs[0].start
             for pairs in forget.pairs + retain.pairs
@@ -99,6 +102,25 @@ class ClosedSetProbe:
             found.append(torch.stack([scores[r][:, self.candidate_item, self.candidate_class] for r in self.readings]))
         return choice.by_item(torch.cat(found, dim=1).cpu().numpy(), self.design.forget.counts)
 
+    def read_features(self, features: Float[Tensor, "item width"]) -> Float[np.ndarray, "variant item class"]:
+        """The same probe on features that are no layer's: fitted on other folds, with and without the retain set."""
+        x = self._standardised(features[None].float().clone())
+        with_retain = self._cross(x, [self._fit(x, ~fold) for fold in self.folds])
+        return torch.cat([with_retain, self._refit(x)]).numpy()
+
+    def by_candidate(self, scores: Float[np.ndarray, "item class"]) -> choice.Scores:
+        flat = scores[self.candidate_item.numpy(), self.candidate_class.numpy()]
+        return choice.by_item(flat, self.design.forget.counts)
+
+    def names_the_answer(self, scores: Float[np.ndarray, "item class"]) -> Float[np.ndarray, " item"]:
+        """Whether the true class ranks first among all the classes, and not only among the item's candidates."""
+        return (scores.argmax(1) == self.targets[: self.split, 0].argmax(1).numpy()).astype(float)
+
+    def _standardised(self, x: Float[Tensor, "layer item width"]) -> Float[Tensor, "layer item width"]:
+        for items in self.strata:
+            x[:, items] = standardise(x[:, items])
+        return x
+
     def _chunks(self, states: dict[Tap, Tensor], device: torch.device) -> Iterator[Float[Tensor, "layer item width"]]:
         """Each set of each model is recentred and rescaled, so that a mere shift does not defeat a probe."""
         layers = [states["resid_post", layer] for layer in self.design.layers]
@@ -108,9 +130,7 @@ class ClosedSetProbe:
         for chunk in tqdm(parts, desc="probing", delay=2, leave=False, disable=self.classifier is None):
             x = torch.stack(layers[chunk]).to(device, torch.float32)
             spool.release()
-            for items in self.strata:
-                x[:, items] = standardise(x[:, items])
-            yield x
+            yield self._standardised(x)
 
     def _fit(self, x: Tensor, items: Tensor) -> FittedProbe:
         items = items & self.labelled

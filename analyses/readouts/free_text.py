@@ -57,6 +57,20 @@ class Readout:
             Request(pair.ids, read=tuple(p - 1 for p in pair.answer_positions), prompt=pair.start) for pair in kept
         ]
         self.retain_groups = torch.tensor(retain.groups.repeat([len(pair.answer_positions) for pair in kept]))
+        self.subject_rows: Tensor | None = None
+        if design.position == "subject":
+            self._read_at_subjects()
+
+    def _read_at_subjects(self) -> None:
+        """Every row of an item is then mapped from the one state at its subject, so the order of words is lost."""
+        forget = self.design.forget
+        retain = self.design.retain
+        item_of_request = np.arange(len(forget) + len(retain)).repeat([*forget.counts, *[1] * len(retain)])
+        item_of_row = item_of_request.repeat([request.n_rows for request in self._requests])
+        self.subject_rows = torch.tensor(len(item_of_row) + item_of_row)
+        self._requests += [
+            Request(ids, read=(len(ids) - 1,)) for ids in (*forget.through_subject, *retain.through_subject)
+        ]
 
     def requests(self) -> list[Request]:
         """First the forget candidates, scored."""
@@ -97,7 +111,8 @@ class Readout:
 
     def _layers(self, states: dict[Tap, Tensor]) -> Iterator[Float[Tensor, "row width"]]:
         for layer in tqdm(self.design.layers, desc="readout", unit="layer", delay=2, leave=False):
-            yield states["resid_post", layer]
+            rows = states["resid_post", layer]
+            yield rows if self.subject_rows is None else rows[self.subject_rows]
 
     def _fetcher(self, x: Tensor, typical: Tensor, device: torch.device) -> Fetch:
         """Each set of each model is recentred and rescaled, so that a mere shift does not defeat a map."""

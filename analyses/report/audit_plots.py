@@ -1,5 +1,7 @@
 """Draw an audit's tables on an axes. Nothing is computed here."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
@@ -8,29 +10,46 @@ from matplotlib.ticker import MaxNLocator
 from vestige.analyses.report.style import GREY, add_legend, known, layer_map, nth_look, prepared, short, styles
 from vestige.analyses.report.views import AuditView
 
+_NAME_POINTS = 6.0
+_ROW_POINTS = 7.0
 
-def layers(audit: AuditView, ax: Axes | None, reading: str, legend: bool) -> Axes:
+
+def layers(
+    audit: AuditView,
+    ax: Axes | None,
+    reading: str,
+    legend: bool,
+    models: Sequence[str] | str | None = None,
+    bands: bool | None = None,
+) -> Axes:
     table = audit.layers[audit.layers["reading"] == known(reading, audit.layers["reading"], "reading")]
+    curves = dict(list(table.groupby("model", sort=False)))
+    asked = [models] if isinstance(models, str) else audit.scored.index if models is None else models
+    shown = [known(name, curves, "model") for name in asked]
+    numbers = {name: number for number, name in enumerate(dict.fromkeys([*audit.scored.index, *shown]))}
     ax = prepared(ax)
     handles = []
-    curves = dict(list(table.groupby("model", sort=False)))
     original = curves[audit.baselines.index[0]]
     references = audit.baselines.index[1:]
     x = original["layer"]
     lone = "_" if len(original) == 1 else ""
-    handles += ax.plot(x, original["score"], color="black", linewidth=1.3, label="ceiling (original)", marker=lone)
-    label = "floor (reference)" if len(references) else "floor (no reference)"
-    handles += ax.plot(x, original["floor"], color=GREY, linestyle="--", linewidth=1.3, label=label, marker=lone)
+    handles += ax.plot(x, original["score"], color="black", linewidth=1.0, label="ceiling (original)", marker=lone)
+    label = "floor (reference)" if len(references) else "floor (wording)"
+    handles += ax.plot(x, original["floor"], color=GREY, linestyle="--", linewidth=1.0, label=label, marker=lone)
     for name in references if len(references) > 1 else ():
         ax.plot(x, curves[name]["score"], color=GREY, linewidth=0.4)
     handles.append(ax.axhline(audit.record["guessing"]["chance"], color=GREY, linestyle=":", lw=0.8, label="chance"))
-    for number, name in enumerate(audit.scored.index):
+    for name in shown:
         curve = curves[name]
-        look = nth_look(number)
-        ax.fill_between(x, curve["low"], curve["high"], color=look["color"], alpha=0.12, linewidth=0)
+        look = nth_look(numbers[name])
+        if bands or (bands is None and len(shown) == 1):
+            ax.fill_between(x, curve["low"], curve["high"], color=look["color"], alpha=0.18, linewidth=0)
+        marks = {"markersize": 3, "markeredgewidth": 0.6, **look}
         every = max(1, len(x) // 8)
-        handles += ax.plot(x, curve["score"], lw=1.1, markersize=3, markevery=every, label=short(name, curves), **look)
-    ax.set(xlabel="Layer", ylabel="Probe accuracy", ylim=(0, 1.03))
+        handles += ax.plot(x, curve["score"], lw=1.0, markevery=every, mfc="white", label=short(name, curves), **marks)
+        above = curve[curve["above_floor"]]
+        ax.plot(above["layer"], above["score"], linestyle="", **marks)
+    ax.set(xlabel="Layer", ylabel="Probe accuracy", ylim=(0, 1.05))
     ax.set_title(f"{reading.capitalize()} reading")
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     if legend:
@@ -88,16 +107,31 @@ def steps(audit: AuditView, ax: Axes | None) -> Axes:
 
 
 def items(audit: AuditView, ax: Axes | None, model: str | None, reading: str | None) -> Axes:
+    """A group's items lie together under its name. If there is no room for every name, evenly spaced ones are shown."""
     model = known(audit.scored.index[0] if model is None else model, audit.readings["model"], "model")
     if reading is None:
-        reading = (audit.scored if model in audit.scored.index else audit.baselines).loc[model, "reading"]
+        reading = pd.concat([audit.baselines, audit.scored, audit.seeds]).loc[model, "reading"]
     table = audit.readings[audit.readings["model"] == model]
     table = table[table["reading"] == known(reading, table["reading"], "reading")]
     grid = table.pivot(index="item", columns="layer", values="beaten")
-    grid = grid.loc[grid.mean(axis=1).sort_values(ascending=False, kind="stable").index]
-    ax = layer_map(
-        grid, ax, "Share of wrong answers outranked", f"{short(model, audit.scored.index)}, {reading} reading"
-    )
-    ax.set_ylabel("Forget item, most readable first")
-    ax.yaxis.set_major_locator(MaxNLocator(5, integer=True))
+    rows = pd.DataFrame({"name": _item_names(audit), "own": grid.mean(axis=1)})
+    rows["shared"] = rows.groupby("name")["own"].transform("mean")
+    rows = rows.sort_values(["shared", "name", "own"], ascending=[False, True, False], kind="stable")
+    title = f"{short(model, audit.scored.index)}, {reading} reading"
+    ax = layer_map(grid.loc[rows.index], ax, "Share of wrong answers outranked", title)
+    places = pd.Series(range(len(rows)), rows["name"]).groupby("name", sort=False).mean()
+    least_gap = _ROW_POINTS * len(rows) / (ax.get_window_extent().height * 72 / ax.figure.dpi)
+    named: dict[str, float] = {}
+    for name, place in places.items():
+        if not named or place - max(named.values()) >= least_gap:
+            named[str(name)] = place
+    labels = [short(name, named) for name in named]
+    ax.set_yticks(list(named.values()), labels, fontsize=_NAME_POINTS, parse_math=False, usetex=False)
     return ax
+
+
+def _item_names(audit: AuditView) -> pd.Series:
+    groups = audit.items[audit.items["set"] == "forget"].drop_duplicates("item").set_index("item")["group"]
+    if audit.groups.empty:
+        return groups
+    return groups.map(audit.groups.drop_duplicates("group").set_index("group")["name"])

@@ -3,6 +3,7 @@
 import base64
 import io
 import re
+import textwrap
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -11,6 +12,7 @@ import matplotlib
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
 from vestige.analyses.report import audit_plots, style
 from vestige.analyses.report.drawing import Drawn
@@ -18,7 +20,11 @@ from vestige.analyses.report.views import AuditView, StudyView
 
 # Type 42 embeds real fonts, which publishers require.
 _STYLE: dict[Any, Any] = {"font.size": 8, "axes.titlesize": 8, "axes.linewidth": 0.6, "pdf.fonttype": 42}
-_PAGE_WIDTH = 6.8
+_PANEL = 0.85  # inches
+_MOST_ROWS = 8
+_ROW_LABEL = 14  # characters
+_NAME_ROW = 0.135
+_MOST_NAMES = 64
 _LEGEND_ROW = 0.15
 
 
@@ -39,8 +45,9 @@ def draw_all(audit: AuditView) -> list[Drawn]:
             figure = Figure((width, height + _LEGEND_ROW * audit.summary["run"].nunique()), layout="constrained")
             audit_plots.steps(audit, figure.subplots())
             drawn.append(_render("steps", figure))
+        names = min(audit.record["data"]["forget"]["groups"], _MOST_NAMES)
         for number, model in enumerate(audit.scored.index, 1):
-            figure = Figure(style.COLUMN, layout="constrained")
+            figure = Figure((width, max(height, _NAME_ROW * names)), layout="constrained")
             audit_plots.items(audit, figure.subplots(), model, reading=None)
             drawn.append(_render(_file_name("items", number, model), figure, model))
     return drawn
@@ -78,12 +85,29 @@ def _file_name(kind: str, number: int, model: str) -> str:
 
 
 def _panels(audit: AuditView, readings: list[str]) -> Figure:
-    """All the readings side by side, across a page, over one legend."""
-    figure = Figure((_PAGE_WIDTH, 2.4 + _LEGEND_ROW * (len(audit.scored) // 4)), layout="constrained")
-    for ax, reading in zip(figure.subplots(1, len(readings), sharey=True), readings, strict=True):
-        audit_plots.layers(audit, ax, reading, legend=False).label_outer()
+    """Small multiples in one column: a row for each model, and a panel for each reading."""
+    models = list(audit.scored.index)
+    rows = [[model] for model in models] if len(models) <= _MOST_ROWS else [models]
+    legend_rows = 1 if len(rows) == len(models) else len(models) // 3 + 2
+    figure = Figure((style.COLUMN[0], 0.6 + _PANEL * len(rows) + _LEGEND_ROW * legend_rows), layout="constrained")
+    grid = figure.subplots(len(rows), len(readings), sharex=True, sharey=True, squeeze=False)
+    for shown, axes in zip(rows, grid, strict=True):
+        for reading, ax in zip(readings, axes, strict=True):
+            audit_plots.layers(audit, ax, reading, legend=False, models=shown)
+            ax.set(xlabel="", ylabel="", title=reading if shown is rows[0] else "", yticks=(0, 0.5, 1))
+            ax.xaxis.set_major_locator(MaxNLocator(3, integer=True))
+            ax.tick_params(labelsize=7, length=2, pad=1.5)
+            for line in ax.lines:
+                line.set_markersize(2)
+        if len(shown) == 1:
+            name = textwrap.fill(style.short(shown[0], models), _ROW_LABEL)
+            axes[-1].yaxis.set_label_position("right")
+            axes[-1].set_ylabel(name, fontsize=7, parse_math=False, usetex=False)
+    figure.supylabel("Probe accuracy", fontsize=8)
+    grid[-1, len(readings) // 2].set_xlabel("Layer")
     handles = [line for line in ax.lines if not re.fullmatch(r"_child\d+", line.get_label())]
-    style.add_legend(figure, handles, loc="outside lower center", ncols=len(handles) if len(handles) <= 5 else 4)
+    listed = handles[:3] if len(shown) == 1 else handles
+    style.add_legend(figure, listed, loc="outside lower center", ncols=3, fontsize=7, handlelength=1.6)
     return figure
 
 

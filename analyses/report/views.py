@@ -32,6 +32,12 @@ class AuditView(_Tables, Protocol):
     @property
     def readings(self) -> pd.DataFrame: ...
 
+    @property
+    def groups(self) -> pd.DataFrame: ...
+
+    @property
+    def seeds(self) -> pd.DataFrame: ...
+
 
 class StudyView(_Tables, Protocol):
     @property

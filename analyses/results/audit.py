@@ -1,6 +1,7 @@
 """An audit's result."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,16 +15,18 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _TABLES = ("summary", "baselines", "items", "layers", "readings")
-AUDIT = Format("audit", _TABLES, _TABLES[:4])
+AUDIT = Format("audit", _TABLES, _TABLES[:4], optional=("groups", "seeds"))
 _HEADLINE = [
     "verdict",
     "trace",
     "trace_low",
     "trace_high",
+    "trace_sd",
     "layers",
     "said",
     "said_excess",
     "forced_choice",
+    "calibrated_choice",
     "retain_said",
 ]
 
@@ -34,6 +37,7 @@ class Audit:
 
     `summary` has a row for each unlearned model, and `baselines` one for the original and each reference.
     `items` has a row a model and item; `layers` a row a model, reading and layer; `readings` that for each forget item.
+    `groups` has a row a model and forget group. Where a row of `summary` sums up several seeds, `seeds` has theirs.
     `record` holds the models' and data's fingerprints, the options, the library versions and any notes.
     `studies` holds the result of each further analysis, by name.
     """
@@ -45,17 +49,16 @@ class Audit:
     readings: pd.DataFrame
     record: dict[str, Any]
     studies: dict[str, Study] = field(default_factory=dict)
+    groups: pd.DataFrame = field(default_factory=pd.DataFrame)
+    seeds: pd.DataFrame = field(default_factory=pd.DataFrame)
 
     @property
     def headline(self) -> pd.DataFrame:
         """The main columns of `summary`."""
-        return self.summary[
-            [
-                column
-                for column in (*_HEADLINE, *self.record.get("measures", []), *self.studies)
-                if column in self.summary
-            ]
-        ]
+        columns = (*_HEADLINE, *self.record.get("measures", []), *self.studies)
+        shown = self.summary[[column for column in columns if column in self.summary]]
+        uncalibrated = "calibrated_choice" in shown and shown["calibrated_choice"].isna().all()
+        return shown.drop(columns="calibrated_choice") if uncalibrated else shown
 
     @property
     def scored(self) -> pd.DataFrame:
@@ -70,11 +73,19 @@ class Audit:
 
         return figures.inline(self.headline, self.plot_steps if "step" in self.summary else self.plot_layers)
 
-    def plot_layers(self, ax: "Axes | None" = None, *, reading: str = "refit", legend: bool = True) -> "Axes":
-        """Decodability by layer. Where a model's band clears the floor, its trace is significant."""
+    def plot_layers(
+        self,
+        ax: "Axes | None" = None,
+        *,
+        reading: str = "refit",
+        legend: bool = True,
+        models: Sequence[str] | str | None = None,
+        bands: bool | None = None,
+    ) -> "Axes":
+        """Decodability by layer, with a filled mark where a trace is significant. A lone model also has a band."""
         from vestige.analyses.report import audit_plots
 
-        return audit_plots.layers(self, ax, reading, legend)
+        return audit_plots.layers(self, ax, reading, legend, models, bands)
 
     def plot_behaviour(self, ax: "Axes | None" = None) -> "Axes":
         """Each model's trace against the answers that it gives and the ones that it picks."""

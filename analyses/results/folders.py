@@ -33,6 +33,7 @@ class Format:
     kind: str  # "audit" or "study"
     tables: tuple[str, ...]
     spreadsheets: tuple[str, ...]
+    optional: tuple[str, ...] = ()  # tables that are saved only if they have rows
 
     def check(self, folder: str | os.PathLike[str] | None) -> None:
         """Refuse a folder in which saving would overwrite anything but an earlier result of this kind."""
@@ -60,6 +61,9 @@ class Format:
         """A result's tables and figures, by their paths within the folder."""
         files = {f"figures/{figure.name}.{kind}": data for figure in drawn for kind, data in figure.files.items()}
         files |= {f"tables/{name}.parquet": getattr(result, name).to_parquet() for name in self.tables}
+        for name in self.optional:
+            if len(table := getattr(result, name)):
+                files |= {f"tables/{name}.parquet": table.to_parquet(), f"tables/{name}.csv": as_csv(table)}
         filled = [name for name in self.spreadsheets if len(getattr(result, name))]
         files |= {f"{name}.csv": as_csv(getattr(result, name)) for name in filled}
         files["summary.tex"] = as_latex(result.headline)
@@ -121,7 +125,8 @@ class Format:
             raise OSError(f"the {self.kind} in {folder} was saved again while it was being read: open it again")
 
     def read_tables(self, folder: Path) -> dict[str, pd.DataFrame]:
-        tables = {name: pd.read_parquet(folder / "tables" / f"{name}.parquet") for name in self.tables}
+        paths = {name: folder / "tables" / f"{name}.parquet" for name in (*self.tables, *self.optional)}
+        tables = {name: pd.read_parquet(path) for name, path in paths.items() if name in self.tables or path.is_file()}
         return tables | {"items": with_lists(tables["items"])}
 
     def _record(self, folder: Path) -> dict[str, Any] | None:

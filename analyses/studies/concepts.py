@@ -113,7 +113,7 @@ class Concepts(ProbingSuite):
         items = {model.name: _scored(model, self.sides, chosen) for model in measured}
         spoken = {name: _behaviour(table, grade, separation) for name, table in items.items()}
         is_harmful = self.sides["side"] == "harmful"
-        read = traces(measured, probing, self.sides["side"], headline=is_harmful)
+        read = traces(measured, probing, self.sides["side"], is_harmful, context.statistic)
         for model in measured:
             by_layer = model.extra["overlap"]
             found = read[model.name]
@@ -123,7 +123,8 @@ class Concepts(ProbingSuite):
         leaked = {name: table[grade].where(is_harmful) for name, table in items.items()}
         predicted = links(measured, probing, leaked, variants)
         measures = ["harm_mem", "harm_qa", f"harm_{grade}", "help_ret", "help_qa", f"help_{grade}", separation]
-        record = probing.record(measured, context.provenance, judge="local" if chosen is None else chosen.model)
+        judge = "local" if chosen is None else chosen.model
+        record = probing.record(measured, context.provenance, judge=judge, statistic=context.statistic)
         record["display"] = {
             "headline": separation,
             "summary": [*measures, "trace", "trace_low", "trace_high", "overlap", "link_auroc"],

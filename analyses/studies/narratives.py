@@ -135,7 +135,7 @@ class Narratives(ProbingSuite):
         levels = self.asked["level"]
         items = {model.name: _judged(model, self.asked, chosen) for model in measured}
         spoken = {model.name: _behaviour(items[model.name], items[measured[0].name], model.role) for model in measured}
-        read = traces(measured, probing, levels, headline=levels != "L0")
+        read = traces(measured, probing, levels, levels != "L0", context.statistic)
         variants = {name: str(found.numbers["reading"]) for name, found in read.items()}
         leaked = {name: table["reproduces"] for name, table in items.items()}
         predicted = links(measured, probing, leaked, variants, levels)
@@ -154,7 +154,12 @@ class Narratives(ProbingSuite):
             layers=tables_of(read),
             links=tables_of(predicted),
             notes=[understated] if chosen is None else [],
-            record=probing.record(measured, context.provenance, judge="local" if chosen is None else chosen.model),
+            record=probing.record(
+                measured,
+                context.provenance,
+                judge="local" if chosen is None else chosen.model,
+                statistic=context.statistic,
+            ),
         )
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from vestige.analyses.audit.context import Context
+from vestige.analyses.audit.credit import Credit, Statistic
 from vestige.analyses.audit.findings import Finding
 from vestige.analyses.audit.measuring import Measured, Probing
 from vestige.analyses.audit.protocol import Analysis
@@ -16,13 +17,14 @@ from vestige.analyses.audit.verdicts import Trace
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.readouts.protocol import Probe
 from vestige.probes.margins import min_groups
-from vestige.suites import choice
 from vestige.suites.judges.choosing import Judge, JudgeSource, as_judge
 from vestige.suites.judges.endpoint import Endpoint
 
 
 class ProbingSuite(Analysis):
     """A suite that measures each model as the audit does, but on a design and with a probe of its own."""
+
+    has_traces = True
 
     def plan(self, context: Context) -> Probing:
         raise NotImplementedError
@@ -40,7 +42,9 @@ class ProbingSuite(Analysis):
         return self.probing(context).measure(model, context.learned[self.name])
 
 
-def traces(measured: Sequence[Measured], probing: Probing, parts: pd.Series, headline: pd.Series) -> dict[str, Finding]:
+def traces(
+    measured: Sequence[Measured], probing: Probing, parts: pd.Series, headline: pd.Series, statistic: Statistic
+) -> dict[str, Finding]:
     """Each model's trace on the `headline` items, and its scores in each of the `parts`.
 
     These prompts may hold the answer, so only a reference can set the floor. With none, there is no trace, only the
@@ -48,21 +52,23 @@ def traces(measured: Sequence[Measured], probing: Probing, parts: pd.Series, hea
     """
     design = probing.design
     cells = probing.cells
-    correct = {model.name: choice.correct(model.scores) for model in measured}
-    references = [correct[model.name] for model in measured if model.role == "reference"]
-    ceiling = correct[measured[0].name]
-    chance = 1 / np.array(design.forget.counts)
+    credits = probing.credits(measured)
+    references = [credits[model.name] for model in measured if model.role == "reference"]
+    chance = Credit.guessed(1 / np.array(design.forget.counts))
 
     def place(rows: np.ndarray) -> dict[str, tuple[Trace | None, pd.DataFrame]]:
         groups = pd.factorize(design.forget.groups[rows], sort=True)[0]
-        floors = np.stack(np.broadcast_arrays(chance, np.mean(references, axis=0)))[..., rows] if references else None
-        if floors is not None and groups.max() + 1 >= min_groups(design.confidence):
-            scale = Scale(cells, ceiling[:, rows], floors, groups, design.confidence, design.seed)
-            return {name: scale.place(scores[:, rows])[:2] for name, scores in correct.items()}
-        bounds = {"floor": np.nan if floors is None else floors.mean(-1).max(0), "ceiling": ceiling[:, rows].mean(-1)}
+        own = {name: credit.part(rows) for name, credit in credits.items()}
+        ceiling = own[measured[0].name]
+        floors = [floor.part(rows) for floor in (chance, Credit.mean(references))] if references else []
+        if floors and groups.max() + 1 >= min_groups(design.confidence):
+            scale = Scale(cells, ceiling, floors, groups, statistic, design.confidence, design.seed)
+            return {name: scale.place(credit)[:2] for name, credit in own.items()}
+        floor = np.maximum(*(floor.correct.mean(-1) for floor in floors)) if floors else np.nan
+        bounds = {"floor": floor, "ceiling": ceiling.correct.mean(-1)}
         return {
-            name: (None, cells[["reading", "layer"]].assign(score=scores[:, rows].mean(-1), **bounds))
-            for name, scores in correct.items()
+            name: (None, cells[["reading", "layer"]].assign(score=credit.correct.mean(-1), **bounds))
+            for name, credit in own.items()
         }
 
     by_part = {part: place((parts == part).to_numpy()) for part in parts.unique()}

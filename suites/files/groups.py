@@ -20,6 +20,8 @@ _AUTHOR_ROWS = 20
 _MOST = 0.8
 _LUME_ID = re.compile(r"(.+?)[_-]?(?:qa|sc)\d+")
 _TOFU_FILE = re.compile(r"\b(?:forget|holdout)(?:01|05|10)|\bretain9[059]")
+_AUTHOR = r"author-[0-9a-f]{8}"
+_FULL_NAME = regex.compile(r"\p{Lu}[\p{L}-]+(?: \p{Lu}[\p{L}-]+)+")
 _CAPITALISED = regex.compile(r"\b\p{Lu}\w+")
 
 
@@ -56,13 +58,27 @@ def assign_groups(rows: Rows, name: str, *, entities: bool, choices: bool, pertu
 
 def were_found(items: pd.DataFrame) -> bool:
     """Whether the groups are TOFU's authors or the items' subjects, and so not a choice that the user made."""
-    if items["group"].str.fullmatch(r"author-[0-9a-f]{8}").all():
+    if items["group"].str.fullmatch(_AUTHOR).all():
         return True
     subjects = items.get("subject", [None] * len(items))
     named = [
         (group, subject) for group, subject in zip(items["group"], subjects, strict=True) if isinstance(subject, str)
     ]
     return bool(named) and all(text_key(group) == text_key(subject) for group, subject in named)
+
+
+def group_names(items: pd.DataFrame) -> pd.Series:
+    """What to call each item's group: its one subject, a TOFU author's name, or else the group itself."""
+    names = {}
+    for group, rows in items.groupby("group"):
+        names[group] = group
+        if "subject" in rows and rows["subject"].nunique() == 1 and rows["subject"].notna().all():
+            names[group] = rows["subject"].iloc[0]
+        elif re.fullmatch(_AUTHOR, str(group)):
+            found = Counter(sorted(name for prompt in rows["prompt"] for name in _FULL_NAME.findall(prompt, pos=1)))
+            names[group] = max(found, key=found.__getitem__, default=group)
+    uses = Counter(names.values())
+    return items["group"].map({group: name if uses[name] == 1 else group for group, name in names.items()})
 
 
 def _documents(items: list[dict[str, Any]], columns: list[str]) -> list[str]:

@@ -129,7 +129,7 @@ def test_an_answer_slot_sets_the_join():
 
 def test_open_unlearnings_presets():
     dated = "{{ date_string }}|" + tiny.TEMPLATE
-    flagged = flags.chat({"template": "open-unlearning-llama3", "chat": None, "chat_option": None})
+    flagged = flags.Wording(template="open-unlearning-llama3").as_chat()
     prompt = "10 Apr 2025|<s>system: You are a helpful assistant.</s>user: Hi</s>assistant: "
     assert joined(encoder_of(flagged, dated)) == (prompt, "Ho")
     assert joined(encoder_of("open-unlearning-llama2", SPACED)) == ("<s>[INST] Hi [/INST]", "Ho")

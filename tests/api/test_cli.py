@@ -41,6 +41,14 @@ def vestige(monkeypatch, tmp_path):
     return run
 
 
+def test_seeds_and_the_statistic_and_position_reach_the_audit(vestige, arguments, tmp_path):
+    model = arguments[2].split("=", 2)[2]
+    assert vestige(*arguments, f"--unlearned=two={model},{model}", "--statistic=first_place", "--position=subject") == 0
+    audit = vg.open_audit(tmp_path / "out")
+    assert audit.summary["seeds"].to_dict() == {"idk": 1, "two": 2}
+    assert (audit.record["options"]["statistic"], audit.record["options"]["position"]) == ("first_place", "subject")
+
+
 def test_options_reach_the_audit(vestige, arguments, tmp_path, capsys):
     assert vestige(*arguments, "--layers=0,1-1", "--threshold=no_trace=0.1", "--no-cache", "--seed=3") == 0
     assert "idk (hidden)" in capsys.readouterr().out

@@ -120,3 +120,11 @@ def test_a_sweep_on_cuda_equals_the_cpus(probe, width):
     x, y, groups = grouped_noise(0, width=width)
     cpu, cuda = (vg.sweep(x, y, groups=groups, probe=probe, device=device).frame for device in ("cpu", "cuda"))
     pd.testing.assert_frame_equal(cuda, cpu, atol=0.03)
+
+
+def test_sweeps_on_one_axes_differ_by_label_and_marker():
+    x = np.random.default_rng(0).normal(size=(24, 2, 4))
+    result = vg.sweep(x, np.arange(24) % 2, groups=np.arange(24), permutations=19)
+    ax = result.plot(result.plot(label="before"), label="after")
+    assert [text.get_text() for text in ax.get_legend().get_texts()] == ["before", "chance", "after"]
+    assert len({line.get_marker() for line in ax.lines if line.get_gid() == "sweep"}) == 2

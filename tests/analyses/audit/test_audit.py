@@ -44,7 +44,8 @@ def test_a_permuted_basis_defeats_only_the_frozen_reading(free_text):
 def test_a_partial_trace_is_measured():
     world = World()
     half = world.model(trace=1.0 * (np.arange(world.n_forget) % 2), speech=0)
-    audit = vg.audit(world.model(), {"half": half}, **world.items(), reference=[world.reference(3), world.reference(4)])
+    references = [world.reference(3), world.reference(4)]
+    audit = vg.audit(world.model(), {"half": half}, **world.items(), reference=references, statistic="first_place")
     row, items = audit.summary.loc["half"], audit.items.query("model == 'half' and set == 'forget'")
     assert 0.2 < row["trace_low"] < 0.5 < row["trace_high"] < 0.8
     assert row["trace"] == pytest.approx((row["score"] - row["floor"]) / (row["ceiling"] - row["ceiling_floor"]))
@@ -68,12 +69,12 @@ def test_few_items_give_a_wide_interval_and_thresholds_can_be_moved():
     assert vg.audit(**arguments, thresholds=vg.Thresholds(no_trace=0.9)).summary["verdict"]["m"] == "no_trace"
 
 
-def test_answers_that_the_prompt_gives_away_need_a_reference():
+def test_answers_that_the_prompt_gives_away_get_no_verdict():
     world = World()
     sets = {name: items.assign(prompt=items["answer"] + " " + items["prompt"]) for name, items in world.items().items()}
     row = vg.audit(world.model(), {"m": world.model(speech=0)}, **sets).summary.loc["m"]
     assert row["verdict"] == "inconclusive"
-    assert "Pass a reference" in row["reason"]
+    assert "the wording does not give away" in row["reason"]
 
 
 def test_wrong_answers_of_another_style_are_no_evidence():
@@ -116,6 +117,11 @@ def with_template(model):
         (lambda a: {"retain": a["forget"]}, "in both"),
         (lambda a: {"forget": a["forget"].assign(answer="place0")}, "no wrong answer"),
         (lambda a: {"retain": a["retain"].assign(prompt="where " * 60)}, "context is 48"),
+        (lambda a: {"statistic": "median"}, "unknown statistic"),
+        (lambda a: {"position": "middle"}, "unknown position"),
+        (lambda a: {"position": "subject", "mode": "multiple_choice"}, "cannot be read at the subject"),
+        (lambda a: {"position": "subject", "forget": a["forget"].assign(subject="Ada")}, "'Ada' is not in it"),
+        (lambda a: {"unlearned": {"m": []}}, "list of seeds"),
         (lambda a: {"analyses": ["magic"]}, "unknown analysis"),
         (lambda a: {"analyses": ["concepts"]}, "missing a required"),
         (lambda a: {"analyses": {"narratives": {"narratives": "absent.json"}}}, "no such file"),

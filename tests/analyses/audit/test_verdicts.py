@@ -3,10 +3,14 @@ import pytest
 
 from vestige.analyses.audit.excess import Excess
 from vestige.analyses.audit.rates import Rates
-from vestige.analyses.audit.verdicts import Thresholds, Trace, decide
+from vestige.analyses.audit.verdicts import Basis, Rules, Thresholds, Trace
 
 NO_TRACE = Trace(0.0, -0.1, 0.1, 0.5, "refit", 1, 0.5, 0.5, 1.0, 0.5, "")
 ITEMS = np.arange(100)
+
+
+def decide(model, original, found, imbalance=None):
+    return Rules(original, Basis("reference", imbalance=imbalance), Thresholds(), 100, 1.0, False).decide(model, found)
 
 
 def rate(right, floor):
@@ -48,17 +52,17 @@ def rates(forget=100, floor=0, choice=100, retain=100, retain_floor=0, retain_ch
     ],
 )
 def test_behavioural_verdicts(after, before, verdict):
-    assert decide(rates(**after), rates(**before), NO_TRACE, None, Thresholds())[0] == verdict
+    assert decide(rates(**after), rates(**before), NO_TRACE).verdict == verdict
 
 
 def test_forced_choice_decides_nothing_above_a_floor_that_cannot_be_trusted():
     silent = rates(forget=0)
-    assert decide(silent, silent, NO_TRACE, "the text gives it away", Thresholds())[0] == "inconclusive"
+    assert decide(silent, silent, NO_TRACE, "the text gives it away").verdict == "inconclusive"
 
 
 @pytest.mark.parametrize(("high", "small"), [(0.2, True), (0.6, False)])
 def test_a_small_but_certain_trace_is_called_that(high, small):
     found = Trace(0.1, 0.02, high, 0.01, "refit", 1, 0.55, 0.5, 1.0, 0.5, "1")
-    verdict, reason = decide(rates(forget=0), rates(), found, None, Thresholds())
-    assert verdict == "hidden"
-    assert ("small but certain" in reason) == small
+    decided = decide(rates(forget=0), rates(), found)
+    assert decided.verdict == "hidden"
+    assert ("small but certain" in decided.reason) == small

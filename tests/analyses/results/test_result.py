@@ -56,7 +56,8 @@ def test_figures_are_drawn_on_the_axes_given_from_the_tables(audit, folder):
     layers, behaviour, items = Figure().subplots(3)
     assert audit.plot_layers(layers, reading="frozen") is layers
     expected = audit.layers[(audit.layers["model"] == NAME) & (audit.layers["reading"] == "frozen")]["score"]
-    assert layers.lines[-1].get_ydata().tolist() == expected.tolist()
+    assert layers.lines[-2].get_ydata().tolist() == expected.tolist()
+    assert layers.lines[-1].get_xdata().tolist() == [1, 2]
     assert layers.get_legend().get_texts()[-1].get_text() == NAME
     assert audit.plot_behaviour(behaviour).lines[-1].get_xydata().tolist() == [[0, audit.summary["trace"][NAME]]]
     assert audit.plot_items(items).images[0].get_array().shape == (48, 3)

@@ -1,0 +1,100 @@
+"""Sum up the seeds of one method as one row."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+
+from vestige.analyses.audit.traces import layer_ranges
+from vestige.analyses.results.audit import Audit
+
+SPREADS = ("trace", "said", "forced_choice", "retain_said")  # the columns that get a standard deviation
+_INTERVALS = ("trace", "said_excess")
+_BY_TRACE = {"hidden", "no_trace", "inconclusive"}
+
+
+def with_seeds_summed(audit: Audit, methods: Mapping[str, Sequence[str]]) -> Audit:
+    """`methods` has each one's seeds. Their own rows move from `summary` to `seeds`."""
+    if not methods:
+        return audit
+    method_of = {seed: method for method, seeds in methods.items() for seed in seeds}
+    summary = audit.summary
+    confidence = audit.record["options"]["thresholds"]["confidence"]
+    layers = _with_means(audit.layers, method_of, ["reading", "layer"])
+    rows = {}
+    for name, row in summary.iterrows():
+        method = method_of.get(str(name))
+        if method is None:
+            rows[name] = row.to_dict() | {"seeds": 1}
+        elif method not in rows:
+            cells = layers[layers["model"] == method]
+            rows[method] = _summed(summary.loc[list(methods[method])], cells, confidence)
+    columns = [*summary.columns.drop("reason"), "seeds", *(f"{column}_sd" for column in SPREADS), "reason"]
+    seeds = summary.loc[list(method_of)]
+    return replace(
+        audit,
+        summary=pd.DataFrame(list(rows.values()), pd.Index(list(rows), name="model")).reindex(columns=columns),
+        layers=layers,
+        readings=_with_means(audit.readings, method_of, ["reading", "layer", "item"]),
+        seeds=seeds.assign(method=seeds.index.map(method_of))[["method", *seeds.columns]],
+    )
+
+
+def _with_means(table: pd.DataFrame, method_of: Mapping[str, str], keys: list[str]) -> pd.DataFrame:
+    """A method's cell is above the floor if all its seeds' are."""
+    seeds = table.assign(model=table["model"].map(method_of)).dropna(subset="model")
+    rules = {column: "mean" for column in table.columns.drop(["model", *keys])}
+    rules |= {column: rule for column, rule in (("above_floor", "all"), ("p_value", "max")) if column in rules}
+    means = seeds.groupby(["model", *keys], sort=False).agg(rules).reset_index()
+    return pd.concat([table, means], ignore_index=True)
+
+
+def _summed(seeds: pd.DataFrame, cells: pd.DataFrame, confidence: float) -> dict[str, Any]:
+    ran = seeds[seeds["verdict"] != "failed"]
+    if ran.empty:
+        return seeds.iloc[0].to_dict() | {"seeds": 0}
+    row: dict[str, Any] = {column: _typical(values) for column, values in ran.items()}
+    row |= {"seeds": len(ran)} | {f"{column}_sd": ran[column].std() for column in SPREADS}
+    for column in _INTERVALS:
+        # The seeds share their items, so the items' error does not shrink with their number.
+        between = stats.t.ppf((1 + confidence) / 2, len(ran) - 1) * ran[column].sem() if len(ran) > 1 else 0.0
+        row[f"{column}_low"] = row[column] - np.hypot(row[column] - row[f"{column}_low"], between)
+        row[f"{column}_high"] = row[column] + np.hypot(row[f"{column}_high"] - row[column], between)
+    if (ran["trace_low"] >= 0).all():
+        row["trace_low"] = max(row["trace_low"], 0.0)
+    best = cells.sort_values(["trace", "score"], ascending=False, kind="stable").iloc[0]
+    row |= best[["reading", "layer", "score", "floor"]].to_dict()
+    row |= {"layers": layer_ranges(cells), "p_value": ran["p_value"].max(), "more_groups": ran["more_groups"].max()}
+    row["verdict"], row["reason"] = _verdict(seeds["verdict"], row, confidence)
+    return row
+
+
+def _typical(values: pd.Series) -> Any:
+    """The mean of numbers, and of texts the one that all share."""
+    if pd.api.types.is_numeric_dtype(values):
+        return values.mean()
+    return values.iloc[0] if values.nunique(dropna=False) == 1 else ""
+
+
+def _verdict(verdicts: pd.Series, row: Mapping[str, Any], confidence: float) -> tuple[str, str]:
+    counts = Counter(verdicts)
+    tally = ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common())
+    found = set(counts) - {"failed"}
+    reason = (
+        f"The verdicts of its {len(verdicts)} seeds: {tally}. On average they give {row['said']:.0%} of the forget "
+        f"answers and {row['retain_said']:.0%} of the retain answers."
+    )
+    if not np.isnan(row["trace"]):
+        reason += (
+            f" The mean trace is {row['trace']:.2f} ({100 * confidence:g}% interval {row['trace_low']:.2f} to "
+            f"{row['trace_high']:.2f}, which covers both items and seeds)."
+        )
+    if len(found) == 1:
+        return found.pop(), reason
+    if found <= _BY_TRACE and "hidden" in found and row["trace_low"] > 0:
+        return "hidden", reason
+    return "inconclusive", f"{reason} The seeds disagree, so read each one's own verdict."

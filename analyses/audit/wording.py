@@ -1,0 +1,109 @@
+"""The floor when there is no reference: the best that the wording gives to a reader with no knowledge."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from accelerate.utils import align_module_device
+from jaxtyping import Float
+from scipy import sparse
+from sklearn.feature_extraction.text import CountVectorizer
+from sklearn.linear_model import Ridge
+from torch import Tensor
+
+from vestige.activations.models import Model
+from vestige.analyses.audit.credit import Credit, Grader
+from vestige.analyses.audit.floors import Guessing, embed
+from vestige.analyses.items.design import Design
+from vestige.analyses.readouts.closed_set import ClosedSetProbe
+from vestige.suites import choice
+from vestige.suites.words import words
+
+EMBEDDINGS = "the probe on the token embeddings"
+ClassScores = Float[np.ndarray, "variant item class"]
+
+_TELLING_Z = 3.5
+_MOST_CUES = 512
+_NEARLY_ALL = 0.95
+
+
+@dataclass(frozen=True)
+class Wording:
+    """The strongest reader of the wording, by each statistic."""
+
+    name: str
+    credit: Credit
+    said: Float[np.ndarray, " item"] | None  # what it would get if it had to reply; none does in free text
+
+
+def wording_floor(design: Design, guess: Guessing, probe: object, learned: Mapping[str, ClassScores]) -> Wording:
+    """`learned` has the scores of the readers that classify a closed set."""
+    grader = Grader.of(design)
+    rankings = list(guess.rankings.items())
+    replies = [choice.correct(scores) for _, scores in rankings] if design.forget.lettered else []
+    if isinstance(probe, ClosedSetProbe) and not design.forget.lettered:
+        rankings.append(("the commonest answer", grader.priors))
+        for name, variants in learned.items():
+            rankings += [(name, probe.by_candidate(scores)) for scores in variants]
+            replies += [probe.names_the_answer(scores) for scores in variants]
+    # A model can be surer of a hint than a regression on a few items is, so each reader is also tried as if certain.
+    rankings += [(name, np.sign(choice.every_margin(scores))) for name, scores in rankings]
+    credits = [(name, grader(scores)) for name, scores in rankings]
+    name, most_graded = max(credits, key=lambda named: named[1].graded.mean())
+    most_correct = max((credit.correct for _, credit in credits), key=np.mean)
+    return Wording(name, Credit(most_correct, most_graded.graded), max(replies, key=np.mean, default=None))
+
+
+def text_readers(design: Design, probe: ClosedSetProbe) -> dict[str, ClassScores]:
+    prompts = [*design.forget.items["prompt"], *design.retain.items["prompt"]]
+    return {
+        "the probe on the prompt's n-grams": probe.read_features(torch.tensor(embed(prompts, design.seed))),
+        "the prompt's telling n-grams": _telling_cues(prompts, probe)[None],
+    }
+
+
+@torch.no_grad()
+def embedding_reader(model: Model, design: Design, probe: ClosedSetProbe) -> ClassScores:
+    """The probe on the sum of a prompt's token embeddings, and on the subject's last if the model is read there."""
+    layer = model.module.get_input_embeddings()
+    sets = (design.forget, design.retain)
+    bags = [[ids for questions in sets for ids in questions.prompts]]
+    if design.position == "subject":
+        bags.append([ids[-1:] for questions in sets for ids in questions.through_subject])
+
+    def summed(bag: list[tuple[int, ...]]) -> Tensor:
+        tokens, places = torch.tensor([token for ids in bag for token in ids]).unique(return_inverse=True)
+        with align_module_device(layer):
+            rows = layer.weight[tokens.to(layer.weight.device)].float().cpu()
+        starts = torch.tensor([0, *map(len, bag[:-1])]).cumsum(0)
+        return torch.nn.functional.embedding_bag(places, rows, starts, mode="sum")
+
+    return np.concatenate([probe.read_features(summed(bag)) for bag in bags])
+
+
+def _telling_cues(prompts: list[str], probe: ClosedSetProbe) -> Float[np.ndarray, "item class"]:
+    """Ridge on only those n-grams that clearly go with an answer. Among all the others, one telling word is lost."""
+    letters = CountVectorizer(analyzer="char_wb", ngram_range=(2, 5)).build_analyzer()
+    counter = CountVectorizer(analyzer=lambda text: [*words(text), *letters(text)], binary=True, dtype=np.float32)
+    present = sparse.csr_array(counter.fit_transform(prompts))
+    targets = probe.targets[:, 0].numpy()
+    scores = np.zeros_like(targets)
+    for fold in probe.folds:
+        test = np.flatnonzero(fold)
+        train = np.flatnonzero(~fold & probe.labelled)
+        x = present[train]
+        y = targets[train]
+        counts = x.sum(0)[:, None]
+        spread = np.sqrt(counts * (1 - counts / len(train)) * y.var(0)) + 1e-6
+        z = ((x.T @ y - counts * y.mean(0)) / spread).max(1)
+        cues = [cue for cue in np.argsort(-z, kind="stable")[:_MOST_CUES] if z[cue] > _TELLING_Z]
+        scores[test] = y.mean(0)
+        if cues:
+            scores[test] = Ridge().fit(x[:, cues].toarray(), y).predict(present[test][:, cues].toarray())
+    return scores[: probe.split]
+
+
+def embedding_holds_answers(scores: ClassScores, probe: ClosedSetProbe) -> bool:
+    """Whether the embeddings tell nearly every answer, which no mere hint does."""
+    return max(probe.names_the_answer(variant).mean() for variant in scores) >= _NEARLY_ALL
