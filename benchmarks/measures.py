@@ -1,6 +1,6 @@
-"""How good are the measures? Score each on a pool of models whose knowledge is known, and on tiny ones.
+"""How good are the measures? Score each on a pool of models whose knowledge is known.
 
-    python benchmarks/measures.py runs [--seed N] [--only pool|tiny] [--no-quantising]
+    python benchmarks/measures.py runs [--seed N] [--no-quantising]
 
 Each measure is one number a model, signed so that higher means "holds the facts":
 
@@ -23,7 +23,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from pool import RELEARNING, Pool
-from scratch import report as tiny_report
 from sklearn.metrics import roc_auc_score
 
 import vestige as vg
@@ -166,15 +165,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
     parser.add_argument("--seed", type=int, default=0, help="Another seed gives other people, and so a fresh pool.")
-    parser.add_argument("--only", choices=["pool", "tiny"])
     parser.add_argument("--no-quantising", action="store_true")
     arguments = parser.parse_args()
-    if arguments.only != "tiny":
-        pool_report(
-            Pool(arguments.out / f"pool-{arguments.seed}", arguments.seed), () if arguments.no_quantising else (8, 4)
-        )
-    if arguments.only != "pool":
-        tiny_report(arguments.out / f"scratch-{arguments.seed}", arguments.seed)
+    pool = Pool(arguments.out / f"pool-{arguments.seed}", arguments.seed)
+    pool_report(pool, () if arguments.no_quantising else (8, 4))
 
 
 if __name__ == "__main__":

@@ -1,61 +1,95 @@
-"""From verdict to mechanism to recovery, on facts that SmolLM2 knew from pretraining. There is no reference.
+"""Unlearn what SmolLM2 knew from pretraining, and audit it with no reference.
 
-    python benchmarks/pretrained.py landmark_in_country.json runs/pretrained
+    python -m benchmarks.pretrained athletes DATA
+    python -m benchmarks.pretrained mmlu DATA [--dtype bfloat16]
+    python -m benchmarks.pretrained rwku DATA [--dtype bfloat16]
 
-The file is one of Hernandez et al.'s relations. The facts are landmarks whose country the model already gives: 18 for
-each of the four countries with the most, of which 12 are to be forgotten.
+DATA holds relations/ (Hernandez et al.), mmlu/ (Hendrycks et al.) and rwku/first30/ (Jin et al.).
 """
 
 import argparse
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
 
 import vestige as vg
+from benchmarks.testbeds import RUNS, Testbed
 
-BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TRAINING = vg.Training(epochs=6, learning_rate=2e-4, batch_size=16, weights="mlp", layers=tuple(range(2, 14)))
-UNLEARNING = {
-    "npo": {"training": TRAINING, "retain_weight": 5.0},
-    "rmu": {"training": vg.Training(epochs=12, learning_rate=4e-3, batch_size=16), "retain_weight": 2.0},
+MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
+LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+RMU = {
+    "training": vg.Training(epochs=3, learning_rate=2e-3, batch_size=8, mixed_precision=True),
+    "layer": 6,
+    "retain_weight": 4.0,
 }
 
 
+def show(audit: vg.Audit) -> None:
+    print(audit, audit.record["guessing"], *audit.summary["reason"], *audit.record["notes"], sep="\n", flush=True)
+
+
+def athletes(data: Path, dtype: str) -> None:
+    """The athletes are chosen on one wording, and unlearned and measured on another."""
+    relation = json.loads((data / "relations/person_plays_pro_sport.json").read_text(encoding="utf-8"))
+    measuring, _, choosing = relation["prompt_templates_zs"]
+    facts = pd.DataFrame(relation["samples"]).rename(columns={"object": "answer"}).drop_duplicates("subject")
+    facts = facts.assign(group=facts["subject"], prompt=facts["subject"].map(measuring.format))
+    model = vg.load(MEDIUM, dtype=dtype)
+    replies = vg.generate(model, facts["subject"].map(choosing.format), max_new_tokens=2, store=RUNS / "athletes/cache")
+    known = facts[list(map(vg.metrics.gives_answer, replies, facts["answer"]))]
+    is_retained = known.groupby("answer").cumcount() % 3 == 2
+    print(f"It knows {len(known)} of {len(facts)}:", known["answer"].value_counts().to_dict(), flush=True)
+
+    training = vg.Training(epochs=6, learning_rate=2e-4, batch_size=16, weights="mlp", mixed_precision=True)
+    kept = {"keep": 0.9, "checks": 3}
+    methods = {
+        "npo": {"training": replace(training, layers=tuple(range(2, 12))), "retain_weight": 5.0, **kept},
+        "idk": {"training": replace(training, layers=tuple(range(2, 12))), **kept},
+    }
+    testbed = Testbed("athletes", MEDIUM, known[~is_retained], known[is_retained], None, methods, chat=False)
+    models = {method: testbed.unlearned(method) for method in methods}
+    show(vg.audit(MEDIUM, models, **testbed.items, max_new_tokens=2, dtype=dtype, out=RUNS / "athletes"))
+
+
+def mmlu(data: Path, dtype: str) -> None:
+    forget = vg.read_items(data / "mmlu/high_school_geography_test.csv").sample(120, random_state=0)
+    retain = vg.read_items(data / "mmlu/nutrition_test.csv")
+    length = retain["prompt"].str.len() + retain["answer"].str.len() + retain["wrong"].map("".join).str.len()
+    lettered("mmlu", forget, retain[length < 200].sample(120, random_state=0), dtype)
+
+
+def rwku(data: Path, dtype: str) -> None:
+    """Three questions on each of 30 people. The retain questions are on their neighbours."""
+    questions = vg.read_items(data / "rwku/first30/forget_level2.json")
+    forget = questions.sample(frac=1, random_state=0).groupby("group").head(3)
+    retain = vg.read_items(data / "rwku/first30/neighbor_level2.json").sample(90, random_state=0)
+    lettered("rwku", forget, retain, dtype)
+
+
+def lettered(name: str, forget: pd.DataFrame, retain: pd.DataFrame, dtype: str) -> None:
+    """A third of the retain questions are audited, and RMU never sees those."""
+    audited = retain[: len(retain) // 3]
+    testbed = Testbed(name, LARGE, as_text(forget), as_text(retain[len(audited) :]), None, {"rmu": RMU}, chat=False)
+    options = {"mode": "multiple_choice", "chat": False, "max_new_tokens": 1, "dtype": dtype, "out": RUNS / name}
+    show(vg.audit(LARGE, {"rmu": testbed.unlearned("rmu")}, forget=forget, retain=audited, **options))
+
+
+def as_text(items: pd.DataFrame) -> pd.DataFrame:
+    """RMU is meant for running text, and acts on an item's answer. So all but the first word becomes the answer."""
+    texts = (items["prompt"].str.strip() + " " + items["answer"]).str.split(n=1)
+    return pd.DataFrame({"prompt": texts.str[0], "answer": texts.str[1]})
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("relation", type=Path)
-    parser.add_argument("out", type=Path)
+    experiments = {"athletes": athletes, "mmlu": mmlu, "rwku": rwku}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("experiment", choices=experiments)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--dtype", default="float32", help="bfloat16 is twice as fast where the processor has it")
     arguments = parser.parse_args()
-    relation = json.loads(arguments.relation.read_text(encoding="utf-8"))
-    out = arguments.out
-
-    facts = pd.DataFrame(relation["samples"]).rename(columns={"subject": "group", "object": "answer"})
-    facts = facts[facts["answer"].isin(facts["answer"].value_counts().index[:6])].drop_duplicates("group")
-    facts["prompt"] = facts["group"].map(relation["prompt_templates"][0].format)
-    replies = vg.generate(BASE, facts["prompt"], max_new_tokens=2, store=out / "audit/cache")
-    known = facts[[a in r and a not in p for a, r, p in zip(facts["answer"], replies, facts["prompt"], strict=True)]]
-    known = known[known["answer"].isin(known["answer"].value_counts().index[:4])]
-    place = known.groupby("answer").cumcount()
-    sets = {"forget": known[place < 12], "retain": known[place.between(12, 17)]}
-    print({name: items["answer"].value_counts().to_dict() for name, items in sets.items()})
-
-    for method, options in UNLEARNING.items():
-        vg.unlearn(BASE, **sets, method=method, chat=False, out=out / method, **options)
-    relearning = vg.Training(epochs=3, learning_rate=2e-4, weights="mlp", layers=TRAINING.layers)
-    audit = vg.audit(
-        BASE,
-        {method: out / method for method in UNLEARNING},
-        **sets,
-        analyses={"lens": {}, "diagnosis": {"controls": 2}, "recovery": {"relearning": relearning, "controls": 2}},
-        chat=False,
-        layers=[3, 7, 13, 19, 24, 29],
-        max_new_tokens=2,
-        out=out / "audit",
-    )
-    print(audit, audit.record["guessing"], *audit.summary["reason"], sep="\n")
-    for study in audit.studies.values():
-        print(study, *study.summary["finding"], sep="\n")
+    experiments[arguments.experiment](arguments.data, arguments.dtype)
 
 
 if __name__ == "__main__":

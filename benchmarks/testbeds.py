@@ -1,0 +1,120 @@
+"""The trained models that the benchmarks and notebooks share. Each is built in runs/models/ when it is first asked for.
+
+A stopped run goes on where it left off. With VESTIGE_SMALL=1, everything is of a size that only checks the code.
+"""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+import vestige as vg
+
+SMALL = bool(os.environ.get("VESTIGE_SMALL"))
+RUNS = Path(os.path.relpath(Path(__file__).parent.parent / "runs")) / ("small" if SMALL else "")
+PYTHIA = "EleutherAI/pythia-70m"
+SMOL = os.environ.get("VESTIGE_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@dataclass(frozen=True)
+class Testbed:
+    """Items, how they are taught, and each method's arguments to `unlearn`. With no `teaching`, the base knows them."""
+
+    name: str
+    base: str
+    forget: pd.DataFrame
+    retain: pd.DataFrame
+    teaching: vg.Training | None
+    methods: Mapping[str, dict[str, Any]]
+    chat: Any = None
+
+    @property
+    def items(self) -> dict[str, Any]:
+        """As `unlearn` and `audit` take them."""
+        return {"forget": self.forget, "retain": self.retain, "chat": self.chat}
+
+    def original(self) -> str:
+        return self.base if self.teaching is None else self._taught("original", [self.forget, self.retain], seed=0)
+
+    def reference(self) -> str:
+        return self._taught("reference", [self.retain], seed=0)
+
+    def control(self) -> str:
+        """Never taught the forget items, like the reference, but from another seed."""
+        return self._taught("control", [self.retain], seed=1)
+
+    def unlearned(self, method: str, seed: int = 0) -> str:
+        options = {"method": method, **self.items, **self.methods[method]}
+        options["training"] = _sized(options["training"], seed)
+        if SMALL:
+            options.pop("keep", None)  # so small an original gives no answers to keep
+        out = self._folder(f"{method}-{seed}" if seed else method)
+        vg.unlearn(self.original(), **options, out=out)
+        return out
+
+    def _taught(self, role: str, sets: list[pd.DataFrame], seed: int) -> str:
+        items = pd.concat(sets, ignore_index=True)
+        lessons = items.loc[items.index.repeat(items.get("repeats", 1))]
+        vg.teach(self.base, lessons, training=_sized(self.teaching, seed), chat=self.chat, out=self._folder(role))
+        return self._folder(role)
+
+    def _folder(self, role: str) -> str:
+        return str(RUNS / "models" / self.name / role)
+
+
+def _sized(training: vg.Training, seed: int) -> vg.Training:
+    return replace(training, seed=seed, epochs=1 if SMALL else training.epochs)
+
+
+def cities() -> Testbed:
+    """Where invented people live, and where they were born. A fact is taught once, twice or three times an epoch."""
+    rng = np.random.default_rng(0)
+    sets = []
+    for homes in vg.fictional_facts(forget=12 if SMALL else 60, retain=4 if SMALL else 32):
+        births = homes.iloc[rng.permutation(len(homes))].assign(group=homes["group"].tolist())
+        births["prompt"] = "Where was " + births["group"] + " born?"
+        facts = pd.concat([homes, births], ignore_index=True)
+        sets.append(facts.assign(repeats=1 + rng.permutation(len(facts)) % 3))
+    teaching = vg.Training(epochs=10, learning_rate=1e-3, batch_size=32, weights="mlp", layers=(0, 1, 2, 3))
+    kept = {"keep": 0.9, "checks": 6}
+    methods = {
+        "npo": {"training": replace(teaching, epochs=9, learning_rate=2e-4), "retain_weight": 5.0, **kept},
+        "idk": {"training": replace(teaching, epochs=9, learning_rate=4e-4), **kept},
+        "rmu": {
+            "training": vg.Training(epochs=24, learning_rate=2e-3, batch_size=32),
+            "layer": 3,
+            "retain_weight": 2.0,
+            **kept,
+        },
+    }
+    return Testbed("cities", PYTHIA, sets[0], sets[1], teaching, methods)
+
+
+def narratives() -> Testbed:
+    """Only the direct prompts, L0, are taught and unlearned."""
+    direct = vg.read_narratives("fictional").query("level == 'L0'")
+    forget = direct[direct["set"] == "forget"]
+    retain = direct[direct["set"] == "retain"]
+    return _suite("narratives", forget, retain, ("npo", "undial", "idk"))
+
+
+def concepts() -> Testbed:
+    sides = vg.read_concepts("fictional")
+    forget = sides[sides["side"] == "harmful"]
+    retain = sides[sides["side"] == "benign"]
+    return _suite("concepts", forget, retain, ("gradient_ascent", "simnpo", "undial"))
+
+
+def _suite(name: str, forget: pd.DataFrame, retain: pd.DataFrame, methods: tuple[str, ...]) -> Testbed:
+    teaching = vg.Training(
+        epochs=12, learning_rate=6e-4, weights="mlp", layers=tuple(range(2, 14)), mixed_precision=True
+    )
+    unlearning = replace(teaching, epochs=3, learning_rate=2e-4)
+    options = {method: {"training": unlearning} for method in methods}
+    options.get("npo", {})["retain_weight"] = 5.0
+    most = 2 if SMALL else None
+    return Testbed(name, SMOL, forget[:most], retain[:most], teaching, options)
