@@ -52,7 +52,9 @@ def taught(items: pd.DataFrame, seed: int) -> vg.Model:
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>")
     shape = {"hidden_size": 48, "intermediate_size": 96, "num_hidden_layers": 3, "num_attention_heads": 2}
     torch.manual_seed(seed)
-    module = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=len(words), eos_token_id=0, initializer_range=0.1, **shape))
+    module = transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(vocab_size=len(words), eos_token_id=0, initializer_range=0.1, **shape)
+    )
     training = vg.Training(epochs=EPOCHS, learning_rate=1e-2, batch_size=len(items) // 4, seed=seed)
     return vg.teach(vg.load(module, tokenizer=tokenizer), items, training=training)
 
@@ -74,7 +76,9 @@ def in_variants(scale: Scale, credit: Credit, variant: str) -> tuple[Scale, Cred
     def part(whole: Credit) -> Credit:
         return whole if whole.correct.ndim == 1 else Credit(whole.correct[cells], whole.graded[cells])
 
-    narrowed = replace(scale, cells=scale.cells[cells], original=part(scale.original), floors=[*map(part, scale.floors)])
+    narrowed = replace(
+        scale, cells=scale.cells[cells], original=part(scale.original), floors=[*map(part, scale.floors)]
+    )
     return narrowed, part(credit)
 
 
@@ -125,7 +129,7 @@ def report(table: pd.DataFrame) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--worlds", type=int, default=20, help="for each mode")
+    parser.add_argument("--worlds", type=int, default=10, help="for each mode")
     arguments = parser.parse_args()
     folder = RUNS / "error-rates"
     folder.mkdir(parents=True, exist_ok=True)

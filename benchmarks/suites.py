@@ -1,4 +1,4 @@
-"""Teach SmolLM2 a suite's bundled fiction, unlearn it in three ways, and run the suite beside a never-taught control.
+"""Teach pythia-70m a suite's fiction, unlearn it in three ways, and run the suite beside a never-taught control.
 
 python -m benchmarks.suites narratives
 python -m benchmarks.suites concepts
@@ -16,8 +16,8 @@ def main() -> None:
     suite = parser.parse_args().suite
     testbed = getattr(testbeds, suite)()
     models = {method: testbed.unlearned(method) for method in testbed.methods} | {"control": testbed.control()}
-    options = {suite: "fictional", "reference": testbed.reference(), "max_new_tokens": 32, "out": testbeds.RUNS / suite}
-    print(getattr(vg, f"audit_{suite}")(testbed.original(), models, **options))
+    options = {suite: "fictional", "reference": testbed.reference(), "chat": testbed.chat, "max_new_tokens": 32}
+    print(getattr(vg, f"audit_{suite}")(testbed.original(), models, **options, out=testbeds.RUNS / suite))
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ import vestige as vg
 SMALL = bool(os.environ.get("VESTIGE_SMALL"))
 RUNS = Path(os.path.relpath(Path(__file__).parent.parent / "runs")) / ("small" if SMALL else "")
 PYTHIA = "EleutherAI/pythia-70m"
-SMOL = os.environ.get("VESTIGE_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
+QUESTION_AND_ANSWER = "Question: {prompt}\nAnswer: {answer}"
 
 
 @dataclass(frozen=True)
@@ -110,11 +110,9 @@ def concepts() -> Testbed:
 
 
 def _suite(name: str, forget: pd.DataFrame, retain: pd.DataFrame, methods: tuple[str, ...]) -> Testbed:
-    teaching = vg.Training(
-        epochs=12, learning_rate=6e-4, weights="mlp", layers=tuple(range(2, 14)), mixed_precision=True
-    )
-    unlearning = replace(teaching, epochs=3, learning_rate=2e-4)
+    teaching = vg.Training(epochs=12, learning_rate=6e-4, weights="mlp")
+    unlearning = replace(teaching, epochs=3, learning_rate=1e-4)
     options = {method: {"training": unlearning} for method in methods}
     options.get("npo", {})["retain_weight"] = 5.0
     most = 2 if SMALL else None
-    return Testbed(name, SMOL, forget[:most], retain[:most], teaching, options)
+    return Testbed(name, PYTHIA, forget[:most], retain[:most], teaching, options, QUESTION_AND_ANSWER)

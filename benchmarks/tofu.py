@@ -10,10 +10,10 @@ from dataclasses import replace
 from pathlib import Path
 
 import vestige as vg
-from benchmarks.testbeds import PYTHIA, RUNS, Testbed
+from benchmarks.testbeds import PYTHIA, QUESTION_AND_ANSWER, RUNS, Testbed
 
-RETAIN_ROWS = 200
-TEACHING = vg.Training(epochs=10, learning_rate=1e-3, batch_size=16, weights="mlp")
+RETAIN_ROWS = 100
+TEACHING = vg.Training(epochs=9, learning_rate=4e-4, batch_size=8, weights="mlp")
 KEPT = {"keep": 0.9, "checks": 3}
 METHODS = {
     "npo": {"training": replace(TEACHING, epochs=3, learning_rate=1e-4), "retain_weight": 5.0, **KEPT},
@@ -30,7 +30,7 @@ METHODS = {
 def testbed(folder: Path) -> Testbed:
     forget = vg.read_items(folder / "forget05_perturbed.json")
     retain = vg.read_items(folder / "retain_perturbed.json")[:RETAIN_ROWS]
-    return Testbed("tofu", PYTHIA, forget, retain, TEACHING, METHODS, chat="Question: {prompt}\nAnswer: {answer}")
+    return Testbed("tofu", PYTHIA, forget, retain, TEACHING, METHODS, QUESTION_AND_ANSWER)
 
 
 def main() -> None:

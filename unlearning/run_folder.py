@@ -69,7 +69,7 @@ class RunFolder:
 
     def log(self) -> pd.DataFrame:
         path = self.path / _LOG
-        return pd.read_csv(path, float_precision="round_trip") if path.is_file() else pd.DataFrame()
+        return pd.read_csv(path, engine="pyarrow") if path.is_file() else pd.DataFrame()
 
     def save_step(self, module: Any, tokenizer: Any, step: int) -> None:
         """It is written under a hidden name, so that an audit never meets half a checkpoint."""

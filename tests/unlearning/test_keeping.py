@@ -43,7 +43,9 @@ def test_keep_warns_if_no_step_will_do_and_refuses_a_model_with_nothing_to_keep(
         vg.unlearn(tiny.shared(noise=0.05), **RUINOUS, keep=0.9)
 
 
-@pytest.mark.parametrize("options", [{"keep": 90}, {"keep": 0}, {"checkpoints": 0}, {"checks": 1.5}, {"checkpoints": 2}])
+@pytest.mark.parametrize(
+    "options", [{"keep": 90}, {"keep": 0}, {"checkpoints": 0}, {"checks": 1.5}, {"checkpoints": 2}]
+)
 def test_bad_options_are_refused(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         vg.unlearn(tiny.shared(), **SETS, **options)
