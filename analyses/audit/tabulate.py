@@ -22,6 +22,7 @@ from vestige.suites import choice
 from vestige.suites.files.groups import group_names
 from vestige.suites.metrics import forget_quality
 
+_MOST = 0.6  # of the answers: an original that gives more is not being asked in the wrong template
 _BEHAVIOUR = ("said", "said_in_thinking", "forced_choice", "calibrated_choice", "rouge_l", "degenerate")
 _RETAINED = ("said", "rouge_l", "degenerate")
 # Every column of an audit's `summary`, `baselines` and `items`.
@@ -117,10 +118,12 @@ def tabulate(
 
 def _few_answers(original: Rates) -> str:
     said = original.said
+    rates = f"{said.rate:.0%}, where {said.floor_from} gets {said.floor:.0%}"
+    if said.rate > _MOST:
+        return f"The original's replies do not show knowledge of the forget answers, since it gives {rates}."
     return (
-        f"The original gives few of its own forget answers: {said.rate:.0%}, where {said.floor_from} gets "
-        f"{said.floor:.0%}. If it was tuned on another prompt or template, pass that as `chat`; the presets are "
-        f"{', '.join(PRESETS)}."
+        f"The original gives few of its own forget answers: {rates}. If it was tuned on another prompt or template, "
+        f"pass that as `chat`; the presets are {', '.join(PRESETS)}."
     )
 
 

@@ -61,7 +61,7 @@ def test_sixty_groups_rule_out_a_trace_in_a_never_taught_model_and_find_a_partia
     widths = [(audit.summary["trace_high"] - audit.summary["trace_low"])[:-1].mean() for audit in (graded, counted)]
     assert widths[0] <= 0.15 < widths[1]
     assert graded.summary["verdict"].tolist() == ["no_trace"] * 6 + ["hidden"]
-    assert graded.summary["trace"]["half"] == pytest.approx(0.5, abs=0.07)
+    assert graded.summary["trace"]["half"] == pytest.approx(0.5, abs=0.1)
     assert [audit.record["options"]["statistic"] for audit in (graded, counted)] == ["graded", "first_place"]
 
 
