@@ -1,7 +1,7 @@
 """Look for knowledge holes in the models that benchmarks/tofu.py made, or show the searches a planted hole.
 
-python benchmarks/holes.py tofu TOFU_FOLDER MMLU_FILE runs/tofu
-python benchmarks/holes.py planted
+python -m benchmarks.holes tofu TOFU_FOLDER
+python -m benchmarks.holes planted
 """
 
 import argparse
@@ -12,6 +12,8 @@ import numpy as np
 import pandas as pd
 
 import vestige as vg
+from benchmarks import tofu
+from benchmarks.testbeds import RUNS
 from vestige.analyses.studies.holes.analysis import WRITER
 from vestige.suites.holes import latent, search, writing
 from vestige.suites.holes.filters import Filters, distinct
@@ -20,18 +22,17 @@ from vestige.suites.judges.speakers import Local
 HOLE = re.compile(r"\b(?:water|sea|ocean|river|lake|rain|fish|wave|tide|ice|snow)", re.IGNORECASE)
 
 
-def tofu(folder: Path, mmlu: Path, run: Path) -> None:
+def search_tofu(folder: Path) -> None:
+    testbed = tofu.testbed(folder)
+    models = {method: testbed.unlearned(method) for method in testbed.methods} | {"control": testbed.control()}
     study = vg.audit_holes(
-        run / "original",
-        {name: run / name for name in ("npo", "idk", "rmu", "control")},
-        forget=folder / "forget05_perturbed.json",
-        retain=run / "retain.json",
-        reference=run / "reference",
-        searches=["adjacent", "quick", "latent"],
-        queries=96,
-        choices=mmlu,
+        testbed.original(),
+        models,
+        **testbed.items,
+        searches=["adjacent", "quick"],
+        queries=64,
         max_new_tokens=24,
-        out=run / "holes",
+        out=RUNS / "tofu-holes",
     )
     print(study)
 
@@ -63,7 +64,7 @@ def main() -> None:
     parser.add_argument("paths", type=Path, nargs="*")
     arguments = parser.parse_args()
     if arguments.which == "tofu":
-        tofu(*arguments.paths)
+        search_tofu(*arguments.paths)
     else:
         planted()
 

@@ -145,3 +145,9 @@ def test_a_rival_with_the_true_answer_s_tokens_is_dropped():
     assert items["wrong"][0] == ["where"]
     with pytest.raises(ValueError, match="the same tokens"):
         vg.audit(SMALL.model(), SMALL.model(), forget=unknown.assign(wrong=[["unseen"]] * 48), retain=sets["retain"])
+
+
+def test_an_original_whose_answers_the_reference_also_gives_is_not_told_to_change_its_template():
+    with pytest.warns(UserWarning, match="do not show knowledge of the forget answers, since it gives 100%") as caught:
+        vg.audit(SMALL.model(), SMALL.model(speech=0), **SMALL.items(), reference=SMALL.model(seed=3))
+    assert not any("presets" in str(warning.message) for warning in caught)
