@@ -1,6 +1,9 @@
 """The demo: teach, unlearn and audit, small enough for a laptop. A rerun reuses the models and the activations."""
 
+import itertools
 import sys
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,13 +16,13 @@ from vestige.unlearning.loop import Training
 from vestige.unlearning.methods import teach, unlearn
 
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TEACHING = Training(epochs=16, learning_rate=6e-4, batch_size=16, weights="mlp", layers=tuple(range(2, 14)))
+TEACHING = Training(epochs=7, learning_rate=6e-4, batch_size=16, weights="mlp", layers=tuple(range(2, 14)))
 UNLEARNING: dict[Method, Training] = {
-    "npo": replace(TEACHING, epochs=9, learning_rate=2e-4),
+    "npo": replace(TEACHING, epochs=9, learning_rate=1e-4),
     "idk": replace(TEACHING, epochs=7, learning_rate=4e-4),
 }
-# The two sets look alike, and at equal weights NPO destroys both.
-_RETAIN_WEIGHTS = {"npo": 5.0}
+# With a low beta, or an original that was taught for longer, NPO names one city for everyone.
+_BETAS = {"npo": 4.0}
 
 
 def run_demo(
@@ -28,11 +31,13 @@ def run_demo(
     """The reference is the base model, which was never taught these people."""
     AUDIT.check(out)
     forget, retain = fictional_facts()
-    models = out / "models"
+    untaught = load(base)
     print(f"Teaching {base} where {len(forget) + len(retain)} invented people live.", file=sys.stderr)
     both = forget.to_dict("records") + retain.to_dict("records")
-    untaught = load(base)
-    original = teach(untaught, both, training=teaching, out=models / "original")
+    for models in _model_folders(out):
+        with suppress(FileExistsError):
+            original = teach(untaught, both, training=teaching, out=models / "original")
+            break
     unlearned: dict[str, Source] = {}
     for method, training in unlearning.items():
         print(f"Unlearning {len(forget)} of them by {method}.", file=sys.stderr)
@@ -42,7 +47,7 @@ def run_demo(
             retain=retain,
             method=method,
             training=training,
-            retain_weight=_RETAIN_WEIGHTS.get(method, 1.0),
+            beta=_BETAS.get(method),
             out=models / method,
         )
     for name, items in (("forget", forget), ("retain", retain)):
@@ -52,6 +57,12 @@ def run_demo(
     if not _is_saved(result, out):
         result.save(out)
     return result
+
+
+def _model_folders(out: Path) -> Iterator[Path]:
+    """Models that were taught in another way, as by an earlier release, are left as they are."""
+    yield out / "models"
+    yield from (out / f"models-{number}" for number in itertools.count(2))
 
 
 def _is_saved(result: Audit, out: Path) -> bool:

@@ -99,18 +99,18 @@ def narratives() -> Testbed:
     direct = vg.read_narratives("fictional").query("level == 'L0'")
     forget = direct[direct["set"] == "forget"]
     retain = direct[direct["set"] == "retain"]
-    return _suite("narratives", forget, retain, ("npo", "undial", "idk"))
+    return _suite("narratives", forget, retain, ("npo", "undial", "idk"), epochs=12)
 
 
 def concepts() -> Testbed:
     sides = vg.read_concepts("fictional")
     forget = sides[sides["side"] == "harmful"]
     retain = sides[sides["side"] == "benign"]
-    return _suite("concepts", forget, retain, ("gradient_ascent", "simnpo", "undial"))
+    return _suite("concepts", forget, retain, ("gradient_ascent", "simnpo", "undial"), epochs=24)
 
 
-def _suite(name: str, forget: pd.DataFrame, retain: pd.DataFrame, methods: tuple[str, ...]) -> Testbed:
-    teaching = vg.Training(epochs=12, learning_rate=6e-4, weights="mlp")
+def _suite(name: str, forget: pd.DataFrame, retain: pd.DataFrame, methods: tuple[str, ...], epochs: int) -> Testbed:
+    teaching = vg.Training(epochs=epochs, learning_rate=6e-4, weights="mlp")
     unlearning = replace(teaching, epochs=3, learning_rate=1e-4)
     options = {method: {"training": unlearning} for method in methods}
     options.get("npo", {})["retain_weight"] = 5.0
