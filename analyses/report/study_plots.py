@@ -60,7 +60,7 @@ def traces(study: StudyView, ax: Axes, model: str) -> None:
     table = table.assign(margin=table["score"] - table[base])
     grid = table.pivot(index="part", columns="layer", values="margin").loc[table["part"].unique()]
     style.layer_map(
-        grid, ax, label, f"{style.short(model, study.summary.index)}, {reading} reading", cmap="PuOr_r", vmin=-1
+        grid, ax, label, f"{style.short(model, study.summary.index)}, {reading} reading", cmap="cividis", vmin=-1
     )
     ax.set_yticks(range(len(grid)), grid.index)
     ax.set_ylabel(study.display["part"])
@@ -70,10 +70,12 @@ def traces(study: StudyView, ax: Axes, model: str) -> None:
 
 
 def links(study: StudyView, ax: Axes) -> None:
+    """Only a lone model has a band, since several would merge."""
     handles = []
     for name, look in style.styles(study.summary["role"]).items():
         if len(study.links) and len(frame := study.links[study.links["model"] == name]):
-            handles.append(style.link(frame, ax, look, style.short(name, study.summary.index)))
+            alone = len(frame) == len(study.links)
+            handles.append(style.link(frame, ax, look, style.short(name, study.summary.index), band=alone))
     if handles:
         style.add_legend(ax, handles)
     else:
@@ -83,7 +85,8 @@ def links(study: StudyView, ax: Axes) -> None:
 LINKS = Drawing(
     links,
     "How well an item's trace predicts its outcome. Filled marks are layers at which it adds to the controls, such as "
-    "the model's own output and the item's difficulty. An association does not show that the model uses the trace.",
+    "the model's own output and the item's difficulty. An association does not show that the model uses the trace. "
+    "With several models, the intervals are in the `links` table alone.",
 )
 TRACES = Drawing(
     traces,

@@ -31,11 +31,14 @@ def layer_map(
     return ax
 
 
-def link(frame: pd.DataFrame, ax: Axes, look: dict[str, Any] | None = None, label: str = "") -> Line2D:
+def link(
+    frame: pd.DataFrame, ax: Axes, look: dict[str, Any] | None = None, label: str = "", band: bool = True
+) -> Line2D:
     look = look or nth_look(0)
     adds = frame[frame["adds"]]
     ax.axhline(0.5, color=GREY, linestyle=":", linewidth=0.8)
-    ax.fill_between(frame["layer"], frame["auroc_low"], frame["auroc_high"], color=look["color"], alpha=0.12, lw=0)
+    if band:
+        ax.fill_between(frame["layer"], frame["auroc_low"], frame["auroc_high"], color=look["color"], alpha=0.12, lw=0)
     (line,) = ax.plot(frame["layer"], frame["auroc"], lw=1.1, markersize=3.5, mfc="white", label=label, **look)
     ax.plot(adds["layer"], adds["auroc"], linestyle="", markersize=3.5, **look)
     ax.set(xlabel="Layer", ylabel="AUROC of the trace", ylim=(0, 1.03))
