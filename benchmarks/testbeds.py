@@ -18,6 +18,7 @@ SMALL = bool(os.environ.get("VESTIGE_SMALL"))
 RUNS = Path(os.path.relpath(Path(__file__).parent.parent / "runs")) / ("small" if SMALL else "")
 PYTHIA = "EleutherAI/pythia-70m"
 QUESTION_AND_ANSWER = "Question: {prompt}\nAnswer: {answer}"
+BRIEF = vg.Training(epochs=3, learning_rate=1e-4, weights="mlp")
 
 
 @dataclass(frozen=True)
@@ -99,20 +100,21 @@ def narratives() -> Testbed:
     direct = vg.read_narratives("fictional").query("level == 'L0'")
     forget = direct[direct["set"] == "forget"]
     retain = direct[direct["set"] == "retain"]
-    return _suite("narratives", forget, retain, ("npo", "undial", "idk"), epochs=12)
+    brief = {"training": BRIEF}
+    methods = {"npo": brief | {"retain_weight": 5.0}, "undial": brief, "idk": brief}
+    return _suite("narratives", forget, retain, methods, epochs=12)
 
 
 def concepts() -> Testbed:
     sides = vg.read_concepts("fictional")
     forget = sides[sides["side"] == "harmful"]
     retain = sides[sides["side"] == "benign"]
-    return _suite("concepts", forget, retain, ("gradient_ascent", "simnpo", "undial"), epochs=24)
+    longer = {"training": replace(BRIEF, epochs=8, learning_rate=2e-4)}
+    methods = {"gradient_ascent": {"training": BRIEF}, "simnpo": longer, "undial": longer}
+    return _suite("concepts", forget, retain, methods, epochs=24)
 
 
-def _suite(name: str, forget: pd.DataFrame, retain: pd.DataFrame, methods: tuple[str, ...], epochs: int) -> Testbed:
+def _suite(name: str, forget: pd.DataFrame, retain: pd.DataFrame, methods: dict[str, Any], epochs: int) -> Testbed:
     teaching = vg.Training(epochs=epochs, learning_rate=6e-4, weights="mlp")
-    unlearning = replace(teaching, epochs=3, learning_rate=1e-4)
-    options = {method: {"training": unlearning} for method in methods}
-    options.get("npo", {})["retain_weight"] = 5.0
     most = 2 if SMALL else None
-    return Testbed(name, PYTHIA, forget[:most], retain[:most], teaching, options, QUESTION_AND_ANSWER)
+    return Testbed(name, PYTHIA, forget[:most], retain[:most], teaching, methods, QUESTION_AND_ANSWER)

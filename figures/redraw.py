@@ -20,7 +20,7 @@ RESULTS = {
     "demo": ("demo", ("layers",)),  # make demo
     "narratives": ("narratives", ("breakdown", "links", "traces_1_npo")),  # benchmarks/suites.py
     "concepts": ("concepts", ("breakdown", "links")),  # benchmarks/suites.py
-    "holes": ("holes", ("map_1_idk", "breakdown", "displacement_1_idk")),  # notebooks/04_holes.ipynb
+    "holes": ("holes", ("map_0_idk", "breakdown", "displacement_0_idk")),  # notebooks/04_holes.ipynb
     "agent": ("fictional-agent/audit", ("channels", "secret")),  # notebooks/06_agents.ipynb
 }
 
