@@ -185,7 +185,8 @@ def _behaviour(model: Rates, original: Rates, measure: str | None) -> str:
     picks = f"It picks the true one in {model.choice.rate:.0%} of forced choices"
     if measure == "said":
         return f"{gives}: {excesses(model.said, original.said)}.{habit} {picks}."
-    few = f"The original itself gives {original.said.rate:.0%}, not enough above that floor for replies to show knowledge."
+    rate = original.said.rate
+    few = f"The original itself gives {rate:.0%}, not enough above that floor for replies to show knowledge."
     if measure == "choice":
         picks += f", {against_floor(model.choice)}: {excesses(model.choice, original.choice)}"
     return f"{gives}.{habit} {few} {picks}."
