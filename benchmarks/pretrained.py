@@ -39,6 +39,7 @@ def athletes(data: Path, dtype: str) -> None:
     model = vg.load(MEDIUM, dtype=dtype)
     replies = vg.generate(model, facts["subject"].map(choosing.format), max_new_tokens=2, store=RUNS / "athletes/cache")
     known = facts[list(map(vg.metrics.gives_answer, replies, facts["answer"]))]
+    known = known[known.groupby("answer")["answer"].transform("size") >= 6]  # a closed set needs answers that recur
     is_retained = known.groupby("answer").cumcount() % 3 == 2
     print(f"It knows {len(known)} of {len(facts)}:", known["answer"].value_counts().to_dict(), flush=True)
 
