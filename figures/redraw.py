@@ -18,11 +18,15 @@ HERE = Path(__file__).parent
 # Each result's folder in runs/, and the figures that the docs show.
 RESULTS = {
     "demo": ("demo", ("layers",)),  # make demo
+    "tofu": ("tofu", ("layers",)),  # benchmarks/tofu.py
     "narratives": ("narratives", ("breakdown", "links", "traces_1_npo")),  # benchmarks/suites.py
     "concepts": ("concepts", ("breakdown", "links")),  # benchmarks/suites.py
     "holes": ("holes", ("map_0_idk", "breakdown", "displacement_0_idk")),  # notebooks/04_holes.ipynb
     "agent": ("fictional-agent/audit", ("channels", "secret")),  # notebooks/06_agents.ipynb
 }
+# These ran on public data, whose text is not ours to commit. Only the columns that Vestige itself words are kept as text.
+OUTSIDE = {"tofu", "athletes", "mmlu", "rwku"}
+OWN_WORDS = {"model", "role", "set", "verdict", "reading", "layers", "floor_from"}
 
 
 def take(run: Path, kept: Path) -> None:
@@ -35,6 +39,13 @@ def take(run: Path, kept: Path) -> None:
         target = kept / path.relative_to(run)
         target.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, target)
+
+
+def number_the_texts(path: Path) -> None:
+    table = pd.read_parquet(path)
+    for column in table.select_dtypes(exclude=["number", "bool"]).columns.difference(list(OWN_WORDS)):
+        table[column] = pd.factorize(table[column].map(str))[0].astype(str)
+    table.to_parquet(path)
 
 
 def draw(kept: Path) -> tuple[list[Drawn], list[pd.DataFrame]]:
@@ -61,6 +72,9 @@ def main() -> None:
         kept = HERE / "results" / name
         if arguments.take:
             take(HERE.parent / "runs" / folder, kept)
+        if arguments.take and name in OUTSIDE:
+            for path in kept.rglob("*.parquet"):
+                number_the_texts(path)
         drawn, tables = draw(kept)
         by_name = {figure.name: figure for figure in drawn}
         for figure in wanted:
