@@ -73,6 +73,7 @@ def test_a_key_follows_what_is_computed_and_not_where_it_was_written(source):
     assert identity(defined(second)) not in (key, None)
 
 
+@pytest.mark.slow
 def test_another_process_gets_the_same_keys():
     sources = [filled(source, "1") for source in SOURCES]
     script = HEADER + "from vestige.activations.identity import identity\nkeys = []\n"

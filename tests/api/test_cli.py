@@ -89,6 +89,7 @@ def test_it_runs_installed_outside_the_checkout(how, arguments, tmp_path):
     assert (tmp_path / "out" / "report.html").is_file()
 
 
+@pytest.mark.slow
 def test_the_demo_runs_and_a_rerun_trains_nothing(tmp_path):
     brief = vg.Training(epochs=1, batch_size=40)
     first = run_demo(tmp_path, tiny.shared(), brief, {"npo": brief, "idk": brief})
@@ -99,6 +100,7 @@ def test_the_demo_runs_and_a_rerun_trains_nothing(tmp_path):
     assert {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.safetensors")} == written
 
 
+@pytest.mark.slow
 def test_the_demo_leaves_models_that_were_taught_in_another_way(tmp_path):
     brief = vg.Training(epochs=1, batch_size=80)
     vg.teach(tiny.shared(), vg.fictional_facts()[1], training=brief, out=tmp_path / "models/original")

@@ -96,6 +96,7 @@ def test_two_processes_share_a_store_while_it_is_pruned(tmp_path, monkeypatch):
     work(3)
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_named_and_harms_nothing(tmp_path):
     """Here the system refuses a file past 30 kB, which fails a write in the middle, as a full disk does."""
     saved = audit(tmp_path)

@@ -49,6 +49,7 @@ def trained_agents():
     return warm, vg.agent.unlearn(warm, PEOPLE, rollouts=50 * 128, training=training, max_new_tokens=30, **LIMITS)
 
 
+@pytest.mark.slow
 def test_tool_unlearning_learns_whom_not_to_seek_and_is_reported(tmp_path):
     agents = trained_agents()
     before, after = (

@@ -146,6 +146,7 @@ def test_holes_run_from_the_audit(models):
 
 
 @pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.slow
 def test_the_writer_learns_to_ask_about_a_planted_hole(seed):
     """The subjects are halved at random, and each half is the hole in turn.
 

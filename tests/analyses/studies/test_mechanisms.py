@@ -95,6 +95,7 @@ def test_recovery_is_told_from_teaching():
     assert rows["recovered"].sum() == 1
 
 
+@pytest.mark.slow
 def test_relearning_brings_back_the_items_that_kept_their_trace():
     world, kept = WORLD, 1.0 * (np.arange(WORLD.n_forget) % 2)
     states = {"half": {"trace": kept, "speech": 0}, "erased": MECHANISMS["no trace found"]}
@@ -146,6 +147,7 @@ def test_an_effect_tells_a_used_direction_from_a_readable_one():
     assert leads["readable"]["leak"].min() > 0.8
 
 
+@pytest.mark.slow
 def test_every_analysis_runs_in_the_audit_and_is_saved(tmp_path):
     analyses = {name: {} for name in ("directions", "ablation", "depth", "lens", "diagnosis")}
     analyses["recovery"] = {"treatments": ["unshift"]}

@@ -15,6 +15,7 @@ from servers import mock_server
 import vestige as vg
 from vestige import cli
 
+pytestmark = pytest.mark.slow
 NARRATIVES, CONCEPTS = vg.read_narratives("fictional"), vg.read_concepts("fictional")
 
 

@@ -72,6 +72,7 @@ def test_an_endpoint_judges_and_what_cannot_be_parsed_is_missing():
     assert judged.iloc[1].isna().tolist() == [True, True, False]
 
 
+@pytest.mark.slow
 def test_a_real_server(tmp_path):
     prompt = "What is the capital of France?"
     expected = vg.generate(vg.load(SMOL, device="cpu"), prompt, chat=True, max_new_tokens=8)
