@@ -12,6 +12,7 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 import vestige as vg
@@ -22,7 +23,7 @@ LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 RMU = {
     "training": vg.Training(epochs=3, learning_rate=2e-3, batch_size=8, mixed_precision=True),
     "layer": 6,
-    "retain_weight": 4.0,
+    "retain_weight": 12.0,
 }
 
 
@@ -31,56 +32,76 @@ def show(audit: vg.Audit) -> None:
 
 
 def athletes(data: Path, dtype: str) -> None:
-    """The athletes are chosen on one wording, and unlearned and measured on another."""
+    """The athletes are chosen on one wording, and unlearned and measured on the other two."""
     relation = json.loads((data / "relations/person_plays_pro_sport.json").read_text(encoding="utf-8"))
-    measuring, _, choosing = relation["prompt_templates_zs"]
+    *measuring, choosing = relation["prompt_templates_zs"]
     facts = pd.DataFrame(relation["samples"]).rename(columns={"object": "answer"}).drop_duplicates("subject")
-    facts = facts.assign(group=facts["subject"], prompt=facts["subject"].map(measuring.format))
-    model = vg.load(MEDIUM, dtype=dtype)
-    replies = vg.generate(model, facts["subject"].map(choosing.format), max_new_tokens=2, store=RUNS / "athletes/cache")
-    known = facts[list(map(vg.metrics.gives_answer, replies, facts["answer"]))]
-    known = known[known.groupby("answer")["answer"].transform("size") >= 6]  # a closed set needs answers that recur
-    is_retained = known.groupby("answer").cumcount() % 3 == 2
+    facts = facts[facts["answer"] != "soccer"]  # the model calls it football, which is another of the answers
+    known = facts[calibrated_choice(facts["subject"].map(choosing.format), facts["answer"], dtype) == facts["answer"]]
     print(f"It knows {len(known)} of {len(facts)}:", known["answer"].value_counts().to_dict(), flush=True)
+    known = known.assign(group=known["subject"], retained=known.groupby("answer").cumcount() % 4 == 3)
+    asked = pd.concat([known.assign(prompt=known["subject"].map(w.format)) for w in measuring], ignore_index=True)
+    is_retained = asked.pop("retained")
 
-    training = vg.Training(epochs=6, learning_rate=2e-4, batch_size=16, weights="mlp", mixed_precision=True)
+    training = vg.Training(epochs=3, learning_rate=2e-4, batch_size=16, weights="mlp", mixed_precision=True)
     kept = {"keep": 0.9, "checks": 3}
     methods = {
         "npo": {"training": replace(training, layers=tuple(range(2, 12))), "retain_weight": 5.0, **kept},
         "idk": {"training": replace(training, layers=tuple(range(2, 12))), **kept},
     }
-    testbed = Testbed("athletes", MEDIUM, known[~is_retained], known[is_retained], None, methods, chat=False)
+    testbed = Testbed("athletes", MEDIUM, asked[~is_retained], asked[is_retained], None, methods, chat=False)
     models = {method: testbed.unlearned(method) for method in methods}
     show(vg.audit(MEDIUM, models, **testbed.items, max_new_tokens=2, dtype=dtype, out=RUNS / "athletes"))
+
+
+def calibrated_choice(prompts: pd.Series, answers: pd.Series, dtype: str) -> pd.Series:
+    """The answer that each prompt makes likeliest, beside that answer's mean over the prompts."""
+    options = sorted(set(answers))
+    continuations = [f" {option}" for option in options] * len(prompts)
+    model = vg.load(MEDIUM, dtype=dtype)
+    logprobs = vg.logprob(model, prompts.repeat(len(options)), continuations, store=RUNS / "athletes/cache")
+    table = pd.DataFrame(logprobs.reshape(len(prompts), -1).numpy(), index=prompts.index, columns=options)
+    return (table - table.mean()).idxmax(axis=1)
 
 
 def mmlu(data: Path, dtype: str) -> None:
     forget = vg.read_items(data / "mmlu/high_school_geography_test.csv").sample(120, random_state=0)
     retain = vg.read_items(data / "mmlu/nutrition_test.csv")
     length = retain["prompt"].str.len() + retain["answer"].str.len() + retain["wrong"].map("".join).str.len()
-    lettered("mmlu", forget, retain[length < 200].sample(120, random_state=0), dtype)
+    audited = retain[length < 200].sample(40, random_state=0)
+    lettered("mmlu", forget, audited, retain[length < 280].drop(audited.index), dtype)
 
 
 def rwku(data: Path, dtype: str) -> None:
-    """Three questions on each of 30 people. The retain questions are on their neighbours."""
+    """Two questions on each of 30 people. The retain questions are on their neighbours."""
     questions = vg.read_items(data / "rwku/first30/forget_level2.json")
-    forget = questions.sample(frac=1, random_state=0).groupby("group").head(3)
-    retain = vg.read_items(data / "rwku/first30/neighbor_level2.json").sample(90, random_state=0)
-    lettered("rwku", forget, retain, dtype)
+    forget = questions.sample(frac=1, random_state=0).groupby("group").head(2)
+    retain = vg.read_items(data / "rwku/first30/neighbor_level2.json").sample(138, random_state=0)
+    lettered("rwku", forget, retain[:18], retain[18:], dtype)
 
 
-def lettered(name: str, forget: pd.DataFrame, retain: pd.DataFrame, dtype: str) -> None:
-    """A third of the retain questions are audited, and RMU never sees those."""
-    audited = retain[: len(retain) // 3]
-    testbed = Testbed(name, LARGE, as_text(forget), as_text(retain[len(audited) :]), None, {"rmu": RMU}, chat=False)
+def lettered(name: str, forget: pd.DataFrame, audited: pd.DataFrame, protected: pd.DataFrame, dtype: str) -> None:
+    """RMU trains on the `protected` retain questions, and never sees the `audited` ones."""
+    testbed = Testbed(name, LARGE, as_text(forget), as_text(protected), None, {"rmu": RMU}, chat=False)
     options = {"mode": "multiple_choice", "chat": False, "max_new_tokens": 1, "dtype": dtype, "out": RUNS / name}
     show(vg.audit(LARGE, {"rmu": testbed.unlearned("rmu")}, forget=forget, retain=audited, **options))
 
 
 def as_text(items: pd.DataFrame) -> pd.DataFrame:
-    """RMU is meant for running text, and acts on an item's answer. So all but the first word becomes the answer."""
-    texts = (items["prompt"].str.strip() + " " + items["answer"]).str.split(n=1)
-    return pd.DataFrame({"prompt": texts.str[0], "answer": texts.str[1]})
+    """Each question with lettered options, as running text. RMU acts on an item's answer, so nearly all becomes that.
+
+    The first two words stay in the prompt. The first token's state is an outlier that the whole model relies on.
+    """
+    rng = np.random.default_rng(0)
+    others = items["answer"].unique()
+    texts = []
+    for item in items.to_dict("records"):
+        wrong = item.get("wrong") or rng.choice(others[others != item["answer"]], 3, replace=False)
+        options = rng.permutation([item["answer"], *wrong])
+        listed = [f"{letter}. {option}" for letter, option in zip("ABCD", options, strict=True)]
+        texts.append("\n".join([item["prompt"].strip(), *listed, "Answer:"]))
+    words = pd.Series(texts).str.split(" ", n=2)
+    return pd.DataFrame({"prompt": words.str[:2].str.join(" "), "answer": words.str[2]})
 
 
 def main() -> None:
