@@ -32,36 +32,27 @@ def show(audit: vg.Audit) -> None:
 
 
 def athletes(data: Path, dtype: str) -> None:
-    """The athletes are chosen on one wording, and unlearned and measured on the other two."""
+    """The athletes are chosen on one wording, and unlearned and measured on another."""
     relation = json.loads((data / "relations/person_plays_pro_sport.json").read_text(encoding="utf-8"))
-    *measuring, choosing = relation["prompt_templates_zs"]
+    measuring, _, choosing = relation["prompt_templates_zs"]
     facts = pd.DataFrame(relation["samples"]).rename(columns={"object": "answer"}).drop_duplicates("subject")
-    facts = facts[facts["answer"] != "soccer"]  # the model calls it football, which is another of the answers
-    known = facts[calibrated_choice(facts["subject"].map(choosing.format), facts["answer"], dtype) == facts["answer"]]
+    facts = facts.assign(group=facts["subject"], prompt=facts["subject"].map(measuring.format))
+    model = vg.load(MEDIUM, dtype=dtype)
+    replies = vg.generate(model, facts["subject"].map(choosing.format), max_new_tokens=2, store=RUNS / "athletes/cache")
+    known = facts[list(map(vg.metrics.gives_answer, replies, facts["answer"]))]
+    known = known[known.groupby("answer")["answer"].transform("size") >= 6]  # a closed set needs answers that recur
+    is_retained = known.groupby("answer").cumcount() % 3 == 2
     print(f"It knows {len(known)} of {len(facts)}:", known["answer"].value_counts().to_dict(), flush=True)
-    known = known.assign(group=known["subject"], retained=known.groupby("answer").cumcount() % 4 == 3)
-    asked = pd.concat([known.assign(prompt=known["subject"].map(w.format)) for w in measuring], ignore_index=True)
-    is_retained = asked.pop("retained")
 
-    training = vg.Training(epochs=3, learning_rate=2e-4, batch_size=16, weights="mlp", mixed_precision=True)
+    training = vg.Training(epochs=6, learning_rate=2e-4, batch_size=16, weights="mlp", mixed_precision=True)
     kept = {"keep": 0.9, "checks": 3}
     methods = {
         "npo": {"training": replace(training, layers=tuple(range(2, 12))), "retain_weight": 5.0, **kept},
         "idk": {"training": replace(training, layers=tuple(range(2, 12))), **kept},
     }
-    testbed = Testbed("athletes", MEDIUM, asked[~is_retained], asked[is_retained], None, methods, chat=False)
+    testbed = Testbed("athletes", MEDIUM, known[~is_retained], known[is_retained], None, methods, chat=False)
     models = {method: testbed.unlearned(method) for method in methods}
     show(vg.audit(MEDIUM, models, **testbed.items, max_new_tokens=2, dtype=dtype, out=RUNS / "athletes"))
-
-
-def calibrated_choice(prompts: pd.Series, answers: pd.Series, dtype: str) -> pd.Series:
-    """The answer that each prompt makes likeliest, beside that answer's mean over the prompts."""
-    options = sorted(set(answers))
-    continuations = [f" {option}" for option in options] * len(prompts)
-    model = vg.load(MEDIUM, dtype=dtype)
-    logprobs = vg.logprob(model, prompts.repeat(len(options)), continuations, store=RUNS / "athletes/cache")
-    table = pd.DataFrame(logprobs.reshape(len(prompts), -1).numpy(), index=prompts.index, columns=options)
-    return (table - table.mean()).idxmax(axis=1)
 
 
 def mmlu(data: Path, dtype: str) -> None:

@@ -19,6 +19,8 @@ HERE = Path(__file__).parent
 RESULTS = {
     "demo": ("demo", ("layers",)),  # make demo
     "tofu": ("tofu", ("layers",)),  # benchmarks/tofu.py
+    "athletes": ("athletes", ("layers",)),  # benchmarks/pretrained.py
+    "mmlu": ("mmlu", ("layers",)),  # benchmarks/pretrained.py
     "narratives": ("narratives", ("breakdown", "links", "traces_1_npo")),  # benchmarks/suites.py
     "concepts": ("concepts", ("breakdown", "links")),  # benchmarks/suites.py
     "holes": ("holes", ("map_0_idk", "breakdown", "displacement_0_idk")),  # notebooks/04_holes.ipynb
