@@ -26,7 +26,7 @@ RESULTS = {
     "holes": ("holes", ("map_0_idk", "breakdown", "displacement_0_idk")),  # notebooks/04_holes.ipynb
     "agent": ("fictional-agent/audit", ("channels", "secret")),  # notebooks/06_agents.ipynb
 }
-# These ran on public data, whose text is not ours to commit. Only the columns that Vestige itself words are kept as text.
+# These ran on public data, whose text is not ours to commit. Each text but our own labels becomes a number.
 OUTSIDE = {"tofu", "athletes", "mmlu", "rwku"}
 OWN_WORDS = {"model", "role", "set", "verdict", "reading", "layers", "floor_from"}
 
