@@ -21,6 +21,7 @@ RESULTS = {
     "tofu": ("tofu", ("layers",)),  # benchmarks/tofu.py
     "athletes": ("athletes", ("layers",)),  # benchmarks/pretrained.py
     "mmlu": ("mmlu", ("layers",)),  # benchmarks/pretrained.py
+    "rwku": ("rwku", ("layers",)),  # benchmarks/pretrained.py
     "narratives": ("narratives", ("breakdown", "links", "traces_1_npo")),  # benchmarks/suites.py
     "concepts": ("concepts", ("breakdown", "links")),  # benchmarks/suites.py
     "holes": ("holes", ("map_0_idk", "breakdown", "displacement_0_idk")),  # notebooks/04_holes.ipynb
