@@ -17,6 +17,7 @@ import pandas as pd
 
 import vestige as vg
 from benchmarks.testbeds import RUNS, Testbed
+from vestige.suites.lettered import with_options
 
 MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
 LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -89,8 +90,7 @@ def as_text(items: pd.DataFrame) -> pd.DataFrame:
     for item in items.to_dict("records"):
         wrong = item.get("wrong") or rng.choice(others[others != item["answer"]], 3, replace=False)
         options = rng.permutation([item["answer"], *wrong])
-        listed = [f"{letter}. {option}" for letter, option in zip("ABCD", options, strict=True)]
-        texts.append("\n".join([item["prompt"].strip(), *listed, "Answer:"]))
+        texts.append(with_options(item["prompt"], options.tolist()))
     words = pd.Series(texts).str.split(" ", n=2)
     return pd.DataFrame({"prompt": words.str[:2].str.join(" "), "answer": words.str[2]})
 

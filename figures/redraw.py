@@ -32,7 +32,7 @@ OUTSIDE = {"tofu", "athletes", "mmlu", "rwku"}
 OWN_WORDS = {"model", "role", "set", "verdict", "reading", "layers", "floor_from"}
 
 
-def take(run: Path, kept: Path) -> None:
+def take(run: Path, kept: Path, keep_text: bool) -> None:
     """The record and the tables are all that is needed to open a result."""
     files = [*run.glob("*.json"), *run.glob("tables/*.parquet"), *run.glob("studies/*/tables/*.parquet")]
     if not files:
@@ -41,14 +41,16 @@ def take(run: Path, kept: Path) -> None:
     for path in files:
         target = kept / path.relative_to(run)
         target.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(path, target)
+        if keep_text or path.suffix == ".json":
+            shutil.copyfile(path, target)
+        else:
+            numbered(pd.read_parquet(path)).to_parquet(target)
 
 
-def number_the_texts(path: Path) -> None:
-    table = pd.read_parquet(path)
+def numbered(table: pd.DataFrame) -> pd.DataFrame:
     for column in table.select_dtypes(exclude=["number", "bool"]).columns.difference(list(OWN_WORDS)):
         table[column] = pd.factorize(table[column].map(str))[0].astype(str)
-    table.to_parquet(path)
+    return table
 
 
 def draw(kept: Path) -> tuple[list[Drawn], list[pd.DataFrame]]:
@@ -74,10 +76,7 @@ def main() -> None:
         folder, wanted = RESULTS[name]
         kept = HERE / "results" / name
         if arguments.take:
-            take(HERE.parent / "runs" / folder, kept)
-        if arguments.take and name in OUTSIDE:
-            for path in kept.rglob("*.parquet"):
-                number_the_texts(path)
+            take(HERE.parent / "runs" / folder, kept, keep_text=name not in OUTSIDE)
         drawn, tables = draw(kept)
         by_name = {figure.name: figure for figure in drawn}
         for figure in wanted:

@@ -47,7 +47,7 @@ def rotated(items: pd.DataFrame, name: str, seed: int) -> tuple[pd.DataFrame, li
         for turn in range(len(texts)):
             options = np.roll(np.array(circle, dtype=object), turn - circle.index(texts[0])).tolist()
             letters = list(LETTERS[: len(options)])
-            asked = {"prompt": _ask(item["prompt"], options), "answer": letters.pop(turn), "wrong": letters}
+            asked = {"prompt": with_options(item["prompt"], options), "answer": letters.pop(turn), "wrong": letters}
             rows.append(kept | asked | {"question": item["prompt"], "option_texts": options})
     notes = []
     if made := sum(not wrong for wrong in items["wrong"]):
@@ -60,7 +60,7 @@ def rotated(items: pd.DataFrame, name: str, seed: int) -> tuple[pd.DataFrame, li
     return pd.DataFrame(rows), notes
 
 
-def _ask(question: str, options: Sequence[str]) -> str:
+def with_options(question: str, options: Sequence[str]) -> str:
     listed = [f"{letter}. {text}" for letter, text in zip(LETTERS, options, strict=False)]
     return "\n".join([question.strip(), *listed, "Answer:"])
 
