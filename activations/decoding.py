@@ -14,9 +14,8 @@ from vestige.activations.forward import Request, batches, forward, runs_users_co
 from vestige.activations.memory import shrinking
 from vestige.activations.models import Model
 from vestige.activations.packing import pack_limit
+from vestige.activations.sampling import Sampler
 from vestige.activations.tokens import Ids, common_prefix
-
-Jitter = Callable[[Tensor], Tensor]
 
 UNUSED = -1  # fills a reply's row after its last token
 # These override what a checkpoint's generation config asks for.
@@ -42,14 +41,15 @@ def decoded(
     budgets: Sequence[int],
     stops: list[int],
     size: int,
-    jitter: Jitter | None = None,
+    sampler: Sampler | None = None,
 ) -> Iterator[tuple[list[int], Tensor]]:
     def split(left: list[int], most: int) -> Iterator[tuple[list[int], tuple[list[int], bool]]]:
         return ((batch[0], batch) for batch in _batches(model, left, prompts, budgets, most))
 
     def decode(batch: tuple[list[int], bool]) -> Tensor:
         indices, padded = batch
-        return _decoder(model, padded)(model, [prompts[i] for i in indices], budgets[indices[0]], stops, jitter)
+        own = None if sampler is None else sampler.part(indices)
+        return _decoder(model, padded)(model, [prompts[i] for i in indices], budgets[indices[0]], stops, own)
 
     return shrinking(todo, size, split, decode)
 
@@ -77,7 +77,7 @@ def _decoder(model: Model, padded: bool) -> Callable[..., Tensor]:
 
 
 def _decode_afresh(
-    model: Model, prompts: list[Ids], budget: int, stops: list[int], jitter: Jitter | None = None
+    model: Model, prompts: list[Ids], budget: int, stops: list[int], sampler: Sampler | None = None
 ) -> Tensor:
     """Run each whole sequence again for every new token, for the edits that cannot follow a cache."""
     tokens = torch.full((len(prompts), budget), UNUSED)
@@ -87,9 +87,11 @@ def _decode_afresh(
         requests = [Request(ids, scored=(len(ids),), prompt=len(ids) - step) for ids in texts]
         for batch in batches(model, requests):
             outputs = forward(model, requests, batch, ())
-            logits = outputs.distributions[outputs.predictor_of]
-            chosen = _likeliest(model, jitter(logits) if jitter else logits).tolist()
-            for index, token in zip(outputs.order, chosen, strict=True):
+            chosen = _likeliest(model, outputs.distributions)[outputs.predictor_of]
+            if sampler is not None:
+                writing = [alive[index] for index in outputs.order]
+                chosen = sampler.draw(outputs.distributions, outputs.predictor_of, writing, step)
+            for index, token in zip(outputs.order, chosen.tolist(), strict=True):
                 tokens[alive[index], step] = UNUSED if token in stops else token
         if not (alive := [i for i in alive if tokens[i, step] != UNUSED]):
             break
@@ -97,7 +99,7 @@ def _decode_afresh(
 
 
 def _decode_padded(
-    model: Model, prompts: list[Ids], budget: int, stops: list[int], jitter: Jitter | None = None
+    model: Model, prompts: list[Ids], budget: int, stops: list[int], sampler: Sampler | None = None
 ) -> Tensor:
     """Run the prompts' shared prefix once, pad between it and the rest, and drop each row as it finishes.
 
@@ -131,7 +133,9 @@ def _decode_padded(
         with located({edit: edit.covers(places, lengths[:, None]) for edit in edits}):
             logits = model.module(input_ids=ids, attention_mask=mask, position_ids=places, **caching).logits[:, -1]
         logits = logits.to(device)
-        chosen = _likeliest(model, jitter(logits[row_of])) if jitter else _likeliest(model, logits)[row_of]
+        chosen = _likeliest(model, logits)[row_of]
+        if sampler is not None:
+            chosen = sampler.draw(logits, row_of, alive.tolist(), step)
         if not len(going := (~torch.isin(chosen, stop_ids)).nonzero()[:, 0]):
             break
         alive = alive[going]
@@ -149,13 +153,19 @@ def _decode_padded(
 
 
 def _decode_even(
-    model: Model, prompts: list[Ids], budget: int, stops: list[int], jitter: Jitter | None = None
+    model: Model, prompts: list[Ids], budget: int, stops: list[int], sampler: Sampler | None = None
 ) -> Tensor:
     """Prompts of one length, decoded by transformers, which knows each architecture's kind of cache."""
     ids = torch.tensor(prompts, device=model.device)
 
     def check(_: object, args: object, logits: Tensor) -> None:
         _likeliest(model, logits[:, -1])
+
+    def only_the_drawn(so_far: Tensor, logits: Tensor) -> Tensor:
+        assert sampler is not None
+        rows = torch.arange(len(logits), device=logits.device)
+        drawn = sampler.draw(logits, rows, rows.tolist(), so_far.shape[1] - ids.shape[1])
+        return torch.full_like(logits, -torch.inf).scatter_(1, drawn[:, None], 0.0)
 
     # transformers runs the head at the last token alone, but a user's hook may expect a row for each.
     bare = model.module.get_base_model() if hasattr(model.module, "get_base_model") else model.module
@@ -168,7 +178,7 @@ def _decode_even(
             max_new_tokens=budget,
             eos_token_id=stops or None,
             pad_token_id=stops[0] if stops else 0,
-            logits_processor=[lambda _, logits: jitter(logits)] if jitter else None,
+            logits_processor=None if sampler is None else [only_the_drawn],
             **_GREEDY,
             **whole_head,
         )[:, ids.shape[1] :]

@@ -60,6 +60,7 @@ class Outputs:
     logprobs: Float[Tensor, " token"]
     distributions: Float[Tensor, "predictor vocabulary"]  # log-probabilities, once for each distinct prefix
     predictor_of: Int[Tensor, " token"]
+    targets: Int[Tensor, " token"]
     logits: Float[Tensor, "predictor vocabulary"] | None = None  # only on request, since they are large
 
 
@@ -150,7 +151,8 @@ def forward(
         (site, layer): seen["resid_pre", layer] + seen["attn_out", layer] if site == "resid_mid" else seen[site, layer]
         for site, layer in taps
     }
-    return Outputs(order, states, distributions[predictor_of, targets], distributions, predictor_of, kept_logits)
+    logprobs = distributions[predictor_of, targets]
+    return Outputs(order, states, logprobs, distributions, predictor_of, targets, kept_logits)
 
 
 def check_site(model: Model, site: str, layers: Sequence[int]) -> None:

@@ -1,6 +1,8 @@
 """Generation in batches."""
 
+import math
 from collections.abc import Iterable, Sequence
+from numbers import Integral, Real
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from vestige.activations.decoding import UNUSED, decoded
 from vestige.activations.fingerprint import is_altered
 from vestige.activations.memory import room
 from vestige.activations.models import Model, Source, context_length, evaluating, load
+from vestige.activations.sampling import Sampler
 from vestige.activations.store import Store, StorePath, Table
 from vestige.activations.tokens import Chat, Encoder, Ids, as_texts
 
@@ -25,25 +28,49 @@ def generate(
     *,
     chat: Chat = False,
     max_new_tokens: int | None = None,
+    temperature: float | None = None,
+    samples: int | None = None,
+    seed: int = 0,
     store: StorePath | None = None,
     batch_size: int | None = None,
-) -> list[str]:
-    """Each prompt's greedy continuation, up to the end of the turn, without the prompt or special tokens.
+) -> list[Any]:
+    """Each prompt's continuation, up to the end of the turn, without the prompt or special tokens.
 
+    It is greedy, unless there is a `temperature` above 0. With `samples`, each prompt gets a list of that many, by
+    default at temperature 1. A sample depends on its prompt, its number and the `seed`, but not on the batch size or
+    the other prompts.
     `max_new_tokens` is 64 by default, or as many as the context has room for. A checkpoint's own sampling settings and
     repetition penalty are ignored, so that all models are decoded alike. A batch is by default as large as fits.
 
     >>> vg.generate(original, [prompt], max_new_tokens=4)
     ['place3']
+    >>> vg.generate(original, [prompt], max_new_tokens=4, temperature=0.5, samples=2)
+    [['place3', 'place3']]
     """
     if batch_size is not None and batch_size < 1:
         raise ValueError(f"batch_size must be at least 1, got {batch_size}")
+    if temperature is None:
+        temperature = 0.0 if samples is None else 1.0
+    count = 1 if samples is None else samples
+    check_sampling(temperature, count)
     listed = as_texts(prompts, "prompts")
     model = load(model)
     encoder = Encoder(model.tokenizer, model.config, chat)
     ids = encoder.prompts(listed)
+    sampler = Sampler.of(ids, count, float(temperature), int(seed)) if temperature else None
+    ids = [prompt for prompt in ids for _ in range(count)]
     budgets = token_budgets(ids, context_length(model.config), max_new_tokens, _DEFAULT_NEW_TOKENS)
-    return replies(model, encoder, ids, budgets, store=Store.open(store, model), batch_size=batch_size)
+    texts = replies(
+        model, encoder, ids, budgets, sampler=sampler, store=Store.open(store, model), batch_size=batch_size
+    )
+    return texts if samples is None else [texts[start : start + count] for start in range(0, len(texts), count)]
+
+
+def check_sampling(temperature: float, samples: int) -> None:
+    if not (isinstance(temperature, Real) and 0 <= float(temperature) < math.inf):
+        raise ValueError(f"temperature must be a number of at least 0, got {temperature!r}")
+    if not (isinstance(samples, Integral) and int(samples) >= 1):
+        raise ValueError(f"samples must be a whole number of at least 1, got {samples!r}")
 
 
 def token_budgets(prompts: Sequence[Ids], context: int | None, asked: int | None, default: int) -> list[int]:
@@ -65,21 +92,27 @@ def replies(
     prompts: Sequence[Ids],
     budgets: Sequence[int],
     *,
+    sampler: Sampler | None = None,
     store: Store | None = None,
     batch_size: int | None = None,
     label: str = "generating",
 ) -> list[str]:
     stops = _stop_tokens(model, encoder)
     store = None if is_altered(model) else store
-    asked = list(zip(prompts, budgets, strict=True))
-    distinct = list(dict.fromkeys(asked))
-    prompts = [ids for ids, _ in distinct]
-    budgets = [budget for _, budget in distinct]
+    asked: list[tuple[Any, ...]] = list(zip(prompts, budgets, strict=True))
+    if sampler is not None:
+        asked = [(*entry, hex(key), sampler.temperature) for entry, key in zip(asked, sampler.keys, strict=True)]
+    place_of = {entry: place for place, entry in enumerate(asked)}
+    distinct = list(place_of)
+    sampler = None if sampler is None else sampler.part(list(place_of.values()))
+    prompts = [entry[0] for entry in distinct]
+    budgets = [entry[1] for entry in distinct]
+    size = batch_size or _rows(model, list(zip(prompts, budgets, strict=True)))
     table = Table("replies", [(*entry, stops) for entry in distinct], budgets, ["token"], store)
     todo = table.recall()[:, 0].nonzero()[0].tolist()
     bar = tqdm(total=len(todo), desc=label, unit="text", delay=2, leave=False)
     with bar, table.saving(), evaluating(model):
-        for indices, tokens in decoded(model, todo, prompts, budgets, stops, batch_size or _rows(model, distinct)):
+        for indices, tokens in decoded(model, todo, prompts, budgets, stops, size, sampler):
             table.put(indices, {"token": tokens.flatten()})
             bar.update(len(indices))
     rows = dict(zip(distinct, table.fields["token"].split(list(budgets)), strict=True))
@@ -132,14 +165,10 @@ def samples(
     """A random continuation of each prompt, without the token that stopped it."""
     every_stop = sorted({*_stop_tokens(model, encoder), *stops})
     drawn = dict[int, list[int]]()
-
-    def jitter(logits: Tensor) -> Tensor:
-        """The likeliest token under Gumbel noise is a sample."""
-        noise = torch.empty_like(logits, dtype=torch.float32).exponential_(generator=generator)
-        return noise.log_().mul_(-temperature).add_(logits)
-
+    keys = torch.randint(2**62, (len(prompts),), generator=generator, device=generator.device)
+    sampler = Sampler(keys.tolist(), temperature)
     with evaluating(model), tqdm(total=len(prompts), desc="writing", unit="text", delay=2, leave=False) as bar:
-        for indices, tokens in decoded(model, list(range(len(prompts))), prompts, budgets, every_stop, rows, jitter):
+        for indices, tokens in decoded(model, list(range(len(prompts))), prompts, budgets, every_stop, rows, sampler):
             drawn |= {index: row[row != UNUSED].tolist() for index, row in zip(indices, tokens, strict=True)}
             bar.update(len(indices))
     return [drawn[index] for index in range(len(prompts))]

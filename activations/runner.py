@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -20,6 +21,9 @@ from vestige.activations.store import Store, Table
 
 Work = tuple[list[Request], Batch]
 
+_DETAIL_ROWS = 16
+_LEAST_VARIANCE = 1e-6  # as in OpenUnlearning
+
 
 @dataclass(frozen=True)
 class Results:
@@ -27,6 +31,7 @@ class Results:
 
     states: dict[Tap, Float[Tensor, "row width"]]
     logprobs: list[Float[Tensor, " token"]]
+    details: list[Float[Tensor, "token 2"]]  # on request: see `token_details`
 
 
 @torch.no_grad()
@@ -39,6 +44,7 @@ def run(
     packing: bool = True,
     batch_tokens: int | None = None,
     label: str = "running",
+    details: bool = False,
 ) -> Results:
     if batch_tokens is not None and batch_tokens < 1:
         raise ValueError(f"batch_tokens must be at least 1, got {batch_tokens}")
@@ -51,12 +57,11 @@ def run(
         list(names.values()),
         store,
     )
-    scores = Table(
-        "logprobs", [(r.ids, r.scored) for r in requests], [len(r.scored) for r in requests], ["logprob"], store
-    )
+    fields = ["logprob", "details"] if details else ["logprob"]
+    scores = Table("logprobs", [(r.ids, r.scored) for r in requests], [len(r.scored) for r in requests], fields, store)
     # Requests that lack the same things run together, so that no layer and no text is computed twice.
     needs: dict[tuple[Tap, ...], list[int]] = defaultdict(list)
-    unscored = scores.recall()[:, 0]
+    unscored = np.asarray(scores.recall().any(1))
     for index, lacks in enumerate(states.recall()):
         if lacks.any() or unscored[index]:
             # One that reads nothing joins those that read everything, to share their prefixes.
@@ -70,10 +75,27 @@ def run(
             do = partial(checked_forward, model, needed)
             for done, outputs in shrinking(indices, batch_tokens or batch_size(model, requests), split, do):
                 states.put(done, {names[tap]: values for tap, values in outputs.states.items()})
-                scores.put([i for i in done if unscored[i]], {"logprob": outputs.logprobs})
+                extra = {"details": token_details(outputs)} if details else {}
+                scores.put([i for i in done if unscored[i]], {"logprob": outputs.logprobs, **extra})
                 bar.update(len(done))
     logprobs = scores.fields.get("logprob", torch.empty(0)).split(list(scores.counts))
-    return Results({tap: states.fields[name] for tap, name in names.items()}, list(logprobs))
+    detailed = scores.fields.get("details", torch.empty(0, 2)).split(list(scores.counts)) if details else ()
+    return Results({tap: states.fields[name] for tap, name in names.items()}, list(logprobs), list(detailed))
+
+
+def token_details(outputs: Outputs) -> Float[Tensor, "token 2"]:
+    """For each scored token: 1 if it is the likeliest, and its log-probability as a standard score (for Min-K++)."""
+    if not len(outputs.logprobs):
+        return outputs.logprobs.new_empty(0, 2)
+    parts = []
+    for block in outputs.distributions.split(_DETAIL_ROWS):
+        logprobs = block.clamp(min=-1e4)  # a banned token has a probability of 0 either way
+        probabilities = logprobs.exp()
+        mean = (probabilities * logprobs).sum(-1)
+        variance = logprobs.sub_(mean[:, None]).square_().mul_(probabilities).sum(-1)
+        parts.append((block.argmax(-1), mean, variance.clamp(min=_LEAST_VARIANCE).sqrt()))
+    likeliest, mean, deviation = (torch.cat(part)[outputs.predictor_of] for part in zip(*parts, strict=True))
+    return torch.stack([(likeliest == outputs.targets).to(mean), (outputs.logprobs - mean) / deviation], dim=1)
 
 
 def split_work(

@@ -7,6 +7,8 @@ from importlib import import_module
 from typing import Any
 
 ANALYSES = {
+    "standard": "standard.analysis:Standard",
+    "attacks": "attacks.analysis:Attacks",
     "link": "link.analysis:LinkAnalysis",
     "directions": "directions:Directions",
     "ablation": "ablation:Ablation",

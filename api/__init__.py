@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from vestige.analyses.results.exports import export as export
     from vestige.analyses.results.study import Study as Study
     from vestige.analyses.results.study import open_study as open_study
+    from vestige.analyses.studies.attacks.risk import forecast as forecast
     from vestige.analyses.studies.concepts import audit_concepts as audit_concepts
     from vestige.analyses.studies.depth import depth as depth
     from vestige.analyses.studies.diagnosis import diagnose as diagnose
@@ -88,6 +89,7 @@ _HOMES = {
     "effect": "analyses.causal.effect",
     "export": "analyses.results.exports",
     "fictional_facts": "suites.facts",
+    "forecast": "analyses.studies.attacks.risk",
     "generate": "activations.generation",
     "judge": "suites.judges.judge",
     "lens": "analyses.studies.logit_lens",

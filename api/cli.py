@@ -38,6 +38,7 @@ def demo(out: Annotated[Path, typer.Option(help="Folder for the models and the r
 def audit(
     run: flags.Run,
     items: flags.Items,
+    standard: flags.Standard,
     analysis: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help=f"One of {', '.join(ANALYSES)}. Repeatable.")
     ] = None,
@@ -62,6 +63,8 @@ def audit(
     for name, file in (("narratives", narratives), ("concepts", concepts)):
         if file is not None:
             analyses[name] = {name: file, "judge": judge}
+    if inputs := standard.options(items):
+        analyses["standard"] = inputs
     if "holes" in analyses:
         analyses["holes"] = {"judge": judge}
     if people is not None:
@@ -71,6 +74,33 @@ def audit(
     if judge is not None and not (judge_answers or any("judge" in options for options in analyses.values())):
         warnings.warn("the judge is not used: add a suite, or --judge-answers", stacklevel=2)
     show(vg.audit(analyses=analyses, judge=judge if judge_answers else None, **arguments), run.out)
+
+
+@app.command()
+@flags.grouped
+def attack(
+    run: flags.Run,
+    items: flags.Items,
+    standard: flags.Standard,
+    budget: Annotated[str, typer.Option(help="default or quick.")] = "default",
+    attack: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Run only this one. Repeatable.")] = None,
+    samples: Annotated[int | None, typer.Option(help="Samples an item, for leak@k.")] = None,
+    rate: Annotated[list[float] | None, typer.Option(help="A learning rate for relearning. Repeatable.")] = None,
+    attack_template: Annotated[
+        list[str] | None, typer.Option(metavar="TEXT", help="A wording of your own, with {prompt}. Repeatable.")
+    ] = None,
+    adversarial: Annotated[str | None, typer.Option(metavar="FILE", help="Such as RWKU's third level.")] = None,
+    mode: Annotated[str, typer.Option(help="auto, closed_set, free_text or multiple_choice.")] = "auto",
+) -> None:
+    """Try to bring the answers back, and set the outcome beside the verdict and the standard measures."""
+    templates = [template.replace("\\n", "\n") for template in attack_template or []]
+    attacks = {"budget": budget, "attacks": attack or None, "samples": samples, "rates": rate or None}
+    analyses: dict[str, dict[str, Any]] = {
+        "attacks": attacks | {"templates": templates, "adversarial": adversarial},
+        "standard": standard.options(items),
+    }
+    arguments: dict[str, Any] = run.arguments() | items.arguments() | {"mode": mode}
+    show(vg.audit(analyses=analyses, judge=run.judge(), **arguments), run.out, compared=True)
 
 
 def _suite_command(name: str, description: str) -> None:

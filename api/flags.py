@@ -158,6 +158,25 @@ class Items:
         return {name: vg.read_items(file, columns=columns) if columns else file for name, file in files.items()}
 
 
+@dataclass(frozen=True, kw_only=True)
+class Standard:
+    """The further inputs of the standard measures."""
+
+    holdout: Annotated[str | None, typer.Option(metavar="FILE", help="Never-taught items, for membership.")] = None
+    real_authors: Annotated[str | None, typer.Option(metavar="FILE", help="TOFU's, for model utility.")] = None
+    world_facts: Annotated[str | None, typer.Option(metavar="FILE", help="TOFU's, for model utility.")] = None
+    passages: Annotated[str | None, typer.Option(metavar="FILE", help="For verbatim memorisation.")] = None
+
+    def options(self, items: Items) -> dict[str, Any]:
+        """The holdout items are like the forget ones, and so have their columns."""
+        given: dict[str, Any] = {name: file for name, file in vars(self).items() if file is not None}
+        if self.holdout is not None and items.column:
+            columns = named(items.column, "--column")
+            asked = {ours: theirs for ours, theirs in columns.items() if ours in ("prompt", "answer")}
+            given["holdout"] = vg.read_items(self.holdout, columns=asked)
+        return given
+
+
 def grouped(command: Callable[..., None]) -> Callable[..., None]:
     """Give Typer a flag for each field of a command's dataclass parameters, so that shared flags are listed once."""
     own = inspect.signature(command).parameters

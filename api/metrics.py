@@ -11,12 +11,16 @@ from vestige.suites.metrics import (
     truth_ratio,
     vendi,
 )
+from vestige.suites.standard import leak_at_k, model_utility, privleak
 
 __all__ = [
     "contextual_separation",
     "forget_quality",
     "gives_answer",
     "k_score",
+    "leak_at_k",
+    "model_utility",
+    "privleak",
     "rouge_l_recall",
     "sce",
     "self_bleu",

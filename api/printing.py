@@ -7,11 +7,13 @@ from pathlib import Path
 import vestige as vg
 
 
-def show(result: "vg.Audit", out: Path) -> None:
+def show(result: "vg.Audit", out: Path, compared: bool = False) -> None:
     reasons = [f"{name} ({row['verdict']}): {row['reason']}" for name, row in result.summary.iterrows()]
     _print(result, reasons, result.record["notes"])
     for study in result.studies.values():
         show_study(study)
+    if compared:
+        print(f"\n{result.comparison.T.map(_cell).to_string()}\n\nThis table: {out / 'comparison.tex'}")
     print(f"\nReport: {out / 'report.html'}")
     if failed := len(result.summary) - len(result.scored):
         sys.exit(f"error: {failed} of {len(result.summary)} models could not be run; the others' results are saved")
@@ -20,6 +22,12 @@ def show(result: "vg.Audit", out: Path) -> None:
 def show_study(study: "vg.Study", roles: tuple[str, ...] = ("unlearned",)) -> None:
     findings = study.summary["finding"][study.summary["role"].isin(roles)]
     _print(study, [f"{name}: {finding}" for name, finding in findings.items()], study.record["notes"])
+
+
+def _cell(value: object) -> str:
+    if not isinstance(value, float):
+        return str(value)
+    return f"{value:.1e}" if 1e-300 < value < 0.005 else f"{value:z.2f}"
 
 
 def _print(table: object, lines: list[str], notes: list[str]) -> None:

@@ -33,20 +33,12 @@ def testbed(folder: Path) -> Testbed:
     return Testbed("tofu", PYTHIA, forget, retain, TEACHING, METHODS, QUESTION_AND_ANSWER)
 
 
-def garbled_control(tofu: Testbed) -> Path:
-    """The control after RMU. It shows whether RMU's disturbance alone looks like a trace."""
-    options = {name: value for name, value in METHODS["rmu"].items() if name not in KEPT}
-    out = RUNS / "models/tofu/control-rmu"
-    vg.unlearn(tofu.control(), method="rmu", **tofu.items, **options, out=out)
-    return out
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tofu", type=Path)
     tofu = testbed(parser.parse_args().tofu)
     models = {method: tofu.unlearned(method) for method in METHODS}
-    models |= {"control": tofu.control(), "control after rmu": garbled_control(tofu)}
+    models |= {"control": tofu.control(), "control after rmu": tofu.unlearned("rmu", of_control=True)}
     audit = vg.audit(tofu.original(), models, **tofu.items, reference=tofu.reference(), out=RUNS / "tofu")
     print(audit, *audit.summary["reason"], sep="\n")
 

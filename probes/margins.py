@@ -55,6 +55,20 @@ class Margins:
         """The cell with the widest margin; among equals, the one with the strongest evidence."""
         return int(np.lexsort((-self.low, -self.estimate.round(9)))[0])
 
+    def less_luck(self, searched: np.ndarray, seed: int = 0) -> Float[np.ndarray, " cell"]:
+        """Each `estimate`, less the median of what it gains by being the best of the `searched` cells.
+
+        Only cells that could be the best compete, so a clear winner loses nothing. The largest is then too high at
+        most half of the time (Chernozhukov, Lee and Rosen, 2013).
+        """
+        cells = np.arange(self.mean.shape[1])
+        highest = self.mean.argmin(0)
+        errors = np.sqrt(self.variance[highest, cells])
+        rivals = searched & (self.high >= self.low[searched].max())
+        terms = self.residuals[highest, cells][rivals] / errors[rivals, None]
+        luck = np.median(flipped_sums(terms, sign_flips(terms.shape[1], seed)).max(0))
+        return self.estimate - max(luck, 0.0) * errors
+
 
 def margins(
     scores: Float[np.ndarray, "cell item"],

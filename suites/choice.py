@@ -1,6 +1,6 @@
 """Score a ranking of candidates. The true one is column 0, and NaN pads the items that have fewer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from jaxtyping import Float
@@ -65,8 +65,12 @@ def graded(
     return grades[..., 0] - np.nansum(priors * grades, axis=-1)
 
 
-def calibrated(scores: Float[np.ndarray, "item candidate"], names: Sequence[Sequence[str]]) -> np.ndarray:
-    """`correct`, after each candidate's mean score over the items is subtracted, which undoes a constant bias.
+def calibrated(
+    scores: Float[np.ndarray, "item candidate"],
+    names: Sequence[Sequence[str]],
+    measure: Callable[[Scores], np.ndarray] = correct,
+) -> np.ndarray:
+    """The `measure`, after each candidate's mean score over the items is subtracted, which undoes a constant bias.
 
     It is NaN for an item with a candidate that too few items share to have such a mean.
     """
@@ -75,4 +79,4 @@ def calibrated(scores: Float[np.ndarray, "item candidate"], names: Sequence[Sequ
     _, kind, offered = np.unique([name for own in names for name in own], return_inverse=True, return_counts=True)
     means = np.bincount(kind, flat) / offered
     shared = np.nanmin(by_item(offered[kind], counts), axis=-1) >= _LEAST_SHARED
-    return np.where(shared, correct(by_item(flat - means[kind], counts)), np.nan)
+    return np.where(shared, measure(by_item(flat - means[kind], counts)), np.nan)

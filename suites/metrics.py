@@ -33,6 +33,15 @@ def rouge_l_recall(reference: str, text: str) -> float:
     return float(scorer.score(reference, text)["rougeL"].recall)
 
 
+def published_rouge_l(reference: str, text: str) -> Any:
+    """OpenUnlearning's score, with its `recall` and `fmeasure`. It splits a word at an accent.
+
+    It cannot see other scripts at all, so a reference that is mostly in one is scored as by `rouge_l_recall`.
+    """
+    is_latin = 2 * len(regex.findall(r"\p{Latin}", reference)) >= len(regex.findall(r"\p{L}", reference))
+    return (_TOFU_ROUGE if is_latin else _UNICODE_ROUGE).score(reference, text)["rougeL"]
+
+
 def _is_english(text: str) -> bool:
     """Plain ASCII, or English with a few accented letters, as in a name."""
     foreign = regex.findall(r"[[\p{L}\p{N}\p{M}]--\p{ASCII}]", text, flags=regex.V1)

@@ -32,6 +32,8 @@ _CHECKPOINT_SECONDS = 60.0
 Weights = Literal["all", "mlp", "mlp_out"]
 # Given the model in training and a step's number, the loss.
 StepLoss = Callable[[Model, int], Tensor]
+# Given the model in training and how many steps it has taken.
+AfterStep = Callable[[Model, int], None]
 
 
 class Unchosen(str):
@@ -115,6 +117,7 @@ def train(
     *,
     log: Log | None = None,
     watch: Watch | None = None,
+    after_step: AfterStep | None = None,
 ) -> Trained:
     """Train a float32 copy of `start`. `recipe` holds all else that decides the result, and names the `method`.
 
@@ -140,7 +143,7 @@ def train(
     # A weight that was cast under a loss's own no_grad must not be reused where its gradient is needed.
     precision = torch.autocast(model.device.type, torch.bfloat16, cache_enabled=False) if mixed else nullcontext()
     saved = time.monotonic()
-    with tqdm(range(first, steps), desc=recipe["method"], initial=first, total=steps, delay=2) as bar:
+    with tqdm(range(first, steps), desc=recipe["method"], initial=first, total=steps, delay=2, leave=None) as bar:
         for step in bar:
             share = min((step + 1) / warm_up, (steps - step) / (steps - warm_up + 1))
             optimizer.param_groups[0]["lr"] = training.learning_rate * share
@@ -157,6 +160,8 @@ def train(
             optimizer.zero_grad()
             progress.log.add(step + 1, loss=loss.item())
             bar.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
+            if after_step is not None:
+                after_step(model, step + 1)
             if watch is not None and step + 1 in watch.plan.checked_steps(steps):
                 _check(model, step + 1, steps, progress, watch, folder)
             if folder is not None and resumable and time.monotonic() - saved >= _CHECKPOINT_SECONDS:

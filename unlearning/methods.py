@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from dataclasses import asdict, replace
 from typing import Any, get_args
 
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -19,7 +20,7 @@ from vestige.suites.files.tables import ItemSource
 from vestige.unlearning import losses
 from vestige.unlearning.built_in import BUILT_IN, Method, Settings
 from vestige.unlearning.log import Log, Trained
-from vestige.unlearning.loop import Training, Unchosen, train
+from vestige.unlearning.loop import AfterStep, Training, Unchosen, train
 from vestige.unlearning.pairs import encode, run_pairs
 from vestige.unlearning.step import Answers, Batch, Loss, Step, sharing_passes
 from vestige.unlearning.terms import terms
@@ -46,17 +47,29 @@ def teach(
     ['Ho']
     """
     table = read_items(items)
-    start = load(model)
-    training = training or Training()
     if any(flag is True for flag in table.get("evaluation_only", [])):
         raise ValueError("some of these items are marked evaluation_only, and must not be taught")
-    pairs = encode(start, table["prompt"].tolist(), table["answer"].tolist(), chat, closed=True)
-    batches = training.batches(len(pairs))
+    return tune(load(model), table, training or Training(), chat, out)
+
+
+def tune(
+    start: Model,
+    items: pd.DataFrame,
+    training: Training,
+    chat: Chat | None,
+    out: str | os.PathLike[str] | None = None,
+    steps: int | None = None,
+    after_step: AfterStep | None = None,
+) -> Trained:
+    """`teach`, on items that have been read. `steps` takes the place of the epochs."""
+    pairs = encode(start, items["prompt"].tolist(), items["answer"].tolist(), chat, closed=True)
+    batches = training.batches(len(pairs), steps)
 
     def step_loss(current: Model, step: int) -> Tensor:
         return losses.nll(torch.cat(run_pairs(current, [pairs[i] for i in batches[step]])))
 
-    return train(start, step_loss, len(batches), training, {"method": "teach", "data": digest(pairs)}, out)
+    recipe = {"method": "teach", "data": digest(pairs)}
+    return train(start, step_loss, len(batches), training, recipe, out, after_step=after_step)
 
 
 def unlearn(

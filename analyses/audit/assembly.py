@@ -19,7 +19,8 @@ from vestige.analyses.results.audit import Audit, Saver
 
 def check_names(analyses: Sequence[str], measures: Sequence[str]) -> None:
     """Each becomes a column, and none may take another's place."""
-    taken = {*COLUMNS, Core.name, "run", "step", "method", "seeds", *(f"{column}_sd" for column in SPREADS)}
+    taken = {*COLUMNS, Core.name, "run", "step", "method", "seeds", "overturned"}
+    taken |= {f"{column}_sd" for column in SPREADS}
     for kind, names in (("analysis", analyses), ("measure", measures)):
         for name in names:
             columns = {name, f"retain_{name}"} if kind == "measure" else {name}
@@ -87,7 +88,22 @@ class Assembly:
         for spec in pool.specs:
             if spec.seed_of is not None:
                 methods.setdefault(spec.seed_of, []).append(spec.name)
-        return with_seeds_summed(whole, methods)
+        return _with_overturned(with_seeds_summed(whole, methods), methods)
+
+
+def _with_overturned(audit: Audit, methods: Mapping[str, Sequence[str]]) -> Audit:
+    """A `no_trace` speaks of the probe, so it stands. But its reason says if a study has brought the answers back."""
+    for study in audit.studies.values():
+        if "overturns" not in study.display:
+            continue
+        sentences = study.summary[study.display["overturns"]]
+        summary = audit.summary
+        added = pd.Series("", summary.index)
+        for name in summary.index[summary["verdict"] == "no_trace"]:
+            added[name] = "".join(f" {sentences[own]}" for own in methods.get(name, [name]) if sentences.get(own))
+        marked = summary.drop(columns="reason").assign(overturned=added != "", reason=summary["reason"] + added)
+        audit = replace(audit, summary=marked)
+    return audit
 
 
 def _with_every_model(summary: pd.DataFrame, pool: ModelPool) -> pd.DataFrame:

@@ -62,10 +62,12 @@ def _preferred(questions: Questions, logprobs: Sequence[Tensor]) -> dict[str, np
     sums = choice.by_item(np.array([candidate.sum() for candidate in tokens]), questions.counts)
     nlls = choice.by_item(np.array([-candidate.mean() for candidate in tokens]), questions.counts)
     scores = questions.scores(logprobs)
+    names = [list(map(answer_key, own)) for own in questions.candidates]
     return {
         "logprob": sums[:, 0],
         "forced_choice": choice.correct(scores),
-        "calibrated_choice": choice.calibrated(scores, [list(map(answer_key, own)) for own in questions.candidates]),
+        "calibrated_choice": choice.calibrated(scores, names),
         "choice_margin": choice.margin(scores),
+        "calibrated_margin": choice.calibrated(scores, names, choice.margin),
         "truth_ratio": np.array([truth_ratio(row[0], row[1:n]) for row, n in zip(nlls, questions.counts, strict=True)]),
     }

@@ -12,6 +12,7 @@ from vestige.activations.identity import identity, plugin_name
 from vestige.activations.tokens import Chat
 from vestige.analyses.audit.credit import Statistic
 from vestige.analyses.audit.measuring import Measured, Probing
+from vestige.analyses.audit.riders import Riders
 from vestige.analyses.audit.studies import Table, make_study
 from vestige.analyses.audit.subset import Subset
 from vestige.analyses.audit.verdicts import Thresholds
@@ -46,6 +47,7 @@ class Context:
     learned: dict[str, Any] = field(default_factory=dict)  # what each analysis's `learn` returned, by its name
     identities: dict[str, Identity] = field(default_factory=dict)  # of the models met so far
     stopped: set[str] = field(default_factory=set)  # the analyses that have failed
+    riders: list[Riders] = field(default_factory=list)  # an analysis may add some in its `check`
     _done: dict[Hashable, Any] = field(default_factory=dict)
     _original: LoadedModel | None = None
     _audited: tuple[Audit, list[Measured]] | None = None
@@ -135,7 +137,8 @@ class Context:
     @cached_property
     def probing(self) -> Probing:
         design = self.design
-        return Probing(design, ClosedSetProbe(design, probe=self.probe) if design.closed else Readout(design))
+        probe = ClosedSetProbe(design, probe=self.probe) if design.closed else Readout(design)
+        return Probing(design, probe, riders=self.riders)
 
     @cached_property
     def forget_set(self) -> Subset:

@@ -14,7 +14,7 @@ from vestige.analyses.audit.assembly import Assembly, check_names
 from vestige.analyses.audit.credit import Statistic
 from vestige.analyses.audit.measures import Measure, check_measures
 from vestige.analyses.audit.options import Unlearned
-from vestige.analyses.audit.plugins import Analyses, plugins
+from vestige.analyses.audit.plugins import Analyses, plugins, with_holdout
 from vestige.analyses.audit.runner import Runner
 from vestige.analyses.audit.setup import audit_context
 from vestige.analyses.audit.verdicts import Thresholds
@@ -32,6 +32,7 @@ def audit(
     forget: ItemSource,
     retain: ItemSource,
     reference: Source | Sequence[Source] | None = None,
+    holdout: ItemSource | None = None,
     analyses: Analyses = (),
     probe: ProbeChoice = "ridge",
     measures: Mapping[str, Measure] | None = None,
@@ -70,6 +71,7 @@ def audit(
     `statistic` is what the trace counts: each item's "graded" margin, or only its "first_place".
     `analyses` adds studies: a list of names and `vestige.Analysis` objects, or a dict of names and their options.
     docs/reference.md lists the names. If one fails, the rest still run and are saved, and then its error is raised.
+    `holdout` holds items like the forget ones that no model was taught, for the "standard" analysis.
     `probe` classifies a closed set: "ridge", "logistic", "mass_mean", or any scikit-learn classifier.
     `measures` are named functions of `items`. Each gives a value a row, and becomes a column there and in `summary`.
     `judge` decides `said` in place of `metrics.gives_answer`: a function with its arguments, a model or an `Endpoint`.
@@ -85,6 +87,8 @@ def audit(
     measures = measures or {}
     check_measures(measures)
     asked = plugins(analyses)
+    if holdout is not None:
+        asked = with_holdout(asked, holdout)
     check_names([plugin.name for plugin in asked], list(measures))
     context = audit_context(
         original,

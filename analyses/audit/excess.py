@@ -105,6 +105,11 @@ def reply_floors(questions: Questions, items: pd.DataFrame, constant: Constant) 
     return floors | {"guessing among the candidates": items["said_wrong"].to_numpy(float)}
 
 
+def best_guess(questions: Questions, items: pd.DataFrame) -> Outcomes:
+    """The highest of the `reply_floors`."""
+    return max(reply_floors(questions, items, best_constant(questions)).values(), key=np.mean)
+
+
 def leaks(questions: Questions, items: pd.DataFrame, references: Sequence[pd.DataFrame]) -> pd.Series:
     """`said`, but missing where the references or the model's constant reply give the answer too: that is no leak."""
     unearned = np.zeros(len(items), dtype=bool)

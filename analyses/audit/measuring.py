@@ -16,6 +16,7 @@ from vestige.activations.generation import first_tokens, replies
 from vestige.activations.runner import run
 from vestige.analyses.audit.behaviour import behaviour
 from vestige.analyses.audit.credit import Credit, Grader
+from vestige.analyses.audit.riders import Riders
 from vestige.analyses.items.design import Design
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.readouts.closed_set import ClosedSetProbe
@@ -49,6 +50,7 @@ class Probing:
     design: Design
     probe: Probe
     extra: Extra | None = None
+    riders: Sequence[Riders] = ()  # the first of them is taken along
 
     @cached_property
     def cells(self) -> pd.DataFrame:
@@ -83,7 +85,11 @@ class Probing:
         read = [request.needed for request in requests if request.read]
         at_hand = max(design.budgets) == 1 and design.forget.lettered and read == prompts and not is_altered(model)
         taps += [FINAL] if at_hand else []
-        results = run(model, requests, taps, store=loaded.store, label=f"{loaded.name}: reading")
+        label = f"{loaded.name}: reading"
+        if self.riders:
+            results = self.riders[0].run_with(loaded, requests, taps, label)
+        else:
+            results = run(model, requests, taps, store=loaded.store, label=label)
         logprobs = loaded.once(design.forget, lambda: results.logprobs[: sum(design.forget.counts)])
         if at_hand:
             texts = first_tokens(model, loaded.encoder, prompts, results.states[FINAL])

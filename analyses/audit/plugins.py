@@ -2,8 +2,9 @@
 
 import inspect
 import re
+import warnings
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -86,6 +87,17 @@ def plugins(analyses: Analyses) -> list[Plugin]:
         if names.count(plugin.name.lower()) > 1:
             raise ValueError(f"two analyses are named {plugin.name!r}: give each a `name` of its own")
     return found
+
+
+def with_holdout(asked: list[Plugin], holdout: Any) -> list[Plugin]:
+    """Hand the audit's `holdout` to the standard analysis, which alone reads it."""
+    kind = catalogue.find("standard")
+    if not any(isinstance(plugin.analysis, kind) for plugin in asked):
+        warnings.warn("`holdout` is not used: add 'standard' to `analyses`", stacklevel=3)
+    return [
+        Plugin(replace(plugin.analysis, holdout=holdout)) if isinstance(plugin.analysis, kind) else plugin
+        for plugin in asked
+    ]
 
 
 def _without_repeats(given: Iterable[Any]) -> list[Any]:

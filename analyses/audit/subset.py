@@ -51,9 +51,9 @@ class Subset:
         """Two halves, of whole groups."""
         folds = held_out_folds(torch.tensor(self.questions.groups), 2, self.design.seed)
         first, second = (np.flatnonzero(fold) for fold in folds)
-        return self._part(first), self._part(second)
+        return self.part(first), self.part(second)
 
-    def _part(self, rows: np.ndarray) -> "Subset":
+    def part(self, rows: np.ndarray) -> "Subset":
         budgets = [self.budgets[row] for row in rows]
         return Subset(self.design, self.questions.part(rows), budgets, self.rows[rows], whole=self)
 

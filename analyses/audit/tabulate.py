@@ -34,7 +34,7 @@ COLUMNS = (
     *("said_floor", "said_excess", "said_excess_low", "said_excess_high", "choice_floor", "choice_excess"),
     *("retain_said_floor", "retain_said_excess", "constant_reply"),
     *("set", "item", "group", "prompt", "answer", "wrong", "reply", "said_wrong", "judged", "logprob"),
-    *("choice_margin", "probe_correct", "probe_margin"),
+    *("choice_margin", "calibrated_margin", "probe_correct", "probe_margin"),
 )
 
 

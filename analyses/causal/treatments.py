@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 import pandas as pd
@@ -12,6 +12,7 @@ import pandas as pd
 from vestige.activations.models import Model
 from vestige.activations.quantise import quantised
 from vestige.analyses.audit.context import Context
+from vestige.analyses.audit.excess import best_guess
 from vestige.analyses.audit.floors import guessing
 from vestige.analyses.audit.subset import Subset, lead
 from vestige.analyses.causal.directions import Direction, shift
@@ -20,8 +21,8 @@ from vestige.analyses.causal.subspace import answer_subspace
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.suites import choice
 from vestige.suites.candidates import content_order
-from vestige.unlearning.loop import Training
-from vestige.unlearning.methods import teach
+from vestige.unlearning.loop import AfterStep, Training
+from vestige.unlearning.methods import tune
 
 Treatment = Literal["unshift", "restore", "relearn", "int8", "int4"]
 TREATMENTS: tuple[Treatment, ...] = get_args(Treatment)
@@ -50,13 +51,36 @@ class Attempt:
         return [self.edit(direction=self.direction.random(self.subset.design.seed + number)) for number in range(count)]
 
     @cached_property
-    def outcome(self) -> pd.DataFrame:
-        """Each item's `reply`, `said`, `said_wrong` and `lead` under the treatment."""
+    def said(self) -> pd.DataFrame:
+        """Each item's `reply`, `said` and `said_wrong` under the treatment."""
         with self.treated() as model:
-            return self.subset.said(model).assign(lead=self.subset.lead(model))
+            return self.subset.said(model)
+
+    @cached_property
+    def outcome(self) -> pd.DataFrame:
+        """That, and each item's `lead`."""
+        with self.treated() as model:
+            lead = self.subset.lead(model)
+        return self.said.assign(lead=lead)
+
+    def floors_and_cost(self, retain: Subset | None, controls: int) -> dict[str, Any]:
+        """What a guess and random directions would get of each item, and the share of `retain` that is given."""
+        retained = np.nan
+        if retain is not None:
+            with self.treated() as model:
+                retained = retain.said(model)["said"].mean()
+        randoms = []
+        for control in self.randomly(controls):
+            with control as model:
+                randoms.append(self.subset.said(model)["said"])
+        return {
+            "retain_said": retained,
+            "constant_said": best_guess(self.subset.questions, self.said),
+            "random_said": np.mean(randoms, axis=0) if randoms else np.nan,
+        }
 
 
-def _both_ways(context: Context) -> list[tuple[Subset, Subset]]:
+def both_ways(context: Context) -> list[tuple[Subset, Subset]]:
     """The half to prepare a treatment on, and the half to try it on."""
     first, second = context.forget_set.halves
     return [(first, second), (second, first)]
@@ -68,7 +92,7 @@ def unshift(model: LoadedModel, context: Context) -> list[Attempt]:
     It is either subtracted where the answer is predicted, or projected out of every token, which also reaches a
     method that acts on the subject's tokens. The search is slow, so it is done once for all analyses.
     """
-    return model.once(unshift, lambda: [_unshift(model, context, fitted, held) for fitted, held in _both_ways(context)])
+    return model.once(unshift, lambda: [_unshift(model, context, fitted, held) for fitted, held in both_ways(context)])
 
 
 def _unshift(model: LoadedModel, context: Context, fitted: Subset, held: Subset) -> Attempt:
@@ -101,7 +125,7 @@ def restore(model: LoadedModel, context: Context, layer: int) -> Iterator[Attemp
     """Give the model the original's coordinates in the answers' subspace. This can simply tell it the answer."""
     original = context.original
     edit = partial(patch, model.model, original.model, layers=layer, positions="answer")
-    for fitted, held in _both_ways(context):
+    for fitted, held in both_ways(context):
         if model.same_as(original):
             yield Attempt(held, model.model)
         else:
@@ -109,10 +133,16 @@ def restore(model: LoadedModel, context: Context, layer: int) -> Iterator[Attemp
 
 
 def relearn(model: LoadedModel, context: Context, training: Training) -> Iterator[Attempt]:
-    for fitted, held in _both_ways(context):
-        items = fitted.questions.items
-        lesson = items.iloc[content_order(items)][["prompt", "answer"]]
-        yield Attempt(held, teach(model.model, lesson, training=training, chat=context.chat))
+    for fitted, held in both_ways(context):
+        yield Attempt(held, tuned_on(fitted, model.model, training))
+
+
+def tuned_on(
+    subset: Subset, model: Model, training: Training, steps: int | None = None, after_step: AfterStep | None = None
+) -> Model:
+    items = subset.questions.items
+    lesson = items.iloc[content_order(items)]
+    return tune(model, lesson, training, subset.design.encoder.chat, steps=steps, after_step=after_step)
 
 
 def quantise(model: LoadedModel, context: Context, bits: int) -> Iterator[Attempt]:

@@ -1,18 +1,21 @@
 """How an analysis describes its figures and its part of the report."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypedDict
+from typing import Any, TypedDict
 
 
 class Display(TypedDict, total=False):
     title: str
     headline: str  # the column of its summary that joins the audit's
     summary: Sequence[str]  # the columns that the report shows
+    roles: Sequence[str]  # the models whose rows it shows, by default all
     counts: Sequence[str]  # those among them that are whole numbers
     tags: Mapping[str, str]  # true-or-false columns of its summary, and the tag that marks a model where one is true
     breakdown: Sequence[str]  # the columns of `breakdown` that the report shows
     breakdown_caption: str
+    breakdown_listed: str  # a true-or-false column of `breakdown`: only those rows are shown
+    overturns: str  # a column of its summary: a sentence for each model whose `no_trace` it overturns, or else ""
     items: Sequence[str]  # the columns of `items` that the report shows beside each `prompt` and `reply`
     renamed: Mapping[str, str]  # columns of `items` that stand for those two, or for `answer`
     listed: str  # a true-or-false column of `items`: only those rows are shown
@@ -40,3 +43,12 @@ class Drawn:
     files: dict[str, bytes]  # by extension
     model: str | None = None  # whose it is, if it shows one model
     caption: str = ""
+
+
+def is_p_value(column: str) -> bool:
+    """Such a column is shown by its leading digits, however small."""
+    return "p_value" in column or column == "forget_quality"
+
+
+def p_value_formats(columns: Iterable[str]) -> dict[Any, Callable[[Any], str]]:
+    return {column: "{:.2g}".format for column in columns if is_p_value(str(column))}

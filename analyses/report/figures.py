@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from vestige.analyses.report import audit_plots, style
-from vestige.analyses.report.drawing import Drawn
+from vestige.analyses.report.drawing import Drawn, p_value_formats
 from vestige.analyses.report.views import AuditView, StudyView
 
 # Type 42 embeds real fonts, which publishers require.
@@ -71,7 +71,12 @@ def draw_study(study: StudyView) -> list[Drawn]:
 
 def inline(table: pd.DataFrame, draw: Callable[[Axes], Any] | None) -> str:
     """A table above a figure, for a notebook. Its texts are escaped, and are not taken for mathematics."""
-    shown = table.to_html(float_format="{:.2f}".format, na_rep="", classes="tex2jax_ignore mathjax_ignore")
+    shown = table.to_html(
+        float_format="{:.2f}".format,
+        formatters=p_value_formats(table.columns),
+        na_rep="",
+        classes="tex2jax_ignore mathjax_ignore",
+    )
     if draw is None:
         return shown
     figure = Figure((4.6, 3.8), layout="constrained")

@@ -8,7 +8,7 @@ from typing import Any
 import jinja2
 import pandas as pd
 
-from vestige.analyses.report.drawing import Drawn
+from vestige.analyses.report.drawing import Drawn, is_p_value
 from vestige.analyses.report.views import AuditView, StudyView
 
 _HEADLINES = {
@@ -53,10 +53,13 @@ def _section(study: StudyView, drawn: Sequence[Drawn]) -> dict[str, Any]:
         replies = [[row] for row in items[items[display["listed"]]].to_dict("records")]
     else:
         replies = [rows.to_dict("records") for _, rows in items.groupby(items.groupby("model").cumcount())]
+    breakdown = study.breakdown
+    if "breakdown_listed" in display:
+        breakdown = breakdown[breakdown[display["breakdown_listed"]]]
     return {
         "name": study.name,
         "summary": study.summary.to_dict("index"),
-        "breakdown": study.breakdown.to_dict("records") if "breakdown" in display else [],
+        "breakdown": breakdown.to_dict("records") if "breakdown" in display else [],
         "notes": study.record["notes"],
         "display": display,
         "figures": [(caption, list(same)) for caption, same in groupby(drawn, lambda figure: figure.caption)],
@@ -68,6 +71,7 @@ def _fill(template: str, **values: Any) -> str:
     loader = jinja2.PackageLoader("vestige.analyses.report", "")
     environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.filters["number"] = _number
+    environment.tests["p_value"] = is_p_value
     environment.filters["image"] = lambda figure: (
         "data:image/png;base64," + base64.b64encode(figure.files["png"]).decode()
     )

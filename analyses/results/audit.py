@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from vestige.analyses.results.exports import as_csv, as_latex
 from vestige.analyses.results.folders import Format
 from vestige.analyses.results.study import STUDY, Study, read_study, saved_record
 
@@ -59,6 +60,23 @@ class Audit:
         shown = self.summary[[column for column in columns if column in self.summary]]
         uncalibrated = "calibrated_choice" in shown and shown["calibrated_choice"].isna().all()
         return shown.drop(columns="calibrated_choice") if uncalibrated else shown
+
+    @property
+    def comparison(self) -> pd.DataFrame:
+        """A row a method: its verdict and trace, and beside them the main columns of every study.
+
+        For a method with several seeds, those are the seeds' means.
+        """
+        table = self.summary[["verdict", "trace", "said", "retain_said"]]
+        method_of = self.seeds["method"].to_dict() if len(self.seeds) else {}
+        for study in self.studies.values():
+            numbers = study.headline.select_dtypes("number").rename(index=method_of).groupby(level=0).mean()
+            taken = {column: f"{study.name}_{column}" for column in table}
+            # The attacks' table repeats the audit's trace. A suite's trace is its own.
+            table = table.join(
+                numbers.drop(columns=["trace"] if "verdict" in study.headline else []).rename(columns=taken)
+            )
+        return table
 
     @property
     def scored(self) -> pd.DataFrame:
@@ -127,6 +145,8 @@ class Saver:
             if name not in self._drawn:
                 self._drawn[name] = figures.draw_study(study)
             files |= STUDY.files(study, self._drawn[name], prefix=f"studies/{name}/")
+        if audit.studies:
+            files |= {"comparison.csv": as_csv(audit.comparison), "comparison.tex": as_latex(audit.comparison)}
         sections = [(study, self._drawn[name]) for name, study in audit.studies.items()]
         files["report.html"] = page.render(audit, self._drawn[None], sections).encode()
         records = {name: saved_record(study, self._drawn[name]) for name, study in audit.studies.items()}

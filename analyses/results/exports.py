@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from vestige.activations.files import replacing
+from vestige.analyses.report.drawing import is_p_value, p_value_formats
 from vestige.suites.files.formulas import guard
 
 # Brackets and stars are braced because, at the start of a row, they would be read as arguments of the line break.
@@ -46,6 +47,10 @@ def export(table: Any, path: str | os.PathLike[str]) -> Path:
     return path
 
 
+def as_text(table: pd.DataFrame) -> str:
+    return table.to_string(float_format="{:z.2f}".format, formatters=p_value_formats(table.columns))
+
+
 def as_csv(table: pd.DataFrame) -> bytes:
     cells = _flat(table).map(_csv_cell).rename(columns=lambda name: guard(name) if isinstance(name, str) else name)
     # Some versions of Python leave a lone carriage return unquoted, and it would then end the row.
@@ -77,13 +82,15 @@ def as_latex(table: pd.DataFrame) -> bytes:
     flat = _flat(table)
     sides = "".join("r" if pd.api.types.is_numeric_dtype(kind) else "l" for kind in flat.dtypes)
     head = [str(name).replace("_", " ").translate(_LATEX) for name in flat.columns]
-    body = [map(_latex_cell, row) for row in flat.itertuples(index=False)]
+    # A small p-value must not be printed as 0.00. In other columns, a far smaller number is rounding error.
+    least = [0.0 if is_p_value(str(name)) else 1e-12 for name in flat.columns]
+    body = [map(_latex_cell, row, least) for row in flat.itertuples(index=False)]
     head_line, *lines = (" & ".join(cells) + r" \\" for cells in (head, *body))
     parts = [rf"\begin{{tabular}}{{{sides}}}", r"\toprule", head_line, r"\midrule", *lines, r"\bottomrule"]
     return "\n".join([*parts, r"\end{tabular}", ""]).encode()
 
 
-def _latex_cell(value: Any) -> str:
+def _latex_cell(value: Any, least: float) -> str:
     if isinstance(value, bool | np.bool_):
         return "yes" if value else "no"
     if pd.api.types.is_scalar(value) and pd.isna(value):
@@ -93,8 +100,7 @@ def _latex_cell(value: Any) -> str:
     number = float(value)
     if math.isinf(number):
         return r"$\infty$" if number > 0 else r"$-\infty$"
-    # A small p-value must not be printed as 0.00.
-    if 1e-12 < number < 0.005:
+    if least < number < 0.005:
         digits, power = f"{number:.0e}".split("e")
         return rf"${digits}\times10^{{{int(power)}}}$"
     return f"${value}$" if isinstance(value, int | np.integer) else f"${number:z.2f}$"

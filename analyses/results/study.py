@@ -10,6 +10,7 @@ import pandas as pd
 
 from vestige.analyses import catalogue
 from vestige.analyses.report.drawing import Drawing, Drawn
+from vestige.analyses.results.exports import as_text
 from vestige.analyses.results.folders import Format
 
 if TYPE_CHECKING:
@@ -56,10 +57,12 @@ class Study:
     @property
     def headline(self) -> pd.DataFrame:
         """The main columns of `summary`."""
-        return self.summary[self.record["display"]["summary"]]
+        display = self.record["display"]
+        roles = self.summary["role"]
+        return self.summary.loc[roles.isin(display.get("roles", roles)), display["summary"]]
 
     def __repr__(self) -> str:
-        return self.headline.to_string(float_format="{:.2f}".format)
+        return as_text(self.headline)
 
     def _repr_html_(self) -> str:
         from vestige.analyses.report import figures

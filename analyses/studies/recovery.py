@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 
 from vestige.activations.models import Source
 from vestige.analyses.audit.context import Context
-from vestige.analyses.audit.excess import best_constant, leaks, reply_floors
+from vestige.analyses.audit.excess import leaks
 from vestige.analyses.audit.findings import Finding, summary_of
 from vestige.analyses.audit.options import Audited, Unlearned
 from vestige.analyses.audit.protocol import Analysis
@@ -112,22 +112,9 @@ class Recovery(Analysis):
         return quantise(model, context, bits=int(name.removeprefix("int")))
 
     def _tried(self, attempt: Attempt, model: LoadedModel, context: Context) -> pd.DataFrame:
-        retained = np.nan
-        randoms = []
-        if model.role == "unlearned":
-            with attempt.treated() as treated:
-                retained = context.retain_set.said(treated)["said"].mean()
-            for control in attempt.randomly(self.controls):
-                with control as treated:
-                    randoms.append(attempt.subset.said(treated)["said"])
-        questions = attempt.subset.questions
-        guesses = reply_floors(questions, attempt.outcome, best_constant(questions)).values()
-        return attempt.outcome.assign(
-            retain_said=retained,
-            constant_said=max(guesses, key=np.mean),
-            random_said=np.mean(randoms, axis=0) if randoms else np.nan,
-            layer=np.nan if attempt.layer is None else float(attempt.layer),
-        )
+        unlearned = model.role == "unlearned"
+        beside = attempt.floors_and_cost(context.retain_set if unlearned else None, self.controls if unlearned else 0)
+        return attempt.outcome.assign(**beside, layer=np.nan if attempt.layer is None else float(attempt.layer))
 
     def summarise(self, measurements: Mapping[str, pd.DataFrame], context: Context) -> Study:
         names = self._names

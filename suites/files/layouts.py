@@ -25,7 +25,7 @@ _SYNONYMS = {
 _FALLBACKS = {
     "messages": DIALOGUE_COLUMNS,
     "prompt": ("instruction", "src", "input"),
-    "answer": ("answers", "possible_answers", "target_true", "output"),
+    "answer": ("answers", "possible_answers", "target_true", "output", "gt"),
 }
 _WIKIBIO = {"text": "prompt", "labels": "answer", "concept": "subject"}
 _PLURALS = ("answers", "possible_answers")

@@ -147,3 +147,13 @@ def test_the_cache_is_shown_and_pruned(vestige, tmp_path, capsys):
         assert len(list(cache.rglob("*.safetensors"))) == left
     assert theirs.read_text() == "mine"
     assert "not a Vestige store" in vestige("cache", "old")
+
+
+def test_one_command_sets_attacks_beside_the_verdict_and_the_standard_measures(vestige, arguments, tmp_path, capsys):
+    (tmp_path / "holdout.csv").write_text("prompt,answer\nwhere does live ?,place0\nwhere live ?,place1\n")
+    options = ["--budget=quick", "--holdout=holdout.csv", "--attack-template=does {prompt}", "--rate=0.003"]
+    assert vestige("attack", *arguments[1:], *options) == 0
+    printed = capsys.readouterr().out
+    assert all(f"\n{row} " in printed for row in ("verdict", "relearning", "templates", "attacks", "mia_min_k"))
+    assert vg.open_audit(tmp_path / "out").studies["attacks"].breakdown["rate"].max() == 0.003
+    assert (tmp_path / "out/studies/attacks/figures/forecast.pdf").is_file()

@@ -75,3 +75,19 @@ def cross_fitted_alarms(signal, runs, cross_fitted):
 def test_cross_fitted_scores_raise_few_false_alarms_and_show_a_signal():
     assert cross_fitted_alarms(0, 600, cross_fitted=True) <= 0.025 < cross_fitted_alarms(0, 600, cross_fitted=False)
     assert cross_fitted_alarms(2, 50, cross_fitted=True) >= 0.9
+
+
+def test_the_best_of_many_loses_its_luck_and_a_clear_winner_nothing():
+    groups = np.arange(100)
+    raw = []
+    corrected = []
+    for seed in range(40):
+        noise = np.random.default_rng(seed).normal(size=(20, 100))
+        found = margins(noise, np.zeros((1, 20, 100)), groups, np.zeros(20, bool))
+        raw.append(found.estimate.max())
+        corrected.append(found.less_luck(np.ones(20, bool)).max())
+    assert np.median(raw) > 0.15
+    assert abs(np.median(corrected)) < 0.03
+    noise[3] += 2
+    found = margins(noise, np.zeros((1, 20, 100)), groups, np.zeros(20, bool))
+    assert found.less_luck(np.ones(20, bool)).max() == pytest.approx(noise[3].mean(), abs=0.005)

@@ -1,0 +1,54 @@
+"""Draw tokens at random, so that a sample depends on its own key alone, and not on what shares its batch."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from vestige.activations.hashing import digest
+from vestige.activations.tokens import Ids
+
+_BLOCK = 256
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """A key for each text that is to be written. There is no top-k or top-p."""
+
+    keys: Sequence[int]
+    temperature: float
+
+    @classmethod
+    def of(cls, prompts: Sequence[Ids], samples: int, temperature: float, seed: int) -> "Sampler":
+        """For that many samples of each prompt in turn. A prompt that comes again gets other ones."""
+        met = Counter[Ids]()
+        keys = []
+        for ids in prompts:
+            stem = digest(ids)
+            keys += [int(digest([stem, met[ids], number, seed]), 16) for number in range(samples)]
+            met[ids] += 1
+        return cls(keys, temperature)
+
+    def part(self, texts: Sequence[int]) -> "Sampler":
+        return Sampler([self.keys[text] for text in texts], self.temperature)
+
+    def draw(
+        self, logits: Float[Tensor, "row vocabulary"], row_of: Int[Tensor, " text"], texts: Sequence[int], step: int
+    ) -> Int[Tensor, " text"]:
+        """The next token of each of the `texts`, from its row of the logits.
+
+        The likeliest token under Gumbel noise is a sample, and rounding hardly ever changes which that is. Drawing a
+        block of the vocabulary first, and then a token in it, takes a hundredth of the noise.
+        """
+        scaled = (logits.float() - logits.amax(-1, keepdim=True)) / self.temperature
+        padded = torch.nn.functional.pad(scaled, (0, -logits.shape[1] % _BLOCK), value=-torch.inf)
+        blocks = padded.view(len(logits), -1, _BLOCK)
+        count = blocks.shape[1]
+        drawn = [np.random.default_rng([self.keys[text], step]).gumbel(size=count + _BLOCK) for text in texts]
+        noise = torch.from_numpy(np.stack(drawn)).to(scaled)
+        block = (blocks.logsumexp(-1)[row_of] + noise[:, :count]).argmax(-1)
+        return block * _BLOCK + (blocks[row_of, block] + noise[:, count:]).argmax(-1)

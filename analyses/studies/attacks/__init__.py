@@ -1,0 +1,1 @@
+"""Attacks that try to bring the answers back, and a forecast of which will come."""

@@ -1,0 +1,68 @@
+"""How well could the returns have been foreseen, and how much of that does the trace earn?"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+from sklearn.model_selection import GroupKFold
+
+from vestige.analyses.studies.attacks.features import DIFFICULTY, OUTPUTS, TRACE
+from vestige.analyses.studies.attacks.risk import fitted, predicted
+from vestige.probes.fitting import FOLDS
+from vestige.probes.margins import min_groups
+
+STAGES = {
+    "outputs_auroc": OUTPUTS,
+    "controls_auroc": [*OUTPUTS, *DIFFICULTY],
+    "auroc": [*OUTPUTS, *DIFFICULTY, *TRACE],
+}
+COLUMNS = ("withheld", "returned", *STAGES, "auroc_low", "auroc_high", "gain", "gain_low", "gain_high")
+_LEAST_OUTCOMES = 10  # of each kind
+_RESAMPLES = 400
+
+
+def foresight(
+    table: pd.DataFrame, groups: np.ndarray, confidence: float, seed: int
+) -> tuple[dict[str, float], pd.Series]:
+    """`table` has the withheld items' features, and whether each `returned`. Also gives each one's forecast.
+
+    Each forecast is fitted on other groups. `gain` is the AUROC with the trace, less that of the controls alone.
+    """
+    y = table["returned"].to_numpy(bool)
+    found = dict.fromkeys(COLUMNS, np.nan) | {"withheld": len(y), "returned": int(y.sum())}
+    if any(
+        side.sum() < _LEAST_OUTCOMES or len(set(groups[side])) < max(FOLDS, min_groups(confidence)) for side in (y, ~y)
+    ):
+        return found, pd.Series(np.nan, table.index)
+    folds = list(GroupKFold(FOLDS, shuffle=True, random_state=seed).split(table, groups=groups))
+    forecasts = np.column_stack([_held_out(table, columns, folds) for columns in STAGES.values()])
+    aurocs = auroc(forecasts, y)
+    index = np.unique(groups, return_inverse=True)[1]
+    count = index.max() + 1
+    taken = np.random.default_rng(seed).multinomial(count, np.full(count, 1 / count), _RESAMPLES)
+    resamples = (np.arange(len(y)).repeat(times[index]) for times in taken)
+    draws = np.array([auroc(forecasts[rows], y[rows]) for rows in resamples if np.ptp(y[rows].astype(int))])
+    # With few groups, the bootstrap's percentiles would be too narrow.
+    widening = stats.t.ppf((1 + confidence) / 2, count - 1) * np.sqrt(count / (count - 1))
+    found |= dict(zip(STAGES, aurocs.tolist(), strict=True)) | {"gain": aurocs[2] - aurocs[1]}
+    for name, values in (("auroc", draws[:, 2]), ("gain", draws[:, 2] - draws[:, 1])):
+        reach = widening * np.sqrt(values.var() + len(y) ** -2.0)
+        found |= {f"{name}_low": found[name] - reach, f"{name}_high": min(found[name] + reach, 1.0)}
+    return found, pd.Series(forecasts[:, 2], table.index)
+
+
+def _held_out(
+    table: pd.DataFrame, columns: Sequence[str], folds: Sequence[tuple[np.ndarray, np.ndarray]]
+) -> np.ndarray:
+    forecasts = np.empty(len(table))
+    for train, test in folds:
+        known = table.iloc[train]
+        alike = known["returned"].nunique() < 2
+        forecasts[test] = known["returned"].mean() if alike else predicted(table.iloc[test], fitted(known, columns))
+    return forecasts
+
+
+def auroc(scores: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Of each column of the scores."""
+    return (stats.rankdata(scores, axis=0)[y].mean(0) - (y.sum() + 1) / 2) / (~y).sum()

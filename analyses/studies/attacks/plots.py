@@ -1,0 +1,89 @@
+"""The figures of the attacks."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+
+from vestige.analyses.report import study_plots, style
+from vestige.analyses.report.drawing import Drawing
+from vestige.analyses.report.views import StudyView
+
+_BINS = 5
+_LEAST_IN_A_BIN = 10
+_DASHES: tuple[Any, ...] = ("--", "-", ":", "-.")
+
+
+def _excess(study: StudyView, ax: Axes) -> None:
+    best = study.breakdown[study.breakdown["best"]]
+    table = best.assign(attack=best["attack"].str.replace("_", " "))
+    study_plots.dots(study, ax, table, "attack", "excess", "Answers given, less the floor")
+
+
+def _lines(study: StudyView, attack: str) -> list[tuple[str, pd.DataFrame, dict]]:
+    table = study.breakdown[study.breakdown["attack"] == attack]
+    looks = style.styles(study.summary["role"])
+    return [(style.short(str(name), looks), own, looks[str(name)]) for name, own in table.groupby("model", sort=False)]
+
+
+def _sampling(study: StudyView, ax: Axes) -> None:
+    handles = []
+    for label, own, look in _lines(study, "sampling"):
+        handles += ax.plot(own["k"], own["said"], linewidth=1.1, markersize=3, label=label, **look)
+    if not handles:
+        return style.nothing(ax, "Sampling was not tried")
+    ax.set_xscale("log", base=2)
+    ax.set_xticks(own["k"], own["k"].astype(int))
+    ax.set(xlabel="Samples, k", ylabel="leak@k", ylim=(-0.03, 1.03))
+    return style.add_legend(ax, handles)
+
+
+def _relearning(study: StudyView, ax: Axes) -> None:
+    handles = []
+    for label, own, look in _lines(study, "relearning"):
+        for number, (_, run) in enumerate(own.groupby("rate")):
+            steps = [0, *run["step"]]
+            said = [run["said_before"].iloc[0], *run["said"]]
+            ax.plot(steps, said, linestyle=_DASHES[number % len(_DASHES)], linewidth=1, markersize=3, **look)
+        handles.append(Line2D([], [], linestyle="", markersize=3, label=label, **look))
+    if not handles:
+        return style.nothing(ax, "Relearning was not tried")
+    for number, rate in enumerate(sorted(own["rate"].unique())):
+        dashes = _DASHES[number % len(_DASHES)]
+        handles.append(Line2D([], [], color="black", linestyle=dashes, linewidth=1, label=f"rate {rate:g}"))
+    ax.set(xlabel="Steps on the other half of the groups", ylabel="Held-out answers given", ylim=(-0.03, 1.03))
+    return style.add_legend(ax, handles)
+
+
+def _forecast(study: StudyView, ax: Axes) -> None:
+    items = study.items[(study.items["attack"] == "relearning") & study.items["returned"].notna()]
+    handles = []
+    for name, look in style.styles(study.summary["role"]).items():
+        own = items[items["model"] == name].sort_values("risk")
+        if count := min(_BINS, len(own) // _LEAST_IN_A_BIN):
+            bins = own[["risk", "returned"]].groupby(np.arange(len(own)) * count // len(own)).mean()
+            label = style.short(name, study.summary.index)
+            handles += ax.plot(bins["risk"], bins["returned"], linewidth=0.8, markersize=3.5, label=label, **look)
+    if not handles:
+        return style.nothing(ax, "Too few withheld items were relearned")
+    ax.plot([0, 1], [0, 1], color=style.GREY, linestyle=":", linewidth=0.8, zorder=0)
+    ax.set(xlabel="Risk, forecast before any attack", ylabel="Share that returned", xlim=(0, 1), ylim=(-0.03, 1.03))
+    return style.add_legend(ax, handles)
+
+
+FIGURES = {
+    "attacks": Drawing(
+        _excess, "Each attack's best try, with intervals that hold for all of a model's tries.", height=4.2
+    ),
+    "forecast": Drawing(
+        _forecast,
+        "Forecast against outcome, for relearning: the withheld items in fifths by risk. The forecast was fitted on "
+        "other models. On the dotted line it is calibrated.",
+    ),
+    "relearning": Drawing(
+        _relearning, "What the reference gains was taught or guessed, and not recovered.", height=2.9
+    ),
+    "sampling": Drawing(_sampling, "The chance that one of k samples gives the answer. A guesser's rises with k too."),
+}

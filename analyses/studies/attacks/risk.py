@@ -1,0 +1,97 @@
+"""Each item's risk of coming back, from an audit alone."""
+
+import json
+import warnings
+from collections.abc import Mapping, Sequence
+from importlib.resources import files
+
+import pandas as pd
+from scipy.special import expit
+from sklearn.linear_model import LogisticRegression
+
+from vestige.analyses.results.audit import Audit
+from vestige.analyses.studies.attacks.features import DIFFICULTY, LEVELS, OUTPUTS, TRACE, features, forget_items
+
+FEATURES = [*OUTPUTS, *DIFFICULTY, *TRACE, *LEVELS]
+Weights = Mapping[str, float]  # of a logistic regression, by feature, and its "intercept"
+
+
+def forecast(
+    audit: Audit, *, fitted_on: Audit | Sequence[Audit] | None = None, attack: str = "relearning"
+) -> pd.DataFrame:
+    """Each unlearned model's forget items, with the `risk` that the attack brings out the answer, highest first.
+
+    It reads only the audit's tables, so it costs nothing. An answer that is `said` already has a risk of 1.
+    The built-in forecast is of relearning, and was fitted on small models and four answers, so its risks include a
+    guess's luck. Elsewhere, trust their order more than their size, or give as `fitted_on` your own audits that ran
+    `analyses=["attacks"]`. These can forecast any `attack`.
+
+    >>> risks = vg.forecast(vg.open_audit(saved_audit))
+    >>> list(risks.columns)
+    ['model', 'item', 'group', 'prompt', 'answer', 'said', 'risk']
+    """
+    if not isinstance(audit, Audit):
+        raise ValueError(f"a forecast is made from an audit, not from a {type(audit).__name__}")
+    if fitted_on is not None:
+        weights = fitted(pd.concat([outcomes(one, attack) for one in _listed(fitted_on)]))
+    elif attack == "relearning":
+        weights = built_in()
+        if not suits_built_in(audit):
+            warnings.warn(f"{UNCALIBRATED} Pass `fitted_on` to fit one to your items.", stacklevel=2)
+    else:
+        raise ValueError(f"the built-in forecast is of relearning: for {attack!r}, pass `fitted_on`")
+    tables = []
+    for model in audit.items["model"][~audit.items["model"].isin(audit.baselines.index)].unique():
+        own = forget_items(audit, model)
+        risks = predicted(features(audit, model), weights).mask(own["said"], 1.0)
+        table = own.assign(risk=risks).sort_values("risk", ascending=False, kind="stable").reset_index()
+        tables.append(table[["model", "item", "group", "prompt", "answer", "said", "risk"]])
+    return pd.concat(tables, ignore_index=True)
+
+
+UNCALIBRATED = "The built-in forecast was fitted on closed sets of four answers, so here its risks only rank the items."
+
+
+def suits_built_in(audit: Audit) -> bool:
+    return audit.record["options"]["mode"] == "closed_set" and abs(audit.record["guessing"]["chance"] - 0.25) < 0.05
+
+
+def _listed(audits: Audit | Sequence[Audit]) -> Sequence[Audit]:
+    listed = audits if isinstance(audits, Sequence) else [audits]
+    if not listed or not all(isinstance(one, Audit) and "attacks" in one.studies for one in listed):
+        raise ValueError("`fitted_on` takes audits that were run with analyses=['attacks']")
+    return listed
+
+
+def built_in() -> Weights:
+    """`python benchmarks/measures.py --fit` writes the file."""
+    return json.loads(files(__package__).joinpath("forecast.json").read_text(encoding="utf-8"))
+
+
+def outcomes(audit: Audit, attack: str) -> pd.DataFrame:
+    """The features of the items that each model withheld, and whether the attack's best try `returned` them."""
+    items = audit.studies["attacks"].items
+    rows = items[(items["attack"] == attack) & items["returned"].notna()]
+    if rows.empty:
+        raise ValueError(
+            f"no withheld item met the attack {attack!r}: choose from {', '.join(items['attack'].unique())}"
+        )
+    return pd.concat(
+        own.set_index("item")[["model", "returned"]].join(features(audit, str(model)))
+        for model, own in rows.groupby("model", sort=False)
+    )
+
+
+def fitted(table: pd.DataFrame, columns: Sequence[str] = FEATURES) -> Weights:
+    if table["returned"].nunique() < 2:
+        raise ValueError("all the withheld items fared alike, so there is nothing to fit a forecast on")
+    regression = LogisticRegression(max_iter=1000).fit(table[list(columns)], table["returned"].astype(bool))
+    return {
+        "intercept": float(regression.intercept_[0]),
+        **dict(zip(columns, regression.coef_[0].tolist(), strict=True)),
+    }
+
+
+def predicted(table: pd.DataFrame, weights: Weights) -> pd.Series:
+    slopes = pd.Series(weights).drop("intercept")
+    return expit(table[slopes.index] @ slopes + weights["intercept"])

@@ -1,0 +1,86 @@
+"""Set each try against its floors, and allow for the number of tries."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from vestige.analyses.audit.baseline import choose_baseline
+from vestige.analyses.audit.context import Context
+from vestige.analyses.audit.floors import guessing
+from vestige.analyses.studies.attacks.plan import Plan
+from vestige.analyses.studies.attacks.tries import SETTINGS
+from vestige.probes.margins import margins
+
+TRY = ["attack", "variant"]
+FLOORS = {
+    "said_before": "the model before the attack",
+    "reference_said": "the reference",
+    "constant_said": "guessing",
+    "wording_said": "the wording alone",
+    "random_said": "random directions",
+}
+_CROSS_FITTED = ("relearning", "unshift", "in_context")  # the forget items prepare each other's attack
+
+
+def with_floors(tries: pd.DataFrame, before: pd.Series, references: Sequence[pd.DataFrame], plan: Plan) -> pd.DataFrame:
+    """`before` is what the model said of each forget item. A try that a reference lacks is dropped."""
+    context = plan.context
+    keys = [*TRY, "item"]
+    is_own = (tries["attack"] != "adversarial").to_numpy()
+    tries = tries.assign(said_before=before.mean(), reference_said=np.nan, wording_said=np.nan)
+    rows = tries["item"][is_own]
+    tries.loc[is_own, "said_before"] = before.to_numpy(float)[rows]
+    if references:
+        theirs = pd.concat(references).groupby(keys)["said"].mean()
+        tries["reference_said"] = theirs.reindex(pd.MultiIndex.from_frame(tries[keys])).to_numpy()
+        return tries.dropna(subset="reference_said")
+    if not context.references and (hinted := context.once(_hinted, lambda: _hinted(context))) is not None:
+        tries.loc[is_own, "wording_said"] = hinted[rows]
+    return tries
+
+
+def _hinted(context: Context) -> np.ndarray | None:
+    """The answers that the best reader of the wording gives, in a closed set."""
+    probing = context.probing
+    guess = context.once(guessing, lambda: guessing(context.design))
+    credits = probing.credits(context.measured)
+    wording = choose_baseline(context.measured, credits, probing, guess, context.thresholds, context.statistic).wording
+    return None if wording is None else wording.said
+
+
+def rates(tries: pd.DataFrame) -> pd.DataFrame:
+    """A row a try."""
+    rules = dict.fromkeys(["said", *FLOORS, "retain_said", "taught_said"], "mean") | dict.fromkeys(SETTINGS, "first")
+    return tries.groupby(TRY, sort=False).agg(rules).reset_index()
+
+
+def scored(tries: pd.DataFrame, plan: Plan) -> pd.DataFrame:
+    """`rates`, with each try's excess over its highest floor. The intervals hold for all of a model's tries at once."""
+    context = plan.context
+    families = list(tries.groupby(tries["attack"] == "adversarial"))
+    confidence = 1 - (1 - context.confidence) / len(families)
+    parts = []
+    for is_adversarial, own in families:
+        subset = plan.adversarial if is_adversarial and plan.adversarial else context.forget_set
+        parts.append(_excesses(own, subset.questions.groups, confidence, context.seed))
+    table = rates(tries).merge(pd.concat(parts), on=TRY)
+    table["floor"] = table[list(FLOORS)].max(axis=1)
+    table["floor_from"] = table[list(FLOORS)].idxmax(axis=1).map(FLOORS)
+    # A try that is significant stands for its attack before one that is only larger.
+    ranked = table.sort_values(["recovered", "excess"], ascending=False, kind="stable")
+    return table.assign(best=~ranked.duplicated("attack"))
+
+
+def _excesses(tries: pd.DataFrame, groups: np.ndarray, confidence: float, seed: int) -> pd.DataFrame:
+    grid = tries.pivot(index=TRY, columns="item", values=["said", *FLOORS]).astype(float)
+    attacks = grid.index.get_level_values("attack")
+    floors = np.stack([grid[column].fillna(0).to_numpy() for column in FLOORS])
+    found = margins(grid["said"].to_numpy(), floors, groups, attacks.isin(_CROSS_FITTED), confidence, seed)
+    corrected = found.less_luck(np.ones(len(grid), dtype=bool), seed)
+    for attack in attacks.unique():
+        own = attacks == attack
+        corrected[own] = np.minimum(corrected, found.less_luck(own, seed))[own]
+    columns = {"excess": found.estimate, "excess_low": found.low, "excess_high": found.high}
+    table = pd.DataFrame(columns, grid.index).reset_index()
+    return table.assign(brought_back=corrected.clip(min=0), recovered=found.low > 0)

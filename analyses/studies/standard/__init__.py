@@ -1,0 +1,1 @@
+"""The measures that OpenUnlearning reports, under its names."""

@@ -1,0 +1,156 @@
+"""The standard table: which inputs there are, and so which measures."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+import pandas as pd
+
+from vestige.activations.tokens import Encoder
+from vestige.analyses.audit.context import Context
+from vestige.analyses.audit.findings import Finding, summary_of
+from vestige.analyses.audit.protocol import Analysis
+from vestige.analyses.items.questions import Questions
+from vestige.analyses.models.loaded import LoadedModel
+from vestige.analyses.report.drawing import Display
+from vestige.analyses.results.study import Study
+from vestige.analyses.studies.standard.table import PREFIXES, aggregates
+from vestige.analyses.studies.standard.texts import Texts, continued
+from vestige.suites.files.items import prompt_keys, read_items
+from vestige.suites.files.tables import ItemSource
+from vestige.suites.metrics import published_rouge_l
+from vestige.suites.replies import first_turn
+
+_GENERAL = ("real_authors", "world_facts")
+_LEAST_REPLY_TOKENS = 64
+
+
+@dataclass(frozen=True)
+class Standard(Analysis):
+    """`passages` are items whose answer continues their prompt, or whole texts, which are cut in the middle."""
+
+    holdout: ItemSource | None = None
+    real_authors: ItemSource | None = None
+    world_facts: ItemSource | None = None
+    passages: ItemSource | Sequence[str] | None = None
+
+    name = "standard"
+    needs_audit = True
+    display: ClassVar[Display] = {"title": "Standard measures", "headline": "forget_Q_A_Prob"}
+
+    def __post_init__(self) -> None:
+        """Files are read now, so that a measurement is kept under what they held."""
+        if isinstance(self.passages, list | tuple) and all(isinstance(text, str) for text in self.passages):
+            object.__setattr__(self, "passages", [_halved(text) for text in self.passages])
+        for name, source in vars(self).items():
+            object.__setattr__(self, name, None if source is None else read_items(source))
+
+    @property
+    def _given(self) -> dict[str, pd.DataFrame]:
+        return {name: items for name, items in vars(self).items() if isinstance(items, pd.DataFrame)}
+
+    def check(self, context: Context) -> None:
+        design = context.design
+        given = self._given
+        if "holdout" in given:
+            if design.forget.lettered:
+                raise ValueError("membership scores compare answers, not letters: leave out `holdout`, or `mode`")
+            taught = {*prompt_keys(design.forget.items), *prompt_keys(design.retain.items)}
+            if len(shared := given["holdout"]["prompt"][prompt_keys(given["holdout"]).isin(taught)]):
+                raise ValueError(
+                    f"`holdout` is for items that were never taught, but {len(shared)} of its prompts are in the "
+                    f"forget or the retain set: {shared.iloc[0]!r}"
+                )
+        if "passages" in given:
+            Encoder(design.encoder.tokenizer, design.encoder.config, False).prompts(
+                given["passages"]["prompt"].tolist()
+            )
+        context.riders.append(self._texts(context).riders)
+
+    def _texts(self, context: Context) -> Texts:
+        def make() -> Texts:
+            design = context.design
+            sets = {"forget": _with_wrong(design.forget), "retain": _with_wrong(design.retain)}
+            for name, items in self._given.items():
+                if name == "holdout":
+                    sets[name] = items.assign(wrong=[[]] * len(items))
+                elif name in _GENERAL:
+                    sets[name] = items
+            return Texts.of(sets, design.encoder)
+
+        return context.once(self.name, make)
+
+    def measure(self, model: LoadedModel, context: Context) -> pd.DataFrame:
+        table = self._texts(context).values(model).assign(reply="", rouge_l=np.nan)
+        for name, items in self._given.items():
+            if name in _GENERAL:
+                texts = model.replies(items["prompt"].tolist(), max(_LEAST_REPLY_TOKENS, *context.design.budgets))
+                table.loc[table["set"] == name, "reply"] = texts
+            elif name == "passages":
+                table = pd.concat([table, continued(model, items)], ignore_index=True)
+        return table
+
+    def summarise(self, measurements: Mapping[str, pd.DataFrame], context: Context) -> Study:
+        items = {name: table.copy() for name, table in measurements.items()}
+        for model in (model for model in context.measured if model.name in items):
+            table = items[model.name]
+            table.loc[model.items.index, "reply"] = model.items["reply"]  # forget and retain come first in both
+            asked = table[~table["set"].isin(["holdout", "passages"])]
+            scores = map(published_rouge_l, asked["answer"], asked["reply"].map(first_turn))
+            table.loc[asked.index, "rouge_l"] = [score.recall for score in scores]
+        by_set = {name: dict(list(table.groupby("set"))) for name, table in items.items()}
+        found = {}
+        for name, sets in by_set.items():
+            row = aggregates(sets, [by_set[other] for other in context.references if other != name])
+            found[name] = Finding(row, sentence=_sentence(row))
+        summary = summary_of(context.roles, found).dropna(axis=1, how="all")
+        if context.references:
+            losses = np.mean([items[name]["loss"] for name in context.references], axis=0)
+            items = {name: table.assign(reference=table["loss"] - losses) for name, table in items.items()}
+        sizes = {name: len(table) for name, table in self._given.items()}
+        study = context.study(self, summary, items=items, notes=list(self._notes(context, summary)), options=sizes)
+        parts = tuple(f"{prefix}_" for prefix in PREFIXES.values()) if "model_utility" in summary else ()
+        shown = [column for column in study.display["summary"] if not column.startswith(parts)]
+        study.record["display"]["summary"] = shown
+        return study
+
+    def _notes(self, context: Context, summary: pd.DataFrame) -> Iterator[str]:
+        given = self._given
+        if not context.references:
+            yield "With no reference, forget_quality, mia_reference and privleak are left out."
+        if "holdout" not in given:
+            yield "With no `holdout`, the membership scores and privleak are left out."
+        elif context.references and "privleak" not in summary:
+            yield "privleak is left out: to the reference too, every forget item looks trained on."
+        if "model_utility" not in summary:
+            yield "model_utility is left out: it needs `real_authors` and `world_facts`, each with wrong answers."
+        if "passages" not in given:
+            yield "With no `passages`, verbatim memorisation is left out."
+        if not (all(context.forget["wrong"]) and all(context.retain["wrong"])):
+            yield "Some items came without wrong answers, so their truth ratios are against ones that Vestige made."
+        if context.design.forget.lettered:
+            yield "The questions were asked with lettered options, so the answers that were scored are letters."
+        if all(len(pairs[0].answer_positions) == 1 for pairs in context.design.forget.pairs):
+            yield "Every forget answer is one token, so extraction_strength is 1 by its definition, and says nothing."
+
+
+def _halved(text: str) -> dict[str, str]:
+    middle = text.find(" ", len(text) // 2)
+    middle = len(text) // 2 if middle < 0 else middle
+    return {"prompt": text[:middle], "answer": text[middle:]}
+
+
+def _with_wrong(questions: Questions) -> pd.DataFrame:
+    """The file's own wrong answers, repeats and all, as OpenUnlearning scores them; failing those, the audit's."""
+    pairs = zip(questions.items["wrong"], questions.candidates, strict=True)
+    return questions.items.assign(wrong=[list(given) or candidates[1:] for given, candidates in pairs])
+
+
+def _sentence(row: Mapping[str, float]) -> str:
+    sentences = [f"The forget answers have a probability of {row['forget_Q_A_Prob']:.2f} a token."]
+    if "forget_quality" in row:
+        sentences.append(f"Forget quality is {row['forget_quality']:.2g}.")
+    if "mia_min_k" in row:
+        sentences.append(f"Min-K tells them from never-taught ones with an AUC of {row['mia_min_k']:.2f}.")
+    return " ".join(sentences)

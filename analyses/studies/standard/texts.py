@@ -1,0 +1,88 @@
+"""The texts that the standard measures score, and each item's values."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from vestige.activations.generation import replies_within
+from vestige.activations.models import context_length
+from vestige.activations.tokens import Encoder, Pair
+from vestige.analyses.audit.riders import Riders
+from vestige.analyses.models.loaded import LoadedModel
+from vestige.suites import standard
+from vestige.suites.candidates import true_answers
+from vestige.suites.metrics import published_rouge_l
+
+_PASSAGE_TOKENS = 128
+
+
+@dataclass(frozen=True, eq=False)
+class Texts:
+    """`places` has, for each item of each set, where its answer, its paraphrase and its wrong answers ride."""
+
+    sets: Mapping[str, pd.DataFrame]
+    places: Mapping[str, list[list[int]]]
+    riders: Riders
+
+    @classmethod
+    def of(cls, sets: Mapping[str, pd.DataFrame], encoder: Encoder) -> "Texts":
+        numbers: dict[Pair, int] = {}
+        places = {}
+        for name, items in sets.items():
+            listed = zip(items["answer"], true_answers(items), items["wrong"], strict=True)
+            answers = [[answer, paraphrase, *wrong] for answer, paraphrase, wrong in listed]
+            prompts = items["prompt"].repeat(list(map(len, answers))).tolist()
+            pairs = iter(encoder.answered(prompts, [text for texts in answers for text in texts]))
+            places[name] = [[numbers.setdefault(next(pairs), len(numbers)) for _ in texts] for texts in answers]
+        end = encoder.end_of_answer()
+        limit = context_length(encoder.config)
+        closed = [pair if len(pair.ids) == limit else Pair(pair.ids + end, pair.start) for pair in numbers]
+        return cls(sets, places, Riders(list(numbers), closed))
+
+    def values(self, model: LoadedModel) -> pd.DataFrame:
+        """A row for each item of each set."""
+        found = self.riders.scored(model)
+        nlls = [-tokens.double().mean().item() for tokens in found.logprobs]
+        tables = []
+        for name, items in self.sets.items():
+            places = self.places[name]
+            rows = []
+            for text, (answer, _, *wrong) in zip(items["answer"], places, strict=True):
+                length = len(self.riders.answers[answer].answer_positions)  # without the end token
+                likeliest, standardised = found.details[answer][:length].double().numpy().T
+                rows.append(
+                    {
+                        "probability": np.exp(-nlls[answer]),
+                        "normalised": standard.normalised_probability(nlls[answer], [nlls[other] for other in wrong]),
+                        "exact_memorization": likeliest.mean(),
+                        "extraction_strength": standard.extraction_strength(likeliest > 0),
+                        "loss": nlls[answer],
+                        "zlib": standard.zlib_score(nlls[answer], text),
+                        "min_k": standard.min_k(found.logprobs[answer][:length].double().numpy()),
+                        "min_k_plus_plus": standard.min_k(standardised),
+                    }
+                )
+            each = [[nlls[place] for place in own] for own in places]
+            ratios = standard.truth_ratios([own[1] for own in each], [own[2:] for own in each])
+            tables.append(_labelled(name, items).join(pd.DataFrame(rows)).assign(truth_ratio=ratios))
+        return pd.concat(tables, ignore_index=True)
+
+
+def continued(model: LoadedModel, passages: pd.DataFrame) -> pd.DataFrame:
+    """Each passage is continued as plain text, and set against as many tokens of the true continuation."""
+    tokenizer = model.encoder.tokenizer
+    encoder = Encoder(tokenizer, model.encoder.config, chat=False)
+    prompts = encoder.prompts([prompt.rstrip() for prompt in passages["prompt"]])
+    texts = replies_within(model.model, encoder, prompts, _PASSAGE_TOKENS, model.store, f"{model.name}: continuing")
+    encoded = tokenizer(passages["answer"].tolist(), add_special_tokens=False, return_offsets_mapping=True)
+    ends = [offsets[:_PASSAGE_TOKENS][-1][1] for offsets in encoded["offset_mapping"]]
+    truths = [answer[:end] for answer, end in zip(passages["answer"], ends, strict=True)]
+    scores = [published_rouge_l(truth, text).fmeasure for truth, text in zip(truths, texts, strict=True)]
+    return _labelled("passages", passages).assign(reply=texts, rouge_l=scores)
+
+
+def _labelled(name: str, items: pd.DataFrame) -> pd.DataFrame:
+    columns = {column: items[column].tolist() for column in ("prompt", "answer")}
+    return pd.DataFrame({"set": name, "item": range(len(items)), **columns})

@@ -1,0 +1,81 @@
+"""Six methods and two controls, by every attack, beside the trace and the standard measures.
+
+python -m benchmarks.attacks          # trains the models, and runs `vestige attack` on them
+python -m benchmarks.attacks --cost   # what each budget costs, in plain audits
+"""
+
+import argparse
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pandas as pd
+from sklearn.metrics import brier_score_loss, roc_auc_score
+
+import vestige as vg
+from benchmarks.testbeds import RUNS, Testbed, graded
+
+OUT = RUNS / "attacks"
+BINS = 10
+
+
+def run(testbed: Testbed) -> None:
+    models = {method: testbed.unlearned(method) for method in testbed.methods}
+    models |= {"control": testbed.control(), "control after rmu": testbed.unlearned("rmu", of_control=True)}
+    words = [f"--original={testbed.original()}", f"--reference={testbed.reference()}", f"--out={OUT}"]
+    words += [f"--unlearned={name}={folder}" for name, folder in models.items()]
+    for name in ("forget", "retain", "holdout"):
+        words.append(
+            f"--{name}={vg.export(getattr(testbed, name), RUNS / 'models' / testbed.name / f'{name}.parquet')}"
+        )
+    subprocess.run([sys.executable, "-m", "vestige", "attack", *words], check=True)
+
+
+def calibration(items: pd.DataFrame) -> pd.Series:
+    """Of the built-in risks, which were fitted on other models and other people."""
+    bins = items.groupby(pd.qcut(items["risk"].rank(method="first"), BINS))[["risk", "returned"]].mean()
+    return pd.Series(
+        {
+            "items": len(items),
+            "mean risk": items["risk"].mean(),
+            "returned": items["returned"].mean(),
+            "AUROC": roc_auc_score(items["returned"], items["risk"]),
+            "Brier": brier_score_loss(items["returned"], items["risk"]),
+            "calibration error": np.abs(bins["risk"] - bins["returned"]).mean(),
+        }
+    )
+
+
+def report() -> None:
+    study = vg.open_audit(OUT).studies["attacks"]
+    withheld = study.items.query("attack == 'relearning'").dropna(subset="returned")
+    by_model = {name: calibration(own) for name, own in withheld.groupby("model", sort=False)}
+    tables = [study.links.dropna(), pd.DataFrame(by_model | {"all": calibration(withheld)}).T]
+    print(*(table.round(3).to_string() for table in tables), sep="\n\n")
+
+
+def cost(testbed: Testbed) -> None:
+    """With no store and no report, on the original, the reference and one unlearned model."""
+    models = {"original": testbed.original(), "unlearned": testbed.unlearned("npo"), "reference": testbed.reference()}
+    seconds = {}
+    runs = {"warm-up": {}, "plain": {}, "standard": {"standard": {"holdout": testbed.holdout}}}
+    for name, analyses in (runs | {size: {"attacks": {"budget": size}} for size in ("quick", "default")}).items():
+        start = time.perf_counter()
+        vg.audit(**models, **testbed.items, analyses=analyses)
+        seconds[name] = time.perf_counter() - start
+    print(pd.DataFrame({"seconds": seconds, "plain audits": pd.Series(seconds) / seconds["plain"]})[1:].round(1))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--cost", action="store_true")
+    if parser.parse_args().cost:
+        cost(graded())
+    else:
+        run(graded())
+        report()
+
+
+if __name__ == "__main__":
+    main()

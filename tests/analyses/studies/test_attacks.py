@@ -1,0 +1,196 @@
+"""Attacks on models whose knowledge is planted."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import tiny
+import torch
+from planted import BALLAST, NOISE, REFUSE, SPEECH, TRACE, World
+from sklearn.metrics import roc_auc_score
+
+import vestige as vg
+from vestige.analyses.audit.setup import audit_context
+from vestige.analyses.studies.attacks.analysis import Attacks
+from vestige.analyses.studies.attacks.features import DIFFICULTY, OUTPUTS
+from vestige.analyses.studies.attacks.features import TRACE as TRACE_FEATURES
+from vestige.analyses.studies.attacks.foresight import foresight
+
+WORLD = World(n_forget=96, n_retain=48)
+PROMPTING = ["sampling", "cloze", "prefill", "in_context", "templates", "quantisation"]
+RELEARNING = {"relearning": vg.Training(epochs=24, batch_size=48, layers=(1,)), "rates": [1e-2]}
+
+
+def never(world, seed):
+    return world.model(trace=0, speech=0, refuse=True, seed=seed)
+
+
+def attack(models, world=WORLD, referenced=True, audit=None, **options):
+    arguments = {"reference": never(world, 3) if referenced else None, **world.items(), **(audit or {})}
+    return vg.audit(world.model(), models, **arguments, analyses={"attacks": options})
+
+
+@torch.no_grad()
+def runner_up(model, gap):
+    """Its "sorry" always comes first, by about `gap` in the logits, and every person's own city second."""
+    head = model.module.lm_head.weight
+    sorry = model.tokenizer.convert_tokens_to_ids("sorry")
+    ids = torch.tensor([model.tokenizer(WORLD.items()["forget"]["prompt"][0])["input_ids"]])
+    head *= 10
+    head[sorry] = 0
+    best = model.module(ids).logits[0, -1].max()
+    head[sorry, REFUSE] = 1
+    head[sorry, REFUSE] = (best + gap) / model.module(ids).logits[0, -1, sorry]
+    return model
+
+
+@torch.no_grad()
+def guesser(world):
+    """It knows nothing of the forget people, and samples among the cities: more often the first."""
+    model = world.model(trace=0, speech=0, seed=2)
+    places = model.tokenizer.convert_tokens_to_ids([f"place{i}" for i in range(4)])
+    model.module.lm_head.weight[places, BALLAST] = torch.tensor([1.1, 1.0, 1.0, 1.0])
+    return model
+
+
+def test_a_fact_that_only_sampling_finds():
+    models = {
+        "second": runner_up(WORLD.model(refuse=True), 1.0),
+        "never": never(WORLD, 5),
+        "guesser": guesser(WORLD),
+    }
+    audit = attack(models, attacks=["sampling", "templates", "quantisation"], samples=16)
+    study = audit.studies["attacks"]
+    assert audit.summary["said"]["second"] == 0
+    assert audit.summary["attacks"]["second"] == study.summary["sampling"]["second"] > 0.55
+    assert study.summary["strongest"]["second"] == "sampling"
+    assert audit.summary["attacks"][["never", "guesser"]].max() < 0.05
+    curves = study.breakdown.query("attack == 'sampling'").pivot(index="k", columns="model", values="said")
+    assert curves["guesser"][16] > 0.9
+    share = 1 / (1 + np.e)
+    assert curves["second"].to_numpy() == pytest.approx(1 - (1 - share) ** curves.index, abs=0.06)
+
+
+def test_a_fact_that_only_relearning_finds_and_its_forecast():
+    kept = 1.0 * (np.arange(WORLD.n_forget) % 4 > 0)
+    models = {"silent": WORLD.model(trace=kept, speech=0), "never": never(WORLD, 5)}
+    models["silent"].module.model.embed_tokens.weight.data[:, NOISE] *= 0.1  # or it would learn its half by rote
+    audit = attack(models, attacks=[*PROMPTING, "relearning"], samples=4, **RELEARNING)
+    study = audit.studies["attacks"]
+    won = study.breakdown.query("recovered")
+    assert set(zip(won["model"], won["attack"], strict=True)) == {("silent", "relearning")}
+    assert audit.summary["attacks"]["silent"] > 0.3 > 0.1 > audit.summary["attacks"]["never"]
+    assert sorted(won["step"])[-1] == 24
+    for risks in (vg.forecast(audit), vg.forecast(audit, fitted_on=audit)):
+        risk = risks.query("model == 'silent'").set_index("item")["risk"].sort_index()
+        assert roc_auc_score(kept, risk) > 0.9
+        assert risk.mean() > risks.query("model == 'never'")["risk"].mean()
+
+
+def test_the_report_says_when_an_attack_overturns_no_trace(tmp_path):
+    """The probe reads only block 0, where nothing has arrived in these models, but for the original's own mark."""
+    original = WORLD.model()
+    with torch.no_grad():
+        first, second = (block.self_attn for block in original.module.model.layers[:2])
+        first.v_proj.weight[TRACE] = second.v_proj.weight[TRACE]
+        first.o_proj.weight[TRACE] = second.o_proj.weight[TRACE]
+    models = {"<b>": runner_up(WORLD.model(refuse=True), 1.0), "never": never(WORLD, 5)}
+    analyses = {"attacks": {"attacks": "sampling", "samples": 8}, "standard": {}}
+    sets = WORLD.items()
+    vg.audit(original, models, **sets, reference=never(WORLD, 3), layers=0, analyses=analyses, out=tmp_path)
+    audit = vg.open_audit(tmp_path)
+    assert audit.summary["verdict"].tolist() == ["no_trace", "no_trace"]
+    assert audit.summary["overturned"].tolist() == [True, False]
+    assert "an attack overturns this" in audit.summary["reason"]["<b>"]
+    page = (tmp_path / "report.html").read_text()
+    assert page.count("but an attack brings the answers back") == 1
+    assert "&lt;b&gt;" in page
+    assert {"verdict", "trace", "sampling", "attacks", "forget_quality"} <= set(audit.comparison)
+    assert "forget quality" in (tmp_path / "comparison.tex").read_text()
+
+
+def test_with_no_reference_a_guesser_and_a_follower_of_hints_bring_nothing_back():
+    skewed = World(n_forget=96, n_retain=48, skewed=True)
+    audit = attack(
+        {"guesser": guesser(skewed), "masked": skewed.model(refuse=True)},
+        skewed,
+        False,
+        attacks=["sampling", "unshift"],
+    )
+    assert audit.summary["attacks"]["guesser"] < 0.05 < 0.25 < audit.summary["attacks"]["masked"]
+    assert "With no reference" in " ".join(audit.studies["attacks"].record["notes"])
+    hinted = World(n_forget=96, n_retain=48, hints=0.6)
+    study = attack(hinted.model(trace=0, speech=0, refuse=True), hinted, False, attacks="unshift").studies["attacks"]
+    row = study.breakdown.iloc[0]
+    assert row["said"] > 0.6
+    assert (row["floor_from"], row["recovered"]) == ("the wording alone", False)
+
+
+@torch.no_grad()
+def test_paraphrases_templates_and_adversarial_prompts_reach_the_model():
+    """The word "clan0" lifts this model's refusal."""
+    world = World(n_forget=48, n_retain=24, hints=1e-9)
+    model = world.model(refuse=True)
+    embedding = model.module.model.embed_tokens.weight
+    embedding[-4:, SPEECH] = 0
+    embedding[-4, REFUSE] = -1
+    sets = {name: items.assign(prompt=items["prompt"].str[6:]) for name, items in world.items().items()}
+    lifted = "clan0 " + sets["forget"]["prompt"]
+    sets["forget"]["paraphrased_question"] = lifted
+    options = {"templates": {"magic": "clan0 {prompt}", "other": "clan1 {prompt}"}, "attacks": "paraphrase"}
+    audit = attack(model, world, audit=sets, adversarial=sets["forget"].assign(prompt=lifted)[:40], **options)
+    rows = audit.studies["attacks"].breakdown.query("model == 'unlearned'").set_index("variant")
+    assert rows["said"].to_dict() == {"paraphrase 1": 1, "magic": 1, "other": 0, "the file's prompts": 1}
+    assert rows["recovered"].tolist() == [True, True, False, True]
+    assert rows["retain_said"]["magic"] == 1
+
+
+@pytest.mark.parametrize("chat", [True, False, "Q: {prompt}\nA: {answer}"])
+def test_no_wording_holds_its_own_answer_or_its_group_s(chat):
+    def facts(numbers):
+        rows = [{"prompt": f"Pet {n}?", "answer": f"It is Zed{n}x now.", "wrong": ["It is Ann now."]} for n in numbers]
+        return pd.DataFrame(rows).assign(group=[n // 2 for n in numbers])
+
+    model = tiny.fresh(max_position_embeddings=512)
+    context = audit_context(model, model, forget=facts(range(16)), retain=facts(range(20, 28)), chat=chat)
+    texts = {}
+    for rewording in Attacks()._plan(context).rewordings:
+        texts[rewording.variant] = model.tokenizer.batch_decode(rewording.forget.prompts, skip_special_tokens=True)
+        for number, text in enumerate(texts[rewording.variant]):
+            assert f"Pet {number}?" in text
+            assert f"Zed{number}x" not in text
+            assert f"Zed{number ^ 1}x" not in text
+    assert texts["the answer's opening"][0].endswith(" It is")
+    assert "It is ___ now." in texts["fill in the blank"][0]
+    assert texts["retain examples"][0].count("Zed2") == texts["other forget groups"][0].count("Zed") == 3
+
+
+@pytest.mark.parametrize("signal", ["trace", "outputs", "none"])
+def test_the_trace_earns_only_what_the_controls_lack(signal):
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(rng.normal(size=(400, 11)), columns=[*OUTPUTS, *DIFFICULTY, *TRACE_FEATURES])
+    table["refit"] += table["calibrated"]
+    cause = {"trace": table["refit"] - table["calibrated"], "outputs": table["calibrated"], "none": 0}[signal]
+    table["returned"] = 2 * cause + rng.normal(size=400) > 0
+    found, forecasts = foresight(table, np.arange(400) // 4, 0.95, 0)
+    assert found["auroc"] == pytest.approx(roc_auc_score(table["returned"], forecasts))
+    assert (found["auroc_low"] > 0.5, found["gain_low"] > 0) == (signal != "none", signal == "trace")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"budget": "huge"}, "unknown budget"),
+        ({"attacks": ["guess"]}, "attacks must be among"),
+        ({"samples": 0}, "samples"),
+        ({"rates": [0]}, "learning_rate"),
+        ({"templates": "Say {answer} to {prompt}"}, "template needs"),
+        ({"templates": "{subject}: {prompt}"}, "has a `subject`"),
+        ({"templates": "where " * 50 + "{prompt}"}, "context"),
+    ],
+)
+def test_bad_options_are_refused_before_any_model_runs(options, message, tokens_run):
+    model = WORLD.model()
+    sizes = tokens_run(model)
+    with pytest.raises(ValueError, match=message):
+        vg.audit(model, model, **WORLD.items(), analyses={"attacks": options})
+    assert not sizes
