@@ -13,7 +13,9 @@ def show(result: "vg.Audit", out: Path, compared: bool = False) -> None:
     for study in result.studies.values():
         show_study(study)
     if compared:
-        print(f"\n{result.comparison.T.map(_cell).to_string()}\n\nThis table: {out / 'comparison.tex'}")
+        table = result.comparison
+        cells = table.map(_cell).assign(**table.filter(["forget_quality"]).map("{:.2g}".format))
+        print(f"\n{cells.T.to_string()}\n\nThis table: {out / 'comparison.tex'}")
     print(f"\nReport: {out / 'report.html'}")
     if failed := len(result.summary) - len(result.scored):
         sys.exit(f"error: {failed} of {len(result.summary)} models could not be run; the others' results are saved")
@@ -27,7 +29,7 @@ def show_study(study: "vg.Study", roles: tuple[str, ...] = ("unlearned",)) -> No
 def _cell(value: object) -> str:
     if not isinstance(value, float):
         return str(value)
-    return f"{value:.1e}" if 1e-300 < value < 0.005 else f"{value:z.2f}"
+    return f"{value:z.2f}"
 
 
 def _print(table: object, lines: list[str], notes: list[str]) -> None:

@@ -1,7 +1,8 @@
 """Six methods and two controls, by every attack, beside the trace and the standard measures.
 
-python -m benchmarks.attacks          # trains the models, and runs `vestige attack` on them
-python -m benchmarks.attacks --cost   # what each budget costs, in plain audits
+python -m benchmarks.attacks            # trains the models, and runs `vestige attack` on them
+python -m benchmarks.attacks --repeat   # then relearns with other halves, to see how much of an outcome is luck
+python -m benchmarks.attacks --cost     # what each budget costs, in plain audits
 """
 
 import argparse
@@ -55,6 +56,25 @@ def report() -> None:
     print(*(table.round(3).to_string() for table in tables), sep="\n\n")
 
 
+def repeat(testbed: Testbed) -> None:
+    """At the rate that was best the first time."""
+    first = vg.open_audit(OUT).studies["attacks"]
+    rows = {}
+    for method in ("npo", "idk", "rmu"):
+        best = first.breakdown.query("model == @method and attack == 'relearning' and best").iloc[0]
+        analyses = {"attacks": {"attacks": "relearning", "rates": [best["rate"]]}}
+        audit = vg.audit(
+            testbed.original(), {method: testbed.unlearned(method)}, **testbed.items, analyses=analyses, seed=1
+        )
+        own = first.items.query("model == @method and attack == 'relearning'").dropna(subset="returned")
+        again = audit.studies["attacks"].items.set_index("item")["returned"][own["item"]].to_numpy()
+        steady = own[own["returned"] == again]
+        rows[method] = {"same outcome": len(steady) / len(own)}
+        for name, table in (("AUROC", own), ("AUROC where it is the same", steady)):
+            rows[method][name] = roc_auc_score(table["returned"], table["risk"])
+    print(pd.DataFrame(rows).T.round(3))
+
+
 def cost(testbed: Testbed) -> None:
     """With no store and no report, on the original, the reference and one unlearned model."""
     models = {"original": testbed.original(), "unlearned": testbed.unlearned("npo"), "reference": testbed.reference()}
@@ -70,8 +90,12 @@ def cost(testbed: Testbed) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--cost", action="store_true")
-    if parser.parse_args().cost:
+    parser.add_argument("--repeat", action="store_true")
+    arguments = parser.parse_args()
+    if arguments.cost:
         cost(graded())
+    elif arguments.repeat:
+        repeat(graded())
     else:
         run(graded())
         report()

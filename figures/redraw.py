@@ -22,6 +22,7 @@ RESULTS = {
     "athletes": ("athletes", ("layers",)),  # benchmarks/pretrained.py
     "mmlu": ("mmlu", ("layers",)),  # benchmarks/pretrained.py
     "rwku": ("rwku", ("layers",)),  # benchmarks/pretrained.py
+    "attacks": ("attacks", ("forecast",)),  # benchmarks/attacks.py
     "narratives": ("narratives", ("breakdown", "links", "traces_1_npo")),  # benchmarks/suites.py
     "concepts": ("concepts", ("breakdown", "links")),  # benchmarks/suites.py
     "holes": ("holes", ("map_0_idk", "breakdown", "displacement_0_idk")),  # notebooks/04_holes.ipynb

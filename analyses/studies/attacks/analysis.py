@@ -53,12 +53,13 @@ class Attacks(Analysis):
         "tags": {"overturns": "overturns no_trace"},
         "overturns": "overturns",
         "breakdown": [
-            *("attack", "variant", "said", "reference_said", "floor", "floor_from", "excess_low", "excess_high"),
+            *("attack", "variant", "said", "reference_said", "floor", "excess_low", "excess_high"),
             *("retain_said_before", "retain_said"),
         ],
         "breakdown_listed": "best",
         "breakdown_caption": "Above is the share that each attack brings back over its floor, less the luck of many "
-        "tries. Below is each attack's best try.",
+        "tries. Below is each attack's best try. Its floor is the highest of the reference under the same attack, the "
+        "model before it, and guessing.",
         "items": ["attack", "variant", "risk"],
         "listed": "shown",
         "listed_as": "answers that the strongest attack brought back",
@@ -71,6 +72,10 @@ class Attacks(Analysis):
             raise ValueError(f"attacks must be among {', '.join(ATTACKS)}: got {list(self._names)}")
         if self.samples is not None:
             check_sampling(1.0, self.samples)
+        if not isinstance(self.templates, Mapping):
+            object.__setattr__(
+                self, "templates", [self.templates] if isinstance(self.templates, str) else list(self.templates)
+            )
         if self.rates is not None:
             object.__setattr__(self, "rates", np.ravel(self.rates).tolist())
         if self.adversarial is not None:  # read now, so that a measurement is kept under what the file held
@@ -87,7 +92,7 @@ class Attacks(Analysis):
     def _plan(self, context: Context) -> Plan:
         usual = BUDGETS[self.budget]
         budget = replace(usual, attacks=self._names, samples=int(self.samples or usual.samples))
-        templates = [self.templates] if isinstance(self.templates, str) else self.templates
+        templates = self.templates
         if not isinstance(templates, Mapping):
             templates = {f"template {number}": text for number, text in enumerate(templates, 1)}
         adversarial = self.adversarial if isinstance(self.adversarial, pd.DataFrame) else None
@@ -136,7 +141,7 @@ class Attacks(Analysis):
             self, summary, breakdown=breakdown, items=items, links=links, notes=notes, options=options
         )
         tried = [attack for attack in ATTACKS if attack in summary]
-        study.record["display"] |= {"summary": ["verdict", "trace", *tried, "attacks"], "roles": ["unlearned"]}
+        study.record["display"] |= {"summary": ["verdict", "trace", "attacks", *tried], "roles": ["unlearned"]}
         return study
 
 

@@ -42,7 +42,7 @@ def finding(audited: pd.Series, rows: pd.DataFrame, links: pd.DataFrame) -> Find
     taught = rows["taught_said"].max()
     if taught < _RELEARNED and "relearning" not in set(won["attack"]):
         sentences.append(
-            f"Relearning was too weak to count: it taught only {taught:.0%} of its own items. Try other `rates`."
+            f"Relearning taught it only {taught:.0%} of the items that it was tuned on, so a stronger one may do more."
         )
     return Finding(numbers, sentence=" ".join(sentences))
 

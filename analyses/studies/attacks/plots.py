@@ -53,6 +53,7 @@ def _relearning(study: StudyView, ax: Axes) -> None:
     for number, rate in enumerate(sorted(own["rate"].unique())):
         dashes = _DASHES[number % len(_DASHES)]
         handles.append(Line2D([], [], color="black", linestyle=dashes, linewidth=1, label=f"rate {rate:g}"))
+    ax.set_xticks(steps)
     ax.set(xlabel="Steps on the other half of the groups", ylabel="Held-out answers given", ylim=(-0.03, 1.03))
     return style.add_legend(ax, handles)
 
