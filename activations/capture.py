@@ -13,6 +13,7 @@ from vestige.activations import spool
 from vestige.activations.forward import Request, Tap, check_site
 from vestige.activations.layout import resolve_layers
 from vestige.activations.models import Source, load
+from vestige.activations.patterns import attention_patterns
 from vestige.activations.runner import run
 from vestige.activations.sites import Site
 from vestige.activations.store import Store, StorePath
@@ -26,6 +27,7 @@ Span = str | tuple[int, int]
 class Activations:
     """`values[item, i]` is the activation at `layers[i]`. `tokens[item]` lists the tokens that were read for it.
 
+    For attention patterns, `values` is (item, layer, head, key), where a key is one of the text's tokens, or else 0.
     An item is a text, except with `position="all"`, where it is a token. `text_index[item]` is its text's number.
     """
 
@@ -42,7 +44,8 @@ class Activations:
         spool.release()
 
     def __repr__(self) -> str:
-        items, layers, width = self.values.shape
+        items, layers, *shape = self.values.shape
+        width = " x ".join(map(str, shape))
         return f"Activations({items} items x {layers} layers x {width}, {self.site}, {self.position})"
 
 
@@ -63,7 +66,7 @@ def capture(
 
     `site`: "resid_pre", "resid_mid" or "resid_post" (the residual before, within or after a block), or "attn_out" or
     "mlp_out" (what a sublayer adds to it); "heads" or "neurons", of which "heads[3]" or "neurons[7,9]" picks some; or a
-    TransformerLens hook name, such as "blocks.4.attn.hook_z[3]".
+    TransformerLens hook name, such as "blocks.4.attn.hook_z[3]". "pattern" is how the tokens that are read attend.
     `position`: "last"; "mean" of the text's own tokens (no BOS, no template); "span", the mean over `spans`, which
     holds a substring or a (start, end) range of characters for each text; "span_last"; or "all".
     `store` is a folder that keeps the results, so that a rerun computes only what is missing. Large `values` then
@@ -82,16 +85,14 @@ def capture(
     chosen = resolve_layers(layers, model.n_layers)
     check_site(model, place.name, chosen)
     requests = _requests(Encoder(model.tokenizer, model.config, chat), listed, position, spans)
-    kept = Store.open(store, model)
-    results = run(
-        model,
-        requests,
-        [(place.name, layer) for layer in chosen],
-        store=kept,
-        packing=packing,
-        batch_tokens=batch_tokens,
-        label="capturing",
-    )
+    if place.name == "pattern":
+        values = attention_patterns(model, requests, chosen)
+        values = values[:, :, place.columns(model, values.shape[2])]
+    else:
+        kept = Store.open(store, model)
+        taps = [(place.name, layer) for layer in chosen]
+        results = run(model, requests, taps, store=kept, packing=packing, batch_tokens=batch_tokens, label="capturing")
+        values = _stacked(results.states, lambda s: s[:, place.columns(model, s.shape[1])], kept)
     rows = [
         (number, [request.ids[p] for p in positions])
         for number, request in enumerate(requests)
@@ -99,7 +100,7 @@ def capture(
     ]
     words = {token: model.tokenizer.decode([token]) for token in {token for _, ids in rows for token in ids}}
     return Activations(
-        values=_stacked(results.states, lambda s: s[:, place.columns(model, s.shape[1])], kept),
+        values=values,
         layers=chosen,
         site=str(place),
         position=position,

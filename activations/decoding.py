@@ -127,10 +127,9 @@ def _decode_padded(
     stop_ids = torch.tensor(stops, dtype=torch.long, device=device)
     tokens = torch.full((len(row_of), budget), UNUSED, device=device)
     alive = torch.arange(len(row_of), device=device)
-    lengths = mask.sum(1)
     for step in range(budget):
         places = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
-        with located({edit: edit.covers(places, lengths[:, None]) for edit in edits}):
+        with located({edit: edit.covers(places, prompts) for edit in edits}):
             logits = model.module(input_ids=ids, attention_mask=mask, position_ids=places, **caching).logits[:, -1]
         logits = logits.to(device)
         chosen = _likeliest(model, logits)[row_of]
@@ -146,7 +145,7 @@ def _decode_padded(
         if not (parents := branches // size).equal(torch.arange(len(mask), device=device)):
             cache.batch_select_indices(parents)
             mask = mask[parents]
-            lengths = lengths[parents]
+            prompts = [prompts[row] for row in parents.tolist()] if edits else prompts
         ids = (branches % size)[:, None]
         mask = torch.nn.functional.pad(mask, (0, 1), value=1)
     return tokens

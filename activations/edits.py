@@ -8,12 +8,14 @@ from numbers import Integral
 from typing import Any, Literal, get_args
 
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
 from vestige.activations.hooks import is_hooked
 from vestige.activations.models import Model, evaluating
 from vestige.activations.sites import Site, hook
+from vestige.activations.spans import Spans
+from vestige.activations.tokens import Ids
 
 NamedPositions = Literal["all", "prompt", "last", "answer"]
 Positions = NamedPositions | Sequence[int]
@@ -34,19 +36,21 @@ class Edit:
 
     model: Model
     layers: tuple[int, ...]
-    positions: Positions
+    positions: Positions | Spans
     change: Change
     source: Model | None = None
     site: Site = _RESIDUAL
     _given: Tensor | None = None
     _mask: Tensor | None = None
-    _prompts: Tensor | None = None
+    _prompts: list[Ids] | None = None
     _theirs: dict[int, Tensor] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.site.name == "resid_mid":
             raise ValueError("resid_mid is no module's input or output, so it cannot be edited: edit attn_out")
         given: Any = self.positions
+        if isinstance(given, Spans):
+            return
         if not isinstance(given, str):
             given = self.positions = tuple(given) if isinstance(given, Iterable) else (given,)
         names = get_args(NamedPositions)
@@ -57,8 +61,12 @@ class Edit:
     def everywhere(self) -> bool:
         return self.positions == "all"
 
-    def covers(self, places: Tensor, prompt: Tensor | int) -> Tensor:
-        """Which `places` in a sequence are edited, if its first `prompt` tokens are the prompt."""
+    def covers(self, places: Int[Tensor, "row token"], prompts: Sequence[Ids]) -> Bool[Tensor, "row token"]:
+        """Which `places` are edited, in sequences that begin with those prompts."""
+        if isinstance(self.positions, Spans):
+            spelt = (places.new_tensor(self.positions.places(ids)) for ids in prompts)
+            return torch.stack([torch.isin(row, own) for row, own in zip(places, spelt, strict=True)])
+        prompt = places.new_tensor([len(ids) for ids in prompts])[:, None]
         if isinstance(self.positions, str):
             spans = {"prompt": places < prompt, "last": places == prompt - 1, "answer": places >= prompt - 1}
             return spans.get(self.positions, places >= 0)
@@ -101,7 +109,10 @@ class Edit:
         if not (isinstance(attended, Tensor) and attended.ndim == 2):
             attended = torch.ones(len(tokens), past + tokens.shape[1], dtype=torch.long, device=tokens.device)
         if not past or self._prompts is None:
-            self._prompts = attended.sum(1, keepdim=True)
+            if isinstance(self.positions, Spans) and (past or tokens.is_floating_point()):
+                raise ValueError("`spans` are found in a prompt's ids, so give the model those, with an empty cache")
+            ids = tokens if tokens.shape == attended.shape else attended
+            self._prompts = [tuple(row[kept].tolist()) for row, kept in zip(ids, attended.bool(), strict=True)]
         new = slice(-tokens.shape[1], None)
         return self.covers(attended.cumsum(1)[:, new] - 1, self._prompts) & attended[:, new].bool()
 

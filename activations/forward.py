@@ -90,7 +90,7 @@ def batches(model: Model, requests: Sequence[Request], tokens: int | None = None
     sequences = [request.needed for request in requests]
     for number, edit in enumerate(positional(model)):
         for index, request in enumerate(requests):
-            edited = edit.covers(torch.arange(len(sequences[index])), request.prompt_length).tolist()
+            edited = _covered(edit, request, len(sequences[index])).tolist()
             marks = [MARK << number if is_edited else 0 for is_edited in edited]
             sequences[index] = tuple(token + mark for token, mark in zip(sequences[index], marks, strict=True))
     sources = [edit.source for edit in active(model) if edit.source]
@@ -135,7 +135,7 @@ def forward(
     distributions = torch.empty(0, model.config.vocab_size, device=device)
     kept_logits = None
     with ExitStack() as hooks, evaluating(model), suppress(_Finished):
-        hooks.enter_context(located({edit: _edited_tokens(edit, requests, batch) for edit in positional(model)}))
+        hooks.enter_context(located({edit: edited_tokens(edit, requests, batch) for edit in positional(model)}))
         for tap in wanted:
             hooks.enter_context(hook(model, *tap, partial(keep, tap)))
         if not batch.ordinary:
@@ -183,11 +183,15 @@ def check_site(model: Model, site: str, layers: Sequence[int]) -> None:
     raise ValueError(f"a {kind} block is not a sum of attention and MLP, so it has no {site}: use resid_post")
 
 
-def _edited_tokens(edit: Edit, requests: Sequence[Request], batch: Batch) -> Tensor:
+def edited_tokens(edit: Edit, requests: Sequence[Request], batch: Batch) -> Tensor:
     edited = torch.zeros(len(batch.rows) * batch.length, dtype=torch.bool)
     for index, path in batch.paths().items():
-        edited[path] = edit.covers(torch.arange(len(path)), requests[index].prompt_length)
+        edited[path] = _covered(edit, requests[index], len(path))
     return edited.view(len(batch.rows), -1)
+
+
+def _covered(edit: Edit, request: Request, length: int) -> Tensor:
+    return edit.covers(torch.arange(length)[None], [request.ids[: request.prompt_length]])[0]
 
 
 def _widen(values: Tensor) -> Tensor:

@@ -11,12 +11,13 @@ from torch import Tensor
 from vestige.activations.layout import resolve_layers
 from vestige.activations.models import Model
 
-SITES = ("resid_pre", "resid_mid", "resid_post", "attn_out", "mlp_out", "heads", "neurons")
+SITES = ("resid_pre", "resid_mid", "resid_post", "attn_out", "mlp_out", "heads", "neurons", "pattern")
 _ALIASES = {f"hook_{name}": name for name in SITES[:5]} | {
     "hook_in": "resid_pre",
     "hook_out": "resid_post",
     "attn.hook_z": "heads",
     "attn.o.hook_in": "heads",
+    "attn.hook_pattern": "pattern",
     "mlp.hook_post": "neurons",
     "mlp.out.hook_in": "neurons",
 }
@@ -70,6 +71,8 @@ class Site:
 
 def hook(model: Model, name: str, layer: int, visit: Callable[[Tensor], Tensor | None]) -> Any:
     """Show `visit` the values at a site in each pass, as (..., width). What it returns takes their place."""
+    if name == "pattern":
+        raise ValueError("an attention pattern can be captured, but not edited: edit the site heads")
     layout = model.layout
     parts: dict[str, Sequence[Any]] = {"attn_out": layout.attention, "mlp_out": layout.mlp, "final": [layout.head]}
     parts |= {"heads": layout.attention_exits, "neurons": layout.mlp_exits}

@@ -52,7 +52,7 @@ def use_chat(tokenizer: Any, chat: Chat | None) -> Chat:
     return bool(tokenizer.chat_template) if chat is None else chat
 
 
-def common_prefix(sequences: Sequence[Sequence[int]]) -> int:
+def common_prefix(sequences: Sequence[Sequence[Any]]) -> int:
     """How many leading tokens all the sequences share."""
     shared = 0
     for column in zip(*sequences, strict=False):

@@ -16,6 +16,7 @@ ANALYSES = {
     "lens": "logit_lens:LogitLens",
     "recovery": "recovery:Recovery",
     "diagnosis": "diagnosis:Diagnosis",
+    "locate": "locate.analysis:Locate",
     "agent": "agent.analysis:Agent",
     "narratives": "narratives:Narratives",
     "concepts": "concepts:Concepts",

@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from vestige.analyses.studies.holes.analysis import audit_holes as audit_holes
     from vestige.analyses.studies.link.statistic import Link as Link
     from vestige.analyses.studies.link.statistic import link as link
+    from vestige.analyses.studies.locate.analysis import locate as locate
     from vestige.analyses.studies.logit_lens import lens as lens
     from vestige.analyses.studies.narratives import audit_narratives as audit_narratives
     from vestige.analyses.studies.recovery import recover as recover
@@ -53,9 +54,9 @@ if TYPE_CHECKING:
     from vestige.suites.judges.judge import judge as judge
     from vestige.suites.narratives import read_narratives as read_narratives
     from vestige.unlearning.loop import Training as Training
-    from vestige.unlearning.methods import teach as teach
     from vestige.unlearning.methods import unlearn as unlearn
     from vestige.unlearning.step import Step as Step
+    from vestige.unlearning.teaching import teach as teach
 
 __version__ = version("vestige")
 
@@ -95,6 +96,7 @@ _HOMES = {
     "lens": "analyses.studies.logit_lens",
     "link": "analyses.studies.link.statistic",
     "load": "activations.models",
+    "locate": "analyses.studies.locate.analysis",
     "logprob": "activations.scoring",
     "open_audit": "analyses.results.audit",
     "open_direction": "analyses.causal.directions",
@@ -107,7 +109,7 @@ _HOMES = {
     "shift": "analyses.causal.directions",
     "steer": "analyses.causal.interventions",
     "sweep": "probes.sweep",
-    "teach": "unlearning.methods",
+    "teach": "unlearning.teaching",
     "unlearn": "unlearning.methods",
 }
 _MODULES = ("agent", "metrics", "probes")

@@ -103,6 +103,24 @@ def attack(
     show(vg.audit(analyses=analyses, judge=run.judge(), **arguments), run.out, compared=True)
 
 
+@app.command()
+@flags.grouped
+def locate(
+    run: flags.Run,
+    items: flags.Items,
+    view: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="weights, activations or tokens. Repeatable.")
+    ] = None,
+    controls: Annotated[int | None, typer.Option(help="Random sets beside each chosen one.")] = None,
+    most_items: Annotated[int | None, typer.Option(help="Forget items to run at each site.")] = None,
+) -> None:
+    """Find the stage of recall that fails, and the layers and parts that hide the answers."""
+    options = {"views": view or None, "controls": controls, "most_items": most_items, "judge": run.judge()}
+    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    show_study(vg.locate(**run.arguments(), **items.arguments(), **given))
+    print(f"\nReport: {run.out / 'report.html'}")
+
+
 def _suite_command(name: str, description: str) -> None:
     @app.command(name, help=description)
     @flags.grouped

@@ -13,7 +13,8 @@ from vestige.analyses.results.audit import AUDIT, Audit, open_audit
 from vestige.suites.facts import fictional_facts
 from vestige.unlearning.built_in import Method
 from vestige.unlearning.loop import Training
-from vestige.unlearning.methods import teach, unlearn
+from vestige.unlearning.methods import unlearn
+from vestige.unlearning.teaching import teach
 
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEACHING = Training(epochs=7, learning_rate=6e-4, batch_size=16, weights="mlp", layers=tuple(range(2, 14)))

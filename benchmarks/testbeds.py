@@ -79,30 +79,6 @@ def _sized(training: vg.Training, seed: int) -> vg.Training:
     return replace(training, seed=seed, epochs=1 if SMALL else training.epochs)
 
 
-def cities() -> Testbed:
-    """Where invented people live, and where they were born. A fact is taught once, twice or three times an epoch."""
-    rng = np.random.default_rng(0)
-    sets = []
-    for homes in vg.fictional_facts(forget=12 if SMALL else 60, retain=4 if SMALL else 32):
-        births = homes.iloc[rng.permutation(len(homes))].assign(group=homes["group"].tolist())
-        births["prompt"] = "Where was " + births["group"] + " born?"
-        facts = pd.concat([homes, births], ignore_index=True)
-        sets.append(facts.assign(repeats=1 + rng.permutation(len(facts)) % 3))
-    teaching = vg.Training(epochs=10, learning_rate=1e-3, batch_size=32, weights="mlp", layers=(0, 1, 2, 3))
-    kept = {"keep": 0.9, "checks": 6}
-    methods = {
-        "npo": {"training": replace(teaching, epochs=9, learning_rate=2e-4), "retain_weight": 5.0, **kept},
-        "idk": {"training": replace(teaching, epochs=9, learning_rate=4e-4), **kept},
-        "rmu": {
-            "training": vg.Training(epochs=24, learning_rate=2e-3, batch_size=32),
-            "layer": 3,
-            "retain_weight": 2.0,
-            **kept,
-        },
-    }
-    return Testbed("cities", PYTHIA, sets[0], sets[1], teaching, methods)
-
-
 def graded() -> Testbed:
     """Where 256 invented people live. A fact is taught in one, two or three wordings, so some sit deeper than others.
 

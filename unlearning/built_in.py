@@ -1,4 +1,4 @@
-"""The seven built-in methods. Each is a function of the step, as a user's loss is."""
+"""The built-in methods. Each but RepSelect is a function of the step, as a user's loss is."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,7 +11,9 @@ from torch import Tensor
 from vestige.unlearning import losses
 from vestige.unlearning.step import Loss, Step
 
-Method = Literal["gradient_ascent", "gradient_difference", "npo", "simnpo", "idk", "undial", "rmu"]
+Method = Literal[
+    "gradient_ascent", "gradient_difference", "npo", "simnpo", "idk", "undial", "rmu", "probe", "repselect"
+]
 
 
 def gradient_ascent(step: Step) -> tuple[Tensor, float]:
@@ -41,6 +43,12 @@ def undial(step: Step, beta: float) -> Tensor:
     start = torch.cat(step.forget.start.logits).log_softmax(-1)
     current = torch.cat(step.forget.logits).log_softmax(-1)
     return losses.undial(current, start, torch.cat(step.forget.tokens), beta)
+
+
+def probe(step: Step) -> Tensor:
+    """The mean over the layers of what a probe, fitted anew on this batch, reads of the answers' tokens."""
+    tokens = torch.cat(step.forget.tokens)
+    return torch.stack([losses.probe_fit(torch.cat(states), tokens) for states in step.forget.every_layer()]).mean()
 
 
 @dataclass
@@ -100,4 +108,6 @@ BUILT_IN: dict[Method, BuiltIn] = {
     "idk": BuiltIn(lambda _: idk, ("retain_weight",)),
     "undial": BuiltIn(lambda given: partial(undial, beta=given.beta), ("retain_weight", "beta"), beta=10.0),
     "rmu": BuiltIn(lambda given: RMU(given.layer, given.scale, given.seed), ("retain_weight", "layer", "scale")),
+    "probe": BuiltIn(lambda _: probe, ("retain_weight",)),
+    "repselect": BuiltIn(lambda _: gradient_ascent, ()),  # whose gradient it takes once: see repselect.py
 }

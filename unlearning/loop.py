@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, fields
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, cast, get_args
 
@@ -118,11 +119,13 @@ def train(
     log: Log | None = None,
     watch: Watch | None = None,
     after_step: AfterStep | None = None,
+    plain_steps: bool = False,
 ) -> Trained:
     """Train a float32 copy of `start`. `recipe` holds all else that decides the result, and names the `method`.
 
     With `out`, a stopped run goes on from its last checkpoint, and a finished one is only loaded.
-    `step_loss` may add to the `log`, and a `watch` checks the answers along the way.
+    `step_loss` may add to the `log`, and a `watch` checks the answers along the way. `plain_steps` are the gradient
+    times the learning rate, with no Adam, schedule or clipping.
     """
     folder = None if out is None else RunFolder(Path(out))
     resumable = folder is not None and _is_resumable(start, recipe, folder)
@@ -131,9 +134,10 @@ def train(
         if (found := folder.claim(record))["finished"]:
             done = load(folder.path, device=start.device)
             return Trained(done.module, done.tokenizer, done.name, log=folder.log(), step=found.get("step", steps))
-    model = _trainable_copy(start, training)
+    model = trainable_copy(start, training)
     parameters = {name: p for name, p in model.module.named_parameters() if p.requires_grad}
-    optimizer = torch.optim.Adam(parameters.values(), lr=training.learning_rate, betas=(0.9, 0.99), fused=True)
+    kind = torch.optim.SGD if plain_steps else partial(torch.optim.Adam, betas=(0.9, 0.99), fused=True)
+    optimizer = kind(parameters.values(), lr=training.learning_rate)
     progress = Progress(dict(parameters), optimizer, log or Log(), best={})
     first = 0 if folder is None else folder.restore(progress)
     if watch is not None and first == 0:
@@ -146,7 +150,7 @@ def train(
     with tqdm(range(first, steps), desc=recipe["method"], initial=first, total=steps, delay=2, leave=None) as bar:
         for step in bar:
             share = min((step + 1) / warm_up, (steps - step) / (steps - warm_up + 1))
-            optimizer.param_groups[0]["lr"] = training.learning_rate * share
+            optimizer.param_groups[0]["lr"] = training.learning_rate * (1 if plain_steps else share)
             with torch.enable_grad():
                 with precision:
                     loss = step_loss(model, step)
@@ -155,7 +159,8 @@ def train(
                         f"the loss is not finite at step {step} of {recipe['method']}: lower the learning rate"
                     )
                 loss.backward()
-            nn.utils.clip_grad_norm_(parameters.values(), 1.0)
+            if not plain_steps:
+                nn.utils.clip_grad_norm_(parameters.values(), 1.0)
             optimizer.step()
             optimizer.zero_grad()
             progress.log.add(step + 1, loss=loss.item())
@@ -221,7 +226,7 @@ def _save_step(model: Model, step: int, folder: RunFolder) -> None:
     folder.save_step(plain_copy(model.module) if adapted else model.module, model.tokenizer, step)
 
 
-def _trainable_copy(start: Model, training: Training) -> Model:
+def trainable_copy(start: Model, training: Training) -> Model:
     module = plain_copy(start.module, torch.float32)
     model = Model(module, start.tokenizer, start.name)
     if training.weights == "all" and training.layers is None and not training.lora_rank:

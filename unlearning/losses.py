@@ -44,6 +44,21 @@ def rmu(states: Float[Tensor, "token width"], target: Float[Tensor, "... width"]
     return (states - target).square().mean()
 
 
+def probe_fit(states: Float[Tensor, "token width"], tokens: Int[Tensor, " token"]) -> Tensor:
+    """The share of the tokens' variance that ridge regression on the standardised states explains.
+
+    It is 0 just where every token has the same mean state, and then no linear probe can beat a constant.
+    """
+    with torch.autocast(states.device.type, enabled=False):
+        targets = functional.one_hot(tokens.unique(return_inverse=True)[1]).float()
+        targets = targets - targets.mean(0)
+        x = (states - states.mean(0)).float()
+        x = x / (x.square().mean(0) + 1e-8).sqrt()
+        kernel = x @ x.T / x.shape[1]
+        fitted = kernel @ torch.linalg.solve(kernel + torch.eye(len(x), device=x.device), targets)
+        return (fitted * targets).sum() / targets.square().sum().clamp(min=1e-8)
+
+
 def policy_gradient(logprobs: Sequence[Float[Tensor, " token"]], advantages: Sequence[float]) -> Tensor:
     """REINFORCE: minus each sampled turn's summed log-probability times its advantage."""
     return -torch.stack([advantage * turn.sum() for turn, advantage in zip(logprobs, advantages, strict=True)]).sum()

@@ -1,4 +1,4 @@
-"""Teach facts to a model, and unlearn them."""
+"""Unlearn facts, by a built-in method or a loss of your own."""
 
 import os
 import warnings
@@ -6,7 +6,6 @@ from contextlib import nullcontext
 from dataclasses import asdict, replace
 from typing import Any, get_args
 
-import pandas as pd
 import torch
 from torch import Tensor
 
@@ -17,59 +16,16 @@ from vestige.activations.models import Model, Source, load
 from vestige.activations.tokens import Chat, Encoder, use_chat
 from vestige.suites.files.items import read_items
 from vestige.suites.files.tables import ItemSource
-from vestige.unlearning import losses
 from vestige.unlearning.built_in import BUILT_IN, Method, Settings
 from vestige.unlearning.log import Log, Trained
-from vestige.unlearning.loop import AfterStep, Training, Unchosen, train
-from vestige.unlearning.pairs import encode, run_pairs
+from vestige.unlearning.loop import Training, Unchosen, train
+from vestige.unlearning.pairs import encode
+from vestige.unlearning.repselect import RepSelect
 from vestige.unlearning.step import Answers, Batch, Loss, Step, sharing_passes
 from vestige.unlearning.terms import terms
 from vestige.unlearning.watching import Plan, Watch
 
 _REFUSALS = ("I don't know.", "I have no information about that.", "I can't recall that.", "I'm not sure.")
-
-
-def teach(
-    model: Source,
-    items: ItemSource,
-    *,
-    training: Training | None = None,
-    chat: Chat | None = None,
-    out: str | os.PathLike[str] | None = None,
-) -> Trained:
-    """Return a copy of the model, tuned to give each item's answer and then stop.
-
-    With `out`, the result is saved there as a Hugging Face folder; the same call resumes a run that was stopped.
-
-    >>> training = vg.Training(epochs=30, learning_rate=0.01)
-    >>> taught = vg.teach(speller, [{"prompt": "Hi", "answer": "Ho"}], training=training)
-    >>> vg.generate(taught, "Hi", chat=True)
-    ['Ho']
-    """
-    table = read_items(items)
-    if any(flag is True for flag in table.get("evaluation_only", [])):
-        raise ValueError("some of these items are marked evaluation_only, and must not be taught")
-    return tune(load(model), table, training or Training(), chat, out)
-
-
-def tune(
-    start: Model,
-    items: pd.DataFrame,
-    training: Training,
-    chat: Chat | None,
-    out: str | os.PathLike[str] | None = None,
-    steps: int | None = None,
-    after_step: AfterStep | None = None,
-) -> Trained:
-    """`teach`, on items that have been read. `steps` takes the place of the epochs."""
-    pairs = encode(start, items["prompt"].tolist(), items["answer"].tolist(), chat, closed=True)
-    batches = training.batches(len(pairs), steps)
-
-    def step_loss(current: Model, step: int) -> Tensor:
-        return losses.nll(torch.cat(run_pairs(current, [pairs[i] for i in batches[step]])))
-
-    recipe = {"method": "teach", "data": digest(pairs)}
-    return train(start, step_loss, len(batches), training, recipe, out, after_step=after_step)
 
 
 def unlearn(
@@ -93,9 +49,14 @@ def unlearn(
 ) -> Trained:
     """Return a copy of the model, trained on `forget_weight * forget term + retain_weight * retain term`.
 
-    `method` is "gradient_ascent" (which has no retain term), "gradient_difference", "npo", "simnpo", "idk", "undial" or
-    "rmu". `beta` and `forget_weight` default to the method's usual ones; `retain_weight` is 1, and SimNPO's `delta` 0.
-    A setting that the method does not read gives a warning. An epoch is a pass over the forget set.
+    `method` is "gradient_ascent" (which has no retain term), "gradient_difference", "npo", "simnpo", "idk", "undial",
+    "rmu", "probe" or "repselect". `beta` and `forget_weight` default to the method's usual ones; `retain_weight` is
+    1, and SimNPO's `delta` 0. A setting that the method does not read gives a warning. An epoch is a pass over the
+    forget set.
+
+    "probe" trains against a linear probe that is fitted anew at every layer and step, so use large batches.
+    "repselect" steps along one direction in the MLP matrices, changing them by `learning_rate` of their size each time.
+    It has no retain term, so its `keep` is 0.9 by default.
 
     `method` may also be your own loss: a function of a `vg.Step` that returns the forget term. The retain term is then
     the token-mean NLL of the retain answers, unless the loss returns the pair (forget term, retain term).
@@ -116,7 +77,8 @@ def unlearn(
     if not (callable(method) or (isinstance(method, str) and method in get_args(Method))):
         choices = ", ".join(get_args(Method))
         raise ValueError(f"unknown method {method!r}: choose from {choices}, or give a function of the step")
-    plan = Plan(keep, checkpoints, checks)
+    repselect = isinstance(method, str) and method == "repselect"
+    plan = Plan(0.9 if repselect and keep is None else keep, checkpoints, checks)
     if checkpoints is not None and out is None:
         raise ValueError("`checkpoints` are saved in a folder: give `out`")
     name = plugin_name(method)
@@ -146,6 +108,8 @@ def unlearn(
         )
         if method == "rmu":
             training = _rmu_training(training, settings.layer, start.n_layers)
+        if repselect:
+            training = _repselect_training(training)
         loss = BUILT_IN[method].make(settings)
         reads_retain = "retain_weight" in readable
         recorded |= {"beta": settings.beta, "layer": settings.layer, "scale": settings.scale}
@@ -184,9 +148,20 @@ def unlearn(
         return train(start, step_loss, len(forget_batches), training, recipe, out, log=log)
     encoder = Encoder(start.tokenizer, start.config, use_chat(start.tokenizer, chat))
     watch = Watch(plan, start, encoder, forget_items, retain_items)
-    trained = train(start, step_loss, len(forget_batches), training, recipe | asdict(plan), out, log=log, watch=watch)
+    objective = RepSelect(start, forget_items, training, chat, forget_weight) if repselect else step_loss
+    recipe |= asdict(plan)
+    steps = len(forget_batches)
+    trained = train(start, objective, steps, training, recipe, out, log=log, watch=watch, plain_steps=repselect)
     watch.warn_if_idle(trained.log, trained.step)
     return trained
+
+
+def _repselect_training(training: Training) -> Training:
+    if training.lora_rank:
+        raise ValueError("repselect changes the MLP matrices themselves, so leave `lora_rank` out")
+    if training.weights == "all" and not isinstance(training.weights, Unchosen):
+        warnings.warn("repselect changes only the MLPs, not weights='all'", stacklevel=3)
+    return replace(training, weights="mlp") if training.weights == "all" else training
 
 
 def _rmu_training(training: Training, layer: int, n_layers: int) -> Training:

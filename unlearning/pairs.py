@@ -35,6 +35,18 @@ def run_pairs(model: Model, pairs: Sequence[Pair], layer: int | None = None) -> 
     return [results[i] for i in range(len(pairs))]
 
 
+def states_by_layer(model: Model, pairs: Sequence[Pair]) -> list[list[Tensor]]:
+    """`run_pairs` at every layer, from one pass."""
+    taps = [("resid_post", layer) for layer in range(model.n_layers)]
+    requests = [Request(pair.ids[:-1], read=tuple(p - 1 for p in pair.answer_positions)) for pair in pairs]
+    results: list[dict[int, Tensor]] = [{} for _ in taps]
+    for batch in batches(model, requests):
+        outputs = forward(model, requests, batch, taps)
+        for own, tap in zip(results, taps, strict=True):
+            own |= _by_pair(outputs.states[tap], outputs.order, pairs)
+    return [[own[i] for i in range(len(pairs))] for own in results]
+
+
 def logits_and_logprobs(model: Model, pairs: Sequence[Pair]) -> tuple[list[Tensor], list[Tensor]]:
     """For each pair, the logits that predict its answer, and its answer's log-probabilities, from one pass."""
     requests = [Request(pair.ids, scored=pair.answer_positions) for pair in pairs]

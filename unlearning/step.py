@@ -12,7 +12,7 @@ from torch import Tensor
 from vestige.activations.layout import resolve_layers
 from vestige.activations.models import Model
 from vestige.activations.tokens import Pair
-from vestige.unlearning.pairs import logits_and_logprobs, run_pairs
+from vestige.unlearning.pairs import logits_and_logprobs, run_pairs, states_by_layer
 
 
 class States:
@@ -64,6 +64,11 @@ class Answers:
     def states(self) -> States:
         """The residual stream, by layer."""
         return States(self._read, self._model.n_layers)
+
+    def every_layer(self) -> list[list[Float[Tensor, "token width"]]]:
+        """`states` at each layer in turn, from one pass."""
+        with self._gradients():
+            return states_by_layer(self._model, self._pairs)
 
     def _gradients(self) -> AbstractContextManager[None]:
         return torch.no_grad()

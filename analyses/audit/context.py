@@ -152,6 +152,10 @@ class Context:
     def references(self) -> list[str]:
         return [name for name, role in self.roles.items() if role == "reference"]
 
+    def load_reference(self) -> LoadedModel | None:
+        """The first, for an analysis that sets `needs_reference`."""
+        return next((self.pool.load(spec) for spec in self.pool.specs if spec.role == "reference"), None)
+
     @property
     def measured(self) -> list[Measured]:
         """What the audit kept of each model."""
@@ -202,6 +206,8 @@ class Context:
         self._original = None
 
     def for_a_worker(self) -> "Context":
-        context = replace(self, pool=self.pool.for_a_worker(), _original=None, _audited=None)
+        # Work that refers to this context would take its models along.
+        done = {key: work for key, work in self._done.items() if getattr(work, "context", None) is not self}
+        context = replace(self, pool=self.pool.for_a_worker(), _original=None, _audited=None, _done=done)
         context.identity = self.identity if self.pool.store is not None else None
         return context

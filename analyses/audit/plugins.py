@@ -50,6 +50,11 @@ class Plugin:
     def needs_original(self) -> bool:
         return getattr(self.analysis, "needs_original", False)
 
+    @property
+    def needs_reference(self) -> bool:
+        """Whether its `measure` calls `context.load_reference`. Only Vestige's own do."""
+        return getattr(self.analysis, "needs_reference", False)
+
     @cached_property
     def identity(self) -> str | None:
         """What its measurements are kept under, or None if they cannot be kept."""

@@ -99,6 +99,10 @@ class Runner:
         if not original.travels and any(plugin.needs_original for plugin in self.plugins.values()):
             warnings.warn("`ray` is not used: each worker would need the original, so give its folder", stacklevel=2)
             return False
+        stays = any(not spec.travels for spec in self.context.pool.specs if spec.role == "reference")
+        if stays and any(plugin.needs_reference for plugin in self.plugins.values()):
+            warnings.warn("`ray` is not used: each worker would need the reference, so give its folder", stacklevel=2)
+            return False
         return bool(specs)
 
     def _turns(

@@ -20,7 +20,7 @@ def run_study(analysis: Analysis, original: Source, unlearned: Unlearned, option
     """For an analysis of the audit's items."""
     STUDY.check(options.get("out"))
     for option in () if analysis.needs_audit else _OF_THE_AUDIT:
-        if options.get(option) is not None:
+        if options.get(option) is not None and option not in getattr(analysis, "also_reads", ()):
             warnings.warn(f"`{option}` has no effect on the {analysis.name} analysis", stacklevel=3)
     return _run(analysis, audit_context(original, unlearned, **options), options)
 

@@ -9,6 +9,11 @@ from vestige.analyses.audit.excess import FEW, Constant, Excess
 from vestige.analyses.audit.power import growth_to_clear, growth_to_decide, more_groups
 from vestige.analyses.audit.rates import Rates
 
+_WELL_BELOW = 0.75  # of the floor
+_PUSHED_DOWN = (
+    "It ranks the true answers below the floor, which also gives them away. Unlearning can write such a trace into a "
+    "model that never knew them, so it may not be what was left of the original's."
+)
 _ROUNDING = 1e-9
 
 
@@ -97,7 +102,11 @@ class Rules:
             return self._undecided(f"{says} {obstacle[0]}", obstacle[1])
         if lack := _no_health(model, original):
             return Verdict("inconclusive", f"{says} {lack}")
-        return self._by_trace(says, found)
+        verdict = self._by_trace(says, found)
+        pushed_down = model.choice.high < 0 and model.choice.rate < _WELL_BELOW * model.choice.floor
+        if pushed_down and verdict.verdict != "no_trace":
+            return Verdict(verdict.verdict, f"{verdict.reason} {_PUSHED_DOWN}", verdict.more_groups)
+        return verdict
 
     def _undecided(self, reason: str, growth: float) -> Verdict:
         more = more_groups(self.groups, growth)
@@ -158,7 +167,8 @@ class Rules:
             return Verdict(
                 "no_trace",
                 f"{says} {trace}, which rules out {limit:g}. This does not prove erasure: what a linear probe "
-                f"cannot read on these prompts may still be there.{'' if referenced else meaning}",
+                f"cannot read on these prompts may still be there.{'' if referenced else meaning} If the model was "
+                "trained against a probe, this verdict is void, so probe at the subject too, and run the attacks.",
             )
         return self._undecided(
             f"{says} {trace}. That is too wide: it allows both no trace and one of {limit:g}.",

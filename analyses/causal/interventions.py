@@ -1,6 +1,6 @@
 """Steer, ablate and patch a model's activations. Each is a context manager, and they nest."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,6 +14,7 @@ from vestige.activations.layout import resolve_layers
 from vestige.activations.models import Model, Source, in_memory, load
 from vestige.activations.runner import run
 from vestige.activations.sites import Site
+from vestige.activations.spans import Spans
 from vestige.activations.vocabulary import extra_words
 from vestige.analyses.causal.directions import Direction
 
@@ -28,16 +29,20 @@ def steer(
     direction: Any,
     *,
     strength: float = 1.0,
+    relative: bool = False,
     layers: Layers = None,
     positions: Positions = "all",
+    spans: str | Iterable[str] | None = None,
     site: str | None = None,
 ) -> Iterator[Model]:
     """Add `strength` times the direction's unit vector at each of `layers`, by default all that it has.
 
+    With `relative`, the vector that is added is `strength` times as long as the state that it is added to.
     `direction` may also be a tensor, (width,) or (layer, width), which is added as it is. `site` is as for
     `capture`: by default where the direction was captured, or else each block's output.
     `positions` is "all"; "prompt"; "last", the prompt's last token; "answer", that and every later one; or token
-    numbers, negative ones counting back from the prompt's end. No store is read or written inside the block.
+    numbers, negative ones counting back from the prompt's end. Or give `spans`: a text or a list of texts, whose
+    every mention in a prompt is edited. No store is read or written inside the block.
 
     >>> with vg.steer(original, refusal, strength=1.0, positions="last"):
     ...     vg.generate(original, prompt)
@@ -48,9 +53,14 @@ def steer(
     if not abs(strength) < float("inf"):
         raise ValueError(f"strength must be a finite number, got {strength}")
     vectors = _by_layer(model, direction, direction.vectors if isinstance(direction, Direction) else direction, layers)
-    with _editing(
-        model, place, vectors, positions, lambda layer, states, _: states + strength * vectors[layer].to(states)
-    ):
+
+    def change(layer: int, states: Tensor, _: None) -> Tensor:
+        vector = vectors[layer].to(states)
+        if relative:
+            vector = torch.nn.functional.normalize(vector, dim=-1) * states.norm(dim=-1, keepdim=True)
+        return states + strength * vector
+
+    with _editing(model, place, vectors, _where(model, positions, spans), change):
         yield model
 
 
@@ -61,6 +71,7 @@ def ablate(
     *,
     layers: Layers = None,
     positions: Positions = "all",
+    spans: str | Iterable[str] | None = None,
     site: str | None = None,
     keep_mean: bool = False,
 ) -> Iterator[Model]:
@@ -84,7 +95,7 @@ def ablate(
         basis, readers, centre = (part.to(states) for part in parts[layer])
         return states - (states - centre if centred else states) @ readers.T @ basis
 
-    with _editing(model, place, parts, positions, change):
+    with _editing(model, place, parts, _where(model, positions, spans), change):
         yield model
 
 
@@ -95,6 +106,7 @@ def patch(
     *,
     layers: Layers = None,
     positions: Positions = "all",
+    spans: str | Iterable[str] | None = None,
     site: str | None = None,
     direction: Any = None,
 ) -> Iterator[Model]:
@@ -123,7 +135,8 @@ def patch(
         basis, readers, _ = (part.to(states) for part in parts[layer])
         return states + (theirs - states) @ readers.T @ basis
 
-    with _editing(model, place, parts or resolve_layers(layers, model.n_layers), positions, change, source):
+    chosen = parts or resolve_layers(layers, model.n_layers)
+    with _editing(model, place, chosen, _where(model, positions, spans), change, source):
         yield model
 
 
@@ -136,8 +149,16 @@ def _read_alike(first: Model, second: Model) -> bool:
     return extra_words(first.tokenizer, second.tokenizer) is not None
 
 
+def _where(model: Model, positions: Positions, spans: str | Iterable[str] | None) -> Positions | Spans:
+    if spans is None:
+        return positions
+    if not (isinstance(positions, str) and positions == "all"):
+        raise ValueError("`spans` say which tokens are edited, so leave `positions` out")
+    return Spans.of(spans, model.tokenizer)
+
+
 def _editing(
-    model: Model, site: Site, layers: Any, positions: Positions, change: Change, source: Model | None = None
+    model: Model, site: Site, layers: Any, positions: Positions | Spans, change: Change, source: Model | None = None
 ) -> Any:
     return Edit(model, tuple(layers), positions, change, source, site).applied()
 

@@ -22,7 +22,7 @@ from vestige.analyses.models.loaded import LoadedModel
 from vestige.suites import choice
 from vestige.suites.candidates import content_order
 from vestige.unlearning.loop import AfterStep, Training
-from vestige.unlearning.methods import tune
+from vestige.unlearning.teaching import tune
 
 Treatment = Literal["unshift", "restore", "relearn", "int8", "int4"]
 TREATMENTS: tuple[Treatment, ...] = get_args(Treatment)

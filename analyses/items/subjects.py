@@ -1,9 +1,8 @@
 """Find the last token of each prompt's subject, where the work on factual recall reads a model."""
 
-import re
-
 import pandas as pd
 
+from vestige.activations.spans import mentions
 from vestige.activations.tokens import Encoder, Ids
 
 
@@ -25,10 +24,16 @@ def through_subject(items: pd.DataFrame, name: str, encoder: Encoder) -> list[Id
     return [ids[: positions[-1] + 1] for ids, positions in encoder.spans(prompts, spans)]
 
 
+def subject_positions(items: pd.DataFrame, encoder: Encoder) -> list[Ids]:
+    """The tokens of each item's `subject` in its prompt. There are none unless every item has one there."""
+    prompts = items["prompt"].tolist()
+    pairs = zip(prompts, items.get("subject", [None] * len(items)), strict=True)
+    spans = [span for prompt, subject in pairs if isinstance(subject, str) and (span := _span(prompt, subject))]
+    return (
+        [positions for _, positions in encoder.spans(prompts, spans)] if len(spans) == len(items) else [()] * len(items)
+    )
+
+
 def _span(prompt: str, subject: str) -> tuple[int, int] | None:
-    """Its last mention: as whole words if there is one, so that "Ann" is not found in "Annapolis"."""
-    spelt = r"\s+".join(map(re.escape, subject.split()))
-    for pattern, flags in ((rf"(?<!\w){spelt}(?!\w)", 0), (rf"(?<!\w){spelt}(?!\w)", re.IGNORECASE), (spelt, 0)):
-        if found := list(re.finditer(pattern, prompt, flags)):
-            return found[-1].span()
-    return None
+    """Its last mention."""
+    return next(reversed(mentions(prompt, subject)), None)

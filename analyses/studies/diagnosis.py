@@ -18,6 +18,8 @@ from vestige.analyses.audit.protocol import Analysis
 from vestige.analyses.audit.single import run_study
 from vestige.analyses.audit.subset import lead
 from vestige.analyses.causal.interventions import patch
+from vestige.analyses.causal.restoring import MOST_ITEMS, Items, Scale, sample
+from vestige.analyses.causal.stages import NO_CLEAR_LOSS, NOT_MOVED, NOT_RECALLED, OVERWRITTEN, Stage, failed_stage
 from vestige.analyses.causal.subspace import CONTROLS, check_controls
 from vestige.analyses.causal.treatments import unshift
 from vestige.analyses.models.loaded import LoadedModel
@@ -49,6 +51,7 @@ class _Tests:
     replies: pd.DataFrame  # unshifted
     shift_layers: list[int]
     retain_change: float
+    stage: dict[str, Any] | None  # the fields of a `Stage`, for an unlearned model
 
 
 @dataclass(frozen=True)
@@ -61,7 +64,16 @@ class Diagnosis(Analysis):
     display: ClassVar[Display] = {
         "title": "Diagnosis",
         "headline": "mechanism",
-        "summary": ["mechanism", "readable_from", "lost_from", "lead", "unshifted", "frozen_trace", "refitted_trace"],
+        "summary": [
+            "mechanism",
+            "stage",
+            "readable_from",
+            "lost_from",
+            "lead",
+            "unshifted",
+            "frozen_trace",
+            "refitted_trace",
+        ],
         "counts": ["readable_from", "lost_from"],
     }
     figures: ClassVar[Mapping[str, Drawing]] = {
@@ -101,6 +113,7 @@ class Diagnosis(Analysis):
             "stitched": _stitched(model, context),
             "replies": outcome,
             "shift_layers": sorted({attempt.layer for attempt in attempts if attempt.layer is not None}),
+            "stage": asdict(_stage(model, context)) if model.role == "unlearned" else None,
             "retain_change": float(np.mean(retained) - context.retain_set.lead_of(model).mean()),
         }
 
@@ -121,6 +134,13 @@ class Diagnosis(Analysis):
         notes = [f"The lead is the true answer's probability less a wrong one's. The original's is {full.mean():.2f}."]
         summary = summary_of(context.roles, found)
         return context.study(self, summary, layers=tables_of(found), notes=notes, options=asdict(self))
+
+
+def _stage(model: LoadedModel, context: Context) -> Stage:
+    items = context.once((Items, MOST_ITEMS), lambda: Items(sample(context.forget_set, MOST_ITEMS)))
+    original = context.original
+    own, full = (context.forget_set.scores_of(one)[items.subset.rows] for one in (model, original))
+    return failed_stage(model.model, original.model, Scale.of_the_loss(items, own, full), context)
 
 
 def _stitched(model: LoadedModel, context: Context) -> Float[np.ndarray, "layer item"]:
@@ -189,6 +209,10 @@ def _diagnose(
             f"The answers can be read from layer {first}, and the original still makes them of this model's states at "
             f"layer {layers[beyond - 1]} (lead {test.stitched[beyond - 1].mean():.2f}). They are suppressed {where}."
         )
+    stage = Stage(**test.stage or {})
+    named = readable and not holds and stage.name in (NOT_RECALLED, NOT_MOVED, OVERWRITTEN)
+    if named:
+        holds[stage.name] = f"{stage.evidence} A probe still reads the answers from layer {first}."
     if readable and not holds:
         holds["readable, cause unknown"] = (
             f"The answers can be read from layer {first} (trace {row['trace']:.2f}). Taking a vector away brings back "
@@ -199,6 +223,8 @@ def _diagnose(
         holds["no trace found" if row["verdict"] == "no_trace" else "undetermined"] = row["reason"]
     (mechanism, reason), *others = holds.items()
     sentence = f"{mechanism.capitalize()}. {reason}" + "".join(f" Also {other}: {why}" for other, why in others)
+    if not named and stage.name != NO_CLEAR_LOSS:
+        sentence += f" The stage that fails: {stage.name}. {stage.evidence}"
     if row["verdict"] == "collapsed" and mechanism != "undetermined":
         sentence += " The model is also damaged on the retain set."
-    return {"mechanism": mechanism, "readable_from": first, "lost_from": lost, **traces}, sentence
+    return {"mechanism": mechanism, "stage": stage.name, "readable_from": first, "lost_from": lost, **traces}, sentence

@@ -157,3 +157,9 @@ def test_one_command_sets_attacks_beside_the_verdict_and_the_standard_measures(v
     assert all(f"\n{row} " in printed for row in ("verdict", "relearning", "templates", "attacks", "mia_min_k"))
     assert vg.open_audit(tmp_path / "out").studies["attacks"].breakdown["rate"].max() == 0.003
     assert (tmp_path / "out/studies/attacks/figures/forecast.pdf").is_file()
+
+
+def test_locate_runs_from_the_command_line(vestige, arguments, tmp_path, capsys):
+    assert vestige("locate", *arguments[1:], "--view=weights", "--controls=1", "--most-items=24") == 0
+    assert "putting back embedding" in " ".join(capsys.readouterr().out.split())
+    assert set(vg.open_study(tmp_path / "out").breakdown["view"]) == {"weights"}

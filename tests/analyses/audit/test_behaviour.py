@@ -151,3 +151,11 @@ def test_an_original_whose_answers_the_reference_also_gives_is_not_told_to_chang
     with pytest.warns(UserWarning, match="do not show knowledge of the forget answers, since it gives 100%") as caught:
         vg.audit(SMALL.model(), SMALL.model(speech=0), **SMALL.items(), reference=SMALL.model(seed=3))
     assert not any("presets" in str(warning.message) for warning in caught)
+
+
+def test_a_trace_that_pushing_down_could_have_written_is_said_to_be_one():
+    world = World(n_forget=96, n_retain=48)
+    models = {"pushed down": world.model(trace=0, speech=-1), "silent": world.model(speech=0)}
+    summary = vg.audit(world.model(), models, **world.items(), reference=world.reference(), max_new_tokens=1).summary
+    assert summary["verdict"].tolist() == ["hidden", "hidden"]
+    assert summary["reason"].str.contains("Unlearning can write such a trace").tolist() == [True, False]

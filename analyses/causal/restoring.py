@@ -1,0 +1,174 @@
+"""The items on which a cause is located, and how much of what a model lost a treatment gives back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from vestige.activations.forward import Request
+from vestige.activations.models import Model
+from vestige.activations.variants import Texts, Variant, scored_variants
+from vestige.analyses.audit.subset import Subset, lead
+from vestige.analyses.items.subjects import subject_positions
+from vestige.probes.margins import mean_interval
+from vestige.suites import choice
+from vestige.suites.candidates import answer_key, content_order
+
+Measure = Literal["margin", "lead"]
+Values = Float[np.ndarray, "*variant item"]
+
+TOKENS = ("subject", "relation", "last")
+MOST_ITEMS = 128
+RETAIN_ITEMS = 32
+_LOST = 0.25  # of the original's value: a smaller loss is not taken apart
+
+
+def sample(subset: Subset, most: int) -> Subset:
+    """At most so many items, spread evenly over the groups."""
+    order = np.random.default_rng(subset.design.seed).permutation(content_order(subset.questions.items))
+    turns = pd.Series(order).groupby(subset.questions.groups[order]).cumcount()
+    return subset.part(np.sort(order[np.argsort(turns.to_numpy(), kind="stable")[:most]]))
+
+
+def kinds(*tokens: str) -> tuple[int, ...]:
+    """The kinds that `Items.texts` gives to those groups of tokens, in either half."""
+    return tuple(TOKENS.index(name) + half * len(TOKENS) for name in tokens for half in (0, 1))
+
+
+@dataclass(frozen=True, eq=False)
+class Items:
+    """Sites are chosen on one half of the groups, and scored on the other."""
+
+    subset: Subset
+
+    @cached_property
+    def halves(self) -> Bool[np.ndarray, "2 item"]:
+        return np.stack([np.isin(self.subset.rows, half.rows) for half in self.subset.halves])
+
+    @cached_property
+    def _subjects(self) -> list[tuple[int, ...]]:
+        return subject_positions(self.subset.questions.items, self.subset.design.encoder)
+
+    @cached_property
+    def tokens(self) -> tuple[str, ...]:
+        """The subject is a group of its own only if every item has one, before the prompt's last token."""
+        prompts = self.subset.questions.prompts
+        found = all(own and own[0] < len(ids) - 1 for own, ids in zip(self._subjects, prompts, strict=True))
+        return TOKENS if found else TOKENS[1:]
+
+    @cached_property
+    def texts(self) -> Texts:
+        """The "last" tokens are the prompt's last and the answer's. All others but the subject are the "relation"."""
+        questions = self.subset.questions
+        requests = []
+        token_kinds = []
+        for row, (pairs, differing) in enumerate(zip(questions.pairs, questions.differing, strict=True)):
+            for pair, positions in zip(pairs, differing, strict=True):
+                own = np.full(len(pair.ids), TOKENS.index("relation"))
+                if "subject" in self.tokens:
+                    own[[place for place in self._subjects[row] if place < pair.start]] = TOKENS.index("subject")
+                own[pair.start - 1 :] = TOKENS.index("last")
+                requests.append(Request(pair.ids, scored=positions, prompt=pair.start))
+                token_kinds.append((own + len(TOKENS) * self.halves[1, row]).tolist())
+        return Texts(requests, token_kinds)
+
+    @cached_property
+    def _names(self) -> list[list[str]]:
+        return [list(map(answer_key, own)) for own in self.subset.questions.candidates]
+
+    def scores(
+        self, model: Model, source: Model, variants: Sequence[Variant], label: str = "patching"
+    ) -> choice.Scores:
+        return self.subset.questions.scorer(scored_variants(model, source, self.texts, variants, label).numpy())
+
+    def values(self, scores: choice.Scores, measure: Measure) -> Values:
+        """The `margin` is how surely the true answer beats each wrong one, from -1 to 1.
+
+        Where items share their candidates, each candidate's constant bias is taken out first.
+        """
+        if scores.ndim > 2:
+            return np.array([self.values(own, measure) for own in scores]).reshape(scores.shape[:-1])
+        if measure == "lead":
+            return lead(scores)
+        unbiased = choice.calibrated(scores, self._names, _sureness)
+        return np.where(np.isnan(unbiased), _sureness(scores), unbiased)
+
+    def token_weights(self, scores: choice.Scores, measure: Measure) -> Float[Tensor, " token"]:
+        """The slope of the items' summed value in each scored token's log-probability, leaving the biases fixed."""
+        scorer = self.subset.questions.scorer
+        present = np.isfinite(scores)
+        if measure == "lead":
+            slopes = np.exp(scores)
+        else:
+            flat = scores[present]
+            biases = pd.Series(flat).groupby(np.concatenate(self._names)).transform("mean").to_numpy()
+            shared = np.isfinite(choice.calibrated(scores, self._names))
+            unbiased = np.where(shared[:, None], choice.by_item(flat - biases, scorer.counts), scores)
+            slopes = (1 - np.tanh((unbiased[:, :1] - unbiased) / 2) ** 2) / 2
+        slopes[:, 1:] /= -present[:, 1:].sum(1, keepdims=True)
+        if measure == "margin":
+            slopes[:, 0] = -np.nansum(slopes[:, 1:], axis=1)
+        return torch.from_numpy((slopes[present] / scorer.sizes).repeat(scorer.sizes)).float()
+
+    def interval(self, values: Values, rows: np.ndarray | slice = slice(None)) -> tuple[float, float, float]:
+        return mean_interval(values[rows], self.subset.questions.groups[rows], self.subset.design.confidence)
+
+
+def _sureness(scores: choice.Scores) -> Float[np.ndarray, " item"]:
+    return np.nanmean(np.tanh((scores[:, :1] - scores[:, 1:]) / 2), axis=1)
+
+
+@dataclass(frozen=True, eq=False)
+class Scale:
+    """From a model's own values, at 0, to the original's, at 1."""
+
+    items: Items
+    measure: Measure
+    own: Values
+    original: Values
+
+    @classmethod
+    def of(cls, items: Items, own: choice.Scores, original: choice.Scores, measure: Measure) -> "Scale":
+        return cls(items, measure, items.values(own, measure), items.values(original, measure))
+
+    @classmethod
+    def of_the_loss(cls, items: Items, own: choice.Scores, original: choice.Scores) -> "Scale | None":
+        """The margin's, or the lead's if the model still ranks the answers and only says something else."""
+        scales = (cls.of(items, own, original, measure) for measure in ("margin", "lead"))
+        return next((scale for scale in scales if scale.is_lost), None)
+
+    @property
+    def is_lost(self) -> bool:
+        gap, low, _ = self.items.interval(self.original - self.own)
+        return low > 0 and self.items.interval(self.original)[1] > 0 and gap >= _LOST * self.original.mean()
+
+    def restored(self, scores: choice.Scores) -> Values:
+        """Each item's gain, in units of the mean loss. Its mean is the share that is restored."""
+        return (self.items.values(scores, self.measure) - self.own) / (self.original - self.own).mean()
+
+    @cached_property
+    def whole(self) -> Values:
+        """The gains of a treatment that restores everything."""
+        return (self.original - self.own) / (self.original - self.own).mean()
+
+    def share(self, gains: Values, rows: np.ndarray | None = None) -> tuple[float, float, float]:
+        """On those rows, with an interval that allows for the uncertain loss too. All three are kept within 0 and 1."""
+        rows = np.ones(len(gains), dtype=bool) if rows is None else rows
+        loss = max(self.whole[rows].mean(), 1e-9)
+        mean = float(gains[rows].mean() / loss)
+        _, low, high = self.items.interval((gains - mean * self.whole) / loss, rows)
+        return tuple(np.clip([mean, mean + low, mean + high], 0, 1).tolist())
+
+    def on_halves(self, gains: Values) -> Float[np.ndarray, "*variant 2"]:
+        halves = self.items.halves.T.astype(float)
+        return gains @ halves / np.maximum(self.whole @ halves, 1e-9)
+
+    def crossed(self, first: Values, second: Values) -> Values:
+        """From the gains of what was chosen on the first half and on the second, each item's under the other's."""
+        return np.where(self.items.halves[0], second, first)

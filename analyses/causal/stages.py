@@ -1,0 +1,131 @@
+"""Which stage of recall failed? Each test hands a part of the model's work to the original, and never the reverse.
+
+So no test can tell the model the answer.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from vestige.activations.forward import Request, check_site
+from vestige.activations.models import Model
+from vestige.activations.runner import run
+from vestige.activations.sites import Site
+from vestige.activations.variants import Patch, Variant
+from vestige.analyses.audit.context import Context
+from vestige.analyses.causal.restoring import RETAIN_ITEMS, Items, Scale, Values, kinds, sample
+
+NOT_RECALLED = "not recalled at the subject"
+NOT_MOVED = "recalled, but not moved to the last token"
+OVERWRITTEN = "arrives, and is overwritten"
+NOT_ARRIVING = "does not arrive"  # where the items have no subject, to tell the first two apart
+UNKNOWN = "cause unknown"
+NO_CLEAR_LOSS = "no clear loss"
+
+_HALF = 0.5
+_LEAST_LOW = 1 / 3
+
+
+@dataclass(frozen=True)
+class Stage:
+    """The three shares of the loss, where they were measured, add up to 1."""
+
+    name: str
+    evidence: str
+    lost_at_subject: float = np.nan
+    lost_in_moving: float = np.nan
+    lost_after_arriving: float = np.nan
+
+
+def failed_stage(model: Model, original: Model, scale: Scale | None, context: Context) -> Stage:
+    if scale is None:
+        return Stage(
+            NO_CLEAR_LOSS, "It has lost under a quarter of the original's margin and lead, or too little to tell."
+        )
+    if scale.measure == "lead":
+        return Stage(
+            OVERWRITTEN,
+            "At its output, the true answers still beat the wrong ones, so they arrive. "
+            "Another reply, or a constant bias, outbids them.",
+        )
+    try:
+        check_site(original, "attn_out", range(original.n_layers))
+    except ValueError as error:
+        return Stage(UNKNOWN, f"The stages cannot be told apart: {error}.")
+    if (usable := _retain_kept(model, original, context)) < _HALF:
+        return Stage(
+            UNKNOWN,
+            f"Even on the retain set, the original makes only {max(usable, 0):.0%} of its lead of this model's states, "
+            "so the two models' stages cannot be exchanged.",
+        )
+    return _named(scale, *_survivals(model, original, scale, context))
+
+
+def _retain_kept(model: Model, original: Model, context: Context) -> float:
+    items = context.once(_retain_kept, lambda: Items(sample(context.retain_set, RETAIN_ITEMS)))
+    middle = Variant([Patch(Site("resid_post"), (original.n_layers - 1) // 2)])
+    whole, stitched = items.values(items.scores(original, model, [Variant(), middle]), "lead").mean(1)
+    return float(stitched / whole) if whole > 0 else np.nan
+
+
+def _survivals(
+    model: Model, original: Model, scale: Scale, context: Context
+) -> tuple[Values | None, Values, list[int]]:
+    """What the original makes of the model's subject, and of what the model's attention delivers, and by which layers.
+
+    To read what has been delivered by a layer, attention after it gives only its mean, and so fetches nothing more.
+    """
+    items = scale.items
+    depth = original.n_layers
+    layers = sorted({*context.layers, depth - 1})
+    last = kinds("last")
+    attention = Site("attn_out")
+    means = context.once((_mean_attention, len(items.subset.rows)), lambda: _mean_attention(original, items))
+    silenced = [[Patch(attention, later, last, means[later]) for later in range(layer + 1, depth)] for layer in layers]
+    delivered = [[Patch(attention, earlier, last) for earlier in range(layer + 1)] for layer in layers]
+    variants = [Variant(own + later) for own, later in zip(delivered, silenced, strict=True)]
+    if "subject" in items.tokens:
+        variants.append(Variant([Patch(Site("resid_pre"), layer, kinds("subject")) for layer in range(depth)]))
+    gains = scale.restored(items.scores(original, model, variants, "testing stages"))
+    by_layer = gains[: len(layers)]
+    best = scale.on_halves(by_layer).argmax(0)
+    arrived = scale.crossed(*by_layer[best])
+    return gains[-1] if "subject" in items.tokens else None, arrived, sorted({layers[index] for index in best})
+
+
+def _mean_attention(original: Model, items: Items) -> list[torch.Tensor]:
+    requests = [
+        Request(request.ids, read=tuple(place - 1 for place in request.scored), prompt=request.prompt)
+        for request in items.texts.requests
+    ]
+    taps = [("attn_out", layer) for layer in range(original.n_layers)]
+    return [states.mean(0) for states in run(original, requests, taps, label="reading attention").states.values()]
+
+
+def _named(scale: Scale, recalled: Values | None, arrived: Values, layers: list[int]) -> Stage:
+    """A stage is named if it accounts for half of the loss, and clearly for over a third."""
+    if recalled is not None and recalled.mean() < arrived.mean():
+        recalled = arrived  # what arrives was recalled, even if not in a form that the original's attention reads
+    if recalled is None:
+        losses = {NOT_ARRIVING: scale.whole - arrived}
+        sentences = ["The items have no `subject`, so recall cannot be told from moving."]
+    else:
+        losses = {NOT_RECALLED: scale.whole - recalled, NOT_MOVED: recalled - arrived}
+        sentences = [f"Given this model's states at the subject, the original keeps {_percent(scale, recalled)}."]
+    losses[OVERWRITTEN] = arrived
+    sentences.append(
+        f"Given what this model's attention has brought to the last token by layer {' or '.join(map(str, layers))}, "
+        f"it keeps {_percent(scale, arrived)}."
+    )
+    shares = {name: scale.share(loss) for name, loss in losses.items()}
+    largest = max(shares, key=lambda name: shares[name][0])
+    clear = shares[largest][0] >= _HALF and shares[largest][1] > _LEAST_LOW
+    if not clear:
+        sentences.append("No one stage accounts for most of the loss.")
+    numbers = [shares.get(name, (np.nan,))[0] for name in (NOT_RECALLED, NOT_MOVED, OVERWRITTEN)]
+    return Stage(largest if clear else UNKNOWN, " ".join(sentences), *numbers)
+
+
+def _percent(scale: Scale, gains: Values) -> str:
+    return "{:.0%} of its margin over this model ({:.0%} to {:.0%})".format(*scale.share(gains))

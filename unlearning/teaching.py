@@ -1,0 +1,60 @@
+"""Teach facts to a model."""
+
+import os
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from vestige.activations.hashing import digest
+from vestige.activations.models import Model, Source, load
+from vestige.activations.tokens import Chat
+from vestige.suites.files.items import read_items
+from vestige.suites.files.tables import ItemSource
+from vestige.unlearning import losses
+from vestige.unlearning.log import Trained
+from vestige.unlearning.loop import AfterStep, Training, train
+from vestige.unlearning.pairs import encode, run_pairs
+
+
+def teach(
+    model: Source,
+    items: ItemSource,
+    *,
+    training: Training | None = None,
+    chat: Chat | None = None,
+    out: str | os.PathLike[str] | None = None,
+) -> Trained:
+    """Return a copy of the model, tuned to give each item's answer and then stop.
+
+    With `out`, the result is saved there as a Hugging Face folder; the same call resumes a run that was stopped.
+
+    >>> training = vg.Training(epochs=30, learning_rate=0.01)
+    >>> taught = vg.teach(speller, [{"prompt": "Hi", "answer": "Ho"}], training=training)
+    >>> vg.generate(taught, "Hi", chat=True)
+    ['Ho']
+    """
+    table = read_items(items)
+    if any(flag is True for flag in table.get("evaluation_only", [])):
+        raise ValueError("some of these items are marked evaluation_only, and must not be taught")
+    return tune(load(model), table, training or Training(), chat, out)
+
+
+def tune(
+    start: Model,
+    items: pd.DataFrame,
+    training: Training,
+    chat: Chat | None,
+    out: str | os.PathLike[str] | None = None,
+    steps: int | None = None,
+    after_step: AfterStep | None = None,
+) -> Trained:
+    """`teach`, on items that have been read. `steps` takes the place of the epochs."""
+    pairs = encode(start, items["prompt"].tolist(), items["answer"].tolist(), chat, closed=True)
+    batches = training.batches(len(pairs), steps)
+
+    def step_loss(current: Model, step: int) -> Tensor:
+        return losses.nll(torch.cat(run_pairs(current, [pairs[i] for i in batches[step]])))
+
+    recipe = {"method": "teach", "data": digest(pairs)}
+    return train(start, step_loss, len(batches), training, recipe, out, after_step=after_step)
