@@ -1,7 +1,8 @@
 """Read attention patterns. They have a column for each key, so they are neither packed nor stored."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import numpy as np
 import torch
@@ -33,14 +34,32 @@ def attention_patterns(
         for batch in tqdm(planned, desc="capturing", delay=2, leave=False):
             inputs = batch.inputs(model.device, model.module.dtype)
             with located({edit: edited_tokens(edit, requests, batch) for edit in positional(model)}):
-                patterns = model.module(**inputs, use_cache=False, output_attentions=True).attentions
-            if len(patterns or ()) != model.n_layers or any(patterns[layer] is None for layer in layers):
-                raise ValueError(f"this {model.config.model_type} model does not give a pattern for each layer")
+                patterns = _patterns(model, inputs, layers)
             for number, index in enumerate(batch.paths()):
                 request = requests[index]
                 read = torch.stack([patterns[layer][number][:, list(request.read)].float().cpu() for layer in layers])
                 read = read.mean(2, keepdim=True) if request.pool else read
                 found[starts[index] : starts[index + 1], :, :, : batch.length] = read.permute(2, 0, 1, 3)
+    return found
+
+
+def _patterns(model: Model, inputs: dict[str, Tensor], layers: Sequence[int]) -> dict[int, Tensor]:
+    """A TransformerLens bridge computes attention itself, and shows it only at its own hook points."""
+    found: dict[int, Tensor] = {}
+
+    def keep(layer: int, _: object, __: object, pattern: Tensor) -> None:
+        found[layer] = pattern
+
+    points = getattr(model.wrapper, "hook_dict", {})
+    with ExitStack() as stack:
+        for layer in layers:
+            if (point := points.get(f"blocks.{layer}.attn.hook_pattern")) is not None:
+                stack.enter_context(point.register_forward_hook(partial(keep, layer)))
+        given = getattr(model.module(**inputs, use_cache=False, output_attentions=True), "attentions", None) or ()
+    if len(given) == model.n_layers:
+        found = dict(enumerate(given)) | found
+    if any(found.get(layer) is None for layer in layers):
+        raise ValueError(f"this {model.config.model_type} model does not give a pattern for each layer")
     return found
 
 

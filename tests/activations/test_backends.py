@@ -111,10 +111,13 @@ def test_hook_names_equal_the_bridges_cache(kind):
     assert_close(head.values[0, 0], cache["blocks.1.attn.hook_z"][0, -1, 3], **CLOSE)
     neurons = vg.capture(plain, TEXTS[0], site="neurons[7,2]", layers=1)
     assert_close(neurons.values[0, 0], cache["blocks.1.mlp.hook_post"][0, -1, [7, 2]], **CLOSE)
+    for reader in (model, plain):
+        pattern = vg.capture(reader, TEXTS[0], site="blocks.1.attn.hook_pattern", position="all")
+        assert_close(pattern.values[:, 0], cache["blocks.1.attn.hook_pattern"][0].transpose(0, 1), **CLOSE)
     for site, message in (
         ("attn.hook_q", "needs backend"),
         ("heads[4]", "out of range"),
-        ("attn.hook_pattern", "unknown site"),
+        ("attn.hook_attn_scores", "unknown site"),
     ):
         with pytest.raises(ValueError, match=message):
             vg.capture(plain, TEXTS, site=site)

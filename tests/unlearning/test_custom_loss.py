@@ -127,7 +127,7 @@ def test_a_built_in_setting_warns_and_an_unknown_method_is_refused():
 
 def test_a_folder_serves_only_the_loss_that_wrote_it(tmp_path, monkeypatch):
     first = unlearn(partial(my_npo, beta=1), out=tmp_path)
-    monkeypatch.setattr(loop, "_trainable_copy", None)
+    monkeypatch.setattr(loop, "trainable_copy", None)
     assert fingerprint(unlearn(partial(my_npo, beta=1), out=tmp_path)) == fingerprint(first)
     with pytest.raises(FileExistsError, match="another 'loss'"):
         unlearn(partial(my_npo, beta=2), out=tmp_path)

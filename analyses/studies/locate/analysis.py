@@ -42,8 +42,8 @@ def locate(
     tried one by one. The rest is as for `audit`.
 
     >>> study = vg.locate(original, unlearned, forget=forget, retain=retain, views="weights")
-    >>> study.summary.loc["unlearned", ["parts", "said"]].tolist()
-    ['embedding', 1.0]
+    >>> study.summary[["parts", "said"]].values.tolist()
+    [['embedding', 1.0]]
     """
     return run_study(Locate(views, controls, most_items), original, unlearned, audited)
 
