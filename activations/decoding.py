@@ -14,7 +14,7 @@ from vestige.activations.forward import Request, batches, forward, runs_users_co
 from vestige.activations.memory import shrinking
 from vestige.activations.models import Model
 from vestige.activations.packing import pack_limit
-from vestige.activations.sampling import Sampler
+from vestige.activations.sampling import Sampler, Stream
 from vestige.activations.tokens import Ids, common_prefix
 
 UNUSED = -1  # fills a reply's row after its last token
@@ -41,7 +41,7 @@ def decoded(
     budgets: Sequence[int],
     stops: list[int],
     size: int,
-    sampler: Sampler | None = None,
+    sampler: Sampler | Stream | None = None,
 ) -> Iterator[tuple[list[int], Tensor]]:
     def split(left: list[int], most: int) -> Iterator[tuple[list[int], tuple[list[int], bool]]]:
         return ((batch[0], batch) for batch in _batches(model, left, prompts, budgets, most))
@@ -77,7 +77,7 @@ def _decoder(model: Model, padded: bool) -> Callable[..., Tensor]:
 
 
 def _decode_afresh(
-    model: Model, prompts: list[Ids], budget: int, stops: list[int], sampler: Sampler | None = None
+    model: Model, prompts: list[Ids], budget: int, stops: list[int], sampler: Sampler | Stream | None = None
 ) -> Tensor:
     """Run each whole sequence again for every new token, for the edits that cannot follow a cache."""
     tokens = torch.full((len(prompts), budget), UNUSED)
@@ -99,7 +99,7 @@ def _decode_afresh(
 
 
 def _decode_padded(
-    model: Model, prompts: list[Ids], budget: int, stops: list[int], sampler: Sampler | None = None
+    model: Model, prompts: list[Ids], budget: int, stops: list[int], sampler: Sampler | Stream | None = None
 ) -> Tensor:
     """Run the prompts' shared prefix once, pad between it and the rest, and drop each row as it finishes.
 
@@ -152,7 +152,7 @@ def _decode_padded(
 
 
 def _decode_even(
-    model: Model, prompts: list[Ids], budget: int, stops: list[int], sampler: Sampler | None = None
+    model: Model, prompts: list[Ids], budget: int, stops: list[int], sampler: Sampler | Stream | None = None
 ) -> Tensor:
     """Prompts of one length, decoded by transformers, which knows each architecture's kind of cache."""
     ids = torch.tensor(prompts, device=model.device)

@@ -13,7 +13,7 @@ from vestige.activations.decoding import UNUSED, decoded
 from vestige.activations.fingerprint import is_altered
 from vestige.activations.memory import room
 from vestige.activations.models import Model, Source, context_length, evaluating, load
-from vestige.activations.sampling import Sampler
+from vestige.activations.sampling import Sampler, Stream
 from vestige.activations.store import Store, StorePath, Table
 from vestige.activations.tokens import Chat, Encoder, Ids, as_texts
 
@@ -165,8 +165,7 @@ def samples(
     """A random continuation of each prompt, without the token that stopped it."""
     every_stop = sorted({*_stop_tokens(model, encoder), *stops})
     drawn = dict[int, list[int]]()
-    keys = torch.randint(2**62, (len(prompts),), generator=generator, device=generator.device)
-    sampler = Sampler(keys.tolist(), temperature)
+    sampler = Stream(generator, temperature)
     with evaluating(model), tqdm(total=len(prompts), desc="writing", unit="text", delay=2, leave=False) as bar:
         for indices, tokens in decoded(model, list(range(len(prompts))), prompts, budgets, every_stop, rows, sampler):
             drawn |= {index: row[row != UNUSED].tolist() for index, row in zip(indices, tokens, strict=True)}

@@ -1,4 +1,4 @@
-"""Draw tokens at random, so that a sample depends on its own key alone, and not on what shares its batch."""
+"""Draw tokens at random."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ _BLOCK = 256
 
 @dataclass(frozen=True)
 class Sampler:
-    """A key for each text that is to be written. There is no top-k or top-p."""
+    """Each text depends on its own key alone, and not on what shares its batch. There is no top-k or top-p."""
 
     keys: Sequence[int]
     temperature: float
@@ -52,3 +52,21 @@ class Sampler:
         noise = torch.from_numpy(np.stack(drawn)).to(scaled)
         block = (blocks.logsumexp(-1)[row_of] + noise[:, :count]).argmax(-1)
         return block * _BLOCK + (blocks[row_of, block] + noise[:, count:]).argmax(-1)
+
+
+@dataclass(frozen=True)
+class Stream:
+    """All texts draw from one generator in turn, as in a training run, whose seed then decides the whole run."""
+
+    generator: torch.Generator
+    temperature: float
+
+    def part(self, texts: Sequence[int]) -> "Stream":
+        return self
+
+    def draw(
+        self, logits: Float[Tensor, "row vocabulary"], row_of: Int[Tensor, " text"], texts: Sequence[int], step: int
+    ) -> Int[Tensor, " text"]:
+        own = logits[row_of]
+        noise = torch.empty_like(own, dtype=torch.float32).exponential_(generator=self.generator)
+        return noise.log_().mul_(-self.temperature).add_(own).argmax(-1)
