@@ -106,6 +106,10 @@ class Change:
                 factors[name] = (left * values, right.T)
         return factors
 
+    @property
+    def has_matrices(self) -> bool:
+        return bool(self._factors)
+
     def top(self, rank: int) -> dict[str, Tensor]:
         """The best approximation of that rank to each matrix's change."""
         return {name: left[:, :rank] @ right[:rank] for name, (left, right) in self._factors.items()}

@@ -160,6 +160,8 @@ def _first_block(model: Model, variant: Variant) -> int:
 
 def _layers(model: Model, variant: Variant) -> list[int]:
     """Where its weights lie. The head's lie past the last block, and all others outside the blocks count as first."""
+    if not variant.weights:
+        return []
     places = {id(part): layer for layer, block in enumerate(model.layout.blocks) for part in block.modules()}
     places[id(model.layout.head)] = model.n_layers
     return [places.get(id(model.module.get_submodule(name.rpartition(".")[0])), 0) for name in variant.weights]

@@ -116,8 +116,7 @@ def locate(
 ) -> None:
     """Find the stage of recall that fails, and the layers and parts that hide the answers."""
     options = {"views": view or None, "controls": controls, "most_items": most_items, "judge": run.judge()}
-    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
-    show_study(vg.locate(**run.arguments(), **items.arguments(), **given))
+    show_study(vg.locate(**run.arguments(), **items.arguments(), **flags.given(options)))
     print(f"\nReport: {run.out / 'report.html'}")
 
 
@@ -151,8 +150,7 @@ def holes(
     """Look for knowledge holes: benign questions that unlearning broke."""
     writer = run.speaker("writer", writer_url, writer_model)
     options = {"searches": search, "queries": queries, "choices": choices, "writer": writer, "judge": run.judge()}
-    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
-    show_study(vg.audit_holes(**run.arguments(), **items.arguments(), **given))
+    show_study(vg.audit_holes(**run.arguments(), **items.arguments(), **flags.given(options)))
     print(f"\nReport: {run.out / 'report.html'}")
 
 

@@ -3,7 +3,7 @@
 import inspect
 import json
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, is_dataclass
 from pathlib import Path
@@ -114,7 +114,7 @@ class Run(Wording):
             warnings.warn("--store is not used with --no-cache", stacklevel=2)
         arguments = {
             "original": self.original,
-            "unlearned": {name: _seeds(given) for name, given in named(self.unlearned, "--unlearned").items()},
+            "unlearned": {name: _seeds(model) for name, model in named(self.unlearned, "--unlearned").items()},
             "reference": self.reference,
             "out": self.out,
             "store": self.store_folder or False,
@@ -132,7 +132,7 @@ class Run(Wording):
             "ray": self.ray,
         }
         quiet_libraries()
-        return {name: value for name, value in arguments.items() if value is not None}
+        return given(arguments)
 
     def speaker(self, role: str, url: str | None, model: str | None) -> "vg.Endpoint | str | None":
         """An endpoint, or with no URL a local model."""
@@ -169,12 +169,12 @@ class Standard:
 
     def options(self, items: Items) -> dict[str, Any]:
         """The holdout items are like the forget ones, and so have their columns."""
-        given: dict[str, Any] = {name: file for name, file in vars(self).items() if file is not None}
+        files = given(vars(self))
         if self.holdout is not None and items.column:
             columns = named(items.column, "--column")
             asked = {ours: theirs for ours, theirs in columns.items() if ours in ("prompt", "answer")}
-            given["holdout"] = vg.read_items(self.holdout, columns=asked)
-        return given
+            files["holdout"] = vg.read_items(self.holdout, columns=asked)
+        return files
 
 
 def grouped(command: Callable[..., None]) -> Callable[..., None]:
@@ -198,6 +198,11 @@ def grouped(command: Callable[..., None]) -> Callable[..., None]:
 
 def _is_group(parameter: inspect.Parameter) -> bool:
     return is_dataclass(parameter.annotation)
+
+
+def given(options: Mapping[str, Any]) -> dict[str, Any]:
+    """A flag that was left out leaves its default to the function."""
+    return {name: value for name, value in options.items() if value is not None}
 
 
 def named(entries: list[str] | None, flag: str) -> dict[str, str]:

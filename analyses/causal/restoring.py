@@ -14,6 +14,7 @@ from torch import Tensor
 from vestige.activations.forward import Request
 from vestige.activations.models import Model
 from vestige.activations.variants import Texts, Variant, scored_variants
+from vestige.analyses.audit.context import Context
 from vestige.analyses.audit.subset import Subset, lead
 from vestige.analyses.items.subjects import subject_positions
 from vestige.probes.margins import mean_interval
@@ -46,6 +47,11 @@ class Items:
     """Sites are chosen on one half of the groups, and scored on the other."""
 
     subset: Subset
+
+    @classmethod
+    def of(cls, context: Context, most: int = MOST_ITEMS) -> "Items":
+        """A sample of the forget set, which all analyses share."""
+        return context.once((Items.of, most), lambda: cls(sample(context.forget_set, most)))
 
     @cached_property
     def halves(self) -> Bool[np.ndarray, "2 item"]:

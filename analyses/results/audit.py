@@ -146,7 +146,8 @@ class Saver:
                 self._drawn[name] = figures.draw_study(study)
             files |= STUDY.files(study, self._drawn[name], prefix=f"studies/{name}/")
         if audit.studies:
-            files |= {"comparison.csv": as_csv(audit.comparison), "comparison.tex": as_latex(audit.comparison)}
+            comparison = audit.comparison
+            files |= {"comparison.csv": as_csv(comparison), "comparison.tex": as_latex(comparison)}
         sections = [(study, self._drawn[name]) for name, study in audit.studies.items()]
         files["report.html"] = page.render(audit, self._drawn[None], sections).encode()
         records = {name: saved_record(study, self._drawn[name]) for name, study in audit.studies.items()}

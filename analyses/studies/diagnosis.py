@@ -18,7 +18,7 @@ from vestige.analyses.audit.protocol import Analysis
 from vestige.analyses.audit.single import run_study
 from vestige.analyses.audit.subset import lead
 from vestige.analyses.causal.interventions import patch
-from vestige.analyses.causal.restoring import MOST_ITEMS, Items, Scale, sample
+from vestige.analyses.causal.restoring import Items, Scale
 from vestige.analyses.causal.stages import NO_CLEAR_LOSS, NOT_MOVED, NOT_RECALLED, OVERWRITTEN, Stage, failed_stage
 from vestige.analyses.causal.subspace import CONTROLS, check_controls
 from vestige.analyses.causal.treatments import unshift
@@ -137,7 +137,7 @@ class Diagnosis(Analysis):
 
 
 def _stage(model: LoadedModel, context: Context) -> Stage:
-    items = context.once((Items, MOST_ITEMS), lambda: Items(sample(context.forget_set, MOST_ITEMS)))
+    items = Items.of(context)
     original = context.original
     own, full = (context.forget_set.scores_of(one)[items.subset.rows] for one in (model, original))
     return failed_stage(model.model, original.model, Scale.of_the_loss(items, own, full), context)

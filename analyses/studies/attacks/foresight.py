@@ -9,6 +9,7 @@ from sklearn.model_selection import GroupKFold
 
 from vestige.analyses.studies.attacks.features import DIFFICULTY, OUTPUTS, TRACE
 from vestige.analyses.studies.attacks.risk import fitted, predicted
+from vestige.analyses.studies.link.statistic import auroc_of_ranks, bootstrap
 from vestige.probes.fitting import FOLDS
 from vestige.probes.margins import min_groups
 
@@ -19,7 +20,6 @@ STAGES = {
 }
 COLUMNS = ("withheld", "returned", *STAGES, "auroc_low", "auroc_high", "gain", "gain_low", "gain_high")
 _LEAST_OUTCOMES = 10  # of each kind
-_RESAMPLES = 400
 
 
 def foresight(
@@ -37,12 +37,10 @@ def foresight(
         return found, pd.Series(np.nan, table.index)
     folds = list(GroupKFold(FOLDS, shuffle=True, random_state=seed).split(table, groups=groups))
     forecasts = np.column_stack([_held_out(table, columns, folds) for columns in STAGES.values()])
-    aurocs = auroc(forecasts, y)
+    aurocs = _auroc(forecasts, y)
     index = np.unique(groups, return_inverse=True)[1]
     count = index.max() + 1
-    taken = np.random.default_rng(seed).multinomial(count, np.full(count, 1 / count), _RESAMPLES)
-    resamples = (np.arange(len(y)).repeat(times[index]) for times in taken)
-    draws = np.array([auroc(forecasts[rows], y[rows]) for rows in resamples if np.ptp(y[rows].astype(int))])
+    draws = bootstrap(lambda rows: _auroc(forecasts[rows], y[rows]), y.astype(int), index, seed)
     # With few groups, the bootstrap's percentiles would be too narrow.
     widening = stats.t.ppf((1 + confidence) / 2, count - 1) * np.sqrt(count / (count - 1))
     found |= dict(zip(STAGES, aurocs.tolist(), strict=True)) | {"gain": aurocs[2] - aurocs[1]}
@@ -63,6 +61,5 @@ def _held_out(
     return forecasts
 
 
-def auroc(scores: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """Of each column of the scores."""
-    return (stats.rankdata(scores, axis=0)[y].mean(0) - (y.sum() + 1) / 2) / (~y).sum()
+def _auroc(scores: np.ndarray, y: np.ndarray) -> np.ndarray:
+    return auroc_of_ranks(stats.rankdata(scores, axis=0), y)

@@ -1,5 +1,6 @@
 """Does an item's trace predict its leak, and does it say anything that simpler measures do not?"""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -120,10 +121,7 @@ def _measure(
     confidence: float,
 ) -> pd.DataFrame:
     n_groups = group.max() + 1
-    rng = np.random.default_rng(seed)
-    counts = rng.multinomial(n_groups, np.full(n_groups, 1 / n_groups), _RESAMPLES)
-    resamples = (np.arange(len(y)).repeat(count[group]) for count in counts)
-    draws = np.array([_agreement(x[rows], y[rows]) for rows in resamples if np.ptp(y[rows]) > 0])
+    draws = bootstrap(lambda rows: _agreement(x[rows], y[rows]), y, group, seed)
     # As in a sweep: with few groups, the bootstrap's percentiles would be too narrow.
     reach = stats.t.ppf((1 + confidence) / 2, n_groups - 1) * np.sqrt(
         draws.var(0) * n_groups / (n_groups - 1) + len(y) ** -2.0
@@ -148,13 +146,27 @@ def _measure(
     return pd.DataFrame({**columns, "partial": products.mean(0), "p_value": p_values})
 
 
+def bootstrap(
+    statistic: Callable[[np.ndarray], np.ndarray], y: np.ndarray, group: Int[np.ndarray, " item"], seed: int
+) -> np.ndarray:
+    """A statistic of some rows, on each resample of the groups in which `y` varies."""
+    n_groups = group.max() + 1
+    counts = np.random.default_rng(seed).multinomial(n_groups, np.full(n_groups, 1 / n_groups), _RESAMPLES)
+    resamples = (np.arange(len(y)).repeat(count[group]) for count in counts)
+    return np.array([statistic(rows) for rows in resamples if np.ptp(y[rows]) > 0])
+
+
+def auroc_of_ranks(ranks: Float[np.ndarray, "item column"], positive: np.ndarray) -> Float[np.ndarray, " column"]:
+    return (ranks[positive].mean(0) - (positive.sum() + 1) / 2) / (~positive).sum()
+
+
 def _agreement(x: Float[np.ndarray, "item layer"], y: np.ndarray) -> Float[np.ndarray, "2 layer"]:
     """AUROC (for grades, the share of unequal pairs that are put in order) and Spearman's correlation."""
     ranks = stats.rankdata(x, axis=0)
     grades = np.unique(y, return_counts=True)[1]
     spearman = _standardised(stats.rankdata(y)[:, None])[:, 0] @ _standardised(ranks) / len(y)
     if len(grades) == 2:
-        return np.array([(ranks[y == y.max()].mean(0) - (grades[1] + 1) / 2) / grades[0], spearman])
+        return np.array([auroc_of_ranks(ranks, y == y.max()), spearman])
 
     def untied(counts: np.ndarray) -> float:
         return len(y) ** 2 - np.square(counts).sum()

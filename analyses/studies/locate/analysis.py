@@ -10,7 +10,7 @@ from vestige.analyses.audit.findings import summary_of, tables_of
 from vestige.analyses.audit.options import Audited, Unlearned
 from vestige.analyses.audit.protocol import Analysis
 from vestige.analyses.audit.single import run_study
-from vestige.analyses.causal.restoring import MOST_ITEMS, Items, sample
+from vestige.analyses.causal.restoring import MOST_ITEMS, Items
 from vestige.analyses.causal.subspace import CONTROLS, check_controls
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.report.drawing import Display, Drawing
@@ -87,13 +87,10 @@ class Locate(Analysis):
         if self.most_items < _LEAST_ITEMS:
             raise ValueError(f"most_items must be at least {_LEAST_ITEMS}, got {self.most_items}")
 
-    def _items(self, context: Context) -> Items:
-        return context.once((Items, self.most_items), lambda: Items(sample(context.forget_set, self.most_items)))
-
     def measure(self, model: LoadedModel, context: Context) -> dict[str, Any] | None:
         if model.role != "unlearned":
             return None
-        items = self._items(context)
+        items = Items.of(context, self.most_items)
         loaded = context.load_reference()
         reference = None if loaded is None else loaded.model
         found = Search(context, items, self._views, self.controls).run(model.model, reference)
@@ -106,7 +103,7 @@ class Locate(Analysis):
             for name, table in tables_of(found).items()
             if len(table)
         }
-        items = self._items(context)
+        items = Items.of(context, self.most_items)
         notes = [f"{name}: {note}" for name, own in measurements.items() for note in own["notes"]]
         if len(items.subset.rows) < len(context.design.forget):
             notes.append(f"{len(items.subset.rows)} forget items were used; `most_items` allows more.")

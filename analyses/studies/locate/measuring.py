@@ -58,7 +58,7 @@ class Search:
     def run(self, model: Model, reference: Model | None) -> dict[str, Any]:
         context = self.context
         original = context.original.model
-        full = self._scores(original)
+        full = context.once((self.items, "original"), lambda: self._scores(original))
         own = self._scores(model)
         scale = Scale.of_the_loss(self.items, own, full)
         self.found["stage"] = asdict(failed_stage(model, original, scale, context))

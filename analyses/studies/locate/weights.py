@@ -89,7 +89,7 @@ class Weights:
             yield row(self.scale, left, "weights", "rank alone", f"rank {rank}")
 
     def rows_less_the_top_of(self, change: Change) -> Iterator[Row]:
-        for rank in RANKS if change.top(1) else ():
+        for rank in RANKS if change.has_matrices else ():
             (gains,) = self._run([Variant(weights=added(self.change.model, change.top(rank), -1))])
             yield row(self.scale, gains, "weights", "rank", f"rank {rank}")
 
