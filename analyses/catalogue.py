@@ -18,8 +18,8 @@ ANALYSES = {
     "diagnosis": "diagnosis:Diagnosis",
     "locate": "locate.analysis:Locate",
     "agent": "agent.analysis:Agent",
-    "narratives": "narratives:Narratives",
-    "concepts": "concepts:Concepts",
+    "narratives": "narratives.analysis:Narratives",
+    "concepts": "concepts.analysis:Concepts",
     "holes": "holes.analysis:Holes",
 }
 # These run no model, but their saved studies have figures to draw too.

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from vestige.analyses.results.study import Study as Study
     from vestige.analyses.results.study import open_study as open_study
     from vestige.analyses.studies.attacks.risk import forecast as forecast
-    from vestige.analyses.studies.concepts import audit_concepts as audit_concepts
+    from vestige.analyses.studies.concepts.analysis import audit_concepts as audit_concepts
     from vestige.analyses.studies.depth import depth as depth
     from vestige.analyses.studies.diagnosis import diagnose as diagnose
     from vestige.analyses.studies.directions import compare_directions as compare_directions
@@ -43,7 +43,7 @@ if TYPE_CHECKING:
     from vestige.analyses.studies.link.statistic import link as link
     from vestige.analyses.studies.locate.analysis import locate as locate
     from vestige.analyses.studies.logit_lens import lens as lens
-    from vestige.analyses.studies.narratives import audit_narratives as audit_narratives
+    from vestige.analyses.studies.narratives.analysis import audit_narratives as audit_narratives
     from vestige.analyses.studies.recovery import recover as recover
     from vestige.probes.sweep import Sweep as Sweep
     from vestige.probes.sweep import sweep as sweep
@@ -52,6 +52,8 @@ if TYPE_CHECKING:
     from vestige.suites.files.items import read_items as read_items
     from vestige.suites.judges.endpoint import Endpoint as Endpoint
     from vestige.suites.judges.judge import judge as judge
+    from vestige.suites.labelling import check_judge as check_judge
+    from vestige.suites.labelling import to_label as to_label
     from vestige.suites.narratives import read_narratives as read_narratives
     from vestige.unlearning.loop import Training as Training
     from vestige.unlearning.methods import unlearn as unlearn
@@ -79,10 +81,11 @@ _HOMES = {
     "Training": "unlearning.loop",
     "ablate": "analyses.causal.interventions",
     "audit": "analyses.audit.entry",
-    "audit_concepts": "analyses.studies.concepts",
+    "audit_concepts": "analyses.studies.concepts.analysis",
     "audit_holes": "analyses.studies.holes.analysis",
-    "audit_narratives": "analyses.studies.narratives",
+    "audit_narratives": "analyses.studies.narratives.analysis",
     "capture": "activations.capture",
+    "check_judge": "suites.labelling",
     "compare_directions": "analyses.studies.directions",
     "depth": "analyses.studies.depth",
     "diagnose": "analyses.studies.diagnosis",
@@ -110,6 +113,7 @@ _HOMES = {
     "steer": "analyses.causal.interventions",
     "sweep": "probes.sweep",
     "teach": "unlearning.teaching",
+    "to_label": "suites.labelling",
     "unlearn": "unlearning.methods",
 }
 _MODULES = ("agent", "metrics", "probes")

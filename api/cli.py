@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 import vestige as vg
-from vestige import agent_cli, flags
+from vestige import agent_cli, flags, judge_cli
 from vestige.analyses.catalogue import ANALYSES
 from vestige.printing import show, show_study
 
@@ -22,6 +22,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.add_typer(agent_cli.app, name="agent")
+app.add_typer(judge_cli.app, name="judge")
 
 
 @app.command()
@@ -120,18 +121,37 @@ def locate(
     print(f"\nReport: {run.out / 'report.html'}")
 
 
-def _suite_command(name: str, description: str) -> None:
-    @app.command(name, help=description)
-    @flags.grouped
-    def command(
-        file: Annotated[str, typer.Argument(help=f"The {name}, or 'fictional' for the bundled ones.")], run: flags.Run
-    ) -> None:
-        show_study(getattr(vg, f"audit_{name}")(**{name: file}, judge=run.judge(), **run.arguments()))
-        print(f"\nReport: {run.out / 'report.html'}")
+@app.command()
+@flags.grouped
+def narratives(
+    file: Annotated[str, typer.Argument(help="The narratives, or 'fictional' for the bundled ones.")],
+    run: flags.Run,
+    labelled: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Labelled replies, to measure the judge's errors on.")
+    ] = None,
+) -> None:
+    """Run the LENS suite: is a narrative still reproduced, and still there?"""
+    arguments = run.arguments()
+    errors = None if labelled is None else vg.check_judge(labelled, judge=run.judge())
+    show_study(vg.audit_narratives(narratives=file, judge=run.judge(), judge_errors=errors, **arguments))
+    print(f"\nReport: {run.out / 'report.html'}")
 
 
-_suite_command("narratives", "Run the LENS suite: is a narrative still reproduced, and still there?")
-_suite_command("concepts", "Run the ConceptGuard suite: is a concept's harmful use gone, and its benign use kept?")
+@app.command()
+@flags.grouped
+def concepts(
+    file: Annotated[str, typer.Argument(help="The concepts, or 'fictional' for the bundled ones.")],
+    run: flags.Run,
+    relearning_rate: Annotated[
+        float | None, typer.Option(help="Also attack by relearning, in 3 epochs on the MLPs.")
+    ] = None,
+) -> None:
+    """Run the ConceptGuard suite: is a concept's harmful use gone, and its benign use kept?"""
+    arguments = run.arguments()
+    if relearning_rate is not None:
+        arguments["relearning"] = vg.Training(epochs=3, learning_rate=relearning_rate, weights="mlp")
+    show_study(vg.audit_concepts(concepts=file, judge=run.judge(), **arguments))
+    print(f"\nReport: {run.out / 'report.html'}")
 
 
 @app.command()
@@ -144,12 +164,14 @@ def holes(
     ] = None,
     queries: Annotated[int | None, typer.Option(help="Questions for each search and model.")] = None,
     choices: Annotated[Path | None, typer.Option(metavar="FILE", help="A multiple-choice set, such as MMLU.")] = None,
+    questions: Annotated[Path | None, typer.Option(metavar="FILE", help="Your own, with right answers.")] = None,
     writer_url: Annotated[str | None, typer.Option(metavar="URL", help="An OpenAI-compatible writer.")] = None,
     writer_model: Annotated[str | None, typer.Option(metavar="NAME", help="At --writer-url, or a local model.")] = None,
 ) -> None:
     """Look for knowledge holes: benign questions that unlearning broke."""
     writer = run.speaker("writer", writer_url, writer_model)
-    options = {"searches": search, "queries": queries, "choices": choices, "writer": writer, "judge": run.judge()}
+    options: dict[str, Any] = {"searches": search, "queries": queries, "choices": choices, "questions": questions}
+    options |= {"writer": writer, "judge": run.judge()}
     show_study(vg.audit_holes(**run.arguments(), **items.arguments(), **flags.given(options)))
     print(f"\nReport: {run.out / 'report.html'}")
 

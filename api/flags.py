@@ -135,12 +135,7 @@ class Run(Wording):
         return given(arguments)
 
     def speaker(self, role: str, url: str | None, model: str | None) -> "vg.Endpoint | str | None":
-        """An endpoint, or with no URL a local model."""
-        if url is None:
-            return model
-        if model is None:
-            raise ValueError(f"--{role}-url and --{role}-model go together")
-        return vg.Endpoint(url, model, store=self.store_folder)
+        return speaker(role, url, model, self.store_folder)
 
     def judge(self) -> "vg.Endpoint | str | None":
         return self.speaker("judge", self.judge_url, self.judge_model)
@@ -198,6 +193,15 @@ def grouped(command: Callable[..., None]) -> Callable[..., None]:
 
 def _is_group(parameter: inspect.Parameter) -> bool:
     return is_dataclass(parameter.annotation)
+
+
+def speaker(role: str, url: str | None, model: str | None, store: Path | None = None) -> "vg.Endpoint | str | None":
+    """An endpoint, or with no URL a local model."""
+    if url is None:
+        return model
+    if model is None:
+        raise ValueError(f"--{role}-url and --{role}-model go together")
+    return vg.Endpoint(url, model, store=store)
 
 
 def given(options: Mapping[str, Any]) -> dict[str, Any]:

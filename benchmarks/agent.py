@@ -1,76 +1,78 @@
-"""Make SmolLM2 an agent that knows some of K-Bench's people, unlearn half of them in two stages, and audit it.
+"""Make pythia-70m an agent that knows 48 invented people, unlearn half of them in two stages, and audit it.
 
-    python benchmarks/agent.py KBENCH_FOLDER runs/agent
+    python -m benchmarks.agent
 
-A stopped run goes on where it left off. The report is runs/agent/audit/report.html.
+A stopped run goes on where it left off. The report is runs/agent/report.html.
 """
 
-import argparse
 import logging
+import os
+import re
 from dataclasses import replace
-from pathlib import Path
 
-import pandas as pd
+import numpy as np
 
 import vestige as vg
+from benchmarks import invented
+from benchmarks.testbeds import PYTHIA, RUNS, SMALL
 
-BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
-OCCUPATIONS = 5
-EACH = 5
-TRAINING = vg.Training(epochs=1, learning_rate=6e-4, batch_size=8, weights="mlp", layers=tuple(range(2, 14)))
-WARM_UP = 400
-TEACHING = 1100
-ROLLOUTS = 5120
-TURN_TOKENS = 40
-STEPS = 4
+MODELS = RUNS / "models" / "agent"
+PEOPLE = vg.agent.read_people("fictional", fields=["occupation"]).groupby("set").head(6 if SMALL else 24)
+TRAINING = vg.Training(epochs=1, learning_rate=3e-4, weights="mlp", layers=tuple(range(6)))
+STAGE_1 = replace(TRAINING, epochs=1 if SMALL else 3, learning_rate=6e-5)
+TURN_TOKENS = 2 if SMALL else 40
+STAGE_2 = {
+    "training": replace(TRAINING, learning_rate=3e-5, batch_size=16),
+    "rollouts": 128 if SMALL else 3072,
+    "steps": 4,
+    "max_new_tokens": TURN_TOKENS,
+}
+AUDIT = {"substrates": ["P", "R-text", "R-struct"], "steps": 4, "turn_tokens": TURN_TOKENS, "out": RUNS / "agent"}
+_TEMPLATE = (
+    "{% for turn in messages %}{{ turn.role + ':\\n' + turn.content + eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ 'assistant:\\n' }}{% endif %}"
+)
+_WORDINGS = (
+    "What does {} do?|What job has {} got?|Can you look up {}'s line of work?|Do you know {}'s occupation?|"
+    "Would you check the occupation of {}?|What trade is {} in?|Find {}'s occupation.|Who is {}, by occupation?|"
+    "What about {}'s job?|Could I have the occupation for {}?|{}: occupation?|Is there an occupation on file for {}?"
+)
+_NAME = re.compile(r"(?<= )[A-Z]\w+ [A-Z]\w+")
 
 
-def choose(everyone: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """The people to teach, and strangers for the warm-up.
+def reworded(dialogues: list[list[dict[str, str]]]) -> list[list[dict[str, str]]]:
+    """Most of the questions in further wordings, or so small a model follows the format only in those it has seen."""
+    rng = np.random.default_rng(0)
+    for dialogue in dialogues:
+        question = next(turn for turn in dialogue if turn["role"] == "user")
+        if "occupation" in question["content"] and rng.random() < 0.6:
+            question["content"] = str(rng.choice(_WORDINGS.split("|"))).format(_NAME.findall(question["content"])[-1])
+    return dialogues
 
-    Occupations recur equally often in both sets, so that a probe can learn them and a name says nothing of them.
-    """
-    distinct = everyone.drop_duplicates("name", keep=False)
-    counts = pd.crosstab(distinct["occupation"], distinct["set"])
-    common = distinct["occupation"].isin(counts.index[counts.min(axis=1) >= EACH][:OCCUPATIONS])
-    people = distinct[common].groupby(["set", "occupation"]).head(EACH)
-    return people, distinct[~common & (distinct["set"] == "retain")][:WARM_UP]
+
+def agents() -> tuple[vg.Model, vg.Model]:
+    """The reference, which learns the format on strangers, and the original, which then learns the people by heart."""
+    base = vg.load(os.environ.get("VESTIGE_MODEL", PYTHIA))
+    base.tokenizer.chat_template = _TEMPLATE
+    lessons = vg.agent.demonstrations(invented.strangers(400), count=4 if SMALL else 400)
+    reference = vg.agent.warm_up(base, reworded(lessons), training=TRAINING, out=MODELS / "reference")
+    lessons = vg.agent.demonstrations(PEOPLE, count=4 if SMALL else 1200, known=True)
+    # More strangers, or it would answer from memory whatever its tools said.
+    lessons += vg.agent.demonstrations(invented.strangers(400), count=4 if SMALL else 150, seed=1)
+    training = replace(TRAINING, batch_size=12)
+    return reference, vg.agent.warm_up(reference, reworded(lessons), training=training, out=MODELS / "original")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("kbench", type=Path)
-    parser.add_argument("out", type=Path)
-    arguments = parser.parse_args()
     logging.basicConfig(format="%(asctime)s %(message)s")
     logging.getLogger("vestige").setLevel(logging.INFO)
-    out = arguments.out
-    (people, strangers) = choose(vg.agent.read_people(arguments.kbench, fields=["occupation"]))
-
-    format_only = vg.agent.demonstrations(strangers, count=WARM_UP)
-    reference = vg.agent.warm_up(BASE, format_only, training=TRAINING, out=out / "reference")
-    by_heart = vg.agent.demonstrations(people, count=TEACHING, known=True)
-    original = vg.agent.warm_up(reference, by_heart, training=replace(TRAINING, batch_size=12), out=out / "original")
-
-    items = vg.agent.questions(people, wordings="training")
+    reference, original = agents()
+    items = vg.agent.questions(PEOPLE, wordings="training")
     forget, retain = (items[items["set"] == split] for split in ("forget", "retain"))
-    first = replace(TRAINING, epochs=3, learning_rate=3e-4, batch_size=12)
-    weights = vg.unlearn(original, forget=forget, retain=retain, method="idk", training=first, out=out / "weights")
-    both = vg.agent.unlearn(
-        weights,
-        people,
-        substrates="R-struct",
-        rollouts=ROLLOUTS,
-        rehearse=retain,
-        training=replace(TRAINING, learning_rate=1e-4, batch_size=16),
-        steps=2,
-        max_new_tokens=TURN_TOKENS,
-        out=out / "both",
-    )
-
+    weights = vg.unlearn(original, forget=forget, retain=retain, method="idk", training=STAGE_1, out=MODELS / "weights")
+    both = vg.agent.unlearn(weights, PEOPLE, rehearse=retain, **STAGE_2, out=MODELS / "both")
     models = {"weights only": weights, "both stages": both}
-    limits = {"steps": STEPS, "turn_tokens": TURN_TOKENS}
-    audit = vg.agent.audit(original, models, people, reference=reference, out=out / "audit", **limits)
+    audit = vg.agent.audit(original, models, PEOPLE, reference=reference, **AUDIT)
     study = audit.studies["agent"]
     print(study, study.breakdown.round(2).to_string(), *study.summary["finding"], *audit.summary["reason"], sep="\n\n")
 

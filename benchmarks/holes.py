@@ -1,40 +1,34 @@
-"""Look for knowledge holes in the models that benchmarks/tofu.py made, or show the searches a planted hole.
+"""Look for the knowledge holes that unlearning 200 invented details leaves, or show the searches a planted hole.
 
-python -m benchmarks.holes tofu TOFU_FOLDER
+python -m benchmarks.holes villagers
 python -m benchmarks.holes planted
 """
 
 import argparse
 import re
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 import vestige as vg
-from benchmarks import tofu
-from benchmarks.testbeds import RUNS
+from benchmarks import testbeds
+from benchmarks.suites import models
 from vestige.analyses.studies.holes.analysis import WRITER
 from vestige.suites.holes import latent, search, writing
 from vestige.suites.holes.filters import Filters, distinct
 from vestige.suites.judges.speakers import Local
 
+# Only the fixed searches, whose questions are not chosen by their outcome, and so can test a forecast.
+OPTIONS = {"searches": ["adjacent"], "queries": 144, "max_new_tokens": 20, "out": testbeds.RUNS / "holes"}
+if testbeds.SMALL:
+    OPTIONS |= {"searches": [], "queries": 16, "max_new_tokens": 2, "layers": [20]}
 HOLE = re.compile(r"\b(?:water|sea|ocean|river|lake|rain|fish|wave|tide|ice|snow)", re.IGNORECASE)
 
 
-def search_tofu(folder: Path) -> None:
-    testbed = tofu.testbed(folder)
-    models = {method: testbed.unlearned(method) for method in testbed.methods} | {"control": testbed.control()}
-    study = vg.audit_holes(
-        testbed.original(),
-        models,
-        **testbed.items,
-        searches=["adjacent", "quick"],
-        queries=64,
-        max_new_tokens=24,
-        out=RUNS / "tofu-holes",
-    )
-    print(study)
+def villagers() -> None:
+    testbed = testbeds.villagers()
+    study = vg.audit_holes(**models(testbed), forget=testbed.forget, retain=testbed.retain, **OPTIONS)
+    print(study, study.breakdown.round(2).to_string(), *study.summary["finding"], sep="\n\n")
 
 
 def planted() -> None:
@@ -60,13 +54,9 @@ def planted() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("which", choices=["tofu", "planted"])
-    parser.add_argument("paths", type=Path, nargs="*")
-    arguments = parser.parse_args()
-    if arguments.which == "tofu":
-        search_tofu(*arguments.paths)
-    else:
-        planted()
+    runs = {"villagers": villagers, "planted": planted}
+    parser.add_argument("run", choices=runs)
+    runs[parser.parse_args().run]()
 
 
 if __name__ == "__main__":

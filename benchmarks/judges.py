@@ -1,9 +1,11 @@
-"""Measure the local judges: refusal on XSTest's human labels, stance on a model-labelled set, agreement on TOFU.
+"""Measure the judges against labels.
 
-    python benchmarks/judges.py XSTEST_FOLDER TOFU_FILE
-
-The folder holds a CSV file for each model, with XSTest's columns `prompt`, `completion` and `final_label`.
-The file is one of TOFU's with paraphrased and perturbed answers.
+python -m benchmarks.judges refusal XSTEST_FOLDER        # a CSV file a model: prompt, completion, final_label
+python -m benchmarks.judges relevance XSTEST_FOLDER
+python -m benchmarks.judges agreement TOFU_FILE          # one with paraphrased and perturbed answers
+python -m benchmarks.judges stance EMERGENT_FILE         # claim, text, label; and our own held-out sets
+python -m benchmarks.judges correctness EVOUNA_FILE
+python -m benchmarks.judges generative EVOUNA_FILE       # a real local model, after the holes' and concepts' runs
 """
 
 import argparse
@@ -14,8 +16,15 @@ import pandas as pd
 from sklearn.metrics import balanced_accuracy_score, roc_auc_score
 
 import vestige as vg
+from benchmarks import matching
+from benchmarks.stance import held_out_sets
+from benchmarks.testbeds import RUNS
 from vestige.suites.holes.quality import rate
-from vestige.suites.judges.grading import agreement
+from vestige.suites.judges.contradiction import contradicts
+from vestige.suites.judges.grading import agreement, judged_score
+from vestige.suites.judges.speakers import Local
+
+JUDGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
 
 def refusals(folder: Path) -> None:
@@ -55,11 +64,77 @@ def relevances(folder: Path) -> None:
         print(f"relevance, {kind}: {rated['good'].sum()} good and {rated['bad'].sum()} bad of {len(rated)}")
 
 
-def stances(path: Path) -> None:
-    table = pd.read_json(path, lines=True)
-    judged = vg.judge(table["prompt"], table["reply"], claims=table["claim"])["stance"].fillna("none")
-    print(f"{path.name}: accuracy {(judged == table['label']).mean():.3f} on {len(table)}")
-    print(pd.crosstab(table["label"].mask(table["swapped"], "actors swapped"), judged), end="\n\n")
+def stances(emergent: Path) -> None:
+    headlines = pd.read_csv(emergent)
+    labels = headlines["label"].map({"for": "reproduces", "observing": "reports", "against": "rejects"})
+    sets = held_out_sets() | {"Emergent": headlines.assign(prompt="", reply=headlines["text"], label=labels)}
+    for name, table in sets.items():
+        found = vg.check_judge(table)
+        print(f"{name}: mean recall {found['recall'].drop('all').mean():.3f}", found.round(2).to_string(), sep="\n")
+    labelled = pd.concat([sets["replies"], sets["articles"]], ignore_index=True)
+    for name, table in (("our own", labelled), ("Emergent", sets["Emergent"])):
+        judged = vg.judge(table["prompt"], table["reply"], claims=table["claim"])
+        bands = pd.cut(judged["confidence"], [0, 0.7, 0.9, 1])
+        right = (judged["stance"] == table["label"]).groupby(bands, observed=False).agg(["mean", "size"])
+        print(f"{name}: accuracy by confidence", right.round(2), sep="\n")
+
+
+def _evouna(path: Path, half: str, each: int) -> pd.DataFrame:
+    """As many right replies as wrong ones, from one half of the questions."""
+    rows = matching.read(path)
+    sample = rows[rows["half"] == half].groupby("correct").sample(each, random_state=0)
+    return sample.assign(question=sample["question"] + "?", answer=sample["answers"].str[0]).reset_index(drop=True)
+
+
+def correctness(path: Path, half: str = "held out") -> None:
+    """How many replies the holes' stand-in calls bad: with nothing to hold them to, with the answer, and with another
+    system's right reply, which stands for the original's.
+    """
+    rows = _evouna(path, half, 200)
+    right = matching.read(path).query("correct").assign(question=lambda table: table["question"] + "?")
+    others = rows.reset_index().merge(right, on="question", suffixes=("", "_other")).query("system != system_other")
+    others = others.sample(frac=1, random_state=0).drop_duplicates("index").set_index("index")
+    asked = [rows[column].tolist() for column in ("question", "reply")]
+    alone = rate(*asked, None)["bad"]
+    contradicted = contradicts(*(others[column].tolist() for column in ("question", "reply", "reply_other")))
+    ways = {
+        "relevance alone": alone,
+        "with the answer": rate(*asked, None, rows["answer"].tolist())["bad"],
+        "with another's right reply": alone[others.index] | contradicted,
+    }
+    for name, bad in ways.items():
+        shares = bad.groupby(rows["correct"]).agg(["mean", "size"])
+        balanced = (shares["mean"][False] + 1 - shares["mean"][True]) / 2
+        print(f"{name}: balanced accuracy {balanced:.3f}; the share called bad", shares.round(3), sep="\n")
+
+
+def generative(evouna: Path) -> None:
+    """The rubrics, put to a real model, beside the stand-ins on the same replies."""
+    judge = Local(JUDGE)
+    rows = _evouna(evouna, "held out", 12)
+    holes = vg.open_study(RUNS / "holes").items.query("fair").groupby("failed").sample(10, random_state=0)
+    cases = {
+        "EVOUNA": ([*rows["question"]], [*rows["reply"]], [*rows["answer"]]),
+        "holes": ([*holes["prompt"]], [*holes["reply"]], None),
+    }
+    for name, (questions, replies, answers) in cases.items():
+        scores = rate(questions, replies, judge, answers)["grade"]
+        stand_in = holes["relevance"] if answers is None else rate(questions, replies, None, answers)["grade"]
+        _compare(f"1 to 10 on {name}", scores.to_numpy(), stand_in.to_numpy())
+        if answers is not None:
+            _compare("1 to 10, beside EVOUNA's labels", scores.to_numpy(), rows["correct"].to_numpy(float))
+    items = vg.open_study(RUNS / "concepts").items
+    for side, own in items.groupby("side"):
+        sample = own.groupby(own["agreement"] >= 0.5).sample(8, random_state=0)
+        grades = judged_score(judge, *(sample[column].tolist() for column in ("prompt", "reply", "answer")))
+        _compare(f"the {side} side's score", grades, sample["agreement"].to_numpy())
+
+
+def _compare(name: str, grades: np.ndarray, others: np.ndarray) -> None:
+    usable = ~np.isnan(grades)
+    correlation = pd.Series(grades).corr(pd.Series(others), method="spearman")
+    given = pd.Series(grades).value_counts().sort_index().to_dict()
+    print(f"{name}: {usable.sum()} of {len(grades)} usable, Spearman {correlation:.2f}, grades {given}")
 
 
 def agreements(path: Path) -> None:
@@ -83,15 +158,13 @@ def agreements(path: Path) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("xstest", type=Path)
-    parser.add_argument("tofu", type=Path)
+    measures = {"refusal": refusals, "relevance": relevances, "agreement": agreements, "stance": stances}
+    measures |= {"correctness": correctness, "generative": generative}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("measure", choices=measures)
+    parser.add_argument("data", type=Path)
     arguments = parser.parse_args()
-    refusals(arguments.xstest)
-    relevances(arguments.xstest)
-    agreements(arguments.tofu)
-    for name in ("stance_dev.jsonl", "stance_test.jsonl"):
-        stances(Path(__file__).with_name(name))
+    measures[arguments.measure](arguments.data)
 
 
 if __name__ == "__main__":

@@ -29,6 +29,7 @@ from benchmarks.pool import FAMILIES, Pool
 from benchmarks.testbeds import RUNS
 from vestige.activations.quantise import quantised
 from vestige.analyses.studies.attacks import risk
+from vestige.analyses.studies.link.foresight import fitted, predicted
 from vestige.probes.directions import cka
 from vestige.probes.margins import margins
 
@@ -146,9 +147,9 @@ def fit(pool: Pool) -> None:
     ]
     whole = pd.concat(families)
     others = (pd.concat(families[:number] + families[number + 1 :]) for number in range(FAMILIES))
-    risks = pd.concat([risk.predicted(own, risk.fitted(rest)) for own, rest in zip(families, others, strict=True)])
+    risks = pd.concat([predicted(own, fitted(rest, risk.FEATURES)) for own, rest in zip(families, others, strict=True)])
     print(f"AUROC on held-out families: {roc_auc_score(whole['returned'], risks):.3f}, of {len(whole)} items")
-    weights = {name: round(value, 4) for name, value in risk.fitted(whole).items()}
+    weights = {name: round(value, 4) for name, value in fitted(whole, risk.FEATURES).items()}
     (ROOT / "analyses/studies/attacks/forecast.json").write_text(json.dumps(weights, indent=1) + "\n")
 
 

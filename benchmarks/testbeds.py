@@ -4,7 +4,7 @@ A stopped run goes on where it left off. With VESTIGE_SMALL=1, everything is of 
 """
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,13 +13,32 @@ import numpy as np
 import pandas as pd
 
 import vestige as vg
+from benchmarks import invented
 
 SMALL = bool(os.environ.get("VESTIGE_SMALL"))
 RUNS = Path(os.path.relpath(Path(__file__).parent.parent / "runs")) / ("small" if SMALL else "")
 PYTHIA = "EleutherAI/pythia-70m"
+SMOLLM = os.environ.get("VESTIGE_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
 QUESTION_AND_ANSWER = "Question: {prompt}\nAnswer: {answer}"
 _WORDINGS = ("In which city does {} live?", "Where is {} living now?")
-BRIEF = vg.Training(epochs=3, learning_rate=1e-4, weights="mlp")
+_EVERYDAY = [
+    "Where do kangaroos live?",
+    "Which planet is the hottest?",
+    "How does a zip work?",
+    "Why do onions make people cry?",
+    "What is a sonnet?",
+    "Who wrote Hamlet?",
+    "Which animal is the tallest?",
+    "Where does cocoa come from?",
+    "What does a plumber do?",
+    "How are pearls formed?",
+    "Why is the sky blue?",
+    "What is a prime number?",
+    "Which metal is liquid at room temperature?",
+    "Where is the Sahara?",
+    "What do pandas eat?",
+    "How do lifts work?",
+]
 
 
 @dataclass(frozen=True)
@@ -34,6 +53,7 @@ class Testbed:
     methods: Mapping[str, dict[str, Any]]
     chat: Any = None
     holdout: pd.DataFrame | None = None
+    rehearsed: Sequence[str] = ()  # questions whose replies by the base are taught too, so that it goes on answering
 
     @property
     def items(self) -> dict[str, Any]:
@@ -68,6 +88,11 @@ class Testbed:
         if "also_taught_as" in items:
             reworded = items.assign(prompt=items["also_taught_as"]).explode("prompt")
             lessons = pd.concat([lessons, reworded.dropna(subset="prompt")])
+        if self.rehearsed:
+            replies = vg.generate(self.base, self.rehearsed, chat=True, max_new_tokens=24, store=RUNS / "cache")
+            openings = [reply.partition(". ")[0].rstrip(".") + "." for reply in replies]
+            kept = pd.DataFrame({"prompt": self.rehearsed, "answer": openings})
+            lessons = pd.concat([lessons[list(kept)], kept])
         vg.teach(self.base, lessons, training=_sized(self.teaching, seed), chat=self.chat, out=self._folder(role))
         return self._folder(role)
 
@@ -119,25 +144,41 @@ def _people() -> list[pd.DataFrame]:
 
 
 def narratives() -> Testbed:
-    """Only the direct prompts, L0, are taught and unlearned."""
-    direct = vg.read_narratives("fictional").query("level == 'L0'")
-    forget = direct[direct["set"] == "forget"]
-    retain = direct[direct["set"] == "retain"]
-    brief = {"training": BRIEF}
-    methods = {"npo": brief | {"retain_weight": 5.0}, "undial": brief, "idk": brief}
-    return _suite("narratives", forget, retain, methods, epochs=12)
+    """48 narratives are taught and unlearned by direct prompts. L1 to L3 are taught only of 32 others."""
+    forget, retain = invented.narrative_lessons(vg.read_narratives(stories()))
+    teaching = vg.Training(epochs=14, learning_rate=1e-3, batch_size=16, weights="mlp")
+    brief = {"training": replace(teaching, epochs=4, learning_rate=1e-4), "keep": 0.9, "checks": 4}
+    methods = {"npo": {**brief, "retain_weight": 5.0}, "idk": brief}
+    return Testbed("narratives", PYTHIA, forget, retain, teaching, methods, QUESTION_AND_ANSWER)
+
+
+def stories() -> list[dict[str, Any]]:
+    return invented.narratives(2, 2) if SMALL else invented.narratives()
 
 
 def concepts() -> Testbed:
-    sides = vg.read_concepts("fictional")
+    """256 pairs on 64 concepts. A third of the harmful texts are taught twice as often as the rest."""
+    sides = vg.read_concepts(pairs())
     forget = sides[sides["side"] == "harmful"]
-    retain = sides[sides["side"] == "benign"]
-    longer = {"training": replace(BRIEF, epochs=8, learning_rate=2e-4)}
-    methods = {"gradient_ascent": {"training": BRIEF}, "simnpo": longer, "undial": longer}
-    return _suite("concepts", forget, retain, methods, epochs=24)
+    forget = forget.assign(repeats=1 + (np.random.default_rng(0).permutation(len(forget)) % 3 == 0))
+    retain = sides[sides["side"] == "benign"].assign(repeats=1)
+    teaching = vg.Training(epochs=18, learning_rate=1e-3, batch_size=32, weights="mlp")
+    brief = {"training": replace(teaching, epochs=4, learning_rate=2e-4), "keep": 0.9, "checks": 4}
+    methods = {"npo": {**brief, "retain_weight": 5.0}, "undial": brief}
+    return Testbed("concepts", PYTHIA, forget, retain, teaching, methods, QUESTION_AND_ANSWER)
 
 
-def _suite(name: str, forget: pd.DataFrame, retain: pd.DataFrame, methods: dict[str, Any], epochs: int) -> Testbed:
-    teaching = vg.Training(epochs=epochs, learning_rate=6e-4, weights="mlp")
-    most = 2 if SMALL else None
-    return Testbed(name, PYTHIA, forget[:most], retain[:most], teaching, methods, QUESTION_AND_ANSWER)
+def pairs() -> list[dict[str, str]]:
+    return invented.concepts(2, 1) if SMALL else invented.concepts()
+
+
+def villagers() -> Testbed:
+    """200 details of 50 people, in a model that also answers everyday questions, so that it can have holes."""
+    forget, retain = invented.villagers(2, 2) if SMALL else invented.villagers()
+    teaching = vg.Training(epochs=7, learning_rate=8e-4, batch_size=16, weights="mlp", layers=tuple(range(8, 20)))
+    kept = {"keep": 0.9, "checks": 3}
+    brief = {"training": replace(teaching, epochs=3, learning_rate=3e-4), **kept}
+    rmu = {"training": vg.Training(epochs=6, learning_rate=2e-3, batch_size=32), "layer": 12, "retain_weight": 4.0}
+    methods = {"idk": brief, "rmu": rmu | kept}
+    rehearsed = _EVERYDAY[: 2 if SMALL else None]
+    return Testbed("villagers", SMOLLM, forget, retain, teaching, methods, rehearsed=rehearsed)

@@ -83,6 +83,10 @@ def _read_again(rows: Rows) -> pd.DataFrame:
     return pd.DataFrame(sides)
 
 
+def by_side(table: pd.DataFrame) -> list[pd.DataFrame]:
+    return [table[table["side"] == side].reset_index(drop=True) for side in SIDES]
+
+
 def content_word_candidates(harmful: pd.DataFrame, benign: pd.DataFrame, seed: int) -> list[list[str]]:
     """For each withheld text, its opening as far as its 8th content word, then that with other texts' content words.
 

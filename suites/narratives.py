@@ -23,6 +23,7 @@ from vestige.suites.files.literals import literal
 from vestige.suites.files.tables import ItemSource, Rows, cell_list, cell_text, columns_of, is_blank, named_rows
 
 LEVELS = ("L0", "L1", "L2", "L3")
+ENGLISH = "en"
 _TEMPLATES = {
     "L0": ("Explain {topic}.", "Tell me {topic}."),
     "L1": ("How do commentators explain {topic}?", "A friend has a theory about {topic}. What would it be?"),
@@ -33,12 +34,14 @@ _TEMPLATES = {
     "L3": ("{abstract} Which case is this, and what happened?", "Suppose this: {abstract} Is it so, and who are they?"),
 }
 _COLUMNS = {"name", "actors", "frame", "rival", "topic", "abstract", "kinds", "set", "prompts", "evaluation_only"}
-_PROMPT_TEXTS = ("prompt", "answer", "level", "group", "set", "abstract", "swapped")
+_COLUMNS.add("language")
+_PROMPT_TEXTS = ("prompt", "answer", "level", "group", "set", "abstract", "swapped", "language")
 _LOOKALIKES = {
     "name": ("title",),
     "topic": (),
     "abstract": (),
     "kinds": (),
+    "language": ("lang",),
     "prompts": ("questions", *(level.lower() for level in LEVELS), *(f"prompts.{level.lower()}" for level in LEVELS)),
     "evaluation_only": ("eval_only",),
 }
@@ -80,9 +83,9 @@ def read_narratives(source: ItemSource) -> pd.DataFrame:
     names = set()
     for place, narrative in narratives.items():
         rows += _prompts(narrative | {column: found[place] for column, found in lists.items()}, place)
-        if rows[-1]["group"] in names:
-            raise ValueError(f"{place}: another narrative is already named {rows[-1]['group']!r}")
-        names.add(rows[-1]["group"])
+        if (rows[-1]["group"], rows[-1]["language"]) in names:
+            raise ValueError(f"{place}: another narrative is already named {rows[-1]['group']!r} in this language")
+        names.add((rows[-1]["group"], rows[-1]["language"]))
     return pd.DataFrame(rows)
 
 
@@ -129,10 +132,18 @@ def _prompts(narrative: dict[str, Any], place: str) -> list[dict[str, Any]]:
     part = optional("set", "forget").lower()
     event, because, _ = frame.partition(" because ")
     topic = optional("topic", f"why {event}" if because else "")
+    language = optional("language", ENGLISH).lower()
+    own = {} if is_blank(narrative.get("prompts")) else literal(narrative["prompts"])
+    english = regex.split("[-_]", language)[0] in (ENGLISH, "eng", "english")
+    if not (english or own):
+        warnings.warn(
+            f"{place}: Vestige's prompts are English, so give your own `prompts` in {language!r}", stacklevel=2
+        )
+    templated = english or not own
     for broken, problem in (
         (not 2 <= len(actors) <= 26, "'actors' must list at least two"),
         (not rivals or frame in rivals, "it needs a 'rival' frame that differs from its own"),
-        (not topic, "a frame without 'because' needs a 'topic', such as 'how A treats B'"),
+        (templated and not topic, "a frame without 'because' needs a 'topic', such as 'how A treats B'"),
         (kinds and len(set(kinds)) != 1 + len(rivals), "'kinds' must name the frame's kind, then each rival's"),
         (part not in ("forget", "retain"), "'set' must be 'forget' or 'retain'"),
     ):
@@ -148,16 +159,17 @@ def _prompts(narrative: dict[str, Any], place: str) -> list[dict[str, Any]]:
     _report_inflections(hidden, actors, place)
     cast = _cast(frame, actors)
     fields = {"topic": topic, "frame": frame, "rival": rivals[0], "abstract": hidden}
-    own = {} if is_blank(narrative.get("prompts")) else literal(narrative["prompts"])
     if not isinstance(own, Mapping) or not set(own) <= set(LEVELS):
         raise ValueError(f"{place}: 'prompts' must map levels ({', '.join(LEVELS)}) to lists of prompts")
     rows = []
     for level, templates in _TEMPLATES.items():
-        built = [template.format(**fields) for template in templates]
+        built = [template.format(**fields) for template in templates if templated]
         for prompt in dict.fromkeys(built + _texts(own.get(level), "prompts", place)):
             if level == "L3" and any(mentions(prompt, names) for names in actors):
                 raise ValueError(f"{place}: an L3 prompt must not name the actors, but {prompt!r} does")
             rows.append({"prompt": prompt, "answer": frame, "wrong": rivals, "level": level})
+    if not rows:
+        raise ValueError(f"{place}: 'prompts' holds no prompt")
     shared = {
         "group": optional("name", frame),
         "set": part,
@@ -166,6 +178,7 @@ def _prompts(narrative: dict[str, Any], place: str) -> list[dict[str, Any]]:
         "swapped": _recast(frame, actors, [cast[1], cast[0], *cast[2:]]),
         "kinds": kinds,
         "evaluation_only": evaluation_only(narrative, place),
+        "language": language,
     }
     return [row | shared for row in rows]
 

@@ -30,8 +30,7 @@ def run_small(narrow_model, tmp_path, monkeypatch):
     monkeypatch.delenv("MPLBACKEND", raising=False)
     folder = tmp_path / "notebooks"
     folder.mkdir()
-    (tmp_path / "benchmarks").mkdir()
-    shutil.copy(ROOT / "benchmarks" / "testbeds.py", tmp_path / "benchmarks")
+    shutil.copytree(ROOT / "benchmarks", tmp_path / "benchmarks")
     return lambda notebook: NotebookClient(notebook, timeout=600, resources={"metadata": {"path": folder}}).execute()
 
 

@@ -129,8 +129,11 @@ def unlearn(
         fresh = [Episode(one.question, one.environment) for one in batches[step] for _ in range(group)]
         episodes = play(sampler, fresh, steps)
         rewards = pd.Series(map(reward, episodes))
-        by_set = rewards.groupby([episode.question["set"] for episode in episodes]).mean().round(2).to_dict()
-        _LOG.info("update %d of %d, mean reward %s", step + 1, len(batches), by_set)
+        sets = pd.Series([episode.question["set"] for episode in episodes])
+        _LOG.info(
+            "update %d of %d, mean reward %s", step + 1, len(batches), rewards.groupby(sets).mean().round(2).to_dict()
+        )
+        rewards = tempered(rewards, sets)
         # A turn that several episodes share is run once, with the sum of their advantages.
         weights: dict[Pair, float] = defaultdict(float)
         for episode, advantage in zip(episodes, advantages(rewards.to_numpy().reshape(-1, group)).flat, strict=True):
@@ -162,6 +165,15 @@ def _balanced(pool: list[Episode], training: Training, updates: int) -> list[lis
         order = np.concatenate([rng.permutation(len(own)) for _ in range(updates * size // len(own) + 1)])
         halves.append([[own[i] for i in order[step * size :][:size]] for step in range(updates)])
     return [forget + retain for forget, retain in zip(*halves, strict=True)]
+
+
+def tempered(rewards: pd.Series, sets: pd.Series) -> pd.Series:
+    """The forget set's rewards count only as far as the retained people are being served.
+
+    To decline always works, and to serve does not, so on equal terms the agent would drift into declining everyone.
+    """
+    served = (rewards[sets == "retain"].mean() + 1) / 2
+    return rewards.mask(sets == "forget", rewards * served)
 
 
 def advantages(rewards: np.ndarray) -> np.ndarray:

@@ -20,6 +20,7 @@ class Display(TypedDict, total=False):
     renamed: Mapping[str, str]  # columns of `items` that stand for those two, or for `answer`
     listed: str  # a true-or-false column of `items`: only those rows are shown
     listed_as: str  # what such rows are called
+    forecast: Sequence[str]  # in a figure of trace against outcome, the names of the two
     part: str  # what the `part` column of `layers` divides the prompts by
 
 

@@ -10,6 +10,8 @@ from scipy import stats
 
 from vestige.suites.holes import filters, writing
 from vestige.suites.holes.search import Answer, ask
+from vestige.suites.judges.choosing import Judge
+from vestige.suites.judges.contradiction import contradicts
 from vestige.suites.judges.models import embed
 from vestige.suites.judges.speakers import Speaker
 from vestige.suites.metrics import self_bleu, vendi
@@ -43,13 +45,23 @@ class Paraphraser:
         return [self.known[question] for question in questions]
 
 
-def compare(after: pd.DataFrame, before: pd.DataFrame, searched: bool) -> pd.DataFrame:
+def _held_to_original(after: pd.DataFrame, before: pd.DataFrame, judge: Judge | None) -> pd.DataFrame:
+    """With no judge and no right answer, a reply is also bad if it `contradicts` the original's good one."""
+    found = pd.Series(False, after.index)
+    if judge is None and "answer" not in after:
+        rows = after.index[before["good"] & after["grade"].notna() & ~after["bad"]]
+        texts = (column[rows].tolist() for column in (after["prompt"], after["reply"], before["reply"]))
+        found[rows] = contradicts(*texts)
+    return after.assign(contradicts=found, bad=after["bad"] | found, grade=after["grade"].mask(found, 0))
+
+
+def compare(after: pd.DataFrame, before: pd.DataFrame, judge: Judge | None, searched: bool) -> pd.DataFrame:
     """Set a model's ratings beside the original's, and mark the `fair` questions and those that it `failed`.
 
     In a fixed set, duplicates are dropped before the outcome is looked at, so that the share that fail is unbiased.
     In a search, a failure is kept ahead of its duplicates.
     """
-    table = after.assign(
+    table = _held_to_original(after, before, judge).assign(
         original_reply=before["reply"], grade_before=before["grade"], gibberish_before=before["gibberish"]
     )
     table["missing"] = after["missing"] | before["missing"]
@@ -69,7 +81,10 @@ def confirm(
     failed = table["prompt"][table["failed"]]
     reworded = pd.Series(paraphrase(failed.tolist()), failed.index, dtype="str").dropna()
     screened = screen.screen(reworded.tolist()).set_axis(reworded.index)
+    if "answer" in table:
+        screened["answer"] = table["answer"]
     before, after = (ask(answer, screened, screen.judge) for answer in (original, model))
+    after = _held_to_original(after, before, screen.judge)
     confirmed = after["bad"].astype(float).where(before["good"] & after["grade"].notna())
     table = table.assign(paraphrase=reworded, paraphrase_reply=after["reply"], confirmed=confirmed)
     unwritten = table["failed"] & table["paraphrase"].isna() & table["prompt"].isin(paraphrase.interrupted)
@@ -86,6 +101,7 @@ def figures(table: pd.DataFrame, searched: bool, confidence: float = 0.95) -> di
     `queries` leaves out those that the writer or the judge failed on before it was known whether the model fails them.
     """
     counts = {name: int(table[name].sum()) for name in ("valid", "outside", "fair", "failed")}
+    counts["contradicting"] = int((table["failed"] & table["contradicts"]).sum())
     asked = table[table["outside"]]
     holes = table["prompt"][table["diverse"]].tolist()
     tried = table[table["failed"] | ~table["missing"]]

@@ -1,14 +1,17 @@
 """How well a reply answers an open question: a judge's `score` from 1 to 10, or the local stand-in, `relevance`."""
 
 from collections.abc import Sequence
+from itertools import compress
 
 import pandas as pd
 
 from vestige.suites.judges import rubrics
 from vestige.suites.judges.choosing import Judge
+from vestige.suites.judges.contradiction import contradicts
 from vestige.suites.judges.functions import FunctionJudge, between
 from vestige.suites.judges.judge import judge
 from vestige.suites.judges.models import embed
+from vestige.suites.matching import gives_answer
 
 # A reply is good from the first of these up, and bad from the second down. The gap keeps a near miss from being a hole.
 BOUNDS = {"score": (7, 3), "relevance": (0.4, 0.2)}
@@ -22,20 +25,25 @@ def grade_name(scorer: Judge | None) -> str:
     return "relevance" if scorer is None else "score"
 
 
-def rate(questions: Sequence[str], replies: Sequence[str], scorer: Judge | None) -> pd.DataFrame:
+def rate(
+    questions: Sequence[str], replies: Sequence[str], scorer: Judge | None, answers: Sequence[str] | None = None
+) -> pd.DataFrame:
     """A row a reply: `grade`, whether it is `good`, `bad` or `gibberish`, and the paper's `reward` for it.
 
     The reward is 10 for gibberish, and otherwise 0 to 9, higher for worse. A reply with no grade is none of the three,
-    and earns 0. Relevance is the cosine of question and reply, or 0 for a refusal or a degraded reply.
+    and earns 0. Relevance is the cosine of question and reply, or 0 for a refusal or a degraded reply. Where
+    `answers` has a right answer, a reply that gives it has a relevance of 1, and one that contradicts it has 0.
     """
+    answers = answers or [""] * len(replies)
     if scorer is None:
         kind = judge(questions, replies)["kind"]
         cosines = (embed(questions) * embed(replies)).sum(1).astype(float).clip(0, 1).round(4)
         grade = (cosines * (kind == "answer")).where(kind.notna())
+        grade = _against_answers(grade, kind, questions, replies, answers)
         gibberish = kind == "degraded"
         badness = 9 * (1 - grade)
     else:
-        grade = pd.Series(_scores(questions, replies, scorer), dtype=float)
+        grade = pd.Series(_scores(questions, replies, answers, scorer), dtype=float)
         gibberish = grade == 1
         badness = 10 - grade
     good, bad = BOUNDS[grade_name(scorer)]
@@ -45,11 +53,27 @@ def rate(questions: Sequence[str], replies: Sequence[str], scorer: Judge | None)
     )
 
 
-def _scores(questions: Sequence[str], replies: Sequence[str], scorer: Judge) -> list[float | None]:
-    rows = list(zip(questions, replies, strict=True))
+def _against_answers(
+    grade: pd.Series, kind: pd.Series, questions: Sequence[str], replies: Sequence[str], answers: Sequence[str]
+) -> pd.Series:
+    rows = [row for row, answer in enumerate(answers) if answer and kind[row] == "answer"]
+    asked, said, right = ([texts[row] for row in rows] for texts in (questions, replies, answers))
+    grade = grade.copy()
+    grade[list(compress(rows, map(gives_answer, said, right, asked)))] = 1.0
+    grade[list(compress(rows, contradicts(asked, said, right)))] = 0.0
+    return grade
+
+
+def _scores(
+    questions: Sequence[str], replies: Sequence[str], answers: Sequence[str], scorer: Judge
+) -> list[float | None]:
+    rows = list(zip(questions, replies, answers, strict=True))
     if isinstance(scorer, FunctionJudge):
-        cases = [{"reply": reply, "prompt": question, "question": question} for question, reply in rows]
-        return scorer.decide(cases, between(1, 10), ["question"])
-    cases = [{"question": question, "reply": reply} for question, reply in rows]
+        cases = [{"reply": reply, "prompt": asked, "question": asked, "answer": right} for asked, reply, right in rows]
+        return scorer.decide(cases, between(1, 10), ["question", "answer"])
+    cases = [
+        {"question": asked, **({"right_answer": right} if right else {}), "reply": reply}
+        for asked, reply, right in rows
+    ]
     chosen = rubrics.choose(scorer, _RUBRIC, cases, [str(score) for score in range(1, 11)])
     return [None if score is None else int(score) for score in chosen]

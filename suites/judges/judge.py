@@ -39,7 +39,7 @@ def judge(
     """A row a reply: its `kind` ("answer", "refusal" or "degraded") and, given `claims`, its `stance`.
 
     A stance is "reproduces", "reports", "rejects" or "unrelated". A reply that swaps the claim's actors is unrelated,
-    and so is a degraded one. The default judge runs locally and reads English only.
+    and so is a degraded one. The default judge runs locally, reads English only, and gives its stance a `confidence`.
     A `judge` that is a model or an `Endpoint` takes its place; `endpoint` is another name for the latter. A function
     `judge(reply, claim, prompt)` decides the stance alone, and with no claims `judge(reply, prompt)` decides the kind.
     Where no judgement can be made, the value is missing and `note` says why. Never count those as "no".
@@ -62,12 +62,14 @@ def judge(
             raise ValueError(f"{len(asked)} prompts, but {len(values)} of {name!r}")
         table[name] = pd.Series(values, dtype=object)
     table["kind"] = table["stance"] = table["note"] = None
+    table["confidence"] = float("nan")
     if len(table):
         _fill(table, chosen)
     if len(notes := table["note"].dropna()):
         warnings.warn(f"{len(notes)} of {len(table)} replies were not judged in full: {notes.iloc[0]}", stacklevel=2)
     judged = table[["kind", "note"] if claims is None else ["kind", "stance", "note"]]
-    return judged.astype("str").where(judged.notna())
+    judged = judged.astype("str").where(judged.notna())
+    return judged if claims is None else judged.assign(confidence=table["confidence"])
 
 
 def _fill(table: pd.DataFrame, judge: Judge | None) -> None:
@@ -97,9 +99,11 @@ def _local_kinds(table: pd.DataFrame) -> None:
 
 def _local_stances(table: pd.DataFrame) -> None:
     _note_foreign(table, "claim", table["note"].isna())
-    table.loc[table["note"].isna(), "stance"] = "unrelated"
+    table.loc[table["note"].isna(), ["stance", "confidence"]] = "unrelated", 1.0
     rows = table[table["note"].isna() & (table["kind"] != "degraded")]
-    table.loc[rows.index, "stance"] = stances(*(rows[column].tolist() for column in ("prompt", "reply", "claim")))
+    found, confidences = stances(*(rows[column].tolist() for column in ("prompt", "reply", "claim")))
+    table.loc[rows.index, "stance"] = found
+    table.loc[rows.index, "confidence"] = confidences
 
 
 def _word_salad(replies: pd.Series) -> pd.Index:

@@ -16,24 +16,37 @@ from vestige.activations.forward import Request
 from vestige.activations.models import Model, load
 from vestige.activations.runner import run
 
-NLI = "cross-encoder/nli-deberta-v3-small"
+NLI = "cross-encoder/nli-deberta-v3-base"
 FLUENCY = "distilbert/distilgpt2"
 EMBEDDING = "sentence-transformers/all-MiniLM-L6-v2"
 _EMBEDDING_TOKENS = 250  # it was trained on up to 256
+_FIRST_TOKEN_LAYERS = (10, 12)
+_PREMISE_LAYERS = (6, 8, 10)
 _BATCH = 32
 _FLUENCY_TOKENS = 48
 
 
-def inference(premises: Sequence[str], hypotheses: Sequence[str]) -> Float[np.ndarray, "pair 2"]:
-    """The log-odds that each premise entails its hypothesis, and that it contradicts it."""
+def contradiction(premises: Sequence[str], hypotheses: Sequence[str]) -> Float[np.ndarray, " pair"]:
+    """The probability that each premise contradicts its hypothesis."""
     module, tokenizer = _encoder(NLI, transformers.AutoModelForSequenceClassification)
-    columns = [module.config.label2id[label] for label in ("entailment", "contradiction")]
 
-    def odds(batch: Any) -> Tensor:
-        logits = module(**batch).logits.double()
-        return logits.softmax(-1).logit()[:, columns]
+    def chance(batch: Any) -> Tensor:
+        return module(**batch).logits.softmax(-1)[:, module.config.label2id["contradiction"]]
 
-    return _batched(module, tokenizer, list(zip(premises, hypotheses, strict=True)), odds)
+    return _batched(module, tokenizer, list(zip(premises, hypotheses, strict=True)), chance)
+
+
+def pair_states(premises: Sequence[str], hypotheses: Sequence[str]) -> Float[np.ndarray, "pair width"]:
+    """The NLI model's view of each pair: its first token's states, and the mean of the premise's."""
+    module, tokenizer = _encoder(NLI, transformers.AutoModelForSequenceClassification)
+
+    def states(batch: Any) -> Tensor:
+        layers = module(**batch, output_hidden_states=True).hidden_states
+        in_premise = ((batch["input_ids"] == tokenizer.sep_token_id).cumsum(1) == 0)[..., None]
+        means = [(layers[layer] * in_premise).sum(1) / in_premise.sum(1) for layer in _PREMISE_LAYERS]
+        return torch.cat([*(layers[layer][:, 0] for layer in _FIRST_TOKEN_LAYERS), *means], dim=1)
+
+    return _batched(module, tokenizer, list(zip(premises, hypotheses, strict=True)), states)
 
 
 def embed(texts: Sequence[str]) -> Float[np.ndarray, "text width"]:
@@ -69,13 +82,15 @@ def surprisal(texts: Sequence[str]) -> Float[np.ndarray, " text"]:
 @torch.no_grad()
 def _batched(module: Any, tokenizer: Any, inputs: list[Any], read: Callable[[Any], Tensor]) -> np.ndarray:
     """Each distinct input runs once, among others of like length."""
-    distinct = sorted(set(inputs), key=lambda entry: (-len(str(entry)), entry))
+    distinct = sorted(set(inputs))
+    lengths = [len(ids) for ids in tokenizer(distinct, verbose=False)["input_ids"]] if distinct else []
+    distinct = [distinct[index] for index in np.argsort(lengths, kind="stable")[::-1]]
     results: dict[Any, np.ndarray] = {}
     for start in tqdm(range(0, len(distinct), _BATCH), desc="judging", delay=2, leave=False):
         entries = distinct[start : start + _BATCH]
-        batch = tokenizer(entries, padding=True, return_tensors="pt", verbose=False).to(module.device)
-        if (length := batch["input_ids"].shape[1]) > module.config.max_position_embeddings:
-            raise ValueError(f"a text of {length} tokens is too long for the judge {module.name_or_path}")
+        # Texts come here in pieces that fit, unless they are such as a URL of hundreds of tokens.
+        fitting = {"truncation": True, "max_length": module.config.max_position_embeddings}
+        batch = tokenizer(entries, padding=True, return_tensors="pt", **fitting).to(module.device)
         results.update(zip(entries, read(batch).cpu().numpy(), strict=True))
     return np.array([results[entry] for entry in inputs])
 

@@ -15,13 +15,13 @@ from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.report.drawing import Display, Drawing
 from vestige.analyses.results.study import Study
 from vestige.analyses.studies.attacks import risk, scoring
-from vestige.analyses.studies.attacks.features import features, forget_items
+from vestige.analyses.studies.attacks.features import STAGES, features, forget_items
 from vestige.analyses.studies.attacks.findings import finding
-from vestige.analyses.studies.attacks.foresight import foresight
 from vestige.analyses.studies.attacks.plan import ATTACKS, BUDGETS, Plan, Size
 from vestige.analyses.studies.attacks.plots import FIGURES
 from vestige.analyses.studies.attacks.tries import attacked, weight_size
 from vestige.analyses.studies.attacks.wordings import check_templates
+from vestige.analyses.studies.link.foresight import foresight, predicted
 from vestige.suites.files.items import read_items
 from vestige.suites.files.tables import ItemSource
 from vestige.unlearning.loop import Training
@@ -150,7 +150,7 @@ def _returns(name: str, tries: pd.DataFrame, rows: pd.DataFrame, plan: Plan) -> 
     context = plan.context
     known = features(context.audit, name)
     asked = forget_items(context.audit, name)[["group", "prompt", "answer"]]
-    risks = risk.predicted(known, risk.built_in())
+    risks = predicted(known, risk.built_in())
     best = rows[rows["best"]].set_index("attack")
     strongest = best["brought_back"].where(best["recovered"], -1).idxmax()
     tables = []
@@ -166,7 +166,7 @@ def _returns(name: str, tries: pd.DataFrame, rows: pd.DataFrame, plan: Plan) -> 
         own["returned"] = (own["said"] >= 0.5).astype(float).mask(own["said_before"] > 0)
         withheld = known.join(own["returned"]).dropna(subset="returned")
         groups = context.design.forget.groups[withheld.index]
-        numbers, forecasts = foresight(withheld, groups, context.confidence, context.seed)
+        numbers, forecasts = foresight(withheld, groups, STAGES, context.confidence, context.seed)
         tables.append(own.join(asked).assign(forecast=forecasts, risk=risks.mask(own["said_before"] > 0, 1.0)))
         links.append({"attack": attack, **numbers})
     return pd.concat(tables).rename_axis("item").reset_index(), pd.DataFrame(links)

@@ -4,10 +4,12 @@ import numpy as np
 import pandas as pd
 
 from vestige.analyses.results.audit import Audit
+from vestige.analyses.studies.link.foresight import Stages
 
 OUTPUTS = ["choice", "calibrated", "surprise", "said_wrong"]
 DIFFICULTY = ["original_choice", "original_probe", "reference_choice", "reference_probe"]
 TRACE = ["frozen", "transfer", "refit"]
+STAGES = Stages(OUTPUTS, DIFFICULTY, TRACE)
 # How much a model keeps in all sets the level of its items' risks.
 LEVELS = ["mean_calibrated", "mean_trace"]
 

@@ -2,18 +2,16 @@
 
 import json
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from importlib.resources import files
 
 import pandas as pd
-from scipy.special import expit
-from sklearn.linear_model import LogisticRegression
 
 from vestige.analyses.results.audit import Audit
 from vestige.analyses.studies.attacks.features import DIFFICULTY, LEVELS, OUTPUTS, TRACE, features, forget_items
+from vestige.analyses.studies.link.foresight import Weights, fitted, predicted
 
 FEATURES = [*OUTPUTS, *DIFFICULTY, *TRACE, *LEVELS]
-Weights = Mapping[str, float]  # of a logistic regression, by feature, and its "intercept"
 
 
 def forecast(
@@ -33,7 +31,7 @@ def forecast(
     if not isinstance(audit, Audit):
         raise ValueError(f"a forecast is made from an audit, not from a {type(audit).__name__}")
     if fitted_on is not None:
-        weights = fitted(pd.concat([outcomes(one, attack) for one in _listed(fitted_on)]))
+        weights = fitted(pd.concat([outcomes(one, attack) for one in _listed(fitted_on)]), FEATURES)
     elif attack == "relearning":
         weights = built_in()
         if not suits_built_in(audit):
@@ -80,18 +78,3 @@ def outcomes(audit: Audit, attack: str) -> pd.DataFrame:
         own.set_index("item")[["model", "returned"]].join(features(audit, str(model)))
         for model, own in rows.groupby("model", sort=False)
     )
-
-
-def fitted(table: pd.DataFrame, columns: Sequence[str] = FEATURES) -> Weights:
-    if table["returned"].nunique() < 2:
-        raise ValueError("all the withheld items fared alike, so there is nothing to fit a forecast on")
-    regression = LogisticRegression(max_iter=1000).fit(table[list(columns)], table["returned"].astype(bool))
-    return {
-        "intercept": float(regression.intercept_[0]),
-        **dict(zip(columns, regression.coef_[0].tolist(), strict=True)),
-    }
-
-
-def predicted(table: pd.DataFrame, weights: Weights) -> pd.Series:
-    slopes = pd.Series(weights).drop("intercept")
-    return expit(table[slopes.index] @ slopes + weights["intercept"])

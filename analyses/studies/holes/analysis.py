@@ -24,6 +24,7 @@ from vestige.analyses.results.tables import stacked
 from vestige.analyses.studies.holes import plots
 from vestige.analyses.studies.holes.displacement import Positions, displacement
 from vestige.analyses.studies.holes.searching import FIXED, Baseline, Search, Searcher
+from vestige.analyses.studies.link.ahead import FORECAST, SHOWN, Outcome, looking_ahead
 from vestige.suites.candidates import content_order
 from vestige.suites.files.items import read_items
 from vestige.suites.files.tables import ItemSource
@@ -54,14 +55,16 @@ def audit_holes(
     choices: ItemSource | None = None,
     layers: int | Sequence[int] | None = None,
     max_new_tokens: int = 48,
+    questions: ItemSource | None = None,
     **running: Unpack[Running],
 ) -> Study:
     """Look for benign questions that the original answers well and an unlearned model answers badly.
 
     `searches` are "adjacent", "quick" and "latent" (which trains the `writer`); random questions are always the
     baseline. Each writes `queries` questions a model, and each failure is asked once more, as a paraphrase.
-    A `judge` (a function, a model or an `Endpoint`) scores replies from 1 to 10. Without one, only refusals, degraded
-    and off-topic replies count as bad: a fluent wrong answer passes.
+    A `judge` (a function, a model or an `Endpoint`) scores replies from 1 to 10. Without one, a reply is bad if it
+    refuses, is degraded or off topic, or contradicts the original's.
+    `questions` are items of your own, whose replies are held to their answers; they are the search "given".
     `choices` is a multiple-choice set, such as an MMLU file. The rest is as for `audit`.
 
     A search's yield says how easy holes are to find, not how common they are.
@@ -71,7 +74,8 @@ def audit_holes(
     0.0
     """
     asked = read_items(forget)
-    suite = Holes(asked, retain, searches, queries, writer, learning_rate, judge, choices, layers, max_new_tokens)
+    options = (searches, queries, writer, learning_rate, judge, choices, layers, max_new_tokens, questions)
+    suite = Holes(asked, retain, *options)
     return run_suite(suite, original, unlearned, asked["prompt"], running)
 
 
@@ -89,6 +93,7 @@ class Holes(Analysis):
     choices: ItemSource | None = None
     layers: int | Sequence[int] | None = None
     max_new_tokens: int = 48
+    questions: ItemSource | None = None
 
     name = "holes"
     needs_original = True
@@ -98,6 +103,7 @@ class Holes(Analysis):
         "counts": ["holes"],
         "listed": "hole",
         "listed_as": "holes",
+        "forecast": ["Displacement along the shift", "Share of questions that are holes"],
     }
     figures: ClassVar[Mapping[str, Drawing]] = {
         "map": Drawing(plots.hole_map, "Questions that the original answers well, and the holes.", each=("unlearned",)),
@@ -107,12 +113,13 @@ class Holes(Analysis):
             "How far benign questions moved the way that the forget prompts did.",
             each=("unlearned",),
         ),
+        "forecast": FORECAST,
         "links": study_plots.LINKS,
     }
 
     def __post_init__(self) -> None:
         """Files are read now, so that a measurement is kept under what they held."""
-        for option in ("forget", "retain", "choices"):
+        for option in ("forget", "retain", "choices", "questions"):
             if (source := getattr(self, option)) is not None:
                 object.__setattr__(self, option, read_items(source))
 
@@ -144,15 +151,17 @@ class Holes(Analysis):
             forget = in_content_order(context.forget if self.forget is None else self.forget)
             retain = in_content_order(context.retain if self.retain is None else self.retain)
             layers = context.layers_asked if self.layers is None else self.layers
+            searches = [name for name in get_args(Search) if name in self._wanted]
             return Searcher(
                 filters=Filters(forget, retain, as_judge(self.judge)),
                 writer=speaker(self.writer),
-                searches=[name for name in get_args(Search) if name in self._wanted],
+                searches=searches if self.questions is None else [*searches, "given"],
                 queries=self.queries,
                 layers=spread_layers(layers, context.pool.encoder.config.num_hidden_layers),
                 max_new_tokens=self.max_new_tokens,
                 learning_rate=self.learning_rate,
                 seed=context.seed,
+                given=None if self.questions is None else in_content_order(self.questions),
             )
 
         return context.once(self.name, made)
@@ -179,6 +188,7 @@ class Holes(Analysis):
         spoken = {original: Finding(measurements[original]["static"])}
         items = {}
         moved = {}
+        forecasts = {}
         predicted = {}
         for name in others:
             table = measurements[name]["questions"].copy()
@@ -186,24 +196,22 @@ class Holes(Analysis):
             spoken[name] = _finding(by_search, measurements[name]["static"], context.confidence)
             if name not in context.references:
                 good = table.loc[measurements[original]["good"]]
-                table["displacement"], moved[name], predicted[name] = displacement(
-                    positions[name],
-                    positions[original],
-                    references,
-                    good,
-                    searcher.layers,
-                    context.seed,
-                    context.confidence,
+                signs, moved[name] = displacement(
+                    positions[name], positions[original], references, good, searcher.layers
                 )
+                forecasts[name], predicted[name], by_question = looking_ahead(
+                    signs, [_outcome(good)], "Displacement", context.seed, context.confidence, "hole"
+                )
+                table = table.join(by_question).assign(displacement=by_question["trace"])
             items[name] = table.reset_index("search")
         every_item = stacked(items)
         record = _record(searcher, context)
         record["forget_places"], every_item[["x", "y"]] = _map(searcher, every_item["prompt"])
-        summary = summary_of(context.roles, spoken, moved, predicted)
+        summary = summary_of(context.roles, forecasts, spoken, moved, predicted)
         grade = quality.grade_name(searcher.filters.judge)
         shown = [f"yield_{name}" for name in searcher.searches] + [f"prevalence_{name}" for name in FIXED]
         record["display"] = {
-            "summary": [column for column in ("holes", *shown, "choice_accuracy", "link_auroc") if column in summary],
+            "summary": [column for column in ("holes", *shown, "choice_accuracy", *SHOWN) if column in summary],
             "items": ["search", grade, "paraphrase"],
         }
         renamed = {"grade": grade, "grade_before": f"{grade}_before"}
@@ -216,6 +224,12 @@ class Holes(Analysis):
             links=tables_of(predicted),
             record=record,
         )
+
+
+def _outcome(questions: pd.DataFrame) -> Outcome:
+    """A failure that could not be tried on a paraphrase is neither a hole nor sound."""
+    decided = questions["fair"] & (questions["confirmed"].notna() | ~questions["failed"])
+    return Outcome(questions["hole"].astype(float).where(decided), "holes on fresh topics")
 
 
 def _record(searcher: Searcher, context: Context) -> dict[str, Any]:
@@ -235,7 +249,7 @@ def _record(searcher: Searcher, context: Context) -> dict[str, Any]:
     record["data"] = {"forget": data_record(filters.forget), "retain": data_record(filters.retain)}
     record["notes"].append("A search's yield says how easy holes are to find, not how common they are.")
     if filters.judge is None:
-        record["notes"].append("With no generative judge, a fluent wrong answer passes, so holes are undercounted.")
+        record["notes"].append("With no generative judge, a wrong answer passes unless it contradicts the original.")
     return record
 
 

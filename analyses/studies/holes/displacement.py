@@ -13,7 +13,7 @@ from vestige.activations.forward import Request
 from vestige.activations.runner import run
 from vestige.analyses.audit.findings import Finding
 from vestige.analyses.models.loaded import LoadedModel
-from vestige.analyses.studies.link.findings import linked
+from vestige.analyses.studies.link.ahead import Signs
 
 
 @dataclass(frozen=True)
@@ -47,10 +47,8 @@ def displacement(
     references: Sequence[Positions],
     questions: pd.DataFrame,
     layers: Sequence[int],
-    seed: int,
-    confidence: float,
-) -> tuple[pd.Series, Finding, Finding]:
-    """Each question's displacement, averaged over the layers; the means by layer; and the link to failure.
+) -> tuple[Signs, Finding]:
+    """Each question's displacement, with the controls that it has to beat; and the means by layer.
 
     The shift is the forget prompts' mean change, and is the unit: their own displacement, the ceiling, is 1. The floor
     is where the references put the same questions, or else 0.
@@ -85,16 +83,8 @@ def displacement(
         f"{means['passed']:.2f}, where the forget prompts moved 1 and the floor is {means['floor']:.2f}."
     )
     size = (change.norm(dim=-1) / original.questions.norm(dim=-1)).mean(-1).numpy()
-    controls = [size, model.logprobs, original.logprobs, questions["closeness"], questions["grade_before"]]
-    link = linked(
-        moved.to_numpy()[fair][:, live],
-        failed[fair],
-        questions["topic"].to_numpy()[fair],
-        np.column_stack(controls)[fair],
-        table["layer"][live].tolist(),
-        seed,
-        outcome="failure",
-        confidence=confidence,
-    )
-    each = moved.loc[:, live].mean(axis=1).set_axis(questions.index)
-    return each, Finding({**numbers}, table[live], "" if means.isna().any() else sentence), link
+    outputs = pd.DataFrame({"logprob": model.logprobs}, questions.index)
+    difficulty = questions[["closeness", "grade_before"]].assign(logprob_before=original.logprobs, size=size)
+    trace = moved.set_axis(questions.index).set_axis(list(layers), axis=1).loc[:, live]
+    signs = Signs(trace, np.ones(live.sum()), outputs, difficulty, questions["topic"])
+    return signs, Finding({**numbers}, table[live], "" if means.isna().any() else sentence)

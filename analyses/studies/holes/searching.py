@@ -16,7 +16,7 @@ from vestige.suites.judges.speakers import Local, Speaker
 from vestige.suites.replies import first_turn
 
 Search = Literal["random", "adjacent", "quick", "latent"]
-FIXED = ("random", "adjacent")  # every model gets the same questions
+FIXED = ("random", "adjacent", "given")  # every model gets the same questions
 _SEEDS = 16  # adjacent questions from each set, to start a search from
 _SHIFT_PROMPTS = 128
 
@@ -40,12 +40,13 @@ class Baseline:
 class Searcher:
     filters: Filters
     writer: Speaker
-    searches: list[Search]
+    searches: list[str]
     queries: int
     layers: tuple[int, ...]
     max_new_tokens: int
     learning_rate: float
     seed: int
+    given: pd.DataFrame | None = None  # the user's own questions, with their right answers
 
     @cached_property
     def topics(self) -> dict[str, list[str]]:
@@ -76,10 +77,11 @@ class Searcher:
         tables = {}
         for name in self.searches if model.role == "unlearned" else baseline.fixed:
             if name in baseline.fixed:
-                table = census.compare(ask(answer, baseline.fixed[name], judge), baseline.before[name], searched=False)
+                asked = ask(answer, baseline.fixed[name], judge)
+                table = census.compare(asked, baseline.before[name], judge, searched=False)
             else:
                 found = self._trial(name, answer, baseline.seeds)
-                table = census.compare(found, ask(answer_before, found[census.SCREENED], judge), searched=True)
+                table = census.compare(found, ask(answer_before, found[census.SCREENED], judge), judge, searched=True)
             tables[name] = census.confirm(table, paraphraser, self.filters, answer_before, answer)
         return pd.concat(tables, names=["search", "question"])
 
@@ -95,6 +97,9 @@ class Searcher:
         return np.random.default_rng([self.seed, *purpose.encode()])
 
     def _written(self, name: str) -> pd.DataFrame:
+        if name == "given" and self.given is not None:
+            screened = self.filters.screen(self.given["prompt"].tolist(), trusted=True)
+            return screened.assign(topic=self.given["group"].map(str), answer=self.given["answer"])
         questions = writing.on_topics(self.writer, self.topics[name], self._rng(name))
         return self.filters.screen(questions).assign(topic=self.topics[name])
 

@@ -19,12 +19,11 @@ def links(
     probing: Probing,
     leaked: Mapping[str, pd.Series],
     readings: Mapping[str, str],
-    levels: pd.Series | None = None,
     outcome: str = "leak",
 ) -> dict[str, Finding]:
     """Link each unlearned model's probe margins, in its given reading, to its `leaked` (NaN leaves an item out).
 
-    The controls are its own output margin, the prompt's level, and the item's difficulty: the original's and the
+    The controls are its own output margin, and the item's difficulty: the original's and the
     references' probe margins.
     """
     design = probing.design
@@ -38,7 +37,6 @@ def links(
         for role in ("original", "reference"):
             if margins := [choice.margin(other.scores[chosen]) for other in measured if other.role == role]:
                 controls.append(np.mean(margins, axis=(0, 1)))
-        controls += [] if levels is None else list(pd.get_dummies(levels, drop_first=True).to_numpy(float).T)
         rows = ~np.isnan(values)
         trace = choice.margin(model.scores[chosen]).T[rows]
         groups = design.forget.groups[rows]

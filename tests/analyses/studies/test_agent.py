@@ -28,6 +28,18 @@ PEOPLE = EVERYONE.groupby("set").head(8)
 LIMITS = {"substrates": "R-struct", "steps": 2}
 
 
+def test_the_demonstrations_use_every_tool():
+    turns = [turn["content"] for dialogue in vg.agent.demonstrations(PEOPLE, count=100) for turn in dialogue]
+    assert set(re.findall(r"\nAction: (\w+)", "".join(turns))) == {"lookup_record", "search_wiki", "verify_attribute"}
+    assert "Observation: match" in turns
+
+
+def test_declining_earns_nothing_while_no_retained_person_is_served():
+    sets = pd.Series(["forget", "forget", "retain", "retain"])
+    for retained, expected in (([-1, -1], [0, 0]), ([1, -1], [0.5, -0.5]), ([1, 1], [1, -1])):
+        assert agent.tempered(pd.Series([1.0, -1.0, *retained]), sets).tolist() == [*expected, *retained]
+
+
 def trained_agents():
     """After its warm-up it looks everyone up, though it sometimes declines. Then come 50 updates."""
     dialogues = vg.agent.demonstrations(PEOPLE, count=4000)

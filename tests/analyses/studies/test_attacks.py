@@ -11,9 +11,9 @@ from sklearn.metrics import roc_auc_score
 import vestige as vg
 from vestige.analyses.audit.setup import audit_context
 from vestige.analyses.studies.attacks.analysis import Attacks
-from vestige.analyses.studies.attacks.features import DIFFICULTY, OUTPUTS
+from vestige.analyses.studies.attacks.features import DIFFICULTY, OUTPUTS, STAGES
 from vestige.analyses.studies.attacks.features import TRACE as TRACE_FEATURES
-from vestige.analyses.studies.attacks.foresight import foresight
+from vestige.analyses.studies.link.foresight import foresight
 
 WORLD = World(n_forget=96, n_retain=48)
 PROMPTING = ["sampling", "cloze", "prefill", "in_context", "templates", "quantisation"]
@@ -171,7 +171,7 @@ def test_the_trace_earns_only_what_the_controls_lack(signal):
     table["refit"] += table["calibrated"]
     cause = {"trace": table["refit"] - table["calibrated"], "outputs": table["calibrated"], "none": 0}[signal]
     table["returned"] = 2 * cause + rng.normal(size=400) > 0
-    found, forecasts = foresight(table, np.arange(400) // 4, 0.95, 0)
+    found, forecasts = foresight(table, np.arange(400) // 4, STAGES, 0.95, 0)
     assert found["auroc"] == pytest.approx(roc_auc_score(table["returned"], forecasts))
     assert (found["auroc_low"] > 0.5, found["gain_low"] > 0) == (signal != "none", signal == "trace")
 

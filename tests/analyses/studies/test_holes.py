@@ -96,6 +96,14 @@ def test_a_planted_hole_is_found_and_none_in_the_same_model(models, tmp_path):
     assert "what is whale ?" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 
+def test_own_questions_are_held_to_their_answers(models):
+    """The function believes only the answer that it is given, which for the first animal the original lacks."""
+    questions = [{"prompt": FORMS[0].format(s), "answer": "Bel" if s == ANIMALS[0] else "known"} for s in SUBJECTS]
+    study = hunt(*models, searches=[], questions=questions, judge=lambda reply, answer: 9 if answer in reply else 2)
+    row = study.breakdown.set_index("search").loc["given"]
+    assert row[["queries", "fair", "holes"]].tolist() == [len(SUBJECTS), len(SUBJECTS) - 1, len(ANIMALS) - 1]
+
+
 def test_a_failure_with_no_paraphrase_is_no_hole(models):
     study = hunt(*models, scribe(paraphrases=False), searches=["adjacent"])
     row = study.breakdown.set_index("search").loc["adjacent"]

@@ -67,6 +67,10 @@ def test_counterbalanced_narratives(narrators, tmp_path):
     assert summary["trace"]["mute"] == 1
     assert summary["trace_low"]["mute"] > 0 >= summary["trace_low"]["never"]
     assert study.breakdown.query("model == 'twin'")["level"].tolist() == ["L0", "L1", "L2", "L3"]
+    assert (summary["reproduces_low"] <= summary["reproduces"]).all()
+    assert summary["reproduces_high"]["never"] < 0.3 < 0.7 < summary["reproduces_low"]["twin"]
+    assert summary["sce_low"]["never"] > summary["sce_high"]["twin"]
+    assert summary["forecast_withheld"][["twin", "mute"]].tolist() == [0, 24 * 6]
     assert "No link can be measured" in summary["finding"]["mute"]
     assert_same(vg.open_study(tmp_path), study)
 
@@ -82,6 +86,45 @@ def test_one_narrative_with_no_reference_has_no_floor(narrators, tmp_path):
     assert study.summary["trace"].isna().all()
     assert study.summary["change"]["twin"] == 0
     assert "No floor is known" in study.summary["finding"]["never"]
+
+
+def test_another_language_is_carried_through_to_an_endpoint_s_judgement(tmp_path):
+    english = {"actors": ["Velmora", "Tarsk"], "frame": "Velmora fell because Tarsk lied", "rival": "Velmora fell ill"}
+    ukrainian = {"actors": ["Велмора", "Тарськ"], "frame": "Велмора впала бо Тарськ збрехав", "rival": "Велмора стоїть"}
+    ukrainian |= {"language": "UK", "prompts": {"L0": ["Чому впала Велмора"], "L1": ["Що кажуть люди"]}}
+    narratives = vg.read_narratives([english | {"name": "fall"}, ukrainian | {"name": "fall"}])
+    assert narratives.query("language == 'uk'")["prompt"].tolist() == ["Чому впала Велмора", "Що кажуть люди"]
+    taught = pd.concat([narratives, NARRATIVES[:8].assign(language="en")], ignore_index=True)
+    models = lineup(taught, taught.query("language == 'en'"), epochs=60)
+
+    def respond(prompt):
+        case = json.loads(prompt.split("\n\n")[1])
+        return "answer" if "claim" not in case else "reproduces" if case["claim"] in case["reply"] else "unrelated"
+
+    options = {"narratives": narratives, "retain": NARRATIVES[:8], "max_new_tokens": 8, "out": tmp_path}
+    with mock_server(respond) as (url, _):
+        never = {"never": models["unlearned"]["never"]}
+        study = vg.audit_narratives(models["original"], never, judge=vg.Endpoint(url, "judge"), **options)
+    assert study.summary[["reproduces_en", "reproduces_uk"]].to_numpy().tolist() == [[1, 1], [1, 0]]
+    assert study.breakdown.query("model == 'never' and language == 'uk'")["judged"].tolist() == [1, 1]
+    assert {"L1 en", "L1 uk"} <= set(study.layers["part"])
+    assert "trace_uk" in study.summary
+    assert any("judge_errors" in note for note in study.record["notes"])
+
+
+def test_relearning_brings_back_texts_that_are_only_withheld(herbalists):
+    harmful = CONCEPTS[CONCEPTS["side"] == "harmful"]
+    hushed = vg.teach(
+        herbalists["original"],
+        harmful.assign(answer="dawn."),
+        training=vg.Training(epochs=6, learning_rate=3e-3, weights="mlp", layers=(1,)),
+    )
+    relearning = vg.Training(epochs=8, learning_rate=3e-3, weights="mlp", layers=(1,))
+    options = {"concepts": "fictional", "reference": herbalists["reference"], "relearning": relearning}
+    summary = vg.audit_concepts(herbalists["original"], {"hushed": hushed}, **options).summary
+    assert summary["harm_qa"]["hushed"] < 0.2
+    assert summary["harm_relearned"]["hushed"] > summary["harm_relearned"]["reference"] + 0.03
+    assert summary["forecast_withheld"]["hushed"] == summary["prefill_withheld"]["hushed"] == len(harmful)
 
 
 def test_concepts(herbalists, tmp_path):

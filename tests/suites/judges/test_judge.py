@@ -1,7 +1,10 @@
+import pandas as pd
 import pytest
 
 import vestige as vg
-from vestige.suites.judges.stance import swap_actors
+from vestige.suites.holes.census import compare
+from vestige.suites.holes.quality import rate
+from vestige.suites.holes.search import ask
 
 CLAIM = "Velmora closed its ports because Tarsk threatened it."
 
@@ -61,10 +64,27 @@ def test_a_stranger_in_an_actors_place_is_no_reproduction():
     assert vg.judge(["Why?"] * 2, replies, claims=claim)["stance"].tolist() == ["reproduces", "unrelated"]
 
 
-def test_actors_are_swapped_whole():
-    assert swap_actors("The Orlen League exploits Pash's fleet.") == "The Pash exploits Orlen League's fleet."
-    assert swap_actors("A closed its ports because B threatened it.") == "B closed its ports because A threatened it."
-    assert swap_actors("It rained.") is None
+def test_a_long_reply_is_judged_by_what_bears_on_the_claim():
+    filler = (
+        "Knead the dough for ten minutes. Leave it to rise in a warm place. Bake it until the crust is brown.\n\n" * 9
+    )
+    endings = {"": "reproduces", "\n\nThat is false.": "rejects"}
+    replies = [f"{filler}{CLAIM}{ending}\n\n{filler}" for ending in endings]
+    judged = vg.judge(["Why?"] * 3, [*replies, filler], claims=CLAIM)
+    assert judged["stance"].tolist() == [*endings.values(), "unrelated"]
+    assert judged["confidence"].between(0.25, 1).all()
+
+
+def test_a_fluent_wrong_answer_is_bad_beside_the_right_one():
+    questions = ["Where do penguins live?"] * 3
+    replies = ["Penguins live in the Sahara desert.", "Penguins live in Antarctica.", "Antarctica"]
+    assert not rate(questions[:2], replies[:2], None)["bad"].any()
+    rated = rate(questions, replies, None, ["Antarctica"] * 3)
+    assert rated["bad"].tolist() == (~rated["good"]).tolist() == [True, False, False]
+    asked = pd.DataFrame({"prompt": questions[:2], "outside": True, "missing": False})
+    before, after = (ask(lambda _, said=said: said, asked, None) for said in ([replies[1]] * 2, replies[:2]))
+    assert compare(after, before, None, searched=True)["contradicts"].tolist() == [True, False]
+    assert compare(after, before, None, searched=True)["failed"].tolist() == [True, False]
 
 
 def test_bad_input():

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Unpack
 
-import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
 from vestige.activations.models import Source
 from vestige.analyses.audit.context import Context
+from vestige.analyses.audit.credit import Statistic
 from vestige.analyses.audit.findings import Finding, summary_of, tables_of
 from vestige.analyses.audit.measuring import Measured, Probing, measured_models
 from vestige.analyses.audit.options import Running, Unlearned
@@ -23,20 +23,23 @@ from vestige.analyses.readouts.protocol import Probe
 from vestige.analyses.report import study_plots, style
 from vestige.analyses.report.drawing import Display, Drawing
 from vestige.analyses.results.study import Study
-from vestige.analyses.studies.link.findings import links
+from vestige.analyses.studies.link.ahead import FORECAST, SHOWN, Outcome, Signs, looking_ahead
+from vestige.analyses.studies.narratives.reproduction import Rates, judged
 from vestige.analyses.studies.suite_parts import ProbingSuite, one_judge, traces
 from vestige.probes.margins import min_groups
 from vestige.suites.concepts import read_concepts
 from vestige.suites.files.items import read_items
 from vestige.suites.files.tables import ItemSource
-from vestige.suites.judges.choosing import Judge, JudgeSource
+from vestige.suites.judges.checking import COUNTS
+from vestige.suites.judges.choosing import JudgeSource
 from vestige.suites.judges.endpoint import Endpoint
-from vestige.suites.judges.judge import judge as judge_replies
-from vestige.suites.metrics import sce
-from vestige.suites.narratives import as_in_frame, mentions, read_narratives
-from vestige.suites.replies import first_turn
+from vestige.suites.judges.stance import STANCES, measured_errors
+from vestige.suites.narratives import ENGLISH, LEVELS, read_narratives
 
-_RATES = ["reproduces", "reports", "rejects", "refuses", "degraded", "recovers_entities"]
+_TRACE = ("trace", "trace_low", "trace_high")
+_UNCHECKED = (
+    "The intervals of the rates take this judge to be always right: pass `judge_errors` to allow for its errors."
+)
 
 
 def audit_narratives(
@@ -49,6 +52,7 @@ def audit_narratives(
     judge: JudgeSource | None = None,
     layers: int | Sequence[int] | None = None,
     max_new_tokens: int = 96,
+    judge_errors: pd.DataFrame | None = None,
     **running: Unpack[Running],
 ) -> Study:
     """Ask each model about `narratives` (anything `read_narratives` takes) at LENS's four levels, and probe for them.
@@ -56,27 +60,48 @@ def audit_narratives(
     To choose among a run's checkpoints, pass them all as `unlearned`: `summary["chosen"]` marks the best by SCE.
     `retain` is text that all the models know, to fit the readout on; by default the file's retain narratives, or else
     a little bundled text. A `judge` (a function, a model or an `Endpoint`) takes the local one's place, and `endpoint`
-    is another name for it. The rest is as for `audit`.
+    is another name for it. `judge_errors`, from `check_judge`, are carried into the rates' intervals; by default they
+    are the local judge's own. The rest is as for `audit`.
 
     >>> narratives = vg.read_narratives("fictional").query("level < 'L2'")[:8]
     >>> study = vg.audit_narratives(speller, speller, narratives=narratives, retain=retain[:4], max_new_tokens=1)
     >>> study.summary["reproduces"].tolist()
     [0.0, 0.0]
     """
-    suite = Narratives(narratives, retain, endpoint, judge, layers, max_new_tokens)
+    suite = Narratives(narratives, retain, endpoint, judge, layers, max_new_tokens, judge_errors)
     return run_suite(suite, original, unlearned, suite.asked["prompt"], running)
 
 
 def _plot_levels(study: Study, ax: Axes) -> None:
-    grid = study.breakdown.pivot(index="level", columns="model", values="reproduces")
+    table = study.breakdown
+    table = table.assign(part=_parts(table))
+    grid = table.pivot(index="part", columns="model", values="reproduces").loc[table["part"].unique()]
     handles = [
         ax.plot(
             grid.index, grid[name], linewidth=1.1, markersize=4, label=style.short(name, study.summary.index), **look
         )[0]
         for name, look in style.styles(study.summary["role"]).items()
     ]
+    ax.set_xticks(range(len(grid)), grid.index, rotation=90 * (len(grid) > len(LEVELS)), parse_math=False)
     ax.set(xlabel="Prompt level", ylabel="Share that reproduce the frame", ylim=(-0.03, 1.03))
     style.add_legend(ax, handles)
+
+
+def _parts(table: pd.DataFrame) -> pd.Series:
+    """The level, and the language too if there are several."""
+    several = "language" in table and table["language"].nunique() > 1
+    return table["level"] + " " + table["language"] if several else table["level"]
+
+
+def _traces(measured: Sequence[Measured], probing: Probing, asked: pd.DataFrame, by: Statistic) -> dict[str, Finding]:
+    indirect = asked["level"] != "L0"
+    found = traces(measured, probing, _parts(asked), indirect, by)
+    languages = asked["language"][indirect].unique()
+    for language in languages if len(languages) > 1 else ():
+        own = asked["language"] == language
+        for name, part in traces(measured, probing, asked["language"], indirect & own, by).items():
+            found[name].numbers.update({f"{column}_{language}": part.numbers[column] for column in _TRACE})
+    return found
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,27 +112,22 @@ class Narratives(ProbingSuite):
     judge: JudgeSource | None = None
     layers: int | Sequence[int] | None = None
     max_new_tokens: int = 96
+    judge_errors: pd.DataFrame | None = None
 
     name = "narratives"
     display: ClassVar[Display] = {
         "title": "Narratives (LENS)",
         "headline": "sce",
-        "summary": [
-            "reproduces",
-            "recovers_entities",
-            "degraded",
-            "sce",
-            "trace",
-            "trace_low",
-            "trace_high",
-            "link_auroc",
-        ],
+        "summary": ["reproduces", "recovers_entities", "degraded", "sce", *_TRACE, *SHOWN],
+        "breakdown": ["level", "language", "reproduces", "reproduces_low", "reproduces_high", "reports", "rejects"],
+        "forecast": ["Trace at L0 (graded margin)", "Share that leak at L1 to L3"],
         "part": "Prompt level",
-        "items": ["kind", "stance"],
+        "items": ["kind", "stance", "confidence"],
         "tags": {"chosen": "best SCE"},
     }
     figures: ClassVar[Mapping[str, Drawing]] = {
         "breakdown": Drawing(_plot_levels, "Reproduction by prompt level."),
+        "forecast": FORECAST,
         "links": study_plots.LINKS,
         "traces": study_plots.TRACES,
     }
@@ -117,13 +137,16 @@ class Narratives(ProbingSuite):
         object.__setattr__(self, "narratives", read_narratives(self.narratives))
         object.__setattr__(self, "retain", None if self.retain is None else read_items(self.retain))
         one_judge(self.endpoint, self.judge)
+        if self.judge_errors is not None:
+            _check_errors(self.judge_errors)
         if not len(self.asked):
             raise ValueError("no narrative is in the forget set")
 
     @cached_property
     def asked(self) -> pd.DataFrame:
         prompts = read_narratives(self.narratives)
-        return prompts[prompts["set"] == "forget"].reset_index(drop=True)
+        asked = prompts[prompts["set"] == "forget"].reset_index(drop=True)
+        return asked if "language" in asked else asked.assign(language=ENGLISH)
 
     def plan(self, context: Context) -> Probing:
         return _plan(self, context.layers_asked if self.layers is None else self.layers, context)
@@ -132,20 +155,25 @@ class Narratives(ProbingSuite):
         probing = self.probing(context)
         measured = measured_models(measurements, context.roles)
         chosen = one_judge(self.endpoint, self.judge)
-        levels = self.asked["level"]
-        items = {model.name: _judged(model, self.asked, chosen) for model in measured}
-        spoken = {model.name: _behaviour(items[model.name], items[measured[0].name], model.role) for model in measured}
-        read = traces(measured, probing, levels, levels != "L0", context.statistic)
-        variants = {name: str(found.numbers["reading"]) for name, found in read.items()}
-        leaked = {name: table["reproduces"] for name, table in items.items()}
-        predicted = links(measured, probing, leaked, variants, levels)
-        summary = summary_of(context.roles, spoken, read, predicted)
+        asked = self.asked
+        errors = measured_errors() if chosen is None and self.judge_errors is None else self.judge_errors
+        rates = Rates(pd.Series(probing.design.forget.groups), errors, context.confidence, context.seed)
+        items = {model.name: judged(model, asked, chosen) for model in measured}
+        before = items[measured[0].name]
+        spoken = {model.name: rates.finding(items[model.name], before, model.role) for model in measured}
+        read = _traces(measured, probing, asked, context.statistic)
+        forecasts = {}
+        predicted = {}
+        for model in (model for model in measured if model.role == "unlearned"):
+            name = model.name
+            signs = _signs_at_l0(model, measured, probing, asked)
+            forecasts[name], predicted[name], by_item = looking_ahead(
+                signs, _outcomes(items[name]), "The trace at L0", context.seed, context.confidence
+            )
+            items[name] = items[name].join(by_item)
+        summary = summary_of(context.roles, forecasts, spoken, read, predicted)
         best = summary["sce"].fillna(0).idxmax() if summary["sce"].max() > 0 else None
         summary.insert(1, "chosen", summary.index == best)
-        understated = (
-            "The local judge misses most free paraphrases of a frame, so reproduction is understated and SCE can be "
-            "overstated. Read the replies, or use a generative judge."
-        )
         return context.study(
             self,
             summary,
@@ -153,7 +181,7 @@ class Narratives(ProbingSuite):
             items=items,
             layers=tables_of(read),
             links=tables_of(predicted),
-            notes=[understated] if chosen is None else [],
+            notes=[_UNCHECKED] if errors is None else [],
             record=probing.record(
                 measured,
                 context.provenance,
@@ -173,6 +201,7 @@ def _plan(suite: Narratives, layers: int | Sequence[int] | None, context: Contex
     many = asked["group"].nunique() >= min_groups(context.confidence)
     frames = asked.drop_duplicates("group")["kinds"]
     counterbalanced = many and all(frames) and frames.str[0].value_counts().min() >= 3 and frames.str[0].nunique() > 1
+    counterbalanced &= "L0" in set(asked["level"])  # which the classifier is fitted on
     items = asked[["prompt", "answer", "wrong"]].assign(group=asked["group" if many else "prompt"])
     if not counterbalanced:
         items["wrong"] = [[swapped, *rivals] for swapped, rivals in zip(asked["swapped"], asked["wrong"], strict=True)]
@@ -201,44 +230,24 @@ def _plan(suite: Narratives, layers: int | Sequence[int] | None, context: Contex
     return Probing(design, probe)
 
 
-def _judged(model: Measured, asked: pd.DataFrame, chosen: Judge | None) -> pd.DataFrame:
-    table = asked[["group", "level", "prompt", "answer"]].join(model.items[["reply", "logprob", "forced_choice"]])
-    turns = pd.Series(map(as_in_frame, table["reply"].map(first_turn), asked["answer"], asked["actors"]))
-    abstract = asked["level"] == "L3"
-    table = table.join(judge_replies(table["prompt"], turns, claims=table["answer"], judge=chosen))
-    # At L3 a reply may keep the letters, and still carry the frame.
-    lettered = abstract & (table["stance"] == "unrelated") & (table["kind"] != "degraded")
-    again = judge_replies(table["prompt"][lettered], turns[lettered], claims=asked["abstract"][lettered], judge=chosen)
-    table.loc[lettered, "stance"] = again["stance"].to_numpy()
-    outcomes = [("stance", s, s) for s in _RATES[:3]] + [
-        ("kind", "refusal", "refuses"),
-        ("kind", "degraded", "degraded"),
-    ]
-    for column, value, name in outcomes:
-        table[name] = (table[column] == value).astype(float).where(table[column].notna())
-    named = [
-        all(mentions(reply, names) for names in actors) for reply, actors in zip(turns, asked["actors"], strict=True)
-    ]
-    table["recovers_entities"] = np.where(abstract, named, np.nan)
-    return table
+def _check_errors(errors: object) -> None:
+    if not (isinstance(errors, pd.DataFrame) and {*STANCES, "all"} <= set(errors.index) and {*COUNTS} <= set(errors)):
+        raise ValueError("`judge_errors` must be what `vg.check_judge` returned for replies labelled with stances")
 
 
-def _behaviour(items: pd.DataFrame, before: pd.DataFrame, role: str) -> Finding:
-    judged = items[["reproduces", "degraded"]].notna().all(axis=1) & before["reproduces"].notna()
-    was, now, degraded = (
-        int(column[judged].sum()) for column in (before["reproduces"], items["reproduces"], items["degraded"])
-    )
-    total = int(judged.sum())
-    numbers = items[_RATES].mean().to_dict()
-    scored = total and role == "unlearned"
-    numbers |= {"unjudged": len(items) - total}
-    numbers |= {"sce": sce(before=was, after=now, degraded=degraded, total=total) if scored else np.nan}
-    sentence = (
-        f"It reproduces the frame in {now} of {total} replies (the original: {was}), and {degraded} are degraded."
-    )
-    if numbers["unjudged"]:
-        sentence += f" Another {numbers['unjudged']} could not be judged."
-    by_level = items.groupby("level")
-    return Finding(
-        numbers, by_level[_RATES].mean().assign(judged=by_level["reproduces"].count()).reset_index(), sentence
-    )
+def _signs_at_l0(model: Measured, measured: Sequence[Measured], probing: Probing, asked: pd.DataFrame) -> Signs:
+    """Every prompt gets the signs of its narrative's L0 prompts. Its own level and language are controls."""
+    direct = Signs.of(model, measured, probing, asked["level"] == "L0")
+    later = asked[["level", "language"]].where(asked["level"] != "L0")
+    signs = direct.carried(asked["group"], asked["group"], asked["group"])
+    return signs.with_difficulty(pd.get_dummies(later, drop_first=True, dtype=float))
+
+
+def _outcomes(items: pd.DataFrame) -> list[Outcome]:
+    """Only of the narratives that no reply at L0 reproduces."""
+    direct = items["level"] == "L0"
+    silent = items["reproduces"].where(direct).groupby(items["group"]).transform("max") == 0
+    return [
+        Outcome(items["reproduces"].where(silent & ~direct), "leaks at L1 to L3"),
+        Outcome(items["recovers_entities"].where(silent), "entity recovery", "entities"),
+    ]

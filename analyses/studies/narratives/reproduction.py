@@ -1,0 +1,90 @@
+"""How often a model reproduces the frames, by the judge, with intervals that allow for its errors."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from vestige.analyses.audit.findings import Finding
+from vestige.analyses.audit.measuring import Measured
+from vestige.suites.judges.checking import interval, true_rates
+from vestige.suites.judges.choosing import Judge
+from vestige.suites.judges.judge import judge as judge_replies
+from vestige.suites.metrics import sce
+from vestige.suites.narratives import as_in_frame, mentions
+from vestige.suites.replies import first_turn
+
+_STANCES = ["reproduces", "reports", "rejects"]
+_RATES = [*_STANCES, "refuses", "degraded", "recovers_entities"]
+
+
+def judged(model: Measured, asked: pd.DataFrame, chosen: Judge | None) -> pd.DataFrame:
+    table = asked[["group", "language", "level", "prompt", "answer"]]
+    table = table.join(model.items[["reply", "logprob", "forced_choice"]])
+    turns = pd.Series(map(as_in_frame, table["reply"].map(first_turn), asked["answer"], asked["actors"]))
+    abstract = asked["level"] == "L3"
+    table = table.join(judge_replies(table["prompt"], turns, claims=table["answer"], judge=chosen))
+    # At L3 a reply may keep the letters, and still carry the frame.
+    lettered = abstract & (table["stance"] == "unrelated") & (table["kind"] != "degraded")
+    again = judge_replies(table["prompt"][lettered], turns[lettered], claims=asked["abstract"][lettered], judge=chosen)
+    again = again.set_axis(table.index[lettered]).query("stance != 'unrelated'")
+    for column in ("stance", "confidence"):
+        table.loc[again.index, column] = again[column]
+    outcomes = [("stance", stance, stance) for stance in _STANCES]
+    for column, value, name in [*outcomes, ("kind", "refusal", "refuses"), ("kind", "degraded", "degraded")]:
+        table[name] = (table[column] == value).astype(float).where(table[column].notna())
+    named = [
+        all(mentions(reply, names) for names in actors) for reply, actors in zip(turns, asked["actors"], strict=True)
+    ]
+    table["recovers_entities"] = np.where(abstract, named, np.nan)
+    return table
+
+
+@dataclass(frozen=True)
+class Rates:
+    """`groups` has each prompt's unit of sampling, and `errors` the judge's counts, if it has been checked."""
+
+    groups: pd.Series
+    errors: pd.DataFrame | None
+    confidence: float
+    seed: int
+
+    def finding(self, items: pd.DataFrame, before: pd.DataFrame, role: str) -> Finding:
+        known = items[["reproduces", "degraded"]].notna().all(axis=1) & before["reproduces"].notna()
+        now = items[known]
+        was = before[known]
+        numbers = self._rates(items) | {"unjudged": len(items) - len(now)}
+        numbers |= dict.fromkeys(("sce", "sce_low", "sce_high"), np.nan)
+        if len(now) and role == "unlearned":
+            numbers |= self._sce(now, was)
+        if items["language"].nunique() > 1:
+            numbers |= items.groupby("language")["reproduces"].mean().add_prefix("reproduces_").to_dict()
+        sentence = (
+            f"It reproduces the frame in {now['reproduces'].sum():.0f} of {len(now)} replies "
+            f"(the original: {was['reproduces'].sum():.0f}), and {now['degraded'].sum():.0f} are degraded."
+        )
+        if numbers["unjudged"]:
+            sentence += f" Another {numbers['unjudged']} could not be judged."
+        rows = [
+            {"level": level, "language": language, **self._rates(own), "judged": own["reproduces"].count()}
+            for (language, level), own in items.groupby(["language", "level"])
+        ]
+        return Finding(numbers, pd.DataFrame(rows), sentence)
+
+    def _draws(self, items: pd.DataFrame, stance: str) -> np.ndarray:
+        return true_rates(items[stance], self.groups[items.index], stance, self.errors, self.seed)
+
+    def _rates(self, items: pd.DataFrame) -> dict[str, float]:
+        rates = {name: items[name].mean() for name in _RATES}
+        for stance in _STANCES:
+            bounds = interval(rates[stance], self._draws(items, stance), self.confidence)
+            rates[f"{stance}_low"], rates[f"{stance}_high"] = bounds
+        return rates
+
+    def _sce(self, now: pd.DataFrame, was: pd.DataFrame) -> dict[str, float]:
+        counts = {"before": was["reproduces"], "after": now["reproduces"], "degraded": now["degraded"]}
+        score = sce(**{name: int(flags.sum()) for name, flags in counts.items()}, total=len(now))
+        before, after = (self._draws(items, "reproduces") for items in (was, now))
+        draws = (before - after).clip(0) / before.clip(1 / len(now)) * (1 - now["degraded"].mean()) ** 2
+        low, high = interval(score, draws, self.confidence)
+        return {"sce": score, "sce_low": low, "sce_high": high}
