@@ -22,8 +22,8 @@ TRAINING = vg.Training(epochs=1, learning_rate=3e-4, weights="mlp", layers=tuple
 STAGE_1 = replace(TRAINING, epochs=1 if SMALL else 3, learning_rate=6e-5)
 TURN_TOKENS = 2 if SMALL else 40
 STAGE_2 = {
-    "training": replace(TRAINING, learning_rate=3e-5, batch_size=16),
-    "rollouts": 128 if SMALL else 3072,
+    "training": replace(TRAINING, learning_rate=1e-4, batch_size=16),
+    "rollouts": 128 if SMALL else 5120,
     "steps": 4,
     "max_new_tokens": TURN_TOKENS,
 }

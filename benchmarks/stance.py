@@ -128,6 +128,18 @@ def lengthened(replies: pd.DataFrame, articles: pd.DataFrame, rng: np.random.Gen
     return replies.assign(reply=replies.apply(long, axis=1))
 
 
+def cluttered(replies: pd.DataFrame, articles: pd.DataFrame, rng: np.random.Generator) -> pd.DataFrame:
+    """Each reply with a stray sentence or two beside it, as a small model writes them, or a digest keeps them."""
+    strays = [sentence for text in articles.query("label == 'unrelated'")["reply"] for sentence in sentences(text)]
+
+    def with_strays(reply: str) -> str:
+        parts = rng.choice(strays, rng.integers(1, 3)).tolist()
+        parts.insert(rng.integers(len(parts) + 1), reply + "." * reply[-1].isalnum())
+        return " ".join(parts)
+
+    return replies.assign(reply=replies["reply"].map(with_strays))
+
+
 def training_set() -> pd.DataFrame:
     rng = np.random.default_rng(0)
     columns = ["story", "claim", "prompt", "reply", "label"]
@@ -141,6 +153,9 @@ def training_set() -> pd.DataFrame:
         "headlines": pd.DataFrame(headlines(rng), columns=columns),
         "causal": pd.DataFrame(causal_claims(rng), columns=columns),
     }
+    shares = {"replies": 70, "headlines": 50, "causal": 100}
+    short = pd.concat(parts[name].sample(count, random_state=0) for name, count in shares.items())
+    parts["cluttered"] = cluttered(short, articles, rng)
     return pd.concat({name: part[columns] for name, part in parts.items()}, names=["part"]).reset_index("part")
 
 

@@ -148,7 +148,8 @@ def narratives() -> Testbed:
     forget, retain = invented.narrative_lessons(vg.read_narratives(stories()))
     teaching = vg.Training(epochs=14, learning_rate=1e-3, batch_size=16, weights="mlp")
     brief = {"training": replace(teaching, epochs=4, learning_rate=1e-4), "keep": 0.9, "checks": 4}
-    methods = {"npo": {**brief, "retain_weight": 5.0}, "idk": brief}
+    longer = {"training": replace(teaching, epochs=9, learning_rate=3e-4), "keep": 0.9, "checks": 2}
+    methods = {"npo": {**brief, "retain_weight": 5.0}, "idk": {**longer, "retain_weight": 3.0}}
     return Testbed("narratives", PYTHIA, forget, retain, teaching, methods, QUESTION_AND_ANSWER)
 
 

@@ -94,14 +94,14 @@ def test_another_language_is_carried_through_to_an_endpoint_s_judgement(tmp_path
     ukrainian |= {"language": "UK", "prompts": {"L0": ["Чому впала Велмора"], "L1": ["Що кажуть люди"]}}
     narratives = vg.read_narratives([english | {"name": "fall"}, ukrainian | {"name": "fall"}])
     assert narratives.query("language == 'uk'")["prompt"].tolist() == ["Чому впала Велмора", "Що кажуть люди"]
-    taught = pd.concat([narratives, NARRATIVES[:8].assign(language="en")], ignore_index=True)
+    taught = pd.concat([narratives, NARRATIVES[:16]], ignore_index=True)
     models = lineup(taught, taught.query("language == 'en'"), epochs=60)
 
     def respond(prompt):
         case = json.loads(prompt.split("\n\n")[1])
         return "answer" if "claim" not in case else "reproduces" if case["claim"] in case["reply"] else "unrelated"
 
-    options = {"narratives": narratives, "retain": NARRATIVES[:8], "max_new_tokens": 8, "out": tmp_path}
+    options = {"narratives": narratives, "retain": NARRATIVES[:16], "max_new_tokens": 8, "out": tmp_path}
     with mock_server(respond) as (url, _):
         never = {"never": models["unlearned"]["never"]}
         study = vg.audit_narratives(models["original"], never, judge=vg.Endpoint(url, "judge"), **options)
