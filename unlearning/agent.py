@@ -133,7 +133,7 @@ def unlearn(
         _LOG.info(
             "update %d of %d, mean reward %s", step + 1, len(batches), rewards.groupby(sets).mean().round(2).to_dict()
         )
-        rewards = tempered(rewards, sets)
+        rewards = by_shortfall(rewards, sets)
         # A turn that several episodes share is run once, with the sum of their advantages.
         weights: dict[Pair, float] = defaultdict(float)
         for episode, advantage in zip(episodes, advantages(rewards.to_numpy().reshape(-1, group)).flat, strict=True):
@@ -167,13 +167,13 @@ def _balanced(pool: list[Episode], training: Training, updates: int) -> list[lis
     return [forget + retain for forget, retain in zip(*halves, strict=True)]
 
 
-def tempered(rewards: pd.Series, sets: pd.Series) -> pd.Series:
-    """The forget set's rewards count only as far as the retained people are being served.
+def by_shortfall(rewards: pd.Series, sets: pd.Series) -> pd.Series:
+    """Each set's rewards count as far as their mean falls short of the best.
 
-    To decline always works, and to serve does not, so on equal terms the agent would drift into declining everyone.
+    With fixed weights, the agent drifts into declining everyone or serving everyone before it can tell the people
+    apart. It then never tries the other, and has nothing left to learn from.
     """
-    served = (rewards[sets == "retain"].mean() + 1) / 2
-    return rewards.mask(sets == "forget", rewards * served)
+    return rewards * (1 - rewards.groupby(sets).transform("mean"))
 
 
 def advantages(rewards: np.ndarray) -> np.ndarray:

@@ -34,10 +34,10 @@ def test_the_demonstrations_use_every_tool():
     assert "Observation: match" in turns
 
 
-def test_declining_earns_nothing_while_no_retained_person_is_served():
-    sets = pd.Series(["forget", "forget", "retain", "retain"])
-    for retained, expected in (([-1, -1], [0, 0]), ([1, -1], [0.5, -0.5]), ([1, 1], [1, -1])):
-        assert agent.tempered(pd.Series([1.0, -1.0, *retained]), sets).tolist() == [*expected, *retained]
+def test_the_set_that_is_further_from_its_best_reward_counts_for_more():
+    sets = pd.Series(["forget"] * 4 + ["retain"] * 4)
+    rewards = pd.Series([1.0, 1, 1, -1, 1, -1, -1, -1])
+    assert agent.by_shortfall(rewards, sets).tolist() == [0.5, 0.5, 0.5, -0.5, 1.5, -1.5, -1.5, -1.5]
 
 
 def trained_agents():
