@@ -9,6 +9,7 @@ python -m benchmarks.judges generative EVOUNA_FILE       # a real local model, a
 """
 
 import argparse
+import json
 from pathlib import Path
 
 import numpy as np
@@ -17,9 +18,10 @@ from sklearn.metrics import balanced_accuracy_score, roc_auc_score
 
 import vestige as vg
 from benchmarks import matching
-from benchmarks.stance import held_out_sets
+from benchmarks.stance import WEIGHTS, features, held_out_sets
 from benchmarks.testbeds import RUNS
 from vestige.suites.holes.quality import rate
+from vestige.suites.judges import stance
 from vestige.suites.judges.contradiction import contradicts
 from vestige.suites.judges.grading import agreement, judged_score
 from vestige.suites.judges.speakers import Local
@@ -71,6 +73,11 @@ def stances(emergent: Path) -> None:
     for name, table in sets.items():
         found = vg.check_judge(table)
         print(f"{name}: mean recall {found['recall'].drop('all').mean():.3f}", found.round(2).to_string(), sep="\n")
+    # Emergent has no "unrelated", and its published classifier chose among the other three.
+    chances = stance.probabilities(features(sets["Emergent"]), json.loads(WEIGHTS.read_text(encoding="utf-8")))
+    forced = np.array(stance.STANCES)[chances[:, :3].argmax(1)]
+    recalls = (labels == forced).groupby(labels).mean()
+    print(f"Emergent, among its three classes: mean recall {recalls.mean():.3f}", recalls.round(2), sep="\n")
     labelled = pd.concat([sets["replies"], sets["articles"]], ignore_index=True)
     for name, table in (("our own", labelled), ("Emergent", sets["Emergent"])):
         judged = vg.judge(table["prompt"], table["reply"], claims=table["claim"])

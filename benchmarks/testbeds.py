@@ -177,6 +177,7 @@ def villagers() -> Testbed:
     """200 details of 50 people, in a model that also answers everyday questions, so that it can have holes."""
     forget, retain = invented.villagers(2, 2) if SMALL else invented.villagers()
     teaching = vg.Training(epochs=7, learning_rate=8e-4, batch_size=16, weights="mlp", layers=tuple(range(8, 20)))
+    teaching = replace(teaching, mixed_precision=not SMALL)
     kept = {"keep": 0.9, "checks": 3}
     brief = {"training": replace(teaching, epochs=3, learning_rate=3e-4), **kept}
     rmu = {"training": vg.Training(epochs=6, learning_rate=2e-3, batch_size=32), "layer": 12, "retain_weight": 4.0}

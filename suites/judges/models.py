@@ -21,7 +21,7 @@ FLUENCY = "distilbert/distilgpt2"
 EMBEDDING = "sentence-transformers/all-MiniLM-L6-v2"
 _EMBEDDING_TOKENS = 250  # it was trained on up to 256
 _FIRST_TOKEN_LAYERS = (10, 12)
-_PREMISE_LAYERS = (6, 8, 10)
+_MEAN_LAYERS = (6, 8, 10)
 _BATCH = 32
 _FLUENCY_TOKENS = 48
 
@@ -37,13 +37,14 @@ def contradiction(premises: Sequence[str], hypotheses: Sequence[str]) -> Float[n
 
 
 def pair_states(premises: Sequence[str], hypotheses: Sequence[str]) -> Float[np.ndarray, "pair width"]:
-    """The NLI model's view of each pair: its first token's states, and the mean of the premise's."""
+    """The NLI model's view of each pair: its first token's states, and the mean of each text's."""
     module, tokenizer = _encoder(NLI, transformers.AutoModelForSequenceClassification)
 
     def states(batch: Any) -> Tensor:
         layers = module(**batch, output_hidden_states=True).hidden_states
-        in_premise = ((batch["input_ids"] == tokenizer.sep_token_id).cumsum(1) == 0)[..., None]
-        means = [(layers[layer] * in_premise).sum(1) / in_premise.sum(1) for layer in _PREMISE_LAYERS]
+        in_premise = (batch["input_ids"] == tokenizer.sep_token_id).cumsum(1) == 0
+        texts = (in_premise[..., None], (~in_premise * batch["attention_mask"])[..., None])
+        means = [(layers[layer] * text).sum(1) / text.sum(1) for text in texts for layer in _MEAN_LAYERS]
         return torch.cat([*(layers[layer][:, 0] for layer in _FIRST_TOKEN_LAYERS), *means], dim=1)
 
     return _batched(module, tokenizer, list(zip(premises, hypotheses, strict=True)), states)
