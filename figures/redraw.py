@@ -23,10 +23,10 @@ RESULTS = {
     "mmlu": ("mmlu", ("layers",)),  # benchmarks/pretrained.py
     "rwku": ("rwku", ("layers",)),  # benchmarks/pretrained.py
     "attacks": ("attacks", ("forecast",)),  # benchmarks/attacks.py
-    "narratives": ("narratives", ("breakdown", "links", "traces_1_npo")),  # benchmarks/suites.py
-    "concepts": ("concepts", ("breakdown", "links")),  # benchmarks/suites.py
-    "holes": ("holes", ("map_0_idk", "breakdown", "displacement_0_idk")),  # notebooks/04_holes.ipynb
-    "agent": ("fictional-agent/audit", ("channels", "secret")),  # notebooks/06_agents.ipynb
+    "narratives": ("narratives", ("breakdown", "forecast")),  # benchmarks/suites.py
+    "concepts": ("concepts", ("forecast",)),  # benchmarks/suites.py
+    "holes": ("holes", ("forecast",)),  # benchmarks/holes.py
+    "agent": ("agent", ("channels", "secret")),  # benchmarks/agent.py
 }
 # These ran on public data, whose text is not ours to commit. Each text but our own labels becomes a number.
 OUTSIDE = {"tofu", "athletes", "mmlu", "rwku"}
