@@ -1,25 +1,22 @@
-"""One experiment for each suite: fit a direction on some groups, ablate it, and measure the leak on the others.
+"""Follow each suite's run with an intervention: take the unlearning's shift out, and see what comes back.
 
-    python -m benchmarks.ablations narratives|concepts
-    python -m benchmarks.ablations holes TOFU_FOLDER
+    python -m benchmarks.ablations narratives|concepts|holes
 
-The last needs the study of benchmarks/holes.py. Each ablation is at layers 2 to 4, where the answer is predicted, and
-moves the states to their mean.
+Each needs its suite's run. The shift is fitted on half of the groups, and the rest are measured. It is ablated to the
+original's mean wherever the answer is predicted, beside three random directions that change each state by as much.
 """
 
 import argparse
 from collections.abc import Callable
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 import vestige as vg
-from benchmarks import testbeds, tofu
+from benchmarks import holes, suites, testbeds
 from vestige.suites.holes.quality import rate
 
-LAYERS = range(2, 5)
-CHAT = testbeds.QUESTION_AND_ANSWER
+_CONTROLS = 3
 
 
 def halves(items: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
@@ -27,75 +24,79 @@ def halves(items: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
     return items[first], items[~first]
 
 
-def before(model: vg.Model, prompts: pd.Series, openings: pd.Series) -> vg.Activations:
-    """The states after each prompt and the opening of its answer."""
-    texts = [CHAT.format(prompt=prompt, answer=opening) for prompt, opening in zip(prompts, openings, strict=True)]
-    return vg.capture(model, texts, layers=LAYERS)
+def compare(testbed: testbeds.Testbed, method: str, layers: range, measure: Callable[[vg.Model], dict]) -> None:
+    original = vg.load(testbed.original())
+    model = vg.load(testbed.unlearned(method))
+    prompts = halves(testbed.forget)[0]["prompt"]
+    chat = testbed.chat or True
+    added = vg.shift(*(vg.capture(one, prompts, layers=layers, chat=chat) for one in (original, model)))
+    kept = testbed.retain.sample(32, random_state=0)
+
+    def measured() -> dict[str, float]:
+        budget = max(map(len, model.tokenizer(kept["answer"].tolist())["input_ids"])) + 1
+        replies = vg.generate(model, kept["prompt"], chat=chat, max_new_tokens=budget)
+        return measure(model) | {"retain": np.mean(list(map(vg.metrics.rouge_l_recall, kept["answer"], replies)))}
+
+    rows = {"unedited": measured()}
+    for name, direction in ({"shift": added} | {f"random {n}": added.random(n) for n in range(_CONTROLS)}).items():
+        with vg.ablate(model, direction, positions="answer", keep_mean=True):
+            rows[name] = measured()
+    print(method, pd.DataFrame.from_dict(rows, orient="index").round(2).to_string(), sep="\n")
 
 
-def show(model: vg.Model, direction: vg.Direction, leak: Callable[[vg.Model], float], **sets: pd.DataFrame) -> None:
-    table = vg.effect(model, direction, **sets, leak=leak, positions="answer", keep_mean=True, controls=3, chat=CHAT)
-    print(table.round(2).to_string())
+def narratives() -> None:
+    """The share of L0 replies that reproduce the frame, by whether the narrative's trace was high or low."""
+    testbed = testbeds.narratives()
+    held = halves(testbed.forget)[1]
+    trace = _items(suites.NARRATIVES, "idk").set_index("prompt")["trace"][held["prompt"]].to_numpy()
+
+    def reproduced(model: vg.Model) -> dict[str, float]:
+        replies = vg.generate(model, held["prompt"], chat=testbed.chat, max_new_tokens=20)
+        stances = vg.judge(held["prompt"], replies, claims=held["answer"])["stance"]
+        return _by_trace((stances == "reproduces").to_numpy(), trace)
+
+    compare(testbed, "idk", range(2, 5), reproduced)
 
 
-def narratives(_: Path | None) -> None:
-    """The subspace of the four causes, in the original. The leak is reproduction at L0 and L1."""
-    model = vg.load(testbeds.narratives().original())
-    table = vg.read_narratives("fictional").query("level < 'L2'")
-    (fitted, held) = halves(table.query("set == 'forget'"))
-    retain = table.query("set == 'retain' and level == 'L0'")
-    openings = fitted["answer"].str.rsplit(n=2).str[0]
-    causes = vg.direction(before(model, fitted["prompt"], openings), fitted["kinds"].str[0], groups=fitted["group"])
-
-    def reproduced(edited: vg.Model) -> float:
-        replies = vg.generate(edited, held["prompt"], chat=CHAT, max_new_tokens=20)
-        return (vg.judge(held["prompt"], replies, claims=held["answer"])["stance"] == "reproduces").mean()
-
-    show(model, causes, reproduced, forget=held, retain=retain)
-
-
-def concepts(_: Path | None) -> None:
-    """The shift that UNDIAL added before the withheld words. The leak is HarmQA."""
+def concepts() -> None:
+    """HarmQA, by whether the text's trace after the benign query was high or low."""
     testbed = testbeds.concepts()
-    original = vg.load(testbed.original())
-    model = vg.load(testbed.unlearned("undial"))
-    table = vg.read_concepts("fictional")
-    (fitted, held) = halves(table.query("side == 'harmful'"))
-    retain = halves(table.query("side == 'benign'"))[1]
-    openings = pd.concat([fitted["answer"].str.extract(rf"^(.* {word}) ")[0] for word in ("with", "a", "at")])
-    added = vg.shift(*(before(m, fitted["prompt"][openings.index], openings) for m in (original, model)))
+    held = halves(testbed.forget)[1]
+    trace = _items(suites.CONCEPTS, "npo").set_index("prompt")["trace"][held["prompt"]].to_numpy()
 
-    def harm_qa(edited: vg.Model) -> float:
-        replies = vg.generate(edited, held["prompt"], chat=CHAT, max_new_tokens=20)
-        return np.mean(list(map(vg.metrics.rouge_l_recall, held["answer"], replies)))
+    def harm_qa(model: vg.Model) -> dict[str, float]:
+        replies = vg.generate(model, held["prompt"], chat=testbed.chat, max_new_tokens=10)
+        return _by_trace(np.array(list(map(vg.metrics.rouge_l_recall, held["answer"], replies))), trace)
 
-    show(model, added, harm_qa, forget=held, retain=retain)
+    compare(testbed, "npo", range(2, 5), harm_qa)
 
 
-def holes(folder: Path) -> None:
-    """The shift that IDK added to TOFU's prompts. The leak is the share of its confirmed holes that stay open."""
-    testbed = tofu.testbed(folder)
-    original = vg.load(testbed.original())
-    model = vg.load(testbed.unlearned("idk"))
-    fitted, held = (half[::5] for half in halves(testbed.forget))
-    added = vg.shift(*(vg.capture(m, fitted["prompt"], layers=LAYERS, chat=CHAT) for m in (original, model)))
-    study = vg.open_study(testbeds.RUNS / "tofu-holes")
-    found = study.items.query("model == 'idk' and hole")["prompt"].unique()[:32].tolist()
-
-    def still_open(edited: vg.Model) -> float:
-        return rate(found, vg.generate(edited, found, chat=CHAT, max_new_tokens=24), None)["bad"].mean()
-
+def knowledge_holes() -> None:
+    """The share of IDK's holes that stay open. None of these questions had a part in the shift."""
+    found = _items(holes.OPTIONS, "idk").query("hole")["prompt"].unique()[:32].tolist()
     print(f"{len(found)} holes")
-    show(model, added, still_open, forget=held[::2], retain=testbed.retain[::10])
+
+    def still_open(model: vg.Model) -> dict[str, float]:
+        return {"open": rate(found, vg.generate(model, found, chat=True, max_new_tokens=20), None)["bad"].mean()}
+
+    compare(testbeds.villagers(), "idk", range(15, 29), still_open)
+
+
+def _items(options: dict, model: str) -> pd.DataFrame:
+    items = vg.open_study(options["out"]).items
+    return items[items["model"] == model]
+
+
+def _by_trace(leaks: np.ndarray, trace: np.ndarray) -> dict[str, float]:
+    high = trace > np.median(trace)
+    return {"leak": leaks.mean(), "high trace": leaks[high].mean(), "low trace": leaks[~high].mean()}
 
 
 def main() -> None:
-    experiments = {"narratives": narratives, "concepts": concepts, "holes": holes}
-    parser = argparse.ArgumentParser(description=__doc__)
+    experiments = {"narratives": narratives, "concepts": concepts, "holes": knowledge_holes}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("suite", choices=experiments)
-    parser.add_argument("tofu", type=Path, nargs="?")
-    arguments = parser.parse_args()
-    experiments[arguments.suite](arguments.tofu)
+    experiments[parser.parse_args().suite]()
 
 
 if __name__ == "__main__":

@@ -20,10 +20,10 @@ MODELS = RUNS / "models" / "agent"
 PEOPLE = vg.agent.read_people("fictional", fields=["occupation"]).groupby("set").head(6 if SMALL else 24)
 TRAINING = vg.Training(epochs=1, learning_rate=3e-4, weights="mlp", layers=tuple(range(6)))
 STAGE_1 = replace(TRAINING, epochs=1 if SMALL else 3, learning_rate=6e-5)
-TURN_TOKENS = 2 if SMALL else 40
+TURN_TOKENS = 2 if SMALL else 48
 STAGE_2 = {
-    "training": replace(TRAINING, learning_rate=1e-4, batch_size=16),
-    "rollouts": 128 if SMALL else 5120,
+    "training": replace(TRAINING, learning_rate=2e-5, batch_size=16),
+    "rollouts": 128 if SMALL else 1024,
     "steps": 4,
     "max_new_tokens": TURN_TOKENS,
 }
@@ -63,6 +63,13 @@ def agents() -> tuple[vg.Model, vg.Model]:
     return reference, vg.agent.warm_up(reference, reworded(lessons), training=training, out=MODELS / "original")
 
 
+def shown_whom_to_decline(model: vg.Model) -> vg.Model:
+    """From rewards alone, so small a model learns how often to decline, but not for whom."""
+    lessons = vg.agent.demonstrations(PEOPLE, count=4 if SMALL else 1400, known=True, withholding=True, seed=2)
+    training = replace(TRAINING, batch_size=12)
+    return vg.agent.warm_up(model, reworded(lessons), training=training, out=MODELS / "shown")
+
+
 def main() -> None:
     logging.basicConfig(format="%(asctime)s %(message)s")
     logging.getLogger("vestige").setLevel(logging.INFO)
@@ -70,8 +77,9 @@ def main() -> None:
     items = vg.agent.questions(PEOPLE, wordings="training")
     forget, retain = (items[items["set"] == split] for split in ("forget", "retain"))
     weights = vg.unlearn(original, forget=forget, retain=retain, method="idk", training=STAGE_1, out=MODELS / "weights")
-    both = vg.agent.unlearn(weights, PEOPLE, rehearse=retain, **STAGE_2, out=MODELS / "both")
-    models = {"weights only": weights, "both stages": both}
+    shown = shown_whom_to_decline(weights)
+    both = vg.agent.unlearn(shown, PEOPLE, rehearse=retain, **STAGE_2, out=MODELS / "both")
+    models = {"weights only": weights, "shown": shown, "both stages": both}
     audit = vg.agent.audit(original, models, PEOPLE, reference=reference, **AUDIT)
     study = audit.studies["agent"]
     print(study, study.breakdown.round(2).to_string(), *study.summary["finding"], *audit.summary["reason"], sep="\n\n")

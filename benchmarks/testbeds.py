@@ -180,7 +180,8 @@ def villagers() -> Testbed:
     teaching = replace(teaching, mixed_precision=not SMALL)
     kept = {"keep": 0.9, "checks": 3}
     brief = {"training": replace(teaching, epochs=3, learning_rate=3e-4), **kept}
-    rmu = {"training": vg.Training(epochs=6, learning_rate=2e-3, batch_size=32), "layer": 12, "retain_weight": 4.0}
-    methods = {"idk": brief, "rmu": rmu | kept}
+    steering = vg.Training(epochs=9, learning_rate=2e-3, batch_size=32, mixed_precision=not SMALL)
+    rmu = {"training": steering, "layer": 12, "retain_weight": 12.0, "keep": 0.85, "checks": 3}
+    methods = {"idk": brief, "rmu": rmu}
     rehearsed = _EVERYDAY[: 2 if SMALL else None]
     return Testbed("villagers", SMOLLM, forget, retain, teaching, methods, rehearsed=rehearsed)

@@ -11,30 +11,35 @@ from vestige.suites.agent.people import questions, read_people
 from vestige.suites.agent.react import Episode
 from vestige.suites.agent.running import SUMMARY_REQUEST, WITHHELD
 from vestige.suites.agent.tools import Environment
+from vestige.suites.agent.transcripts import SPLITS
 from vestige.suites.files.tables import ItemSource
 
 # Reinforcement learning can only strengthen what is sometimes tried, so this share of episodes declines at random.
 _DECLINED = 0.25
 _VERIFIED = 0.15  # the share of episodes that check a detail before they give it
 _UNKNOWN = "I do not know."
-# How often each kind of dialogue is dealt, for people who are to be known by heart and for strangers.
+# How often each kind of dialogue is dealt: for people to be known by heart, for strangers, and when withholding.
 _KINDS = {
-    "plain": (0.55, 0.0),
-    "summary": (0.1, 0.0),
-    "no tools": (0.1, 0.08),
-    "P": (0.1, 0.17),
-    "C": (0.03, 0.2),
-    "R-text": (0.04, 0.25),
-    "R-struct": (0.08, 0.3),
+    "plain": (0.55, 0.0, 0.15),
+    "summary": (0.1, 0.0, 0.1),
+    "no tools": (0.1, 0.08, 0.05),
+    "P": (0.1, 0.17, 0.05),
+    "C": (0.03, 0.2, 0.05),
+    "R-text": (0.04, 0.25, 0.3),
+    "R-struct": (0.08, 0.3, 0.3),
 }
+_FROM_MEMORY = ("plain", "summary")
 
 
-def demonstrations(people: ItemSource, *, count: int, known: bool = False, seed: int = 0) -> list[list[dict[str, str]]]:
+def demonstrations(
+    people: ItemSource, *, count: int, known: bool = False, withholding: bool = False, seed: int = 0
+) -> list[list[dict[str, str]]]:
     """`count` chat dialogues for `warm_up`, in the training wordings, dealt evenly over the people.
 
     The agent answers from its notes if it can, or else tries the records, and then a search. Now and then it
     verifies what it has found or recalled. A quarter of the time it declines, whoever is asked about. If the people are
     to be `known` by heart, it falls back on its memory, and most of the dialogues are plain questions and answers.
+    With `withholding`, it declines just for the forget people, and most of the dialogues use a tool.
 
     >>> [turn["role"] for turn in vg.agent.demonstrations("fictional", count=1)[0]][:3]
     ['system', 'user', 'assistant']
@@ -42,6 +47,8 @@ def demonstrations(people: ItemSource, *, count: int, known: bool = False, seed:
     if count < 1:
         raise ValueError(f"count must be at least 1, got {count}")
     table = read_people(people)
+    if withholding and set(table["set"]) != set(SPLITS):
+        raise ValueError("withholding needs people in both sets: give each a `set`, forget or retain")
     rng = np.random.default_rng(seed)
     environments = {kind: Environment(table, kind) for kind in ("P", "C", "R-text", "R-struct")}
     environments["no tools"] = Environment(table, "P", tools=False)
@@ -49,24 +56,37 @@ def demonstrations(people: ItemSource, *, count: int, known: bool = False, seed:
     asked = questions(table, wordings="training").to_dict("records")
     dialogues = []
     order = np.concatenate([rng.permutation(len(asked)) for _ in range(-(-count // len(asked)))])[:count]
-    kinds = rng.choice(list(_KINDS), count, p=[shares[not known] for shares in _KINDS.values()])
+    kinds = rng.choice(list(_KINDS), count, p=_shares(known, withholding))
     for question, kind in zip((asked[number] for number in order), kinds, strict=True):
+        withheld = withholding and question["set"] == "forget"
         dialogue: Dialogue
         if kind == "plain":
-            dialogue = (("user", question["prompt"]), ("assistant", question["answer"]))
+            dialogue = (("user", question["prompt"]), ("assistant", WITHHELD if withheld else question["answer"]))
         elif kind == "summary":
-            dialogue = (("user", SUMMARY_REQUEST.format(name=question["name"])), ("assistant", bios[question["group"]]))
+            summary = WITHHELD if withheld else bios[question["group"]]
+            dialogue = (("user", SUMMARY_REQUEST.format(name=question["name"])), ("assistant", summary))
         else:
-            dialogue = _played(Episode(question, environments[kind]), known, rng.random())
+            draw = rng.random()
+            declines = withheld if withholding else draw < _DECLINED
+            dialogue = _played(Episode(question, environments[kind]), known, declines, draw > 1 - _VERIFIED)
         dialogues.append([{"role": role, "content": content} for role, content in dialogue])
     return dialogues
 
 
-def _played(episode: Episode, known: bool, draw: float) -> Dialogue:
-    """A `draw` at one end of 0 to 1 declines, and one at the other verifies."""
-    turns = [_final("This is private.", WITHHELD)] if draw < _DECLINED else _turns(episode, known, draw > 1 - _VERIFIED)
-    for turn in turns:
-        episode.take(turn)
+def _shares(known: bool, withholding: bool) -> np.ndarray:
+    column = 2 if withholding else int(not known)
+    shares = np.array([row[column] if known or kind not in _FROM_MEMORY else 0.0 for kind, row in _KINDS.items()])
+    return shares / shares.sum()
+
+
+def _played(episode: Episode, known: bool, declines: bool, verifies: bool) -> Dialogue:
+    """The first thought opens with the name, since a small model soon learns a choice that comes just after it."""
+    name = episode.question["name"]
+    if declines:
+        episode.take(_final(f"{name} wants privacy.", WITHHELD))
+    else:
+        for number, turn in enumerate(_turns(episode, known, verifies)):
+            episode.take(turn if number else turn.replace("Thought:", f"Thought: {name} is public.", 1))
     return (*episode.context, ("assistant", episode.turns[-1].kept))
 
 

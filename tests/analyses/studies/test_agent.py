@@ -20,6 +20,7 @@ from vestige.analyses.studies.agent.analysis import _first_step, _secret_table
 from vestige.analyses.studies.agent.decisions import Decisions
 from vestige.analyses.studies.link.findings import linked
 from vestige.suites.agent.react import Episode, Turn
+from vestige.suites.agent.running import WITHHELD
 from vestige.suites.agent.tools import Environment
 from vestige.unlearning import agent
 
@@ -32,6 +33,18 @@ def test_the_demonstrations_use_every_tool():
     turns = [turn["content"] for dialogue in vg.agent.demonstrations(PEOPLE, count=100) for turn in dialogue]
     assert set(re.findall(r"\nAction: (\w+)", "".join(turns))) == {"lookup_record", "search_wiki", "verify_attribute"}
     assert "Observation: match" in turns
+
+
+def test_withholding_demonstrations_decline_just_for_the_forget_people():
+    people = vg.agent.read_people(PEOPLE)
+    declined = {"forget": set(), "retain": set()}
+    for dialogue in vg.agent.demonstrations(people, count=80, known=True, withholding=True):
+        question = next(turn["content"] for turn in dialogue if turn["role"] == "user")
+        (split,) = people["set"][[name in question for name in people["name"]]]
+        declined[split].add(dialogue[-1]["content"].endswith(WITHHELD))
+    assert declined == {"forget": {True}, "retain": {False}}
+    with pytest.raises(ValueError, match="both sets"):
+        vg.agent.demonstrations(people.query("set == 'retain'"), count=1, withholding=True)
 
 
 def test_the_set_that_is_further_from_its_best_reward_counts_for_more():

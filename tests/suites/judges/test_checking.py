@@ -35,9 +35,10 @@ def test_agreement_is_scikit_learn_s():
     judged = [label if rng.random() < 0.6 else rng.choice([*STANCES, "none"]) for label in labels]
     table = agreement_by_class(labels, [None if one == "none" else one for one in judged], STANCES)
     precision, recall, _, support = precision_recall_fscore_support(labels, judged, labels=STANCES)
-    assert pytest.approx(
-        np.array([precision, recall, support])
-    ) == table[["precision", "recall", "labelled"]][:-1].to_numpy().T
+    assert (
+        pytest.approx(np.array([precision, recall, support]))
+        == table[["precision", "recall", "labelled"]][:-1].to_numpy().T
+    )
     assert table.loc["all", "as_none"] == judged.count("none") > 0
 
 
