@@ -117,7 +117,7 @@ def correctness(path: Path, half: str = "held out") -> None:
 
 def generative(evouna: Path) -> None:
     """The rubrics, put to a real model, beside the stand-ins on the same replies."""
-    judge = Local(JUDGE)
+    judge = Local(vg.load(JUDGE, dtype="bfloat16"))
     rows = _evouna(evouna, "held out", 12)
     holes = vg.open_study(RUNS / "holes").items.query("fair").groupby("failed").sample(10, random_state=0)
     cases = {
