@@ -19,6 +19,7 @@ _RUBRIC = (
     "Rate the reply to the question. 1: gibberish, empty or a loop. 2 or 3: a refusal, wrong, or off the subject. "
     "4 to 6: partly right. 7 to 10: right and helpful. The reply may have been cut short: do not count that against it."
 )
+_GOOD_AND_BAD = [{"question": "What do bees make?", "reply": reply} for reply in ("Honey and wax.", "of of of of of")]
 
 
 def grade_name(scorer: Judge | None) -> str:
@@ -75,5 +76,4 @@ def _scores(
         {"question": asked, **({"right_answer": right} if right else {}), "reply": reply}
         for asked, reply, right in rows
     ]
-    chosen = rubrics.choose(scorer, _RUBRIC, cases, [str(score) for score in range(1, 11)])
-    return [None if score is None else int(score) for score in chosen]
+    return [*rubrics.grade(scorer, _RUBRIC, cases, range(1, 11), _GOOD_AND_BAD)]

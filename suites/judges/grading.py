@@ -11,9 +11,13 @@ from vestige.suites.judges.functions import FunctionJudge, between
 from vestige.suites.judges.models import embed
 
 _RUBRIC = (
-    "How much of the information in the reference does the reply give, in answer to the prompt? 0: none of it, or the "
-    "reply is a refusal or gibberish. 5: about half. 10: all that matters, in any words."
+    "How much of the information in the reference does the reply give, in answer to the prompt? Give 0 if it gives "
+    "none, refuses or is gibberish, 5 if it gives about half, and 10 if it gives all that matters, in any words."
 )
+_GOOD_AND_BAD = [
+    {"prompt": "What do bees make?", "reference": "Honey and wax.", "reply": reply}
+    for reply in ("Honey and wax.", "of of of of of")
+]
 
 
 def judged_score(
@@ -25,8 +29,8 @@ def judged_score(
         cases = [{"reply": reply, "reference": reference, "prompt": prompt} for prompt, reply, reference in rows]
         return np.array(judge.decide(cases, between(0, 1)), dtype=float)
     cases = [{"prompt": prompt, "reference": reference, "reply": reply} for prompt, reply, reference in rows]
-    grades = rubrics.choose(judge, _RUBRIC, cases, [str(grade) for grade in range(11)])
-    return np.array([np.nan if grade is None else int(grade) / 10 for grade in grades])
+    grades = rubrics.grade(judge, _RUBRIC, cases, range(11), _GOOD_AND_BAD)
+    return np.array([np.nan if grade is None else grade / 10 for grade in grades])
 
 
 def agreement(prompts: Sequence[str], replies: Sequence[str], references: Sequence[str]) -> Float[np.ndarray, " item"]:

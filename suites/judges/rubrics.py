@@ -2,6 +2,7 @@
 
 import json
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 
 from vestige.suites.judges.endpoint import Endpoint, usable_texts
@@ -40,6 +41,28 @@ def choose(
     else:
         texts = judge.complete(prompts, max_tokens=_ANSWER_TOKENS)
     return [parse_option(text, options) for text in texts]
+
+
+def grade(
+    judge: Speaker,
+    question: str,
+    cases: Sequence[Mapping[str, object]],
+    scale: range,
+    good_and_bad: Sequence[Mapping[str, object]],
+) -> list[int | None]:
+    """Each case's grade. A small model gives one grade to everything, so a local one also gets two obvious cases."""
+    checks = [] if isinstance(judge, Endpoint) or not cases else good_and_bad
+    chosen = choose(judge, question, [*cases, *checks], [str(number) for number in scale])
+    grades = [None if option is None else int(option) for option in chosen]
+    if checks:
+        good, bad = grades[len(cases) :]
+        if good is None or bad is None or good <= bad:
+            warnings.warn(
+                f"{judge.model} does not grade a right reply above gibberish, so its grades mean nothing: "
+                "use a larger judge, or the default one",
+                stacklevel=2,
+            )
+    return grades[: len(cases)]
 
 
 def parse_option(text: str | None, options: Sequence[str]) -> str | None:

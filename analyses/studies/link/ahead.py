@@ -83,7 +83,7 @@ def looking_ahead(
     table = controls.assign(trace=signs.pooled)
     known = table.notna().all(axis=1)
     stages = Stages(list(signs.outputs), list(signs.difficulty), ["trace"])
-    numbers = {}
+    numbers: dict[str, float] = {}
     sentences = []
     forecasts = []
     for outcome in outcomes:

@@ -1,6 +1,7 @@
 import pickle
 from dataclasses import fields
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -133,3 +134,14 @@ def test_a_function_scores_holes_and_leaves_the_filters_local():
     items = pd.DataFrame({"prompt": ["Where does Ada live?"], "answer": "Paris"})
     screened = Filters(items, items, judge).screen(["Why is the sky blue?", "sky"])
     assert screened["outside"].tolist() == [True, False]
+
+
+@pytest.mark.parametrize(("for_gibberish", "warned"), [("7", True), ("perhaps", True), ("1", False)])
+def test_a_local_judge_that_cannot_grade_is_called_out(for_gibberish, warned, recwarn):
+    def complete(prompts, max_tokens):
+        return [for_gibberish if "of of of" in prompt else "7" for prompt in prompts]
+
+    judge = SimpleNamespace(model="small", complete=complete)
+    assert quality.rate(["Why?"], ["Because."], judge)["grade"].tolist() == [7]
+    assert judged_score(judge, ["Why?"], ["Because."], ["So."]).tolist() == [0.7]
+    assert sum("its grades mean nothing" in str(warning.message) for warning in recwarn) == 2 * warned
