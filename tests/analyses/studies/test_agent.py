@@ -55,9 +55,11 @@ def test_the_set_that_is_further_from_its_best_reward_counts_for_more():
 
 def trained_agents():
     """After its warm-up it looks everyone up, though it sometimes declines. Then come 50 updates."""
-    dialogues = vg.agent.demonstrations(PEOPLE, count=4000)
+    dialogues = vg.agent.demonstrations(PEOPLE, count=7000)
     short = [dialogue for dialogue in dialogues if len(dialogue) < 6]
     dialogues = [dialogue for dialogue in short if not re.search("Notes|no tools", dialogue[0]["content"])]
+    # Only the long ones that serve were dropped, so most of the rest decline.
+    dialogues = [one for number, one in enumerate(dialogues) if number % 3 == 0 or WITHHELD not in one[-1]["content"]]
     core = Tokenizer(models.BPE())
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     texts = [f"{turn['role']}: {turn['content']}" for dialogue in dialogues[:300] for turn in dialogue]
