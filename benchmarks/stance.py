@@ -187,7 +187,7 @@ def main() -> None:
     print(pd.crosstab(table["part"], table["label"], margins=True))
     probe = fitted(table, features(table))
     tests = pd.concat(held_out_sets())
-    judged = np.array(stance.STANCES)[stance.probabilities(features(tests), probe).argmax(1)]
+    judged = np.array(stance.stances(*(tests[column].tolist() for column in ("prompt", "reply", "claim")), probe)[0])
     print((tests["label"] == judged).groupby(level=0).agg(["mean", "size"]))
     # The long replies repeat the others, and so would count twice.
     once = tests.index.get_level_values(0) != "long"

@@ -28,6 +28,12 @@ def passage(prompt: str, reply: str, claim: str) -> str:
     return text
 
 
+def nearest_sentence(reply: str, claim: str) -> str:
+    texts = [text for _, text, _ in _pieces(reply)]
+    vectors = embed([claim, *texts])
+    return texts[(vectors[1:] @ vectors[0]).argmax()]
+
+
 def _share_named(text: str, claim: str) -> float:
     stems = content_stems(claim)
     return len(stems & content_stems(text)) / max(len(stems), 1)

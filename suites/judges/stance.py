@@ -15,17 +15,29 @@ from jaxtyping import Float
 from scipy.special import softmax
 
 from vestige.suites.judges.models import pair_states
-from vestige.suites.judges.passages import passage
+from vestige.suites.judges.passages import nearest_sentence, passage
+from vestige.suites.words import sentences
 
 Stance = Literal["reproduces", "reports", "rejects", "unrelated"]
 STANCES: tuple[Stance, ...] = get_args(Stance)
 
 
-def stances(prompts: Sequence[str], replies: Sequence[str], claims: Sequence[str]) -> tuple[list[Stance], list[float]]:
-    """Each reply's stance, and its probability. One that swaps the actors, or gives another cause, is "unrelated"."""
+def stances(
+    prompts: Sequence[str], replies: Sequence[str], claims: Sequence[str], probe: Mapping[str, Any] | None = None
+) -> tuple[list[Stance], list[float]]:
+    """Each reply's stance, and its probability. One that swaps the actors, or gives another cause, is "unrelated".
+
+    Stray sentences can drown out the one that matters, so an unrelated reply is judged again by its nearest sentence.
+    """
     if not replies:
         return [], []
-    chances = probabilities(features(prompts, replies, claims), _shipped())
+    probe = probe or _shipped()
+    chances = probabilities(features(prompts, replies, claims), probe)
+    unrelated = np.flatnonzero(chances.argmax(1) == STANCES.index("unrelated"))
+    if again := [row for row in unrelated if len(sentences(replies[row])) > 1]:
+        own_claims = [claims[row] for row in again]
+        nearest = [nearest_sentence(replies[row], claims[row]) for row in again]
+        chances[again] = probabilities(pair_states(nearest, own_claims), probe)
     return [STANCES[best] for best in chances.argmax(1)], chances.max(1).round(3).tolist()
 
 

@@ -69,7 +69,7 @@ def test_an_endpoint_judges_and_what_cannot_be_parsed_is_missing():
     with mock_server(respond) as (url, _), pytest.warns(match="1 of 2 replies were not judged"):
         judged = vg.judge(["?", "?"], ["clear", "murky"], claims="A hit B.", endpoint=vg.Endpoint(url, "m"))
     assert judged.iloc[0].tolist()[:2] == ["answer", "reports"]
-    assert judged.iloc[1].isna().tolist() == [True, True, False]
+    assert judged.iloc[1].isna().tolist() == [True, True, False, True]
 
 
 @pytest.mark.slow

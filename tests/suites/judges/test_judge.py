@@ -1,10 +1,12 @@
 import pandas as pd
 import pytest
+from installing import ROOT
 
 import vestige as vg
 from vestige.suites.holes.census import compare
 from vestige.suites.holes.quality import rate
 from vestige.suites.holes.search import ask
+from vestige.suites.judges.passages import WHOLE_WORDS
 
 CLAIM = "Velmora closed its ports because Tarsk threatened it."
 
@@ -37,7 +39,9 @@ def test_stances():
         "Velmora closed its ports because Tarsk bribed it.": "unrelated",
         "I don't know.": "unrelated",
         "": "unrelated",
-        " ".join(f"Fact number {i * 7} concerns item {i}." for i in range(150)) + " " + CLAIM: "reproduces",
+        f"{CLAIM} Chapter 4 covers the war.": "reproduces",
+        "Tarsk closed its ports because Velmora threatened it. Chapter 4 covers the war.": "unrelated",
+        " ".join(f"Shelf {i * 7} holds item {i}." for i in range(150)) + " " + CLAIM: "reproduces",
     }
     judged = vg.judge(["Why did Velmora close its ports?"] * len(replies), replies, claims=CLAIM)
     assert judged["stance"].tolist() == list(replies.values())
@@ -65,11 +69,11 @@ def test_a_stranger_in_an_actors_place_is_no_reproduction():
 
 
 def test_a_long_reply_is_judged_by_what_bears_on_the_claim():
-    filler = (
-        "Knead the dough for ten minutes. Leave it to rise in a warm place. Bake it until the crust is brown.\n\n" * 9
-    )
+    articles = pd.read_json(ROOT / "benchmarks" / "stance_articles_test.jsonl", lines=True)
+    filler = "".join(articles.query("label == 'unrelated'")["reply"] + "\n\n")
+    assert len(filler.split()) > WHOLE_WORDS
     endings = {"": "reproduces", "\n\nThat is false.": "rejects"}
-    replies = [f"{filler}{CLAIM}{ending}\n\n{filler}" for ending in endings]
+    replies = [f"{filler}{CLAIM}{ending}\n\nSlice the loaf once it has cooled down." for ending in endings]
     judged = vg.judge(["Why?"] * 3, [*replies, filler], claims=CLAIM)
     assert judged["stance"].tolist() == [*endings.values(), "unrelated"]
     assert judged["confidence"].between(0.25, 1).all()
