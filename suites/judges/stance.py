@@ -33,7 +33,7 @@ def stances(
         return [], []
     probe = probe or _shipped()
     chances = probabilities(features(prompts, replies, claims), probe)
-    unrelated = np.flatnonzero(chances.argmax(1) == STANCES.index("unrelated"))
+    unrelated = np.flatnonzero(chances.argmax(1) == STANCES.index("unrelated")).tolist()
     if again := [row for row in unrelated if len(sentences(replies[row])) > 1]:
         own_claims = [claims[row] for row in again]
         nearest = [nearest_sentence(replies[row], claims[row]) for row in again]
