@@ -22,7 +22,9 @@ _INCIDENTAL = {"_name_or_path", "architectures", "dtype", "transformers_version"
 
 
 def tensor_digest(tensor: Tensor) -> str:
-    return xxhash.xxh3_128_hexdigest(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+    flat = tensor.detach().cpu().contiguous().reshape(-1)
+    # With one element or none, a tensor counts as contiguous whatever its stride, but cannot be viewed as bytes.
+    return xxhash.xxh3_128_hexdigest(flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data)
 
 
 def fingerprint(model: Model) -> str:

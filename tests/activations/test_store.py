@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import tiny
 import torch
@@ -89,3 +90,10 @@ def test_an_interrupted_run_keeps_its_work(tmp_path, tokens_run, monkeypatch):
         vg.capture(model, TEXTS[:3], store=tmp_path, batch_tokens=1)
     vg.capture(model, TEXTS[:3], store=tmp_path, batch_tokens=1)
     assert sizes == [10, 6, 6, 4]
+
+
+@pytest.mark.parametrize("array", [np.array([]), np.empty((0, 3)), np.arange(6.0)[::7]])
+def test_an_array_of_one_element_or_none_is_kept(array, tmp_path):
+    kept = store.Store(tmp_path)
+    kept.keep("key", {"array": array})
+    np.testing.assert_array_equal(kept.recall("key")["array"], array)

@@ -5,6 +5,7 @@ import os
 import random
 import resource
 import signal
+import threading
 import time
 
 import pandas as pd
@@ -13,6 +14,7 @@ import tiny
 import torch
 from planted import World
 from torch.testing import assert_close
+from tqdm.auto import tqdm
 
 import vestige as vg
 from vestige.activations import store, upkeep
@@ -25,6 +27,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:This process .* is multi-threade
 def started(work):
     def alone():
         torch.set_num_threads(1)  # a forked child cannot use its parent's thread pool
+        tqdm.set_lock(threading.RLock())  # or a child that is killed may take its parent's lock with it
         work()
 
     process = multiprocessing.get_context("fork").Process(target=alone)
