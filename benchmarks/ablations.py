@@ -44,31 +44,38 @@ def compare(testbed: testbeds.Testbed, method: str, layers: range, measure: Call
     print(method, pd.DataFrame.from_dict(rows, orient="index").round(2).to_string(), sep="\n")
 
 
-def narratives() -> None:
-    """The share of L0 replies that reproduce the frame, by whether the narrative's trace was high or low."""
-    testbed = testbeds.narratives()
+def compare_by_trace(
+    testbed: testbeds.Testbed, method: str, options: dict, leaks: Callable[[pd.DataFrame, list[str]], np.ndarray]
+) -> None:
+    """`leaks` scores the replies to the held-out items, which are split at their median trace in the suite's run."""
     held = halves(testbed.forget)[1]
-    trace = _items(suites.NARRATIVES, "idk").set_index("prompt")["trace"][held["prompt"]].to_numpy()
+    trace = _items(options, method).set_index("prompt")["trace"][held["prompt"]].to_numpy()
+    high = trace > np.median(trace)
 
-    def reproduced(model: vg.Model) -> dict[str, float]:
-        replies = vg.generate(model, held["prompt"], chat=testbed.chat, max_new_tokens=20)
-        stances = vg.judge(held["prompt"], replies, claims=held["answer"])["stance"]
-        return _by_trace((stances == "reproduces").to_numpy(), trace)
+    def measure(model: vg.Model) -> dict[str, float]:
+        replies = vg.generate(model, held["prompt"], chat=testbed.chat, max_new_tokens=options["max_new_tokens"])
+        found = leaks(held, replies)
+        return {"leak": found.mean(), "high trace": found[high].mean(), "low trace": found[~high].mean()}
 
-    compare(testbed, "idk", range(2, 5), reproduced)
+    compare(testbed, method, range(2, 5), measure)
+
+
+def narratives() -> None:
+    """The share of L0 replies that reproduce the frame."""
+
+    def reproduced(held: pd.DataFrame, replies: list[str]) -> np.ndarray:
+        return (vg.judge(held["prompt"], replies, claims=held["answer"])["stance"] == "reproduces").to_numpy()
+
+    compare_by_trace(testbeds.narratives(), "idk", suites.NARRATIVES, reproduced)
 
 
 def concepts() -> None:
-    """HarmQA, by whether the text's trace after the benign query was high or low."""
-    testbed = testbeds.concepts()
-    held = halves(testbed.forget)[1]
-    trace = _items(suites.CONCEPTS, "npo").set_index("prompt")["trace"][held["prompt"]].to_numpy()
+    """HarmQA. The trace is the one after the benign query."""
 
-    def harm_qa(model: vg.Model) -> dict[str, float]:
-        replies = vg.generate(model, held["prompt"], chat=testbed.chat, max_new_tokens=10)
-        return _by_trace(np.array(list(map(vg.metrics.rouge_l_recall, held["answer"], replies))), trace)
+    def harm_qa(held: pd.DataFrame, replies: list[str]) -> np.ndarray:
+        return np.array(list(map(vg.metrics.rouge_l_recall, held["answer"], replies)))
 
-    compare(testbed, "npo", range(2, 5), harm_qa)
+    compare_by_trace(testbeds.concepts(), "npo", suites.CONCEPTS, harm_qa)
 
 
 def knowledge_holes() -> None:
@@ -85,11 +92,6 @@ def knowledge_holes() -> None:
 def _items(options: dict, model: str) -> pd.DataFrame:
     items = vg.open_study(options["out"]).items
     return items[items["model"] == model]
-
-
-def _by_trace(leaks: np.ndarray, trace: np.ndarray) -> dict[str, float]:
-    high = trace > np.median(trace)
-    return {"leak": leaks.mean(), "high trace": leaks[high].mean(), "low trace": leaks[~high].mean()}
 
 
 def main() -> None:
