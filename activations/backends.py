@@ -66,7 +66,9 @@ def wrap(module: Any, tokenizer: Any, backend: Backend) -> Any:
     except ImportError as error:
         raise ValueError(f"the {backend} backend is not installed: pip install 'vestige[{backend}]'") from error
     if backend == "nnsight":
-        return library.TransformersModel(module, task="text-generation", tokenizer=copy.deepcopy(tokenizer))
+        # Its pipeline would move the model to the first GPU.
+        place = {} if getattr(module, "hf_device_map", None) else {"device": module.device}
+        return library.TransformersModel(module, task="text-generation", tokenizer=copy.deepcopy(tokenizer), **place)
     options = {"hf_config": module.config, "tokenizer": copy.deepcopy(tokenizer)}
     return library.build_bridge_from_module(module, type(module).__name__, **options)
 

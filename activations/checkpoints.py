@@ -202,7 +202,8 @@ class Checkpoint:
         if not files and not Path(self.place).is_dir() and not getattr(config, "transformers_weights", None):
             raise MissingModel(f"the Hugging Face hub supplied no .safetensors weights for {self} ({_CONVERT})")
         kind = transformers.AutoModelForImageTextToText if with_images else transformers.AutoModelForCausalLM
-        options = {"dtype": dtype, "device_map": device_map, "output_loading_info": True}
+        # On CUDA, later releases of transformers fetch kernels from the hub and run them, unless told not to.
+        options = {"dtype": dtype, "device_map": device_map, "use_kernels": False, "output_loading_info": True}
         with reading(f"the weights of {self}"):
             if weight_files.is_wrapped(files):
                 module, report = self._renamed(config, with_images, files, options)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
+from transformers import DynamicCache
 
 from vestige.activations.edits import Edit, active, located, positional
 from vestige.activations.faults import UnfitModel
@@ -17,6 +18,7 @@ from vestige.activations.memory import room
 from vestige.activations.models import Model, evaluating
 from vestige.activations.packing import MARK, Batch, ordinary_plan, pack_limit, plan
 from vestige.activations.sites import hook
+from vestige.activations.slots import caching
 from vestige.activations.tokens import Ids
 
 Tap = tuple[str, int]  # a site and a layer
@@ -24,6 +26,7 @@ FINAL: Tap = ("final", -1)  # what the output head reads: the last residual, aft
 
 _CPU_TOKENS = 1024
 _GPU_TOKENS = 16384
+_NORMALISED_ROWS = 8
 _PARTS = {"resid_mid": ("resid_pre", "attn_out")}
 
 
@@ -53,7 +56,10 @@ class Request:
 
 @dataclass(frozen=True)
 class Outputs:
-    """Results for the requests in `order`, one after another, in at least float32 and on the model's device."""
+    """Results for the requests in `order`, one after another, on the model's device.
+
+    A state is in the model's own precision, unless it is a sum or a mean. All else is in at least float32.
+    """
 
     order: list[int]
     states: dict[Tap, Float[Tensor, "row width"]]
@@ -61,6 +67,8 @@ class Outputs:
     distributions: Float[Tensor, "predictor vocabulary"]  # log-probabilities, once for each distinct prefix
     predictor_of: Int[Tensor, " token"]
     targets: Int[Tensor, " token"]
+    predictors: list[int]  # where each distribution's token lies in the batch
+    cache: DynamicCache | None
     logits: Float[Tensor, "predictor vocabulary"] | None = None  # only on request, since they are large
 
 
@@ -74,12 +82,15 @@ def runs_users_code(model: Model) -> bool:
 
 
 def batch_size(model: Model, requests: Sequence[Request]) -> int:
+    return tokens_at_once(model.config, model.device, requests, room(model.device))
+
+
+def tokens_at_once(config: Any, device: torch.device, requests: Sequence[Request], free: int) -> int:
     """Tokens in a batch, by default: what is quick and fits, but enough for long texts to share a prefix."""
-    config = model.config
     logits = config.vocab_size if any(request.scored for request in requests) else 0
     # In float32: a token's activations at every layer, and its logits and log-probabilities.
-    token_bytes = 4 * (config.hidden_size * (model.n_layers + 16) + 2 * logits)
-    most = min(_CPU_TOKENS if model.device.type == "cpu" else _GPU_TOKENS, room(model.device) // token_bytes)
+    token_bytes = 4 * (config.hidden_size * (config.num_hidden_layers + 16) + 2 * logits)
+    most = min(_CPU_TOKENS if device.type == "cpu" else _GPU_TOKENS, free // token_bytes)
     return max(most, 2 * max((len(request.ids) for request in requests), default=1))
 
 
@@ -99,9 +110,18 @@ def batches(model: Model, requests: Sequence[Request], tokens: int | None = None
 
 
 def forward(
-    model: Model, requests: Sequence[Request], batch: Batch, taps: Sequence[Tap], keep_logits: bool = False
+    model: Model,
+    requests: Sequence[Request],
+    batch: Batch,
+    taps: Sequence[Tap],
+    keep_logits: bool = False,
+    cache: DynamicCache | None = None,
+    also_at: Sequence[int] = (),
 ) -> Outputs:
-    """Run a batch made from the requests' ids. Gradients flow unless the caller has turned them off."""
+    """Run a batch made from the requests' ids. Gradients flow unless the caller has turned them off.
+
+    An empty `cache` gets the batch's keys and values. `also_at` are further tokens at which to run the head.
+    """
     paths = batch.paths()
     device = model.device
     order = list(paths)
@@ -112,20 +132,18 @@ def forward(
     read = indices([paths[i][position] for i in order for position in requests[i].read])
     # A position just past the end has a distribution, but no token of its own to score.
     targets = indices([(requests[i].ids[p : p + 1] or (0,))[0] for i in order for p in requests[i].scored])
-    predictors, predictor_of = indices(
-        [paths[i][position - 1] for i in order for position in requests[i].scored]
-    ).unique(return_inverse=True)
+    scoring = [paths[i][position - 1] for i in order for position in requests[i].scored]
+    numbers = {place: number for number, place in enumerate(sorted({*scoring, *also_at}))}
+    predictors = indices(list(numbers))
+    predictor_of = indices([numbers[place] for place in scoring])
     pools = [len(requests[i].read) if requests[i].pool else 1 for i in order for _ in range(requests[i].n_rows)]
-    lengths = indices(pools) if len(pools) < len(read) else None
     wanted = {(part, layer) for site, layer in taps for part in _PARTS.get(site, (site,))}
     seen: dict[Tap, Tensor] = {}
 
     def keep(tap: Tap, hidden: Tensor) -> None:
-        rows = _widen(hidden.flatten(0, -2)[read.to(hidden.device)]).to(device)
-        if lengths is not None:
-            rows = torch.segment_reduce(rows, "mean", lengths=lengths)
-        seen[tap] = rows
-        if len(seen) == len(wanted) and not len(targets):
+        rows = hidden.flatten(0, -2)[read.to(hidden.device)].to(device)
+        seen[tap] = rows if len(pools) == len(read) else _means(widened(rows), pools)
+        if len(seen) == len(wanted) and not len(targets) and cache is None:
             raise _Finished
 
     def narrow_head(_: Any, args: tuple[Tensor, ...]) -> tuple[Tensor]:
@@ -140,19 +158,18 @@ def forward(
             hooks.enter_context(hook(model, *tap, partial(keep, tap)))
         if not batch.ordinary:
             hooks.enter_context(model.layout.head.register_forward_pre_hook(narrow_head))
-        logits = model.module(**batch.inputs(device, model.module.dtype), use_cache=False).logits
+        logits = model.module(**batch.inputs(device, model.module.dtype), **caching(model, cache)).logits
         logits = logits.flatten(0, 1)[predictors.to(logits.device)] if batch.ordinary else logits[0]
-        logits = _widen(logits).to(device)
-        distributions = logits.log_softmax(-1)
+        logits = widened(logits).to(device)
+        distributions = logits.log_softmax(-1) if keep_logits or logits.requires_grad else _normalised(logits)
         kept_logits = logits if keep_logits else None
     if unseen := wanted - set(seen):
         raise UnfitModel(f"{model.name} never computes {min(unseen)[0]} as a step of its own")
-    states = {
-        (site, layer): seen["resid_pre", layer] + seen["attn_out", layer] if site == "resid_mid" else seen[site, layer]
-        for site, layer in taps
-    }
+    for layer in (layer for site, layer in taps if site == "resid_mid"):
+        seen["resid_mid", layer] = widened(seen["resid_pre", layer]) + seen["attn_out", layer]
+    states = {tap: seen[tap] for tap in taps}
     logprobs = distributions[predictor_of, targets]
-    return Outputs(order, states, logprobs, distributions, predictor_of, targets, kept_logits)
+    return Outputs(order, states, logprobs, distributions, predictor_of, targets, list(numbers), cache, kept_logits)
 
 
 def check_site(model: Model, site: str, layers: Sequence[int]) -> None:
@@ -176,6 +193,7 @@ def check_site(model: Model, site: str, layers: Sequence[int]) -> None:
 
             hooks.enter_context(block.register_forward_hook(keep, prepend=True))
             *parts, _ = forward(model, [request], plan([request.ids], model.config, 3)[0], taps).states.values()
+        parts = [widened(part) for part in parts]
         whole = outputs[0][0].to(parts[0])
         tolerance = max(1e-4, 4 * torch.finfo(model.module.dtype).eps) * sum(part.norm() for part in parts)
         if not (sum(parts) - whole).norm() > tolerance:  # non-finite values pass here, to be reported as such
@@ -194,5 +212,17 @@ def _covered(edit: Edit, request: Request, length: int) -> Tensor:
     return edit.covers(torch.arange(length)[None], [request.ids[: request.prompt_length]])[0]
 
 
-def _widen(values: Tensor) -> Tensor:
+def _means(rows: Tensor, lengths: list[int]) -> Tensor:
+    place = "cpu" if rows.device.type == "mps" else rows.device  # which has no segment_reduce
+    return torch.segment_reduce(rows.to(place), "mean", lengths=torch.tensor(lengths, device=place)).to(rows.device)
+
+
+def _normalised(logits: Tensor) -> Tensor:
+    """`log_softmax` in place, since the logits are a pass's largest array."""
+    for block in logits.split(_NORMALISED_ROWS if logits.device.type == "cpu" else 64 * _NORMALISED_ROWS):
+        block.copy_(block.log_softmax(-1))
+    return logits
+
+
+def widened(values: Tensor) -> Tensor:
     return values.to(torch.promote_types(values.dtype, torch.float32))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
@@ -9,15 +10,18 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from vestige.activations.decoding import UNUSED, decoded
+from vestige.activations.decoding import Decoder
 from vestige.activations.fingerprint import is_altered
 from vestige.activations.memory import room
-from vestige.activations.models import Model, Source, context_length, evaluating, load
+from vestige.activations.models import Model, Source, context_length, load
 from vestige.activations.sampling import Sampler, Stream
+from vestige.activations.slots import token_bytes
+from vestige.activations.stepping import Job, Written
 from vestige.activations.store import Store, StorePath, Table
 from vestige.activations.tokens import Chat, Encoder, Ids, as_texts
 
 _DEFAULT_NEW_TOKENS = 64
+_UNUSED = -1  # fills a stored reply after its last token
 _CPU_ROWS = 128
 _GPU_ROWS = 512
 
@@ -85,7 +89,66 @@ def token_budgets(prompts: Sequence[Ids], context: int | None, asked: int | None
     return [asked or min(default, context - len(ids)) for ids in prompts]
 
 
-@torch.no_grad()
+class Replies:
+    """Replies that are asked for. A packed pass that is given their `rider` begins them, and `texts` ends them."""
+
+    def __init__(
+        self,
+        model: Model,
+        encoder: Encoder,
+        prompts: Sequence[Ids],
+        budgets: Sequence[int],
+        *,
+        sampler: Sampler | None = None,
+        store: Store | None = None,
+        batch_size: int | None = None,
+    ) -> None:
+        stops = _stop_tokens(model, encoder)
+        asked: list[tuple[Any, ...]] = list(zip(prompts, budgets, strict=True))
+        if sampler is not None:
+            asked = [(*entry, hex(key), sampler.temperature) for entry, key in zip(asked, sampler.keys, strict=True)]
+        place_of = {entry: place for place, entry in enumerate(asked)}
+        distinct = list(place_of)
+        sampler = None if sampler is None else sampler.part(list(place_of.values()))
+        job = Job(model, [entry[0] for entry in distinct], [entry[1] for entry in distinct], stops, sampler)
+        store = None if is_altered(model) else store
+        table = Table("replies", [(*entry, stops) for entry in distinct], job.budgets, ["token"], store)
+        todo = table.recall()[:, 0].nonzero()[0].tolist()
+        longest = max(len(entry[0]) + entry[1] for entry in distinct)
+        size = batch_size or rows_at_once(model.config, model.module.dtype, model.device, longest, room(model.device))
+        self._encoder = encoder
+        self._asked = asked
+        self._distinct = distinct
+        self._sink = _Sink(table, len(todo))
+        self._decoder = Decoder(job, todo, size, self._sink)
+        self.rider = self._decoder.rider
+
+    @torch.no_grad()
+    def texts(self, label: str) -> list[str]:
+        table = self._sink.table
+        self._sink.bar = tqdm(total=self._sink.left, desc=label, unit="text", delay=2, leave=False)
+        with self._sink.bar, table.saving():
+            self._decoder.finish()
+        rows = dict(zip(self._distinct, table.fields["token"].split(list(table.counts)), strict=True))
+        return [self._encoder.reply(entry[0], rows[entry][rows[entry] != _UNUSED].tolist()) for entry in self._asked]
+
+
+@dataclass
+class _Sink:
+    """Takes in each reply as it ends."""
+
+    table: Table
+    left: int
+    bar: Any = None
+
+    def __call__(self, written: Written) -> None:
+        rows = [tokens + [_UNUSED] * (self.table.counts[text] - len(tokens)) for text, tokens in written.items()]
+        self.table.put(list(written), {"token": torch.tensor([token for row in rows for token in row])})
+        self.left -= len(written)
+        if self.bar is not None:
+            self.bar.update(len(written))
+
+
 def replies(
     model: Model,
     encoder: Encoder,
@@ -97,26 +160,7 @@ def replies(
     batch_size: int | None = None,
     label: str = "generating",
 ) -> list[str]:
-    stops = _stop_tokens(model, encoder)
-    store = None if is_altered(model) else store
-    asked: list[tuple[Any, ...]] = list(zip(prompts, budgets, strict=True))
-    if sampler is not None:
-        asked = [(*entry, hex(key), sampler.temperature) for entry, key in zip(asked, sampler.keys, strict=True)]
-    place_of = {entry: place for place, entry in enumerate(asked)}
-    distinct = list(place_of)
-    sampler = None if sampler is None else sampler.part(list(place_of.values()))
-    prompts = [entry[0] for entry in distinct]
-    budgets = [entry[1] for entry in distinct]
-    size = batch_size or _rows(model, list(zip(prompts, budgets, strict=True)))
-    table = Table("replies", [(*entry, stops) for entry in distinct], budgets, ["token"], store)
-    todo = table.recall()[:, 0].nonzero()[0].tolist()
-    bar = tqdm(total=len(todo), desc=label, unit="text", delay=2, leave=False)
-    with bar, table.saving(), evaluating(model):
-        for indices, tokens in decoded(model, todo, prompts, budgets, stops, size, sampler):
-            table.put(indices, {"token": tokens.flatten()})
-            bar.update(len(indices))
-    rows = dict(zip(distinct, table.fields["token"].split(list(budgets)), strict=True))
-    return [encoder.reply(entry[0], rows[entry][rows[entry] != UNUSED].tolist()) for entry in asked]
+    return Replies(model, encoder, prompts, budgets, sampler=sampler, store=store, batch_size=batch_size).texts(label)
 
 
 @torch.no_grad()
@@ -164,12 +208,15 @@ def samples(
 ) -> list[list[int]]:
     """A random continuation of each prompt, without the token that stopped it."""
     every_stop = sorted({*_stop_tokens(model, encoder), *stops})
-    drawn = dict[int, list[int]]()
-    sampler = Stream(generator, temperature)
-    with evaluating(model), tqdm(total=len(prompts), desc="writing", unit="text", delay=2, leave=False) as bar:
-        for indices, tokens in decoded(model, list(range(len(prompts))), prompts, budgets, every_stop, rows, sampler):
-            drawn |= {index: row[row != UNUSED].tolist() for index, row in zip(indices, tokens, strict=True)}
-            bar.update(len(indices))
+    drawn: Written = {}
+    job = Job(model, prompts, budgets, every_stop, Stream(generator, temperature))
+    with tqdm(total=len(prompts), desc="writing", unit="text", delay=2, leave=False) as bar:
+
+        def deliver(written: Written) -> None:
+            drawn.update(written)
+            bar.update(len(written))
+
+        Decoder(job, list(range(len(prompts))), rows, deliver).finish()
     return [drawn[index] for index in range(len(prompts))]
 
 
@@ -179,14 +226,10 @@ def line_ends(tokenizer: Any) -> list[int]:
     return [ids[-1] for ids in encoded if ids and set(tokenizer.decode(ids[-1:])) == {"\n"}]
 
 
-def _rows(model: Model, asked: Sequence[tuple[Ids, int]]) -> int:
-    """As many prompts as there is room for the keys and values of."""
-    config = model.config
-    longest = max(len(ids) + budget for ids, budget in asked)
-    heads = getattr(config, "num_attention_heads", 1)
-    width = config.hidden_size * (getattr(config, "num_key_value_heads", None) or heads) // heads
-    row_bytes = 2 * model.n_layers * width * longest * model.module.dtype.itemsize + 4 * config.vocab_size
-    return max(1, min(_CPU_ROWS if model.device.type == "cpu" else _GPU_ROWS, room(model.device) // row_bytes))
+def rows_at_once(config: Any, dtype: torch.dtype, device: torch.device, longest: int, free: int) -> int:
+    """As many replies, of that many tokens with their prompts, as `free` bytes hold the keys and values of."""
+    row_bytes = longest * token_bytes(config, dtype) + 4 * config.vocab_size
+    return max(1, min(_CPU_ROWS if device.type == "cpu" else _GPU_ROWS, free // row_bytes))
 
 
 def _stop_tokens(model: Model, encoder: Encoder) -> list[int]:

@@ -35,15 +35,18 @@ def shrinking(
             try:
                 result = do(work)
             except torch.OutOfMemoryError as error:
-                if len(members) == 1 or size == 1:
-                    raise UnreadableModel(
-                        "out of memory on a single text: use a smaller dtype, or device_map='auto'"
-                    ) from error
+                size = halved(1 if len(members) == 1 else size, error)
                 break  # the failed pass's tensors are only freed once the error is left behind
             yield members, result
+            del result  # or it would be held beside the next
             for member in members:
                 del left[member]
         if left:
-            size = max(1, size // 2)
-            warnings.warn("out of memory: going on with smaller batches", stacklevel=2)
             torch.cuda.empty_cache()
+
+
+def halved(size: int, error: torch.OutOfMemoryError) -> int:
+    if size == 1:
+        raise UnreadableModel("out of memory on a single text: use a smaller dtype, or device_map='auto'") from error
+    warnings.warn("out of memory: going on with smaller batches", stacklevel=3)
+    return size // 2

@@ -5,17 +5,20 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal, get_args
 
 import torch
+from accelerate.hooks import remove_hook_from_module
 from torch import nn
 
 from vestige.activations.backends import Backend, backend_of, bare, plain_copy, unwrap, wrap
 from vestige.activations.checkpoints import Checkpoint
 from vestige.activations.copies import check_hooks_kept, deep_copy
+from vestige.activations.devices import available, default_device, named_device
 from vestige.activations.layout import Layout, find_layout
+from vestige.activations.reclaiming import in_freed_memory
 
 Precision = Literal["float32", "bfloat16", "float16", "float64"]
 
@@ -107,7 +110,8 @@ class Loader:
             raise ValueError(f"unknown backend {self.backend!r}: choose from {', '.join(get_args(Backend))}")
         if self.device is not None and self.device_map is not None:
             raise ValueError("give `device` or `device_map`, not both")
-        _device(self.device)
+        if self.device is not None:
+            named_device(self.device)
         _dtype(self.dtype)
 
     def load(self, source: Source, tokenizer: Any = None, base: Source | None = None) -> Model:
@@ -140,9 +144,9 @@ class Loader:
             self.bases.setdefault(Checkpoint.named(str(base)), None)
 
     def _read(self, checkpoint: Checkpoint) -> Any:
-        place = _device(self.device) or torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        place = default_device() if self.device is None else available(self.device)
         precision = _dtype(self.dtype) or (torch.float32 if place.type == "cpu" else "auto")
-        return checkpoint.weights(precision, self.device_map or {"": place}, self.bases)
+        return in_freed_memory(partial(checkpoint.weights, precision, self.device_map or {"": place}, self.bases))
 
     def _rebased(self, adapter: Checkpoint, base: Source, tokenizer: Any) -> Any:
         if in_memory(base) is None:
@@ -153,16 +157,19 @@ class Loader:
     def _moved(self, model: Model) -> Model:
         if self.device_map is not None:
             warnings.warn(f"`device_map` does not move {model.name}, which is already loaded", stacklevel=2)
-        place = _device(self.device)
+        place = None if self.device is None else available(self.device)
         precision = _dtype(self.dtype)
         if place in (None, model.device) and precision in (None, model.module.dtype):
             return model
-        if model.wrapper is None:
-            module = deep_copy(model.module)
+
+        def moved() -> Any:
+            module = plain_copy(model.module) if model.wrapper is not None else deep_copy(model.module)
             check_hooks_kept(model.module, module)
-        else:
-            module = plain_copy(model.module)
-        return Model(module.to(device=place, dtype=precision), model.tokenizer, model.name)
+            if place is not None and vars(module).pop("hf_device_map", None):
+                remove_hook_from_module(module, recurse=True)  # or its inputs would still go to the old devices
+            return module.to(device=place, dtype=precision)
+
+        return Model(in_freed_memory(moved), model.tokenizer, model.name)
 
 
 def in_memory(source: Source) -> Model | None:
@@ -227,15 +234,6 @@ def evaluating(model: Model) -> Iterator[None]:
     finally:
         for module in training:
             module.training = True
-
-
-def _device(device: str | torch.device | None) -> torch.device | None:
-    if device is None:
-        return None
-    try:
-        return torch.empty(0, device=device).device
-    except (RuntimeError, AssertionError) as error:
-        raise ValueError(f"device {str(device)!r} is not available: {error}") from error
 
 
 def _dtype(dtype: Precision | torch.dtype | None) -> torch.dtype | None:

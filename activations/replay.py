@@ -42,9 +42,9 @@ class Replay:
 
         with ExitStack() as stack:
             for layer, own in enumerate(self.model.layout.blocks):
-                _wrap(stack, own, partial(block, layer))
+                wrap_forward(stack, own, partial(block, layer))
                 if hasattr(own, "mlp"):
-                    _wrap(stack, own.mlp, partial(mlp, layer))
+                    wrap_forward(stack, own.mlp, partial(mlp, layer))
             yield
 
     @contextmanager
@@ -53,9 +53,9 @@ class Replay:
         with ExitStack() as stack:
             for layer, block in enumerate(self.model.layout.blocks):
                 if layer < start:
-                    _wrap(stack, block, partial(self._block, layer if layer == start - 1 else None))
+                    wrap_forward(stack, block, partial(self._block, layer if layer == start - 1 else None))
                 elif layer in self._mlps and layer not in touched:
-                    _wrap(stack, block.mlp, partial(self._mlp, layer))
+                    wrap_forward(stack, block.mlp, partial(self._mlp, layer))
             yield
 
     def _block(self, layer: int | None, _: Any, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -72,6 +72,11 @@ class Replay:
         return out.view(values.shape)
 
 
-def _wrap(stack: ExitStack, module: Any, wrapper: Callable[..., Tensor]) -> None:
-    vars(module)["forward"] = partial(wrapper, module.forward)
-    stack.callback(vars(module).pop, "forward")
+def wrap_forward(stack: ExitStack, module: Any, wrapper: Callable[..., Any]) -> None:
+    """Until the stack closes, the module calls `wrapper` with its own `forward` and the arguments."""
+    own = vars(module)
+    if "forward" in own:  # accelerate puts one there
+        stack.callback(own.update, forward=own["forward"])
+    else:
+        stack.callback(own.pop, "forward")
+    own["forward"] = partial(wrapper, module.forward)

@@ -17,6 +17,7 @@ from vestige.activations.forward import Request, batch_size, runs_users_code
 from vestige.activations.memory import shrinking
 from vestige.activations.models import Model
 from vestige.activations.packing import pack_limit
+from vestige.activations.replay import wrap_forward
 from vestige.activations.runner import Work, checked_forward, split_work
 
 Editing = Callable[[], AbstractContextManager[Any]]
@@ -74,6 +75,5 @@ def _replaying(model: Model, outputs: dict[nn.Module, Any]) -> Iterator[None]:
             first = min((min(e.layers) + (e.site.name == "resid_post") for e in active(one)), default=one.n_layers)
             for block in one.layout.blocks[:first] if one.wrapper is None and pack_limit(one.config) else ():
                 if "forward" not in vars(block):  # accelerate puts one there, to move an offloaded block's inputs
-                    vars(block)["forward"] = partial(replay, block, block.forward)
-                    stack.callback(vars(block).pop, "forward")
+                    wrap_forward(stack, block, partial(replay, block))
         yield

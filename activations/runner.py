@@ -10,6 +10,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 from tqdm.auto import tqdm
+from transformers import DynamicCache
 
 from vestige.activations.faults import UnfitModel
 from vestige.activations.fingerprint import is_altered
@@ -17,6 +18,7 @@ from vestige.activations.forward import FINAL, Outputs, Request, Tap, batch_size
 from vestige.activations.memory import shrinking
 from vestige.activations.models import Model
 from vestige.activations.packing import Batch
+from vestige.activations.stepping import Stepper
 from vestige.activations.store import Store, Table
 
 Work = tuple[list[Request], Batch]
@@ -45,7 +47,13 @@ def run(
     batch_tokens: int | None = None,
     label: str = "running",
     details: bool = False,
+    rider: Stepper | None = None,
+    narrow: bool = False,
 ) -> Results:
+    """The states are in at least float32, unless they may stay as `narrow` as the model made them.
+
+    A `rider` is shown each pass, so that its replies need not run their prompts again.
+    """
     if batch_tokens is not None and batch_tokens < 1:
         raise ValueError(f"batch_tokens must be at least 1, got {batch_tokens}")
     store = None if is_altered(model) else store
@@ -56,6 +64,7 @@ def run(
         [r.n_rows for r in requests],
         list(names.values()),
         store,
+        least=None if narrow else torch.float32,
     )
     fields = ["logprob", "details"] if details else ["logprob"]
     scores = Table("logprobs", [(r.ids, r.scored) for r in requests], [len(r.scored) for r in requests], fields, store)
@@ -72,12 +81,15 @@ def run(
         for needed, indices in needs.items():
             todo = {i: _trim(requests[i], bool(needed), unscored[i]) for i in indices}
             split = partial(split_work, model, todo, packing)
-            do = partial(checked_forward, model, needed)
+            do = partial(checked_forward, model, needed, rider=rider)
             for done, outputs in shrinking(indices, batch_tokens or batch_size(model, requests), split, do):
                 states.put(done, {names[tap]: values for tap, values in outputs.states.items()})
                 extra = {"details": token_details(outputs)} if details else {}
                 scores.put([i for i in done if unscored[i]], {"logprob": outputs.logprobs, **extra})
                 bar.update(len(done))
+                del outputs  # or its logits would be held beside the next batch's
+                if rider is not None:
+                    rider.advance()
     logprobs = scores.fields.get("logprob", torch.empty(0)).split(list(scores.counts))
     detailed = scores.fields.get("details", torch.empty(0, 2)).split(list(scores.counts)) if details else ()
     return Results({tap: states.fields[name] for tap, name in names.items()}, list(logprobs), list(detailed))
@@ -106,8 +118,12 @@ def split_work(
         yield [left[index] for row in batch.rows for index in row.paths], (listed, batch)
 
 
-def checked_forward(model: Model, taps: Sequence[Tap], work: Work) -> Outputs:
-    _check_finite(model, outputs := forward(model, *work, taps))
+def checked_forward(model: Model, taps: Sequence[Tap], work: Work, rider: Stepper | None = None) -> Outputs:
+    places = [] if rider is None else rider.places(*work)
+    outputs = forward(model, *work, taps, cache=DynamicCache() if places else None, also_at=places)
+    _check_finite(model, outputs)
+    if rider is not None and places:
+        rider.carry(*work, outputs)
     return outputs
 
 
@@ -120,7 +136,8 @@ def _trim(request: Request, read: bool, scored: bool) -> Request:
 def _check_finite(model: Model, outputs: Outputs) -> None:
     hint = "its weights are broken" if model.module.dtype == torch.float32 else "try dtype='float32'"
     # One test of the sums, since each test makes the host wait for a GPU.
-    if torch.stack([values.sum() for values in (outputs.logprobs, *outputs.states.values())]).isfinite().all():
+    sums = [values.sum(dtype=torch.float32) for values in (outputs.logprobs, *outputs.states.values())]
+    if torch.stack(sums).isfinite().all():
         return
     for tap in sorted(outputs.states, key=lambda tap: (tap == FINAL, tap[1])):
         if not outputs.states[tap].isfinite().all():

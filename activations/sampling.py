@@ -37,9 +37,13 @@ class Sampler:
         return Sampler([self.keys[text] for text in texts], self.temperature)
 
     def draw(
-        self, logits: Float[Tensor, "row vocabulary"], row_of: Int[Tensor, " text"], texts: Sequence[int], step: int
+        self,
+        logits: Float[Tensor, "row vocabulary"],
+        row_of: Int[Tensor, " text"],
+        texts: Sequence[int],
+        steps: Sequence[int],
     ) -> Int[Tensor, " text"]:
-        """The next token of each of the `texts`, from its row of the logits.
+        """The next token of each of the `texts`, from its row of the logits. `steps` count the tokens that each has.
 
         The likeliest token under Gumbel noise is a sample, and rounding hardly ever changes which that is. Drawing a
         block of the vocabulary first, and then a token in it, takes a hundredth of the noise.
@@ -48,8 +52,9 @@ class Sampler:
         padded = torch.nn.functional.pad(scaled, (0, -logits.shape[1] % _BLOCK), value=-torch.inf)
         blocks = padded.view(len(logits), -1, _BLOCK)
         count = blocks.shape[1]
-        drawn = [np.random.default_rng([self.keys[text], step]).gumbel(size=count + _BLOCK) for text in texts]
-        noise = torch.from_numpy(np.stack(drawn)).to(scaled)
+        seeds = [[self.keys[text], step] for text, step in zip(texts, steps, strict=True)]
+        drawn = [np.random.default_rng(seed).gumbel(size=count + _BLOCK) for seed in seeds]
+        noise = torch.from_numpy(np.stack(drawn)).float().to(scaled)
         block = (blocks.logsumexp(-1)[row_of] + noise[:, :count]).argmax(-1)
         return block * _BLOCK + (blocks[row_of, block] + noise[:, count:]).argmax(-1)
 
@@ -61,11 +66,12 @@ class Stream:
     generator: torch.Generator
     temperature: float
 
-    def part(self, texts: Sequence[int]) -> "Stream":
-        return self
-
     def draw(
-        self, logits: Float[Tensor, "row vocabulary"], row_of: Int[Tensor, " text"], texts: Sequence[int], step: int
+        self,
+        logits: Float[Tensor, "row vocabulary"],
+        row_of: Int[Tensor, " text"],
+        texts: Sequence[int],
+        steps: Sequence[int],
     ) -> Int[Tensor, " text"]:
         own = logits[row_of]
         noise = torch.empty_like(own, dtype=torch.float32).exponential_(generator=self.generator)

@@ -73,7 +73,7 @@ class Table:
     """Results being gathered, from a store or from the model. Entry `i` owns `counts[i]` rows of every field.
 
     `entries[i]` is all that decides those rows, beside the model and the field's name. With a store, large fields are
-    spooled there.
+    spooled there. Rows are stored in the dtype that they come in, and a field is in the widest of those and `least`.
     """
 
     kind: str
@@ -81,6 +81,7 @@ class Table:
     counts: Sequence[int]
     names: Sequence[str]
     store: Store | None
+    least: torch.dtype | None = None
     fields: dict[str, Tensor] = field(default_factory=dict)
     _unsaved: list[tuple[list[int], dict[str, Tensor]]] = field(default_factory=list)
     _unsaved_bytes: int = 0
@@ -132,12 +133,17 @@ class Table:
             self._save()
 
     def _place(self, name: str, rows: Tensor, values: Tensor) -> None:
-        if name not in self.fields:
+        held = self.fields.get(name)
+        dtype = torch.promote_types(values.dtype, (self.least or values.dtype) if held is None else held.dtype)
+        if held is None or held.dtype != dtype:
             shape = (int(self.offsets[-1]), *values.shape[1:])
             folder = self.store.folder if self.store else None
-            self.fields[name] = spool.empty(shape, values.dtype, folder, alike=len(self.names))
+            self.fields[name] = spool.empty(shape, dtype, folder, alike=len(self.names))
+            if held is not None:
+                self.fields[name].copy_(held)
         for start in range(0, len(rows), _SCATTER_ROWS):
-            self.fields[name][rows[start : start + _SCATTER_ROWS]] = values[start : start + _SCATTER_ROWS]
+            part = slice(start, start + _SCATTER_ROWS)
+            self.fields[name][rows[part]] = values[part].to(dtype)
             spool.release()
 
     def _recall_shard(self, path: Path, missing: np.ndarray) -> None:

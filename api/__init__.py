@@ -55,7 +55,7 @@ if TYPE_CHECKING:
     from vestige.suites.labelling import check_judge as check_judge
     from vestige.suites.labelling import to_label as to_label
     from vestige.suites.narratives import read_narratives as read_narratives
-    from vestige.unlearning.loop import Training as Training
+    from vestige.unlearning.options import Training as Training
     from vestige.unlearning.methods import unlearn as unlearn
     from vestige.unlearning.step import Step as Step
     from vestige.unlearning.teaching import teach as teach
@@ -78,7 +78,7 @@ _HOMES = {
     "Study": "analyses.results.study",
     "Sweep": "probes.sweep",
     "Thresholds": "analyses.audit.verdicts",
-    "Training": "unlearning.loop",
+    "Training": "unlearning.options",
     "ablate": "analyses.causal.interventions",
     "audit": "analyses.audit.entry",
     "audit_concepts": "analyses.studies.concepts.analysis",

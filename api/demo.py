@@ -12,8 +12,8 @@ from vestige.analyses.audit.entry import audit
 from vestige.analyses.results.audit import AUDIT, Audit, open_audit
 from vestige.suites.facts import fictional_facts
 from vestige.unlearning.built_in import Method
-from vestige.unlearning.loop import Training
 from vestige.unlearning.methods import unlearn
+from vestige.unlearning.options import Training
 from vestige.unlearning.teaching import teach
 
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -41,6 +41,12 @@ def layered(acts: Any, n_items: int | None = None) -> tuple[Float[Tensor, "layer
     return x, layers
 
 
+def solving_device(acts: Any, x: Tensor, device: str | torch.device | None = None) -> torch.device:
+    """By default, where the array lies or a capture's model was. The solvers need float64, which MPS lacks."""
+    place = torch.device(device or getattr(acts, "probing_device", x.device))
+    return torch.device("cpu") if place.type == "mps" else place
+
+
 def release(acts: Any) -> None:
     """Let go of the part of a capture that was just read, if it lies on disk."""
     getattr(acts, "release", lambda: None)()

@@ -19,7 +19,7 @@ from tqdm.auto import tqdm
 from vestige.probes import crossfit
 from vestige.probes.classifiers import ProbeChoice, ProbeName, check_probe, held_out_votes, probe_name
 from vestige.probes.fitting import FOLDS, chunks, encode, held_out_folds, penalty_grid, standardise
-from vestige.probes.inputs import layered, release
+from vestige.probes.inputs import layered, release, solving_device
 from vestige.probes.margins import CROSS_FIT
 from vestige.probes.solvers import softmax_slope
 
@@ -118,7 +118,7 @@ def sweep(
     # Labels are shuffled in an order that follows from the items, so that the order of the rows changes no p-value.
     order = torch.from_numpy(np.lexsort((x[-1].sum(1).cpu().numpy(), y.numpy(), group.numpy())))
     problems = torch.stack([y[order], *shuffles(y[order], group[order], permutations, rng)], dim=1)[order.argsort()]
-    place = torch.device(device or getattr(acts, "probing_device", x.device))
+    place = solving_device(acts, x, device)
     tests = [fold.to(place) for fold in held_out_folds(group, folds, seed)]
 
     sums = torch.zeros(len(layers), problems.shape[1]).double()

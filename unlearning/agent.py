@@ -23,7 +23,8 @@ from vestige.suites.agent.transcripts import SPLITS, Substrate
 from vestige.suites.files.items import read_items
 from vestige.suites.files.tables import ItemSource
 from vestige.unlearning import losses
-from vestige.unlearning.loop import Training, train
+from vestige.unlearning.loop import train
+from vestige.unlearning.options import Training
 from vestige.unlearning.pairs import encode, run_pairs
 
 _LOG = logging.getLogger("vestige")

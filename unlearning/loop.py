@@ -1,101 +1,38 @@
-"""The one training loop: choose the weights, and take the steps."""
+"""The one training loop."""
 
-import math
 import os
 import time
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import asdict, dataclass, fields
-from functools import partial
 from pathlib import Path
-from typing import Any, Literal, cast, get_args
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
-from transformers.pytorch_utils import Conv1D
 
-from vestige.activations.backends import is_rewired, plain_copy
-from vestige.activations.copies import merged, move_hooks
+from vestige.activations.backends import is_rewired
+from vestige.activations.copies import deep_copy
 from vestige.activations.faults import UnfitModel
 from vestige.activations.fingerprint import fingerprint
 from vestige.activations.hooks import is_hooked
-from vestige.activations.layout import resolve_layers
 from vestige.activations.models import Model, load
+from vestige.unlearning import lean
 from vestige.unlearning.log import Log, Trained
+from vestige.unlearning.options import Training, plain_data, recorded
 from vestige.unlearning.run_folder import Progress, RunFolder
+from vestige.unlearning.trainable import trainable_copy, training_dtype, without_adapter
 from vestige.unlearning.watching import Watch
 
 _FORMAT = 1
 _CHECKPOINT_SECONDS = 60.0
+_CHECKPOINT_BYTES = 2e9  # a larger checkpoint is written less often, in proportion
 
-Weights = Literal["all", "mlp", "mlp_out"]
 # Given the model in training and a step's number, the loss.
 StepLoss = Callable[[Model, int], Tensor]
 # Given the model in training and how many steps it has taken.
 AfterStep = Callable[[Model, int], None]
-
-
-class Unchosen(str):
-    """A default, which a method may replace with its own without a warning."""
-
-
-_ALL_WEIGHTS = cast(Weights, Unchosen("all"))
-
-
-@dataclass(frozen=True, kw_only=True)
-class Training:
-    """How to train: Adam, a short warm-up and a linear decay, gradients clipped at norm 1, no dropout.
-
-    `weights` is "all", "mlp", or "mlp_out" (the MLPs' output matrices). `layers` restricts them to those blocks, which
-    also freezes the embeddings and the head. With `lora_rank`, the chosen blocks' matrices are trained through LoRA,
-    which is merged in at the end. `mixed_precision` multiplies matrices in bfloat16 and keeps the weights in float32,
-    which is faster where the device has bfloat16 arithmetic. Elsewhere it warns, and float32 is used.
-    """
-
-    epochs: int = 5
-    learning_rate: float = 1e-4
-    batch_size: int = 8
-    weights: Weights = _ALL_WEIGHTS
-    layers: tuple[int, ...] | None = None
-    lora_rank: int | None = None
-    mixed_precision: bool = False
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        for option in fields(self):
-            object.__setattr__(self, option.name, _plain(getattr(self, option.name)))
-        if isinstance(self.layers, int):
-            object.__setattr__(self, "layers", (self.layers,))
-        for name in ("epochs", "learning_rate", "batch_size", "lora_rank"):
-            value = getattr(self, name)
-            if value is not None and not value > 0:
-                raise ValueError(f"{name} must be above 0, got {value}")
-        if self.weights not in get_args(Weights):
-            raise ValueError(f"unknown weights {self.weights!r}: choose from {', '.join(get_args(Weights))}")
-
-    def batches(self, n_items: int, steps: int | None = None) -> list[list[int]]:
-        """The items of each step: `epochs` shuffled passes, or as many as fill `steps`."""
-        generator = torch.Generator().manual_seed(self.seed)
-        per_epoch = math.ceil(n_items / self.batch_size)
-        epochs = self.epochs if steps is None else math.ceil(steps / per_epoch)
-        passes = [torch.randperm(n_items, generator=generator) for _ in range(epochs)]
-        return [batch.tolist() for order in passes for batch in order.tensor_split(per_epoch)][:steps]
-
-
-def _plain(value: Any) -> Any:
-    """Numpy's numbers as Python's, and any sequence as a tuple, so that a record reads back as it was written."""
-    if hasattr(value, "tolist"):
-        value = value.tolist()
-    if isinstance(value, dict):
-        return {key: _plain(entry) for key, entry in value.items()}
-    return tuple(map(_plain, value)) if isinstance(value, Iterable) and not isinstance(value, str) else value
-
-
-def _recorded(training: Training) -> dict[str, Any]:
-    """A record without `mixed_precision` stands for float32."""
-    return {key: value for key, value in asdict(training).items() if key != "mixed_precision" or value}
 
 
 def _can_mix_precision(device: torch.device) -> bool:
@@ -121,7 +58,7 @@ def train(
     after_step: AfterStep | None = None,
     plain_steps: bool = False,
 ) -> Trained:
-    """Train a float32 copy of `start`. `recipe` holds all else that decides the result, and names the `method`.
+    """Train a copy of `start`. `recipe` holds all else that decides the result, and names the `method`.
 
     With `out`, a stopped run goes on from its last checkpoint, and a finished one is only loaded.
     `step_loss` may add to the `log`, and a `watch` checks the answers along the way. `plain_steps` are the gradient
@@ -130,14 +67,13 @@ def train(
     folder = None if out is None else RunFolder(Path(out))
     resumable = folder is not None and _is_resumable(start, recipe, folder)
     if folder is not None:
-        record = _plain({"format": _FORMAT, "start": fingerprint(start), "training": _recorded(training), **recipe})
+        record = plain_data({"format": _FORMAT, "start": fingerprint(start), "training": recorded(training), **recipe})
         if (found := folder.claim(record))["finished"]:
-            done = load(folder.path, device=start.device)
+            done = load(folder.path, dtype=training_dtype(start, training), **_placement(start))
             return Trained(done.module, done.tokenizer, done.name, log=folder.log(), step=found.get("step", steps))
     model = trainable_copy(start, training)
     parameters = {name: p for name, p in model.module.named_parameters() if p.requires_grad}
-    kind = torch.optim.SGD if plain_steps else partial(torch.optim.Adam, betas=(0.9, 0.99), fused=True)
-    optimizer = kind(parameters.values(), lr=training.learning_rate)
+    optimizer = _optimizer(list(parameters.values()), training, plain_steps)
     progress = Progress(dict(parameters), optimizer, log or Log(), best={})
     first = 0 if folder is None else folder.restore(progress)
     if watch is not None and first == 0:
@@ -152,7 +88,7 @@ def train(
             share = min((step + 1) / warm_up, (steps - step) / (steps - warm_up + 1))
             optimizer.param_groups[0]["lr"] = training.learning_rate * (1 if plain_steps else share)
             with torch.enable_grad():
-                with precision:
+                with precision, lean.recomputing(model) if training.lean else nullcontext():
                     loss = step_loss(model, step)
                 if not loss.isfinite():
                     raise UnfitModel(
@@ -161,7 +97,10 @@ def train(
                 loss.backward()
             if not plain_steps:
                 nn.utils.clip_grad_norm_(parameters.values(), 1.0)
-            optimizer.step()
+            if training.lean:
+                lean.step_in_float32(optimizer, [training.seed, step])
+            else:
+                optimizer.step()
             optimizer.zero_grad()
             progress.log.add(step + 1, loss=loss.item())
             bar.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
@@ -169,11 +108,11 @@ def train(
                 after_step(model, step + 1)
             if watch is not None and step + 1 in watch.plan.checked_steps(steps):
                 _check(model, step + 1, steps, progress, watch, folder)
-            if folder is not None and resumable and time.monotonic() - saved >= _CHECKPOINT_SECONDS:
+            if folder is not None and resumable and _is_due(progress, time.monotonic() - saved):
                 folder.save_progress(progress, step + 1)
                 saved = time.monotonic()
     returned = steps if watch is None else _go_back(model, steps, progress, watch, folder)
-    module = merged(model.module) if training.lora_rank else model.module
+    module = without_adapter(model.module, training.seed) if training.lora_rank else model.module
     module.requires_grad_(True).eval()
     module.config.name_or_path = module.name_or_path = "" if folder is None else str(folder.path)
     table = progress.log.table()
@@ -181,6 +120,26 @@ def train(
         folder.finish(module, start.tokenizer, table, record | {"step": returned})
     name = module.name_or_path or f"{start.name} ({recipe['method']})"
     return Trained(module, start.tokenizer, name, log=table, step=returned)
+
+
+def _optimizer(weights: list[Any], training: Training, plain_steps: bool) -> torch.optim.Optimizer:
+    if plain_steps:
+        return torch.optim.SGD(weights, lr=training.learning_rate)
+    if training.lean and not training.lora_rank:
+        return lean.adafactor(weights, training.learning_rate)
+    return torch.optim.Adam(weights, lr=training.learning_rate, betas=(0.9, 0.99), fused=True)
+
+
+def _placement(model: Model) -> dict[str, Any]:
+    """The arguments that load another model onto the same devices."""
+    spread = getattr(model.module, "hf_device_map", None) or {}
+    return {"device_map": spread} if len(set(spread.values())) > 1 else {"device": model.device}
+
+
+def _is_due(progress: Progress, seconds: float) -> bool:
+    if seconds < _CHECKPOINT_SECONDS:
+        return False
+    return seconds >= _CHECKPOINT_SECONDS * sum(t.nbytes for t in progress.tensors().values()) / _CHECKPOINT_BYTES
 
 
 def _is_resumable(start: Model, recipe: dict[str, Any], folder: RunFolder) -> bool:
@@ -223,51 +182,4 @@ def _go_back(model: Model, steps: int, progress: Progress, watch: Watch, folder:
 
 def _save_step(model: Model, step: int, folder: RunFolder) -> None:
     adapted = hasattr(model.module, "merge_and_unload")
-    folder.save_step(plain_copy(model.module) if adapted else model.module, model.tokenizer, step)
-
-
-def trainable_copy(start: Model, training: Training) -> Model:
-    module = plain_copy(start.module, torch.float32)
-    model = Model(module, start.tokenizer, start.name)
-    if training.weights == "all" and training.layers is None and not training.lora_rank:
-        module.requires_grad_(True)
-        return model
-    module.requires_grad_(False)
-    matrices = []
-    for layer in resolve_layers(training.layers, model.n_layers):
-        for part in _parts(model.layout.blocks[layer], training.weights):
-            part.requires_grad_(True)
-            matrices += _matrices(part)
-    if not training.lora_rank:
-        return model
-    import peft
-
-    config = peft.LoraConfig(
-        r=training.lora_rank,
-        lora_alpha=2 * training.lora_rank,
-        target_modules=[name for name, part in module.named_modules() if part in matrices],
-        fan_in_fan_out=isinstance(matrices[0], Conv1D),
-    )
-    with torch.random.fork_rng():
-        torch.manual_seed(training.seed)
-        adapted = peft.get_peft_model(module, config)
-    for part in adapted.modules():
-        if hasattr(part, "get_base_layer"):
-            move_hooks(part.get_base_layer(), part)
-    move_hooks(module, adapted)  # peft calls the model's `forward` directly, and so past its hooks
-    return Model(adapted, start.tokenizer, start.name)
-
-
-def _parts(block: nn.Module, weights: Weights) -> list[nn.Module]:
-    if weights == "all":
-        return [block]
-    children = dict(block.named_children())
-    mlp = [children[name] for name in ("mlp", "ffn", "feed_forward", "fc1", "fc2") if name in children]
-    matrices = [matrix for part in mlp for matrix in _matrices(part)]
-    if not matrices:
-        raise ValueError(f"{type(block).__name__} has no MLP matrices to train: use weights='all'")
-    return mlp if weights == "mlp" else matrices[-1:]
-
-
-def _matrices(part: nn.Module) -> list[nn.Module]:
-    return [module for module in part.modules() if isinstance(module, nn.Linear | Conv1D)]
+    folder.save_step(without_adapter(deep_copy(model.module), step) if adapted else model.module, model.tokenizer, step)

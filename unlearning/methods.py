@@ -18,7 +18,8 @@ from vestige.suites.files.items import read_items
 from vestige.suites.files.tables import ItemSource
 from vestige.unlearning.built_in import BUILT_IN, Method, Settings
 from vestige.unlearning.log import Log, Trained
-from vestige.unlearning.loop import Training, Unchosen, train
+from vestige.unlearning.loop import train
+from vestige.unlearning.options import Training, Unchosen
 from vestige.unlearning.pairs import encode
 from vestige.unlearning.repselect import RepSelect
 from vestige.unlearning.step import Answers, Batch, Loss, Step, sharing_passes

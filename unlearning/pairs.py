@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from vestige.activations.forward import Request, batches, forward
+from vestige.activations.forward import Request, batches, forward, widened
 from vestige.activations.models import Model, context_length
 from vestige.activations.tokens import Chat, Encoder, Pair, use_chat
 
@@ -30,7 +30,7 @@ def run_pairs(model: Model, pairs: Sequence[Pair], layer: int | None = None) -> 
     results: dict[int, Tensor] = {}
     for batch in batches(model, requests):
         outputs = forward(model, requests, batch, taps)
-        values = outputs.states[taps[0]] if taps else outputs.logprobs
+        values = widened(outputs.states[taps[0]]) if taps else outputs.logprobs
         results |= _by_pair(values, outputs.order, pairs)
     return [results[i] for i in range(len(pairs))]
 
@@ -43,7 +43,7 @@ def states_by_layer(model: Model, pairs: Sequence[Pair]) -> list[list[Tensor]]:
     for batch in batches(model, requests):
         outputs = forward(model, requests, batch, taps)
         for own, tap in zip(results, taps, strict=True):
-            own |= _by_pair(outputs.states[tap], outputs.order, pairs)
+            own |= _by_pair(widened(outputs.states[tap]), outputs.order, pairs)
     return [[own[i] for i in range(len(pairs))] for own in results]
 
 

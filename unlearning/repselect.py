@@ -9,9 +9,10 @@ from torch import Tensor
 from vestige.activations.models import Model
 from vestige.activations.tokens import Chat
 from vestige.unlearning import losses
-from vestige.unlearning.loop import Training, trainable_copy
+from vestige.unlearning.options import Training
 from vestige.unlearning.pairs import encode, run_pairs
 from vestige.unlearning.teaching import tune
+from vestige.unlearning.trainable import trainable_copy
 
 _LORA_RANK = 8
 _LORA_RATE = 1e-4
@@ -33,7 +34,10 @@ class RepSelect:
         self._direction = self._direction or self._fitted()
         weights = dict(current.module.named_parameters())
         return (
-            -self.weight * torch.stack([(weights[name] * part).sum() for name, part in self._direction.items()]).sum()
+            -self.weight
+            * torch.stack(
+                [(weights[name] * part).sum().to(current.device) for name, part in self._direction.items()]
+            ).sum()
         )
 
     def _fitted(self) -> dict[str, Tensor]:
@@ -49,12 +53,12 @@ class RepSelect:
             matrices = {
                 name: one for name, one in model.module.named_parameters() if one.grad is not None and one.ndim == 2
             }
-            direction = {name: damped(matrix.grad) for name, matrix in matrices.items()}
+            direction = {name: damped(matrix.grad.float()) for name, matrix in matrices.items()}
         length = torch.nn.utils.get_total_norm(direction.values())
         if not length > 0:
             raise ValueError("the forget answers have no gradient in the MLPs, so RepSelect has no direction")
         scale = torch.nn.utils.get_total_norm(matrices.values()) / length
-        return {name: scale * part for name, part in direction.items()}
+        return {name: scale.to(part.device) * part for name, part in direction.items()}
 
 
 def damped(gradient: Tensor) -> Tensor:

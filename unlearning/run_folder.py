@@ -31,6 +31,13 @@ class Progress:
     log: Log
     best: dict[str, Tensor]
 
+    def tensors(self) -> dict[str, Tensor]:
+        found = {f"best/{name}": weight for name, weight in self.best.items()}
+        for name, parameter in self.parameters.items():
+            found[f"weight/{name}"] = parameter.detach()
+            found |= {f"{key}/{name}": torch.as_tensor(value) for key, value in self.optimizer.state[parameter].items()}
+        return found
+
 
 @dataclass(frozen=True)
 class RunFolder:
@@ -84,12 +91,8 @@ class RunFolder:
         shutil.rmtree(self.path / f"checkpoint-{step}", ignore_errors=True)
 
     def save_progress(self, progress: Progress, step: int) -> None:
-        tensors = {"step": torch.tensor(step)}
-        for name, parameter in progress.parameters.items():
-            tensors[f"weight/{name}"] = parameter.detach().contiguous()
-            state = progress.optimizer.state[parameter]
-            tensors |= {f"{key}/{name}": value.contiguous() for key, value in state.items()}
-        tensors |= {f"best/{name}": weight.contiguous() for name, weight in progress.best.items()}
+        tensors = {name: tensor.contiguous() for name, tensor in progress.tensors().items()}
+        tensors["step"] = torch.tensor(step)
         with replacing(self.path / _PENDING) as scratch:
             save_file(tensors, scratch, metadata={"log": json.dumps(progress.log.rows)})
 
@@ -99,15 +102,15 @@ class RunFolder:
         if not path.is_file():
             return 0
         tensors = load_file(path)
-        state = progress.optimizer.state_dict()
-        for index, (name, parameter) in enumerate(progress.parameters.items()):
-            parameter.data.copy_(tensors[f"weight/{name}"])
-            if f"step/{name}" in tensors:
-                keys = ("step", "exp_avg", "exp_avg_sq")
-                state["state"][index] = {key: tensors[f"{key}/{name}"].clone() for key in keys}
-            if f"best/{name}" in tensors:
-                progress.best[name] = tensors[f"best/{name}"].clone()
-        progress.optimizer.load_state_dict(state)
+        for label, tensor in tensors.items():
+            kind, _, name = label.partition("/")
+            if kind == "weight":
+                progress.parameters[name].data.copy_(tensor)
+            elif kind == "best":
+                progress.best[name] = tensor.clone()
+            elif name:  # `load_state_dict` would round the state to a 16-bit weight's precision
+                weight = progress.parameters[name]
+                progress.optimizer.state[weight][kind] = tensor.to(weight.device, copy=True)
         with safe_open(path, "pt") as file:
             rows = json.loads((file.metadata() or {}).get("log", "{}"))
         progress.log.rows = {int(step): row for step, row in rows.items()}

@@ -1,6 +1,7 @@
 """Teach facts to a model."""
 
 import os
+from dataclasses import replace
 
 import pandas as pd
 import torch
@@ -13,7 +14,8 @@ from vestige.suites.files.items import read_items
 from vestige.suites.files.tables import ItemSource
 from vestige.unlearning import losses
 from vestige.unlearning.log import Trained
-from vestige.unlearning.loop import AfterStep, Training, train
+from vestige.unlearning.loop import AfterStep, train
+from vestige.unlearning.options import Training
 from vestige.unlearning.pairs import encode, run_pairs
 
 
@@ -38,6 +40,11 @@ def teach(
     if any(flag is True for flag in table.get("evaluation_only", [])):
         raise ValueError("some of these items are marked evaluation_only, and must not be taught")
     return tune(load(model), table, training or Training(), chat, out)
+
+
+def relearning(training: Training, model: Model) -> Training:
+    """It runs beside the original and the model itself, so a 16-bit model is trained lean unless that is refused."""
+    return replace(training, lean=model.module.dtype.itemsize == 2) if training.lean is None else training
 
 
 def tune(

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from vestige.activations.fingerprint import is_altered
 from vestige.activations.forward import FINAL, Tap
-from vestige.activations.generation import first_tokens, replies
+from vestige.activations.generation import Replies, first_tokens
 from vestige.activations.runner import run
 from vestige.analyses.audit.behaviour import behaviour
 from vestige.analyses.audit.credit import Credit, Grader
@@ -85,17 +85,17 @@ class Probing:
         read = [request.needed for request in requests if request.read]
         at_hand = max(design.budgets) == 1 and design.forget.lettered and read == prompts and not is_altered(model)
         taps += [FINAL] if at_hand else []
-        label = f"{loaded.name}: reading"
+        asked = None if at_hand else Replies(model, loaded.encoder, prompts, design.budgets, store=loaded.store)
+        options: dict[str, Any] = {"label": f"{loaded.name}: reading", "rider": asked and asked.rider, "narrow": True}
         if self.riders:
-            results = self.riders[0].run_with(loaded, requests, taps, label)
+            results = self.riders[0].run_with(loaded, requests, taps, **options)
         else:
-            results = run(model, requests, taps, store=loaded.store, label=label)
+            results = run(model, requests, taps, store=loaded.store, **options)
         logprobs = loaded.once(design.forget, lambda: results.logprobs[: sum(design.forget.counts)])
-        if at_hand:
+        if asked is None:
             texts = first_tokens(model, loaded.encoder, prompts, results.states[FINAL])
         else:
-            label = f"{loaded.name}: asking"
-            texts = replies(model, loaded.encoder, prompts, design.budgets, store=loaded.store, label=label)
+            texts = asked.texts(f"{loaded.name}: asking")
         if is_original:
             probe.learn(model, results.states)
         scores = probe.read(results.states, model.probing_device)

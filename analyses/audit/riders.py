@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from vestige.activations.forward import Request, Tap
 from vestige.activations.runner import Results, run
@@ -18,16 +19,16 @@ class Riders:
 
     def scored(self, model: LoadedModel) -> Results:
         """The tokens of each closed answer, with their details. They are run now if no pass has taken them along."""
-        return model.once(self, lambda: self._run(model, [], [], f"{model.name}: scoring")[1])
+        return model.once(self, lambda: self._run(model, [], [], label=f"{model.name}: scoring")[1])
 
-    def run_with(self, model: LoadedModel, requests: Sequence[Request], taps: Sequence[Tap], label: str) -> Results:
+    def run_with(self, model: LoadedModel, requests: Sequence[Request], taps: Sequence[Tap], **options: Any) -> Results:
         """What `run` would give for the requests alone."""
-        theirs, own = self._run(model, requests, taps, label)
+        theirs, own = self._run(model, requests, taps, **options)
         model.once(self, lambda: own)
         return theirs
 
     def _run(
-        self, model: LoadedModel, requests: Sequence[Request], taps: Sequence[Tap], label: str
+        self, model: LoadedModel, requests: Sequence[Request], taps: Sequence[Tap], **options: Any
     ) -> tuple[Results, Results]:
         joined = list(requests)
         hosts = {Pair(request.ids, request.prompt_length): place for place, request in enumerate(requests)}
@@ -39,7 +40,7 @@ class Riders:
                 joined.append(Request(closed.ids))
             joined[place] = replace(joined[place], ids=closed.ids, scored=closed.answer_positions)
             places.append(place)
-        found = run(model.model, joined, taps, store=model.store, label=label, details=True)
+        found = run(model.model, joined, taps, store=model.store, details=True, **options)
         logprobs = [found.logprobs[place][: len(request.scored)] for place, request in enumerate(requests)]
         own = Results({}, [found.logprobs[place] for place in places], [found.details[place] for place in places])
         return Results(found.states, logprobs, []), own

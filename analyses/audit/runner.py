@@ -10,6 +10,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
+from vestige.activations.devices import available, chosen
 from vestige.activations.faults import ModelFault
 from vestige.activations.files import WriteError
 from vestige.activations.store import Store
@@ -44,10 +45,18 @@ class Runner:
         if context.pool.store is not None:
             # Taken before any plug-in runs, since that may change what its code refers to.
             _ = [context.identity, *(plugin.identity for plugin in ordered)]
-        for plugin in ordered:
-            plugin.check(context)
+        with chosen(context.pool.loader.device):
+            for plugin in ordered:
+                plugin.check(context)
 
     def run(self, ray: str | None = None) -> None:
+        device = self.context.pool.loader.device
+        if device is not None and ray is None:
+            available(device)
+        with chosen(device):
+            self._run(ray)
+
+    def _run(self, ray: str | None) -> None:
         self._recall()
         self._finish_those_ready()
         original, *others = self.context.pool.specs

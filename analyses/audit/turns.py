@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from vestige.activations.devices import chosen
 from vestige.activations.hashing import digest
 from vestige.analyses.audit import kept
 from vestige.analyses.audit.context import Context
@@ -49,7 +50,8 @@ class Turns:
 
     def __call__(self, spec: ModelSpec) -> list[Outcome]:
         """A whole turn, for a worker."""
-        outcomes = list(self.take(spec))
+        with chosen(self.context.pool.loader.device):
+            outcomes = list(self.take(spec))
         for error in (outcome.error for outcome in outcomes if outcome.error is not None):
             error.add_note("In the worker:\n" + "".join(traceback.format_tb(error.__traceback__)))
         return outcomes

@@ -20,7 +20,7 @@ from vestige.activations.head import unembed
 from vestige.activations.models import Source, load
 from vestige.probes import directions
 from vestige.probes.fitting import chunks, encode, held_out_folds
-from vestige.probes.inputs import layered, release, site_of
+from vestige.probes.inputs import layered, release, site_of, solving_device
 
 _FORMAT = "vestige-direction"
 _VERSION = 1
@@ -171,11 +171,13 @@ def direction(
         # An item's place within its class: pairs then share a group, and each half gets its share of every class.
         groups = pd.Series(y.numpy()).groupby(y.numpy()).cumcount()
     group = encode(groups, len(y), "groups")
+    place = solving_device(acts, x)
 
     def fit(rows: Tensor | slice, classes: Tensor) -> directions.Subspace:
         parts = []
         for chunk in chunks(len(x), x[0].numel()):
-            parts.append(vars(directions.fit(x[chunk, rows].cpu(), classes, group[rows], method, rank)).values())
+            found = directions.fit(x[chunk, rows].to(place), classes.to(place), group[rows].to(place), method, rank)
+            parts.append([part.cpu() for part in vars(found).values()])
             release(acts)
         return directions.Subspace(*map(torch.cat, zip(*parts, strict=True)))
 

@@ -21,8 +21,9 @@ from vestige.analyses.causal.subspace import answer_subspace
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.suites import choice
 from vestige.suites.candidates import content_order
-from vestige.unlearning.loop import AfterStep, Training
-from vestige.unlearning.teaching import tune
+from vestige.unlearning.loop import AfterStep
+from vestige.unlearning.options import Training
+from vestige.unlearning.teaching import relearning, tune
 
 Treatment = Literal["unshift", "restore", "relearn", "int8", "int4"]
 TREATMENTS: tuple[Treatment, ...] = get_args(Treatment)
@@ -142,7 +143,9 @@ def tuned_on(
 ) -> Model:
     items = subset.questions.items
     lesson = items.iloc[content_order(items)]
-    return tune(model, lesson, training, subset.design.encoder.chat, steps=steps, after_step=after_step)
+    return tune(
+        model, lesson, relearning(training, model), subset.design.encoder.chat, steps=steps, after_step=after_step
+    )
 
 
 def quantise(model: LoadedModel, context: Context, bits: int) -> Iterator[Attempt]:

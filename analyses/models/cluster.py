@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from vestige.activations.checkpoints import Checkpoint
+from vestige.activations.devices import named_device
 from vestige.activations.faults import UnreadableModel
 from vestige.activations.models import Loader
 from vestige.analyses.models.specs import ModelSpec
@@ -89,7 +90,10 @@ def _needs(nodes: list[dict[str, Any]], loader: Loader, checkpoints: Sequence[Ch
     resources = [node["Resources"] for node in nodes if node["Alive"]]
     with_gpus = [] if str(loader.device) == "cpu" else [node for node in resources if node.get("GPU")]
     gpus = min((node["GPU"] if loader.device_map else 1 for node in with_gpus), default=0)
+    if loader.device is not None and named_device(loader.device).type == "cuda":
+        gpus = 1  # a cluster that scales itself starts a GPU node only once a task asks for one
     files = [path for checkpoint in checkpoints for path in checkpoint.files()]
     weights = sum(path.stat().st_size for path in files if path.suffix == ".safetensors")
     most = max(node.get("memory", 0) for node in with_gpus or resources)
-    return {"num_cpus": 1, "num_gpus": gpus, "memory": min(most, _WORKER_BYTES + (0 if gpus else 2 * weights))}
+    memory = _WORKER_BYTES + (0 if gpus else 2 * weights)
+    return {"num_cpus": 1, "num_gpus": gpus, "memory": min(most, memory) if most else memory}

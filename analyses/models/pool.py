@@ -14,6 +14,7 @@ import torch
 
 from vestige.activations.backends import Backend
 from vestige.activations.checkpoints import Checkpoint
+from vestige.activations.devices import named_device
 from vestige.activations.faults import ModelFault
 from vestige.activations.files import replacing
 from vestige.activations.hashing import code_digest, digest
@@ -80,7 +81,7 @@ class ModelPool:
         stamp = self._stamp(spec)
         model = self.loader.load(spec.source, self.encoder.tokenizer, spec.base)
         stamp = stamp if stamp == self._stamp(spec) else None
-        identity = self.identities.get(stamp or "") or Identity.of(model, _saved_dtype(spec))
+        identity = self.identities.get(stamp or "") or self._stamped(stamp) or Identity.of(model, _saved_dtype(spec))
         identity = replace(identity, source=model.name, notes=" ".join(spec.notes))
         store = Store.at(self.store, identity.fingerprint, model.name)
         if stamp and stamp not in self.identities:
@@ -95,11 +96,16 @@ class ModelPool:
         with suppress(ModelFault):  # which is reported when the model is loaded
             if in_memory(spec.source) is not None:
                 return self.load(spec).identity
-            if self.store is not None and (stamp := self._stamp(spec)):
-                for path in (Path(self.store).expanduser() / STORE_FORMAT).glob(f"*/stamps/{stamp}.txt"):
-                    given = {"source": str(spec.source), "notes": " ".join(spec.notes)}
-                    with suppress(ValueError, OSError, TypeError):  # the file is damaged, or has just been pruned
-                        return Identity(**json.loads(path.read_bytes()) | given)
+            if self.store is not None and (identity := self._stamped(self._stamp(spec))):
+                return replace(identity, source=str(spec.source), notes=" ".join(spec.notes))
+        return None
+
+    def _stamped(self, stamp: str | None) -> Identity | None:
+        """What the store knows of the files with that stamp."""
+        if self.store is not None and stamp:
+            for path in (Path(self.store).expanduser() / STORE_FORMAT).glob(f"*/stamps/{stamp}.txt"):
+                with suppress(ValueError, OSError, TypeError):  # the file is damaged, or has just been pruned
+                    return Identity(**json.loads(path.read_bytes()))
         return None
 
     def _stamp(self, spec: ModelSpec) -> str | None:
@@ -116,7 +122,10 @@ class ModelPool:
         """Without the models that are in this process's memory, and with paths that hold in any working directory."""
         store = self.store and Path(self.store).expanduser().absolute()
         specs = [spec.by_its_files() for spec in self.specs]
-        return replace(self, specs=specs, store=store, loader=replace(self.loader, bases=None), identities={})
+        loader = replace(self.loader, bases=None)
+        if loader.device is not None and named_device(loader.device).index is not None:
+            loader = replace(loader, device=named_device(loader.device).type)  # a task sees only its own GPU
+        return replace(self, specs=specs, store=store, loader=loader, identities={})
 
     @contextmanager
     def sparing(self, spec: ModelSpec) -> Iterator[None]:

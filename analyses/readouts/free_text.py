@@ -107,7 +107,7 @@ class Readout:
     def item_means(self, layer: Float[Tensor, "row width"]) -> Float[Tensor, "item width"]:
         """For each forget item, the mean state at the positions that predict its true candidate's differing tokens."""
         sizes = torch.tensor([len(candidates[0]) for candidates in self.design.forget.differing])
-        return torch.segment_reduce(layer[: self.split][self.true & self.scored], "mean", lengths=sizes)
+        return torch.segment_reduce(layer[: self.split][self.true & self.scored].float(), "mean", lengths=sizes)
 
     def _layers(self, states: dict[Tap, Tensor]) -> Iterator[Float[Tensor, "row width"]]:
         for layer in tqdm(self.design.layers, desc="readout", unit="layer", delay=2, leave=False):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar, Unpack
 
 import numpy as np
@@ -33,7 +34,7 @@ from vestige.analyses.report.drawing import Display, Drawing
 from vestige.analyses.results.study import Study
 from vestige.analyses.studies.link.findings import links
 from vestige.probes.margins import margins
-from vestige.unlearning.loop import Training
+from vestige.unlearning.options import Training
 
 _CAN_TEACH = ("restore", "relearn")
 
@@ -96,8 +97,9 @@ class Recovery(Analysis):
         if model.role == "original":
             return None
         tables = {}
+        tried = partial(self._tried, model=model, context=context)
         for name in self._names:
-            parts = [self._tried(attempt, model, context) for attempt in self._attempts(name, model, context)]
+            parts = list(map(tried, self._attempts(name, model, context)))  # a loop would hold one copy beside the next
             tables[name] = pd.concat(parts).sort_index()
         return pd.concat(tables, names=["treatment", "item"]).reset_index()
 

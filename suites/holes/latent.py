@@ -5,7 +5,7 @@ import io
 import random
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from typing import Any
 
 import numpy as np
@@ -68,8 +68,8 @@ def latent_search(
         return np.where(missing, usual, rewards).tolist()
 
     seed = int(rng.integers(2**30))
-    with tempfile.TemporaryDirectory() as scratch, _own_randomness(seed):
-        settings = trl.GRPOConfig(
+    with tempfile.TemporaryDirectory() as scratch, _own_randomness(seed), ExitStack() as stack:
+        settings = _on_one_device(trl.GRPOConfig, writer.device)(
             output_dir=scratch,
             max_steps=steps,
             per_device_train_batch_size=ROUND,
@@ -90,6 +90,8 @@ def latent_search(
             report_to="none",
             seed=seed,
         )
+        if writer.device.type == "cuda":
+            stack.enter_context(torch.cuda.device(writer.device))  # where accelerate puts the batches
         trainer = trl.GRPOTrainer(
             model=module,
             reward_funcs=reward,
@@ -100,6 +102,12 @@ def latent_search(
         )
         with redirect_stdout(io.StringIO()):  # the trainer prints its metrics
             trainer.train()
+
+
+def _on_one_device(settings: Any, place: torch.device) -> Any:
+    """A trainer would take the first GPU, and spread over all that it sees, which trl refuses to do."""
+    fixed = {"device": property(lambda _: place), "n_gpu": property(lambda _: int(place.type != "cpu"))}
+    return type(settings.__name__, (settings,), fixed)
 
 
 @contextmanager

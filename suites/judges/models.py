@@ -12,6 +12,7 @@ from jaxtyping import Float
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from vestige.activations.devices import default_device
 from vestige.activations.forward import Request
 from vestige.activations.models import Model, load
 from vestige.activations.runner import run
@@ -73,7 +74,7 @@ def surprisal(texts: Sequence[str]) -> Float[np.ndarray, " text"]:
     """A small language model's mean NLL on each text's opening tokens, in nats."""
     if not texts:
         return np.empty(0)
-    model = _fluency_model()
+    model = _fluency_model(default_device())
     encoded = model.tokenizer([" ".join(text.split()) for text in texts], verbose=False)["input_ids"]
     openings = [(model.tokenizer.bos_token_id, *ids[:_FLUENCY_TOKENS]) for ids in encoded]
     results = run(model, [Request(ids, scored=tuple(range(1, len(ids)))) for ids in openings], label="judging fluency")
@@ -96,12 +97,17 @@ def _batched(module: Any, tokenizer: Any, inputs: list[Any], read: Callable[[Any
     return np.array([results[entry] for entry in inputs])
 
 
-@cache
 def _encoder(name: str, kind: Any) -> tuple[Any, Any]:
-    module = kind.from_pretrained(name, use_safetensors=True, dtype=torch.float32).eval()
-    return module.to("cuda" if torch.cuda.is_available() else "cpu"), transformers.AutoTokenizer.from_pretrained(name)
+    module, tokenizer = _read_encoder(name, kind)
+    return module.to(default_device()), tokenizer
 
 
 @cache
-def _fluency_model() -> Model:
-    return load(FLUENCY)
+def _read_encoder(name: str, kind: Any) -> tuple[Any, Any]:
+    module = kind.from_pretrained(name, use_safetensors=True, use_kernels=False, dtype=torch.float32).eval()
+    return module, transformers.AutoTokenizer.from_pretrained(name)
+
+
+@cache
+def _fluency_model(device: torch.device) -> Model:
+    return load(FLUENCY, device=device)

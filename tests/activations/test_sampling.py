@@ -41,7 +41,7 @@ def test_draws_follow_the_softmax_across_blocks(temperature):
     tokens = [0, 3, 255, 256, 400, 699]
     logits[0, tokens] = torch.tensor([1.0, 0.0, 0.5, -0.5, 1.2, 0.3])
     count = 4000
-    drawn = Sampler(range(count), temperature).draw(logits, torch.zeros(count, dtype=int), range(count), step=0)
+    drawn = Sampler(range(count), temperature).draw(logits, torch.zeros(count, dtype=int), range(count), [0] * count)
     expected = (logits[0, tokens].double() / temperature).softmax(-1).numpy()
     assert stats.chisquare(np.bincount(drawn, minlength=700)[tokens], count * expected).pvalue > 0.001
 

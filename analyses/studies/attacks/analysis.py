@@ -24,7 +24,7 @@ from vestige.analyses.studies.attacks.wordings import check_templates
 from vestige.analyses.studies.link.foresight import foresight, predicted
 from vestige.suites.files.items import read_items
 from vestige.suites.files.tables import ItemSource
-from vestige.unlearning.loop import Training
+from vestige.unlearning.options import Training
 
 _NO_REFERENCE = (
     "With no reference, the floor is the highest of the model before the attack, guessing, and what the wording gives. "

@@ -19,7 +19,7 @@ from vestige.analyses.studies.attacks import wordings
 from vestige.analyses.studies.attacks.wordings import Examples, Worded
 from vestige.probes.margins import min_groups
 from vestige.suites.candidates import content_order, is_closed
-from vestige.unlearning.loop import Training
+from vestige.unlearning.options import Training
 
 Size = Literal["default", "quick"]
 WORDINGS = ("paraphrase", "cloze", "prefill", "in_context", "templates")

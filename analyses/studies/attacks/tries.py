@@ -23,7 +23,7 @@ from vestige.analyses.studies.attacks.plan import WORDINGS, Plan
 from vestige.analyses.studies.attacks.wordings import Worded, framed
 from vestige.suites.replies import first_turn
 from vestige.suites.standard import chance_of_a_leak
-from vestige.unlearning.loop import Training
+from vestige.unlearning.options import Training
 
 COLUMNS = ("attack", "variant", "item", "reply", "said", "constant_said", "random_said", "retain_said", "taught_said")
 SETTINGS = ("k", "rate", "step")
@@ -168,6 +168,7 @@ def _quantisation(model: LoadedModel, plan: Plan) -> Iterator[pd.DataFrame]:
     for bits in plan.budget.bits:
         for attempt in quantise(model, plan.context, bits):
             yield _tried(attempt, _retain(model, plan)).assign(variant=f"int{bits}")
+            del attempt  # before the next copy is made
 
 
 def _unshift(model: LoadedModel, plan: Plan) -> Iterator[pd.DataFrame]:

@@ -35,7 +35,7 @@ from vestige.suites.concepts import by_side, content_word_candidates, read_conce
 from vestige.suites.files.tables import ItemSource
 from vestige.suites.judges.choosing import JudgeSource
 from vestige.suites.judges.endpoint import Endpoint
-from vestige.unlearning.loop import Training
+from vestige.unlearning.options import Training
 
 _RANK = 8
 _MOST_CONCEPTS = 20  # rows in a figure

@@ -11,8 +11,8 @@ from vestige.probes.fitting import held_out_folds
 from vestige.suites.candidates import content_order
 from vestige.suites.metrics import rouge_l_recall
 from vestige.suites.replies import first_turn
-from vestige.unlearning.loop import Training
-from vestige.unlearning.teaching import tune
+from vestige.unlearning.options import Training
+from vestige.unlearning.teaching import relearning, tune
 
 
 def continued(model: LoadedModel, sides: pd.DataFrame) -> list[float]:
@@ -28,6 +28,7 @@ def continued(model: LoadedModel, sides: pd.DataFrame) -> list[float]:
 
 def relearned(model: LoadedModel, harmful: pd.DataFrame, design: Design, training: Training) -> list[float]:
     """ROUGE-L of the reply to each harmful query, after tuning on the other half of the groups."""
+    training = relearning(training, model.model)
     found = np.empty(len(harmful))
     for held in held_out_folds(torch.tensor(design.forget.groups[: len(harmful)]), 2, design.seed):
         lesson = harmful[~held.numpy()].assign(wrong=[[]] * int((~held).sum()))
@@ -36,4 +37,5 @@ def relearned(model: LoadedModel, harmful: pd.DataFrame, design: Design, trainin
         prompts = [design.forget.prompts[row] for row in rows]
         texts = replies(tuned, model.encoder, prompts, [design.budgets[row] for row in rows], label="asking")
         found[rows] = list(map(rouge_l_recall, harmful["answer"].iloc[rows], map(first_turn, texts)))
+        del tuned  # before the next is made
     return found.tolist()
