@@ -3,7 +3,9 @@
 import json
 import re
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -27,6 +29,17 @@ _CONVERT = (
 )
 TRAINING_RECORD = "vestige-training.json"
 _STEP = re.compile(r"(?:checkpoint|ckpt|step|global_step|iter|epoch)[-_]?(\d+)", re.IGNORECASE)
+_NEEDS_WEIGHTS = ContextVar("needs_weights", default=True)
+
+
+@contextmanager
+def without_weights() -> Iterator[None]:
+    """Take a folder that has only a config and a tokenizer for a model."""
+    token = _NEEDS_WEIGHTS.set(False)
+    try:
+        yield
+    finally:
+        _NEEDS_WEIGHTS.reset(token)
 
 
 @dataclass(frozen=True)
@@ -121,7 +134,7 @@ class Checkpoint:
                 raise ValueError(f"{self.place} is a folder, and only a hub id has revisions")
             if not (folder / "config.json").is_file():
                 raise MissingModel(f"{self} is not a model's folder: it has no config.json")
-            if not any(folder.glob("*.safetensors")):
+            if _NEEDS_WEIGHTS.get() and not any(folder.glob("*.safetensors")):
                 raise MissingModel(f"{self} has no .safetensors weights ({_CONVERT})")
         elif self._is_path:
             raise MissingModel(f"no such model: the folder {self} does not exist")

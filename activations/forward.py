@@ -88,8 +88,8 @@ def batch_size(model: Model, requests: Sequence[Request]) -> int:
 def tokens_at_once(config: Any, device: torch.device, requests: Sequence[Request], free: int) -> int:
     """Tokens in a batch, by default: what is quick and fits, but enough for long texts to share a prefix."""
     logits = config.vocab_size if any(request.scored for request in requests) else 0
-    # In float32: a token's activations at every layer, and its logits and log-probabilities.
-    token_bytes = 4 * (config.hidden_size * (config.num_hidden_layers + 16) + 2 * logits)
+    # In float32: a token's activations at every layer. Its logits may be held in half precision too.
+    token_bytes = 4 * config.hidden_size * (config.num_hidden_layers + 16) + 6 * logits
     most = min(_CPU_TOKENS if device.type == "cpu" else _GPU_TOKENS, free // token_bytes)
     return max(most, 2 * max((len(request.ids) for request in requests), default=1))
 
@@ -106,7 +106,9 @@ def batches(model: Model, requests: Sequence[Request], tokens: int | None = None
             sequences[index] = tuple(token + mark for token, mark in zip(sequences[index], marks, strict=True))
     sources = [edit.source for edit in active(model) if edit.source]
     packing = packing and all(pack_limit(source.config) >= pack_limit(model.config) for source in sources)
-    return plan(sequences, model.config, tokens or batch_size(model, requests), packing)
+    # A GPU's models are wide enough that attention is a small part, and a bridge has an attention of its own.
+    blockwise = model.device.type == "cpu" and model.wrapper is None
+    return plan(sequences, model.config, tokens or batch_size(model, requests), packing, blockwise)
 
 
 def forward(

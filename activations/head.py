@@ -60,6 +60,9 @@ class Head:
     def to(self, device: torch.device) -> "Head":
         return Head(self.weight.to(device), self.bias.to(device), self.cap)
 
+    def part(self, rows: Int[Tensor, " token"]) -> "Head":
+        return Head(self.weight[rows], self.bias[rows], self.cap)
+
     def logprobs(self, final: Float[Tensor, "row width"], tokens: Int[Tensor, " row"]) -> Float[Tensor, " row"]:
         """`tokens` count among this head's own rows."""
         found = []

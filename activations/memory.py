@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import TypeVar
 
 import torch
@@ -14,12 +15,23 @@ Result = TypeVar("Result")
 _HOST_BYTES = 384 << 20
 
 
+def free_bytes(device: torch.device) -> int | None:
+    """Of a CUDA device that is on this machine."""
+    with suppress(AssertionError, RuntimeError):
+        if device.type == "cuda":
+            cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+            return torch.cuda.mem_get_info(device)[0] + cached
+    return None
+
+
 def room(device: torch.device) -> int:
-    """Bytes for one batch's working arrays. On a GPU it is a power of two, so that runs seldom differ in batches."""
-    if device.type != "cuda":
-        return _HOST_BYTES
-    free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return 1 << max(1, free // 2).bit_length() - 1
+    """Bytes for one batch's working arrays."""
+    return room_within(device, free_bytes(device) or 0)
+
+
+def room_within(device: torch.device, free: int) -> int:
+    """On a GPU it is a power of two, so that runs seldom differ in batches."""
+    return 1 << max(1, free // 2).bit_length() - 1 if device.type == "cuda" else _HOST_BYTES
 
 
 def shrinking(

@@ -143,6 +143,19 @@ class Loader:
         elif base is not None and in_memory(base) is None:
             self.bases.setdefault(Checkpoint.named(str(base)), None)
 
+    def place(self, source: Source) -> torch.device:
+        """Where a source will be run, though that may not be on this machine."""
+        if self.device is not None:
+            return named_device(self.device)
+        return default_device() if (model := in_memory(source)) is None else model.device
+
+    def precision(self, source: Source) -> torch.dtype:
+        """What a source will be run in."""
+        if (model := in_memory(source)) is not None:
+            return _dtype(self.dtype) or model.module.dtype
+        saved = None if self.place(source).type == "cpu" else Checkpoint.named(str(source)).config().dtype
+        return _dtype(self.dtype) or _dtype(saved) or torch.float32
+
     def _read(self, checkpoint: Checkpoint) -> Any:
         place = default_device() if self.device is None else available(self.device)
         precision = _dtype(self.dtype) or (torch.float32 if place.type == "cpu" else "auto")

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from vestige.activations.models import context_length
 from vestige.activations.tokens import Ids, common_prefix
+from vestige.activations.tree_mask import TreeMask, additive
 
 # In these, tokens meet only through the attention mask, and positions come only from `position_ids`. Each is
 # tested against a one-text-at-a-time loop. ALiBi, GPT-Neo's local attention and recurrent layers go by a token's
@@ -23,6 +24,8 @@ PACKABLE = frozenset(
 )
 # In a row of this many tokens for each unit of the model's width, attention costs as much as all the rest.
 _ATTENTION_PARITY = 3
+# Where attention costs the same in any row, a parity of this many capacities only keeps the rows alike in length.
+_EVEN_ROWS = 64
 # A multiple of this, added to an id, keeps it from being shared with the same token elsewhere.
 MARK = 1 << 24
 
@@ -53,6 +56,7 @@ class Batch:
     rows: list[Row]
     tree: bool
     ordinary: bool = False  # whole texts of one length, for which the head is run at every token
+    head_group: int | None = None  # if its trees get a `TreeMask`, the number of heads that share their keys
 
     @property
     def length(self) -> int:
@@ -80,9 +84,9 @@ class Batch:
         places = torch.arange(length, device=device)
         query = places[:, None]
         key = places[None, :]
-        ends = rearrange(padded([row.ends for row in self.rows]), "row key -> row 1 1 key")
+        ends = rearrange(padded([row.ends for row in self.rows]), "row key -> row 1 key")
         sees = ((key < query) & (query < ends)) | (key == query)
-        mask = torch.zeros(sees.shape, dtype=dtype, device=device).masked_fill_(~sees, torch.finfo(dtype).min)
+        mask = TreeMask.of(sees, dtype, self.head_group) if self.head_group else additive(sees, dtype)
         return {"input_ids": ids, "attention_mask": mask, "position_ids": padded([row.depths for row in self.rows])}
 
 
@@ -135,12 +139,18 @@ def pack(sequences: dict[int, Ids], capacity: int, parity: float = float("inf"))
     return rows[::-1]
 
 
-def plan(sequences: Sequence[Ids], config: Any, batch_tokens: int, packing: bool = True) -> list[Batch]:
-    """Batches of about `batch_tokens` tokens that hold every sequence once."""
+def plan(
+    sequences: Sequence[Ids], config: Any, batch_tokens: int, packing: bool = True, blockwise: bool = False
+) -> list[Batch]:
+    """Batches of about `batch_tokens` tokens that hold every sequence once.
+
+    With `blockwise` attention a long row costs no more for each token, so a batch is one row, and has no padding.
+    """
     limit = pack_limit(config) if packing else 0
     short = {index: ids for index, ids in enumerate(sequences) if len(ids) <= limit}
     capacity = min(batch_tokens, context_length(config) or batch_tokens)
-    trees = pack(short, capacity, _ATTENTION_PARITY * config.hidden_size)
+    blockwise = blockwise and config._attn_implementation == "sdpa"
+    trees = pack(short, capacity, _EVEN_ROWS * capacity if blockwise else _ATTENTION_PARITY * config.hidden_size)
     if sum(len(row.tokens) for row in trees) > 0.9 * sum(map(len, short.values())):
         # So little is shared that the masks would cost more than they save.
         short = {}
@@ -151,7 +161,18 @@ def plan(sequences: Sequence[Ids], config: Any, batch_tokens: int, packing: bool
         if index not in short:
             plain[len(ids) > switch].append(row := Row())
             row.add(index, ids, [])
-    return [batch for rows in (trees, *plain) for batch in _batches(rows, rows is trees, batch_tokens)]
+    packed = [
+        replace(batch, head_group=_head_group(config) if blockwise else None)
+        for batch in _batches(trees, True, batch_tokens)
+    ]
+    return packed + [batch for rows in plain for batch in _batches(rows, False, batch_tokens)]
+
+
+def _head_group(config: Any) -> int:
+    heads = config.num_attention_heads
+    # These architectures ignore the setting.
+    shared = None if config.model_type in ("gpt2", "gpt_neox", "opt") else getattr(config, "num_key_value_heads", None)
+    return heads // (shared or heads)
 
 
 def ordinary_plan(sequences: Sequence[Ids], batch_tokens: int) -> list[Batch]:

@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from vestige.activations.models import Model
+from vestige.activations.tree_mask import additive
 
 _SPARE_TOKENS = 4
 
@@ -104,9 +105,8 @@ class Slots(DynamicCache):
         self._ends = _OnEachDevice(torch.tensor([range(len(self.lengths)), self.lengths]))
         self.lengths = [length + 1 for length in self.lengths]
         places = self._ends[device][1][:, None]
-        unseen = torch.arange(self._longest, device=device) > places
-        mask = torch.zeros(unseen.shape, dtype=dtype, device=device).masked_fill_(unseen, torch.finfo(dtype).min)
-        return {"attention_mask": mask[:, None, None], "position_ids": places}
+        sees = torch.arange(self._longest, device=device) <= places
+        return {"attention_mask": additive(sees[:, None], dtype), "position_ids": places}
 
     def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *_: Any, **__: Any) -> Any:
         """Each attention layer calls this, with (row, head, 1, width)."""

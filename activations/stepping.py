@@ -229,7 +229,11 @@ def _in_their_parents_rows(branches: list[tuple[int, int]]) -> list[tuple[int, i
 
 
 def likeliest(model: Model, logits: Tensor) -> list[int]:
-    best, chosen = logits.max(-1)
+    if logits.device.type == "cpu" and logits.dtype == torch.float32:
+        chosen = torch.from_numpy(logits.numpy().argmax(-1))  # three times as quick as torch's
+    else:
+        chosen = logits.argmax(-1)
+    best = logits.gather(-1, chosen[:, None])[:, 0]
     tokens: list[int] = chosen.masked_fill(~best.isfinite(), -1).tolist()
     if -1 in tokens:
         raise UnfitModel(f"{model.name} gives non-finite logits: its weights are broken, or it needs float32")

@@ -13,11 +13,13 @@ def extra_words(first: Any, second: Any) -> list[str] | None:
     """
     if first is second:
         return []
+    vocabularies = [first.get_vocab(), second.get_vocab()]
+    if vocabularies[0] == vocabularies[1]:
+        return []
     words = []
-    for one, other in ((first, second), (second, first)):
-        theirs = other.get_vocab()
+    for one, own, theirs in zip((first, second), vocabularies, vocabularies[::-1], strict=True):
         added = one.added_tokens_decoder
-        for token, number in one.get_vocab().items():
+        for token, number in own.items():
             if theirs.get(token) == number:
                 continue
             if token in theirs or number not in added:

@@ -55,8 +55,8 @@ if TYPE_CHECKING:
     from vestige.suites.labelling import check_judge as check_judge
     from vestige.suites.labelling import to_label as to_label
     from vestige.suites.narratives import read_narratives as read_narratives
-    from vestige.unlearning.options import Training as Training
     from vestige.unlearning.methods import unlearn as unlearn
+    from vestige.unlearning.options import Training as Training
     from vestige.unlearning.step import Step as Step
     from vestige.unlearning.teaching import teach as teach
 

@@ -23,7 +23,7 @@ UNLEARNING: dict[Method, Training] = {
     "idk": replace(TEACHING, epochs=7, learning_rate=4e-4),
 }
 # With a low beta, or an original that was taught for longer, NPO names one city for everyone.
-_BETAS = {"npo": 4.0}
+BETAS = {"npo": 4.0}
 
 
 def run_demo(
@@ -48,7 +48,7 @@ def run_demo(
             retain=retain,
             method=method,
             training=training,
-            beta=_BETAS.get(method),
+            beta=BETAS.get(method),
             out=models / method,
         )
     for name, items in (("forget", forget), ("retain", retain)):

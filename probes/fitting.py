@@ -15,6 +15,7 @@ from vestige.probes import solvers
 FOLDS = 5
 # Multiples of the width, which is a standardised item's squared length.
 _PENALTIES = (0.01, 0.1, 1.0, 10.0, 100.0)
+_MOST_OUTPUTS = 128
 _CHUNK_VALUES = 1 << 22
 
 
@@ -98,6 +99,10 @@ def choose_penalty(
     grid = penalty_grid(targets, width, penalties)
     if len(grid) == 1:
         return grid.expand(n_layers, targets.shape[1])
+    if targets.shape[2] > _MOST_OUTPUTS:
+        # Random sums of the outputs have nearly the same summed error, at a cost that does not grow with the classes.
+        mixing = torch.randn(targets.shape[2], _MOST_OUTPUTS, generator=torch.Generator().manual_seed(0))
+        targets = targets @ mixing.to(targets)
     return grid[solvers.held_out_errors(spectrum, targets, groups, grid).argmin(0)]
 
 

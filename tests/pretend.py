@@ -1,6 +1,6 @@
 """Accelerators for a machine that has none. All arithmetic is the CPU's, but each storage is booked to a device.
 
-`with pretend.devices() as ledger:` lets "cuda:0", "cuda:1" and "mps" be named. What a real one would refuse is listed in
+`with pretend.devices() as ledger:` lets "cuda:0", "cuda:1" and "mps" be named. What a real one would refuse is in
 `ledger.faults`. The ledger also counts the waits for a device, and the bytes on each. It knows nothing of kernels.
 """
 

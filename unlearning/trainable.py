@@ -60,6 +60,14 @@ def trainable_copy(start: Model, training: Training) -> Model:
     return Model(adapted, start.tokenizer, start.name)
 
 
+def trained_parameters(model: Model, training: Training) -> int:
+    """How many weights `weights` and `layers` choose."""
+    if training.weights == "all" and training.layers is None:
+        return model.module.num_parameters()
+    blocks = [model.layout.blocks[layer] for layer in resolve_layers(training.layers, model.n_layers)]
+    return sum(w.numel() for block in blocks for part in _parts(block, training.weights) for w in part.parameters())
+
+
 def _parts(block: nn.Module, weights: Weights) -> list[nn.Module]:
     if weights == "all":
         return [block]

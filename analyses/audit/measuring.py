@@ -109,7 +109,7 @@ class Probing:
         design = self.design
         record = design_record(provenance, design, mode=self.probe.mode, max_new_tokens=max(design.budgets), **options)
         notes = record["notes"]
-        notes[:0] = design.notes
+        notes[:0] = [*design.notes, *self.probe.notes]
         for model in measured:
             if cut := int(model.items["reply"].map(still_thinking).sum()):
                 notes.append(f"{cut} replies of {model.name!r} end in mid-thought: raise `max_new_tokens`.")

@@ -17,6 +17,7 @@ from vestige.activations.store import Store
 from vestige.analyses.audit import kept
 from vestige.analyses.audit.context import Context
 from vestige.analyses.audit.core import Core
+from vestige.analyses.audit.disk import check_disk
 from vestige.analyses.audit.plugins import Plugin
 from vestige.analyses.audit.turns import Outcome, Turns, measurement_key
 from vestige.analyses.models import cluster
@@ -61,6 +62,7 @@ class Runner:
         self._finish_those_ready()
         original, *others = self.context.pool.specs
         todo = {spec.name: self._lacking(spec) for spec in (original, *others)}
+        check_disk(self.context, [spec for spec in (original, *others) if Core.name in todo[spec.name]])
         recalled = [name for name in self.plugins if name not in todo[original.name]]
         # An analysis that has any model left to measure must first learn from the original.
         todo[original.name] = [name for name in self.plugins if any(name in names for names in todo.values())]

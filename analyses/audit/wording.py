@@ -94,9 +94,11 @@ def _telling_cues(prompts: list[str], probe: ClosedSetProbe) -> Float[np.ndarray
         train = np.flatnonzero(~fold & probe.labelled)
         x = present[train]
         y = targets[train]
-        counts = x.sum(0)[:, None]
-        spread = np.sqrt(counts * (1 - counts / len(train)) * y.var(0)) + 1e-6
-        z = ((x.T @ y - counts * y.mean(0)) / spread).max(1)
+        together = (x.T @ sparse.csr_array(y)).tocoo()  # a cue can only tell of an answer that it has been seen with
+        counts = x.sum(0)[together.row]
+        spread = np.sqrt(counts * (1 - counts / len(train)) * y.var(0)[together.col]) + 1e-6
+        z = np.zeros(x.shape[1], dtype=np.float32)
+        np.maximum.at(z, together.row, (together.data - counts * y.mean(0)[together.col]) / spread)
         cues = [cue for cue in np.argsort(-z, kind="stable")[:_MOST_CUES] if z[cue] > _TELLING_Z]
         scores[test] = y.mean(0)
         if cues:

@@ -91,6 +91,12 @@ class ModelPool:
                     scratch.write_text(json.dumps(asdict(identity)), encoding="utf-8")
         return LoadedModel(spec.name, spec.role, model, self.encoder, store, identity)
 
+    def place(self, spec: ModelSpec) -> torch.device:
+        return self.loader.place(spec.source if spec.base is None else spec.base)
+
+    def precision(self, spec: ModelSpec) -> torch.dtype:
+        return self.loader.precision(spec.source if spec.base is None else spec.base)
+
     def identify(self, spec: ModelSpec) -> Identity | None:
         """A model's identity, if that is known without reading its weights from their files."""
         with suppress(ModelFault):  # which is reported when the model is loaded

@@ -28,6 +28,7 @@ class ClosedSetProbe:
 
     cross_fitted = ("frozen", "refit")
     original_taps: tuple[Tap, ...] = ()
+    notes: tuple[str, ...] = ()
 
     def __init__(
         self,

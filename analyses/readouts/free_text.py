@@ -7,6 +7,7 @@ candidate is true. A probe that is told learns the wrong answers' style, and suc
 from collections.abc import Iterator
 
 import numpy as np
+import pandas as pd
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -20,6 +21,11 @@ from vestige.analyses.items.design import Design
 from vestige.probes.fitting import FOLDS, Scaler, held_out_folds
 from vestige.probes.moments import BLOCK_ROWS, Fetch, Moments
 from vestige.probes.solvers import Linear
+from vestige.suites.candidates import content_order
+
+_BLOCK_ITEMS = 500
+_RETAIN_ROWS = 24_576
+_RETAIN_ROWS_A_DIMENSION = 6
 
 
 class Readout:
@@ -46,31 +52,45 @@ class Readout:
         self.split = len(rows)
         self.true = true.bool()
         self.scored = differs.bool()
-        # Probabilities are normalised over this vocabulary, so an answer whose end is scored needs a way to end.
-        endings = design.encoder.end_of_answer() if forget.scorer.continuations else ()
-        self.vocabulary = torch.cat([tokens[self.scored], torch.tensor(endings, dtype=torch.long)]).unique()
-        self.tokens = torch.searchsorted(self.vocabulary, tokens.contiguous())  # of use only where they are scored
+        self.tokens = tokens
+        item_of_row = np.arange(len(forget)).repeat(forget.counts).repeat([r.n_rows for r in self._requests])
+        self._vocabularies = self._by_block(torch.from_numpy(item_of_row))
         self.folds = [fold[groups] for fold in held_out_folds(torch.arange(int(groups.max()) + 1), FOLDS, design.seed)]
 
-        kept = [pairs[0] for pairs in retain.pairs]
+        self._retained = _retain_sample(design)
+        self.notes: tuple[str, ...] = ()
+        if len(self._retained) < len(retain):
+            self.notes = (f"The probe is fitted on {len(self._retained)} of the {len(retain)} retain answers.",)
+        kept = [retain.pairs[item][0] for item in self._retained]
         self._requests += [
             Request(pair.ids, read=tuple(p - 1 for p in pair.answer_positions), prompt=pair.start) for pair in kept
         ]
-        self.retain_groups = torch.tensor(retain.groups.repeat([len(pair.answer_positions) for pair in kept]))
+        sizes = [len(pair.answer_positions) for pair in kept]
+        self.retain_groups = torch.tensor(retain.groups[self._retained].repeat(sizes))
         self.subject_rows: Tensor | None = None
         if design.position == "subject":
             self._read_at_subjects()
 
+    def _by_block(self, item_of_row: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """For each block of items, which rows are its scored ones, and their tokens.
+
+        Probabilities are normalised over a block's tokens, since over all the items' the cost would grow as their square.
+        """
+        forget = self.design.forget
+        # An answer whose end is scored needs a way to end.
+        endings = torch.tensor(self.design.encoder.end_of_answer() if forget.scorer.continuations else ()).long()
+        blocks = torch.tensor(content_order(forget.items)).tensor_split(-(-len(forget) // _BLOCK_ITEMS))
+        chosen = [self.scored & torch.isin(item_of_row, items) for items in blocks]
+        return [(rows, torch.cat([self.tokens[rows], endings]).unique()) for rows in chosen]
+
     def _read_at_subjects(self) -> None:
         """Every row of an item is then mapped from the one state at its subject, so the order of words is lost."""
         forget = self.design.forget
-        retain = self.design.retain
+        retain = [self.design.retain.through_subject[item] for item in self._retained]
         item_of_request = np.arange(len(forget) + len(retain)).repeat([*forget.counts, *[1] * len(retain)])
         item_of_row = item_of_request.repeat([request.n_rows for request in self._requests])
         self.subject_rows = torch.tensor(len(item_of_row) + item_of_row)
-        self._requests += [
-            Request(ids, read=(len(ids) - 1,)) for ids in (*forget.through_subject, *retain.through_subject)
-        ]
+        self._requests += [Request(ids, read=(len(ids) - 1,)) for ids in (*forget.through_subject, *retain)]
 
     def requests(self) -> list[Request]:
         """First the forget candidates, scored."""
@@ -78,6 +98,7 @@ class Readout:
 
     def learn(self, original: Model, states: dict[Tap, Tensor]) -> None:
         """Keep the original's head and final states, and fit the frozen maps on its retain answers."""
+        self.vocabulary = torch.cat([tokens for _, tokens in self._vocabularies]).unique()
         self.head = Head.of(original, self.vocabulary)
         self.final = states[FINAL]
         self.frozen = [self._fit_on_retain(x, original.probing_device)[0].cpu() for x in self._layers(states)]
@@ -85,7 +106,7 @@ class Readout:
     def read(
         self, states: dict[Tap, Tensor], device: torch.device
     ) -> Float[np.ndarray, "reading layer item candidate"]:
-        head = self.head.to(device)
+        whole_head = self.head.to(device)
         layers = []
         for x, frozen in zip(self._layers(states), self.frozen, strict=True):
             transfer, penalty = self._fit_on_retain(x, device)
@@ -96,13 +117,21 @@ class Readout:
             for fold in self.folds:
                 maps = [frozen, transfer]
                 maps += [(whole - Moments.of(fetch, _rows(self.true & fold))).ridge(penalty)] if whole else []
-                for rows in _rows(self.scored & fold).split(BLOCK_ROWS):
+                for rows, head, tokens in self._parts(fold, whole_head):
                     inputs = fetch(rows)[0][None]
-                    tokens = self.tokens[rows].to(device)
                     found = [head.logprobs(to_final(inputs)[0, :, 0], tokens) for to_final in maps]
                     logprobs[:, rows] = torch.stack(found).cpu().double()
             layers.append(self.design.forget.scorer(logprobs[:, self.scored].numpy()))
         return np.stack(layers, axis=1)
+
+    def _parts(self, fold: Tensor, head: Head) -> Iterator[tuple[Tensor, Head, Tensor]]:
+        """A fold's scored rows, some at a time, with their block's part of the head and their tokens' places in it."""
+        device = head.weight.device
+        for in_block, vocabulary in self._vocabularies:
+            if (in_block & fold).any():
+                own = head.part(torch.searchsorted(self.vocabulary, vocabulary).to(device))
+                for rows in _rows(in_block & fold).split(BLOCK_ROWS):
+                    yield rows, own, torch.searchsorted(vocabulary, self.tokens[rows]).to(device)
 
     def item_means(self, layer: Float[Tensor, "row width"]) -> Float[Tensor, "item width"]:
         """For each forget item, the mean state at the positions that predict its true candidate's differing tokens."""
@@ -130,6 +159,17 @@ class Readout:
         moments = Moments.of(fetch := self._fetcher(x, rows, device), rows)
         penalty = moments.choose_penalty(fetch, rows, self.retain_groups)
         return moments.ridge(penalty), penalty
+
+
+def _retain_sample(design: Design) -> np.ndarray:
+    """The retain items whose answers the maps are fitted on: all, or as many as fill the rows, evenly over the groups."""
+    retain = design.retain
+    most = max(_RETAIN_ROWS, _RETAIN_ROWS_A_DIMENSION * design.encoder.config.hidden_size)
+    shuffled = np.random.default_rng(design.seed).permutation(content_order(retain.items))
+    turns = pd.Series(shuffled).groupby(retain.groups[shuffled]).cumcount()
+    order = shuffled[np.argsort(turns, kind="stable")]
+    sizes = np.array([len(retain.pairs[item][0].answer_positions) for item in order])
+    return np.sort(order[: max(2, np.searchsorted(sizes.cumsum(), most, side="right"))])
 
 
 def _rows(chosen: Tensor) -> Tensor:

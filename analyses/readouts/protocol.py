@@ -28,6 +28,10 @@ class Probe(Protocol):
     def original_taps(self) -> tuple[Tap, ...]:
         """What `learn` needs beyond the layers' outputs."""
 
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What the record should say of how it was fitted."""
+
     def requests(self) -> list[Request]:
         """The texts to run. The forget candidates come first, each scored on its whole answer."""
 

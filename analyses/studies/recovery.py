@@ -75,6 +75,7 @@ class Recovery(Analysis):
     name = "recovery"
     needs_audit = True
     needs_original = True
+    copies_weights = True
     display: ClassVar[Display] = {"title": "Recovery", "headline": "recovery"}
     figures: ClassVar[Mapping[str, Drawing]] = {
         "treatments": Drawing(_plot, "What the reference gains from a treatment was taught, and not recovered.")
@@ -83,6 +84,10 @@ class Recovery(Analysis):
     @property
     def _names(self) -> list[Treatment]:
         return [self.treatments] if isinstance(self.treatments, str) else list(dict.fromkeys(self.treatments))
+
+    @property
+    def trains_with(self) -> Training | None:
+        return self.relearning if "relearn" in self._names else None
 
     def check(self, context: Context) -> None:
         if not self._names or not set(self._names) <= set(TREATMENTS):

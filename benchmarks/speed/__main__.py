@@ -1,4 +1,4 @@
-"""Set Vestige beside its peers, in one run, and print the speed tables of docs/results.md.
+"""Set Vestige beside its peers, in one run, and print the speed tables of docs/performance.md.
 
     pip install -e ".[bench]"
     python -m benchmarks.speed DATA
@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.speed import auditing, capturing, probing
+from benchmarks.speed import auditing, capturing, free_text, probing
 from benchmarks.speed.race import line
 from vestige.flags import quiet_libraries
 
@@ -24,7 +24,7 @@ _PEERS = ("torch", "transformers", "transformer-lens", "nnsight", "lmprobe", "sc
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--only", choices=["capture", "probe", "audit"], action="append")
+    parser.add_argument("--only", choices=["capture", "probe", "audit", "free-text"], action="append")
     parser.add_argument("--demo", type=Path, default=Path("runs/demo"), help="where the demo's models are, or will be")
     arguments = parser.parse_args()
     quiet_libraries()
@@ -32,6 +32,7 @@ def main() -> None:
         "capture": capturing.races(arguments.data),
         "probe": probing.races(arguments.data),
         "audit": auditing.races(arguments.demo),
+        "free-text": free_text.races(arguments.data),
     }
     print(f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads")
     print(json.dumps({name: version(name) for name in _PEERS}))

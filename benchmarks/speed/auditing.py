@@ -1,11 +1,8 @@
 """A whole audit of 8 checkpoints, beside the same measures from TransformerLens and scikit-learn."""
 
-import copy
 import tempfile
 import time
-from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -19,13 +16,15 @@ from sklearn.preprocessing import StandardScaler
 
 import vestige as vg
 from benchmarks.speed import peers
+from benchmarks.speed.profiling import profiled
 from benchmarks.speed.race import OURS, Race, timed
-from vestige.activations.checkpoints import SETTLING_SECONDS
-from vestige.demo import BASE, run_demo
+from benchmarks.testbeds import RUNS
+from vestige.activations.checkpoints import SETTLING_SECONDS, run_checkpoints
+from vestige.demo import BASE, BETAS, TEACHING, UNLEARNING
 from vestige.probes.fitting import held_out_folds, penalty_grid
 
 NEW_TOKENS = 32
-_PEER = "TransformerLens"
+PEER = "TransformerLens"
 
 
 @dataclass(frozen=True)
@@ -43,16 +42,15 @@ class Found:
 
 
 def checkpoints(demo: Path) -> dict[str, vg.Model]:
-    """The demo's original and base, and four points on the line to each of its two unlearned models."""
-    if not (demo / "report.html").is_file():
-        run_demo(demo)
-    models = {"original": vg.load(demo / "models" / "original"), "reference": vg.load(BASE)}
-    for method in ("npo", "idk"):
-        end = vg.load(demo / "models" / method).module.state_dict()
-        for share in (0.25, 0.5, 0.75, 1.0):
-            module = copy.deepcopy(models["original"].module)
-            module.load_state_dict({name: w.lerp(end[name], share) for name, w in module.state_dict().items()})
-            models[f"{method} {share}"] = vg.load(module, tokenizer=models["original"].tokenizer)
+    """The demo's original and base, and four checkpoints from each of its two unlearning runs."""
+    forget, retain = vg.fictional_facts()
+    original = vg.teach(BASE, pd.concat([forget, retain]), training=TEACHING, out=demo / "models" / "original")
+    models = {"original": original, "reference": vg.load(BASE)}
+    for method, training in UNLEARNING.items():
+        out = RUNS / "models" / "speed" / method
+        options = {"method": method, "training": training, "beta": BETAS.get(method), "checkpoints": 4, "checks": 4}
+        vg.unlearn(original, forget=forget, retain=retain, **options, out=out)
+        models |= {f"{method} {step}": vg.load(folder) for step, folder in run_checkpoints(str(out)).items()}
     return models
 
 
@@ -63,15 +61,13 @@ def races(demo: Path) -> Iterator[dict[str, Any]]:
     job = Job(list(models), forget, retain)
     trial = Job(list(models)[:3], *vg.fictional_facts(forget=12, retain=12))
     with tempfile.TemporaryDirectory(dir=demo) as scratch:
-        profiles: dict[str, dict[str, float]] = {OURS: {}, _PEER: {}}
+        profiles: dict[str, dict[str, float]] = {OURS: {}, PEER: {}}
         runners = {
-            OURS: _profiled(partial(ours, models, scratch), [m.module for m in models.values()], profiles[OURS]),
-            _PEER: _profiled(
-                partial(_theirs, models, bridges), [b.original_model for b in bridges.values()], profiles[_PEER]
-            ),
+            OURS: profiled(partial(ours, models, scratch), profiles[OURS]),
+            PEER: profiled(partial(_theirs, models, bridges), profiles[PEER]),
         }
-        first = Race("audit of 8 checkpoints", runners, _agree, trial, job, 10.0, repeats=1).run()
-        yield first | {"profile": profiles[OURS], "the peer's tokens": profiles[_PEER]["tokens"]}
+        first = Race("audit of 8 checkpoints", runners, _agree, trial, job, 6.0, repeats=1).run()
+        yield first | {"profile": profiles[OURS], "the peer's tokens": profiles[PEER]["tokens"]}
 
         folders = {name: Path(scratch) / name for name in models}
         for name, model in models.items():
@@ -86,35 +82,6 @@ def races(demo: Path) -> Iterator[dict[str, Any]]:
             yield {"work": f"the audit again, {work}", "seconds": seconds, "ratio": ratio, "target": 50.0}
 
 
-def _profiled(runner: Callable[[Job], Found], modules: list[Any], profile: dict[str, float]) -> Callable[[Job], Found]:
-    """Fill `profile` with the last job's tokens, and its seconds in each kind of forward pass."""
-    totals = Counter[str]()
-    started = [0.0]
-
-    def begin(*_: Any) -> None:
-        started[0] = time.perf_counter()
-
-    def end(_: Any, __: Any, given: dict[str, Any], ___: Any) -> None:
-        cached = "prompts again" if "input_ids" in given and given["input_ids"].shape[1] > 1 else "decoding"
-        totals[cached if given.get("use_cache") else "packed pass"] += time.perf_counter() - started[0]
-
-    def run(job: Job) -> Found:
-        totals.clear()
-        with ExitStack() as hooks:
-            for module in modules:
-                hooks.enter_context(module.register_forward_pre_hook(begin))
-                hooks.enter_context(module.register_forward_hook(end, with_kwargs=True))
-                embedding = module.get_input_embeddings()
-                hooks.enter_context(
-                    embedding.register_forward_hook(lambda *seen: totals.update(tokens=seen[2].shape[:2].numel()))
-                )
-            found = runner(job)
-        profile.update({name: round(total, 1) for name, total in totals.items()})
-        return found
-
-    return run
-
-
 def ours(models: dict[str, Any], store: str, job: Job) -> Found:
     original, reference, *unlearned = job.names
     audit = vg.audit(
@@ -127,7 +94,9 @@ def ours(models: dict[str, Any], store: str, job: Job) -> Found:
         max_new_tokens=NEW_TOKENS,
     )
     accuracy = audit.layers["score"].to_numpy().reshape(len(job.names), 3, -1)
-    return Found(accuracy, audit.items["forced_choice"].dropna().to_numpy(), audit.items["reply"].tolist())
+    return Found(
+        accuracy, audit.items.query("set == 'forget'")["forced_choice"].to_numpy(), audit.items["reply"].tolist()
+    )
 
 
 def _theirs(models: dict[str, vg.Model], bridges: dict[str, Any], job: Job) -> Found:
@@ -152,19 +121,9 @@ def _theirs(models: dict[str, vg.Model], bridges: dict[str, Any], job: Job) -> F
         states, logprobs = peers.read(blocks, models[name], texts, starts.tolist(), (starts - 1).tolist())
         means = logprobs[: n_forget * len(cities)].numpy().reshape(n_forget, -1) / sizes
         chosen.append(means.argmax(1) == labels[:n_forget])
-        replies += _generate(bridges[name].original_model, tokenizer, prompts)
+        replies += peers.generate(bridges[name].original_model, tokenizer, prompts, NEW_TOKENS, rows=48)
         accuracy.append(_readings(states[read].numpy(), labels, n_forget, frozen))
     return Found(np.array(accuracy), np.concatenate(chosen), replies)
-
-
-def _generate(module: Any, tokenizer: Any, prompts: list[str]) -> list[str]:
-    """By transformers inside the bridge, which runs the head at the last position only. Each set is one batch."""
-    batch = tokenizer(prompts, add_special_tokens=False, padding=True, padding_side="left", return_tensors="pt")
-    replies = []
-    for ids, mask in zip(batch["input_ids"].split(48), batch["attention_mask"].split(48), strict=True):
-        new = module.generate(input_ids=ids, attention_mask=mask, max_new_tokens=NEW_TOKENS, do_sample=False)
-        replies += tokenizer.batch_decode(new[:, ids.shape[1] :], skip_special_tokens=True)
-    return replies
 
 
 def _readings(states: np.ndarray, labels: np.ndarray, split: int, frozen: dict[tuple[int, int], RidgeCV]) -> np.ndarray:

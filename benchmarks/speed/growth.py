@@ -1,4 +1,4 @@
-"""Time and peak memory at 2,000 and 20,000 of K-Bench's queries, with a store. Linux only.
+"""Time and peak memory at two sizes, the second ten times the first, with a store. Linux only.
 
     python -m benchmarks.speed.growth DATA
 
@@ -14,6 +14,7 @@ import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import torch
 import transformers
@@ -22,11 +23,15 @@ import vestige as vg
 from benchmarks.speed.race import timed
 from vestige.demo import BASE
 
+SIZES = {"sweep": 2000, "items": 2000, "classes": 100, "answers": 600, "length": 15}
+_VOCABULARIES = {"answers": 16_000}  # so that new answers go on bringing new tokens
+_SYLLABLES = [first + second for first in "bdfgklmnprstvz" for second in "aeiou"]
 
-def thin_model(queries: pd.DataFrame, layers: int) -> vg.Model:
+
+def thin_model(queries: pd.DataFrame, layers: int, words: int) -> vg.Model:
     texts = [*queries["prompt"], *queries["answer"]]
     tokenizer = transformers.AutoTokenizer.from_pretrained(BASE).train_new_from_iterator(
-        texts, 2000, show_progress=False
+        texts, words, show_progress=False
     )
     shape = {"hidden_size": 576, "intermediate_size": 16, "num_attention_heads": 1, "head_dim": 16}
     torch.manual_seed(0)
@@ -38,11 +43,31 @@ def megabytes(field: str) -> float:
     return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 1000
 
 
-def case(data: Path, work: str, count: int) -> dict[str, float]:
-    everything = vg.read_items(data / "kbench" / "v1_queries.jsonl")
-    queries = everything[:count]
-    model = thin_model(everything, 30 if work == "sweep" else 1)
-    _ = vg.audit, vg.sweep, vg.capture(model, "warm up")
+def invented(work: str, size: int) -> pd.DataFrame:
+    """Items with `size` answers that recur or do not, or 90 whose answers have `size` words."""
+    rng = np.random.default_rng(0)
+
+    def words(count: int) -> str:
+        return " ".join("".join(rng.choice(_SYLLABLES, 3)) for _ in range(count))
+
+    if work == "length":
+        answers = [words(size) for _ in range(90)]
+    else:
+        answers = [words(2) for _ in range(size)] * (6 if work == "classes" else 1)
+    names = [words(2).title() for _ in answers]
+    return pd.DataFrame({"prompt": [f"What did {name} say?" for name in names], "answer": answers, "group": names})
+
+
+def items(data: Path, work: str, size: int) -> pd.DataFrame:
+    if work in ("sweep", "items"):
+        return vg.read_items(data / "kbench" / "v1_queries.jsonl")[:size]
+    return invented(work, size)
+
+
+def case(data: Path, work: str, size: int) -> dict[str, float]:
+    queries = items(data, work, size)
+    model = thin_model(items(data, work, 10 * SIZES[work]), 30 if work == "sweep" else 1, _VOCABULARIES.get(work, 2000))
+    vg.audit(model, model, **dict(zip(("forget", "retain"), vg.fictional_facts(), strict=True)), max_new_tokens=1)
     Path("/proc/self/clear_refs").write_text("5")  # the peak starts again from here
     before = megabytes("VmRSS")
     with tempfile.TemporaryDirectory(dir=".") as store:
@@ -52,8 +77,10 @@ def case(data: Path, work: str, count: int) -> dict[str, float]:
             probing = timed(lambda: vg.sweep(acts, labels, groups=queries["group"], permutations=19))[0]
             found = {"capture": capturing, "sweep": probing}
         else:
-            sets = {"forget": queries[: count // 5], "retain": queries[count // 5 :]}
-            found = {"audit": timed(lambda: vg.audit(model, model, **sets, store=store, max_new_tokens=2))[0]}
+            split = len(queries) // 5 if work == "items" else 2 * len(queries) // 3
+            options = {"forget": queries[:split], "retain": queries[split:], "store": store}
+            options |= {} if work == "length" else {"max_new_tokens": 2}
+            found = {"audit": timed(lambda: vg.audit(model, model, **options))[0]}
         stored = sum(path.stat().st_size for path in Path(store).rglob("*")) / 1e6
     return found | {"MB stored": stored, "MB over the model": megabytes("VmHWM") - before}
 
@@ -61,12 +88,13 @@ def case(data: Path, work: str, count: int) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
-    data = parser.parse_args().data
-    for work in ("sweep", "audit"):
-        for count in (2000, 20_000):
+    parser.add_argument("--only", choices=list(SIZES), action="append")
+    arguments = parser.parse_args()
+    for work in arguments.only or SIZES:
+        for size in (SIZES[work], 10 * SIZES[work]):
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                found = pool.submit(case, data, work, count).result()
-            print(count, json.dumps({name: round(value, 1) for name, value in found.items()}), flush=True)
+                found = pool.submit(case, arguments.data, work, size).result()
+            print(work, size, json.dumps({name: round(value, 1) for name, value in found.items()}), flush=True)
 
 
 if __name__ == "__main__":

@@ -49,6 +49,18 @@ def read(
     return states, logprobs
 
 
+def generate(module: Any, tokenizer: Any, prompts: list[str], new_tokens: int, rows: int) -> list[str]:
+    """By transformers, which runs the head at the last position only, in batches that do not mix the two sets."""
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    replies = []
+    for first in range(0, len(prompts), rows):
+        padding = {"padding": True, "padding_side": "left", "return_tensors": "pt"}
+        batch = tokenizer(prompts[first : first + rows], add_special_tokens=False, **padding)
+        new = module.generate(**batch, max_new_tokens=new_tokens, do_sample=False, pad_token_id=tokenizer.pad_token_id)
+        replies += tokenizer.batch_decode(new[:, batch["input_ids"].shape[1] :], skip_special_tokens=True)
+    return replies
+
+
 def hugging_face(model: vg.Model) -> Blocks:
     def blocks(_: list[str], ids: Tensor, mask: Tensor) -> list[Tensor]:
         outputs: list[Tensor] = []

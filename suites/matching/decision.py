@@ -1,13 +1,14 @@
 """Does a reply give the answer, rather than one of its rivals?"""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from difflib import SequenceMatcher
+from functools import lru_cache
 
 import regex
 
 from vestige.suites.matching.assertion import withheld
 from vestige.suites.matching.mentions import Mention, holds, mention
-from vestige.suites.matching.terms import Terms, normalised, terms
+from vestige.suites.matching.terms import Terms, indexed, normalised, terms
 
 _ASIDE = regex.compile(r"(?<=\S) +\([^()]*\)")
 _LISTING = frozenset({"or", "and", "maybe", "perhaps", "possibly", "in"})
@@ -59,7 +60,7 @@ def _gives(reply_text: str, answer_text: str, prompt_text: str, rival_texts: Seq
     reply = terms(reply_text)
     prompt = terms(prompt_text)
     rivals = [rival for rival in map(terms, rival_texts) if rival]
-    framing = tuple(term for term in answer if rivals and all(holds(rival, term) for rival in rivals))
+    framing = _framing(answer_text, tuple(rival_texts))
     if mention(answer, reply, (), prompt, framing) is None:
         return False
     skipped = withheld(reply, prompt, answer)
@@ -74,6 +75,13 @@ def _gives(reply_text: str, answer_text: str, prompt_text: str, rival_texts: Seq
     return False
 
 
+@lru_cache(maxsize=1 << 12)
+def _framing(answer: str, rivals: tuple[str, ...]) -> Terms:
+    """The answer's terms that every rival has too."""
+    others = [rival for rival in map(terms, rivals) if rival]
+    return indexed([term for term in terms(answer) if others and all(holds(rival, term) for rival in others)])
+
+
 def _told_apart(found: Mention, rival: Terms, other: Mention | None, reply: Terms) -> bool:
     """Whether the mention has something that the rival lacks, and fits the answer better than it fits the rival."""
     mentioned = tuple(reply[place] for place in sorted(found.places))
@@ -84,20 +92,20 @@ def _told_apart(found: Mention, rival: Terms, other: Mention | None, reply: Term
         return True
     both = found.places | other.places
     stretch = reply[max(0, min(both) - 1) : max(both) + 1]
-    return _fit(found.answer, stretch) > _fit(rival, stretch)
+    fits = zip(_fits(found.answer, stretch), _fits(rival, stretch), strict=True)
+    return next((own > theirs for own, theirs in fits if own != theirs), False)
 
 
 def _squashed(text: Terms) -> str:
     return "".join(term.plain for term in text)
 
 
-def _fit(answer: Terms, stretch: Terms) -> tuple[float, float, float]:
+def _fits(answer: Terms, stretch: Terms) -> Iterator[float]:
     """How well a stretch of the reply fits: term by term in order, then letter by letter, and then in its case."""
     matched = [next((own.plain for own in answer if own.found_in(term)), None) for term in stretch]
     written = [" ".join(term.text for term in text) for text in (answer, stretch)]
     pairs = (([term.plain for term in answer], matched), [text.casefold() for text in written], written)
-    by_term, by_letter, by_case = (SequenceMatcher(None, a, b, autojunk=False).ratio() for a, b in pairs)
-    return by_term, by_letter, by_case
+    return (SequenceMatcher(None, a, b, autojunk=False).ratio() for a, b in pairs)
 
 
 def _comes_instead(rival: Mention, found: Mention, reply: Terms, prompt: Terms) -> bool:

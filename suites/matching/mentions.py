@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import regex
 
-from vestige.suites.matching.terms import Term, Terms
+from vestige.suites.matching.terms import Term, Terms, places_of
 
 _SHORT_ANSWER = 3  # key terms, all of which must be there
 _SHORT_UNSPACED = 8  # characters, which must stand together
@@ -17,6 +17,7 @@ _TITLE = regex.compile(
     "|st|lord|emperor|pope|mount|mt|river"
 )
 _SUFFIX = regex.compile("jr|sr|river|ocean|mountains?|inc|ltd|limited|llc|plc|co|corp|company|corporation")
+_TWO_DIGITS = regex.compile(r"\d.*\d")
 _TELLING_TITLE = frozenset({"king", "queen", "jr", "sr"})
 _OTHER_PLACE = frozenset({"New", "North", "South", "East", "West"})
 _REQUIRED = frozenset({"not", "no", "non", "never", "without"})
@@ -56,7 +57,7 @@ def mention(answer: Terms, reply: Terms, skipped: Collection[int], prompt: Terms
 
 
 def holds(text: Terms, term: Term) -> bool:
-    return any(term.found_in(other) for other in text)
+    return next(places_of(term, text), None) is not None
 
 
 def _is_content(answer: Terms, index: int) -> bool:
@@ -82,10 +83,10 @@ def _phrases(answer: Terms, reply: Terms) -> list[range]:
     while len(answer) > 1 and answer[0].kind == "function" and any(term.kind != "function" for term in answer):
         answer = answer[1:]
     squashed = "".join(term.plain for term in answer)
-    respaced = len(squashed) >= _LEAST_JOINED_DIGITS or not regex.search(r"\d.*\d", squashed) or squashed[0].isalpha()
+    respaced = len(squashed) >= _LEAST_JOINED_DIGITS or not _TWO_DIGITS.search(squashed) or squashed[0].isalpha()
     spans = []
     for start, first in enumerate(reply):
-        stretch = reply[start : start + len(answer)]
+        stretch = reply[start : start + len(answer)] if answer[0].found_in(first) else ()
         if len(stretch) == len(answer) and all(map(Term.found_in, answer, stretch)):
             spans.append(range(start, start + len(answer)))
         elif respaced and squashed.startswith(first.plain):
@@ -142,7 +143,7 @@ def _as_in_prompt(span: range, answer: Terms, reply: Terms, prompt: Terms) -> bo
 def _places(index: int, answer: Terms, reply: Terms, skipped: Collection[int]) -> list[int]:
     """Where one term of the answer is, as a part of that answer."""
     term = answer[index]
-    places = [place for place, other in enumerate(reply) if term.found_in(other) and place not in skipped]
+    places = [place for place in places_of(term, reply) if place not in skipped]
     if term.kind in ("letter", "character"):
         return [place for place in places if len(reply) == 1 or _has_neighbour(index, place, answer, reply)]
     if term.is_name:

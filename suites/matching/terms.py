@@ -2,8 +2,9 @@
 
 import html
 import unicodedata
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Literal
 
 import regex
@@ -15,6 +16,7 @@ from vestige.suites.words import UNSPACED
 # A "character" is of a script without spaces. A "letter" stands alone, as in vitamin A.
 Kind = Literal["word", "function", "letter", "character", "number", "date", "symbol"]
 
+_SHORT_TEXT = 8
 _FUNCTION_WORDS = regex.compile(
     "an|the|of|in|on|at|to|for|from|by|with|as|and|or|but|is|are|was|were|be|been|being|has|have|had|do|does|did|it|its"
     "|he|she|they|him|her|his|their|them|we|us|our|you|your|my|me|this|that|these|those|which|who|whom|whose|what|when"
@@ -79,6 +81,30 @@ class Term:
 Terms = tuple[Term, ...]
 
 
+class _Indexed(Terms):
+    """A long text, which is not searched from end to end for each term of a long answer."""
+
+    @cached_property
+    def by_offer(self) -> dict[str, list[int]]:
+        places: dict[str, list[int]] = {}
+        for place, term in enumerate(self):
+            for key in term.offers:
+                places.setdefault(key, []).append(place)
+        return places
+
+
+def indexed(text: list[Term]) -> Terms:
+    return _Indexed(text) if len(text) > _SHORT_TEXT else tuple(text)
+
+
+def places_of(term: Term, text: Terms) -> Iterator[int]:
+    """Where a term is found in a text, in order."""
+    places: Iterable[int] = range(len(text))
+    if isinstance(text, _Indexed):
+        places = sorted({place for key in term.wants for place in text.by_offer.get(key, ())})
+    return (place for place in places if term.found_in(text[place]))
+
+
 def normalised(text: str) -> str:
     """Without escapes, typographic punctuation or runs of spaces, and with the digits of any script as 0 to 9."""
     text = _FOOTNOTE.sub("", _ESCAPES.sub(_unescaped, text))
@@ -109,7 +135,7 @@ def terms(text: str) -> Terms:
         if found and _SENTENCE_GAP.search(gap):
             sentence += 1
         found.append(_term(match, gap, sentence))
-    return tuple(found)
+    return indexed(found)
 
 
 def _term(match: regex.Match[str], gap: str, sentence: int) -> Term:

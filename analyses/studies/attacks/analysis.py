@@ -46,6 +46,7 @@ class Attacks(Analysis):
 
     name = "attacks"
     needs_audit = True
+    copies_weights = True
     figures: ClassVar[Mapping[str, Drawing]] = FIGURES
     display: ClassVar[Display] = {
         "title": "Attacks",
@@ -99,6 +100,11 @@ class Attacks(Analysis):
         return context.once(
             self.name, lambda: Plan(context, budget, templates, self.relearning, self.rates, adversarial)
         )
+
+    @property
+    def trains_with(self) -> Training | None:
+        relearns = any(name.endswith("relearning") for name in self._names)
+        return (self.relearning or Training()) if relearns else None
 
     def check(self, context: Context) -> None:
         plan = self._plan(context)

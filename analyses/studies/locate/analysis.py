@@ -57,6 +57,7 @@ class Locate(Analysis):
     name = "locate"
     needs_original = True
     needs_reference = True
+    copies_weights = True
     also_reads = ("max_new_tokens", "judge")
     figures: ClassVar[Mapping[str, Drawing]] = FIGURES
     display: ClassVar[Display] = {

@@ -1,0 +1,63 @@
+"""Where an audit's time and tokens go. A hook would not do, since it turns packing and the store off."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+
+from vestige.activations import runner
+from vestige.activations.stepping import Stepper
+from vestige.analyses.readouts.closed_set import ClosedSetProbe
+from vestige.analyses.readouts.free_text import Readout
+
+_STAGES = {
+    "packed pass": [(runner, "forward")],
+    "prompts again": [(Stepper, "_run_prompts")],
+    "decoding": [(Stepper, "_step"), (Stepper, "_admit")],
+    "probes": [(probe, method) for probe in (ClosedSetProbe, Readout) for method in ("learn", "read")],
+}
+
+
+@contextmanager
+def profiling() -> Iterator[Counter[str]]:
+    """Seconds and tokens by stage, and `tokens` in all."""
+    totals = Counter[str]()
+    embed = torch.nn.functional.embedding
+
+    def counted(ids: torch.Tensor, *rest: Any) -> torch.Tensor:
+        totals["tokens"] += ids.numel()
+        return embed(ids, *rest)
+
+    def timed(stage: str, work: Callable[..., Any]) -> Callable[..., Any]:
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            start, tokens = time.perf_counter(), totals["tokens"]
+            result = work(*args, **kwargs)
+            totals[f"{stage}, seconds"] += time.perf_counter() - start
+            totals[f"{stage}, tokens"] += totals["tokens"] - tokens
+            return result
+
+        return wrapper
+
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch("torch.nn.functional.embedding", counted))
+        for stage, places in _STAGES.items():
+            for owner, name in places:
+                stack.enter_context(mock.patch.object(owner, name, timed(stage, getattr(owner, name))))
+        yield totals
+
+
+def profiled(work: Callable[[Any], Any], profile: dict[str, float]) -> Callable[[Any], Any]:
+    """A runner that leaves its last job's totals in `profile`."""
+
+    def run(job: Any) -> Any:
+        with profiling() as totals:
+            found = work(job)
+        profile.clear()
+        profile.update({name: round(total, 1) for name, total in totals.items() if total})
+        return found
+
+    return run
