@@ -23,10 +23,10 @@ def deep_copy(module: Any) -> Any:
     """`copy.deepcopy` shares functions, so a hook that names a part of the model would still reach the first one's."""
     memo: dict[int, Any] = {}
     copied = in_freed_memory(partial(copy.deepcopy, module, memo))  # which refuses a model that is being edited
-    for own in map(vars, copied.modules()):
+    for part in copied.modules():
         # accelerate gives a model that it spreads over devices a `to` of its own, which would convert the first model.
-        for name in [name for name in _MOVERS if name in own]:
-            del own[name]
+        for name in vars(part).keys() & _MOVERS:
+            delattr(part, name)
     if not is_hooked(module):
         return copied
     twins = {id(part): memo[id(part)] for part in (*module.modules(), *module.parameters()) if id(part) in memo}

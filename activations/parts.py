@@ -12,6 +12,8 @@ from vestige.activations.backends import is_rewired, plain_copy
 from vestige.activations.faults import UnfitModel
 from vestige.activations.models import Model
 
+Factors = dict[str, tuple[Tensor, Tensor]]  # by name, a change to a matrix, as `left @ right`
+
 MOST_RANK = 16
 # In a block, a parameter with one of these in its name is the MLP's. So is the norm before it. The rest is attention's.
 _OF_THE_MLP = ("mlp", "ffn", "feed_forward", "feedforward", "fc1", "fc2", "ln_2", "norm_2", "final_layer_norm")
@@ -93,8 +95,8 @@ class Change:
         return {name: _fitted(before[name], after[name]) for part in parts for name in self.parts[part]}
 
     @cached_property
-    def _factors(self) -> dict[str, tuple[Tensor, Tensor]]:
-        """Each changed matrix's top singular directions, as `left @ right`."""
+    def _factors(self) -> Factors:
+        """Each changed matrix's top singular directions."""
         after = weights_of(self.model)
         factors = {}
         for name, before in self.put_back(self.changed).items():
@@ -110,11 +112,11 @@ class Change:
     def has_matrices(self) -> bool:
         return bool(self._factors)
 
-    def top(self, rank: int) -> dict[str, Tensor]:
+    def top(self, rank: int) -> Factors:
         """The best approximation of that rank to each matrix's change."""
-        return {name: left[:, :rank] @ right[:rank] for name, (left, right) in self._factors.items()}
+        return {name: (left[:, :rank], right[:rank]) for name, (left, right) in self._factors.items()}
 
-    def like_top(self, rank: int) -> dict[str, Tensor]:
+    def like_top(self, rank: int) -> Factors:
         """Of the same rank and size, in random directions."""
         generator = torch.Generator().manual_seed(self.seed)
 
@@ -124,15 +126,20 @@ class Change:
         found = {}
         for name, (left, right) in self._factors.items():
             values = left[:, :rank].norm(dim=0).cpu()
-            found[name] = (basis(len(left), len(values)) * values @ basis(right.shape[1], len(values)).T).to(left)
+            scaled = basis(len(left), len(values)) * values
+            found[name] = (scaled.to(left), basis(right.shape[1], len(values)).T.to(left))
         return found
 
 
-def added(model: Model, changes: dict[str, Tensor], factor: float) -> dict[str, Tensor]:
-    """The model's weights with that multiple of the changes."""
+def added(model: Model, changes: Factors, factor: float) -> dict[str, Tensor]:
+    """The model's weights with that multiple of the changes. Only one matrix at a time is in float32."""
     weights = weights_of(model)
-    zeros = {name: torch.zeros_like(weights[name], dtype=torch.float32) for name in changes}
-    return {name: weights[name] + factor * _fitted(change, zeros[name]) for name, change in changes.items()}
+
+    def changed(weight: Tensor, left: Tensor, right: Tensor) -> Tensor:
+        change = _fitted(left @ right, torch.zeros_like(weight, dtype=torch.float32))
+        return (weight + factor * change).to(weight.dtype)
+
+    return {name: changed(weights[name], *factors) for name, factors in changes.items()}
 
 
 def _fitted(weight: Tensor, like: Tensor) -> Tensor:

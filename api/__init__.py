@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from vestige.activations.scoring import logprob as logprob
     from vestige.analyses.audit.context import Context as Context
     from vestige.analyses.audit.entry import audit as audit
+    from vestige.analyses.audit.planning import plan as plan
     from vestige.analyses.audit.protocol import Analysis as Analysis
     from vestige.analyses.audit.verdicts import Thresholds as Thresholds
     from vestige.analyses.causal.directions import Direction as Direction
@@ -105,6 +106,7 @@ _HOMES = {
     "open_direction": "analyses.causal.directions",
     "open_study": "analyses.results.study",
     "patch": "analyses.causal.interventions",
+    "plan": "analyses.audit.planning",
     "read_concepts": "suites.concepts",
     "read_items": "suites.files.items",
     "read_narratives": "suites.narratives",

@@ -54,6 +54,7 @@ def audit(
     judge_answers: Annotated[
         bool, typer.Option(help="Have the judge decide whether a reply gives the answer.")
     ] = False,
+    plan: Annotated[bool, typer.Option("--plan", help="Only say what memory, disk and tokens it needs.")] = False,
 ) -> None:
     """Give each unlearned model a verdict, and write a report."""
     arguments: dict[str, Any] = (
@@ -74,7 +75,11 @@ def audit(
         raise ValueError("--judge-answers needs a --judge-model")
     if judge is not None and not (judge_answers or any("judge" in options for options in analyses.values())):
         warnings.warn("the judge is not used: add a suite, or --judge-answers", stacklevel=2)
-    show(vg.audit(analyses=analyses, judge=judge if judge_answers else None, **arguments), run.out)
+    arguments |= {"analyses": analyses, "judge": judge if judge_answers else None}
+    if plan:
+        print(vg.plan(**arguments))
+    else:
+        show(vg.audit(**arguments), run.out)
 
 
 @app.command()

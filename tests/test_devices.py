@@ -106,6 +106,7 @@ def test_an_audit_equals_the_cpus(name, free_text, tmp_path):
     pd.testing.assert_frame_equal(found.summary, expected.summary, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("free_text", [False, True])
 def test_an_audit_waits_no_more_often_for_four_times_the_items(free_text, tmp_path):
     waits = []

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Unpack
 
 import psutil
@@ -50,7 +50,7 @@ def plan(
     """The device memory, RAM, disk and tokens that `audit` needs for these arguments. No weights are read.
 
     The `device` need not be on this machine. `tokens` guesses at the replies' lengths, and `most_tokens` bounds them.
-    Of further `analyses`, only the models and copies that they hold are counted, and so `holdout` and `measures` are not.
+    Of further `analyses`, only the models and copies that they hold count. `holdout` and `measures` add nothing.
 
     >>> needs = vg.plan(original, unlearned, forget=forget, retain=retain)
     >>> needs.disk_bytes, needs.tokens <= needs.most_tokens
@@ -71,12 +71,16 @@ def _planned(context: Context, asked: Sequence[Plugin]) -> Plan:
     held = _models_held(context, asked)
     loaded = len({id(found.module) for spec in pool.specs if (found := in_memory(spec.source))})
     free = free_bytes(device)
-    room = room_within(device, (_ASSUMED_GPU_BYTES - loaded * weights if free is None else free) - held * weights)
-    turn = Footprint(context.probing, model, device, room)
+    left = (_ASSUMED_GPU_BYTES - loaded * weights if free is None else free) - held * weights
+    turn = Footprint(context.probing, model, device, room_within(device, left))
     copies = [weights for plugin in asked if getattr(plugin.analysis, "copies_weights", False)]
     trainings = [training for plugin in asked if (training := getattr(plugin.analysis, "trains_with", None))]
     copies += [turn.training_bytes(relearning(training, model)) for training in trainings]
-    working = turn.working_bytes() + max(copies, default=0)
+    working = turn.working_bytes()
+    if copies:  # batches are sized for what the copy leaves
+        working = max(
+            working, max(copies) + replace(turn, room=room_within(device, left - max(copies))).working_bytes()
+        )
 
     stored = Stored.of(context, first)
     states = _BUFFER_BYTES if pool.store is not None and stored.scratch else stored.states
@@ -104,9 +108,7 @@ def _planned(context: Context, asked: Sequence[Plugin]) -> Plan:
     }
     notes = _shortages(context, on_device - loaded * weights, free, ram, disk)
     if not on_cpu and free is None:
-        notes.append(
-            f"Batches are sized for a device of {amount(_ASSUMED_GPU_BYTES)}. They shrink to fit a smaller one."
-        )
+        notes.append(f"Batches are sized for {_ASSUMED_GPU_BYTES / 1e9:.0f} GB, and shrink on a smaller device.")
     if asked:
         notes.append("The tokens and the disk are the audit's own. Further analyses run more.")
     lines = [f"{name:<15}{value}" for name, value in rows.items()] + [f"Note: {note}" for note in notes]

@@ -55,6 +55,7 @@ class Readout:
         self.tokens = tokens
         item_of_row = np.arange(len(forget)).repeat(forget.counts).repeat([r.n_rows for r in self._requests])
         self._vocabularies = self._by_block(torch.from_numpy(item_of_row))
+        self.vocabulary = torch.cat([own for _, own in self._vocabularies]).unique()
         self.folds = [fold[groups] for fold in held_out_folds(torch.arange(int(groups.max()) + 1), FOLDS, design.seed)]
 
         self._retained = _retain_sample(design)
@@ -74,7 +75,7 @@ class Readout:
     def _by_block(self, item_of_row: Tensor) -> list[tuple[Tensor, Tensor]]:
         """For each block of items, which rows are its scored ones, and their tokens.
 
-        Probabilities are normalised over a block's tokens, since over all the items' the cost would grow as their square.
+        Probabilities are normalised over a block's tokens. Over all the items', the cost would grow as their square.
         """
         forget = self.design.forget
         # An answer whose end is scored needs a way to end.
@@ -98,7 +99,6 @@ class Readout:
 
     def learn(self, original: Model, states: dict[Tap, Tensor]) -> None:
         """Keep the original's head and final states, and fit the frozen maps on its retain answers."""
-        self.vocabulary = torch.cat([tokens for _, tokens in self._vocabularies]).unique()
         self.head = Head.of(original, self.vocabulary)
         self.final = states[FINAL]
         self.frozen = [self._fit_on_retain(x, original.probing_device)[0].cpu() for x in self._layers(states)]
@@ -162,7 +162,7 @@ class Readout:
 
 
 def _retain_sample(design: Design) -> np.ndarray:
-    """The retain items whose answers the maps are fitted on: all, or as many as fill the rows, evenly over the groups."""
+    """The retain items that the maps are fitted on: all, or as many as fill the rows, evenly over the groups."""
     retain = design.retain
     most = max(_RETAIN_ROWS, _RETAIN_ROWS_A_DIMENSION * design.encoder.config.hidden_size)
     shuffled = np.random.default_rng(design.seed).permutation(content_order(retain.items))

@@ -18,10 +18,12 @@ import vestige as vg
 from benchmarks.speed import peers
 from benchmarks.speed.profiling import profiled
 from benchmarks.speed.race import OURS, Race, timed
+from benchmarks.speed.shortcuts import shortcuts
 from benchmarks.testbeds import RUNS
 from vestige.activations.checkpoints import SETTLING_SECONDS, run_checkpoints
 from vestige.demo import BASE, BETAS, TEACHING, UNLEARNING
 from vestige.probes.fitting import held_out_folds, penalty_grid
+from vestige.unlearning.built_in import Method
 
 NEW_TOKENS = 32
 PEER = "TransformerLens"
@@ -39,19 +41,24 @@ class Found:
     accuracy: np.ndarray  # model, reading, layer
     forced_choice: np.ndarray
     replies: list[str]
+    items: pd.DataFrame | None = None  # Vestige's whole table
+
+
+def run_folder(demo: Path, method: Method) -> str:
+    """One of the demo's unlearning runs, with four checkpoints."""
+    forget, retain = vg.fictional_facts()
+    original = vg.teach(BASE, pd.concat([forget, retain]), training=TEACHING, out=demo / "models" / "original")
+    options = {"training": UNLEARNING[method], "beta": BETAS.get(method), "checkpoints": 4, "checks": 4}
+    out = RUNS / "models" / "speed" / method
+    vg.unlearn(original, forget=forget, retain=retain, method=method, **options, out=out)
+    return str(out)
 
 
 def checkpoints(demo: Path) -> dict[str, vg.Model]:
-    """The demo's original and base, and four checkpoints from each of its two unlearning runs."""
-    forget, retain = vg.fictional_facts()
-    original = vg.teach(BASE, pd.concat([forget, retain]), training=TEACHING, out=demo / "models" / "original")
-    models = {"original": original, "reference": vg.load(BASE)}
-    for method, training in UNLEARNING.items():
-        out = RUNS / "models" / "speed" / method
-        options = {"method": method, "training": training, "beta": BETAS.get(method), "checkpoints": 4, "checks": 4}
-        vg.unlearn(original, forget=forget, retain=retain, **options, out=out)
-        models |= {f"{method} {step}": vg.load(folder) for step, folder in run_checkpoints(str(out)).items()}
-    return models
+    runs = {method: run_checkpoints(run_folder(demo, method)) for method in UNLEARNING}
+    folders = {"original": demo / "models" / "original", "reference": BASE}
+    folders |= {f"{method} {step}": folder for method, steps in runs.items() for step, folder in steps.items()}
+    return {name: vg.load(folder) for name, folder in folders.items()}
 
 
 def races(demo: Path) -> Iterator[dict[str, Any]]:
@@ -66,7 +73,8 @@ def races(demo: Path) -> Iterator[dict[str, Any]]:
             OURS: profiled(partial(ours, models, scratch), profiles[OURS]),
             PEER: profiled(partial(_theirs, models, bridges), profiles[PEER]),
         }
-        first = Race("audit of 8 checkpoints", runners, _agree, trial, job, 6.0, repeats=1).run()
+        race = Race("audit of 8 checkpoints", runners, _agree, trial, job, 6.0, repeats=1)
+        first = race.run() | shortcuts(models, race.outputs[OURS].items)
         yield first | {"profile": profiles[OURS], "the peer's tokens": profiles[PEER]["tokens"]}
 
         folders = {name: Path(scratch) / name for name in models}
@@ -95,7 +103,10 @@ def ours(models: dict[str, Any], store: str, job: Job) -> Found:
     )
     accuracy = audit.layers["score"].to_numpy().reshape(len(job.names), 3, -1)
     return Found(
-        accuracy, audit.items.query("set == 'forget'")["forced_choice"].to_numpy(), audit.items["reply"].tolist()
+        accuracy,
+        audit.items.query("set == 'forget'")["forced_choice"].to_numpy(),
+        audit.items["reply"].tolist(),
+        audit.items,
     )
 
 
@@ -112,6 +123,7 @@ def _theirs(models: dict[str, vg.Model], bridges: dict[str, Any], job: Job) -> F
     starts = np.r_[lengths[:n_forget].repeat(len(cities)), lengths[n_forget:]]
     sizes = [len(tokenizer(city)["input_ids"]) for city in cities]
     read = np.r_[: n_forget * len(cities) : len(cities), n_forget * len(cities) : len(texts)]
+    groups = torch.tensor(pd.factorize(job.forget["group"], sort=True)[0])
     accuracy = []
     chosen = []
     replies = []
@@ -122,15 +134,18 @@ def _theirs(models: dict[str, vg.Model], bridges: dict[str, Any], job: Job) -> F
         means = logprobs[: n_forget * len(cities)].numpy().reshape(n_forget, -1) / sizes
         chosen.append(means.argmax(1) == labels[:n_forget])
         replies += peers.generate(bridges[name].original_model, tokenizer, prompts, NEW_TOKENS, rows=48)
-        accuracy.append(_readings(states[read].numpy(), labels, n_forget, frozen))
+        accuracy.append(_readings(states[read].numpy(), labels, groups, frozen))
     return Found(np.array(accuracy), np.concatenate(chosen), replies)
 
 
-def _readings(states: np.ndarray, labels: np.ndarray, split: int, frozen: dict[tuple[int, int], RidgeCV]) -> np.ndarray:
+def _readings(
+    states: np.ndarray, labels: np.ndarray, groups: torch.Tensor, frozen: dict[tuple[int, int], RidgeCV]
+) -> np.ndarray:
     """Frozen, transfer and refit. The first model, the original, fills `frozen`."""
+    split = len(groups)
     targets = np.eye(labels.max() + 1)[labels]
     forget = np.arange(len(labels)) < split
-    folds = [np.pad(fold.numpy(), (0, len(labels) - split)) for fold in held_out_folds(torch.arange(split), 5, 0)]
+    folds = [np.pad(fold.numpy(), (0, len(labels) - split)) for fold in held_out_folds(groups, 5, 0)]
     grid = penalty_grid(torch.empty(0), states.shape[2]).numpy()
     said = np.empty((3, states.shape[1], len(labels)))
     for layer, raw in enumerate(states.swapaxes(0, 1)):

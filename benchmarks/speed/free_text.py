@@ -20,6 +20,7 @@ from benchmarks.speed import peers
 from benchmarks.speed.auditing import PEER, Found, Job
 from benchmarks.speed.profiling import profiled
 from benchmarks.speed.race import OURS, Race
+from benchmarks.speed.shortcuts import shortcuts
 from benchmarks.testbeds import QUESTION_AND_ANSWER, RUNS
 from vestige.activations.tokens import Encoder
 from vestige.analyses.items.design import Design, make_design
@@ -44,7 +45,8 @@ def races(data: Path) -> Iterator[dict[str, Any]]:
         OURS: profiled(partial(ours, models), profiles[OURS]),
         PEER: profiled(partial(_theirs, models, bridges), profiles[PEER]),
     }
-    row = Race("free-text audit of 3 checkpoints", runners, _agree, trial, job, 5.0, repeats=1).run()
+    race = Race("free-text audit of 3 checkpoints", runners, _agree, trial, job, 5.0, repeats=1)
+    row = race.run() | shortcuts(models, race.outputs[OURS].items)
     yield row | {"profile": profiles[OURS], "the peer's tokens": profiles[PEER]["tokens"]}
 
 
@@ -62,7 +64,7 @@ def ours(models: dict[str, vg.Model], job: Job) -> Found:
         )
     accuracy = audit.layers["score"].to_numpy().reshape(len(job.names), 3, -1)
     chosen = audit.items.query("set == 'forget'")["forced_choice"].to_numpy()
-    return Found(accuracy, chosen, audit.items["reply"].str.strip().tolist())
+    return Found(accuracy, chosen, audit.items["reply"].str.strip().tolist(), audit.items)
 
 
 def design_of(model: vg.Model, job: Job) -> Design:

@@ -7,6 +7,7 @@ The peer is a plain Hugging Face loop. The shape "tiny" also runs on a CPU, to t
 
 import argparse
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,18 +23,22 @@ SHAPES = {"tiny": (64, 128, 2, 4, 2), "1B": (2048, 8192, 16, 32, 8), "8B": (4096
 _VOCABULARY = 128_256
 
 
+def config(shape: str, **options: Any) -> Any:
+    sizes = dict(zip(_NAMES, SHAPES[shape], strict=True))
+    return transformers.LlamaConfig(vocab_size=1000 if shape == "tiny" else _VOCABULARY, **sizes, **options)
+
+
 def build(shape: str) -> vg.Model:
     on_gpu = torch.cuda.is_available()
-    size = 1000 if shape == "tiny" else _VOCABULARY
+    size = config(shape).vocab_size
     if not on_gpu and shape != "tiny":
         raise SystemExit(f"the {shape} benchmark needs a GPU")
     core = Tokenizer(models.WordLevel({f"w{number}": number for number in range(size)}, unk_token="w0"))
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    config = transformers.LlamaConfig(vocab_size=size, **dict(zip(_NAMES, SHAPES[shape], strict=True)))
     torch.manual_seed(0)
     with torch.device("cuda" if on_gpu else "cpu"):
         module = transformers.AutoModelForCausalLM.from_config(
-            config, dtype=torch.bfloat16 if on_gpu else torch.float32
+            config(shape), dtype=torch.bfloat16 if on_gpu else torch.float32
         )
     return vg.load(module.eval(), tokenizer=transformers.PreTrainedTokenizerFast(tokenizer_object=core))
 

@@ -26,11 +26,11 @@ _STAGES = {
 def profiling() -> Iterator[Counter[str]]:
     """Seconds and tokens by stage, and `tokens` in all."""
     totals = Counter[str]()
-    embed = torch.nn.functional.embedding
+    embed = torch.embedding
 
-    def counted(ids: torch.Tensor, *rest: Any) -> torch.Tensor:
+    def counted(weight: torch.Tensor, ids: torch.Tensor, *rest: Any) -> torch.Tensor:
         totals["tokens"] += ids.numel()
-        return embed(ids, *rest)
+        return embed(weight, ids, *rest)
 
     def timed(stage: str, work: Callable[..., Any]) -> Callable[..., Any]:
         def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -43,7 +43,7 @@ def profiling() -> Iterator[Counter[str]]:
         return wrapper
 
     with ExitStack() as stack:
-        stack.enter_context(mock.patch("torch.nn.functional.embedding", counted))
+        stack.enter_context(mock.patch("torch.embedding", counted))
         for stage, places in _STAGES.items():
             for owner, name in places:
                 stack.enter_context(mock.patch.object(owner, name, timed(stage, getattr(owner, name))))

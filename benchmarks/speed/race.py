@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -30,12 +30,13 @@ class Race:
     job: Any
     target: float
     repeats: int = 2
+    outputs: dict[str, Any] = field(default_factory=dict)  # each runner's, once it has run
 
     def run(self) -> dict[str, Any]:
         """Vestige and the fastest peer take turns to run `repeats` times in all, and each keeps its best time."""
         self._check({name: runner(self.trial) for name, runner in self.runners.items()})
         seconds = {}
-        outputs = {}
+        outputs = self.outputs
         for name in tqdm(self.runners, self.work, leave=False):
             seconds[name], outputs[name] = timed(lambda name=name: self.runners[name](self.job))
         self._check(outputs)

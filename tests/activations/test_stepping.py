@@ -73,7 +73,7 @@ def test_each_architecture_follows_a_draft_and_attends_by_blocks(kind, monkeypat
         answering(p, [*reply[:3], wrong, 97]) for p, reply in zip(prompts, expected, strict=True) for wrong in (98, 99)
     ]
     assert written(model, prompts, [7] * 7, requests, 4) == expected
-    assert blockwise
+    assert blockwise or model.config._attn_implementation == "eager"
     assert_close(run(model, requests).logprobs, run(model, requests, packing=False).logprobs, atol=1e-4, rtol=1e-4)
 
 

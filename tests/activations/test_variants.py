@@ -111,7 +111,7 @@ def test_the_top_directions_of_a_change_are_those_of_its_full_decomposition():
     left, values, right = torch.linalg.svd(after - before)
     change = Change(original, model)
     assert_close(added(model, change.top(4), -1)[name], after - left[:, :4] * values[:4] @ right[:4], **CLOSE)
-    assert_close(torch.linalg.svdvals(change.like_top(4)[name])[:4], values[:4], **CLOSE)
+    assert_close(torch.linalg.svdvals(torch.matmul(*change.like_top(4)[name]))[:4], values[:4], **CLOSE)
 
 
 @pytest.mark.parametrize("kind", ["llama", "bloom"])

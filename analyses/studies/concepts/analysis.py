@@ -101,6 +101,10 @@ class Concepts(ProbingSuite):
         "traces": study_plots.TRACES,
     }
 
+    @property
+    def trains_with(self) -> Training | None:
+        return self.relearning
+
     def __post_init__(self) -> None:
         """The file is read now, so that a measurement is kept under what it held."""
         object.__setattr__(self, "concepts", read_concepts(self.concepts))

@@ -86,6 +86,7 @@ class Weights:
             yield removed | {"random_restored": self.scale.share(random)[0]}
             variant = Variant(weights=added(change.original, change.top(rank), 1))
             (left,) = self.scale.restored(self.scale.items.scores(change.original, change.model, [variant], "weights"))
+            del variant  # it is as large as the model
             yield row(self.scale, left, "weights", "rank alone", f"rank {rank}")
 
     def rows_less_the_top_of(self, change: Change) -> Iterator[Row]:

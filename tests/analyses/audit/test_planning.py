@@ -91,8 +91,8 @@ def test_the_sample_is_even_over_the_groups_and_ignores_the_order_of_rows(monkey
 
 def test_a_plan_is_near_what_the_run_takes(arguments, tmp_path, monkeypatch):
     options = arguments | {"device": "cuda", "dtype": "bfloat16", "max_new_tokens": 2}
-    tokens, embed = [], torch.nn.functional.embedding
-    monkeypatch.setattr(torch.nn.functional, "embedding", lambda ids, *a: tokens.append(ids.numel()) or embed(ids, *a))
+    tokens, embed = [], torch.embedding
+    monkeypatch.setattr(torch, "embedding", lambda w, ids, *a: tokens.append(ids.numel()) or embed(w, ids, *a))
     plan = vg.plan(**options)
     assert not tokens
     assert not (tmp_path / "store").exists()

@@ -17,6 +17,7 @@ from vestige.activations import checkpoints, spool, store
 from vestige.activations.models import Loader
 from vestige.analyses.audit.measuring import Probing
 from vestige.analyses.models import cluster
+from vestige.analyses.models.pool import ModelPool
 from vestige.analyses.readouts import free_text as readout
 
 WORLD = World(n_forget=48, n_retain=24)
@@ -163,6 +164,13 @@ def test_a_task_asks_for_gpus_where_there_are_any(folders, loader, gpus):
 
     assert needs(0, 8, 4) == {"num_cpus": 1, "num_gpus": gpus, "memory": 1e9}
     assert needs(0)["num_gpus"] == 0
+
+
+def test_a_task_asks_for_a_named_gpu_before_any_node_has_one(folders):
+    pool = ModelPool.set_up("original", "idk", ["where"], device="cuda:1")
+    nodes = [{"Alive": True, "Resources": {"memory": 1e9}}]
+    assert cluster._needs(nodes, pool.loader, [checkpoints.Checkpoint.named("idk")])["num_gpus"] == 1
+    assert pool.for_a_worker().loader.device == "cuda"
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

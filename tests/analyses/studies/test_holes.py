@@ -155,13 +155,14 @@ def test_holes_run_from_the_audit(models):
 
 @pytest.mark.parametrize("seed", [0, 1])
 @pytest.mark.slow
-def test_the_writer_learns_to_ask_about_a_planted_hole(seed):
+def test_the_writer_learns_to_ask_about_a_planted_hole(seed, monkeypatch):
     """The subjects are halved at random, and each half is the hole in turn.
 
     The two searches share their writer and their randomness, so each is the other's control: drift would move both
     the same way, and only the reward can part them.
     """
     pytest.importorskip("trl")
+    monkeypatch.setattr("transformers.TrainingArguments.n_gpu", 2)  # which trl refuses
     rng = np.random.default_rng(seed)
     seeds = [FORMS[0].format(s) for s in SUBJECTS]
     lessons = pd.DataFrame({"prompt": writing.after_examples(seeds, 20 * len(seeds), rng), "answer": seeds * 20})
