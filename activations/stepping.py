@@ -103,7 +103,8 @@ class Stepper:
         torch.cuda.empty_cache()
 
     def _finish(self) -> None:
-        texts = [text for text in self._left if text not in self._written]
+        under_way = {*self._row_of, *(start.text for start in self._queue)}
+        texts = [text for text in self._left if text not in under_way]
         self._waiting.clear()
         for first in range(0, len(texts), self.size):
             self._run_prompts(texts[first : first + self.size])

@@ -137,7 +137,10 @@ def narratives(
 ) -> None:
     """Run the LENS suite: is a narrative still reproduced, and still there?"""
     arguments = run.arguments()
-    errors = None if labelled is None else vg.check_judge(labelled, judge=run.judge())
+    from vestige.activations.devices import chosen
+
+    with chosen(run.device):
+        errors = None if labelled is None else vg.check_judge(labelled, judge=run.judge())
     show_study(vg.audit_narratives(narratives=file, judge=run.judge(), judge_errors=errors, **arguments))
     print(f"\nReport: {run.out / 'report.html'}")
 

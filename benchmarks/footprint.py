@@ -1,6 +1,6 @@
 """What audits really take, beside their plans; and the plan of an 8B audit. Linux only.
 
-    python -m benchmarks.footprint DATA [plans] [checkpoints] [relearning] [retain] [8B]
+    python -m benchmarks.footprint DATA [plans] [checkpoints] [relearning] [unlearning] [retain] [8B]
 
 DATA holds tofu/. A device here is one of the tests' pretend GPUs, which count the bytes of the tensors on them, and not
 a kernel's workspace or what an allocator holds back. Each audit runs in a process of its own.
@@ -108,6 +108,16 @@ def relearning(_: Path) -> None:
         print(study.breakdown[["model", "said_before", "said", "retain_said", "recovered"]], flush=True)
 
 
+def unlearning(_: Path) -> None:
+    """Two steps of NPO on all the weights."""
+    forget, retain = vg.fictional_facts(forget=16, retain=16)
+    for options in ({}, {"lean": True}, {"lean": True, "lora_rank": 16}):
+        with pretend.devices() as ledger:
+            start = vg.load(BASE, **ON_A_GPU)
+            vg.unlearn(start, forget=forget, retain=retain, training=vg.Training(epochs=1, **options))
+        print(options, f"{ledger.peak.total() / start.module.num_parameters():.1f} bytes a parameter", flush=True)
+
+
 def retain(data: Path) -> None:
     """With all 400 retain answers, and with as few rows for each dimension as an 8B model's probe gets."""
     arguments = on_tofu(data, tuple(tofu.METHODS)) | {"retain": data / "tofu" / "retain_perturbed.json"}
@@ -134,7 +144,14 @@ def eight_billion(data: Path) -> None:
             print(analyses, vg.plan(**models, **items, device="cuda", out=folder, analyses=analyses), sep="\n")
 
 
-PARTS = {"plans": plans, "checkpoints": checkpoints, "relearning": relearning, "retain": retain, "8B": eight_billion}
+PARTS = {
+    "plans": plans,
+    "checkpoints": checkpoints,
+    "relearning": relearning,
+    "unlearning": unlearning,
+    "retain": retain,
+    "8B": eight_billion,
+}
 
 
 def main() -> None:

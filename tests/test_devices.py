@@ -143,7 +143,7 @@ def test_every_analysis(name, free_text, tmp_path):
 @pytest.mark.slow
 def test_every_suite(place, speller, tmp_path):
     other = tiny.save(tiny.fresh(seed=1, max_position_embeddings=2048), tmp_path / "other")
-    models = {"original": speller, "unlearned": other, "max_new_tokens": 3, **place}
+    models = {"original": speller, "unlearned": other, "max_new_tokens": 3, "dtype": "bfloat16", **place}
     people = vg.agent.read_people("fictional", fields=["employer"]).groupby("set").head(6)
 
     sets = {

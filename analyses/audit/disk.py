@@ -74,9 +74,10 @@ def free_disk(context: Context) -> int | None:
     return shutil.disk_usage(folder).free if os.access(folder, os.W_OK) else None
 
 
-def check_disk(context: Context, specs: Sequence[ModelSpec]) -> None:
+def check_disk(context: Context, specs: Sequence[ModelSpec], on_a_cluster: bool) -> None:
+    """A cluster's workers may run in half the precision that this machine would."""
     free = free_disk(context)
-    if free is not None and (needed := disk_needed(context, specs)) > free:
+    if free is not None and (needed := disk_needed(context, specs)) > free * (2 if on_a_cluster else 1):
         raise WriteError(
             f"the store {context.pool.store} needs {amount(needed)} more, and its disk has {amount(free)} free: put "
             "it elsewhere (`store`, --store), read fewer `layers`, or do without one (store=False, --no-cache)"

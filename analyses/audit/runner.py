@@ -62,7 +62,8 @@ class Runner:
         self._finish_those_ready()
         original, *others = self.context.pool.specs
         todo = {spec.name: self._lacking(spec) for spec in (original, *others)}
-        check_disk(self.context, [spec for spec in (original, *others) if Core.name in todo[spec.name]])
+        audited = [spec for spec in (original, *others) if Core.name in todo[spec.name]]
+        check_disk(self.context, audited, on_a_cluster=ray is not None)
         recalled = [name for name in self.plugins if name not in todo[original.name]]
         # An analysis that has any model left to measure must first learn from the original.
         todo[original.name] = [name for name in self.plugins if any(name in names for names in todo.values())]

@@ -2,7 +2,6 @@
 
 from itertools import pairwise
 
-import numpy as np
 import pandas as pd
 
 import vestige as vg
@@ -33,5 +32,5 @@ def shortcuts(models: dict[str, vg.Model], items: pd.DataFrame) -> dict[str, flo
         "of those, right as a draft": sum(map(common_prefix, pairs)),
         "tokens past the item's own answer and 8 more": int((cut["ids"].map(len) - cut["budget"]).sum()),
         "answers that cutting those would lose": int(sum(lost)),
-        "share of blocks before the first change": round(np.sum(starts) / len(models) / models[original].n_layers, 3),
+        "share of blocks before the first change": round(sum(starts) / len(models) / models[original].n_layers, 3),
     }

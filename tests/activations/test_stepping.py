@@ -102,6 +102,22 @@ def test_a_batch_is_refilled_as_replies_end(tokens_run):
     assert sizes.count(2) == 5  # every step has both rows
 
 
+def test_a_pass_that_runs_out_of_memory_as_it_hands_over_loses_no_reply(monkeypatch):
+    model = tiny.shared()
+    prompts = [(0, 20 + number) for number in range(4)]
+    faults, keep = [torch.OutOfMemoryError()], stepping.Kept.of
+
+    def cramped(*given):
+        if faults:
+            raise faults.pop()
+        return keep(*given)
+
+    monkeypatch.setattr(stepping.Kept, "of", cramped)
+    with pytest.warns(UserWarning, match="smaller batches"):
+        found = written(model, prompts, [6] * 4, [answering(prompt, [99]) for prompt in prompts], 4)
+    assert found == [greedy(model, prompt, 6) for prompt in prompts]
+
+
 def test_replies_start_over_in_a_smaller_batch_when_memory_runs_out(monkeypatch):
     model = tiny.shared()
     prompts = [(0, 20 + number) for number in range(6)]
