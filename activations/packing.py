@@ -151,7 +151,8 @@ def plan(
     capacity = min(batch_tokens, context_length(config) or batch_tokens)
     blockwise = blockwise and config._attn_implementation == "sdpa"
     trees = pack(short, capacity, _EVEN_ROWS * capacity if blockwise else _ATTENTION_PARITY * config.hidden_size)
-    if sum(len(row.tokens) for row in trees) > 0.9 * sum(map(len, short.values())):
+    saves_padding = blockwise and all(len(ids) <= capacity // 8 for ids in short.values())
+    if not saves_padding and sum(len(row.tokens) for row in trees) > 0.9 * sum(map(len, short.values())):
         # So little is shared that the masks would cost more than they save.
         short = {}
         trees = []

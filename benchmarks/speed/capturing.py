@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.flop_counter import FlopCounterMode
 
 import vestige as vg
 from benchmarks.speed import peers
-from benchmarks.speed.race import OURS, Race, timed
+from benchmarks.speed.race import OURS, Race
 from vestige.activations.forward import Request, batches
 from vestige.activations.runner import run
 from vestige.activations.tokens import Encoder
@@ -48,18 +47,8 @@ def race(
     requests = _requests(model, job, scoring)
     packed = sum(len(batch.rows) * batch.length for batch in batches(model, requests))
     distinct = len({request.ids[: n + 1] for request in requests for n in range(len(request.ids))})
-    with FlopCounterMode(display=False) as counter:
-        runners[OURS](job)
     tokens = {"given": sum(len(request.ids) for request in requests), "distinct": distinct, "run": packed}
-    share = counter.get_total_flops() / row["seconds"][OURS] / matmul_peak(model)
-    return row | {"texts": len(job), "tokens": tokens, "share of matmul peak": round(share, 2)}
-
-
-def matmul_peak(model: vg.Model) -> float:
-    """Operations a second, in the best of five large products."""
-    size = 2048 if model.device.type == "cpu" else 8192
-    square = torch.randn(size, size, dtype=model.module.dtype, device=model.device)
-    return 2 * size**3 / min(timed(lambda: square @ square)[0] for _ in range(5))
+    return row | {"texts": len(job), "tokens": tokens}
 
 
 def occupations(data: Path, model: vg.Model, count: int = 40) -> Job:
