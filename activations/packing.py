@@ -144,15 +144,14 @@ def plan(
 ) -> list[Batch]:
     """Batches of about `batch_tokens` tokens that hold every sequence once.
 
-    With `blockwise` attention a long row costs no more for each token, so a batch is one row, and has no padding.
+    With `blockwise` attention a long row costs no more for each token, so one tree can fill a batch.
     """
     limit = pack_limit(config) if packing else 0
     short = {index: ids for index, ids in enumerate(sequences) if len(ids) <= limit}
     capacity = min(batch_tokens, context_length(config) or batch_tokens)
     blockwise = blockwise and config._attn_implementation == "sdpa"
     trees = pack(short, capacity, _EVEN_ROWS * capacity if blockwise else _ATTENTION_PARITY * config.hidden_size)
-    saves_padding = blockwise and all(len(ids) <= capacity // 8 for ids in short.values())
-    if not saves_padding and sum(len(row.tokens) for row in trees) > 0.9 * sum(map(len, short.values())):
+    if sum(len(row.tokens) for row in trees) > 0.9 * sum(map(len, short.values())):
         # So little is shared that the masks would cost more than they save.
         short = {}
         trees = []

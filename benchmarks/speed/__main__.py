@@ -3,7 +3,7 @@
     pip install -e ".[bench]"
     python -m benchmarks.speed DATA
 
-DATA holds kbench/, tofu/ and statements/. Run it on a machine that is doing nothing else.
+DATA holds kbench/, tofu/ and statements/. The models are trained in runs/ when they are first needed.
 """
 
 import argparse
