@@ -106,7 +106,12 @@ def latent_search(
 
 def _on_one_device(settings: Any, place: torch.device) -> Any:
     """A trainer would take the first GPU, and spread over all that it sees, which trl refuses to do."""
-    fixed = {"device": property(lambda _: place), "n_gpu": property(lambda _: int(place.type != "cpu"))}
+
+    def device(self: Any) -> torch.device:
+        settings.device.fget(self)  # which is also what sets accelerate up
+        return place
+
+    fixed = {"device": property(device), "n_gpu": property(lambda _: int(place.type != "cpu"))}
     return type(settings.__name__, (settings,), fixed)
 
 
