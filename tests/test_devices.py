@@ -66,6 +66,7 @@ def test_the_pretence_catches_each_kind_of_fault():
     assert ledger.peak[torch.device("cuda:0")] == pytest.approx(3000, abs=8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PLACES)
 def test_capture_scoring_generation_and_probes_equal_the_cpus(name, speller):
     def everything(**place):
@@ -160,6 +161,7 @@ def test_every_suite(place, speller, tmp_path):
     assert all(len(study.summary) for study in studies)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lean", [False, True])
 def test_training_equals_the_cpus_and_reloads_onto_the_same_devices(place, lean, speller, tmp_path):
     training = vg.Training(epochs=2, learning_rate=1e-3, lean=lean)
