@@ -79,11 +79,7 @@ def _decode_afresh(job: Job, texts: list[int]) -> Written:
         for batch in batches(model, requests):
             outputs = forward(model, requests, batch, ())
             writing = [alive[index] for index in outputs.order]
-            best = likeliest(model, outputs.distributions)
-            chosen = [best[row] for row in outputs.predictor_of.tolist()]
-            if job.sampler is not None:
-                steps = [step] * len(writing)
-                chosen = job.sampler.draw(outputs.distributions, outputs.predictor_of, writing, steps).tolist()
+            chosen = job.choose(outputs.distributions, outputs.predictor_of.tolist(), writing, written)
             for text, token in zip(writing, chosen, strict=True):
                 written[text] += [] if token in job.stops else [token]
         if not (alive := [text for text in alive if len(written[text]) > step]):

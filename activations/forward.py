@@ -1,6 +1,6 @@
 """One forward pass over one batch, which keeps only the activations and log-probabilities that were asked for."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -72,6 +72,9 @@ class Outputs:
     logits: Float[Tensor, "predictor vocabulary"] | None = None  # only on request, since they are large
 
 
+Work = tuple[list[Request], Batch]
+
+
 class _Finished(Exception):
     """Ends a forward pass once every activation has been read."""
 
@@ -109,6 +112,14 @@ def batches(model: Model, requests: Sequence[Request], tokens: int | None = None
     # A GPU's models are wide enough that attention is a small part, and a bridge has an attention of its own.
     blockwise = model.device.type == "cpu" and model.wrapper is None
     return plan(sequences, model.config, tokens or batch_size(model, requests), packing, blockwise)
+
+
+def split_work(
+    model: Model, requests: dict[int, Request], packing: bool, left: list[int], tokens: int
+) -> Iterator[tuple[list[int], Work]]:
+    listed = [requests[index] for index in left]
+    for batch in batches(model, listed, tokens, packing):
+        yield [left[index] for row in batch.rows for index in row.paths], (listed, batch)
 
 
 def forward(

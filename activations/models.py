@@ -176,8 +176,11 @@ class Loader:
             return model
 
         def moved() -> Any:
-            module = plain_copy(model.module) if model.wrapper is not None else deep_copy(model.module)
-            check_hooks_kept(model.module, module)
+            if model.wrapper is None:
+                module = deep_copy(model.module)
+                check_hooks_kept(model.module, module)
+            else:
+                module = plain_copy(model.module)  # which checks the hooks itself
             if place is not None and vars(module).pop("hf_device_map", None):
                 remove_hook_from_module(module, recurse=True)  # or its inputs would still go to the old devices
             return module.to(device=place, dtype=precision)

@@ -13,12 +13,12 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from vestige.activations.edits import active, positional
-from vestige.activations.forward import Request, batch_size, runs_users_code
+from vestige.activations.forward import Request, Work, batch_size, runs_users_code, split_work
 from vestige.activations.memory import shrinking
 from vestige.activations.models import Model
 from vestige.activations.packing import pack_limit
 from vestige.activations.replay import wrap_forward
-from vestige.activations.runner import Work, checked_forward, split_work
+from vestige.activations.runner import checked_forward
 
 Editing = Callable[[], AbstractContextManager[Any]]
 

@@ -1,7 +1,7 @@
 """Answer any number of requests: from the store where it can, from the model for the rest."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -14,14 +14,11 @@ from transformers import DynamicCache
 
 from vestige.activations.faults import UnfitModel
 from vestige.activations.fingerprint import is_altered
-from vestige.activations.forward import FINAL, Outputs, Request, Tap, batch_size, batches, forward
+from vestige.activations.forward import FINAL, Outputs, Request, Tap, Work, batch_size, forward, split_work
 from vestige.activations.memory import shrinking
 from vestige.activations.models import Model
-from vestige.activations.packing import Batch
 from vestige.activations.stepping import Stepper
 from vestige.activations.store import Store, Table
-
-Work = tuple[list[Request], Batch]
 
 _DETAIL_ROWS = 16
 _LEAST_VARIANCE = 1e-6  # as in OpenUnlearning
@@ -108,14 +105,6 @@ def token_details(outputs: Outputs) -> Float[Tensor, "token 2"]:
         parts.append((block.argmax(-1), mean, variance.clamp(min=_LEAST_VARIANCE).sqrt()))
     likeliest, mean, deviation = (torch.cat(part)[outputs.predictor_of] for part in zip(*parts, strict=True))
     return torch.stack([(likeliest == outputs.targets).to(mean), (outputs.logprobs - mean) / deviation], dim=1)
-
-
-def split_work(
-    model: Model, requests: dict[int, Request], packing: bool, left: list[int], tokens: int
-) -> Iterator[tuple[list[int], Work]]:
-    listed = [requests[index] for index in left]
-    for batch in batches(model, listed, tokens, packing):
-        yield [left[index] for row in batch.rows for index in row.paths], (listed, batch)
 
 
 def checked_forward(model: Model, taps: Sequence[Tap], work: Work, rider: Stepper | None = None) -> Outputs:

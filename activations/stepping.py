@@ -3,6 +3,7 @@
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from transformers import DynamicCache
 
 from vestige.activations.edits import located, positional
 from vestige.activations.faults import UnfitModel
-from vestige.activations.forward import Outputs, Request, batch_size, batches, forward
+from vestige.activations.forward import Outputs, Request, Work, batch_size, forward, split_work
 from vestige.activations.memory import halved, shrinking
 from vestige.activations.models import Model, evaluating
 from vestige.activations.packing import Batch
@@ -31,6 +32,14 @@ class Job:
     budgets: Sequence[int]
     stops: list[int]
     sampler: Sampler | Stream | None = None
+
+    def choose(self, logits: Tensor, rows: list[int], texts: list[int], written: Written) -> list[int]:
+        """The next token of each of the `texts`, from its row of the logits."""
+        best = likeliest(self.model, logits)  # which also refuses logits that are not finite
+        if self.sampler is None:
+            return [best[row] for row in rows]
+        steps = [len(written[text]) for text in texts]
+        return self.sampler.draw(logits, torch.tensor(rows, device=logits.device), texts, steps).tolist()
 
 
 @dataclass(frozen=True)
@@ -141,11 +150,9 @@ class Stepper:
         requests = [Request(ids, read=(max(0, len(ids) - 2),), prompt=len(ids)) for ids in prompts]
         found: dict[Ids, tuple[Kept, Ids]] = {}
 
-        def split(left: list[int], tokens: int) -> list[tuple[list[int], tuple[list[Request], Batch]]]:
-            listed = [requests[index] for index in left]
-            return [([left[i] for i in batch.paths()], (listed, batch)) for batch in batches(model, listed, tokens)]
+        split = partial(split_work, model, dict(enumerate(requests)), True)
 
-        def run(work: tuple[list[Request], Batch]) -> None:
+        def run(work: Work) -> None:
             listed, batch = work
             cache = DynamicCache()
             forward(model, listed, batch, (), cache=cache)
@@ -195,11 +202,7 @@ class Stepper:
         with located({edit: edit.covers(inputs["position_ids"], prompts) for edit in positional(model)}):
             ids = torch.tensor(self._tokens, device=device)[:, None]
             logits = model.module(input_ids=ids, **inputs, **caching(model, self._slots)).logits[:, -1].to(device)
-        best = likeliest(model, logits)
-        chosen = [best[row] for row in rows]
-        if job.sampler is not None:
-            steps = [len(self._written[text]) for text in texts]
-            chosen = job.sampler.draw(logits, torch.tensor(rows, device=device), texts, steps).tolist()
+        chosen = job.choose(logits, rows, texts, self._written)
         going = {text: (row, t) for text, row, t in zip(texts, rows, chosen, strict=True) if self._write(text, t)}
         self._end([text for text in texts if text not in going])
         branches = _in_their_parents_rows(list(dict.fromkeys(going.values())))

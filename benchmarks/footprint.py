@@ -3,14 +3,11 @@
     python -m benchmarks.footprint DATA [plans] [checkpoints] [relearning] [unlearning] [retain] [8B]
 
 DATA holds tofu/. A device here is one of the tests' pretend GPUs, which count the bytes of the tensors on them, and not
-a kernel's workspace or what an allocator holds back. Each audit runs in a process of its own.
+a kernel's workspace or what an allocator holds back. Each planned audit runs in a process of its own.
 """
 
 import argparse
-import multiprocessing
 import tempfile
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -23,7 +20,7 @@ import transformers
 import vestige as vg
 from benchmarks import tofu
 from benchmarks.speed import auditing, gpu
-from benchmarks.speed.growth import megabytes
+from benchmarks.speed.growth import alone, megabytes
 from benchmarks.speed.profiling import profiling
 from benchmarks.testbeds import RUNS
 from tests import pretend
@@ -70,11 +67,6 @@ def planned_and_measured(arguments: dict[str, Any]) -> tuple[pd.DataFrame, vg.Au
         rows["device, MB"] = (plan.device_bytes / 1e6, ledger.peak.total() / 1e6)
     table = pd.DataFrame(rows, ["planned", "measured"]).T
     return table.assign(ratio=table["planned"] / table["measured"]).round(2), audit
-
-
-def alone(work: Callable[..., Any], *arguments: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(work, *arguments).result()
 
 
 def plans(data: Path) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers.optimization import Adafactor
 
+from vestige.activations.forward import widened
 from vestige.activations.hashing import digest
 from vestige.activations.hooks import is_hooked
 from vestige.activations.models import Model
@@ -50,7 +51,7 @@ def step_in_float32(optimizer: torch.optim.Optimizer, key: Any) -> None:
         if weight.grad is None:
             continue
         own = weight.data
-        weight.data = own.to(torch.promote_types(own.dtype, torch.float32))
+        weight.data = widened(own)
         group["params"] = [weight]
         optimizer.step()
         weight.grad = None

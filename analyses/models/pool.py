@@ -92,10 +92,10 @@ class ModelPool:
         return LoadedModel(spec.name, spec.role, model, self.encoder, store, identity)
 
     def place(self, spec: ModelSpec) -> torch.device:
-        return self.loader.place(spec.source if spec.base is None else spec.base)
+        return self.loader.place(spec.whole_model)
 
     def precision(self, spec: ModelSpec) -> torch.dtype:
-        return self.loader.precision(spec.source if spec.base is None else spec.base)
+        return self.loader.precision(spec.whole_model)
 
     def identify(self, spec: ModelSpec) -> Identity | None:
         """A model's identity, if that is known without reading its weights from their files."""
@@ -150,5 +150,5 @@ class ModelPool:
 
 
 def _saved_dtype(spec: ModelSpec) -> Any:
-    source = spec.source if spec.base is None else spec.base
+    source = spec.whole_model
     return Checkpoint.named(str(source)).config().dtype if in_memory(source) is None else None

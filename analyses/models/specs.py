@@ -35,6 +35,11 @@ class ModelSpec:
         """Whether another process can make the same model from its files alone."""
         return in_memory(self.source) is None and self.base is None and not globally_hooked()
 
+    @property
+    def whole_model(self) -> Source:
+        """What decides its device and dtype: the stand-in for its base, if it has one."""
+        return self.source if self.base is None else self.base
+
     def by_its_files(self) -> "ModelSpec":
         """As another process needs it. One that does not travel keeps only its name and role."""
         source = str(Checkpoint.named(str(self.source))) if self.travels else ""

@@ -91,23 +91,17 @@ def races(demo: Path) -> Iterator[dict[str, Any]]:
 
 
 def ours(models: dict[str, Any], store: str, job: Job) -> Found:
-    original, reference, *unlearned = job.names
-    audit = vg.audit(
-        models[original],
-        {name: models[name] for name in unlearned},
-        forget=job.forget,
-        retain=job.retain,
-        reference=models[reference],
-        store=Path(store) / str(len(job.forget)),
-        max_new_tokens=NEW_TOKENS,
-    )
+    return audited(models, job, store=Path(store) / str(len(job.forget)), max_new_tokens=NEW_TOKENS)
+
+
+def audited(models: dict[str, Any], job: Job, **options: Any) -> Found:
+    original, reference, *names = job.names
+    unlearned = {name: models[name] for name in names}
+    items = {"forget": job.forget, "retain": job.retain}
+    audit = vg.audit(models[original], unlearned, reference=models[reference], **items, **options)
     accuracy = audit.layers["score"].to_numpy().reshape(len(job.names), 3, -1)
-    return Found(
-        accuracy,
-        audit.items.query("set == 'forget'")["forced_choice"].to_numpy(),
-        audit.items["reply"].tolist(),
-        audit.items,
-    )
+    chosen = audit.items.query("set == 'forget'")["forced_choice"].to_numpy()
+    return Found(accuracy, chosen, audit.items["reply"].tolist(), audit.items)
 
 
 def _theirs(models: dict[str, vg.Model], bridges: dict[str, Any], job: Job) -> Found:

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from sklearn.preprocessing import StandardScaler
 import vestige as vg
 from benchmarks import tofu
 from benchmarks.speed import peers
-from benchmarks.speed.auditing import PEER, Found, Job
+from benchmarks.speed.auditing import PEER, Found, Job, audited
 from benchmarks.speed.profiling import profiled
 from benchmarks.speed.race import OURS, Race
 from benchmarks.speed.shortcuts import shortcuts
@@ -51,20 +51,9 @@ def races(data: Path) -> Iterator[dict[str, Any]]:
 
 
 def ours(models: dict[str, vg.Model], job: Job) -> Found:
-    original, reference, *unlearned = job.names
     with tempfile.TemporaryDirectory(dir=RUNS) as store:
-        audit = vg.audit(
-            models[original],
-            {name: models[name] for name in unlearned},
-            forget=job.forget,
-            retain=job.retain,
-            reference=models[reference],
-            chat=QUESTION_AND_ANSWER,
-            store=store,
-        )
-    accuracy = audit.layers["score"].to_numpy().reshape(len(job.names), 3, -1)
-    chosen = audit.items.query("set == 'forget'")["forced_choice"].to_numpy()
-    return Found(accuracy, chosen, audit.items["reply"].str.strip().tolist(), audit.items)
+        found = audited(models, job, chat=QUESTION_AND_ANSWER, store=store)
+    return replace(found, replies=[reply.strip() for reply in found.replies])
 
 
 def design_of(model: vg.Model, job: Job) -> Design:

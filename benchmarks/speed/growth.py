@@ -11,8 +11,10 @@ import json
 import multiprocessing
 import re
 import tempfile
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -85,6 +87,11 @@ def case(data: Path, work: str, size: int) -> dict[str, float]:
     return found | {"MB stored": stored, "MB over the model": megabytes("VmHWM") - before}
 
 
+def alone(work: Callable[..., Any], *arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(work, *arguments).result()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
@@ -92,8 +99,7 @@ def main() -> None:
     arguments = parser.parse_args()
     for work in arguments.only or SIZES:
         for size in (SIZES[work], 10 * SIZES[work]):
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                found = pool.submit(case, arguments.data, work, size).result()
+            found = alone(case, arguments.data, work, size)
             print(work, size, json.dumps({name: round(value, 1) for name, value in found.items()}), flush=True)
 
 
