@@ -1,4 +1,4 @@
-"""What the release wrote opens whole. `make.py` says how each file was made."""
+"""What the release wrote opens whole. `make.py` and `make_replies.py` say how each file was made."""
 
 import json
 import shutil
@@ -8,9 +8,11 @@ import pandas as pd
 import pytest
 import torch
 from released.make import LESSON, TRAINING, WORLD
+from released.make_replies import PROMPT, REASONING, REPLY
 from safetensors.torch import load_file
 
 import vestige as vg
+from vestige.suites.judges import endpoint
 
 
 @pytest.fixture
@@ -77,3 +79,13 @@ def test_a_training_folder_loads_or_resumes(stored, folder):
     expected = load_file(stored / "training" / "model.safetensors")
     taught = vg.teach(stored / "start", LESSON, training=TRAINING, out=stored / folder)
     torch.testing.assert_close(taught.module.state_dict(), expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("release", "reasoning"), [("877d22d", ""), ("244375e", REASONING)])
+def test_a_stored_reply_is_served_with_no_request(release, reasoning, monkeypatch):
+    folder = Path(__file__).parent / release / "replies"
+    monkeypatch.setattr(endpoint, "_sent", lambda *_: pytest.fail("it was asked for again"))
+    judge = vg.Endpoint((folder / "address.txt").read_text(encoding="utf-8"), "judge", store=folder)
+    assert judge.complete([PROMPT]) == [REPLY]
+    (reply,) = endpoint.ask(judge, [PROMPT], 256, suffices=bool)
+    assert reply.reasoning == reasoning
