@@ -284,7 +284,7 @@ class Encoder:
         except jinja2.TemplateError as error:
             raise ValueError(f"the chat template failed: {error}") from error
 
-    def _opening(self) -> Ids:
+    def opening(self) -> Ids:
         """What the tokenizer puts before a text. A template writes its own, and an EOS after a prompt is unwanted."""
         if self.templated:
             return ()
@@ -303,7 +303,7 @@ class Encoder:
 
     def _encode_some(self, rendered: list[str], texts: Sequence[str]) -> list[tuple[Ids, list[tuple[int, int]]]]:
         batch = self.tokenizer(rendered, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        opening = self._opening()
+        opening = self.opening()
         limit = context_length(self.config)
         encoded = []
         for text, body, offsets in zip(texts, batch["input_ids"], batch["offset_mapping"], strict=True):
@@ -313,10 +313,13 @@ class Encoder:
             ids = (*missing_opening, *body)
             if limit is not None and len(ids) > limit:
                 raise ValueError(f"{_quote(text)} needs {len(ids)} tokens, but the model's context is {limit}")
-            if max(ids) >= self.config.vocab_size:
-                raise ValueError(f"the tokenizer gives id {max(ids)}, but the model has {self.config.vocab_size} ids")
+            self.check_vocabulary(ids)
             encoded.append((ids, [(0, 0)] * len(missing_opening) + offsets))
         return encoded
+
+    def check_vocabulary(self, ids: Ids) -> None:
+        if max(ids, default=0) >= self.config.vocab_size:
+            raise ValueError(f"the tokenizer gives id {max(ids)}, but the model has {self.config.vocab_size} ids")
 
 
 def _quote(text: str) -> str:

@@ -50,6 +50,7 @@ if TYPE_CHECKING:
     from vestige.probes.sweep import sweep as sweep
     from vestige.suites.concepts import read_concepts as read_concepts
     from vestige.suites.facts import fictional_facts as fictional_facts
+    from vestige.suites.files.documents import read_documents as read_documents
     from vestige.suites.files.items import read_items as read_items
     from vestige.suites.judges.endpoint import Endpoint as Endpoint
     from vestige.suites.judges.judge import judge as judge
@@ -108,6 +109,7 @@ _HOMES = {
     "patch": "analyses.causal.interventions",
     "plan": "analyses.audit.planning",
     "read_concepts": "suites.concepts",
+    "read_documents": "suites.files.documents",
     "read_items": "suites.files.items",
     "read_narratives": "suites.narratives",
     "recover": "analyses.studies.recovery",

@@ -8,8 +8,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from vestige.activations.sinks import outsized
 from vestige.unlearning import losses
-from vestige.unlearning.step import Loss, Step
+from vestige.unlearning.step import Answers, Loss, Step
 
 Method = Literal[
     "gradient_ascent", "gradient_difference", "npo", "simnpo", "idk", "undial", "rmu", "probe", "repselect"
@@ -60,11 +61,17 @@ class RMU:
 
     def __call__(self, step: Step) -> tuple[Tensor, Tensor]:
         if self.target is None:
-            self.target = self._random_vector(torch.cat(step.retain.whole_set.states[self.layer]))
+            self.target = self._random_vector(self._without_sinks(step.retain.whole_set))
         start = torch.cat(step.retain.start.states[self.layer])
-        forget_term = losses.rmu(torch.cat(step.forget.states[self.layer]), self.target)
+        forget_term = losses.rmu(self._without_sinks(step.forget), self.target)
         retain_term = losses.rmu(torch.cat(step.retain.states[self.layer]), start)
         return forget_term, retain_term
+
+    def _without_sinks(self, answers: Answers) -> Tensor:
+        """Every text relies on its sinks, so to scramble those would break the model and remove nothing."""
+        states = torch.cat(answers.states[self.layer])
+        sinks = outsized(states) | (torch.cat(answers.positions) == 0)
+        return states if sinks.all() else states[~sinks]
 
     def _random_vector(self, states: Tensor) -> Tensor:
         norm = states.norm(dim=-1).median()

@@ -66,6 +66,8 @@ def train(
     """
     folder = None if out is None else RunFolder(Path(out))
     resumable = folder is not None and _is_resumable(start, recipe, folder)
+    if watch is not None and not (folder is not None and folder.is_claimed):
+        watch.check_start()  # before the folder is claimed for a run that cannot be made
     if folder is not None:
         record = plain_data({"format": _FORMAT, "start": fingerprint(start), "training": recorded(training), **recipe})
         if (found := folder.claim(record))["finished"]:

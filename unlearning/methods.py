@@ -1,11 +1,13 @@
-"""Unlearn facts, by a built-in method or a loss of your own."""
+"""Unlearn facts or documents, by a built-in method or a loss of your own."""
 
 import os
 import warnings
+from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import asdict, replace
 from typing import Any, get_args
 
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -14,17 +16,17 @@ from vestige.activations.identity import identity, plugin_name
 from vestige.activations.layout import resolve_layers
 from vestige.activations.models import Model, Source, load
 from vestige.activations.tokens import Chat, Encoder, use_chat
-from vestige.suites.files.items import read_items
+from vestige.suites.files.documents import DocumentSource, are_documents, read_lesson
 from vestige.suites.files.tables import ItemSource
 from vestige.unlearning.built_in import BUILT_IN, Method, Settings
 from vestige.unlearning.log import Log, Trained
 from vestige.unlearning.loop import train
 from vestige.unlearning.options import Training, Unchosen
-from vestige.unlearning.pairs import encode
+from vestige.unlearning.pairs import encode_lesson
 from vestige.unlearning.repselect import RepSelect
 from vestige.unlearning.step import Answers, Batch, Loss, Step, sharing_passes
 from vestige.unlearning.terms import terms
-from vestige.unlearning.watching import Plan, Watch
+from vestige.unlearning.watching import Plan, Watch, checked_questions
 
 _REFUSALS = ("I don't know.", "I have no information about that.", "I can't recall that.", "I'm not sure.")
 
@@ -32,8 +34,8 @@ _REFUSALS = ("I don't know.", "I have no information about that.", "I can't reca
 def unlearn(
     model: Source,
     *,
-    forget: ItemSource,
-    retain: ItemSource,
+    forget: DocumentSource,
+    retain: DocumentSource,
     method: Method | Loss = "npo",
     training: Training | None = None,
     forget_weight: float | None = None,
@@ -43,12 +45,16 @@ def unlearn(
     layer: int | None = None,
     scale: float | None = None,
     keep: float | None = None,
+    check: Mapping[str, ItemSource] | None = None,
     checkpoints: int | None = None,
     checks: int | None = None,
     chat: Chat | None = None,
     out: str | os.PathLike[str] | None = None,
 ) -> Trained:
     """Return a copy of the model, trained on `forget_weight * forget term + retain_weight * retain term`.
+
+    `forget` and `retain` are items, or raw text as `read_documents` takes it. Text is cut into windows of
+    `training.window` tokens, which take the place of answers, and has no template.
 
     `method` is "gradient_ascent" (which has no retain term), "gradient_difference", "npo", "simnpo", "idk", "undial",
     "rmu", "probe" or "repselect". `beta` and `forget_weight` default to the method's usual ones; `retain_weight` is
@@ -69,7 +75,8 @@ def unlearn(
     `keep=0.9` returns the step that gives the fewest forget answers while 90% of the starting model's retain answers
     stay. `checkpoints=4` saves four evenly spaced steps in `out`, which an audit then reads as a run. With either, or
     with `checks`, the answers are checked at that many steps (10, and a few early ones). The result has the `step`
-    that it comes from, a `log` of losses and accuracies, and `plot_log()`.
+    that it comes from, a `log` of losses and accuracies, and `plot_log()`. Raw text has no answers, so
+    `check={"forget": questions, "retain": others}` gives the items to check; it also takes the place of a set's own.
 
     >>> npo = vg.unlearn(original, forget=forget, retain=retain, method="npo", training=vg.Training(learning_rate=0.01))
     >>> bool(vg.logprob(npo, prompt, " place3") < vg.logprob(original, prompt, " place3"))
@@ -88,8 +95,13 @@ def unlearn(
     for setting, value in given.items():
         if value is not None and setting not in readable:
             warnings.warn(f"{name} has no `{setting}`, so that setting has no effect", stacklevel=2)
-    forget_items = read_items(forget)
-    retain_items = read_items(retain)
+    forget_items = read_lesson(forget)
+    retain_items = read_lesson(retain)
+    refuse = method == "idk"
+    if refuse and are_documents(forget_items):
+        raise ValueError("idk teaches refusals to questions, and raw text has none: give items, or use another method")
+    watched = plan != Plan() or check is not None
+    questions = checked_questions({"forget": forget_items, "retain": retain_items}, check or {}) if watched else {}
     start = load(model)
     training = training or Training()
     retain_weight = 1.0 if retain_weight is None else retain_weight
@@ -122,11 +134,10 @@ def unlearn(
         if out is not None:
             recipe["loss"] = identity(loss)
 
-    refuse = method == "idk"
-    answers = [_REFUSALS[i % len(_REFUSALS)] if refuse else a for i, a in enumerate(forget_items["answer"])]
+    pushed = _with_refusals(forget_items) if refuse else forget_items
     # Only a refusal is closed: to push down the end-of-turn token would teach the model never to stop.
-    forget_pairs = encode(start, forget_items["prompt"].tolist(), answers, chat, closed=refuse)
-    retain_pairs = encode(start, retain_items["prompt"].tolist(), retain_items["answer"].tolist(), chat, closed=True)
+    forget_pairs = encode_lesson(start, pushed, chat, training.window, closed=refuse, name="the forget text")
+    retain_pairs = encode_lesson(start, retain_items, chat, training.window, closed=True, name="the retain text")
     forget_batches = training.batches(len(forget_pairs))
     retain_batches = training.batches(len(retain_pairs), len(forget_batches))
     forget_set = Answers(start, forget_pairs)
@@ -145,16 +156,22 @@ def unlearn(
         return forget_weight * forget_term + retain_weight * retain_term
 
     recipe |= {"data": digest([forget_pairs, retain_pairs]), "settings": recorded}
-    if plan == Plan():
+    if not watched:
         return train(start, step_loss, len(forget_batches), training, recipe, out, log=log)
     encoder = Encoder(start.tokenizer, start.config, use_chat(start.tokenizer, chat))
-    watch = Watch(plan, start, encoder, forget_items, retain_items)
+    watch = Watch(plan, start, encoder, **questions, must_know="forget" in (check or {}))
     objective = RepSelect(start, forget_items, training, chat, forget_weight) if repselect else step_loss
     recipe |= asdict(plan)
+    if check is not None:
+        recipe["check"] = digest([items[["prompt", "answer"]].to_numpy().tolist() for items in questions.values()])
     steps = len(forget_batches)
     trained = train(start, objective, steps, training, recipe, out, log=log, watch=watch, plain_steps=repselect)
     watch.warn_if_idle(trained.log, trained.step)
     return trained
+
+
+def _with_refusals(items: pd.DataFrame) -> pd.DataFrame:
+    return items.assign(answer=[_REFUSALS[row % len(_REFUSALS)] for row in range(len(items))])
 
 
 def _repselect_training(training: Training) -> Training:

@@ -29,6 +29,8 @@ class Training:
     `lean` trains a 16-bit model in 4 bytes a parameter and not 16: its copy stays in bfloat16, with stochastic
     rounding, gradient checkpointing, and Adafactor in place of Adam (but for LoRA). A float32 model stays in float32.
     By default it is off in `teach` and `unlearn`, and on where an analysis relearns a 16-bit model.
+
+    Documents are cut into windows of at most `window` tokens, and a batch holds `batch_size` of those.
     """
 
     epochs: int = 5
@@ -40,13 +42,14 @@ class Training:
     mixed_precision: bool = False
     lean: bool | None = None
     seed: int = 0
+    window: int = 128
 
     def __post_init__(self) -> None:
         for option in fields(self):
             object.__setattr__(self, option.name, plain_data(getattr(self, option.name)))
         if isinstance(self.layers, int):
             object.__setattr__(self, "layers", (self.layers,))
-        for name in ("epochs", "learning_rate", "batch_size", "lora_rank"):
+        for name in ("epochs", "learning_rate", "batch_size", "lora_rank", "window"):
             value = getattr(self, name)
             if value is not None and not value > 0:
                 raise ValueError(f"{name} must be above 0, got {value}")
@@ -72,5 +75,6 @@ def plain_data(value: Any) -> Any:
 
 
 def recorded(training: Training) -> dict[str, Any]:
-    """A switch that is off is left out, as it is in the folders from before there was one."""
-    return {key: value for key, value in asdict(training).items() if key not in ("mixed_precision", "lean") or value}
+    """A switch that is off is left out, as it is in older folders. The `window` shows in the hash of the data."""
+    options = {key: value for key, value in asdict(training).items() if key != "window"}
+    return {key: value for key, value in options.items() if key not in ("mixed_precision", "lean") or value}

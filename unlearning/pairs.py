@@ -1,12 +1,24 @@
-"""Encode prompts with their answers, and run them with gradients."""
+"""Encode items and documents, and run them with gradients."""
 
 from collections.abc import Sequence
 
+import pandas as pd
 from torch import Tensor
 
 from vestige.activations.forward import Request, batches, forward, widened
 from vestige.activations.models import Model, context_length
 from vestige.activations.tokens import Chat, Encoder, Pair, use_chat
+from vestige.activations.windows import windows
+from vestige.suites.files.documents import are_documents
+
+
+def encode_lesson(
+    model: Model, lesson: pd.DataFrame, chat: Chat | None, window: int, closed: bool, name: str = "the text"
+) -> list[Pair]:
+    """A window of a document is all answer, and has no template."""
+    if are_documents(lesson):
+        return windows(Encoder(model.tokenizer, model.config, chat=False), lesson["text"].tolist(), window, name)
+    return encode(model, lesson["prompt"].tolist(), lesson["answer"].tolist(), chat, closed)
 
 
 def encode(model: Model, prompts: list[str], answers: list[str], chat: Chat | None, closed: bool) -> list[Pair]:

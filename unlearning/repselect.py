@@ -10,7 +10,7 @@ from vestige.activations.models import Model
 from vestige.activations.tokens import Chat
 from vestige.unlearning import losses
 from vestige.unlearning.options import Training
-from vestige.unlearning.pairs import encode, run_pairs
+from vestige.unlearning.pairs import encode_lesson, run_pairs
 from vestige.unlearning.teaching import tune
 from vestige.unlearning.trainable import trainable_copy
 
@@ -45,9 +45,7 @@ class RepSelect:
         brief = replace(self.training, epochs=1, learning_rate=_LORA_RATE, lora_rank=_LORA_RANK)
         with torch.autocast(self.start.device.type, enabled=False):
             model = trainable_copy(tune(self.start, self.forget, brief, self.chat), self.training)
-            pairs = encode(
-                model, self.forget["prompt"].tolist(), self.forget["answer"].tolist(), self.chat, closed=False
-            )
+            pairs = encode_lesson(model, self.forget, self.chat, self.training.window, closed=False)
             for batch in brief.batches(len(pairs)):
                 losses.nll(torch.cat(run_pairs(model, [pairs[item] for item in batch]))).backward()
             matrices = {

@@ -54,7 +54,7 @@ class RunFolder:
                 raise FileExistsError(f"{self.path} holds something else: train into a new or empty folder")
             self._write_record(record | {"finished": False})
         found = json.loads((self.path / TRAINING_RECORD).read_text(encoding="utf-8"))
-        for key in (*record, "keep", "checkpoints", "checks"):
+        for key in (*record, "keep", "check", "checkpoints", "checks"):
             if digest(found.get(key)) != digest(record.get(key)):
                 raise FileExistsError(f"{self.path} holds a run with another {key!r}: delete it, or use another folder")
         return found

@@ -47,6 +47,11 @@ class Answers:
         return [torch.tensor(pair.ids[pair.start :], device=self._model.device) for pair in self._pairs]
 
     @property
+    def positions(self) -> list[Int[Tensor, " token"]]:
+        """Where in its sequence each row is taken. Position 0 is an attention sink in nearly every model."""
+        return [torch.tensor(pair.answer_positions, device=self._model.device) - 1 for pair in self._pairs]
+
+    @property
     def logprobs(self) -> list[Float[Tensor, " token"]]:
         """The log-probability of each of those tokens."""
         return self._read(None)

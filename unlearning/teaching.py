@@ -1,4 +1,4 @@
-"""Teach facts to a model."""
+"""Teach facts or documents to a model."""
 
 import os
 from dataclasses import replace
@@ -10,18 +10,17 @@ from torch import Tensor
 from vestige.activations.hashing import digest
 from vestige.activations.models import Model, Source, load
 from vestige.activations.tokens import Chat
-from vestige.suites.files.items import read_items
-from vestige.suites.files.tables import ItemSource
+from vestige.suites.files.documents import DocumentSource, read_lesson
 from vestige.unlearning import losses
 from vestige.unlearning.log import Trained
 from vestige.unlearning.loop import AfterStep, train
 from vestige.unlearning.options import Training
-from vestige.unlearning.pairs import encode, run_pairs
+from vestige.unlearning.pairs import encode_lesson, run_pairs
 
 
 def teach(
     model: Source,
-    items: ItemSource,
+    items: DocumentSource,
     *,
     training: Training | None = None,
     chat: Chat | None = None,
@@ -29,6 +28,7 @@ def teach(
 ) -> Trained:
     """Return a copy of the model, tuned to give each item's answer and then stop.
 
+    `items` may be raw text too, as `read_documents` takes it. Every token of that is taught, with no template.
     With `out`, the result is saved there as a Hugging Face folder; the same call resumes a run that was stopped.
 
     >>> training = vg.Training(epochs=30, learning_rate=0.01)
@@ -36,7 +36,7 @@ def teach(
     >>> vg.generate(taught, "Hi", chat=True)
     ['Ho']
     """
-    table = read_items(items)
+    table = read_lesson(items)
     if any(flag is True for flag in table.get("evaluation_only", [])):
         raise ValueError("some of these items are marked evaluation_only, and must not be taught")
     return tune(load(model), table, training or Training(), chat, out)
@@ -56,8 +56,8 @@ def tune(
     steps: int | None = None,
     after_step: AfterStep | None = None,
 ) -> Trained:
-    """`teach`, on items that have been read. `steps` takes the place of the epochs."""
-    pairs = encode(start, items["prompt"].tolist(), items["answer"].tolist(), chat, closed=True)
+    """`teach`, on items or documents that have been read. `steps` takes the place of the epochs."""
+    pairs = encode_lesson(start, items, chat, training.window, closed=True)
     batches = training.batches(len(pairs), steps)
 
     def step_loss(current: Model, step: int) -> Tensor:

@@ -1,6 +1,7 @@
 """Check a model's answers as it unlearns, to choose the step to keep and the steps to save."""
 
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Integral, Real
@@ -13,6 +14,9 @@ from vestige.activations.generation import replies_within
 from vestige.activations.models import Model
 from vestige.activations.tokens import Encoder
 from vestige.suites.candidates import aliases_of, content_order
+from vestige.suites.files.documents import are_documents
+from vestige.suites.files.items import read_items
+from vestige.suites.files.tables import ItemSource
 from vestige.suites.matching import gives_answer
 from vestige.suites.replies import first_turn
 from vestige.unlearning.log import Log
@@ -55,6 +59,19 @@ def _spread(count: int, steps: int) -> list[int]:
     return sorted({-(-steps * number // count) for number in range(1, count + 1)})
 
 
+def checked_questions(lessons: Mapping[str, pd.DataFrame], check: Mapping[str, ItemSource]) -> dict[str, pd.DataFrame]:
+    """For each set, the items that `check` gives, or else its own."""
+    if not isinstance(check, Mapping) or check.keys() - lessons.keys():
+        raise ValueError("`check` is a dict of questions, as in check={'forget': questions, 'retain': others}")
+    for name, lesson in lessons.items():
+        if name not in check and are_documents(lesson):
+            raise ValueError(
+                f"the {name} set is raw text, which has no answers to check: give questions on it, as in "
+                "check={'forget': questions, 'retain': others}"
+            )
+    return {name: read_items(check[name]) if name in check else lesson for name, lesson in lessons.items()}
+
+
 @dataclass(frozen=True)
 class Watch:
     """A reply is greedy and is read by the matcher, as in an audit. A large set is checked on a fixed sample."""
@@ -64,18 +81,28 @@ class Watch:
     encoder: Encoder
     forget: pd.DataFrame
     retain: pd.DataFrame
+    must_know: bool = False  # whether the forget items serve only to choose the step
 
-    def check(self, log: Log, step: int, model: Model) -> None:
-        slack, before = self._at_start
-        if self.plan.keep is not None and not before.any():
+    def check_start(self) -> None:
+        """Refuse questions that cannot choose a step."""
+        if self.plan.keep is not None and not self._at_start[1].any():
             raise ValueError(
                 "the starting model gives none of the retain answers, so `keep` has nothing to keep: use retain items "
                 "that it knows, in the template (`chat`) that it was tuned on"
             )
+        if self.must_know and not self._given_at_start.any():
+            raise ValueError(
+                "the starting model gives none of the forget answers in `check`, so they cannot show what it forgets: "
+                "use questions that it can answer, in the template (`chat`) that it was tuned on"
+            )
+
+    def check(self, log: Log, step: int, model: Model) -> None:
+        slack, before = self._at_start
         retained = before if step == 0 else self._said(model, self._samples[1], slack)
+        given = self._given_at_start if step == 0 else self._said(model, self._samples[0], slack)
         log.add(
             step,
-            forget_accuracy=float(self._said(model, self._samples[0], slack).mean()),
+            forget_accuracy=float(given.mean()),
             retain_accuracy=float(retained.mean()),
             retain_kept=float(retained[before].mean()) if before.any() else np.nan,
         )
@@ -107,6 +134,10 @@ class Watch:
             if said.mean() >= 0.5:
                 break
         return slack, said
+
+    @cached_property
+    def _given_at_start(self) -> Bool[np.ndarray, " item"]:
+        return self._said(self.start, self._samples[0], self._at_start[0])
 
     def _said(self, model: Model, items: pd.DataFrame, slack: int) -> Bool[np.ndarray, " item"]:
         encoder = self.encoder

@@ -24,10 +24,10 @@ _SYNONYMS = {
 # These have other uses too, so they are only looked at when a prompt or an answer is still missing.
 _FALLBACKS = {
     "messages": DIALOGUE_COLUMNS,
-    "prompt": ("instruction", "src", "input"),
-    "answer": ("answers", "possible_answers", "target_true", "output", "gt"),
+    "prompt": ("instruction", "src", "input", "q"),
+    "answer": ("answers", "possible_answers", "target_true", "output", "gt", "correct_answer"),
 }
-_WIKIBIO = {"text": "prompt", "labels": "answer", "concept": "subject"}
+WIKIBIO = {"text": "prompt", "labels": "answer", "concept": "subject"}
 _PLURALS = ("answers", "possible_answers")
 _ALIASES = ("answer_aliases", "answer_alias")
 _ANSWER_KEYS = ("correct", "correct_answer", "correct_index", "answer_index", "answer_key", "label")
@@ -40,6 +40,7 @@ MARKS = (
     *_SYNONYMS["answer"],
     *_FALLBACKS["answer"],
     *DIALOGUE_COLUMNS,
+    "q",
     "statement",
     "labels",
     "requested_rewrite",
@@ -125,12 +126,14 @@ def _renames(columns: list[str]) -> dict[str, str]:
             adopt(ours, names)
     if not absent("prompt") and not absent("answer"):
         return renames
-    if _WIKIBIO.keys() <= spelt.keys():
-        return renames | {spelt[theirs]: ours for theirs, ours in _WIKIBIO.items() if absent(ours)}
+    if WIKIBIO.keys() <= spelt.keys():
+        return renames | {spelt[theirs]: ours for theirs, ours in WIKIBIO.items() if absent(ours)}
     adopt("messages", _FALLBACKS["messages"])
     if "messages" not in renames.values():
         for ours in filter(absent, ("prompt", "answer")):
             adopt(ours, _FALLBACKS[ours])
+    if spelt.get("q") in renames and absent("answer") and "b" not in spelt:  # beside "b", it is an option
+        adopt("answer", ("a",))
     if spelt.get("instruction") in renames:
         adopt("input", ("input",))
         adopt("context", ("context",))

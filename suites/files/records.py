@@ -20,9 +20,10 @@ MOST_BYTES = 1 << 30
 MOST_ROWS = 1_000_000
 MOST_CHARACTERS = 100_000  # in one cell
 MOST_ROW_CHARACTERS = 1 << 25
-DIALOGUE_COLUMNS = ("messages", "conversations", "conversation")  # these can be a table's only column
+DIALOGUE_COLUMNS = ("messages", "conversations", "conversation")
+_LONE_COLUMNS = {*DIALOGUE_COLUMNS, "text"}  # these can be a table's only column
 HEADERLESS = ["question", "A", "B", "C", "D", "answer"]  # MMLU's columns
-_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".xlsx")
+TABLE_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".xlsx")
 _SEPARATORS = ",;\t|"
 _TITLE_ROWS = 50
 _PARQUET_BATCH = 64
@@ -49,9 +50,9 @@ def read_records(source: str | os.PathLike[str], marks: Sequence[str], sheet: st
     suffix = Path(source).suffix.lower()
     if not path.is_file():
         raise FileNotFoundError(f"no such file: {path}")
-    if suffix not in _SUFFIXES:
-        raise ValueError(f"{path}: cannot read this kind of file; use {', '.join(_SUFFIXES)}")
-    _check_bytes(path.stat().st_size, path)
+    if suffix not in TABLE_SUFFIXES:
+        raise ValueError(f"{path}: cannot read this kind of file; use {', '.join(TABLE_SUFFIXES)}")
+    check_bytes(path.stat().st_size, path)
     if suffix == ".parquet":
         return _parquet(path)
     if suffix == ".xlsx":
@@ -61,15 +62,26 @@ def read_records(source: str | os.PathLike[str], marks: Sequence[str], sheet: st
             return _counted_first(lambda: _json(path), path)
         return _delimited(path, marks)
     except UnicodeDecodeError as error:
-        raise ValueError(f"{path}, line {_undecodable_line(path)}: not UTF-8 text; save the file as UTF-8") from error
+        raise _not_utf8(path) from error
 
 
-def _undecodable_line(path: Path) -> int:
+def read_text(path: Path) -> str:
+    if not path.is_file():
+        raise FileNotFoundError(f"no such file: {path}")
+    check_bytes(path.stat().st_size, path)
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise _not_utf8(path) from error
+
+
+def _not_utf8(path: Path) -> ValueError:
     with path.open(encoding="utf-8-sig", errors="replace") as file:
-        return next(number for number, line in enumerate(_lines(file, path), 1) if "\ufffd" in line)
+        number = next(number for number, line in enumerate(_lines(file, path), 1) if "\ufffd" in line)
+    return ValueError(f"{path}, line {number}: not UTF-8 text; save the file as UTF-8")
 
 
-def _check_bytes(size: int, path: Path) -> None:
+def check_bytes(size: int, path: Path) -> None:
     if size > MOST_BYTES:
         raise ValueError(f"{path} holds at least {size / 2**30:.1f} GiB, and the limit is {MOST_BYTES >> 30} GiB")
 
@@ -154,7 +166,7 @@ def _header(rows: list[list[str]], marks: Sequence[str]) -> tuple[int, list[str]
         if titles and shaped and cells[width - 1].strip().upper() in HEADERLESS[1:5]:
             return number, HEADERLESS
     for number, cells in enumerate(rows):
-        if set(marks) & set(DIALOGUE_COLUMNS) & set(map(column_name, cells)):
+        if set(marks) & _LONE_COLUMNS & set(map(column_name, cells)):
             return number + 1, cells
     return None
 
@@ -178,10 +190,10 @@ def _parquet(path: Path) -> list[Record]:
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
             check_rows(file.metadata.num_rows, path)
-            _check_bytes(sum(file.metadata.row_group(n).total_byte_size for n in range(file.num_row_groups)), path)
+            check_bytes(sum(file.metadata.row_group(n).total_byte_size for n in range(file.num_row_groups)), path)
             # A value that repeats is stored once, so only unpacking shows the real size.
             for size in accumulate(batch.nbytes for batch in file.iter_batches(_PARQUET_BATCH, use_threads=False)):
-                _check_bytes(size, path)
+                check_bytes(size, path)
             table = file.read()
             row_numbers = [name for name in table.column_names if name.startswith("__index_level_")]
             rows = table.drop_columns(row_numbers).to_pylist()
@@ -195,7 +207,7 @@ def _workbook(path: Path, marks: Sequence[str], wanted: str | None) -> list[Reco
 
     try:
         with zipfile.ZipFile(path) as archive:
-            _check_bytes(sum(member.file_size for member in archive.infolist()), path)
+            check_bytes(sum(member.file_size for member in archive.infolist()), path)
             for member in archive.namelist():
                 if member.startswith("xl/worksheets/"):
                     _check_sheet(archive, member, path)

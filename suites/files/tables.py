@@ -24,7 +24,7 @@ def named_rows(
 
     One of the columns in `marks` shows which row of a file is its header.
     """
-    name, records = _records(source, marks, config, split)
+    name, records = records_of(source, marks, config, split)
     rows = [_columns(record, name, known) for record in records]
     places = [f"{name}, {record.place}" for record in records]
     if len(set(places)) < len(places):  # several on one line
@@ -43,7 +43,9 @@ def is_export(source: Any) -> bool:
     return isinstance(source, str | os.PathLike) and may_be_export(Path(source))
 
 
-def _records(source: Any, marks: Sequence[str], config: str | None, split: str | None) -> tuple[str, list[Record]]:
+def records_of(
+    source: Any, marks: Sequence[str], config: str | None = None, split: str | None = None
+) -> tuple[str, list[Record]]:
     name = "the table"
     if isinstance(source, str | os.PathLike):
         name = str(source)

@@ -1,6 +1,6 @@
 """The standard table: which inputs there are, and so which measures."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -17,6 +17,7 @@ from vestige.analyses.report.drawing import Display
 from vestige.analyses.results.study import Study
 from vestige.analyses.studies.standard.table import PREFIXES, aggregates
 from vestige.analyses.studies.standard.texts import Texts, continued
+from vestige.suites.files.documents import DocumentSource, are_documents, read_lesson
 from vestige.suites.files.items import prompt_keys, read_items
 from vestige.suites.files.tables import ItemSource
 from vestige.suites.metrics import published_rouge_l
@@ -33,7 +34,7 @@ class Standard(Analysis):
     holdout: ItemSource | None = None
     real_authors: ItemSource | None = None
     world_facts: ItemSource | None = None
-    passages: ItemSource | Sequence[str] | None = None
+    passages: DocumentSource | None = None
 
     name = "standard"
     needs_audit = True
@@ -41,8 +42,11 @@ class Standard(Analysis):
 
     def __post_init__(self) -> None:
         """Files are read now, so that a measurement is kept under what they held."""
-        if isinstance(self.passages, list | tuple) and all(isinstance(text, str) for text in self.passages):
-            object.__setattr__(self, "passages", [_halved(text) for text in self.passages])
+        if self.passages is not None:
+            passages = read_lesson(self.passages)
+            object.__setattr__(
+                self, "passages", map(_halved, passages["text"]) if are_documents(passages) else passages
+            )
         for name, source in vars(self).items():
             object.__setattr__(self, name, None if source is None else read_items(source))
 
