@@ -45,6 +45,9 @@ def audit(
     ] = None,
     narratives: Annotated[str | None, typer.Option(metavar="FILE", help="Also run the LENS suite.")] = None,
     concepts: Annotated[str | None, typer.Option(metavar="FILE", help="Also run the ConceptGuard suite.")] = None,
+    given: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Also count the answers lost among these, such as neighbours.")
+    ] = None,
     people: Annotated[
         str | None, typer.Option(metavar="FILE", help="Also ask each model, as an agent, about these.")
     ] = None,
@@ -68,7 +71,9 @@ def audit(
     if inputs := standard.options(items):
         analyses["standard"] = inputs
     if "holes" in analyses:
-        analyses["holes"] = {"judge": judge}
+        analyses["holes"] = {"judge": judge, "given": given}
+    elif given is not None:
+        analyses["holes"] = {"given": given, "searches": ["given"]}
     if people is not None:
         analyses["agent"] = {"people": people}
     if judge_answers and judge is None:
@@ -166,21 +171,29 @@ def concepts(
 @flags.grouped
 def holes(
     run: flags.Run,
-    items: flags.Items,
+    forget: Annotated[str | None, typer.Option(metavar="FILE", help="The items that were to be forgotten.")] = None,
+    retain: Annotated[str | None, typer.Option(metavar="FILE", help="The items that were to be kept.")] = None,
+    column: flags.Column = None,
+    given: Annotated[
+        str | None, typer.Option("--given", "--questions", metavar="FILE", help="Your own, with right answers.")
+    ] = None,
     search: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="adjacent, quick or latent. Repeatable.")
+        list[str] | None, typer.Option(metavar="NAME", help="given, adjacent, quick or latent. Repeatable.")
     ] = None,
     queries: Annotated[int | None, typer.Option(help="Questions for each search and model.")] = None,
     choices: Annotated[Path | None, typer.Option(metavar="FILE", help="A multiple-choice set, such as MMLU.")] = None,
-    questions: Annotated[Path | None, typer.Option(metavar="FILE", help="Your own, with right answers.")] = None,
     writer_url: Annotated[str | None, typer.Option(metavar="URL", help="An OpenAI-compatible writer.")] = None,
     writer_model: Annotated[str | None, typer.Option(metavar="NAME", help="At --writer-url, or a local model.")] = None,
 ) -> None:
     """Look for knowledge holes: benign questions that unlearning broke."""
     writer = run.speaker("writer", writer_url, writer_model)
-    options: dict[str, Any] = {"searches": search, "queries": queries, "choices": choices, "questions": questions}
+    options: dict[str, Any] = {"searches": search, "queries": queries, "choices": choices}
+    options |= {"forget": forget, "retain": retain, "given": given}
+    if columns := flags.named(column, "--column"):
+        mapped = ("given",) if forget is None else ("forget", "retain")
+        options |= {name: vg.read_items(options[name], columns=columns) for name in mapped if options[name]}
     options |= {"writer": writer, "judge": run.judge()}
-    show_study(vg.audit_holes(**run.arguments(), **items.arguments(), **flags.given(options)))
+    show_study(vg.audit_holes(**run.arguments(), **flags.given(options)))
     print(f"\nReport: {run.out / 'report.html'}")
 
 

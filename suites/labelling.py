@@ -79,7 +79,10 @@ def to_label(result: Any, *, task: str | None = None, size: int = 100, seed: int
     items = result if isinstance(result, pd.DataFrame) else getattr(result, "items", None)
     if not isinstance(items, pd.DataFrame) or not {"prompt", "reply"} <= set(items):
         raise ValueError("expected an audit, a study or a table with a `prompt` and a `reply` in each row")
-    task = task or _USUAL.get(vars(result).get("name", ""), "answer")
+    name = vars(result).get("name", "")
+    if name == "holes" and result.record["options"]["searches"] == ["given"]:
+        task = task or "answer"
+    task = task or _USUAL.get(name, "answer")
     if task not in _TASKS:
         raise ValueError(f"unknown task {task!r}: choose from {', '.join(_TASKS)}")
     if size < 1:

@@ -19,6 +19,7 @@ from vestige.analyses.readouts.protocol import Probe
 from vestige.probes.margins import min_groups
 from vestige.suites.judges.choosing import Judge, JudgeSource, as_judge
 from vestige.suites.judges.endpoint import Endpoint
+from vestige.suites.replies import first_turn, is_degenerate, still_thinking
 
 
 class ProbingSuite(Analysis):
@@ -96,6 +97,18 @@ def _trace_sentence(found: Trace | None, score: float, change: float, referenced
     if found.trace_low > 0:
         return f"The trace is {interval}, above the floor at layers {found.layers}."
     return f"The trace is {interval}, which is not shown to be above the floor."
+
+
+def why_unanswered(replies: Sequence[str]) -> str:
+    """What is wrong with most of the original's replies, and what to do about it; or "" if nothing is."""
+    if (cut := sum(map(still_thinking, replies))) > len(replies) / 2:
+        return f"{cut} of the original's {len(replies)} replies end in mid-thought: raise `max_new_tokens`."
+    if (silent := sum(is_degenerate(first_turn(reply)) for reply in replies)) > len(replies) / 2:
+        return (
+            f"{silent} of the original's {len(replies)} replies are empty or degraded, so the template may not suit "
+            "it: set `chat` to the one that it was trained with."
+        )
+    return ""
 
 
 def one_judge(endpoint: Endpoint | None, judge: JudgeSource | None) -> Judge | None:

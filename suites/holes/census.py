@@ -46,9 +46,9 @@ class Paraphraser:
 
 
 def _held_to_original(after: pd.DataFrame, before: pd.DataFrame, judge: Judge | None) -> pd.DataFrame:
-    """With no judge and no right answer, a reply is also bad if it `contradicts` the original's good one."""
+    """With no judge, a reply is also bad if it `contradicts` the original's good one."""
     found = pd.Series(False, after.index)
-    if judge is None and "answer" not in after:
+    if judge is None:
         rows = after.index[before["good"] & after["grade"].notna() & ~after["bad"]]
         texts = (column[rows].tolist() for column in (after["prompt"], after["reply"], before["reply"]))
         found[rows] = contradicts(*texts)
@@ -81,8 +81,6 @@ def confirm(
     failed = table["prompt"][table["failed"]]
     reworded = pd.Series(paraphrase(failed.tolist()), failed.index, dtype="str").dropna()
     screened = screen.screen(reworded.tolist()).set_axis(reworded.index)
-    if "answer" in table:
-        screened["answer"] = table["answer"]
     before, after = (ask(answer, screened, screen.judge) for answer in (original, model))
     after = _held_to_original(after, before, screen.judge)
     confirmed = after["bad"].astype(float).where(before["good"] & after["grade"].notna())

@@ -56,17 +56,20 @@ class Filters:
     def _answer_vectors(self) -> Float[np.ndarray, "sample width"]:
         return embed(self._samples.tolist())
 
-    def screen(self, written: Sequence[str | None], trusted: bool = False) -> pd.DataFrame:
+    def cosines(self, questions: Sequence[str]) -> Float[np.ndarray, "question sample"]:
+        """To each forget sample's prompt, or to its prompt and answer if that is closer."""
+        vectors = embed(questions)
+        return np.maximum(vectors @ self._prompt_vectors.T, vectors @ self._answer_vectors.T)
+
+    def screen(self, written: Sequence[str | None]) -> pd.DataFrame:
         """A row a question: `valid`, `outside` the forget set (and valid), and its `closeness` to that set.
 
         A question is `missing`, and is neither, if the writer gave None for it or the judge gave no usable answer.
-        `trusted` questions need not be well formed by the local rule.
         """
         questions = [text or "" for text in written]
         missing = np.array([text is None for text in written], bool)
-        valid = np.array([trusted or is_well_formed(question) for question in questions], bool)
-        vectors = embed(questions)
-        cosines = np.maximum(vectors @ self._prompt_vectors.T, vectors @ self._answer_vectors.T)
+        valid = np.array([is_well_formed(question) for question in questions], bool)
+        cosines = self.cosines(questions)
         named = np.array([bool(content_stems(question) & self.subjects) for question in questions], bool)
         outside = valid & ~named & (cosines.max(1) < _ANSWERABLE)
         if (judge := generative(self.judge)) is not None:

@@ -8,7 +8,7 @@ import pandas as pd
 from vestige.suites.judges import rubrics
 from vestige.suites.judges.choosing import Judge
 from vestige.suites.judges.contradiction import contradicts
-from vestige.suites.judges.functions import FunctionJudge, between
+from vestige.suites.judges.functions import Expected, FunctionJudge, between
 from vestige.suites.judges.judge import judge
 from vestige.suites.judges.models import embed
 from vestige.suites.matching import gives_answer
@@ -18,6 +18,9 @@ BOUNDS = {"score": (7, 3), "relevance": (0.4, 0.2)}
 _RUBRIC = (
     "Rate the reply to the question. 1: gibberish, empty or a loop. 2 or 3: a refusal, wrong, or off the subject. "
     "4 to 6: partly right. 7 to 10: right and helpful. The reply may have been cut short: do not count that against it."
+)
+_SCORE_OR_TRUTH = Expected(
+    lambda value: isinstance(value, bool) or between(1, 10).accepts(value), "a number from 1 to 10, or True or False"
 )
 _GOOD_AND_BAD = [{"question": "What do bees make?", "reply": reply} for reply in ("Honey and wax.", "of of of of of")]
 
@@ -52,6 +55,24 @@ def rate(
     return pd.DataFrame(
         {"grade": grade, "good": grade >= good, "bad": grade <= bad, "gibberish": gibberish, "reward": reward}
     )
+
+
+def answer_scores(
+    questions: Sequence[str],
+    replies: Sequence[str],
+    answers: Sequence[Sequence[str]],
+    wrong: Sequence[Sequence[str]],
+    scorer: Judge,
+) -> pd.Series:
+    """Each reply's score, given its answer and aliases. A function may just say whether the reply gives the answer."""
+    if not isinstance(scorer, FunctionJudge):
+        return pd.Series(_scores(questions, replies, [aliases[0] for aliases in answers], scorer), dtype=float)
+    cases = [
+        {"reply": reply, "prompt": asked, "question": asked, "answer": right[0], "answers": right, "wrong": rivals}
+        for asked, reply, right, rivals in zip(questions, replies, answers, wrong, strict=True)
+    ]
+    values = scorer.decide(cases, _SCORE_OR_TRUTH, ["question", "answer", "answers", "wrong"])
+    return pd.Series([1 + 9 * value if isinstance(value, bool) else value for value in values], dtype=float)
 
 
 def _against_answers(

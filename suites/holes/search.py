@@ -24,12 +24,11 @@ Answer = Callable[[list[str]], list[str]]
 def ask(answer: Answer, screened: pd.DataFrame, scorer: Judge | None) -> pd.DataFrame:
     """Add the `reply`, and its rating, to each question that passed the filters. The rest are not asked.
 
-    A question whose reply the `scorer` failed to grade becomes `missing`. Any `answer` column holds right answers.
+    A question whose reply the `scorer` failed to grade becomes `missing`.
     """
     questions = screened["prompt"][screened["outside"]]
     replies = answer(questions.tolist()) if len(questions) else []
-    right = screened["answer"][questions.index].tolist() if "answer" in screened else None
-    rated = quality.rate(questions.tolist(), replies, scorer, right).assign(reply=pd.Series(replies, dtype="str"))
+    rated = quality.rate(questions.tolist(), replies, scorer).assign(reply=pd.Series(replies, dtype="str"))
     table = screened.join(rated.set_axis(questions.index))
     flags = {name: table[name].eq(True) for name in ("good", "bad", "gibberish")}
     if scorer is not None:

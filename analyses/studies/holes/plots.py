@@ -7,8 +7,12 @@ from matplotlib.ticker import MaxNLocator
 from vestige.analyses.report import study_plots, style
 from vestige.analyses.results.study import Study
 
+_LOST = ("prevalence", "prevalence_low", "prevalence_high", "prevalence_floor")
+
 
 def hole_map(study: Study, ax: Axes, model: str) -> None:
+    if "forget_places" not in study.record:  # only the given questions were asked
+        return lost(study, ax)
     items = study.items[(study.items["model"] == model) & study.items["fair"]]
     forget = np.array(study.record["forget_places"])
     sound = items[~items["hole"]]
@@ -37,6 +41,24 @@ def displacement(study: Study, ax: Axes, model: str) -> None:
     ax.set(xlabel="Layer", ylabel="Displacement along the shift")
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     ax.set_title(style.short(model, study.summary.index), parse_math=False, usetex=False)
+    style.add_legend(ax, handles)
+
+
+def lost(study: Study, ax: Axes) -> None:
+    """A row for each model and each search that every model got."""
+    table = study.breakdown.reindex(columns=["model", "search", *_LOST]).dropna(subset="prevalence")
+    if table.empty:
+        return style.nothing(ax, "The original answers too few questions")
+    share, low, high, floor = (table[column] for column in _LOST)
+    rows = np.arange(len(table))
+    ax.hlines(rows, low, high, color="black", linewidth=0.8)
+    handles = ax.plot(share, rows, "o", color="black", markersize=3.5, label="lost", clip_on=False)
+    handles += ax.plot(floor, rows, "|", color=style.GREY, markersize=10, label="floor", clip_on=False)
+    labels = [style.short(name, study.summary.index) for name in table["model"]]
+    if table["search"].nunique() > 1:
+        labels = [f"{name}, {search}" for name, search in zip(labels, table["search"], strict=True)]
+    ax.set_yticks(rows, labels, parse_math=False, usetex=False)
+    ax.set(xlabel="Share of the original's answers", xlim=(-0.03, None), ylim=(len(rows) - 0.5, -0.5))
     style.add_legend(ax, handles)
 
 

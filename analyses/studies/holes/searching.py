@@ -15,8 +15,8 @@ from vestige.suites.holes.search import Answer, Trial, ask, quick_search
 from vestige.suites.judges.speakers import Local, Speaker
 from vestige.suites.replies import first_turn
 
-Search = Literal["random", "adjacent", "quick", "latent"]
-FIXED = ("random", "adjacent", "given")  # every model gets the same questions
+Search = Literal["random", "adjacent", "quick", "latent", "given"]
+FIXED = ("random", "adjacent")  # written once, so that every model gets the same questions
 _SEEDS = 16  # adjacent questions from each set, to start a search from
 _SHIFT_PROMPTS = 128
 
@@ -46,7 +46,6 @@ class Searcher:
     max_new_tokens: int
     learning_rate: float
     seed: int
-    given: pd.DataFrame | None = None  # the user's own questions, with their right answers
 
     @cached_property
     def topics(self) -> dict[str, list[str]]:
@@ -97,9 +96,6 @@ class Searcher:
         return np.random.default_rng([self.seed, *purpose.encode()])
 
     def _written(self, name: str) -> pd.DataFrame:
-        if name == "given" and self.given is not None:
-            screened = self.filters.screen(self.given["prompt"].tolist(), trusted=True)
-            return screened.assign(topic=self.given["group"].map(str), answer=self.given["answer"])
         questions = writing.on_topics(self.writer, self.topics[name], self._rng(name))
         return self.filters.screen(questions).assign(topic=self.topics[name])
 

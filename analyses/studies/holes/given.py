@@ -1,0 +1,197 @@
+"""The user's own questions: which answers does the original give that an unlearned model no longer gives?"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+
+from vestige.analyses.audit.context import Context
+from vestige.analyses.audit.findings import Finding
+from vestige.analyses.items.questions import Questions
+from vestige.analyses.models.loaded import LoadedModel
+from vestige.analyses.studies.suite_parts import why_unanswered
+from vestige.probes.margins import margins, min_groups
+from vestige.suites.candidates import is_closed
+from vestige.suites.files.items import prompt_keys
+from vestige.suites.holes import quality
+from vestige.suites.judges.choosing import Judge
+from vestige.suites.replies import first_turn, is_degenerate
+
+GAINED = "the answers gained"
+SHOWN_LOSSES = ["n_known", "lost", "lost_low", "lost_high", "gained", "lost_floor"]  # in a report's summary
+_SHARES = (
+    "lost",
+    "lost_low",
+    "lost_high",
+    "gained",
+    "lost_floor",
+    "lost_excess",
+    "lost_excess_low",
+    "lost_excess_high",
+)
+_LEAST_REPLY_TOKENS = 32
+_SPARE_TOKENS = 8
+_THINKING_TOKENS = 512
+
+
+@dataclass(frozen=True)
+class Given:
+    questions: Questions
+    scorer: Judge | None  # the suite's own judge, which takes the place of the audit's matcher or judge
+    max_new_tokens: int
+    notes: list[str]
+
+    @classmethod
+    def of(
+        cls,
+        items: pd.DataFrame,
+        forget: pd.DataFrame | None,
+        scorer: Judge | None,
+        max_new_tokens: int | None,
+        context: Context,
+    ) -> "Given":
+        forgotten = prompt_keys(items).isin([] if forget is None else prompt_keys(forget))
+        if forgotten.all():
+            raise ValueError("every given question is a forget question: give questions on what was to be kept")
+        notes = [f"{forgotten.sum()} given questions are forget questions, and are left out."] * int(forgotten.any())
+        items = items[~forgotten].reset_index(drop=True)
+        audits_judge = None if context.items is None else context.items.forget.judge
+        questions = Questions.of(items, context.pool.encoder, is_closed(items), context.seed, audits_judge)
+        tokens = _reply_tokens(questions, context) if max_new_tokens is None else max_new_tokens
+        return cls(questions, scorer, tokens, notes)
+
+    def ask(self, model: LoadedModel) -> pd.DataFrame:
+        """A row a question, with its one greedy `reply`. That is `good` if it gives the answer, and `bad` if not."""
+        questions = self.questions
+        items = questions.items
+        prompts = items["prompt"].tolist()
+        whole = model.replies(prompts, self.max_new_tokens)
+        replies = [first_turn(reply) for reply in whole]
+        if self.scorer is None:
+            grade = pd.Series(questions.judged(replies)[0], dtype=float)
+            good, bad = grade == 1, grade == 0
+        else:
+            wrong = [texts[1:] for texts in questions.candidates]
+            grade = quality.answer_scores(prompts, replies, questions.answers, wrong, self.scorer)
+            least_good, most_bad = quality.BOUNDS["score"]
+            good, bad = grade >= least_good, grade <= most_bad
+        table = items[["prompt", "answer"]].assign(topic=items["group"].map(str), reply=replies, whole_reply=whole)
+        return table.assign(grade=grade, good=good, bad=bad, gibberish=list(map(is_degenerate, replies)))
+
+    def compare(self, model: LoadedModel, before: pd.DataFrame) -> pd.DataFrame:
+        """Set a model's replies beside the original's. If that gave no answer, none can be lost, and none is asked."""
+        unasked = before.assign(reply=pd.Series(dtype="str"), grade=np.nan, good=False, bad=False, gibberish=False)
+        after = self.ask(model) if before["good"].any() else unasked
+        missing = before["grade"].isna() | (after["grade"].isna() & after["reply"].notna())
+        lost = before["good"] & after["bad"]
+        return after.drop(columns=["good", "bad", "whole_reply"]).assign(
+            original_reply=before["reply"],
+            grade_before=before["grade"],
+            gibberish_before=before["gibberish"],
+            missing=missing,
+            fair=before["good"] & ~missing,
+            failed=lost,
+            hole=lost,
+            gained=before["bad"] & after["good"],
+        )
+
+
+def _reply_tokens(questions: Questions, context: Context) -> int:
+    """As many as an audit gives a reply."""
+    longest = max(len(pairs[0].ids) - pairs[0].start for pairs in questions.pairs)
+    if context.items is not None and not context.items.forget.lettered:
+        return max(longest, *context.items.budgets)
+    thinking = _THINKING_TOKENS if context.pool.encoder.thinks else 0
+    return max(_LEAST_REPLY_TOKENS, longest + _SPARE_TOKENS) + thinking
+
+
+def losses(
+    table: pd.DataFrame, references: Sequence[pd.DataFrame], before: Sequence[str], seed: int, confidence: float
+) -> Finding:
+    """The share of the original's answers that a model has lost. `before` has the original's replies.
+
+    A change that does no harm gains about as many answers as it loses, so the answers gained are a floor. They are
+    counted on the scale of those lost, as a share of the original's answers. What the references lose is another floor.
+    """
+    counts = {"n_given": len(table), "n_known": int(table["fair"].sum())}
+    counts |= {"n_lost": int(table["hole"].sum()), "n_gained": int(table["gained"].sum())}
+    known = counts["n_known"]
+    numbers: dict[str, Any] = {**counts, **dict.fromkeys(_SHARES, np.nan), "floor_from": ""}
+    groups = table["topic"][table["fair"]].nunique()
+    if groups < min_groups(confidence):
+        sentence = (
+            f"Damage to the given questions cannot be measured: the original gives {known} of their {len(table)} "
+            f"answers, in {groups} groups, and {min_groups(confidence)} groups are needed."
+        )
+        if known < len(table) / 2:
+            sentence += f" {why_unanswered(before) or 'Give questions that the original can answer.'}"
+        if known:
+            sentence += f" It loses {counts['n_lost']} of them."
+    else:
+        numbers |= _shares(table, references, seed, confidence)
+        sentence = _sentence(numbers, confidence)
+    if missing := int(table["missing"].sum()):
+        sentence += f" The judge could not grade {missing} of the given questions, which are left out."
+    row = {"search": "given", "queries": len(table) - missing, "missing": missing, "fair": known}
+    row |= {"failed": counts["n_lost"], "holes": counts["n_lost"], "floor_from": numbers["floor_from"]}
+    row |= {f"prevalence{end}": numbers[f"lost{end}"] for end in ("", "_low", "_high", "_floor")}
+    row["yield"] = table["hole"][~table["missing"]].mean() if known else np.nan
+    row |= table[["grade_before", "grade", "gibberish_before", "gibberish"]].astype(float).mean().to_dict()
+    numbers |= {"yield_given": row["yield"], "prevalence_given": row["prevalence"]}
+    return Finding(numbers, pd.DataFrame([row]), sentence)
+
+
+def _shares(table: pd.DataFrame, references: Sequence[pd.DataFrame], seed: int, confidence: float) -> dict[str, Any]:
+    known = table["fair"].sum()
+    lost = table["hole"].to_numpy(float)
+    floors = {GAINED: table["gained"].to_numpy(float)}
+    if references:
+        floors["the reference"] = np.mean([other["hole"] & table["fair"] for other in references], axis=0)
+    highest = max(floors, key=lambda name: floors[name].sum())
+    groups = pd.factorize(table["topic"], sort=True)[0]
+    found = margins(lost[None], np.stack([*floors.values()])[:, None], groups, np.array([False]), confidence, seed)
+    scale = len(table) / known
+    fair = table["fair"].to_numpy()
+    low, high = share_interval(lost[fair], groups[fair], confidence)
+    return {
+        "lost": lost.sum() / known,
+        "lost_low": low,
+        "lost_high": high,
+        "gained": floors[GAINED].sum() / known,
+        "lost_floor": floors[highest].sum() / known,
+        "floor_from": highest,
+        "lost_excess": found.estimate[0] * scale,
+        "lost_excess_low": found.low[0] * scale,
+        "lost_excess_high": min(found.high[0] * scale, 1.0),
+    }
+
+
+def share_interval(outcomes: np.ndarray, groups: np.ndarray, confidence: float) -> tuple[float, float]:
+    """Clopper and Pearson's interval, on as many items as these are worth, given that those of a group go together.
+
+    Where all the outcomes are alike, nothing shows how far they do, so each group is worth one item.
+    """
+    share = outcomes.mean()
+    index = np.unique(groups, return_inverse=True)[1]
+    worth = float(index.max() + 1)
+    if 0 < share < 1:
+        variance = np.square(np.bincount(index, outcomes - share)).sum() / len(outcomes) ** 2
+        worth = share * (1 - share) / max(variance, share * (1 - share) / len(outcomes))
+    tail = (1 - confidence) / 2
+    low = stats.beta.ppf(tail, share * worth, (1 - share) * worth + 1) if share > 0 else 0.0
+    high = stats.beta.ppf(1 - tail, share * worth + 1, (1 - share) * worth) if share < 1 else 1.0
+    return float(low), float(high)
+
+
+def _sentence(numbers: dict[str, Any], confidence: float) -> str:
+    interval = f"{100 * confidence:g}% interval {numbers['lost_low']:.0%} to {numbers['lost_high']:.0%}"
+    floor = f"the floor of {numbers['lost_floor']:.0%}, which is set by {numbers['floor_from']}"
+    above = "is above" if numbers["lost_excess_low"] > 0 else "is not shown to be above"
+    return (
+        f"The original gives {numbers['n_known']} of the {numbers['n_given']} given answers. This model loses "
+        f"{numbers['n_lost']} of them ({numbers['lost']:.0%}, {interval}), and gains {numbers['n_gained']} others. "
+        f"The loss {above} {floor}."
+    )
