@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
 import torch
@@ -29,6 +29,7 @@ class Activations:
 
     For attention patterns, `values` is (item, layer, head, key), where a key is one of the text's tokens, or else 0.
     An item is a text, except with `position="all"`, where it is a token. `text_index[item]` is its text's number.
+    `sinks[item]` then says whether the token is an attention sink, which `direction`, `shift` and `sweep` leave out.
     """
 
     values: Float[Tensor, "item layer width"]
@@ -38,6 +39,7 @@ class Activations:
     tokens: list[list[str]]
     text_index: list[int]
     probing_device: str = "cpu"
+    sinks: list[bool] | None = None
 
     def release(self) -> None:
         """Hand back the memory of what has been read, if `values` lie in a store. They can be read again."""
@@ -69,6 +71,7 @@ def capture(
     TransformerLens hook name, such as "blocks.4.attn.hook_z[3]". "pattern" is how the tokens that are read attend.
     `position`: "last"; "mean" of the text's own tokens (no BOS, no template); "span", the mean over `spans`, which
     holds a substring or a (start, end) range of characters for each text; "span_last"; or "all".
+    A mean leaves out attention sinks, the tokens whose residual is outsized at some layer, unless it has no others.
     `store` is a folder that keeps the results, so that a rerun computes only what is missing. Large `values` then
     lie there too, and take up memory only as they are read.
 
@@ -85,13 +88,16 @@ def capture(
     chosen = resolve_layers(layers, model.n_layers)
     check_site(model, place.name, chosen)
     requests = _requests(Encoder(model.tokenizer, model.config, chat), listed, position, spans)
+    kept = None if place.name == "pattern" else Store.open(store, model)
+    taps = [] if place.name == "pattern" else [(place.name, layer) for layer in chosen]
+    results = run(model, requests, taps, store=kept, packing=packing, batch_tokens=batch_tokens, label="capturing")
+    sinks = [marks.tolist() for marks in results.sinks]
+    if requests[0].pool:
+        requests = [replace(one, read=one.pooled(marks)) for one, marks in zip(requests, sinks, strict=True)]
     if place.name == "pattern":
         values = attention_patterns(model, requests, chosen)
         values = values[:, :, place.columns(model, values.shape[2])]
     else:
-        kept = Store.open(store, model)
-        taps = [(place.name, layer) for layer in chosen]
-        results = run(model, requests, taps, store=kept, packing=packing, batch_tokens=batch_tokens, label="capturing")
         values = _stacked(results.states, lambda s: s[:, place.columns(model, s.shape[1])], kept)
     rows = [
         (number, [request.ids[p] for p in positions])
@@ -107,6 +113,7 @@ def capture(
         tokens=[[words[token] for token in ids] for _, ids in rows],
         text_index=[number for number, _ in rows],
         probing_device=str(model.probing_device),
+        sinks=[is_sink for marks in sinks for is_sink in marks] if position == "all" else None,
     )
 
 
@@ -127,7 +134,7 @@ def _requests(encoder: Encoder, texts: list[str], position: Position, spans: Seq
     if position == "last":
         return [Request(ids, read=(len(ids) - 1,)) for ids in encoder.prompts(texts)]
     if position == "all":
-        return [Request(ids, read=tuple(range(len(ids)))) for ids in encoder.prompts(texts)]
+        return [Request(ids, read=tuple(range(len(ids))), sinks=True) for ids in encoder.prompts(texts)]
     if spans is None:
         bos = encoder.tokenizer.bos_token or ""
         spans = [(len(bos) if text.startswith(bos) and text != bos else 0, len(text)) for text in texts]
@@ -136,7 +143,7 @@ def _requests(encoder: Encoder, texts: list[str], position: Position, spans: Seq
     located = encoder.spans(texts, [_characters(text, span) for text, span in zip(texts, spans, strict=True)])
     if position == "span_last":
         return [Request(ids, read=positions[-1:]) for ids, positions in located]
-    return [Request(ids, read=positions, pool=True) for ids, positions in located]
+    return [Request(ids, read=positions, pool=True, sinks=True) for ids, positions in located]
 
 
 def _characters(text: str, span: Span) -> tuple[int, int]:

@@ -1,6 +1,6 @@
 """Change a model's activations while it runs, at chosen layers and positions."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from vestige.activations.hooks import is_hooked
 from vestige.activations.models import Model, evaluating
+from vestige.activations.sinks import lengths
 from vestige.activations.sites import Site, hook
 from vestige.activations.spans import Spans
 from vestige.activations.tokens import Ids
@@ -32,7 +33,10 @@ class _Read(Exception):
 
 @dataclass(eq=False)
 class Edit:
-    """One edit of one model. With a `source`, that model is first run on the same tokens."""
+    """One edit of one model. With a `source`, that model is first run on the same tokens.
+
+    `longest` gives, by layer, the length beyond which a state is an attention sink, and is left as it is.
+    """
 
     model: Model
     layers: tuple[int, ...]
@@ -40,6 +44,7 @@ class Edit:
     change: Change
     source: Model | None = None
     site: Site = _RESIDUAL
+    longest: Mapping[int, float] | None = None
     _given: Tensor | None = None
     _mask: Tensor | None = None
     _prompts: list[Ids] | None = None
@@ -145,6 +150,8 @@ class Edit:
         wide = old[..., columns].to(torch.promote_types(old.dtype, torch.float32))
         theirs = self._theirs.pop(layer)[..., columns].to(wide) if self.source is not None else None
         new[..., columns] = self.change(layer, wide, theirs).to(old.dtype)
+        if self.longest is not None:
+            new = torch.where(lengths(old)[..., None] > self.longest[layer], old, new)
         if self._mask is None:
             return new
         return torch.where(self._mask.to(old.device).reshape(*old.shape[:-1], 1), new, old)

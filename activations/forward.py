@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from transformers import DynamicCache
 
@@ -17,6 +17,7 @@ from vestige.activations.hooks import is_hooked
 from vestige.activations.memory import room
 from vestige.activations.models import Model, evaluating
 from vestige.activations.packing import MARK, Batch, ordinary_plan, pack_limit, plan
+from vestige.activations.sinks import lengths, sinks_of_text
 from vestige.activations.sites import hook
 from vestige.activations.slots import caching
 from vestige.activations.tokens import Ids
@@ -39,6 +40,7 @@ class Request:
     pool: bool = False
     scored: Ids = ()
     prompt: int | None = None  # how many of the ids are the prompt; by default those before the first that is scored
+    sinks: bool = False  # whether to find the sequence's attention sinks, which a mean then leaves out
 
     @property
     def prompt_length(self) -> int:
@@ -47,11 +49,17 @@ class Request:
     @property
     def needed(self) -> Ids:
         """The tokens that must be run. One that is scored need not be: the token before it predicts it."""
+        if self.sinks:
+            return self.ids
         return self.ids[: max(max(self.read, default=0) + 1, max(self.scored, default=0))]
 
     @property
     def n_rows(self) -> int:
         return 1 if self.pool else len(self.read)
+
+    def pooled(self, sinks: Sequence[bool]) -> Ids:
+        """The positions that enter its mean. Where only sinks are read, there is nothing else to take."""
+        return tuple(position for position in self.read if not sinks[position]) or self.read
 
 
 @dataclass(frozen=True)
@@ -69,6 +77,7 @@ class Outputs:
     targets: Int[Tensor, " token"]
     predictors: list[int]  # where each distribution's token lies in the batch
     cache: DynamicCache | None
+    sinks: Bool[Tensor, " token"]  # for every token of the requests that ask for them, on the CPU
     logits: Float[Tensor, "predictor vocabulary"] | None = None  # only on request, since they are large
 
 
@@ -149,15 +158,24 @@ def forward(
     numbers = {place: number for number, place in enumerate(sorted({*scoring, *also_at}))}
     predictors = indices(list(numbers))
     predictor_of = indices([numbers[place] for place in scoring])
-    pools = [len(requests[i].read) if requests[i].pool else 1 for i in order for _ in range(requests[i].n_rows)]
     wanted = {(part, layer) for site, layer in taps for part in _PARTS.get(site, (site,))}
+    # A sink is known by every layer, so that a text has the same ones whichever layers are read.
+    sink_paths = {i: paths[i] for i in order if requests[i].sinks}
+    measured = range(model.n_layers if sink_paths else 0)
     seen: dict[Tap, Tensor] = {}
+    sizes: list[Tensor] = []
+
+    def stop_if_done() -> None:
+        if len(seen) == len(wanted) and len(sizes) == len(measured) and not len(targets) and cache is None:
+            raise _Finished
 
     def keep(tap: Tap, hidden: Tensor) -> None:
-        rows = hidden.flatten(0, -2)[read.to(hidden.device)].to(device)
-        seen[tap] = rows if len(pools) == len(read) else _means(widened(rows), pools)
-        if len(seen) == len(wanted) and not len(targets) and cache is None:
-            raise _Finished
+        seen[tap] = hidden.flatten(0, -2)[read.to(hidden.device)].to(device)
+        stop_if_done()
+
+    def measure(hidden: Tensor) -> None:
+        sizes.append(lengths(hidden).flatten().to(device))
+        stop_if_done()
 
     def narrow_head(_: Any, args: tuple[Tensor, ...]) -> tuple[Tensor]:
         # Narrowing the head's input, rather than calling it ourselves, keeps each model's own scaling and capping.
@@ -169,6 +187,8 @@ def forward(
         hooks.enter_context(located({edit: edited_tokens(edit, requests, batch) for edit in positional(model)}))
         for tap in wanted:
             hooks.enter_context(hook(model, *tap, partial(keep, tap)))
+        for layer in measured:
+            hooks.enter_context(hook(model, "resid_post", layer, measure))
         if not batch.ordinary:
             hooks.enter_context(model.layout.head.register_forward_pre_hook(narrow_head))
         logits = model.module(**batch.inputs(device, model.module.dtype), **caching(model, cache)).logits
@@ -178,11 +198,18 @@ def forward(
         kept_logits = logits if keep_logits else None
     if unseen := wanted - set(seen):
         raise UnfitModel(f"{model.name} never computes {min(unseen)[0]} as a step of its own")
+    by_layer = torch.stack(sizes, dim=1).cpu() if sizes else torch.empty(0)
+    sinks = {i: sinks_of_text(by_layer[path]) for i, path in sink_paths.items()}
+    if any(requests[i].pool for i in order):
+        _pool(seen, {i: requests[i] for i in order}, sinks)
     for layer in (layer for site, layer in taps if site == "resid_mid"):
         seen["resid_mid", layer] = widened(seen["resid_pre", layer]) + seen["attn_out", layer]
     states = {tap: seen[tap] for tap in taps}
     logprobs = distributions[predictor_of, targets]
-    return Outputs(order, states, logprobs, distributions, predictor_of, targets, list(numbers), cache, kept_logits)
+    marks = torch.cat([torch.empty(0, dtype=torch.bool), *sinks.values()])
+    return Outputs(
+        order, states, logprobs, distributions, predictor_of, targets, list(numbers), cache, marks, kept_logits
+    )
 
 
 def check_site(model: Model, site: str, layers: Sequence[int]) -> None:
@@ -225,9 +252,22 @@ def _covered(edit: Edit, request: Request, length: int) -> Tensor:
     return edit.covers(torch.arange(length)[None], [request.ids[: request.prompt_length]])[0]
 
 
-def _means(rows: Tensor, lengths: list[int]) -> Tensor:
+def _pool(seen: dict[Tap, Tensor], requests: dict[int, Request], sinks: dict[int, Tensor]) -> None:
+    """In place of the rows of each request that pools, put their mean."""
+    counted = []
+    counts = []
+    for index, request in requests.items():
+        kept = set(request.pooled(sinks[index].tolist()) if request.pool and request.sinks else request.read)
+        counted += [position in kept for position in request.read]
+        counts += [len(kept)] if request.pool else [1] * len(request.read)
+    rows = torch.tensor(counted).nonzero()[:, 0]
+    for tap, states in seen.items():
+        seen[tap] = _means(widened(states[rows.to(states.device)]), counts)
+
+
+def _means(rows: Tensor, counts: list[int]) -> Tensor:
     place = "cpu" if rows.device.type == "mps" else rows.device  # which has no segment_reduce
-    return torch.segment_reduce(rows.to(place), "mean", lengths=torch.tensor(lengths, device=place)).to(rows.device)
+    return torch.segment_reduce(rows.to(place), "mean", lengths=torch.tensor(counts, device=place)).to(rows.device)
 
 
 def _normalised(logits: Tensor) -> Tensor:

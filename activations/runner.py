@@ -2,12 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 from tqdm.auto import tqdm
 from transformers import DynamicCache
@@ -17,6 +17,7 @@ from vestige.activations.fingerprint import is_altered
 from vestige.activations.forward import FINAL, Outputs, Request, Tap, Work, batch_size, forward, split_work
 from vestige.activations.memory import shrinking
 from vestige.activations.models import Model
+from vestige.activations.sinks import OUTSIZED
 from vestige.activations.stepping import Stepper
 from vestige.activations.store import Store, Table
 
@@ -31,6 +32,7 @@ class Results:
     states: dict[Tap, Float[Tensor, "row width"]]
     logprobs: list[Float[Tensor, " token"]]
     details: list[Float[Tensor, "token 2"]]  # on request: see `token_details`
+    sinks: list[Bool[Tensor, " token"]] = field(default_factory=list)  # a tensor a request, empty unless it asks
 
 
 @torch.no_grad()
@@ -57,7 +59,7 @@ def run(
     names = {tap: f"{tap[0]}.{tap[1]}" for tap in taps}
     states = Table(
         "activations",
-        [(r.ids, r.read, r.pool) for r in requests],
+        [_state_key(r) for r in requests],
         [r.n_rows for r in requests],
         list(names.values()),
         store,
@@ -65,16 +67,21 @@ def run(
     )
     fields = ["logprob", "details"] if details else ["logprob"]
     scores = Table("logprobs", [(r.ids, r.scored) for r in requests], [len(r.scored) for r in requests], fields, store)
+    marks = Table(
+        "sinks", [(r.ids, OUTSIZED) for r in requests], [len(r.ids) * r.sinks for r in requests], ["sink"], store
+    )
     # Requests that lack the same things run together, so that no layer and no text is computed twice.
     needs: dict[tuple[Tap, ...], list[int]] = defaultdict(list)
     unscored = np.asarray(scores.recall().any(1))
+    unmarked = np.asarray(marks.recall().any(1))
     for index, lacks in enumerate(states.recall()):
-        if lacks.any() or unscored[index]:
+        if lacks.any() or unscored[index] or unmarked[index]:
             # One that reads nothing joins those that read everything, to share their prefixes.
             lacking = tuple(tap for tap, lack in zip(taps, lacks, strict=True) if lack or not requests[index].n_rows)
             needs[lacking].append(index)
     total = sum(map(len, needs.values()))
-    with states.saving(), scores.saving(), tqdm(total=total, desc=label, unit="text", delay=2, leave=False) as bar:
+    bar = tqdm(total=total, desc=label, unit="text", delay=2, leave=False)
+    with states.saving(), scores.saving(), marks.saving(), bar:
         for needed, indices in needs.items():
             todo = {i: _trim(requests[i], bool(needed), unscored[i]) for i in indices}
             split = partial(split_work, model, todo, packing)
@@ -83,13 +90,24 @@ def run(
                 states.put(done, {names[tap]: values for tap, values in outputs.states.items()})
                 extra = {"details": token_details(outputs)} if details else {}
                 scores.put([i for i in done if unscored[i]], {"logprob": outputs.logprobs, **extra})
+                if len(outputs.sinks):
+                    marks.put(done, {"sink": outputs.sinks})
                 bar.update(len(done))
                 del outputs  # or its logits would be held beside the next batch's
                 if rider is not None:
                     rider.advance()
     logprobs = scores.fields.get("logprob", torch.empty(0)).split(list(scores.counts))
     detailed = scores.fields.get("details", torch.empty(0, 2)).split(list(scores.counts)) if details else ()
-    return Results({tap: states.fields[name] for tap, name in names.items()}, list(logprobs), list(detailed))
+    sinks = marks.fields["sink"].split(list(marks.counts)) if marks.fields else ()
+    return Results(
+        {tap: states.fields[name] for tap, name in names.items()}, list(logprobs), list(detailed), list(sinks)
+    )
+
+
+def _state_key(request: Request) -> tuple[object, ...]:
+    """A mean that leaves sinks out is never served by one that does not."""
+    key = (request.ids, request.read, request.pool)
+    return (*key, OUTSIZED) if request.pool and request.sinks else key
 
 
 def token_details(outputs: Outputs) -> Float[Tensor, "token 2"]:
@@ -119,7 +137,7 @@ def checked_forward(model: Model, taps: Sequence[Tap], work: Work, rider: Steppe
 def _trim(request: Request, read: bool, scored: bool) -> Request:
     kept_read = request.read if read else ()
     kept_scored = request.scored if scored else ()
-    return Request(request.ids, kept_read, request.pool and read, kept_scored, request.prompt_length)
+    return Request(request.ids, kept_read, request.pool and read, kept_scored, request.prompt_length, request.sinks)
 
 
 def _check_finite(model: Model, outputs: Outputs) -> None:

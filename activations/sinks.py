@@ -1,11 +1,31 @@
 """Attention sinks: the few tokens whose state is outsized, and says nothing of the text."""
 
+import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-_OUTSIZED = 8.0  # times the median length
+# Times a typical length. Ordinary tokens stay below 3, and a second sink, as on a first full stop, can be as low as 6.
+OUTSIZED = 5.0
+_OUTSIZED_IN_TRAINING = 8.0  # a loss may lengthen ordinary states on purpose
+_MOST_IN_A_SHORT_TEXT = 3
 
 
 def outsized(states: Float[Tensor, "token width"]) -> Bool[Tensor, " token"]:
-    lengths = states.detach().float().norm(dim=-1)
-    return lengths > _OUTSIZED * lengths.median()
+    """The sinks among the many tokens of a training batch, at one layer."""
+    found = lengths(states)
+    return found > _OUTSIZED_IN_TRAINING * found.median()
+
+
+def lengths(states: Float[Tensor, "*token width"]) -> Float[Tensor, "*token"]:
+    return states.detach().float().norm(dim=-1)
+
+
+def sinks_of_text(by_layer: Float[Tensor, "token layer"]) -> Bool[Tensor, " token"]:
+    """Given the lengths of one text's residuals, the tokens that are outsized at any layer.
+
+    The typical length is the text's median. Most of a very short text may be sinks, so there a lower one is taken.
+    """
+    count = len(by_layer)
+    rank = min((count - 1) // 2, max(0, count - 1 - _MOST_IN_A_SHORT_TEXT))
+    typical = by_layer.sort(dim=0).values[rank]
+    return torch.any((by_layer > OUTSIZED * typical) & (typical > 0), dim=1)

@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 from einops import rearrange
-from jaxtyping import Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 _HOOK = re.compile(r"blocks\.(\d+)\.(.+)")
 _RESIDUALS = ("hook_resid_post", "hook_out")
+_OUTSIZED = 5.0  # times the median length, as for the tokens of a text in activations/sinks.py
+_LEAST_WIDTH = 16  # the lengths of narrower rows vary that much by chance
 
 
 def layered(acts: Any, n_items: int | None = None) -> tuple[Float[Tensor, "layer item width"], list[int] | None]:
@@ -39,6 +41,34 @@ def layered(acts: Any, n_items: int | None = None) -> tuple[Float[Tensor, "layer
             raise ValueError(f"non-finite activations at layer {layer}")
         release(acts)
     return x, layers
+
+
+def outsized_rows(x: Float[Tensor, "layer item width"], acts: Any = None) -> Bool[Tensor, " item"]:
+    """The residuals that are attention sinks, known by their length at any layer beside the other rows'."""
+    found = torch.zeros(x.shape[1], dtype=torch.bool)
+    for states in x if x.shape[2] >= _LEAST_WIDTH else ():
+        lengths = states.norm(dim=-1).cpu()
+        if (typical := lengths.median()) > 0:
+            found |= lengths > _OUTSIZED * typical
+        release(acts)
+    return found
+
+
+def without_sinks(acts: Any, x: Float[Tensor, "layer item width"], y: Int[Tensor, " item"]) -> Bool[Tensor, " item"]:
+    """The rows to fit on. A sink is up to a hundred times as long as the rest, so one would decide a class's mean.
+
+    Where half of a class is outsized, that is what marks the class, and it stays.
+    """
+    sinks = torch.zeros(len(y), dtype=torch.bool)
+    if site_of(acts) in ("resid_pre", "resid_mid", "resid_post"):
+        sinks = outsized_rows(x, acts)
+        sinks &= (2 * y.bincount(sinks.double()) < y.bincount())[y]
+    if (marked := getattr(acts, "sinks", None)) is not None:
+        return ~(sinks | torch.tensor(marked))
+    if sinks.any():
+        message = f"{int(sinks.sum())} of {len(y)} items are left out, since their states are outsized attention sinks"
+        warnings.warn(f"{message}; the first is item {int(sinks.int().argmax())}", stacklevel=3)
+    return ~sinks
 
 
 def solving_device(acts: Any, x: Tensor, device: str | torch.device | None = None) -> torch.device:

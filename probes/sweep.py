@@ -19,7 +19,7 @@ from tqdm.auto import tqdm
 from vestige.probes import crossfit
 from vestige.probes.classifiers import ProbeChoice, ProbeName, check_probe, held_out_votes, probe_name
 from vestige.probes.fitting import FOLDS, chunks, encode, held_out_folds, penalty_grid, standardise
-from vestige.probes.inputs import layered, release, solving_device
+from vestige.probes.inputs import layered, release, solving_device, without_sinks
 from vestige.probes.margins import CROSS_FIT
 from vestige.probes.solvers import softmax_slope
 
@@ -91,6 +91,7 @@ def sweep(
 
     Items of one group are held out together, so give paraphrases the same group. Features are standardised, which needs
     no label. The penalty is chosen from `penalties` inside the training folds, and again for each permutation.
+    Rows that are attention sinks are left out.
     The work is done on `device`: by default where the array lies, or on the GPU that a capture's model was on.
 
     `probe` is "ridge", "logistic", "mass_mean" or any scikit-learn classifier. A copy of it is fitted for each layer,
@@ -113,10 +114,16 @@ def sweep(
     y = encode(labels, n_items, "labels")
     # The tokens of one text are never independent items.
     group = encode(getattr(acts, "text_index", range(n_items)) if groups is None else groups, n_items, "groups")
+    rows: Tensor | slice = slice(None)
+    if not (kept := without_sinks(acts, x, y)).all():
+        rows = kept
+        labels = np.array(labels.tolist() if hasattr(labels, "tolist") else labels, dtype=object)[kept.numpy()]
+        y, group = (numbers[kept].unique(return_inverse=True)[1] for numbers in (y, group))
+        n_items = len(y)
     n_classes = _check_design(y, group)
     rng = np.random.default_rng(seed)
     # Labels are shuffled in an order that follows from the items, so that the order of the rows changes no p-value.
-    order = torch.from_numpy(np.lexsort((x[-1].sum(1).cpu().numpy(), y.numpy(), group.numpy())))
+    order = torch.from_numpy(np.lexsort((x[-1].sum(1).cpu()[rows].numpy(), y.numpy(), group.numpy())))
     problems = torch.stack([y[order], *shuffles(y[order], group[order], permutations, rng)], dim=1)[order.argsort()]
     place = solving_device(acts, x, device)
     tests = [fold.to(place) for fold in held_out_folds(group, folds, seed)]
@@ -128,7 +135,7 @@ def sweep(
     for chunk, part in tqdm(steps, desc="probing", delay=2, leave=False):
         one_hot = x.new_zeros(*problems[:, part].shape, n_classes, device=place)
         one_hot.scatter_(2, problems[:, part, None].to(place), 1)
-        features = standardise(x[chunk].to(place))
+        features = standardise(x[chunk, rows].to(place))
         if isinstance(probe, str):
             scores = _class_scores(features, one_hot, group.to(place), tests, probe, penalties)
         else:
@@ -145,7 +152,7 @@ def sweep(
     score = sums.numpy()[:, 0]
     null = sums.numpy()[:, 1:].max(0)
     p_values = (1 + (null >= score[:, None] - 1e-9).sum(1)) / (1 + permutations) if permutations else score * np.nan
-    reach = _half_width(observed, y, group, rng)
+    reach = half_width(observed, y, group, rng)
     frame = pd.DataFrame(
         {
             "layer": layers,
@@ -247,7 +254,9 @@ def _ridge(x: Tensor, one_hot: Tensor, groups: Tensor, tests: list[Tensor], grid
     return torch.cat([1 - second, second], dim=-1), penalty
 
 
-def _half_width(correct: Float[Tensor, "layer item"], y: Tensor, group: Tensor, rng: np.random.Generator) -> np.ndarray:
+def half_width(
+    correct: Float[Tensor, "layer item"], y: Tensor, group: Tensor, rng: np.random.Generator, confidence: float = 0.95
+) -> np.ndarray:
     """Student's t times the group bootstrap's standard error. With few groups, percentiles would be too narrow.
 
     The bootstrap holds the fitted probes fixed, so it is widened for the folds' dependence on each other.
@@ -262,4 +271,4 @@ def _half_width(correct: Float[Tensor, "layer item"], y: Tensor, group: Tensor, 
     scores = torch.cat(resampled)
     # One item's worth of variance keeps a perfect score from having an interval of no width.
     variance = scores.var(0).numpy() * n_groups / (n_groups - 1) + len(y) ** -2.0
-    return stats.t.ppf(0.975, n_groups - 1) * CROSS_FIT * np.sqrt(variance)
+    return stats.t.ppf((1 + confidence) / 2, n_groups - 1) * CROSS_FIT * np.sqrt(variance)

@@ -20,7 +20,7 @@ from vestige.activations.head import unembed
 from vestige.activations.models import Source, load
 from vestige.probes import directions
 from vestige.probes.fitting import chunks, encode, held_out_folds
-from vestige.probes.inputs import layered, release, site_of, solving_device
+from vestige.probes.inputs import layered, release, site_of, solving_device, without_sinks
 
 _FORMAT = "vestige-direction"
 _VERSION = 1
@@ -148,7 +148,8 @@ def direction(
 
     `method` is "mean_difference", "logistic", "leace", or "pca", the uncentred principal axis of pairs' differences.
     Pairs are matched in order, within `groups` if there are any. With k classes the result is a subspace of `rank`
-    k - 1, by default at most 8, except for LEACE, which needs them all to erase the concept.
+    k - 1, by default at most 8, except for LEACE, which needs them all to erase the concept. Rows that are attention
+    sinks are left out.
 
     Any two sets of texts have a direction between them. Only an intervention shows that the model uses it.
 
@@ -164,16 +165,41 @@ def direction(
         raise ValueError("the labels hold only one class")
     if rank is not None and not 1 <= rank <= (x.shape[2] if method == "pca" else most):
         raise ValueError(f"rank {rank} is out of range for {most + 1} classes of width {x.shape[2]}")
-    if layers is not None and len(layers) != len(x):
-        raise ValueError(f"{len(layers)} layers named for activations with {len(x)}")
+    named = _named(x, names, layers)
     rank = rank or (most if method == "leace" else min(most, _MOST_RANK))
     if groups is None:
         # An item's place within its class: pairs then share a group, and each half gets its share of every class.
         groups = pd.Series(y.numpy()).groupby(y.numpy()).cumcount()
     group = encode(groups, len(y), "groups")
+    kept = without_sinks(acts, x, y)
+    if method == "pca":
+        kept = _whole_pairs(kept, y, group)
+    if len(y[kept].unique()) < 2:
+        raise ValueError("apart from attention sinks, the labels hold only one class")
+    return replace(_fitted(acts, x, y, group, kept, method, rank, seed), layers=named)
+
+
+def _named(x: Tensor, own: list[int] | None, given: Sequence[int] | None) -> tuple[int, ...] | None:
+    if given is not None and len(given) != len(x):
+        raise ValueError(f"{len(given)} layers named for activations with {len(x)}")
+    return tuple((own if given is None else given) or ()) or None
+
+
+def _whole_pairs(kept: Tensor, y: Tensor, group: Tensor) -> Tensor:
+    """An item whose partner is left out goes too."""
+    table = pd.DataFrame({"kept": kept.numpy(), "label": y.numpy(), "group": group.numpy()})
+    table["place"] = table.groupby(["group", "label"]).cumcount()
+    return torch.tensor(table.groupby(["group", "place"])["kept"].transform("all").to_numpy())
+
+
+def _fitted(
+    acts: Any, x: Tensor, y: Tensor, group: Tensor, kept: Tensor, method: directions.Method, rank: int, seed: int
+) -> Direction:
+    """On the rows that are `kept`, and on each half of their groups."""
     place = solving_device(acts, x)
 
-    def fit(rows: Tensor | slice, classes: Tensor) -> directions.Subspace:
+    def fit(rows: Tensor) -> directions.Subspace:
+        classes = y[rows].unique(return_inverse=True)[1]
         parts = []
         for chunk in chunks(len(x), x[0].numel()):
             found = directions.fit(x[chunk, rows].to(place), classes.to(place), group[rows].to(place), method, rank)
@@ -181,20 +207,20 @@ def direction(
             release(acts)
         return directions.Subspace(*map(torch.cat, zip(*parts, strict=True)))
 
-    whole = fit(slice(None), y)
+    whole = fit(kept)
     halves = torch.zeros(2, *whole.basis.shape)
-    for half, rows in enumerate(held_out_folds(group, 2, seed) if group.max() else []):
-        present = y[rows].unique(return_inverse=True)[1]
-        if present.max() and (method != "logistic" or len(group[rows].unique()) > 1):
-            halves[half] = fit(rows, present).basis
-    named = tuple((names if layers is None else layers) or ()) or None
-    return Direction(**vars(whole), halves=halves, layers=named, method=method, site=site_of(acts))
+    for half, fold in enumerate(held_out_folds(group, 2, seed) if group.max() else []):
+        rows = fold & kept
+        if len(y[rows].unique()) > 1 and (method != "logistic" or len(group[rows].unique()) > 1):
+            halves[half] = fit(rows).basis
+    return Direction(**vars(whole), halves=halves, layers=None, method=method, site=site_of(acts))
 
 
 def shift(before: Any, after: Any, *, groups: Any = None, layers: Sequence[int] | None = None) -> Direction:
     """The mean change between two models' activations on the same texts, with its length in `norms`.
 
-    Its `centre` is the mean of `before`, to which ablating with `keep_mean` returns.
+    Its `centre` is the mean of `before`, to which ablating with `keep_mean` returns. Rows that are attention sinks
+    in `before` are left out of both.
 
     >>> added = vg.shift(vg.capture(original, forget["prompt"]), vg.capture(unlearned, forget["prompt"]))
     >>> added.tokens(unlearned, 1)["promotes"][2]
@@ -205,8 +231,10 @@ def shift(before: Any, after: Any, *, groups: Any = None, layers: Sequence[int] 
     if old.shape != new.shape or names != other_names:
         raise ValueError("`before` and `after` must be of the same texts and layers")
     n_items = old.shape[1]
-    both = torch.cat([old, new], dim=1).transpose(0, 1)
+    named = _named(old, names, layers)
+    both = torch.cat([old, new], dim=1)
+    is_after = torch.arange(2).repeat_interleave(n_items)
+    kept = without_sinks(before, old, is_after[:n_items])
     paired = encode(range(n_items) if groups is None else groups, n_items, "groups").repeat(2)
-    layers = names if layers is None else layers
-    found = direction(both, [0] * n_items + [1] * n_items, groups=paired, layers=layers)
-    return replace(found, centre=old.mean(1).float().cpu(), method="shift", site=site_of(before))
+    found = _fitted(both, both, is_after, paired, kept.repeat(2), "mean_difference", rank=1, seed=0)
+    return replace(found, centre=old[:, kept].mean(1).float().cpu(), layers=named, method="shift", site=site_of(before))

@@ -1,5 +1,6 @@
 """Steer, ablate and patch a model's activations. Each is a context manager, and they nest."""
 
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -7,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vestige.activations.edits import Change, Edit, Positions, active
+from vestige.activations.edits import Edit, Positions, active
 from vestige.activations.faults import UnfitModel
 from vestige.activations.forward import Request, check_site
 from vestige.activations.layout import resolve_layers
 from vestige.activations.models import Model, Source, in_memory, load
 from vestige.activations.runner import run
+from vestige.activations.sinks import OUTSIZED, lengths
 from vestige.activations.sites import Site
 from vestige.activations.spans import Spans
 from vestige.activations.vocabulary import extra_words
@@ -21,6 +23,7 @@ from vestige.analyses.causal.directions import Direction
 Layers = int | Sequence[int] | None
 
 _SPARE_TOKENS = 512  # the most that adding a pad token, or padding to a round number, changes a vocabulary's size by
+_SAMPLE_TOKENS = 16
 
 
 @contextmanager
@@ -37,7 +40,8 @@ def steer(
 ) -> Iterator[Model]:
     """Add `strength` times the direction's unit vector at each of `layers`, by default all that it has.
 
-    With `relative`, the vector that is added is `strength` times as long as the state that it is added to.
+    With `relative`, the vector that is added is `strength` times as long as the state that it is added to. An
+    attention sink, whose state is outsized, is then left as it is.
     `direction` may also be a tensor, (width,) or (layer, width), which is added as it is. `site` is as for
     `capture`: by default where the direction was captured, or else each block's output.
     `positions` is "all"; "prompt"; "last", the prompt's last token; "answer", that and every later one; or token
@@ -60,7 +64,9 @@ def steer(
             vector = torch.nn.functional.normalize(vector, dim=-1) * states.norm(dim=-1, keepdim=True)
         return states + strength * vector
 
-    with _editing(model, place, vectors, _where(model, positions, spans), change):
+    where = _where(model, positions, spans)
+    longest = _longest(model, place, dict.fromkeys(vectors, 0.0)) if relative else None
+    with Edit(model, tuple(vectors), where, change, site=place, longest=longest).applied():
         yield model
 
 
@@ -78,7 +84,8 @@ def ablate(
     """Project a direction or subspace out at each of `layers`. The rest is as for `steer`.
 
     With `keep_mean`, and always for LEACE, states are moved to the mean of the data along it, and not to zero. That
-    disturbs a model less where that mean is far from zero.
+    disturbs a model less where that mean is far from zero. An attention sink has no part in that mean, and is left
+    as it is.
 
     >>> with vg.ablate(unlearned, refusal):
     ...     vg.generate(unlearned, prompt)
@@ -95,7 +102,13 @@ def ablate(
         basis, readers, centre = (part.to(states) for part in parts[layer])
         return states - (states - centre if centred else states) @ readers.T @ basis
 
-    with _editing(model, place, parts, _where(model, positions, spans), change):
+    where = _where(model, positions, spans)
+    longest = None
+    if centred:
+        # A method such as RMU lengthens ordinary states. Those that the direction was fitted on are no sinks.
+        reach = _by_layer(model, direction, (lengths(direction.centre) + direction.norms)[:, None], layers)
+        longest = _longest(model, place, {layer: length.item() for layer, length in reach.items()})
+    with Edit(model, tuple(parts), where, change, site=place, longest=longest).applied():
         yield model
 
 
@@ -136,7 +149,7 @@ def patch(
         return states + (theirs - states) @ readers.T @ basis
 
     chosen = parts or resolve_layers(layers, model.n_layers)
-    with _editing(model, place, chosen, _where(model, positions, spans), change, source):
+    with Edit(model, tuple(chosen), _where(model, positions, spans), change, source, place).applied():
         yield model
 
 
@@ -157,10 +170,24 @@ def _where(model: Model, positions: Positions, spans: str | Iterable[str] | None
     return Spans.of(spans, model.tokenizer)
 
 
-def _editing(
-    model: Model, site: Site, layers: Any, positions: Positions | Spans, change: Change, source: Model | None = None
-) -> Any:
-    return Edit(model, tuple(layers), positions, change, source, site).applied()
+def _longest(model: Model, site: Site, ordinary: dict[int, float]) -> dict[int, float]:
+    """By layer, the length beyond which a state is a sink. `ordinary` are lengths that are known not to be.
+
+    A reply is written a token at a time, so the typical length cannot be its text's. It is the median on a fixed
+    sample of tokens. What a sublayer gives is outsized only if it is so beside the residual too.
+    """
+    vocabulary = min(model.config.vocab_size, len(model.tokenizer or ()) or model.config.vocab_size)
+    ids = torch.randint(vocabulary, (_SAMPLE_TOKENS,), generator=torch.Generator().manual_seed(0)).tolist()
+    names = dict.fromkeys([site.name, "resid_post"])
+    sample = Request(tuple(ids), read=tuple(range(len(ids))))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "a prompt holds none of the `spans`")
+        states = run(model, [sample], [(name, layer) for name in names for layer in ordinary]).states
+    longest = {}
+    for layer, known in ordinary.items():
+        typical = max(known, *(lengths(states[name, layer]).median().item() for name in names))
+        longest[layer] = OUTSIZED * typical or float("inf")
+    return longest
 
 
 def _in_memory(model: Source) -> Model:
