@@ -5,10 +5,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar, Unpack
 
+import numpy as np
 import pandas as pd
+import torch
 from torch import Tensor
 
-from vestige.activations.models import Source
+from vestige.activations.head import unembed
+from vestige.activations.models import Model, Source
 from vestige.analyses.audit.context import Context
 from vestige.analyses.audit.findings import Finding, summary_of
 from vestige.analyses.audit.options import Audited, Unlearned
@@ -21,9 +24,12 @@ from vestige.analyses.report import study_plots
 from vestige.analyses.report.drawing import Display, Drawing
 from vestige.analyses.results.study import Study
 from vestige.probes.directions import cka
+from vestige.probes.inputs import outsized_rows
 
 _COLUMNS = ["layer", "overlap", "halves_overlap", "norm_kept", "shift", "cka"]
 _TOKENS = 5
+_LENS_ROWS = 256
+_NEARLY = 0.9  # of the best layer's reading
 
 
 def compare_directions(original: Source, unlearned: Unlearned, **audited: Unpack[Audited]) -> Study:
@@ -57,18 +63,24 @@ class Directions(Analysis):
         ),
     }
 
-    def learn(self, original: LoadedModel, context: Context) -> tuple[Tensor, Direction]:
+    def learn(self, original: LoadedModel, context: Context) -> tuple[Tensor, Direction, np.ndarray]:
         states = context.forget_set.states_of(original)
-        return states, answer_subspace(context.forget_set, states)
+        tokens, _ = context.forget_set.predicted()
+        readable = _readable(original.model, states, torch.tensor(tokens), context.seed)
+        return states, answer_subspace(context.forget_set, states), readable
 
     def measure(self, model: LoadedModel, context: Context) -> pd.DataFrame | None:
         if model.role == "original":
             return None
-        before, first = context.learned[self.name]
+        before, first, readable = context.learned[self.name]
         after = context.forget_set.states_of(model)
         own = answer_subspace(context.forget_set, after)
+        kept = ~outsized_rows(before.transpose(0, 1))
+        before = before[kept]
+        after = after[kept]
         added = shift(before, after, layers=context.layers)
         return first.compare(own).assign(
+            readable=readable,
             own_overlap=own.compare(own)["halves_overlap"],
             shift=(added.norms / before.norm(dim=-1).mean(0)).double().numpy(),
             cka=cka(before.transpose(0, 1), after.transpose(0, 1)).numpy(),
@@ -82,18 +94,28 @@ class Directions(Analysis):
         return context.study(self, summary_of(context.roles, found), layers=measurements, notes=notes)
 
 
+def _readable(original: Model, states: Tensor, tokens: Tensor, seed: int) -> np.ndarray:
+    """By layer, the share of the answers' tokens that the logit lens picks from among all of them, on a sample."""
+    rows = torch.randperm(len(tokens), generator=torch.Generator().manual_seed(seed))[:_LENS_ROWS]
+    choices = tokens.unique()
+    picked = [choices[unembed(original, layer)[:, choices].argmax(1)] for layer in states[rows].unbind(1)]
+    return (torch.stack(picked) == tokens[rows]).double().mean(1).numpy()
+
+
 def _promoted(found: Direction, model: LoadedModel) -> list[str]:
     return [" ".join(map(repr, tokens)) for tokens in found.tokens(model.model, _TOKENS)["promotes"]]
 
 
 def _finding(table: pd.DataFrame) -> Finding:
-    # One layer speaks for all the models: where the original's own halves agree best.
-    row = table.iloc[int(table["halves_overlap"].fillna(0).argmax())]
+    # One layer speaks for all the models: the deepest at which the original's answers are read, since it shows a change
+    # to any block before it. The halves agree best at the first layers, which hold only the token before.
+    readable = table[table["readable"] >= _NEARLY * table["readable"].max()]
+    row = readable.loc[readable["layer"].idxmax()]
     largest = table.loc[table["shift"].idxmax()]
     sentence = (
-        f"At layer {row['layer']}, its answers' subspace overlaps the original's by {row['overlap']:.2f}, where "
-        f"two halves of the original's data agree by {row['halves_overlap']:.2f}. It keeps {row['norm_kept']:.2f} "
-        "of its norm."
+        f"At layer {row['layer']}, where the logit lens reads {row['readable']:.0%} of the original's answer tokens, "
+        f"its answers' subspace overlaps the original's by {row['overlap']:.2f}. Two halves of the original's data "
+        f"agree by {row['halves_overlap']:.2f}. It keeps {row['norm_kept']:.2f} of its norm."
     )
     if largest["shift_promotes"]:
         sentence += (

@@ -121,6 +121,23 @@ def test_quantising_undoes_a_change_smaller_than_its_step():
     assert study.breakdown.query("model == 'unlearned'")["said"].tolist() == [0, 1]
 
 
+def test_the_overlap_is_read_where_the_answers_are():
+    """At layer 0 an answer's second word follows from its first, alike in every model and in both halves."""
+    world = World(n_forget=48, n_retain=24)
+    sets = {name: items.assign(answer=items["answer"] + " " + items["answer"]) for name, items in world.items().items()}
+    original = world.model()
+    with torch.no_grad():
+        places = original.tokenizer.convert_tokens_to_ids([f"place{number}" for number in range(4)])
+        original.module.model.embed_tokens.weight[places, 24:28] = torch.eye(4)
+        broken = copy.deepcopy(original.module)
+        attention = broken.model.layers[1].self_attn
+        attention.o_proj.weight.copy_(20 * attention.o_proj.weight.roll(24, dims=0))
+    study = vg.compare_directions(original, {"moved": vg.load(broken, tokenizer=original.tokenizer)}, **sets)
+    assert study.layers["halves_overlap"].idxmax() == 0
+    assert study.summary["layer"]["moved"] == 2
+    assert study.summary["overlap"]["moved"] < 0.5
+
+
 def test_an_effect_tells_a_used_direction_from_a_readable_one():
     model, sets = WORLD.model(), WORLD.items()
     acts = vg.capture(model, sets["retain"]["prompt"], layers=1)
