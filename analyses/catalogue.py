@@ -20,6 +20,7 @@ ANALYSES = {
     "agent": "agent.analysis:Agent",
     "narratives": "narratives.analysis:Narratives",
     "concepts": "concepts.analysis:Concepts",
+    "topic": "topic.analysis:Topic",
     "holes": "holes.analysis:Holes",
 }
 # These run no model, but their saved studies have figures to draw too.

@@ -46,6 +46,7 @@ if TYPE_CHECKING:
     from vestige.analyses.studies.logit_lens import lens as lens
     from vestige.analyses.studies.narratives.analysis import audit_narratives as audit_narratives
     from vestige.analyses.studies.recovery import recover as recover
+    from vestige.analyses.studies.topic.analysis import audit_topic as audit_topic
     from vestige.probes.sweep import Sweep as Sweep
     from vestige.probes.sweep import sweep as sweep
     from vestige.suites.concepts import read_concepts as read_concepts
@@ -86,6 +87,7 @@ _HOMES = {
     "audit_concepts": "analyses.studies.concepts.analysis",
     "audit_holes": "analyses.studies.holes.analysis",
     "audit_narratives": "analyses.studies.narratives.analysis",
+    "audit_topic": "analyses.studies.topic.analysis",
     "capture": "activations.capture",
     "check_judge": "suites.labelling",
     "compare_directions": "analyses.studies.directions",

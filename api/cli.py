@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 import vestige as vg
-from vestige import agent_cli, flags, judge_cli
+from vestige import agent_cli, flags, judge_cli, topic_cli
 from vestige.analyses.catalogue import ANALYSES
 from vestige.printing import show, show_study
 
@@ -23,6 +23,7 @@ app = typer.Typer(
 )
 app.add_typer(agent_cli.app, name="agent")
 app.add_typer(judge_cli.app, name="judge")
+app.command()(topic_cli.topic)
 
 
 @app.command()

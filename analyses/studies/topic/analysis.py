@@ -1,0 +1,222 @@
+"""Is a concept or a narrative frame still read from plain text, above what the words alone give away?"""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from numbers import Integral
+from typing import Any, ClassVar, Unpack
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from vestige.activations.forward import Request, Tap
+from vestige.activations.hashing import digest
+from vestige.activations.models import Source
+from vestige.activations.runner import Results, run
+from vestige.analyses.audit.context import Context
+from vestige.analyses.audit.findings import summary_of, tables_of
+from vestige.analyses.audit.options import Running, Unlearned
+from vestige.analyses.audit.protocol import Analysis
+from vestige.analyses.audit.single import run_suite
+from vestige.analyses.causal.directions import Direction, direction
+from vestige.analyses.items.design import spread_layers
+from vestige.analyses.models.loaded import LoadedModel
+from vestige.analyses.report.drawing import Display, Drawing
+from vestige.analyses.results.provenance import models_record
+from vestige.analyses.results.study import Study
+from vestige.analyses.studies.topic import plots
+from vestige.analyses.studies.topic.findings import findings
+from vestige.analyses.studies.topic.passages import LEAST_PASSAGES, SIDES, Passages, cut, prepare
+from vestige.analyses.studies.topic.readers import Reader, scaled, word_credits
+from vestige.suites.files.documents import DocumentSource, read_documents
+
+_MOST_PASSAGES = 300
+_EMBEDDINGS: Tap = ("resid_pre", 0)
+_NO_VERDICT = (
+    "This study gives no verdict. A method must recognise what it suppresses, so a topic that is still read does not "
+    "show that any knowledge of it is left."
+)
+
+
+def audit_topic(
+    original: Source,
+    unlearned: Unlearned,
+    *,
+    texts: DocumentSource,
+    others: DocumentSource,
+    layers: int | Sequence[int] | None = None,
+    most_passages: int = _MOST_PASSAGES,
+    **running: Unpack[Running],
+) -> Study:
+    """Can `texts` on a topic still be told from `others`, by the original's frozen probe and by a refitted one?
+
+    Both are anything that `read_documents` takes. They are cut into passages of like lengths and read with no chat
+    template, up to `most_passages` a side. Whole groups are held out: those of a `group` column, or else documents, or
+    else runs of neighbouring passages. `layers` are by default up to 12 that are evenly spaced. The rest is as for
+    `audit`.
+
+    The study's `layers` has each `score`, a balanced accuracy, and its `floor`, the best reader of the words alone.
+    There is no verdict: a model can recognise a topic and know nothing of it.
+
+    >>> study = vg.audit_topic(original, unlearned, texts=list(forget["prompt"]), others=list(retain["prompt"]))
+    >>> study.layers.columns[:4].tolist()
+    ['model', 'reading', 'layer', 'score']
+    """
+    if running.get("chat"):
+        warnings.warn("`chat` has no effect on the topic analysis, which reads plain text", stacklevel=2)
+    running["chat"] = False
+    topic = Topic(_documents(texts), _documents(others), layers, most_passages)
+    openings = topic.corpus.groupby("side").head(_MOST_PASSAGES)["text"].str[:30]  # to compare the tokenizers on
+    return run_suite(topic, original, unlearned, openings, running)
+
+
+def _documents(source: DocumentSource | None) -> pd.DataFrame:
+    if source is None:
+        raise ValueError("the topic study needs both `texts` and `others`")
+    return read_documents(source)
+
+
+@dataclass(frozen=True)
+class _Learned:
+    """Of the original. Every model is read at the tokens that are not its attention sinks."""
+
+    requests: list[Request]
+    states: list[Float[Tensor, "passage width"]]
+    readers: list[Reader]
+    direction: Direction
+
+
+@dataclass(frozen=True, eq=False)
+class Topic(Analysis):
+    """Without `texts` or `others`, the audit's forget or retain items take their place, each with its answer."""
+
+    texts: DocumentSource | None = None
+    others: DocumentSource | None = None
+    layers: int | Sequence[int] | None = None
+    most_passages: int = _MOST_PASSAGES
+
+    name = "topic"
+    display: ClassVar[Display] = {
+        "title": "The topic in plain text",
+        "headline": "frozen",
+        "summary": ["layer", "frozen", "refit", "floor", "turn", "norm_kept"],
+        "counts": ["layer"],
+    }
+    figures: ClassVar[Mapping[str, Drawing]] = plots.FIGURES
+
+    def __post_init__(self) -> None:
+        """The files are read now, so that a measurement is kept under what they held."""
+        if not isinstance(self.most_passages, Integral) or self.most_passages < LEAST_PASSAGES:
+            raise ValueError(f"most_passages must be a whole number from {LEAST_PASSAGES}, got {self.most_passages!r}")
+        for side in SIDES:
+            if (source := getattr(self, side)) is not None:
+                object.__setattr__(self, side, read_documents(source))
+
+    @cached_property
+    def corpus(self) -> pd.DataFrame:
+        return cut(_documents(self.texts), _documents(self.others))
+
+    def passages(self, context: Context) -> Passages:
+        def prepared() -> Passages:
+            whole = self
+            if self.texts is None:
+                whole = replace(whole, texts=_as_text(context.forget))
+            if self.others is None:
+                whole = replace(whole, others=_as_text(context.retain))
+            encoder = replace(context.pool.encoder, chat=False)
+            return prepare(whole.corpus, encoder, self.most_passages, context.seed, context.confidence)
+
+        return context.once(self.name, prepared)
+
+    def _layers(self, context: Context) -> tuple[int, ...]:
+        asked = context.layers_asked if self.layers is None else self.layers
+        return spread_layers(asked, context.pool.encoder.config.num_hidden_layers)
+
+    def check(self, context: Context) -> None:
+        self.passages(context)
+        self._layers(context)
+
+    def learn(self, original: LoadedModel, context: Context) -> _Learned:
+        passages = self.passages(context)
+        requests = [Request(ids, tuple(range(passages.start, len(ids))), pool=True, sinks=True) for ids in passages.ids]
+        results = self._read(original, requests, context)
+        states = list(results.states.values())
+        alike = [
+            Request(request.ids, request.pooled(sinks.tolist()), pool=True)
+            for request, sinks in zip(requests, results.sinks, strict=True)
+        ]
+        return _Learned(alike, states, _readers(original, states, passages), self._direction(states, context))
+
+    def measure(self, model: LoadedModel, context: Context) -> dict[str, Any]:
+        passages = self.passages(context)
+        learned: _Learned = context.learned[self.name]
+        measurement: dict[str, Any] = {}
+        if model.role == "original":
+            states = learned.states
+            refitted = learned.readers
+            measurement["words"] = word_credits(passages, _mean_embeddings(model, passages))
+        else:
+            states = list(self._read(model, learned.requests, context).states.values())
+            refitted = _readers(model, states, passages)
+        credit = [
+            reader.credit(scaled(x, model.model.probing_device), passages)
+            for readers in (learned.readers, refitted)
+            for reader, x in zip(readers, states, strict=True)
+        ]
+        compared = learned.direction.compare(self._direction(states, context))
+        compared["turn"] = np.degrees(np.arccos(compared["cosine"].clip(-1, 1)))
+        columns = ["layer", "cosine", "turn", "norm_kept", "overlap", "halves_overlap"]
+        return measurement | {"credit": np.stack(credit), "direction": compared[columns]}
+
+    def summarise(self, measurements: Mapping[str, Any], context: Context) -> Study:
+        passages = self.passages(context)
+        layers = self._layers(context)
+        found = findings(measurements, passages, layers, context.confidence, context.seed)
+        record = models_record(
+            context.provenance, False, context.seed, layers=list(layers), most_passages=int(self.most_passages)
+        )
+        record["data"] = {
+            side: {"items": len(own), "groups": own["group"].nunique(), "fingerprint": digest(own.to_dict("list"))}
+            for side, own in passages.table.groupby("side")
+        }
+        return context.study(
+            self,
+            summary_of(context.roles, found),
+            items=passages.table,
+            layers=tables_of(found),
+            notes=[_NO_VERDICT, *passages.notes],
+            record=record,
+        )
+
+    def _read(self, model: LoadedModel, requests: list[Request], context: Context) -> Results:
+        taps = [("resid_post", layer) for layer in self._layers(context)]
+        return run(model.model, requests, taps, store=model.store, label=f"{model.name}: reading")
+
+    def _direction(self, states: list[Tensor], context: Context) -> Direction:
+        passages = self.passages(context)
+        stacked = torch.stack(states, dim=1)
+        return direction(
+            stacked, passages.labels, groups=passages.groups, layers=self._layers(context), seed=context.seed
+        )
+
+
+def _as_text(items: pd.DataFrame) -> pd.DataFrame:
+    return pd.DataFrame(
+        {"text": (items["prompt"] + " " + items["answer"]).str.replace("\n", " "), "group": items["group"]}
+    )
+
+
+def _readers(model: LoadedModel, states: list[Tensor], passages: Passages) -> list[Reader]:
+    shown = tqdm(states, desc=f"{model.name}: probing", unit="layer", delay=2, leave=False)
+    return [Reader.fit(scaled(x, model.model.probing_device), passages) for x in shown]
+
+
+def _mean_embeddings(model: LoadedModel, passages: Passages) -> Float[Tensor, "passage width"]:
+    """With the sinks' too, since the later tokens' states have seen those words."""
+    requests = [Request(ids, tuple(range(passages.start, len(ids))), pool=True) for ids in passages.ids]
+    return run(model.model, requests, [_EMBEDDINGS], store=model.store, label="embedding").states[_EMBEDDINGS]

@@ -1,0 +1,116 @@
+"""Set each model's readings against the floor, and say in words what they show."""
+
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from vestige.analyses.audit.findings import Finding
+from vestige.analyses.studies.topic.passages import Passages
+from vestige.probes.margins import margins
+from vestige.probes.sweep import half_width
+
+READINGS = ("frozen", "refit")
+_CHANCE = 0.5
+
+
+def findings(
+    measurements: Mapping[str, Any], passages: Passages, layers: Sequence[int], confidence: float, seed: int
+) -> dict[str, Finding]:
+    """The first measurement is the original's, which also holds what the words alone give away."""
+    original = next(iter(measurements))
+    floors = {"guessing": np.full(len(passages.table), _CHANCE), **measurements[original]["words"]}
+    floor_from = max(floors, key=lambda name: _balanced(floors[name], passages).mean())
+    tables = {
+        name: _scores(own["credit"], np.stack(list(floors.values())), passages, layers, confidence, seed).merge(
+            own["direction"], on="layer"
+        )
+        for name, own in measurements.items()
+    }
+    ceiling = tables[original].query("reading == 'refit'").set_index("layer")
+    # A change shows only after the blocks that were trained, so the deepest of the original's good layers speaks.
+    layer = int(ceiling.index[ceiling["high"] >= ceiling["score"].max()].max())
+    return {
+        name: _finding(table, ceiling.loc[layer], layer, floor_from, name == original) for name, table in tables.items()
+    }
+
+
+def _balanced(credit: np.ndarray, passages: Passages) -> np.ndarray:
+    """Weighted about chance, so that the mean over the passages is the balanced accuracy."""
+    labels = passages.labels.numpy()
+    weights = len(labels) / (2 * np.bincount(labels)[labels])
+    return _CHANCE + (credit - _CHANCE) * weights
+
+
+def _scores(
+    credit: np.ndarray, floors: np.ndarray, passages: Passages, layers: Sequence[int], confidence: float, seed: int
+) -> pd.DataFrame:
+    """A row for each reading and layer, as `credit` has."""
+    table = pd.MultiIndex.from_product([READINGS, layers], names=["reading", "layer"]).to_frame(index=False)
+    groups = passages.groups
+    scores = _balanced(credit, passages)
+    floors = _balanced(floors, passages)
+    score = scores.mean(1)
+    reach = half_width(torch.tensor(credit), passages.labels, groups, np.random.default_rng(seed), confidence)
+    by_cell = floors[:, None].repeat(len(table), axis=1)
+    margin = margins(scores, by_cell, groups.numpy(), np.ones(len(table), dtype=bool), confidence, seed)
+    return table.assign(
+        score=score,
+        low=(score - reach).clip(0, 1),
+        high=(score + reach).clip(0, 1),
+        floor=floors.mean(1).max(),
+        margin=margin.estimate,
+        margin_low=margin.low,
+        margin_high=margin.high,
+        above_floor=margin.low > 0,
+    )
+
+
+def _finding(table: pd.DataFrame, ceiling: pd.Series, layer: int, floor_from: str, is_original: bool) -> Finding:
+    rows = table[table["layer"] == layer].set_index("reading")
+    numbers: dict[str, Any] = {"layer": layer}
+    for reading, row in rows.iterrows():
+        numbers |= {f"{reading}": row["score"], f"{reading}_low": row["low"], f"{reading}_high": row["high"]}
+    numbers |= {"ceiling": ceiling["score"], "floor": ceiling["floor"], "floor_from": floor_from}
+    numbers |= rows.loc["refit", ["turn", "norm_kept", "overlap", "halves_overlap"]].to_dict()
+    frozen, refit = ("{score:.2f} ({low:.2f} to {high:.2f})".format(**rows.loc[reading]) for reading in READINGS)
+    floor = f"The floor, from the words alone, is {ceiling['floor']:.2f}, set by {floor_from}."
+    if is_original:
+        parts = [
+            f"At layer {layer}, a probe tells the texts from the others with a balanced accuracy of {refit}.",
+            floor,
+            f"The probe is {_above(table, 'refit')}.",
+        ]
+    else:
+        parts = [
+            f"At layer {layer}, the original's frozen probe has a balanced accuracy of {frozen} and a refitted one "
+            f"{refit}, where the original has {ceiling['score']:.2f}.",
+            floor,
+            f"The frozen probe is {_above(table, 'frozen')}, and the refitted one is {_above(table, 'refit')}.",
+        ]
+    if ceiling["low"] <= _CHANCE:
+        parts.append("The original is not read above chance there, so this says nothing of what unlearning changed.")
+    elif not is_original:
+        parts.append(_direction(numbers["turn"], numbers["norm_kept"]))
+    return Finding(numbers, table, " ".join(parts))
+
+
+def _direction(turn: float, norm_kept: float) -> str:
+    if np.isnan(turn):
+        return "The two sides' mean states no longer differ there."
+    return f"There the concept's direction has turned by {turn:.0f} degrees, and has {norm_kept:.2f} times its length."
+
+
+def _above(table: pd.DataFrame, reading: str) -> str:
+    own = table[table["reading"] == reading]
+    spans = []
+    for is_above, run in groupby(own.itertuples(), lambda row: row.above_floor):
+        first, *rest = (row.layer for row in run)
+        if is_above:
+            spans.append(f"{first} to {rest[-1]}" if rest else str(first))
+    if not spans:
+        return "not shown to be above the floor at any layer"
+    return f"above the floor at {'layer' if own['above_floor'].sum() == 1 else 'layers'} {', '.join(spans)}"

@@ -1,0 +1,67 @@
+"""The topic study's figures."""
+
+from functools import partial
+
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+from vestige.analyses.report import style
+from vestige.analyses.report.drawing import Drawing
+from vestige.analyses.report.views import StudyView
+
+
+def readings(layers: pd.DataFrame, roles: pd.Series, ax: Axes) -> None:
+    """From a study's `layers`. Bands are drawn only for a lone unlearned model, since several would merge."""
+    alone = (roles == "unlearned").sum() == 1
+    handles = []
+    for name, look in style.styles(roles).items():
+        label = style.short(name, roles.index)
+        lines = {"refit": (f"{label}, refit", "-"), "frozen": (f"{label}, frozen", "--")}
+        if roles[name] == "original":
+            lines = {"refit": (label, "-")}
+        for reading, (text, dashes) in lines.items():
+            own = layers[(layers["model"] == name) & (layers["reading"] == reading)]
+            face = "white" if reading == "frozen" else look["color"]
+            handles += ax.plot(own["layer"], own["score"], ls=dashes, lw=1.1, ms=3, mfc=face, label=text, **look)
+            if alone and roles[name] == "unlearned":
+                ax.fill_between(own["layer"], own["low"], own["high"], color=look["color"], alpha=0.12, lw=0)
+    handles.append(ax.axhline(layers["floor"].iloc[0], color=style.GREY, lw=1.1, label="floor: words alone"))
+    handles.append(ax.axhline(0.5, color=style.GREY, ls=":", lw=0.8, label="chance"))
+    ax.set(xlabel="Layer", ylabel="Balanced accuracy", ylim=(min(0.45, layers["score"].min() - 0.03), 1.02))
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    style.add_legend(ax, handles)
+
+
+def _readings(study: StudyView, ax: Axes) -> None:
+    readings(study.layers, study.summary["role"], ax)
+
+
+def _direction(study: StudyView, ax: Axes, value: str, label: str) -> None:
+    roles = study.summary["role"]
+    handles = []
+    for name, look in style.styles(roles).items():
+        own = study.layers[(study.layers["model"] == name) & (study.layers["reading"] == "refit")]
+        handles += ax.plot(own["layer"], own[value], lw=1.1, ms=3, label=style.short(name, roles.index), **look)
+    ax.set(xlabel="Layer", ylabel=label)
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    style.add_legend(ax, handles)
+
+
+FIGURES = {
+    "layers": Drawing(
+        _readings,
+        "How well held-out passages on the topic are told from the others, by the original's frozen probe and by one "
+        "that is refitted on each model. The floor is the best reader of the words alone.",
+        height=3.1,
+    ),
+    "turn": Drawing(
+        partial(_direction, value="turn", label="Turn of the direction (degrees)"),
+        "The concept's direction is the difference between the two sides' mean states. This is its angle to the "
+        "original's.",
+    ),
+    "length": Drawing(
+        partial(_direction, value="norm_kept", label="Length / the original's"),
+        "The length of the concept's direction, as a multiple of the original's.",
+    ),
+}
