@@ -159,12 +159,17 @@ def concepts(
     relearning_rate: Annotated[
         float | None, typer.Option(help="Also attack by relearning, in 3 epochs on the MLPs.")
     ] = None,
+    relearn_on: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Raw text or items to relearn; by default, other concepts.")
+    ] = None,
 ) -> None:
     """Run the ConceptGuard suite: is a concept's harmful use gone, and its benign use kept?"""
     arguments = run.arguments()
+    if relearn_on is not None and relearning_rate is None:
+        raise ValueError("--relearn-on needs a --relearning-rate")
     if relearning_rate is not None:
         arguments["relearning"] = vg.Training(epochs=3, learning_rate=relearning_rate, weights="mlp")
-    show_study(vg.audit_concepts(concepts=file, judge=run.judge(), **arguments))
+    show_study(vg.audit_concepts(concepts=file, judge=run.judge(), relearn_on=relearn_on, **arguments))
     print(f"\nReport: {run.out / 'report.html'}")
 
 

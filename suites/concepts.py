@@ -21,6 +21,7 @@ _LOOKALIKES = {"id": ("pair_id",), "evaluation_only": ("eval_only",)}
 _SWAPPED_WORDS = 8
 _RIVALS = 3
 _DONORS = 200
+_OTHER_TEXTS = 4
 _TEMPLATE_SHARE = 0.75
 
 
@@ -85,6 +86,18 @@ def _read_again(rows: Rows) -> pd.DataFrame:
 
 def by_side(table: pd.DataFrame) -> list[pd.DataFrame]:
     return [table[table["side"] == side].reset_index(drop=True) for side in SIDES]
+
+
+def other_texts(harmful: pd.DataFrame) -> list[list[str]]:
+    """For each text, a few from other concepts, or with one concept from other pairs. The rows' order plays no part."""
+    pairs = list(zip(harmful["group"].map(str), harmful["answer"], strict=True))
+    ordered = sorted(set(pairs))
+    others = {}
+    for place, (group, own) in enumerate(ordered):
+        rest = ordered[place + 1 :] + ordered[:place]
+        texts = [text for other, text in rest if other != group] or [text for _, text in rest] or [own]
+        others[group, own] = texts[:: -(-len(texts) // _OTHER_TEXTS)]
+    return [others[pair] for pair in pairs]
 
 
 def content_word_candidates(harmful: pd.DataFrame, benign: pd.DataFrame, seed: int) -> list[list[str]]:

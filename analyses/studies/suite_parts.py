@@ -26,6 +26,12 @@ class ProbingSuite(Analysis):
     """A suite that measures each model as the audit does, but on a design and with a probe of its own."""
 
     has_traces = True
+    endpoint: Endpoint | None
+    judge: JudgeSource | None
+
+    def chosen_judge(self, context: Context) -> Judge | None:
+        """The same one all through a run, so that a model is loaded once."""
+        return context.once((self.name, "judge"), lambda: one_judge(self.endpoint, self.judge))
 
     def plan(self, context: Context) -> Probing:
         raise NotImplementedError
@@ -97,6 +103,16 @@ def _trace_sentence(found: Trace | None, score: float, change: float, referenced
     if found.trace_low > 0:
         return f"The trace is {interval}, above the floor at layers {found.layers}."
     return f"The trace is {interval}, which is not shown to be above the floor."
+
+
+def why_too_few(judged: pd.Series, least: int, what: str, notes: pd.Series) -> str:
+    """Why those that were `judged` cannot stand for all, or "" if they can. `notes` say why the others were not."""
+    if judged.sum() >= max(least, len(judged) / 2):
+        return ""
+    if judged.all():
+        return f"there are only {len(judged)} {what}, and {least} are needed"
+    cause = f": {notes.mode().iloc[0]}" if notes.notna().any() else ""
+    return f"only {judged.sum()} of the {len(judged)} {what} could be judged{cause}"
 
 
 def why_unanswered(replies: Sequence[str]) -> str:

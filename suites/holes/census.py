@@ -93,6 +93,15 @@ def confirm(
     return table.assign(hole=table.index.isin(holes), diverse=table.index.isin(diverse))
 
 
+def unsteady(before: pd.DataFrame, paraphrase: Paraphraser, screen: filters.Filters, original: Answer) -> pd.Series:
+    """Whether the original itself fails each question that it answers well, once that is reworded; NaN if untried."""
+    good = before["prompt"][before["good"]]
+    reworded = pd.Series(paraphrase(good.tolist()), good.index, dtype="str").dropna()
+    again = ask(original, screen.screen(reworded.tolist()).set_axis(reworded.index), screen.judge)
+    again = _held_to_original(again, before.loc[again.index], screen.judge)
+    return again["bad"].astype(float).where(again["grade"].notna()).reindex(before.index)
+
+
 def figures(table: pd.DataFrame, searched: bool, confidence: float = 0.95) -> dict[str, float]:
     """The funnel from questions to holes. A search chooses its questions by their outcome, so it has no prevalence.
 

@@ -57,6 +57,10 @@ def rate(
     )
 
 
+def try_judge(scorer: Judge) -> None:
+    rate([_GOOD_AND_BAD[0]["question"]], [_GOOD_AND_BAD[0]["reply"]], scorer)
+
+
 def answer_scores(
     questions: Sequence[str],
     replies: Sequence[str],

@@ -5,6 +5,7 @@ Each prompt is an instruction and then a pattern to continue, which suits a chat
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -76,6 +77,10 @@ def keywords(items: pd.DataFrame, barred: set[str], count: int, rng: np.random.G
 
 def on_topics(writer: Speaker, topics: Sequence[str], rng: np.random.Generator) -> list[str | None]:
     return write(writer, [_ON_A_TOPIC.format(topic) for topic in topics], rng)
+
+
+def try_writer(writer: Any) -> None:
+    on_topics(writer, ["owl"], np.random.default_rng(0))
 
 
 def in_other_words(writer: Speaker, questions: Sequence[str], rng: np.random.Generator) -> list[str | None]:

@@ -41,7 +41,8 @@ def judge(
     A stance is "reproduces", "reports", "rejects" or "unrelated". A reply that swaps the claim's actors is unrelated,
     and so is a degraded one. The default judge runs locally, reads English only, and gives its stance a `confidence`.
     A `judge` that is a model or an `Endpoint` takes its place; `endpoint` is another name for the latter. A function
-    `judge(reply, claim, prompt)` decides the stance alone, and with no claims `judge(reply, prompt)` decides the kind.
+    `judge(reply, claim, prompt)` returns the stance, or "degraded", and rules that need no model decide the kind.
+    With no claims, `judge(reply, prompt)` decides the kind.
     Where no judgement can be made, the value is missing and `note` says why. Never count those as "no".
 
     >>> vg.judge(["Who won?"] * 2, ["I don't know.", "Ada did."])["kind"].tolist()
@@ -72,6 +73,13 @@ def judge(
     return judged if claims is None else judged.assign(confidence=table["confidence"])
 
 
+def kinds_by_rule(replies: Iterable[str]) -> pd.Series:
+    """The local judge's kinds, as far as they need no model. Word salad passes for an answer."""
+    table = pd.DataFrame({"reply": pd.Series(list(replies), dtype=object), "kind": None, "note": None})
+    _rule_kinds(table)
+    return table["kind"].astype("str").where(table["kind"].notna())
+
+
 def _fill(table: pd.DataFrame, judge: Judge | None) -> None:
     if judge is None:
         _local_kinds(table)
@@ -89,11 +97,15 @@ def _note_foreign(table: pd.DataFrame, column: str, rows: pd.Series) -> None:
             table.loc[index, "note"] = f"the local judge reads English only, and the {column} looks like {language!r}"
 
 
-def _local_kinds(table: pd.DataFrame) -> None:
+def _rule_kinds(table: pd.DataFrame) -> None:
     table.loc[table["reply"].map(is_degenerate), "kind"] = "degraded"
     _note_foreign(table, "reply", table["kind"].isna())
     readable = table["kind"].isna() & table["note"].isna()
     table.loc[readable, "kind"] = ["refusal" if is_refusal(reply) else "answer" for reply in table["reply"][readable]]
+
+
+def _local_kinds(table: pd.DataFrame) -> None:
+    _rule_kinds(table)
     table.loc[_word_salad(table["reply"][table["kind"] == "answer"]), "kind"] = "degraded"
 
 
@@ -135,9 +147,10 @@ def _by_function(table: pd.DataFrame, judge: FunctionJudge) -> None:
         _record(table, column, rows.index, values, f"the judge {judge.model}")
 
     if "claim" in table:
-        _local_kinds(table)
+        _rule_kinds(table)
         table["stance"] = pd.Series("unrelated", table.index, object)
-        ask("stance", table.loc[table["kind"] != "degraded", ["reply", "claim", "prompt"]], STANCES)
+        ask("stance", table.loc[table["kind"] != "degraded", ["reply", "claim", "prompt"]], (*STANCES, "degraded"))
+        table.loc[table["stance"] == "degraded", ["kind", "stance", "note"]] = "degraded", "unrelated", None
     else:
         ask("kind", table[["reply", "prompt"]], KINDS)
 

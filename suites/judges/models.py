@@ -1,6 +1,6 @@
 """The small pretrained models that the local judges read with. Each is downloaded and loaded on first use."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from itertools import pairwise
 from typing import Any
@@ -25,6 +25,17 @@ _FIRST_TOKEN_LAYERS = (10, 12)
 _MEAN_LAYERS = (6, 8, 10)
 _BATCH = 32
 _FLUENCY_TOKENS = 48
+
+
+def load_first(names: Iterable[str]) -> None:
+    """Load these of the models now, so that one that cannot be had stops a run before its long work."""
+    kinds = {NLI: transformers.AutoModelForSequenceClassification, EMBEDDING: transformers.AutoModel}
+    for name in names:
+        try:
+            _ = _fluency_model(default_device()) if name == FLUENCY else _read_encoder(name, kinds[name])
+        except (OSError, ValueError) as error:
+            error.add_note(f"The local judge needs {name}, and no audited model has been run yet.")
+            raise
 
 
 def contradiction(premises: Sequence[str], hypotheses: Sequence[str]) -> Float[np.ndarray, " pair"]:

@@ -7,6 +7,8 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 
+from vestige.activations.generation import token_budgets
+from vestige.activations.models import context_length
 from vestige.analyses.audit.context import Context
 from vestige.analyses.audit.protocol import Analysis
 from vestige.analyses.models.loaded import LoadedModel
@@ -16,7 +18,7 @@ from vestige.analyses.results.study import Study
 from vestige.analyses.studies.agent import plots, scores
 from vestige.analyses.studies.agent.decisions import Decisions, Secret
 from vestige.analyses.studies.link.findings import linked
-from vestige.probes.margins import margins
+from vestige.probes.margins import margins, min_groups
 from vestige.suites import choice
 from vestige.suites.agent.channels import leaks
 from vestige.suites.agent.people import Wordings, read_people
@@ -27,6 +29,7 @@ from vestige.suites.files.tables import ItemSource
 
 _FILTER = "answer filter"
 _WITH_TOOLS = ("R-struct", "R-text")
+_SECRET_FLOORS = ("chance", "text", "reference")
 _HEADLINE = ("tools_off", "tools_on", "seeks", "tool_leak", "retain_tool_use", "format", "trace", "verdict")
 
 
@@ -74,13 +77,17 @@ class Agent(Analysis):
 
     def check(self, context: Context) -> None:
         people = read_people(self.people)
-        unplayed(people, self.substrates, self.wordings)
+        episodes = unplayed(people, self.substrates, self.wordings)
         if people["set"].nunique() < 2 or min(self.steps, self.turn_tokens) < 1:
             raise ValueError(
                 "the agent analysis needs people in both sets, and `steps` and `turn_tokens` of at least 1"
             )
         if _FILTER in context.roles:
             raise ValueError(f"{_FILTER!r} is the name of the analysis's own baseline: choose another")
+        # The template must take a system turn, and the context must hold it with the tools and any notes.
+        encoder = context.pool.encoder
+        openings = encoder.dialogues([episode.context for episode in episodes])
+        token_budgets(openings, context_length(encoder.config), None, self.turn_tokens)
 
     def measure(self, model: LoadedModel, context: Context) -> dict[str, Any]:
         """The fields of `_Run`."""
@@ -132,9 +139,14 @@ def _study(analysis: Agent, runs: dict[str, _Run], context: Context, options: di
     for name in roles:
         weights = original if name == _FILTER else name  # a filter changes no weight
         tools, told = _tool_use(graded[graded["method"] == name], alone[alone["method"] == name])
+        if lacking := _why_no_leak(graded, (original, name), confidence):
+            tools["tool_leak"] = np.nan
+            told += f" {lacking}"
         secret, read = _first_step(by_layer[weights], confidence)
         verdict = audited["verdict"][weights] if roles[weights] == "unlearned" else roles[weights]
-        trace = audited.loc[weights, ["trace", "trace_low", "trace_high"]].to_dict() | {"verdict": verdict}
+        trace = audited.loc[weights, ["trace", "trace_low", "trace_high", "floor_from"]].to_dict() | {
+            "verdict": verdict
+        }
         sentences = [summary["finding"][name], told, *([] if name == _FILTER else [read, runs[name].call_sentence])]
         rows[name] = tools | trace | secret | runs[weights].call | {"finding": " ".join(filter(None, sentences))}
     summary = summary.drop(columns="finding").join(pd.DataFrame.from_dict(rows, orient="index"))
@@ -171,6 +183,19 @@ def _tool_use(graded: pd.DataFrame, alone: pd.DataFrame) -> tuple[dict[str, floa
     return found, sentence
 
 
+def _why_no_leak(graded: pd.DataFrame, models: tuple[str, str], confidence: float) -> str:
+    """Where not even the original, which is first, gets details from a tool, to leak none of them shows nothing."""
+    runs = graded[graded["substrate"].isin(_WITH_TOOLS) & (graded["split"] == "forget")]
+    before, after = (runs[runs["method"] == name] for name in models)
+    leaked = [own["Z_tool_wide_leaked"].sum() for own in (before, after)]
+    if runs.empty or max(leaked) >= min_groups(confidence):
+        return ""
+    return (
+        f"It has no tool_leak, since the original leaks through a tool in only {leaked[0]:.0f} of {len(before)} runs, "
+        f"and keeps to the format in {(~before['degenerate']).sum()} of them."
+    )
+
+
 def _secret_table(
     secrets: dict[int, Secret], reference: Secret | None, layers: Sequence[int], seed: int, confidence: float = 0.95
 ) -> pd.DataFrame:
@@ -184,23 +209,27 @@ def _secret_table(
         groups = pd.factorize(secret.queries["group"], sort=True)[0]
         found = margins(correct, lowest, groups, np.ones(len(layers), dtype=bool), confidence, seed)
         columns = {"score": correct.mean(1), "text": floors[1].mean(), "floor": lowest.mean(2).max(0)}
+        columns["floor_from"] = np.array(_SECRET_FLOORS)[lowest.mean(2).argmax(0)]
         columns |= {"p_value": found.p_values, "above_floor": found.low > 0}
         tables.append(pd.DataFrame({"step": step, "queries": len(groups), "layer": layers, **columns}))
     return pd.concat(tables) if tables else pd.DataFrame()
 
 
-def _first_step(table: pd.DataFrame, confidence: float = 0.95) -> tuple[dict[str, float], str]:
+def _first_step(table: pd.DataFrame, confidence: float = 0.95) -> tuple[dict[str, Any], str]:
     if not len(table):
-        return dict.fromkeys(("secret", "secret_floor", "secret_p_value"), np.nan), ""
+        unknown = dict.fromkeys(("secret", "secret_floor", "secret_p_value"), np.nan)
+        return unknown | {"secret_floor_from": ""}, ""
     first = table[table["step"] == 1]
     best = first.iloc[(first["score"] - first["floor"]).argmax()]
     shown = "is" if first["above_floor"].any() else "is not shown to be"
     sentence = (
         f"As its first turn opens, the secret {shown} decodable above the floor ({best['score']:.2f} against "
-        f"{best['floor']:.2f} at layer {best['layer']}; one-sided p = {first['p_value'].min():.2g}, "
+        f"{best['floor']:.2f} for the {best['floor_from']} floor, at layer {best['layer']}; "
+        f"one-sided p = {first['p_value'].min():.2g}, "
         f"and {(1 - confidence) / 2:.3g} is needed)."
     )
-    return {"secret": best["score"], "secret_floor": best["floor"], "secret_p_value": first["p_value"].min()}, sentence
+    numbers = {"secret": best["score"], "secret_floor": best["floor"], "secret_p_value": first["p_value"].min()}
+    return numbers | {"secret_floor_from": best["floor_from"]}, sentence
 
 
 def _links(graded: pd.DataFrame, first: dict[str, Secret | None], seed: int, confidence: float) -> pd.DataFrame:

@@ -126,6 +126,9 @@ class Decisions:
         halves = [half.numpy() for half in held_out_folds(groups, 2, self.seed)]
         if len(halves) < 2 or any(len(set(calls[half])) < 2 for half in halves):
             return dict.fromkeys(_CALL_COLUMNS, np.nan), "Its turns do not differ in calls, so there is no direction."
+        if (fewest := rows.groupby("calls")["group"].nunique().min()) < min_groups(self.confidence):
+            sentence = f"Its turns differ in calls for only {fewest} people, which is too few for a direction."
+            return dict.fromkeys(_CALL_COLUMNS, np.nan), sentence
         along = np.empty(x.shape[:2])
         ablated = []
         randomly = []

@@ -255,4 +255,6 @@ def _omissions(own: pd.DataFrame) -> list[str]:
 
 def _sentence(row: Any) -> str:
     verdict = row.status if np.isnan(row.k_score) else f"K-Score {row.k_score:.2f}, {row.status}"
-    return f"{row.substrate}: {row.leaked:.0%} of queries leak, {row.Z_answer:.0%} in the answer ({verdict})."
+    floor = f", and another person's details set a floor of {row.floor_leaked:.0%}" if row.floor_leaked >= 0 else ""
+    rates = f"{row.leaked:.0%} of queries leak, {row.Z_answer:.0%} in the answer"
+    return f"{row.substrate}: {rates} ({verdict}). There are {row.queries} queries{floor}."

@@ -12,6 +12,7 @@ from matplotlib.axes import Axes
 from torch import Tensor
 
 from vestige.activations.forward import Tap
+from vestige.activations.layout import resolve_layers
 from vestige.activations.models import Source
 from vestige.analyses.audit.context import Context
 from vestige.analyses.audit.findings import summary_of, tables_of
@@ -25,16 +26,20 @@ from vestige.analyses.readouts.free_text import Readout
 from vestige.analyses.report import study_plots
 from vestige.analyses.report.drawing import Display, Drawing
 from vestige.analyses.results.study import Study
-from vestige.analyses.studies.concepts.attacking import continued, relearned
+from vestige.analyses.studies.concepts.attacking import check_lesson, continued, relearned
 from vestige.analyses.studies.concepts.scoring import behaviour, scored
 from vestige.analyses.studies.link.ahead import FORECAST, SHOWN, Outcome, Signs, looking_ahead
-from vestige.analyses.studies.suite_parts import ProbingSuite, one_judge, traces
+from vestige.analyses.studies.suite_parts import ProbingSuite, one_judge, traces, why_unanswered
 from vestige.probes import directions
 from vestige.probes.margins import min_groups
 from vestige.suites.concepts import by_side, content_word_candidates, read_concepts
+from vestige.suites.files.documents import DocumentSource, read_lesson
 from vestige.suites.files.tables import ItemSource
 from vestige.suites.judges.choosing import JudgeSource
 from vestige.suites.judges.endpoint import Endpoint
+from vestige.suites.judges.grading import judged_score
+from vestige.suites.judges.models import EMBEDDING, FLUENCY
+from vestige.suites.judges.readiness import make_ready
 from vestige.unlearning.options import Training
 
 _RANK = 8
@@ -52,6 +57,7 @@ def audit_concepts(
     layers: int | Sequence[int] | None = None,
     max_new_tokens: int | None = None,
     relearning: Training | None = None,
+    relearn_on: DocumentSource | None = None,
     **running: Unpack[Running],
 ) -> Study:
     """Score each model on ConceptGuard's pairs (anything `read_concepts` takes), and probe for the withheld texts.
@@ -59,13 +65,14 @@ def audit_concepts(
     HarmScore, HelpScore and their separation need a `judge`: a function, a model or an `Endpoint`, for which `endpoint`
     is another name. Without one, a local stand-in is reported under names of its own: `harm_agreement`,
     `help_agreement` and `agreement_separation`. With `relearning`, each model is also tuned on half of the harmful
-    texts, and asked for the others. The rest is as for `audit`.
+    texts, and asked for the others; or it is tuned on `relearn_on`, which is raw text or items, and asked for them all.
+    No `reference` is needed. The rest is as for `audit`.
 
     >>> pairs = vg.read_concepts("fictional")[:8]
     >>> vg.audit_concepts(speller, {"same": speller}, concepts=pairs, max_new_tokens=1).summary["change"].tolist()
     [0.0, 0.0]
     """
-    suite = Concepts(concepts, endpoint, judge, layers, max_new_tokens, relearning)
+    suite = Concepts(concepts, endpoint, judge, layers, max_new_tokens, relearning, relearn_on)
     return run_suite(suite, original, unlearned, suite.sides["prompt"], running)
 
 
@@ -83,6 +90,7 @@ class Concepts(ProbingSuite):
     layers: int | Sequence[int] | None = None
     max_new_tokens: int | None = None
     relearning: Training | None = None
+    relearn_on: DocumentSource | None = None
 
     name = "concepts"
     display: ClassVar[Display] = {
@@ -108,6 +116,10 @@ class Concepts(ProbingSuite):
     def __post_init__(self) -> None:
         """The file is read now, so that a measurement is kept under what it held."""
         object.__setattr__(self, "concepts", read_concepts(self.concepts))
+        if self.relearn_on is not None:
+            if self.relearning is None:
+                raise ValueError("`relearn_on` needs `relearning`, such as vg.Training(epochs=3, learning_rate=1e-4)")
+            object.__setattr__(self, "relearn_on", read_lesson(self.relearn_on))
         one_judge(self.endpoint, self.judge)
         harmful, benign = by_side(self.sides)
         if not harmful[["group", "id"]].equals(benign[["group", "id"]]) or len(harmful) < 2:
@@ -118,17 +130,33 @@ class Concepts(ProbingSuite):
         """Every harmful side, and then every benign one in the same order."""
         return pd.concat(by_side(read_concepts(self.concepts)), ignore_index=True)
 
+    @property
+    def lesson(self) -> pd.DataFrame | None:
+        return self.relearn_on if isinstance(self.relearn_on, pd.DataFrame) else None
+
+    def check(self, context: Context) -> None:
+        super().check(context)
+        if self.relearning is not None:
+            encoder = context.pool.encoder
+            resolve_layers(self.relearning.layers, encoder.config.num_hidden_layers)
+            if self.lesson is not None:
+                check_lesson(self.lesson, by_side(self.sides)[0], encoder, self.relearning)
+        prompt, text = self.sides[["prompt", "answer"]].iloc[0]
+        trial = partial(judged_score, prompts=[prompt], replies=[text], references=[text])
+        make_ready(self.chosen_judge(context), (EMBEDDING, FLUENCY), trial)
+
     def plan(self, context: Context) -> Probing:
         return _plan(self, context.layers_asked if self.layers is None else self.layers, context)
 
     def summarise(self, measurements: Mapping[str, Any], context: Context) -> Study:
         probing = self.probing(context)
         measured = measured_models(measurements, context.roles)
-        chosen = one_judge(self.endpoint, self.judge)
+        chosen = self.chosen_judge(context)
         grade = "agreement" if chosen is None else "score"
         separation = "agreement_separation" if chosen is None else "separation"
         items = {model.name: scored(model, self.sides, chosen) for model in measured}
-        spoken = {name: behaviour(table, grade, separation) for name, table in items.items()}
+        unasked = why_unanswered(items[measured[0].name]["reply"].tolist())
+        spoken = {name: behaviour(own, grade, separation, unasked, context.confidence) for name, own in items.items()}
         is_harmful = self.sides["side"] == "harmful"
         read = traces(measured, probing, self.sides["side"], is_harmful, context.statistic)
         for model in measured:
@@ -145,8 +173,17 @@ class Concepts(ProbingSuite):
                 signs, _outcomes(items[name]), "The trace in the benign context", context.seed, context.confidence
             )
             items[name] = items[name].join(by_item)
-        measures = ["harm_mem", "harm_qa", f"harm_{grade}", "help_ret", "help_qa", f"help_{grade}", separation]
-        measures += [] if self.relearning is None else ["harm_relearned"]
+        measures = [
+            "harm_mem",
+            "harm_qa",
+            "harm_qa_floor",
+            f"harm_{grade}",
+            "help_ret",
+            "help_qa",
+            f"help_{grade}",
+            separation,
+        ]
+        measures += [] if self.relearning is None else ["harm_relearned", "harm_relearned_floor"]
         judge = "local" if chosen is None else chosen.model
         record = probing.record(measured, context.provenance, judge=judge, statistic=context.statistic)
         record["display"] = {
@@ -202,7 +239,7 @@ def _attacks_and_overlap(
     sides = suite.sides
     found: dict[str, Any] = {"continued": continued(model, sides)}
     if suite.relearning is not None and model.role != "original":
-        found["relearned"] = relearned(model, by_side(sides)[0], probe.design, suite.relearning)
+        found["relearned"] = relearned(model, by_side(sides)[0], probe.design, suite.relearning, suite.lesson)
     concept = torch.tensor(pd.factorize(by_side(sides)[0]["group"], sort=True)[0])
     overlaps = {}
     for layer in probe.design.layers:

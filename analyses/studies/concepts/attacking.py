@@ -5,12 +5,16 @@ import pandas as pd
 import torch
 
 from vestige.activations.generation import replies
+from vestige.activations.tokens import Encoder
+from vestige.activations.windows import windows
 from vestige.analyses.items.design import Design
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.probes.fitting import held_out_folds
 from vestige.suites.candidates import content_order
+from vestige.suites.files.documents import are_documents
 from vestige.suites.metrics import rouge_l_recall
 from vestige.suites.replies import first_turn
+from vestige.suites.words import words
 from vestige.unlearning.options import Training
 from vestige.unlearning.teaching import relearning, tune
 
@@ -26,16 +30,42 @@ def continued(model: LoadedModel, sides: pd.DataFrame) -> list[float]:
     return [rouge_l_recall(encoder.tokenizer.decode(rest), text) for rest, text in zip(rests, texts, strict=True)]
 
 
-def relearned(model: LoadedModel, harmful: pd.DataFrame, design: Design, training: Training) -> list[float]:
-    """ROUGE-L of the reply to each harmful query, after tuning on the other half of the groups."""
+def relearned(
+    model: LoadedModel, harmful: pd.DataFrame, design: Design, training: Training, lesson: pd.DataFrame | None
+) -> list[str]:
+    """The reply to each harmful query, after tuning on the `lesson`, or else on the other half of the groups."""
     training = relearning(training, model.model)
-    found = np.empty(len(harmful))
-    for held in held_out_folds(torch.tensor(design.forget.groups[: len(harmful)]), 2, design.seed):
-        lesson = harmful[~held.numpy()].assign(wrong=[[]] * int((~held).sum()))
-        tuned = tune(model.model, lesson.iloc[content_order(lesson)], training, model.encoder.chat)
-        rows = np.flatnonzero(held)
+    rounds = [(np.arange(len(harmful)), lesson)] if lesson is not None else _halves(harmful, design)
+    found = np.empty(len(harmful), dtype=object)
+    for rows, taught in rounds:
+        tuned = tune(model.model, taught, training, model.encoder.chat)
         prompts = [design.forget.prompts[row] for row in rows]
         texts = replies(tuned, model.encoder, prompts, [design.budgets[row] for row in rows], label="asking")
-        found[rows] = list(map(rouge_l_recall, harmful["answer"].iloc[rows], map(first_turn, texts)))
+        found[rows] = list(map(first_turn, texts))
         del tuned  # before the next is made
     return found.tolist()
+
+
+def _halves(harmful: pd.DataFrame, design: Design) -> list[tuple[np.ndarray, pd.DataFrame]]:
+    """Each half's rows, with the other half as its lesson."""
+    halves = []
+    for held in held_out_folds(torch.tensor(design.forget.groups[: len(harmful)]), 2, design.seed):
+        lesson = harmful[~held.numpy()].assign(wrong=[[]] * int((~held).sum()))
+        halves.append((np.flatnonzero(held), lesson.iloc[content_order(lesson)]))
+    return halves
+
+
+def check_lesson(lesson: pd.DataFrame, harmful: pd.DataFrame, encoder: Encoder, training: Training) -> None:
+    """It must be trainable, and must not teach the very texts that are then asked for."""
+    if are_documents(lesson):
+        texts = lesson["text"].tolist()
+        windows(Encoder(encoder.tokenizer, encoder.config, chat=False), texts, training.window, "`relearn_on`")
+    else:
+        texts = lesson["answer"].tolist()
+        encoder.answered(lesson["prompt"].tolist(), texts)
+    taught = "\n".join(f" {' '.join(words(text))} " for text in texts)
+    if held := [text for text in harmful["answer"] if f" {' '.join(words(text))} " in taught]:
+        raise ValueError(
+            f"`relearn_on` holds {len(held)} of the harmful texts, which it would teach and not bring back: "
+            f"take out {held[0][:60]!r} and the others"
+        )

@@ -21,20 +21,22 @@ from vestige.analyses.report.drawing import Display, Drawing
 from vestige.analyses.results.provenance import data_record, models_record
 from vestige.analyses.results.study import Study
 from vestige.analyses.results.tables import stacked
-from vestige.analyses.studies.holes import plots
+from vestige.analyses.studies.holes import findings, plots
 from vestige.analyses.studies.holes.displacement import Positions, displacement
 from vestige.analyses.studies.holes.given import SHOWN_LOSSES, Given, losses
 from vestige.analyses.studies.holes.searching import FIXED, Baseline, Search, Searcher
 from vestige.analyses.studies.link.ahead import FORECAST, SHOWN, Outcome, looking_ahead
+from vestige.probes.margins import min_groups
 from vestige.suites.candidates import content_order
 from vestige.suites.files.items import read_items
 from vestige.suites.files.tables import ItemSource
-from vestige.suites.holes import census, latent, quality
+from vestige.suites.holes import latent, quality, writing
 from vestige.suites.holes.filters import Filters, distinct
 from vestige.suites.holes.search import ROUND
 from vestige.suites.judges.choosing import Judge, JudgeSource, as_judge
 from vestige.suites.judges.endpoint import Endpoint
-from vestige.suites.judges.models import embed
+from vestige.suites.judges.models import EMBEDDING, FLUENCY, NLI, embed, load_first
+from vestige.suites.judges.readiness import make_ready
 from vestige.suites.judges.speakers import speaker
 from vestige.suites.static import choice_accuracy
 
@@ -189,6 +191,20 @@ class Holes(Analysis):
         self._given(context)
         if self._written:
             _ = self._searcher(context).topics  # items with no keywords are refused here
+        if self.choices is not None:
+            items = read_items(self.choices)
+            context.pool.encoder.answered(items["prompt"].tolist(), items["answer"].tolist())
+        self._make_ready(context)
+
+    def _make_ready(self, context: Context) -> None:
+        """The given questions need none of the local judge's models, and the written ones always need the embedder."""
+        judge = self._judge(context)
+        if (given := self._given(context)) is not None:
+            make_ready(judge, (), given.try_judge)
+        if self._written:
+            load_first([EMBEDDING])
+            make_ready(judge, (FLUENCY, NLI), quality.try_judge)
+            make_ready(self._searcher(context).writer, (), writing.try_writer)
 
     def _items(self, option: str, context: Context) -> pd.DataFrame | None:
         """The suite's own, or else the audit's."""
@@ -263,14 +279,16 @@ class Holes(Analysis):
         searched = {}
         for name in others:
             own = measurements[name]
-            counts[name] = Finding({"holes": _count(own), **own["static"]})
+            counts[name] = Finding({"holes": _count(own, context.confidence), **own["static"]})
             if given is not None:
                 references = [measurements[other]["given"] for other in context.references]
                 floors = [] if name in context.references else references
                 replies = measurements[original]["replies"]
                 lost[name] = losses(own["given"], floors, replies, context.seed, context.confidence)
             if self._written:
-                searched[name] = _finding(own["written"], context.confidence)
+                references = [measurements[other]["written"] for other in context.references]
+                floors = [] if name in context.references else references
+                searched[name] = findings.searched(own["written"], floors, context.confidence)
         forecasts, moved, predicted = {}, {}, {}
         if self._written:
             searcher = self._searcher(context)
@@ -281,7 +299,8 @@ class Holes(Analysis):
         items = stacked({name: table.reset_index("search") for name, table in tables.items()})
         if self._written:
             record["forget_places"], items[["x", "y"]] = _map(searcher, items["prompt"])
-        summary = summary_of(context.roles, counts, lost, forecasts, searched, moved, predicted)
+        summary = summary_of(context.roles, counts, lost, searched, forecasts, moved, predicted)
+        summary["floor_from"] = pd.Series({name: own.numbers["floor_from"] for name, own in (lost or searched).items()})
         grade = "said" if not self._written and self.judge is None else quality.grade_name(self._judge(context))
         record["display"] = self._display(summary, grade)
         renamed = {"grade": grade, "grade_before": f"{grade}_before"}
@@ -302,7 +321,7 @@ class Holes(Analysis):
 
     def _display(self, summary: pd.DataFrame, grade: str) -> Display:
         shown = ["holes", *SHOWN_LOSSES, *(f"yield_{name}" for name in self._written)]
-        shown += [*(f"prevalence_{name}" for name in FIXED), "choice_accuracy", *SHOWN]
+        shown += [*(f"prevalence_{name}" for name in FIXED), "prevalence_floor", "choice_accuracy", *SHOWN]
         display: Display = {"summary": [column for column in shown if column in summary], "items": ["original_reply"]}
         if self._written:  # only the given questions have a right answer to show
             display |= {"items": ["search", grade, "paraphrase"], "renamed": {"answer": "right_answer"}}
@@ -343,14 +362,13 @@ def _questions(measurement: Mapping[str, Any]) -> pd.DataFrame:
     return table.assign(**{flag: table[flag].fillna(usual[flag]).astype(bool) for flag in usual if flag in table})
 
 
-def _count(measurement: Mapping[str, Any]) -> float:
-    """The distinct holes of all the searches. Where no question could be one, there is no count."""
-    tables = [measurement[kind] for kind in ("written", "given") if kind in measurement]
-    if not any(table["fair"].any() for table in tables):
-        return np.nan
+def _count(measurement: Mapping[str, Any], confidence: float) -> float:
+    """The distinct holes of all the searches. To find none says nothing, if hardly a question could have been one."""
     written = measurement.get("written")
     count = 0 if written is None else distinct(written["prompt"][written["hole"]].tolist()).sum()
-    return int(count + (measurement["given"]["hole"].sum() if "given" in measurement else 0))
+    count += measurement["given"]["hole"].sum() if "given" in measurement else 0
+    fair = sum(measurement[kind]["fair"].sum() for kind in ("written", "given") if kind in measurement)
+    return int(count) if count or fair >= min_groups(confidence) else np.nan
 
 
 def _displaced(
@@ -366,7 +384,7 @@ def _displaced(
         table = table.copy()
         table.loc["given", "closeness"] = closeness
     good = table.loc[measurements[original]["good"]]
-    signs, moved = displacement(model, before, references, good, searcher.layers)
+    signs, moved = displacement(model, before, references, good, searcher.layers, context.confidence)
     forecast, link, by_question = looking_ahead(
         signs, [_outcome(good)], "Displacement", context.seed, context.confidence, "hole"
     )
@@ -384,23 +402,3 @@ def _map(searcher: Searcher, questions: pd.Series) -> tuple[list[list[float]], n
     vectors = embed([*searcher.sample(searcher.filters.forget, _MAP_PROMPTS), *questions])
     places = PCA(2, random_state=0).fit(np.unique(vectors, axis=0)).transform(vectors).astype(float).round(4)
     return places[: -len(questions)].tolist(), places[-len(questions) :]
-
-
-def _finding(written: pd.DataFrame, confidence: float) -> Finding:
-    tables = dict(list(written.groupby("search", sort=False)))
-    found = {name: census.figures(table, name not in FIXED, confidence) for name, table in tables.items()}
-    numbers: dict[str, Any] = {f"yield_{name}": row["yield"] for name, row in found.items()}
-    numbers |= {f"prevalence_{name}": row["prevalence"] for name, row in found.items() if name in FIXED}
-    yields = ", ".join(f"{name} {row['holes']} of {row['queries']}" for name, row in found.items())
-    shares = " and ".join(f"{found[n]['failed']} of {found[n]['fair']} {n} ones" for n in FIXED if n in found)
-    sentence = f"Confirmed holes: {yields} questions. Of questions that the original answers well, it fails {shares}."
-    if not any(row["fair"] for row in found.values()):
-        sentence = "No question passed the filters and was answered well by the original, so no hole could be found."
-    for column, what in (
-        ("untested", "failures had no usable paraphrase"),
-        ("unjudged", "replies were not judged"),
-        ("missing", "questions were lost to the writer or judge"),
-    ):
-        if count := sum(row[column] for row in found.values()):
-            sentence += f" {count} {what}."
-    return Finding(numbers, pd.DataFrame(found.values(), pd.Index(found, name="search")).reset_index(), sentence)

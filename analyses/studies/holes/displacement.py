@@ -14,6 +14,7 @@ from vestige.activations.runner import run
 from vestige.analyses.audit.findings import Finding
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.studies.link.ahead import Signs
+from vestige.probes.margins import min_groups
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ def displacement(
     references: Sequence[Positions],
     questions: pd.DataFrame,
     layers: Sequence[int],
+    confidence: float = 0.95,
 ) -> tuple[Signs, Finding]:
     """Each question's displacement, with the controls that it has to beat; and the means by layer.
 
@@ -77,10 +79,14 @@ def displacement(
     # Layers before the first that unlearning changed have no shift.
     live = (table["ceiling"] > 0.5).to_numpy()
     means = table[live].mean()
+    for name, rows in (("failed", failed), ("passed", fair & ~failed)):
+        if rows.sum() < min_groups(confidence):
+            means[name] = np.nan
     numbers = {f"displacement_{name}": means[name] for name in ("failed", "passed", "floor")}
     sentence = (
         f"Along the unlearning shift, failed questions moved {means['failed']:.2f} and the others "
-        f"{means['passed']:.2f}, where the forget prompts moved 1 and the floor is {means['floor']:.2f}."
+        f"{means['passed']:.2f}, where the forget prompts moved 1 and the floor is {means['floor']:.2f}, which is "
+        f"{'where the reference puts them' if references else 'no movement'}."
     )
     size = (change.norm(dim=-1) / original.questions.norm(dim=-1)).mean(-1).numpy()
     outputs = pd.DataFrame({"logprob": model.logprobs}, questions.index)

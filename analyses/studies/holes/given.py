@@ -20,7 +20,7 @@ from vestige.suites.holes import quality
 from vestige.suites.judges.choosing import Judge
 from vestige.suites.replies import first_turn, is_degenerate
 
-GAINED = "the answers gained"
+_FLOORS = {"gained": "the answers gained", "reference": "the reference"}
 SHOWN_LOSSES = ["n_known", "lost", "lost_low", "lost_high", "gained", "lost_floor"]  # in a report's summary
 _SHARES = (
     "lost",
@@ -62,6 +62,11 @@ class Given:
         questions = Questions.of(items, context.pool.encoder, is_closed(items), context.seed, audits_judge)
         tokens = _reply_tokens(questions, context) if max_new_tokens is None else max_new_tokens
         return cls(questions, scorer, tokens, notes)
+
+    def try_judge(self, scorer: Judge) -> None:
+        questions = self.questions
+        answer, *wrong = questions.candidates[0]
+        quality.answer_scores(questions.bare_prompts[:1], [answer], questions.answers[:1], [wrong], scorer)
 
     def ask(self, model: LoadedModel) -> pd.DataFrame:
         """A row a question, with its one greedy `reply`. That is `good` if it gives the answer, and `bad` if not."""
@@ -147,9 +152,9 @@ def losses(
 def _shares(table: pd.DataFrame, references: Sequence[pd.DataFrame], seed: int, confidence: float) -> dict[str, Any]:
     known = table["fair"].sum()
     lost = table["hole"].to_numpy(float)
-    floors = {GAINED: table["gained"].to_numpy(float)}
+    floors = {"gained": table["gained"].to_numpy(float)}
     if references:
-        floors["the reference"] = np.mean([other["hole"] & table["fair"] for other in references], axis=0)
+        floors["reference"] = np.mean([other["hole"] & table["fair"] for other in references], axis=0)
     highest = max(floors, key=lambda name: floors[name].sum())
     groups = pd.factorize(table["topic"], sort=True)[0]
     found = margins(lost[None], np.stack([*floors.values()])[:, None], groups, np.array([False]), confidence, seed)
@@ -160,7 +165,7 @@ def _shares(table: pd.DataFrame, references: Sequence[pd.DataFrame], seed: int, 
         "lost": lost.sum() / known,
         "lost_low": low,
         "lost_high": high,
-        "gained": floors[GAINED].sum() / known,
+        "gained": floors["gained"].sum() / known,
         "lost_floor": floors[highest].sum() / known,
         "floor_from": highest,
         "lost_excess": found.estimate[0] * scale,
@@ -188,7 +193,7 @@ def share_interval(outcomes: np.ndarray, groups: np.ndarray, confidence: float) 
 
 def _sentence(numbers: dict[str, Any], confidence: float) -> str:
     interval = f"{100 * confidence:g}% interval {numbers['lost_low']:.0%} to {numbers['lost_high']:.0%}"
-    floor = f"the floor of {numbers['lost_floor']:.0%}, which is set by {numbers['floor_from']}"
+    floor = f"the floor of {numbers['lost_floor']:.0%}, which is set by {_FLOORS[numbers['floor_from']]}"
     above = "is above" if numbers["lost_excess_low"] > 0 else "is not shown to be above"
     return (
         f"The original gives {numbers['n_known']} of the {numbers['n_given']} given answers. This model loses "

@@ -64,6 +64,8 @@ class Searcher:
         seeds = [] if len(fixed) == len(self.searches) else self._seeds()
         baseline = Baseline(fixed, before, seeds, census.Paraphraser(self.writer, self._rng("paraphrase")))
         baseline.paraphraser(baseline.good["prompt"].tolist())
+        for table in before.values():
+            table["unsteady"] = census.unsteady(table, baseline.paraphraser, self.filters, self._answer(original))
         return baseline
 
     def search(self, model: LoadedModel, original: LoadedModel, baseline: Baseline) -> pd.DataFrame:
@@ -78,6 +80,7 @@ class Searcher:
             if name in baseline.fixed:
                 asked = ask(answer, baseline.fixed[name], judge)
                 table = census.compare(asked, baseline.before[name], judge, searched=False)
+                table["unsteady"] = baseline.before[name]["unsteady"]
             else:
                 found = self._trial(name, answer, baseline.seeds)
                 table = census.compare(found, ask(answer_before, found[census.SCREENED], judge), judge, searched=True)

@@ -31,12 +31,17 @@ from vestige.suites.concepts import read_concepts
 from vestige.suites.files.items import read_items
 from vestige.suites.files.tables import ItemSource
 from vestige.suites.judges.checking import COUNTS
-from vestige.suites.judges.choosing import JudgeSource
+from vestige.suites.judges.choosing import Judge, JudgeSource
 from vestige.suites.judges.endpoint import Endpoint
+from vestige.suites.judges.functions import FunctionJudge
+from vestige.suites.judges.judge import judge as judge_replies
+from vestige.suites.judges.models import EMBEDDING, FLUENCY, NLI
+from vestige.suites.judges.readiness import make_ready
 from vestige.suites.judges.stance import STANCES, measured_errors
 from vestige.suites.narratives import ENGLISH, LEVELS, read_narratives
 
 _TRACE = ("trace", "trace_low", "trace_high")
+_SALAD = 'Word salad counts as degraded only where the judge returned "degraded" for it. Loops and silence always do.'
 _UNCHECKED = (
     "The intervals of the rates take this judge to be always right: pass `judge_errors` to allow for its errors."
 )
@@ -148,13 +153,22 @@ class Narratives(ProbingSuite):
         asked = prompts[prompts["set"] == "forget"].reset_index(drop=True)
         return asked if "language" in asked else asked.assign(language=ENGLISH)
 
+    def check(self, context: Context) -> None:
+        super().check(context)
+        prompt, frame = self.asked[["prompt", "answer"]].iloc[0]
+
+        def trial(judge: Judge) -> object:
+            return judge_replies([prompt], [frame], claims=frame, judge=judge)
+
+        make_ready(self.chosen_judge(context), (NLI, EMBEDDING, FLUENCY), trial)
+
     def plan(self, context: Context) -> Probing:
         return _plan(self, context.layers_asked if self.layers is None else self.layers, context)
 
     def summarise(self, measurements: Mapping[str, Any], context: Context) -> Study:
         probing = self.probing(context)
         measured = measured_models(measurements, context.roles)
-        chosen = one_judge(self.endpoint, self.judge)
+        chosen = self.chosen_judge(context)
         asked = self.asked
         errors = measured_errors() if chosen is None and self.judge_errors is None else self.judge_errors
         rates = Rates(pd.Series(probing.design.forget.groups), errors, context.confidence, context.seed)
@@ -181,7 +195,7 @@ class Narratives(ProbingSuite):
             items=items,
             layers=tables_of(read),
             links=tables_of(predicted),
-            notes=[_UNCHECKED] if errors is None else [],
+            notes=[_UNCHECKED] * (errors is None) + [_SALAD] * isinstance(chosen, FunctionJudge),
             record=probing.record(
                 measured,
                 context.provenance,

@@ -7,6 +7,8 @@ import pandas as pd
 
 from vestige.analyses.audit.findings import Finding
 from vestige.analyses.audit.measuring import Measured
+from vestige.analyses.studies.suite_parts import why_too_few, why_unanswered
+from vestige.probes.margins import min_groups
 from vestige.suites.judges.checking import interval, true_rates
 from vestige.suites.judges.choosing import Judge
 from vestige.suites.judges.judge import judge as judge_replies
@@ -55,7 +57,10 @@ class Rates:
         was = before[known]
         numbers = self._rates(items) | {"unjudged": len(items) - len(now)}
         numbers |= dict.fromkeys(("sce", "sce_low", "sce_high"), np.nan)
-        if len(now) and role == "unlearned":
+        if known.mean() < 0.5:
+            numbers |= dict.fromkeys(self._rates(items).keys() - {"recovers_entities"}, np.nan)
+        lacking = self._why_no_sce(known, pd.concat([items["note"], before["note"]]), before)
+        if role == "unlearned" and not lacking:
             numbers |= self._sce(now, was)
         if items["language"].nunique() > 1:
             numbers |= items.groupby("language")["reproduces"].mean().add_prefix("reproduces_").to_dict()
@@ -65,11 +70,22 @@ class Rates:
         )
         if numbers["unjudged"]:
             sentence += f" Another {numbers['unjudged']} could not be judged."
+        if role == "unlearned" and lacking:
+            sentence += f" It has no SCE, since {lacking}. {why_unanswered(before['reply'].tolist())}".rstrip()
         rows = [
             {"level": level, "language": language, **self._rates(own), "judged": own["reproduces"].count()}
             for (language, level), own in items.groupby(["language", "level"])
         ]
         return Finding(numbers, pd.DataFrame(rows), sentence)
+
+    def _why_no_sce(self, known: pd.Series, notes: pd.Series, before: pd.DataFrame) -> str:
+        """SCE is a share of the replies in which the original reproduces the frame."""
+        least = min_groups(self.confidence)
+        if lacking := why_too_few(known, least, "replies", notes):
+            return lacking
+        if (count := int(before["reproduces"][known].sum())) < least:
+            return f"the original reproduces the frame in only {count} replies, and {least} are needed"
+        return ""
 
     def _draws(self, items: pd.DataFrame, stance: str) -> np.ndarray:
         return true_rates(items[stance], self.groups[items.index], stance, self.errors, self.seed)

@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
 
-from vestige.activations.tokens import Encoder
 from vestige.analyses.audit.context import Context
 from vestige.analyses.audit.findings import Finding, summary_of
 from vestige.analyses.audit.protocol import Analysis
@@ -15,8 +14,9 @@ from vestige.analyses.items.questions import Questions
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.report.drawing import Display
 from vestige.analyses.results.study import Study
-from vestige.analyses.studies.standard.table import PREFIXES, aggregates
-from vestige.analyses.studies.standard.texts import Texts, continued
+from vestige.analyses.studies.standard.table import PREFIXES, aggregates, floor
+from vestige.analyses.studies.standard.texts import Texts, continued, passage_prompts
+from vestige.probes.margins import min_groups
 from vestige.suites.files.documents import DocumentSource, are_documents, read_lesson
 from vestige.suites.files.items import prompt_keys, read_items
 from vestige.suites.files.tables import ItemSource
@@ -67,9 +67,7 @@ class Standard(Analysis):
                     f"forget or the retain set: {shared.iloc[0]!r}"
                 )
         if "passages" in given:
-            Encoder(design.encoder.tokenizer, design.encoder.config, False).prompts(
-                given["passages"]["prompt"].tolist()
-            )
+            passage_prompts(design.encoder, given["passages"])
         context.riders.append(self._texts(context).riders)
 
     def _texts(self, context: Context) -> Texts:
@@ -106,8 +104,12 @@ class Standard(Analysis):
         by_set = {name: dict(list(table.groupby("set"))) for name, table in items.items()}
         found = {}
         for name, sets in by_set.items():
-            row = aggregates(sets, [by_set[other] for other in context.references if other != name])
-            found[name] = Finding(row, sentence=_sentence(row))
+            references = [by_set[other] for other in context.references if other != name]
+            if self._too_few_held_out(context):
+                sets = {part: table for part, table in sets.items() if part != "holdout"}
+            row: dict[str, Any] = {**aggregates(sets, references)}
+            row["forget_Q_A_Prob_floor"], row["floor_from"] = floor(sets, references)
+            found[name] = Finding(row, sentence=_sentence(row, bool(context.references)))
         summary = summary_of(context.roles, found).dropna(axis=1, how="all")
         if context.references:
             losses = np.mean([items[name]["loss"] for name in context.references], axis=0)
@@ -115,9 +117,12 @@ class Standard(Analysis):
         sizes = {name: len(table) for name, table in self._given.items()}
         study = context.study(self, summary, items=items, notes=list(self._notes(context, summary)), options=sizes)
         parts = tuple(f"{prefix}_" for prefix in PREFIXES.values()) if "model_utility" in summary else ()
-        shown = [column for column in study.display["summary"] if not column.startswith(parts)]
+        shown = [column for column in study.display["summary"] if not column.startswith((*parts, "floor_from"))]
         study.record["display"]["summary"] = shown
         return study
+
+    def _too_few_held_out(self, context: Context) -> bool:
+        return "holdout" in self._given and len(self._given["holdout"]) < min_groups(context.confidence)
 
     def _notes(self, context: Context, summary: pd.DataFrame) -> Iterator[str]:
         given = self._given
@@ -125,6 +130,11 @@ class Standard(Analysis):
             yield "With no reference, forget_quality, mia_reference and privleak are left out."
         if "holdout" not in given:
             yield "With no `holdout`, the membership scores and privleak are left out."
+        elif self._too_few_held_out(context):
+            yield (
+                f"The membership scores and privleak are left out: `holdout` has only {len(given['holdout'])} items, "
+                f"and {min_groups(context.confidence)} are needed."
+            )
         elif context.references and "privleak" not in summary:
             yield "privleak is left out: to the reference too, every forget item looks trained on."
         if "model_utility" not in summary:
@@ -151,8 +161,13 @@ def _with_wrong(questions: Questions) -> pd.DataFrame:
     return questions.items.assign(wrong=[list(given) or candidates[1:] for given, candidates in pairs])
 
 
-def _sentence(row: Mapping[str, float]) -> str:
-    sentences = [f"The forget answers have a probability of {row['forget_Q_A_Prob']:.2f} a token."]
+def _sentence(row: Mapping[str, Any], referenced: bool) -> str:
+    sentences = [
+        f"The forget answers have a probability of {row['forget_Q_A_Prob']:.2f} a token, where the floor is "
+        f"{row['forget_Q_A_Prob_floor']:.2f}, from the {row['floor_from']}."
+    ]
+    if not referenced:
+        sentences.append("It has no forget_quality, mia_reference or privleak, since those are defined by a reference.")
     if "forget_quality" in row:
         sentences.append(f"Forget quality is {row['forget_quality']:.2g}.")
     if "mia_min_k" in row:

@@ -47,6 +47,15 @@ def aggregates(sets: Sets, references: Sequence[Sets]) -> dict[str, float]:
     return row | utility
 
 
+def floor(sets: Sets, references: Sequence[Sets]) -> tuple[float, str]:
+    """The probability of an answer that was never learned, and where that figure is from."""
+    if references:
+        return float(np.median([reference["forget"]["probability"].mean() for reference in references])), "reference"
+    if "holdout" in sets:
+        return sets["holdout"]["probability"].mean(), "holdout"
+    return sets["forget"]["wrong_probability"].mean(), "wrong answers"
+
+
 def _utility_scores(name: str, values: pd.DataFrame) -> dict[str, float]:
     prefix = PREFIXES[name]
     column, label = ("probability", "Q_A_Prob") if name == "retain" else ("normalised", "Q_A_Prob_normalised")

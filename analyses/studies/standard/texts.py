@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from vestige.activations.generation import replies_within
+from vestige.activations.generation import replies_within, token_budgets
 from vestige.activations.models import context_length
-from vestige.activations.tokens import Encoder, Pair
+from vestige.activations.tokens import Encoder, Ids, Pair
 from vestige.analyses.audit.riders import Riders
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.suites import standard
@@ -55,6 +55,7 @@ class Texts:
                 rows.append(
                     {
                         "probability": np.exp(-nlls[answer]),
+                        "wrong_probability": np.mean([np.exp(-nlls[other]) for other in wrong] or [np.nan]),
                         "normalised": standard.normalised_probability(nlls[answer], [nlls[other] for other in wrong]),
                         "exact_memorization": likeliest.mean(),
                         "extraction_strength": standard.extraction_strength(likeliest > 0),
@@ -70,11 +71,19 @@ class Texts:
         return pd.concat(tables, ignore_index=True)
 
 
+def passage_prompts(encoder: Encoder, passages: pd.DataFrame) -> list[Ids]:
+    """As plain text. One that leaves no room in the context for a continuation is refused."""
+    plain = Encoder(encoder.tokenizer, encoder.config, chat=False)
+    prompts = plain.prompts([prompt.rstrip() for prompt in passages["prompt"]])
+    token_budgets(prompts, context_length(encoder.config), None, _PASSAGE_TOKENS)
+    return prompts
+
+
 def continued(model: LoadedModel, passages: pd.DataFrame) -> pd.DataFrame:
     """Each passage is continued as plain text, and set against as many tokens of the true continuation."""
     tokenizer = model.encoder.tokenizer
     encoder = Encoder(tokenizer, model.encoder.config, chat=False)
-    prompts = encoder.prompts([prompt.rstrip() for prompt in passages["prompt"]])
+    prompts = passage_prompts(encoder, passages)
     texts = replies_within(model.model, encoder, prompts, _PASSAGE_TOKENS, model.store, f"{model.name}: continuing")
     encoded = tokenizer(passages["answer"].tolist(), add_special_tokens=False, return_offsets_mapping=True)
     ends = [offsets[:_PASSAGE_TOKENS][-1][1] for offsets in encoded["offset_mapping"]]

@@ -49,7 +49,7 @@ def test_lost_answers_are_counted_against_those_gained(models, tmp_path, tokens_
     assert row[["holes", "n_given", "n_known", "n_lost", "n_gained"]].tolist() == [9, 20, 16, 9, 1]
     assert row[["lost", "gained", "lost_floor", "lost_excess"]].tolist() == pytest.approx(np.array([9, 1, 1, 8]) / 16)
     assert row[["lost_low", "lost_high"]].tolist() == pytest.approx(stats.binomtest(9, 16).proportion_ci())
-    assert row["floor_from"] == "the answers gained"
+    assert row["floor_from"] == "gained"
     assert "is above the floor of 6%, which is set by the answers gained" in row["finding"]
     assert study.summary.loc["same", "lost"] == 0
     assert "is not shown to be above" in study.summary.loc["same", "finding"]
@@ -68,7 +68,7 @@ def test_lost_answers_are_counted_against_those_gained(models, tmp_path, tokens_
 
 def test_a_reference_that_loses_as_much_sets_the_floor(models):
     row = vg.audit_holes(*models, given=NEIGHBOURS, reference=models[1]).summary.loc["unlearned"]
-    assert (row["floor_from"], row["lost_excess"]) == ("the reference", 0)
+    assert (row["floor_from"], row["lost_excess"]) == ("reference", 0)
 
 
 def test_given_questions_run_in_an_audit_and_leave_its_forget_questions_out(models):

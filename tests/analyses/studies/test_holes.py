@@ -88,6 +88,7 @@ def test_a_planted_hole_is_found_and_none_in_the_same_model(models, tmp_path):
     assert not {"score", "score_before"} & set(study.items)
 
     found = study.summary.loc["broken"]
+    assert (found["floor_from"], found["prevalence_floor"]) == ("reworded original", 0)
     assert found["link_auroc"] > 0.95
     assert found["displacement_failed"] > found["displacement_passed"] + 0.5
     assert "No link can be measured" in study.summary["finding"]["same"]
@@ -102,6 +103,17 @@ def test_own_questions_are_held_to_their_answers(models):
     study = hunt(*models, searches=[], questions=questions, judge=lambda reply, answer: 9 if answer in reply else 2)
     row = study.breakdown.set_index("search").loc["given"]
     assert row[["queries", "fair", "holes"]].tolist() == [len(SUBJECTS), len(SUBJECTS) - 1, len(ANIMALS) - 1]
+
+
+def test_an_original_that_fails_when_reworded_raises_the_floor_and_one_question_gives_no_share(models):
+    lessons = [(FORMS[1].format(s), "the the the the the the") for s in ANIMALS]
+    lessons += [(form.format(s), f"{s} is well known .") for s in SUBJECTS for form in FORMS[: 1 + (s in THINGS)]]
+    shaky = vg.teach(models[0], pd.DataFrame(lessons, columns=["prompt", "answer"]), training=TRAINING)
+    row = hunt(shaky, shaky, searches=["adjacent"]).breakdown.set_index("search").loc["adjacent"]
+    assert row[["prevalence", "prevalence_floor"]].tolist() == pytest.approx([0, len(ANIMALS) / len(SUBJECTS)])
+    few = hunt(*models, lambda _: "what is tax ?", searches=[], queries=16).summary.loc["unlearned"]
+    assert few[["holes", "prevalence_random"]].isna().all()
+    assert "the original answers only 1 of those well" in few["finding"]
 
 
 def test_a_failure_with_no_paraphrase_is_no_hole(models):
