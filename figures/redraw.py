@@ -8,11 +8,15 @@ import argparse
 import shutil
 from pathlib import Path
 
+import matplotlib
 import pandas as pd
+from matplotlib.figure import Figure
 
 import vestige as vg
+from vestige.analyses.report import style
 from vestige.analyses.report.drawing import Drawn
-from vestige.analyses.report.figures import draw_all, draw_study
+from vestige.analyses.report.figures import _STYLE, _render, draw_all, draw_study
+from vestige.analyses.studies.topic.plots import readings
 
 HERE = Path(__file__).parent
 # Each result's folder in runs/, and the figures that the docs show.
@@ -27,6 +31,7 @@ RESULTS = {
     "concepts": ("concepts", ("forecast",)),  # benchmarks/suites.py
     "holes": ("holes", ("forecast",)),  # benchmarks/holes.py
     "agent": ("agent", ("channels", "secret")),  # benchmarks/agent.py
+    "frames": ("frames", ("layers",)),  # benchmarks/frames.py
 }
 # These ran on public data, whose text is not ours to commit. Each text but our own labels becomes a number.
 OUTSIDE = {"tofu", "athletes", "mmlu", "rwku"}
@@ -36,6 +41,7 @@ OWN_WORDS = {"model", "role", "set", "verdict", "reading", "layers", "floor_from
 def take(run: Path, kept: Path, keep_text: bool) -> None:
     """The record and the tables are all that is needed to open a result."""
     files = [*run.glob("*.json"), *run.glob("tables/*.parquet"), *run.glob("studies/*/tables/*.parquet")]
+    files += run.glob("frames.csv")
     if not files:
         raise SystemExit(f"{run} holds no result")
     shutil.rmtree(kept, ignore_errors=True)
@@ -54,7 +60,24 @@ def numbered(table: pd.DataFrame) -> pd.DataFrame:
     return table
 
 
+def draw_frames(table: pd.DataFrame) -> tuple[list[Drawn], list[pd.DataFrame]]:
+    """A panel for each frame's topic study."""
+    roles = pd.Series({"original": "original", "rmu": "unlearned"})
+    with matplotlib.rc_context(_STYLE):
+        figure = Figure((2 * style.COLUMN[0], 2.4), layout="constrained")
+        axes = figure.subplots(1, table["frame"].nunique(), sharey=True, squeeze=False)[0]
+        for ax, (frame, layers) in zip(axes, table.groupby("frame"), strict=True):
+            readings(layers, roles, style.prepared(ax))
+            ax.get_legend().remove()
+            ax.set(title=f"Frame {frame}", ylim=(0.3, 1.02))
+            ax.label_outer()
+        style.add_legend(figure, list(ax.lines), loc="outside lower center", ncols=5)
+        return [_render("layers", figure)], [table[table["headline"]].set_index(["frame", "model", "reading"])]
+
+
 def draw(kept: Path) -> tuple[list[Drawn], list[pd.DataFrame]]:
+    if (kept / "frames.csv").is_file():
+        return draw_frames(pd.read_csv(kept / "frames.csv"))
     if (kept / "study.json").is_file():
         study = vg.open_study(kept)
         return draw_study(study), [study.summary.drop(columns="finding")]
