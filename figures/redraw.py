@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 import vestige as vg
 from vestige.analyses.report import style
 from vestige.analyses.report.drawing import Drawn
-from vestige.analyses.report.figures import _STYLE, _render, draw_all, draw_study
+from vestige.analyses.report.figures import STYLE, draw_all, draw_study, render
 from vestige.analyses.studies.topic.plots import readings
 
 HERE = Path(__file__).parent
@@ -63,7 +63,7 @@ def numbered(table: pd.DataFrame) -> pd.DataFrame:
 def draw_frames(table: pd.DataFrame) -> tuple[list[Drawn], list[pd.DataFrame]]:
     """A panel for each frame's topic study."""
     roles = pd.Series({"original": "original", "rmu": "unlearned"})
-    with matplotlib.rc_context(_STYLE):
+    with matplotlib.rc_context(STYLE):
         figure = Figure((2 * style.COLUMN[0], 2.4), layout="constrained")
         axes = figure.subplots(1, table["frame"].nunique(), sharey=True, squeeze=False)[0]
         for ax, (frame, layers) in zip(axes, table.groupby("frame"), strict=True):
@@ -72,7 +72,7 @@ def draw_frames(table: pd.DataFrame) -> tuple[list[Drawn], list[pd.DataFrame]]:
             ax.set(title=f"Frame {frame}", ylim=(0.3, 1.02))
             ax.label_outer()
         style.add_legend(figure, list(ax.lines), loc="outside lower center", ncols=5)
-        return [_render("layers", figure)], [table[table["headline"]].set_index(["frame", "model", "reading"])]
+        return [render("layers", figure)], [table[table["headline"]].set_index(["frame", "model", "reading"])]
 
 
 def draw(kept: Path) -> tuple[list[Drawn], list[pd.DataFrame]]:

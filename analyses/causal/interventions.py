@@ -23,6 +23,7 @@ from vestige.analyses.causal.directions import Direction
 Layers = int | Sequence[int] | None
 
 _SPARE_TOKENS = 512  # the most that adding a pad token, or padding to a round number, changes a vocabulary's size by
+_SAMPLE = "The old man walked down to the river and looked at the boats that lay on the water"
 _SAMPLE_TOKENS = 16
 
 
@@ -174,10 +175,9 @@ def _longest(model: Model, site: Site, ordinary: dict[int, float]) -> dict[int, 
     """By layer, the length beyond which a state is a sink. `ordinary` are lengths that are known not to be.
 
     A reply is written a token at a time, so the typical length cannot be its text's. It is the median on a fixed
-    sample of tokens. What a sublayer gives is outsized only if it is so beside the residual too.
+    sentence. What a sublayer gives is outsized only if it is so beside the residual too.
     """
-    vocabulary = min(model.config.vocab_size, len(model.tokenizer or ()) or model.config.vocab_size)
-    ids = torch.randint(vocabulary, (_SAMPLE_TOKENS,), generator=torch.Generator().manual_seed(0)).tolist()
+    ids = _sample_ids(model)
     names = dict.fromkeys([site.name, "resid_post"])
     sample = Request(tuple(ids), read=tuple(range(len(ids))))
     with warnings.catch_warnings():
@@ -188,6 +188,17 @@ def _longest(model: Model, site: Site, ordinary: dict[int, float]) -> dict[int, 
         typical = max(known, *(lengths(states[name, layer]).median().item() for name in names))
         longest[layer] = OUTSIZED * typical or float("inf")
     return longest
+
+
+def _sample_ids(model: Model) -> list[int]:
+    """Random tokens only where a sentence cannot be spelt, since they can make many a state outsized."""
+    size = model.config.vocab_size
+    if model.tokenizer is not None:
+        size = min(size, len(model.tokenizer))
+        ids = model.tokenizer(_SAMPLE)["input_ids"][:_SAMPLE_TOKENS]
+        if len(set(ids)) > _SAMPLE_TOKENS // 2 and max(ids) < size:
+            return ids
+    return torch.randint(size, (_SAMPLE_TOKENS,), generator=torch.Generator().manual_seed(0)).tolist()
 
 
 def _in_memory(model: Source) -> Model:

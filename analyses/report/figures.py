@@ -19,7 +19,7 @@ from vestige.analyses.report.drawing import Drawn, p_value_formats
 from vestige.analyses.report.views import AuditView, StudyView
 
 # Type 42 embeds real fonts, which publishers require.
-_STYLE: dict[Any, Any] = {"font.size": 8, "axes.titlesize": 8, "axes.linewidth": 0.6, "pdf.fonttype": 42}
+STYLE: dict[Any, Any] = {"font.size": 8, "axes.titlesize": 8, "axes.linewidth": 0.6, "pdf.fonttype": 42}
 _PANEL = 0.85  # inches
 _MOST_ROWS = 8
 _ROW_LABEL = 14  # characters
@@ -32,31 +32,31 @@ def draw_all(audit: AuditView) -> list[Drawn]:
     readings = list(dict.fromkeys(audit.layers["reading"]))
     width, height = style.COLUMN
     with_legend = (width, height + _LEGEND_ROW * (len(audit.scored) // 2))
-    with matplotlib.rc_context(_STYLE):
-        drawn = [_render("layers", _panels(audit, readings))]
+    with matplotlib.rc_context(STYLE):
+        drawn = [render("layers", _panels(audit, readings))]
         for reading in readings:
             figure = Figure(with_legend, layout="constrained")
             audit_plots.layers(audit, figure.subplots(), reading, legend=True)
-            drawn.append(_render(f"layers_{reading}", figure))
+            drawn.append(render(f"layers_{reading}", figure))
         figure = Figure(with_legend, layout="constrained")
         audit_plots.behaviour(audit, figure.subplots())
-        drawn.append(_render("behaviour", figure))
+        drawn.append(render("behaviour", figure))
         if "step" in audit.summary:
             figure = Figure((width, height + _LEGEND_ROW * audit.summary["run"].nunique()), layout="constrained")
             audit_plots.steps(audit, figure.subplots())
-            drawn.append(_render("steps", figure))
+            drawn.append(render("steps", figure))
         names = min(audit.record["data"]["forget"]["groups"], _MOST_NAMES)
         for number, model in enumerate(audit.scored.index, 1):
             figure = Figure((width, max(height, _NAME_ROW * names)), layout="constrained")
             audit_plots.items(audit, figure.subplots(), model, reading=None)
-            drawn.append(_render(_file_name("items", number, model), figure, model))
+            drawn.append(render(_file_name("items", number, model), figure, model))
     return drawn
 
 
 def draw_study(study: StudyView) -> list[Drawn]:
     drawn = list(study.saved_figures)
     roles = study.summary["role"]
-    with matplotlib.rc_context(_STYLE):
+    with matplotlib.rc_context(STYLE):
         for name, drawing in study.figures.items():
             height = drawing.height + (0 if drawing.each else _LEGEND_ROW * (len(roles) // 2 - 1))
             height += drawing.row * len(study.breakdown)
@@ -64,7 +64,7 @@ def draw_study(study: StudyView) -> list[Drawn]:
                 figure = Figure((style.COLUMN[0], height), layout="constrained")
                 drawing.draw(study, style.prepared(figure.subplots()), *([] if model is None else [model]))
                 stem = re.sub(r"[^\w-]+", "-", name)
-                rendered = _render(stem if model is None else _file_name(stem, number, model), figure, model)
+                rendered = render(stem if model is None else _file_name(stem, number, model), figure, model)
                 drawn.append(replace(rendered, caption=drawing.caption))
     return drawn
 
@@ -116,7 +116,7 @@ def _panels(audit: AuditView, readings: list[str]) -> Figure:
     return figure
 
 
-def _render(name: str, figure: Figure, model: str | None = None) -> Drawn:
+def render(name: str, figure: Figure, model: str | None = None) -> Drawn:
     files = {}
     for kind, metadata in (("png", {}), ("pdf", {"CreationDate": None})):
         figure.savefig(buffer := io.BytesIO(), format=kind, dpi=300, metadata=metadata)

@@ -110,6 +110,14 @@ def test_a_class_that_is_long_throughout_is_no_sink():
     assert vg.direction(x, [0] * 20 + [1] * 10).vectors[0, 0] > 0.99
 
 
+def test_pythias_first_token_and_first_full_stop_are_not_steered():
+    model, text = vg.load("EleutherAI/pythia-70m", dtype="float32"), "We had a day. It was fine."
+    before = vg.capture(model, text, layers=2, position="all")
+    with vg.steer(model, torch.ones(512), layers=2, relative=True):
+        moved = (vg.capture(model, text, layers=2, position="all").values - before.values).norm(dim=-1)[:, 0]
+    assert (moved == 0).tolist() == before.sinks == [place in (0, 4) for place in range(9)]
+
+
 def test_relative_steering_and_keeping_the_mean_leave_sinks_alone():
     model, text = planted(), TEXTS[10]
     kept = ordinary(text)

@@ -89,7 +89,7 @@ def _finding(table: pd.DataFrame, ceiling: pd.Series, layer: int, floor_from: st
             f"At layer {layer}, the original's frozen probe has a balanced accuracy of {frozen} and a refitted one "
             f"{refit}, where the original has {ceiling['score']:.2f}.",
             floor,
-            f"The frozen probe is {_above(table, 'frozen')}, and the refitted one is {_above(table, 'refit')}.",
+            _both_above(table),
         ]
     if ceiling["low"] <= _CHANCE:
         parts.append("The original is not read above chance there, so this says nothing of what unlearning changed.")
@@ -102,6 +102,15 @@ def _direction(turn: float, norm_kept: float) -> str:
     if np.isnan(turn):
         return "The two sides' mean states no longer differ there."
     return f"There the concept's direction has turned by {turn:.0f} degrees, and has {norm_kept:.2f} times its length."
+
+
+def _both_above(table: pd.DataFrame) -> str:
+    frozen, refit = (_above(table, reading) for reading in READINGS)
+    if not table["above_floor"].any():
+        return "Neither probe is shown to be above the floor at any layer."
+    if frozen == refit:
+        return f"Both probes are {frozen}."
+    return f"The frozen probe is {frozen}, and the refitted one is {refit}."
 
 
 def _above(table: pd.DataFrame, reading: str) -> str:
