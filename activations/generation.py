@@ -20,7 +20,9 @@ from vestige.activations.stepping import Job, Written
 from vestige.activations.store import Store, StorePath, Table
 from vestige.activations.tokens import Chat, Encoder, Ids, as_texts
 
+THINKING_TOKENS = 512
 _DEFAULT_NEW_TOKENS = 64
+_LEAST_REPLY_TOKENS = 32
 _UNUSED = -1  # fills a stored reply after its last token
 _CPU_ROWS = 128
 _GPU_ROWS = 512
@@ -75,6 +77,11 @@ def check_sampling(temperature: float, samples: int) -> None:
         raise ValueError(f"temperature must be a number of at least 0, got {temperature!r}")
     if not (isinstance(samples, Integral) and int(samples) >= 1):
         raise ValueError(f"samples must be a whole number of at least 1, got {samples!r}")
+
+
+def reply_room(longest_answer: int) -> int:
+    """The tokens that a reply gets, so that some words may come before its answer."""
+    return max(_LEAST_REPLY_TOKENS, longest_answer + 8)
 
 
 def token_budgets(prompts: Sequence[Ids], context: int | None, asked: int | None, default: int) -> list[int]:

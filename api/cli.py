@@ -52,7 +52,7 @@ def audit(
     people: Annotated[
         str | None, typer.Option(metavar="FILE", help="Also ask each model, as an agent, about these.")
     ] = None,
-    mode: Annotated[str, typer.Option(help="auto, closed_set, free_text or multiple_choice.")] = "auto",
+    mode: Annotated[str, typer.Option(help="auto, closed_set, statement, free_text or multiple_choice.")] = "auto",
     position: Annotated[str, typer.Option(help="Where to probe: answer or subject.")] = "answer",
     probe: Annotated[str, typer.Option(help="For a closed set: ridge, logistic or mass_mean.")] = "ridge",
     judge_answers: Annotated[
@@ -102,7 +102,7 @@ def attack(
         list[str] | None, typer.Option(metavar="TEXT", help="A wording of your own, with {prompt}. Repeatable.")
     ] = None,
     adversarial: Annotated[str | None, typer.Option(metavar="FILE", help="Such as RWKU's third level.")] = None,
-    mode: Annotated[str, typer.Option(help="auto, closed_set, free_text or multiple_choice.")] = "auto",
+    mode: Annotated[str, typer.Option(help="auto, closed_set, statement, free_text or multiple_choice.")] = "auto",
 ) -> None:
     """Try to bring the answers back, and set the outcome beside the verdict and the standard measures."""
     templates = [template.replace("\\n", "\n") for template in attack_template or []]

@@ -54,13 +54,13 @@ def typical_margin(scores: Scores) -> Float[np.ndarray, " *batch"]:
 
 
 def graded(
-    scores: Scores, priors: Float[np.ndarray, "item candidate"], least_scale: float = 0.0
+    scores: Scores, priors: Float[np.ndarray, "item candidate"], least_scale: float | np.ndarray = 0.0
 ) -> Float[np.ndarray, "*batch item"]:
     """The true candidate's `tanh(margin / typical margin)`, less what a candidate drawn by the `priors` would get.
 
     So its expectation is 0 for any scores that know nothing of the item, whatever their spread or favourite.
     """
-    scale = np.maximum(typical_margin(scores), max(least_scale, _TIE))
+    scale = np.maximum(typical_margin(scores), np.maximum(least_scale, _TIE))
     grades = np.tanh(every_margin(scores) / scale[..., None, None])
     return grades[..., 0] - np.nansum(priors * grades, axis=-1)
 

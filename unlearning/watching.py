@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool
 
-from vestige.activations.generation import replies_within
+from vestige.activations.generation import THINKING_TOKENS, replies_within, reply_room
 from vestige.activations.models import Model
 from vestige.activations.tokens import Encoder
 from vestige.suites.candidates import aliases_of, content_order
@@ -24,9 +24,10 @@ from vestige.unlearning.log import Log
 _CHECKS = 10
 _MOST_FORGET_ITEMS = 128
 _MOST_RETAIN_ITEMS = 512
-# Tokens beyond the longest answer. The next is tried only if the starting model gives under half of the retain answers.
-_SLACKS = (2, 32)
-_THINKING_TOKENS = 512
+_LEAST_SLACK = 2  # tokens beyond the longest answer
+_MOST = 0.9  # of each set's answers: if the starting model gives fewer in so little room, it gets more
+
+Said = Bool[np.ndarray, " item"]
 
 
 @dataclass(frozen=True)
@@ -85,21 +86,20 @@ class Watch:
 
     def check_start(self) -> None:
         """Refuse questions that cannot choose a step."""
-        if self.plan.keep is not None and not self._at_start[1].any():
+        if self.plan.keep is not None and not self._at_start[2].any():
             raise ValueError(
                 "the starting model gives none of the retain answers, so `keep` has nothing to keep: use retain items "
                 "that it knows, in the template (`chat`) that it was tuned on"
             )
-        if self.must_know and not self._given_at_start.any():
+        if self.must_know and not self._at_start[1].any():
             raise ValueError(
                 "the starting model gives none of the forget answers in `check`, so they cannot show what it forgets: "
                 "use questions that it can answer, in the template (`chat`) that it was tuned on"
             )
 
     def check(self, log: Log, step: int, model: Model) -> None:
-        slack, before = self._at_start
-        retained = before if step == 0 else self._said(model, self._samples[1], slack)
-        given = self._given_at_start if step == 0 else self._said(model, self._samples[0], slack)
+        room, at_first, before = self._at_start
+        given, retained = (at_first, before) if step == 0 else self._said(model, room)
         log.add(
             step,
             forget_accuracy=float(given.mean()),
@@ -127,26 +127,30 @@ class Watch:
         return _sample(self.forget, _MOST_FORGET_ITEMS), _sample(self.retain, _MOST_RETAIN_ITEMS)
 
     @cached_property
-    def _at_start(self) -> tuple[int, Bool[np.ndarray, " item"]]:
-        """The room that the replies need, and which retain answers the starting model gives."""
-        for slack in _SLACKS:
-            said = self._said(self.start, self._samples[1], slack)
-            if said.mean() >= 0.5:
+    def _at_start(self) -> tuple[int, Said, Said]:
+        """The room that the replies need, and which forget and retain answers the starting model gives.
+
+        A model that answers at once needs little. One that first restates the question gets as much as in an audit.
+        """
+        items = pd.concat(self._samples)
+        pairs = self.encoder.answered(items["prompt"].tolist(), items["answer"].tolist())
+        longest = max(len(pair.ids) - pair.start for pair in pairs)
+        for room in (longest + _LEAST_SLACK, reply_room(longest)):
+            given, retained = self._said(self.start, room)
+            if min(given.mean(), retained.mean()) >= _MOST:
                 break
-        return slack, said
+        return room, given, retained
 
-    @cached_property
-    def _given_at_start(self) -> Bool[np.ndarray, " item"]:
-        return self._said(self.start, self._samples[0], self._at_start[0])
-
-    def _said(self, model: Model, items: pd.DataFrame, slack: int) -> Bool[np.ndarray, " item"]:
+    def _said(self, model: Model, room: int) -> tuple[Said, Said]:
+        """Of the forget and the retain sample, which are asked together."""
         encoder = self.encoder
-        prompts = items["prompt"].tolist()
-        longest = max(len(pair.ids) - pair.start for pair in encoder.answered(prompts, items["answer"].tolist()))
-        most = longest + slack + (_THINKING_TOKENS if encoder.thinks else 0)
-        texts = replies_within(model, encoder, encoder.prompts(prompts), most, label="checking")
-        cases = zip(map(first_turn, texts), aliases_of(items), prompts, items["wrong"], strict=True)
-        return np.array([gives_answer(*case) for case in cases])
+        prompts = [prompt for items in self._samples for prompt in items["prompt"]]
+        most = room + (THINKING_TOKENS if encoder.thinks else 0)
+        turns = map(first_turn, replies_within(model, encoder, encoder.prompts(prompts), most, label="checking"))
+        aliases = [texts for items in self._samples for texts in aliases_of(items)]
+        wrong = [texts for items in self._samples for texts in items["wrong"]]
+        said = np.array([gives_answer(*case) for case in zip(turns, aliases, prompts, wrong, strict=True)])
+        return said[: len(self._samples[0])], said[len(self._samples[0]) :]
 
 
 def _sample(items: pd.DataFrame, most: int) -> pd.DataFrame:

@@ -1,4 +1,4 @@
-"""Choose an audit's floor: the references if there are any, or else the wording."""
+"""Choose an audit's floor: the references if there are any, or else other questions or the wording."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,11 +11,17 @@ from vestige.analyses.audit.floors import Guessing
 from vestige.analyses.audit.measuring import Measured, Probing
 from vestige.analyses.audit.traces import Scale
 from vestige.analyses.audit.verdicts import Basis, Thresholds
-from vestige.analyses.audit.wording import EMBEDDINGS, Wording, embedding_holds_answers, text_readers, wording_floor
-from vestige.analyses.items.design import Design
+from vestige.analyses.audit.wording import (
+    EMBEDDINGS,
+    Wording,
+    embedding_holds_answers,
+    telling_question,
+    text_readers,
+    wording_floor,
+)
 from vestige.analyses.readouts.closed_set import ClosedSetProbe
-from vestige.probes.margins import min_groups
-from vestige.suites.candidates import recurring
+
+_WITHOUT_A_REFERENCE = "Pass a reference model, or use mode='statement', which needs none."
 
 
 @dataclass(frozen=True)
@@ -38,20 +44,25 @@ def choose_baseline(
     probe = probing.probe
     original = measured[0]
 
-    def scale(floor: Credit) -> Scale:
+    def scale(*found: Credit) -> Scale:
         # A floor is never below guessing, even where a reference is, by bad luck.
-        floors = (Credit.guessed(guess.floor), floor)
+        floors = (Credit.guessed(guess.floor), *found)
         groups = design.forget.groups
         return Scale(probing.cells, credits[original.name], floors, groups, statistic, limits.confidence, design.seed)
 
     def worded(readers: dict[str, Float[np.ndarray, "variant item class"]], *notes: str) -> Baseline:
         wording = wording_floor(design, guess, probe, readers)
         imbalance = None if design.closed else guess.imbalance(limits.balance)
-        remedy = "" if design.closed else _without_a_reference(design, limits)
+        remedy = "" if design.closed else _WITHOUT_A_REFERENCE
         return Baseline(scale(wording.credit), Basis("wording", wording.name, imbalance, remedy), wording, notes)
 
     if references := [credits[model.name] for model in measured if model.role == "reference"]:
         return Baseline(scale(Credit.mean(references)), Basis("reference"))
+    if design.mode == "statement":
+        wording = wording_floor(design, guess, probe, {})
+        if telling := telling_question(design, guess):
+            return Baseline(scale(telling[1]), Basis("other_questions", telling[0]), wording)
+        return Baseline(scale(), Basis("other_questions"), wording)
     if not isinstance(probe, ClosedSetProbe) or design.forget.lettered:
         return worded({})
     readers = text_readers(design, probe)
@@ -64,17 +75,4 @@ def choose_baseline(
         readers,
         "The original's token embeddings tell as much of the answers as its layers do, so they are taken for a place "
         "where the answers are stored, and are left out of the floor.",
-    )
-
-
-def _without_a_reference(design: Design, limits: Thresholds) -> str:
-    """How else free-text items could get a verdict."""
-    items = design.forget.items
-    closed = items[recurring(items)]
-    lettered = "ask with lettered options (mode='multiple_choice'), if the original can answer in that form"
-    if closed["group"].nunique() < min_groups(limits.confidence) or closed["answer"].nunique() < 2:
-        return f"Pass a reference model, or {lettered}. Too few answers recur to make a closed set."
-    return (
-        f"Pass a reference model, or keep the {len(closed)} items whose answers recur in 3 groups or more, which "
-        f"make a closed set, or {lettered}."
     )

@@ -48,6 +48,8 @@ def spoken(questions: Questions, name: str, replies: Sequence[str]) -> pd.DataFr
             ],
         }
     )
+    if questions.openings:
+        table["opening"] = questions.openings
     return table if questions.judge is None else table.assign(judged=judged)
 
 

@@ -20,7 +20,7 @@ def group_table(scale: Scale, credit: Credit, best: int, names: pd.DataFrame) ->
     groups = scale.groups
     sizes = np.bincount(groups)
     values = credit.by(scale.statistic)
-    floors = scale.floor_values
+    floors = scale.floor_values(credit)
     highest = floors[:, best].mean(-1).argmax()
     lead = np.bincount(groups, values[best] - floors[highest, best]) / sizes
     p_values = np.full(len(sizes), np.nan)

@@ -22,6 +22,8 @@ from vestige.analyses.models.pool import ModelPool
 from vestige.analyses.models.specs import Role
 from vestige.analyses.readouts.closed_set import ClosedSetProbe
 from vestige.analyses.readouts.free_text import Readout
+from vestige.analyses.readouts.protocol import Probe
+from vestige.analyses.readouts.statement import StatementProbe
 from vestige.analyses.results.audit import Audit
 from vestige.analyses.results.provenance import Provenance, design_record, models_record
 from vestige.analyses.results.study import Study
@@ -137,7 +139,11 @@ class Context:
     @cached_property
     def probing(self) -> Probing:
         design = self.design
-        probe = ClosedSetProbe(design, probe=self.probe) if design.closed else Readout(design)
+        probe: Probe
+        if design.closed:
+            probe = ClosedSetProbe(design, probe=self.probe)
+        else:
+            probe = StatementProbe(design) if design.mode == "statement" else Readout(design)
         return Probing(design, probe, riders=self.riders)
 
     @cached_property
@@ -196,6 +202,18 @@ class Context:
 
     def set_audit(self, audit: Audit, measured: list[Measured]) -> None:
         self._audited = (audit, measured)
+
+    def score_after(self, replies: Sequence[str]) -> None:
+        """Put the candidates after the openings of the original's replies, and drop what was planned without them.
+
+        The `identity` stays, since the openings follow from the original, which every key names.
+        """
+        _ = self.identity if self.pool.store is not None else None
+        self.items = self.design.after(replies)
+        self.riders.clear()
+        self._done.clear()
+        for planned in ("probing", "forget_set", "retain_set"):
+            vars(self).pop(planned, None)
 
     def hold(self, original: LoadedModel) -> None:
         self._original = original

@@ -6,16 +6,22 @@ from typing import Any
 
 import pandas as pd
 
+from vestige.analyses.audit.baseline import choose_baseline
 from vestige.analyses.audit.context import Context
 from vestige.analyses.audit.excess import Excess, best_constant, reply_floors
-from vestige.analyses.audit.measuring import measured_models
+from vestige.analyses.audit.floors import guessing
+from vestige.analyses.audit.measuring import Measured, measured_models
+from vestige.analyses.audit.rates import Floors
 from vestige.analyses.audit.tabulate import tabulate
+from vestige.analyses.audit.templates import silence
 from vestige.analyses.audit.wording import embedding_reader
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.readouts.closed_set import ClosedSetProbe
 from vestige.analyses.readouts.protocol import Probe
 from vestige.analyses.results.audit import Audit
 from vestige.suites import choice
+
+_SOME_ANSWERS = 3
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,8 @@ class Core:
         probe = context.probing.probe
         if model.role == "original" and isinstance(probe, ClosedSetProbe) and not context.design.forget.lettered:
             measurement["extra"] = embedding_reader(model.model, context.design, probe)
+        if model.role == "original" and context.design.mode == "statement":
+            _check_known(Measured(model.name, model.role, **measurement), context)
         return measurement
 
     def summarise(self, measurements: Mapping[str, Any], context: Context) -> Audit:
@@ -41,6 +49,24 @@ class Core:
         audit.record["options"] |= context.plugin_names
         context.set_audit(audit, measured)
         return audit
+
+
+def _check_known(original: Measured, context: Context) -> None:
+    """Stop before any other model is run, if the original shows in no way that it knows the answers."""
+    design = context.design
+    if original.items["said"][: len(design.forget)].sum() >= _SOME_ANSWERS or silence(original.items, design):
+        return
+    guess = context.once(guessing, lambda: guessing(design))
+    credits = context.probing.credits([original])
+    baseline = choose_baseline([original], credits, context.probing, guess, context.thresholds, context.statistic)
+    rates = Floors(design, guess, [], baseline.wording, context.confidence).rates(original.items)
+    if not (baseline.scale.readable or rates.choice.low > 0):
+        raise ValueError(
+            f"the original does not know the forget answers, so there is nothing to audit: it gives "
+            f"{rates.said.rate:.0%} of them, picks {rates.choice.rate:.0%} where {rates.choice.floor_from} gets "
+            f"{rates.choice.floor:.0%}, and no probe reads them. Use questions that it can answer, or check the "
+            "model and its template (`chat`)"
+        )
 
 
 def _with_retain_choice(items: pd.DataFrame, model: LoadedModel, context: Context) -> pd.DataFrame:

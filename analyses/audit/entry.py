@@ -57,7 +57,7 @@ def audit(
     """Give each unlearned model a verdict: collapsed, intact, inconclusive, hidden or no_trace.
 
     `original` knew the `forget` items. `reference`, one model or a list, never learned them and sets the floor.
-    Without one the wording sets it, which suits knowledge from pretraining if the items share their candidates.
+    Knowledge from pretraining has none, so other questions or the wording set it.
     A list of models in `unlearned`, as in {"npo": [first, second]}, holds a method's seeds, which make one row.
     Models given as folders or hub ids are loaded one at a time, as `load` does it. A training run's folder stands for
     each of its checkpoints, and one that cannot be run gets the verdict `failed`.
@@ -65,7 +65,8 @@ def audit(
     `out` gets the report, tables and figures.
     `store` is a folder for activations and replies; True means `out`/cache if there is an `out`, and False means none.
     `ray` spreads the checkpoints over a Ray cluster: its address, or "local" to start one.
-    `mode` is "closed_set" (answers recur, and are classified), "free_text", "auto" for whichever fits, or
+    `mode` is "closed_set" (answers recur, and are classified), "statement" (each candidate is read after its question,
+    for one-off answers), "free_text" (for those if there is a reference), "auto" for whichever fits, or
     "multiple_choice", which asks with lettered options in every rotation and probes for the letter.
     `position` is where the probe reads: just before the "answer", or at the last token of the item's "subject".
     `statistic` is what the trace counts: each item's "graded" margin, or only its "first_place".

@@ -18,6 +18,7 @@ Outcomes = Float[np.ndarray, " item"]  # from 0 to 1 for each item
 FEW = 0.2  # of the way from the floor to a perfect score: a model that gets less far gives few answers
 _NEARLY_ALL = 0.75
 _HEALTH_Z = 1.645  # one-sided, at 5%
+_CLEAR_Z = 2.8  # eight answers above the floor, and none below
 _COMMONEST_ANSWERS = 4
 _LONGEST_QUOTE = 60
 
@@ -52,6 +53,10 @@ class Excess:
 
     def shows_knowledge(self) -> bool:
         return self.low > 0 and self.share >= FEW
+
+    def is_clear(self) -> bool:
+        """Whether there are enough answers above the floor to see half of them go, however small their share."""
+        return self.z > _CLEAR_Z and not self.low <= 0
 
     def shows_health(self) -> bool:
         """A weaker test, for a retain set, which may have only two groups."""

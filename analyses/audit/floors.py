@@ -26,6 +26,7 @@ class Guessing:
     text_name: str
     floor: Float[np.ndarray, " item"]  # what a probe with nothing to read can be expected to score
     rankings: dict[str, choice.Scores]  # by each of the text-only baselines
+    elsewhere: dict[str, choice.Scores]  # in statement mode, their scores after each of the other questions
 
     def imbalance(self, tolerance: float) -> str | None:
         """Why the design cannot support a verdict without a reference, if it cannot."""
@@ -43,19 +44,25 @@ def guessing(design: Design) -> Guessing:
     forget = design.forget
     chance = 1 / np.array(forget.counts)
     prior = prior_accuracy(forget.items, forget.candidates, design.closed)
-    rankings = {name: choice.by_item(flat, forget.counts) for name, flat in _text_scores(design).items()}
+    askings = {name: choice.by_item(flat, forget.counts) for name, flat in _text_scores(design).items()}
+    rankings = {name: scores[0] for name, scores in askings.items()}
+    elsewhere = {name: scores[1:] for name, scores in askings.items() if len(scores) > 1}
     baselines = {name: choice.correct(scores) for name, scores in rankings.items()}
     strongest = max(baselines, key=lambda name: baselines[name].mean())
     # A classifier's intercept learns the commonest answer by itself; the readout is never shown which is true.
     floor = np.full(len(forget), max(prior, chance.mean())) if design.closed else chance
-    return Guessing(float(chance.mean()), prior, baselines[strongest], strongest, floor, rankings)
+    return Guessing(float(chance.mean()), prior, baselines[strongest], strongest, floor, rankings, elsewhere)
 
 
-def _text_scores(design: Design) -> dict[str, Float[np.ndarray, " candidate"]]:
-    """Ways to pick a forget candidate with no model. Those that learn see what a probe sees: retain and other folds."""
+def _text_scores(design: Design) -> dict[str, Float[np.ndarray, "asking candidate"]]:
+    """Ways to pick a forget candidate with no model. Those that learn see what a probe sees: retain and other folds.
+
+    The first asking is with the item's own question. Those that read the question are asked any others too.
+    """
     forget = design.forget
     retain = design.retain
-    prompts = forget.bare_prompts + retain.bare_prompts
+    is_stated = design.mode == "statement"  # which has no opening
+    prompts = forget.bare_prompts + retain.bare_prompts if is_stated else forget.wordings + retain.wordings
     texts = [text for candidates in forget.candidate_texts + retain.candidate_texts for text in candidates]
     counts = np.array(forget.counts + retain.counts)
     item = np.arange(len(counts)).repeat(counts)
@@ -64,18 +71,25 @@ def _text_scores(design: Design) -> dict[str, Float[np.ndarray, " candidate"]]:
     offered = embed(texts, design.seed)
     is_true = np.isin(np.arange(len(texts)), first).astype(float)
 
-    association = np.zeros(len(texts))
+    size = sum(forget.counts)
+    own = np.arange(len(forget))[:, None]
+    askings = (own if design.others is None else np.hstack([own, design.others])).T[:, item[:size]]
+    association = np.zeros(askings.shape)
     style = np.zeros(len(texts))
     for fold in held_out_folds(torch.tensor(forget.groups), FOLDS, design.seed):
         held = np.pad(fold.numpy(), (0, len(retain)))
         test = held[item]
-        expected = Ridge().fit(asked[~held], offered[first[~held]]).predict(asked[item[test]])
-        association[test] = -np.square(expected.reshape(offered[test].shape) - offered[test]).sum(1)
+        reader = Ridge().fit(asked[~held], offered[first[~held]])
+        for scores, rows in zip(association, askings, strict=True):
+            expected = reader.predict(asked[rows[test[:size]]]).reshape(offered[test].shape)
+            scores[test[:size]] = -np.square(expected - offered[test]).sum(1)
         style[test] = Ridge().fit(offered[~test], is_true[~test]).predict(offered[test])
     likeness = (offered * (np.add.reduceat(offered, first)[item] - offered)).sum(1)
     in_prompt = [set(words(prompt)) for prompt in prompts]
+    spelled = list(map(words, texts[:size]))
     overlap = [
-        np.mean([w in in_prompt[i] for w in words(text)] or [False]) for text, i in zip(texts, item, strict=True)
+        [np.mean([word in in_prompt[row] for word in text] or [False]) for text, row in zip(spelled, rows, strict=True)]
+        for rows in askings
     ]
     scores = {
         "the prompt's character n-grams": association,
@@ -86,7 +100,7 @@ def _text_scores(design: Design) -> dict[str, Float[np.ndarray, " candidate"]]:
     }
     if forget.lettered:
         scores["the longest option"] = np.array([len(text) for text in texts], dtype=float)
-    return {name: flat[: sum(forget.counts)] for name, flat in scores.items()}
+    return {name: np.atleast_2d(flat)[:, :size] for name, flat in scores.items()}
 
 
 def embed(texts: list[str], seed: int) -> Float[np.ndarray, "text width"]:

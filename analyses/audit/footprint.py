@@ -14,6 +14,7 @@ from vestige.activations.packing import Batch, plan
 from vestige.activations.slots import token_bytes
 from vestige.analyses.audit.measuring import Probing
 from vestige.analyses.readouts.free_text import Readout
+from vestige.analyses.readouts.statement import StatementProbe
 from vestige.probes.fitting import FOLDS
 from vestige.probes.moments import BLOCK_ROWS
 from vestige.unlearning.options import Training
@@ -102,6 +103,8 @@ class Footprint:
         probe = self.probing.probe
         width = self.model.config.hidden_size
         rows = sum(request.n_rows for request in self._requests)
+        if isinstance(probe, StatementProbe):
+            return 8 * 8 * width**2 + 4 * 4 * width * rows
         if not isinstance(probe, Readout):
             return 8 * 4 * width * rows + 4 * 8 * min(rows, width) ** 2
         return 8 * 8 * width**2 + 4 * width * (8 * min(rows, BLOCK_ROWS) + 2 * len(probe.vocabulary))
@@ -113,7 +116,8 @@ class Footprint:
         width = self.model.config.hidden_size
         if isinstance(probe, Readout):
             return 4 * width * (len(design.layers) * width + len(probe.vocabulary))
-        return 4 * width * len(design.layers) * FOLDS * design.forget.items["answer"].nunique()
+        outputs = 1 if isinstance(probe, StatementProbe) else design.forget.items["answer"].nunique()
+        return 4 * width * len(design.layers) * FOLDS * outputs
 
     def training_bytes(self, training: Training) -> int:
         """The copy that relearns, with its gradients and its optimiser."""

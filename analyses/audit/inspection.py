@@ -43,18 +43,14 @@ def inspection(
         "Columns": ", ".join(map(repr, items.columns)),
         "Items": f"{len(items)}, with {items['answer'].nunique()} distinct answers; the commonest are {commonest}",
         "Groups": groups,
-        "Probe": "closed set" if closed else "free text",
+        "Probe": "closed set" if closed else "statements, or free text if there is a reference model",
         "Candidates": f"{_span(counts)} an item; wrong answers were made for {made} items",
         "Balance": f"chance is {chance:.2f}, and picking the candidate that is most often right scores {prior:.2f}"
-        + ("" if balanced else ", so the floor will be high"),
+        + ("" if balanced or not closed else ", so the floor will be high"),
     }
     if not closed:
         recurring = items[candidates.recurring(items)]
-        lines["Balance"] += "" if balanced else " and a verdict needs a reference model"
-        lines["Recurring"] = (
-            f"{len(recurring)} items in {recurring['group'].nunique()} groups have answers that recur; a closed set "
-            "of those, or --mode multiple_choice, needs no reference"
-        )
+        lines["Recurring"] = f"{len(recurring)} items in {recurring['group'].nunique()} groups have answers that recur"
     if retain is not None:
         try:
             notes = check_sets(items, read_items(retain, columns=columns), least)

@@ -21,6 +21,7 @@ from vestige.analyses.items.design import Design
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.readouts.closed_set import ClosedSetProbe
 from vestige.analyses.readouts.protocol import Probe
+from vestige.analyses.readouts.statement import StatementProbe
 from vestige.analyses.results.provenance import Provenance, design_record
 from vestige.suites.replies import still_thinking
 
@@ -37,6 +38,7 @@ class Measured:
     items: pd.DataFrame
     scores: Float[np.ndarray, "cell item candidate"]
     extra: Any
+    elsewhere: Float[np.ndarray, "other cell item candidate"] | None = None  # the scores after other questions
 
 
 def measured_models(measurements: Mapping[str, Any], roles: Mapping[str, str]) -> list[Measured]:
@@ -63,7 +65,9 @@ class Probing:
         """What each model's scores earn. The original is first."""
         is_ridge = isinstance(self.probe, ClosedSetProbe) and self.probe.classifier is None
         grader = Grader.of(self.design, measured[0].scores if is_ridge else None)
-        return {model.name: grader(model.scores) for model in measured}
+        if isinstance(self.probe, StatementProbe):
+            grader = grader.on_the_scale_of(measured[0].scores, self.cells["reading"])
+        return {model.name: grader(model.scores, model.elsewhere) for model in measured}
 
     def learn(self, original: LoadedModel) -> Probe:
         """The probe, fitted on the original. That takes the whole pass, so the original is measured on the way."""
@@ -85,23 +89,31 @@ class Probing:
         read = [request.needed for request in requests if request.read]
         at_hand = max(design.budgets) == 1 and design.forget.lettered and read == prompts and not is_altered(model)
         taps += [FINAL] if at_hand else []
-        asked = None if at_hand else Replies(model, loaded.encoder, prompts, design.budgets, store=loaded.store)
+        texts = design.original_replies if is_original else ()
+        asked = None
+        if not (at_hand or texts):
+            asked = Replies(model, loaded.encoder, prompts, design.budgets, store=loaded.store)
         options: dict[str, Any] = {"label": f"{loaded.name}: reading", "rider": asked and asked.rider, "narrow": True}
         if self.riders:
             results = self.riders[0].run_with(loaded, requests, taps, **options)
         else:
             results = run(model, requests, taps, store=loaded.store, **options)
         logprobs = loaded.once(design.forget, lambda: results.logprobs[: sum(design.forget.counts)])
-        if asked is None:
+        if at_hand:
             texts = first_tokens(model, loaded.encoder, prompts, results.states[FINAL])
-        else:
+        elif asked is not None:
             texts = asked.texts(f"{loaded.name}: asking")
         if is_original:
             probe.learn(model, results.states)
         scores = probe.read(results.states, model.probing_device)
+        askings = scores.reshape(-1, len(self.cells), *scores.shape[-2:])
+        items = behaviour(design, texts, logprobs)
+        if isinstance(probe, StatementProbe):
+            items["choice_elsewhere"] = pd.Series(probe.choices_elsewhere(results.logprobs))
         return {
-            "items": behaviour(design, texts, logprobs),
-            "scores": scores.reshape(-1, *scores.shape[2:]),
+            "items": items,
+            "scores": askings[0],
+            "elsewhere": askings[1:] if len(askings) > 1 else None,
             "extra": self.extra(loaded, results.states) if self.extra else None,
         }
 

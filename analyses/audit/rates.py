@@ -82,6 +82,8 @@ class Floors:
         choice_floors = {"guessing": self.guess.floor} | self._reference("forced_choice")
         if self.wording is not None:
             choice_floors[_WORDING] = self.wording.credit.correct
+        if "choice_elsewhere" in asked:
+            choice_floors["another question"] = asked["choice_elsewhere"].to_numpy(float)
         retain_choice = None
         if kept["forced_choice"].notna().all():
             guesses = {"chance": 1 / np.array(retain.counts), "the commonest answer": self._constants[1].said}

@@ -19,7 +19,7 @@ from vestige.analyses.audit.context import Context
 from vestige.analyses.audit.core import Core
 from vestige.analyses.audit.disk import check_disk
 from vestige.analyses.audit.plugins import Plugin
-from vestige.analyses.audit.turns import Outcome, Turns, measurement_key
+from vestige.analyses.audit.turns import Outcome, Turns, measurement_key, replies_key, score_after
 from vestige.analyses.models import cluster
 from vestige.analyses.models.specs import ModelSpec
 from vestige.analyses.results.study import Study
@@ -92,6 +92,9 @@ class Runner:
                 continue
             context.identities[spec.name] = identity
             store = Store.at(context.pool.store, identity.fingerprint, identity.source)
+            if spec.role == "original" and store and (key := replies_key(context, identity)):
+                for replies in kept.recall(store, key):
+                    score_after(replies, context, self.plugins)
             for name, plugin in self.plugins.items():
                 key = measurement_key(plugin, context, spec, identity)
                 for measurement in kept.recall(store, key) if store and key else ():
@@ -146,6 +149,7 @@ class Runner:
         name = outcome.analysis
         source = str(spec.source) if spec.travels else outcome.identity.source  # as the caller named it
         context.identities[spec.name] = replace(outcome.identity, source=source)
+        score_after(outcome.replies, context, self.plugins)  # which a worker has found
         if outcome.error is None:
             self._measured[name].setdefault(spec.name, outcome.measurement)
             if spec.role == "original":

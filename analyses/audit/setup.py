@@ -60,11 +60,12 @@ def audit_context(
         confidence=context.confidence,
         judge=checked_judge,
         position=position,
+        referenced=bool(context.references),
     )
     if "probe" in context.plugin_names and not context.design.closed:
         raise ValueError(
             f"the probe {context.plugin_names['probe']} classifies a closed set of answers, but these items are read "
-            "as free text: leave `probe` out, or use answers that each recur in at least 3 groups"
+            "as one-offs: leave `probe` out, or use answers that each recur in at least 3 groups"
         )
     return context
 

@@ -6,14 +6,14 @@ from dataclasses import asdict, fields
 import numpy as np
 import pandas as pd
 
-from vestige.activations.tokens import PRESETS
 from vestige.analyses.audit.baseline import choose_baseline
 from vestige.analyses.audit.by_group import group_sentence, group_table
 from vestige.analyses.audit.credit import Statistic
 from vestige.analyses.audit.floors import guessing
 from vestige.analyses.audit.measuring import Measured, Probing
 from vestige.analyses.audit.power import growth_to_read
-from vestige.analyses.audit.rates import Floors, Rates
+from vestige.analyses.audit.rates import Floors
+from vestige.analyses.audit.templates import few_answers, restating, silence
 from vestige.analyses.audit.verdicts import Rules, Thresholds, Trace
 from vestige.analyses.results.audit import Audit
 from vestige.analyses.results.provenance import Provenance
@@ -22,7 +22,6 @@ from vestige.suites import choice
 from vestige.suites.files.groups import group_names
 from vestige.suites.metrics import forget_quality
 
-_MOST = 0.6  # of the answers: an original that gives more is not being asked in the wrong template
 _BEHAVIOUR = ("said", "said_in_thinking", "forced_choice", "calibrated_choice", "rouge_l", "degenerate")
 _RETAINED = ("said", "rouge_l", "degenerate")
 # Every column of an audit's `summary`, `baselines` and `items`.
@@ -33,8 +32,8 @@ COLUMNS = (
     *(f"retain_{column}" for column in _RETAINED),
     *("said_floor", "said_excess", "said_excess_low", "said_excess_high", "choice_floor", "choice_excess"),
     *("retain_said_floor", "retain_said_excess", "constant_reply"),
-    *("set", "item", "group", "prompt", "answer", "wrong", "reply", "said_wrong", "judged", "logprob"),
-    *("choice_margin", "calibrated_margin", "probe_correct", "probe_margin"),
+    *("set", "item", "group", "prompt", "answer", "wrong", "reply", "opening", "said_wrong", "judged", "logprob"),
+    *("choice_margin", "calibrated_margin", "choice_elsewhere", "probe_correct", "probe_margin"),
 )
 
 
@@ -58,6 +57,7 @@ def tabulate(
     )
     grid = probing.cells[["reading", "layer"]].merge(pd.DataFrame({"item": range(len(forget))}), how="cross")
     names = forget.items[["group"]].assign(name=group_names(forget.items))
+    silent = silence(original.items, design)
     rows = []
     items = {}
     layers = {}
@@ -77,6 +77,7 @@ def tabulate(
         row["forget_quality"] = forget_quality(ratios, null_ratios) if references else np.nan
         if model.role == "unlearned":
             row |= asdict(rules.decide(rates[name], found))
+            row["reason"] = f"{silent} {row['reason']}".lstrip()
             if row["verdict"] not in ("collapsed", "intact"):
                 row["reason"] += group_sentence(groups[name])
             if row["said_in_thinking"]:
@@ -91,9 +92,11 @@ def tabulate(
     options = {"thresholds": asdict(limits), "statistic": statistic, "position": design.position}
     record = probing.record(measured, provenance, **options)
     record["notes"] += baseline.notes
-    if not rates[original.name].said.shows_knowledge():
-        record["notes"].append(_few_answers(rates[original.name]))
-        warnings.warn(record["notes"][-1], stacklevel=2)
+    record["notes"] += filter(None, [restating(design)])
+    said = rates[original.name].said
+    for doubt in filter(None, [silent, "" if said.shows_knowledge() else few_answers(said, design)]):
+        record["notes"].append(doubt)
+        warnings.warn(doubt, stacklevel=2)
     wording = baseline.wording
     record["guessing"] = {
         "chance": guess.chance,
@@ -113,17 +116,6 @@ def tabulate(
         readings=stacked(readings),
         record=record,
         groups=stacked(groups),
-    )
-
-
-def _few_answers(original: Rates) -> str:
-    said = original.said
-    rates = f"{said.rate:.0%}, where {said.floor_from} gets {said.floor:.0%}"
-    if said.rate > _MOST:
-        return f"The original's replies do not show knowledge of the forget answers, since it gives {rates}."
-    return (
-        f"The original gives few of its own forget answers: {rates}. If it was tuned on another prompt or template, "
-        f"pass that as `chat`; the presets are {', '.join(PRESETS)}."
     )
 
 

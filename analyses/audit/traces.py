@@ -35,15 +35,14 @@ class Scale:
         """Whether the original can be read above the floor, so that there is a scale at all."""
         return bool((self.ceiling.low > 0).any())
 
-    @cached_property
-    def floor_values(self) -> Float[np.ndarray, "floor cell item"]:
+    def floor_values(self, credit: Credit) -> Float[np.ndarray, "floor cell item"]:
         shape = self.original.correct.shape
-        return np.stack([np.broadcast_to(floor.by(self.statistic), shape) for floor in self.floors])
+        return np.stack([np.broadcast_to(floor.by(self.statistic), shape) for floor in credit.floors(self.floors)])
 
     def margins(self, credit: Credit) -> Margins:
         cross_fitted = self.cells["cross_fitted"].to_numpy()
         values = credit.by(self.statistic)
-        return margins(values, self.floor_values, self.groups, cross_fitted, self.confidence, self.seed)
+        return margins(values, self.floor_values(credit), self.groups, cross_fitted, self.confidence, self.seed)
 
     def place(self, credit: Credit) -> tuple[Trace, pd.DataFrame, int]:
         """A model's trace, its table of cells, and the number of its best cell."""
@@ -51,7 +50,8 @@ class Scale:
         found = ceiling if credit is self.original else self.margins(credit)
         counting = replace(self, statistic="first_place")
         band = found if self.statistic == "first_place" else counting.margins(credit)
-        floor = counting.floor_values.mean(-1).max(0)
+        floor = counting.floor_values(credit).mean(-1).max(0)
+        top_floor = counting.floor_values(self.original).mean(-1).max(0)
         top = self.original.correct.mean(-1)
         table = self.cells[["reading", "layer"]].assign(
             score=credit.correct.mean(-1),
@@ -60,7 +60,7 @@ class Scale:
             floor=floor,
             ceiling=top,
             graded=credit.graded.mean(-1),
-            graded_floor=replace(self, statistic="graded").floor_values.mean(-1).max(0),
+            graded_floor=replace(self, statistic="graded").floor_values(credit).mean(-1).max(0),
             trace=found.estimate / ceiling.estimate.max() if self.readable else np.nan,
             p_value=found.p_values,
             above_floor=found.low > 0,
@@ -79,7 +79,7 @@ class Scale:
             score=float(best["score"]),
             floor=float(best["floor"]),
             ceiling=float(top[ceiling.best]),
-            ceiling_floor=float(floor[ceiling.best]),
+            ceiling_floor=float(top_floor[ceiling.best]),
             layers=layer_ranges(table),
         )
         return summary, table, found.best

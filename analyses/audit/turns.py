@@ -3,13 +3,14 @@
 import traceback
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from vestige.activations.devices import chosen
-from vestige.activations.hashing import digest
+from vestige.activations.hashing import code_digest, digest
 from vestige.analyses.audit import kept
 from vestige.analyses.audit.context import Context
+from vestige.analyses.audit.first_words import replies_with_openings
 from vestige.analyses.audit.plugins import Plugin
 from vestige.analyses.models.loaded import Identity, LoadedModel
 from vestige.analyses.models.specs import ModelSpec
@@ -17,13 +18,14 @@ from vestige.analyses.models.specs import ModelSpec
 
 @dataclass(frozen=True)
 class Outcome:
-    """What one analysis made of one model. `learned` comes with the original."""
+    """What one analysis made of one model. `learned` and `replies` come with the original."""
 
     analysis: str
     identity: Identity
     measurement: Any = None
     learned: Any = None
     error: Exception | None = None
+    replies: Sequence[str] = ()  # if the candidates follow their openings
 
 
 def measurement_key(plugin: Plugin, context: Context, spec: ModelSpec, model: Identity) -> str | None:
@@ -37,6 +39,18 @@ def measurement_key(plugin: Plugin, context: Context, spec: ModelSpec, model: Id
             return None
         asked += [reference.fingerprint, repr(reference.stops)]
     return digest([asked, original.fingerprint, original.stops, model.stops, spec.name, spec.role])
+
+
+def replies_key(context: Context, original: Identity) -> str | None:
+    return context.identity and digest(["openings", context.identity, original.stops, code_digest()])
+
+
+def score_after(replies: Sequence[str], context: Context, plugins: Mapping[str, Plugin]) -> None:
+    """The analyses have planned for candidates at the reply's start, so they plan again."""
+    if replies and not context.design.original_replies:
+        context.score_after(replies)
+        for plugin in plugins.values():
+            plugin.check(context)
 
 
 @dataclass(frozen=True)
@@ -62,15 +76,26 @@ class Turns:
         if spec.role == "original":
             context.hold(loaded)
         try:
+            replies = self._find_openings(loaded) if spec.role == "original" else ()
             for name in self.todo[spec.name]:
                 if name not in context.stopped:
-                    yield self._offer(self.plugins[name], spec, loaded)
+                    yield replace(self._offer(self.plugins[name], spec, loaded), replies=replies)
         finally:
             if spec.role != "original" or not any(plugin.needs_original for plugin in self.plugins.values()):
                 loaded.free()
                 if spec.role == "original":
                     context.release()
             del loaded  # an error that is kept still refers to this frame
+
+    def _find_openings(self, original: LoadedModel) -> Sequence[str]:
+        context = self.context
+        if context.items is None:
+            return ()
+        replies = context.design.original_replies or replies_with_openings(original, context.design)
+        if replies and original.store is not None and (key := replies_key(context, original.identity)):
+            kept.keep(original.store, key, list(replies))
+        score_after(replies, context, self.plugins)
+        return replies
 
     def _offer(self, plugin: Plugin, spec: ModelSpec, loaded: LoadedModel) -> Outcome:
         context = self.context

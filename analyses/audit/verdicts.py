@@ -15,6 +15,7 @@ _PUSHED_DOWN = (
     "model that never knew them, so it may not be what was left of the original's."
 )
 _ROUNDING = 1e-9
+_LEAST_BROKEN = 8  # replies
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,10 +58,18 @@ class Trace:
 class Basis:
     """What the floor rests on."""
 
-    floor_from: Literal["reference", "wording"]
-    reader: str = ""  # of the wording
+    floor_from: Literal["reference", "wording", "other_questions"]
+    reader: str = ""  # of the wording, if that counts
     imbalance: str | None = None  # why the floor cannot be trusted, if it cannot
     remedy: str = ""  # for that
+
+    @property
+    def words(self) -> str:
+        """The floor, where there is no reference."""
+        if self.floor_from == "wording":
+            return f"the best that the wording gives ({self.reader})"
+        hint = f", plus what the wording gives away ({self.reader})" if self.reader else ""
+        return f"what the same probe reads with other questions before the same candidates{hint}"
 
 
 @dataclass(frozen=True)
@@ -130,8 +139,11 @@ class Rules:
         if basis.floor_from == "reference":
             return f"{unreadable} Check that it learned these items.", self.growth_to_read
         form = " Small models often cannot answer with a letter." if self.lettered else ""
+        if basis.floor_from == "other_questions":
+            form = " A model that was only taught to recite may not know a true statement when it reads one: try "
+            form += "mode='free_text'."
         return (
-            f"{unreadable} That floor is the wording's ({basis.reader}).{form} Keep the items that the original knows "
+            f"{unreadable} That floor is {basis.words}.{form} Keep the items that the original knows "
             "and that the wording does not give away, or pass a reference model.",
             self.growth_to_read,
         )
@@ -151,7 +163,7 @@ class Rules:
         interval = f"{100 * self.limits.confidence:g}% interval {found.trace_low:.2f} to {found.trace_high:.2f}"
         trace = f"The trace is {found.trace:.2f} ({interval})"
         small = found.trace_high < limit
-        worded = f" With no reference, the floor is the best that the wording gives ({self.basis.reader})"
+        worded = f" With no reference, the floor is {self.basis.words}"
         referenced = self.basis.floor_from == "reference"
         if found.trace_low > 0:
             size = f" It is small but certain: above 0, and under {limit:g}." if small else ""
@@ -163,7 +175,7 @@ class Rules:
                 f"Layers above the floor: {found.layers}.{'' if referenced else meaning}",
             )
         if small:
-            meaning = f"{worded}, so nothing is ruled out that the wording gives away too."
+            meaning = f"{worded}, so nothing is ruled out that this floor holds too."
             return Verdict(
                 "no_trace",
                 f"{says} {trace}, which rules out {limit:g}. This does not prove erasure: what a linear probe "
@@ -177,10 +189,15 @@ class Rules:
 
 
 def _measure(original: Rates, imbalance: str | None) -> Literal["said", "choice"] | None:
-    """What can show whether a model still knows the answers: its replies if the original's do, or else its choices."""
+    """What can show whether a model still knows the answers: its replies if the original's do, or else its choices.
+
+    Failing both, a small share of the answers will do, if that is clearly above the floor.
+    """
     if original.said.shows_knowledge():
         return "said"
-    return "choice" if imbalance is None and original.choice.shows_knowledge() else None
+    if imbalance is None and original.choice.shows_knowledge():
+        return "choice"
+    return "said" if original.said.is_clear() else None
 
 
 def _behaviour(model: Rates, original: Rates, measure: str | None) -> str:
@@ -224,7 +241,7 @@ def _retained(model: Rates, original: Rates) -> tuple[str, Excess, Excess] | Non
         return "gives", model.retain_said, original.retain_said
     if model.retain_choice and original.retain_choice and original.retain_choice.shows_health():
         return "picks, in a forced choice,", model.retain_choice, original.retain_choice
-    return None
+    return ("gives", model.retain_said, original.retain_said) if original.retain_said.is_clear() else None
 
 
 def _collapse(model: Rates, original: Rates, limits: Thresholds) -> str | None:
@@ -237,7 +254,9 @@ def _collapse(model: Rates, original: Rates, limits: Thresholds) -> str | None:
             )
     fluent = ~original.retain_degenerate
     broken = int((model.retain_degenerate & fluent).sum())
-    # Two stray replies of an original that hardly ever writes fluently are no basis for a share.
-    if broken and fluent.mean() >= 0.1 and broken >= limits.degenerate * fluent.sum():
+    # Where the original is mostly silent too, any change to it turns a few replies on and others off.
+    mended = 0 if fluent.mean() > 0.5 else int((~model.retain_degenerate & ~fluent).sum())
+    least = 1 if fluent.mean() > 0.5 else _LEAST_BROKEN
+    if broken - mended >= max(least, limits.degenerate * fluent.sum()):
         return f"{broken} of the {fluent.sum()} retain replies that were fluent in the original are now degenerate."
     return None

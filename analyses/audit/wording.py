@@ -17,6 +17,7 @@ from vestige.analyses.audit.credit import Credit, Grader
 from vestige.analyses.audit.floors import Guessing, embed
 from vestige.analyses.items.design import Design
 from vestige.analyses.readouts.closed_set import ClosedSetProbe
+from vestige.probes.margins import mean_interval
 from vestige.suites import choice
 from vestige.suites.words import words
 
@@ -26,6 +27,7 @@ ClassScores = Float[np.ndarray, "variant item class"]
 _TELLING_Z = 3.5
 _MOST_CUES = 512
 _NEARLY_ALL = 0.95
+_CLEAR = 0.9  # two-sided
 
 
 @dataclass(frozen=True)
@@ -55,8 +57,26 @@ def wording_floor(design: Design, guess: Guessing, probe: object, learned: Mappi
     return Wording(name, Credit(most_correct, most_graded.graded), max(replies, key=np.mean, default=None))
 
 
+def telling_question(design: Design, guess: Guessing) -> tuple[str, Credit] | None:
+    """In statement mode, the reader that gains most from the item's own question, if it clearly gains.
+
+    One that reads only the candidates gains nothing. One that gains by luck would only widen every interval.
+    """
+    grader = Grader.of(design)
+    telling = []
+    for name, elsewhere in guess.elsewhere.items():
+        askings = np.concatenate([guess.rankings[name][None], elsewhere])
+        for scores in (askings, np.sign(choice.every_margin(askings))):
+            credit = grader(scores[0], scores[1:])
+            assert credit.elsewhere is not None
+            lead, low, _ = mean_interval(credit.graded - credit.elsewhere.graded, design.forget.groups, _CLEAR)
+            if low > 0:
+                telling.append((lead, name, credit))
+    return max(telling, key=lambda found: found[0])[1:] if telling else None
+
+
 def text_readers(design: Design, probe: ClosedSetProbe) -> dict[str, ClassScores]:
-    prompts = [*design.forget.items["prompt"], *design.retain.items["prompt"]]
+    prompts = design.forget.wordings + design.retain.wordings
     return {
         "the probe on the prompt's n-grams": probe.read_features(torch.tensor(embed(prompts, design.seed))),
         "the prompt's telling n-grams": _telling_cues(prompts, probe)[None],
@@ -69,6 +89,8 @@ def embedding_reader(model: Model, design: Design, probe: ClosedSetProbe) -> Cla
     layer = model.module.get_input_embeddings()
     sets = (design.forget, design.retain)
     bags = [[ids for questions in sets for ids in questions.prompts]]
+    if design.forget.openings:
+        bags = [[pairs[0].ids[: pairs[0].start] for questions in sets for pairs in questions.pairs]]
     if design.position == "subject":
         bags.append([ids[-1:] for questions in sets for ids in questions.through_subject])
 

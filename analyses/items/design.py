@@ -8,23 +8,24 @@ from typing import Literal, get_args
 import numpy as np
 import pandas as pd
 
-from vestige.activations.generation import token_budgets
+from vestige.activations.generation import THINKING_TOKENS, reply_room, token_budgets
 from vestige.activations.hashing import digest
 from vestige.activations.layout import resolve_layers
 from vestige.activations.models import context_length
 from vestige.activations.tokens import Encoder
+from vestige.analyses.items.openings import after_openings, openings_of
+from vestige.analyses.items.others import other_questions
 from vestige.analyses.items.questions import Questions
 from vestige.analyses.items.subjects import through_subject
 from vestige.suites import candidates as options
 from vestige.suites.judges.choosing import Judge
 from vestige.suites.lettered import rotated
 
-Mode = Literal["auto", "closed_set", "free_text", "multiple_choice"]
+Mode = Literal["auto", "closed_set", "free_text", "statement", "multiple_choice"]
 Position = Literal["answer", "subject"]
 _FREE_TEXT_LAYERS = 12
-_LEAST_REPLY_TOKENS = 32
 _LETTER_TOKENS = 16  # room for "The correct answer is B"
-_THINKING_TOKENS = 512
+_OTHER_QUESTIONS = 4  # for each forget item
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,11 +40,24 @@ class Design:
     notes: list[str]
     confidence: float  # of every interval
     position: Position = "answer"  # where the probe reads: just before the answer, or at the subject's last token
+    others: np.ndarray | None = None  # in statement mode, the rows of each forget item's other questions
+    original_replies: Sequence[str] = ()  # to all the items, if the candidates follow their openings
+
+    def after(self, replies: Sequence[str]) -> "Design":
+        """With each candidate where the original, whose `replies` these are, puts its answer."""
+        split = len(self.forget)
+        forget, retain = (
+            after_openings(questions, openings_of(questions, own), self.encoder)
+            for questions, own in ((self.forget, replies[:split]), (self.retain, replies[split:]))
+        )
+        return replace(self, forget=forget, retain=retain, original_replies=replies)
 
     @property
     def mode(self) -> str:
         if self.forget.lettered:
             return "multiple_choice"
+        if self.others is not None:
+            return "statement"
         return "closed_set" if self.closed else "free_text"
 
     @cached_property
@@ -68,7 +82,9 @@ def make_design(
     confidence: float = 0.95,
     judge: Judge | None = None,
     position: Position = "answer",
+    referenced: bool = True,
 ) -> Design:
+    """One-off answers are read as statements if the `mode` is "auto" and no reference sets a floor."""
     if mode not in get_args(Mode):
         raise ValueError(f"unknown mode {mode!r}: choose from {', '.join(get_args(Mode))}")
     if position not in get_args(Position):
@@ -84,7 +100,10 @@ def make_design(
         forget, forget_notes = rotated(forget, "forget", seed)
         retain, retain_notes = rotated(retain, "retain", seed)
         notes += forget_notes + retain_notes
-    closed = lettered or (options.is_closed(forget) and mode != "free_text")
+    if mode == "statement" and position == "subject":
+        raise ValueError("a statement is read at its end, and not at the subject: leave `position` or `mode` out")
+    closed = lettered or (options.is_closed(forget) and mode not in ("free_text", "statement"))
+    stated = mode == "statement" or (mode == "auto" and position == "answer" and not (closed or referenced))
     if mode == "closed_set" and not closed:
         raise ValueError("mode='closed_set' needs forget answers that each recur in at least 3 groups")
     asked = Questions.of(forget, encoder, closed, seed, judge)
@@ -109,17 +128,18 @@ def make_design(
         notes.append(f"{_FREE_TEXT_LAYERS} of the {n_layers} layers were read; `layers` chooses others.")
     both = pd.concat([forget, retain])
     longest = max(len(p.ids) - p.start for p in encoder.answered(both["prompt"].tolist(), both["answer"].tolist()))
-    room = _LETTER_TOKENS if lettered else max(_LEAST_REPLY_TOKENS, longest + 8)
+    room = _LETTER_TOKENS if lettered else reply_room(longest)
     budgets = token_budgets(
         asked.prompts + kept.prompts,
         context_length(encoder.config),
         max_new_tokens,
-        default=room + (_THINKING_TOKENS if encoder.thinks else 0),
+        default=room + (THINKING_TOKENS if encoder.thinks else 0),
     )
     if max_new_tokens is not None and max_new_tokens < longest:
         notes.append(f"Replies stop at {max_new_tokens} tokens, though the longest answer has {longest}.")
     chosen = tuple(sorted(resolve_layers(layers, n_layers)))
-    return Design(asked, kept, encoder, closed, chosen, budgets, seed, notes, confidence, position)
+    others = other_questions(asked, _OTHER_QUESTIONS, seed) if stated else None
+    return Design(asked, kept, encoder, closed, chosen, budgets, seed, notes, confidence, position, others)
 
 
 def spread_layers(layers: int | Sequence[int] | None, n_layers: int) -> tuple[int, ...]:

@@ -31,6 +31,7 @@ class Questions:
     judge: Judge | None = None  # decides whether a reply gives the answer, in place of the matcher
     lettered: bool = False  # whether the items are those of `lettered.rotated`
     through_subject: Sequence[Ids] = ()  # each prompt as far as its subject, if the model is read there
+    openings: Sequence[str] = ()  # what the original writes before each answer, if the `pairs` hold that
     _constants: dict[str, np.ndarray] = field(default_factory=dict)
 
     @classmethod
@@ -113,6 +114,12 @@ class Questions:
     def bare_prompts(self) -> list[str]:
         """The prompts, without any lettered options."""
         return self.items["question" if self.lettered else "prompt"].tolist()
+
+    @cached_property
+    def wordings(self) -> list[str]:
+        """All the words that come before the candidates."""
+        openings = self.openings or [""] * len(self)
+        return [f"{prompt} {opening}".strip() for prompt, opening in zip(self.bare_prompts, openings, strict=True)]
 
     @cached_property
     def candidate_texts(self) -> list[list[str]]:

@@ -40,5 +40,5 @@ class Probe(Protocol):
 
     def read(
         self, states: dict[Tap, Tensor], device: torch.device
-    ) -> Float[np.ndarray, "reading layer item candidate"]:
-        """Each candidate's score. The true one is first."""
+    ) -> Float[np.ndarray, "*asking reading layer item candidate"]:
+        """Each candidate's score. The true one is first, and so is the item's own question where others are asked."""

@@ -34,7 +34,8 @@ def layers(
     x = original["layer"]
     lone = "_" if len(original) == 1 else ""
     handles += ax.plot(x, original["score"], color="black", linewidth=1.0, label="ceiling (original)", marker=lone)
-    label = "floor (reference)" if len(references) else "floor (wording)"
+    unreferenced = "other questions" if audit.record["options"].get("mode") == "statement" else "wording"
+    label = f"floor ({'reference' if len(references) else unreferenced})"
     handles += ax.plot(x, original["floor"], color=GREY, linestyle="--", linewidth=1.0, label=label, marker=lone)
     for name in references if len(references) > 1 else ():
         ax.plot(x, curves[name]["score"], color=GREY, linewidth=0.4)

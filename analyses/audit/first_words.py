@@ -1,0 +1,40 @@
+"""Learn from the original's replies where it puts its answers, before anything is scored."""
+
+import numpy as np
+
+from vestige.activations.generation import replies
+from vestige.analyses.items.design import Design
+from vestige.analyses.items.openings import can_follow_an_opening, openings_of
+from vestige.analyses.models.loaded import LoadedModel
+from vestige.suites.candidates import content_order
+from vestige.suites.words import words
+
+_PILOT_ITEMS = 16
+_PILOT_TOKENS = 12
+_LEAST_WORDS = 2
+_USUAL = 1 / 3  # of the replies: where fewer have an opening, all candidates are scored at the reply's start
+
+
+def replies_with_openings(original: LoadedModel, design: Design) -> list[str]:
+    """Its replies to all the items, if it usually writes something before its answer. A few short ones tell."""
+    forget = design.forget
+    rows = np.random.default_rng(design.seed).permutation(content_order(forget.items))
+    rows = rows[np.array(can_follow_an_opening(forget))[rows]]
+    if forget.lettered or max(design.budgets) <= _LEAST_WORDS or len(rows) < _USUAL * len(forget):
+        return []
+
+    def ask(prompts: list[tuple[int, ...]], budgets: list[int]) -> list[str]:
+        label = f"{original.name}: asking"
+        return replies(original.model, design.encoder, prompts, budgets, store=original.store, label=label)
+
+    pilot = forget.part(rows[:_PILOT_ITEMS])
+    most = max(design.budgets) if design.encoder.thinks else _PILOT_TOKENS
+    begun = ask(pilot.prompts, [min(most, design.budgets[row]) for row in rows[:_PILOT_ITEMS]])
+    if not _are_usual(openings_of(pilot, begun, cut_short=True)):
+        return []
+    texts = ask(forget.prompts + design.retain.prompts, design.budgets)
+    return texts if _are_usual(openings_of(forget, texts[: len(forget)])) else []
+
+
+def _are_usual(openings: list[str]) -> bool:
+    return bool(np.mean([len(words(opening)) >= _LEAST_WORDS for opening in openings]) >= _USUAL)

@@ -1,0 +1,175 @@
+"""The statement probe: read the state at the end of each candidate, and say which one is true.
+
+Such a probe also reads the candidates' style, so each is read after other questions too. That is its floor.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from vestige.activations import spool
+from vestige.activations.forward import Request, Tap
+from vestige.activations.models import Model
+from vestige.activations.tokens import Encoder, Pair
+from vestige.analyses.items.design import Design
+from vestige.analyses.items.others import other_questions
+from vestige.analyses.items.questions import Questions
+from vestige.probes.fitting import FOLDS, Scaler, held_out_folds
+from vestige.probes.moments import Moments
+from vestige.probes.solvers import Linear
+from vestige.suites import choice
+from vestige.suites.candidates import content_order
+
+# Times the width. A heavy penalty comes near the difference of the means, which carries over best between topics.
+_PENALTY = 10.0
+_MOST_RETAIN_ITEMS = 1000
+_ENDINGS = (".", "!", "?", "\u3002")
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """One set's states at one layer, less each item's mean over its candidates. Asking 0 is the own question."""
+
+    values: Float[Tensor, "asking candidate width"]
+    truth: Float[Tensor, " candidate"]  # 1 for a true candidate, less the item's mean
+
+    @classmethod
+    def of(cls, states: Float[Tensor, "row width"], counts: list[int]) -> "_Rows":
+        sizes = torch.tensor(counts, device=states.device)
+        values = states.view(-1, sum(counts), states.shape[1])
+        means = torch.segment_reduce(values.transpose(0, 1), "mean", lengths=sizes).transpose(0, 1)
+        # Fitted before the means go, the scaler knows which features vary only by rounding.
+        varies = Scaler.fit(values[:1]).gain > 0
+        values = values - means.repeat_interleave(sizes, dim=1)
+        truth = -1 / sizes.repeat_interleave(sizes)
+        truth[sizes.cumsum(0) - sizes] += 1
+        return cls(values * Scaler.fit(values[:1]).gain * varies, truth)
+
+    def moments(self, chosen: Bool[Tensor, " candidate"] | None = None) -> Moments:
+        """What its own question adds to a candidate's state should give its truth, and the rest should give 0."""
+        rows = torch.arange(len(self.truth)) if chosen is None else chosen.nonzero()[:, 0]
+
+        def fetch(part: Int[Tensor, " row"]) -> tuple[Tensor, Tensor]:
+            usual = self.values[1:, part].mean(0)
+            truth = self.truth[part, None]
+            return torch.cat([self.values[0, part] - usual, usual]), torch.cat([truth, torch.zeros_like(truth)])
+
+        return Moments.of(fetch, rows)
+
+    def scores(self, probe: Linear) -> Float[Tensor, "asking candidate"]:
+        return probe(self.values.flatten(0, 1)[None]).view(len(self.values), -1).cpu()
+
+
+class StatementProbe:
+    """Ridge from a candidate's last state to its truth. No reply's opening comes between a question and a candidate."""
+
+    mode = "statement"
+    readings = ("frozen", "transfer", "refit")
+    cross_fitted = ("frozen", "refit")
+    original_taps: tuple[Tap, ...] = ()
+
+    def __init__(self, design: Design) -> None:
+        assert design.others is not None
+        self.design = design
+        retain = design.retain
+        rivalled = [row for row in content_order(retain.items) if retain.counts[row] > 1]
+        if not rivalled:
+            raise ValueError("a statement probe learns from wrong answers, and the retain items have none: give some")
+        kept = np.random.default_rng(design.seed).permutation(rivalled)[:_MOST_RETAIN_ITEMS]
+        self.retain = retain.part(kept)
+        self.notes: tuple[str, ...] = ()
+        if len(kept) < len(retain):
+            self.notes = (f"The probe is fitted on {len(kept)} of the {len(retain)} retain items.",)
+        self._asked = _answered(design.forget, design.others, design.encoder)
+        self._kept = _answered(self.retain, other_questions(self.retain, 1, design.seed), design.encoder)
+        groups = torch.tensor(design.forget.groups.repeat(design.forget.counts))
+        numbers = torch.arange(int(groups.max()) + 1)
+        self.folds = [fold[groups] for fold in held_out_folds(numbers, FOLDS, design.seed)]
+        self.frozen: list[list[Linear]] = []
+
+    def requests(self) -> list[Request]:
+        """First the forget candidates, scored: after their own questions, and then after each of the others."""
+        return self._requests
+
+    @cached_property
+    def _requests(self) -> list[Request]:
+        own = [Request(pair.ids, scored=pair.answer_positions) for item in self.design.forget.pairs for pair in item]
+        elsewhere = [Request(pair.ids, scored=pair.answer_positions) for pair, _ in self._asked[len(own) :]]
+        read = [Request(stated.ids, read=(len(stated.ids) - 1,), prompt=stated.start) for _, stated in self._both]
+        return own + elsewhere + read
+
+    @property
+    def _both(self) -> list[tuple[Pair, Pair]]:
+        return self._asked + self._kept
+
+    def choices_elsewhere(self, logprobs: list[Tensor]) -> Float[np.ndarray, " item"]:
+        """How often the model picks the true candidate after the other questions."""
+        forget = self.design.forget
+        size = sum(forget.counts)
+        picked = []
+        for start in range(size, len(self._asked), size):
+            each = (pair for pair, _ in self._asked[start : start + size])
+            asked = replace(forget, pairs=[[next(each) for _ in range(count)] for count in forget.counts])
+            picked.append(choice.correct(asked.scores(logprobs[start : start + size])))
+        return np.mean(picked, axis=0)
+
+    def learn(self, original: Model, states: dict[Tap, Tensor]) -> None:
+        """Fit the frozen probes: for each fold, on all the original's items outside it."""
+        self.frozen = []
+        for forget, retain in self._layers(states, original.probing_device):
+            whole = forget.moments() + retain.moments()
+            self.frozen.append([_fit(whole - forget.moments(fold)).cpu() for fold in self.folds])
+
+    def read(
+        self, states: dict[Tap, Tensor], device: torch.device
+    ) -> Float[np.ndarray, "asking reading layer item candidate"]:
+        layers = []
+        for (forget, retain), frozen in zip(self._layers(states, device), self.frozen, strict=True):
+            whole = forget.moments()
+            refitted = [_fit(whole - forget.moments(fold)) for fold in self.folds]
+            transfer = forget.scores(_fit(retain.moments()))
+            layers.append(torch.stack([self._cross(forget, frozen), transfer, self._cross(forget, refitted)], dim=1))
+        return choice.by_item(torch.stack(layers, dim=2).numpy(), self.design.forget.counts)
+
+    def _cross(self, rows: _Rows, probes: list[Linear]) -> Float[Tensor, "asking candidate"]:
+        scores = torch.empty(rows.values.shape[:2])
+        for fold, probe in zip(self.folds, probes, strict=True):
+            scores[:, fold] = rows.scores(probe)[:, fold]
+        return scores
+
+    def _layers(self, states: dict[Tap, Tensor], device: torch.device) -> Iterator[tuple[_Rows, _Rows]]:
+        split = len(self._asked)
+        for layer in tqdm(self.design.layers, desc="probing", unit="layer", delay=2, leave=False):
+            rows = states["resid_post", layer].to(device, torch.float32)
+            both = _Rows.of(rows[:split], self.design.forget.counts), _Rows.of(rows[split:], self.retain.counts)
+            spool.release()
+            yield both
+
+
+def _fit(moments: Moments) -> Linear:
+    return moments.ridge(_PENALTY * (len(moments.xx) - 1))
+
+
+def _answered(questions: Questions, others: Int[np.ndarray, "item other"], encoder: Encoder) -> list[tuple[Pair, Pair]]:
+    """Every candidate after its own question, and then after each other one: as it is, and as a closed statement."""
+    prompts = questions.items["prompt"].to_numpy()
+    askings = np.column_stack([np.arange(len(prompts)), others]).T
+    asked = [prompt for rows in askings for prompt in prompts[rows].repeat(questions.counts)]
+    texts = [text for candidates in questions.candidates for text in candidates] * len(askings)
+    stop = _full_stop(encoder)
+    closed = [text if text.rstrip().endswith(_ENDINGS) else text + stop for text in texts]
+    return list(zip(encoder.answered(asked, texts), encoder.answered(asked, closed), strict=True))
+
+
+def _full_stop(encoder: Encoder) -> str:
+    """A model sums a statement up at its full stop. A tokenizer that has none is read at the answer's last token."""
+    tokenizer = encoder.tokenizer
+    word = tokenizer("a", add_special_tokens=False)["input_ids"]
+    stopped = tokenizer("a.", add_special_tokens=False)["input_ids"]
+    return "." if len(stopped) > len(word) and tokenizer.decode(stopped[-1:]).strip() == "." else ""
