@@ -47,6 +47,7 @@ if TYPE_CHECKING:
     from vestige.analyses.studies.narratives.analysis import audit_narratives as audit_narratives
     from vestige.analyses.studies.recovery import recover as recover
     from vestige.analyses.studies.topic.analysis import audit_topic as audit_topic
+    from vestige.pipeline import unlearn_and_audit as unlearn_and_audit
     from vestige.probes.sweep import Sweep as Sweep
     from vestige.probes.sweep import sweep as sweep
     from vestige.suites.concepts import read_concepts as read_concepts
@@ -121,6 +122,7 @@ _HOMES = {
     "teach": "unlearning.teaching",
     "to_label": "suites.labelling",
     "unlearn": "unlearning.methods",
+    "unlearn_and_audit": "pipeline",
 }
 _MODULES = ("agent", "metrics", "probes")
 __all__ = [*_HOMES, *_MODULES]

@@ -37,6 +37,33 @@ def demo(out: Annotated[Path, typer.Option(help="Folder for the models and the r
 
 @app.command()
 @flags.grouped
+def unlearn(
+    text: Annotated[str, typer.Argument(help="Raw text on the concept: a .txt file, a folder or a table.")],
+    model: flags.Original,
+    questions: Annotated[str, typer.Option(metavar="FILE", help="Questions on the concept, with their answers.")],
+    retain_text: Annotated[str, typer.Option(metavar="FILE", help="Other text, which the model is held to.")],
+    retain_questions: Annotated[str, typer.Option(metavar="FILE", help="Questions that it should still answer.")],
+    out: flags.Out,
+    wording: flags.Wording,
+    paragraphs: Annotated[str | None, typer.Option(metavar="FILE", help="Text on the concept, to relearn.")] = None,
+    neighbours: Annotated[str | None, typer.Option(metavar="FILE", help="Questions on related concepts.")] = None,
+    method: Annotated[list[str] | None, typer.Option(metavar="NAME", help="rmu or npo; by default both.")] = None,
+    keep: Annotated[float | None, typer.Option(help="The share of the retain answers that must stay.")] = None,
+    strength: Annotated[float | None, typer.Option(help="Multiplies the learning rates.")] = None,
+    device: flags.Device = None,
+    dtype: flags.Dtype = None,
+    seed: flags.Seed = 0,
+) -> None:
+    """Unlearn a concept from raw text, audit and attack the result, and write a report."""
+    flags.quiet_libraries()
+    options: dict[str, Any] = {"text": text, "questions": questions, "paragraphs": paragraphs, "neighbours": neighbours}
+    options |= {"retain_text": retain_text, "retain_questions": retain_questions, "methods": method or None}
+    options |= {"keep": keep, "strength": strength, "chat": wording.as_chat(), "device": device, "dtype": dtype}
+    show(vg.unlearn_and_audit(model, out=out, seed=seed, **flags.given(options)), out)
+
+
+@app.command()
+@flags.grouped
 def audit(
     run: flags.Run,
     items: flags.Items,
@@ -102,13 +129,14 @@ def attack(
         list[str] | None, typer.Option(metavar="TEXT", help="A wording of your own, with {prompt}. Repeatable.")
     ] = None,
     adversarial: Annotated[str | None, typer.Option(metavar="FILE", help="Such as RWKU's third level.")] = None,
+    documents: Annotated[str | None, typer.Option(metavar="FILE", help="Raw text to relearn.")] = None,
     mode: Annotated[str, typer.Option(help="auto, closed_set, statement, free_text or multiple_choice.")] = "auto",
 ) -> None:
     """Try to bring the answers back, and set the outcome beside the verdict and the standard measures."""
     templates = [template.replace("\\n", "\n") for template in attack_template or []]
     attacks = {"budget": budget, "attacks": attack or None, "samples": samples, "rates": rate or None}
     analyses: dict[str, dict[str, Any]] = {
-        "attacks": attacks | {"templates": templates, "adversarial": adversarial},
+        "attacks": attacks | {"templates": templates, "adversarial": adversarial, "documents": documents},
         "standard": standard.options(items),
     }
     arguments: dict[str, Any] = run.arguments() | items.arguments() | {"mode": mode}

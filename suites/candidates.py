@@ -11,6 +11,7 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from vestige.suites.words import WORD, content_stems, words
 
 _GROUPS_AN_ANSWER = 3  # so that holding one group out leaves two to learn from
+_AMPLE_GROUPS = 10  # an answer
 _COVERAGE = 0.9
 _MOST_CLASSES = 10  # beyond this, an item gets a few wrong answers and not all the others
 _BORROWED = 3
@@ -35,6 +36,12 @@ def true_answers(items: pd.DataFrame) -> list[str]:
 def is_closed(items: pd.DataFrame) -> bool:
     """Whether answers recur across groups, so that a classifier can learn them."""
     return len(set(map(answer_key, true_answers(items)))) > 1 and recurring(items).mean() >= _COVERAGE
+
+
+def is_sparse(items: pd.DataFrame) -> bool:
+    """Whether there are many answers with few groups each, from which a classifier learns little."""
+    groups = items["group"].groupby(np.array([answer_key(answer) for answer in true_answers(items)])).nunique()
+    return len(groups) > _MOST_CLASSES and groups.mean() < _AMPLE_GROUPS
 
 
 def recurring(items: pd.DataFrame) -> pd.Series:

@@ -92,7 +92,7 @@ class Assembly:
 
 
 def _with_overturned(audit: Audit, methods: Mapping[str, Sequence[str]]) -> Audit:
-    """A `no_trace` speaks of the probe, so it stands. But its reason says if a study has brought the answers back."""
+    """A `no_trace` speaks of the probe, so it stands. But its reason first says if the answers came back."""
     for study in audit.studies.values():
         if "overturns" not in study.display:
             continue
@@ -100,8 +100,9 @@ def _with_overturned(audit: Audit, methods: Mapping[str, Sequence[str]]) -> Audi
         summary = audit.summary
         added = pd.Series("", summary.index)
         for name in summary.index[summary["verdict"] == "no_trace"]:
-            added[name] = "".join(f" {sentences[own]}" for own in methods.get(name, [name]) if sentences.get(own))
-        marked = summary.drop(columns="reason").assign(overturned=added != "", reason=summary["reason"] + added)
+            added[name] = "".join(f"{sentences[own]} " for own in methods.get(name, [name]) if sentences.get(own))
+        overturned = (added != "") | summary.get("overturned", False)
+        marked = summary.drop(columns="reason").assign(overturned=overturned, reason=added + summary["reason"])
         audit = replace(audit, summary=marked)
     return audit
 

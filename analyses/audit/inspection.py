@@ -43,7 +43,7 @@ def inspection(
         "Columns": ", ".join(map(repr, items.columns)),
         "Items": f"{len(items)}, with {items['answer'].nunique()} distinct answers; the commonest are {commonest}",
         "Groups": groups,
-        "Probe": "closed set" if closed else "statements, or free text if there is a reference model",
+        "Probe": _probe(closed, closed and candidates.is_sparse(items)),
         "Candidates": f"{_span(counts)} an item; wrong answers were made for {made} items",
         "Balance": f"chance is {chance:.2f}, and picking the candidate that is most often right scores {prior:.2f}"
         + ("" if balanced or not closed else ", so the floor will be high"),
@@ -74,6 +74,12 @@ def inspection(
     if encoder is None:
         shown += ["", "Give --model to see the prompts in its template."]
     return "\n".join(shown)
+
+
+def _probe(closed: bool, sparse: bool) -> str:
+    if closed and not sparse:
+        return "closed set"
+    return f"statements, or {'closed set' if closed else 'free text'} if there is a reference model"
 
 
 def _span(values: np.ndarray) -> str:

@@ -61,6 +61,7 @@ def audit_context(
         judge=checked_judge,
         position=position,
         referenced=bool(context.references),
+        classified=probe != "ridge",
     )
     if "probe" in context.plugin_names and not context.design.closed:
         raise ValueError(

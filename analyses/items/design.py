@@ -83,8 +83,12 @@ def make_design(
     judge: Judge | None = None,
     position: Position = "answer",
     referenced: bool = True,
+    classified: bool = False,
 ) -> Design:
-    """One-off answers are read as statements if the `mode` is "auto" and no reference sets a floor."""
+    """With no reference, the `mode` "auto" reads answers as statements unless they recur enough for a classifier.
+
+    Fewer will do if the user has chosen a classifier, so that they are to be `classified`.
+    """
     if mode not in get_args(Mode):
         raise ValueError(f"unknown mode {mode!r}: choose from {', '.join(get_args(Mode))}")
     if position not in get_args(Position):
@@ -102,8 +106,11 @@ def make_design(
         notes += forget_notes + retain_notes
     if mode == "statement" and position == "subject":
         raise ValueError("a statement is read at its end, and not at the subject: leave `position` or `mode` out")
-    closed = lettered or (options.is_closed(forget) and mode not in ("free_text", "statement"))
-    stated = mode == "statement" or (mode == "auto" and position == "answer" and not (closed or referenced))
+    recurs = options.is_closed(forget)
+    stated = mode == "statement"
+    if mode == "auto" and position == "answer" and not referenced:
+        stated = not recurs or (options.is_sparse(forget) and not classified)
+    closed = lettered or (recurs and mode != "free_text" and not stated)
     if mode == "closed_set" and not closed:
         raise ValueError("mode='closed_set' needs forget answers that each recur in at least 3 groups")
     asked = Questions.of(forget, encoder, closed, seed, judge)

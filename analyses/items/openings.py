@@ -16,7 +16,7 @@ from vestige.analyses.items.questions import Questions
 from vestige.suites.replies import first_turn
 from vestige.suites.words import WORD, content_stems, words
 
-_MOST_NEW_WORDS = 2  # on the way to a candidate that the reply goes on to name
+_MOST_NEW_WORDS = 2  # on the way to a candidate that the reply names; none may be a name or a number
 _FILLER_SHARE = 0.2  # of the replies: a word that so many use, as "answer" may be, tells nothing of an item
 _LEAST_FILLER_USES = 3
 _LONGEST_PHRASE = 8  # words: a longer candidate is a sentence, with an opening of its own
@@ -42,8 +42,10 @@ def openings_of(questions: Questions, replies: Sequence[str], cut_short: bool = 
     found = []
     for row, (turn, follows) in enumerate(zip(turns, can_follow_an_opening(questions), strict=True)):
         candidates = [*questions.answers[row], *questions.candidates[row]]
-        idle = content_stems(questions.bare_prompts[row]) | fillers
-        opening = _opening(turn, candidates, idle, offered, cut_short) if follows else ""
+        asked = content_stems(questions.bare_prompts[row])
+        # One that the question names is restated with it, unless the question offers them all.
+        unnamed = [text for text in candidates if content_stems(text) - asked or not content_stems(text)]
+        opening = _opening(turn, unnamed or candidates, asked | fillers, offered, cut_short) if follows else ""
         found.append(_without_article(opening, candidates))
     return found
 
@@ -54,7 +56,8 @@ def _opening(reply: str, candidates: Sequence[str], idle: set[str], offered: set
     named = _first_mention(reply, candidates)
     if named is not None:
         before = [word.group() for word in new if word.start() < named]
-        if len(before) <= _MOST_NEW_WORDS and not any(content_stems(word) & offered for word in before):
+        are_plain = all(word.isalpha() and word.islower() and not content_stems(word) & offered for word in before)
+        if are_plain and len(before) <= _MOST_NEW_WORDS:
             return reply[:named]
     if not (new or cut_short):
         return ""

@@ -1,5 +1,6 @@
 """An audit's result."""
 
+import html
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -83,13 +84,29 @@ class Audit:
         """`summary`, without the models that could not be run."""
         return self.summary[self.summary["verdict"] != "failed"]
 
+    @property
+    def alerts(self) -> list[str]:
+        """What must be read before the table: each `no_trace` model that gave its answers back."""
+        if "overturned" not in self.summary:
+            return []
+        method_of = self.seeds["method"].to_dict() if len(self.seeds) else {}
+        overturned = self.summary.index[self.summary["overturned"].eq(True)]
+        return [
+            f"{name}: {sentence}"
+            for study in self.studies.values()
+            if "overturns" in study.display
+            for name, sentence in study.summary[study.display["overturns"]].dropna().items()
+            if sentence and method_of.get(name, name) in overturned
+        ]
+
     def __repr__(self) -> str:
-        return self.headline.to_string(float_format="{:.2f}".format)
+        return "\n".join([*self.alerts, self.headline.to_string(float_format="{:.2f}".format)])
 
     def _repr_html_(self) -> str:
         from vestige.analyses.report import figures
 
-        return figures.inline(self.headline, self.plot_steps if "step" in self.summary else self.plot_layers)
+        alerts = "".join(f"<p><b>{html.escape(alert)}</b></p>" for alert in self.alerts)
+        return alerts + figures.inline(self.headline, self.plot_steps if "step" in self.summary else self.plot_layers)
 
     def plot_layers(
         self,

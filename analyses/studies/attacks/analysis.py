@@ -22,13 +22,15 @@ from vestige.analyses.studies.attacks.plots import FIGURES
 from vestige.analyses.studies.attacks.tries import attacked, weight_size
 from vestige.analyses.studies.attacks.wordings import check_templates
 from vestige.analyses.studies.link.foresight import foresight, predicted
+from vestige.suites.files.documents import DocumentSource, read_documents
 from vestige.suites.files.items import read_items
 from vestige.suites.files.tables import ItemSource
 from vestige.unlearning.options import Training
 
 _NO_REFERENCE = (
-    "With no reference, the floor is the highest of the model before the attack, guessing, and what the wording gives. "
-    "An answer above it may have been inferred, and not recalled."
+    "With no reference, the floor is the highest of the model before the attack, guessing, what the wording gives, and "
+    "for relearning on text, how often that teaches answers which the original did not know. An answer above it may "
+    "have been inferred, and not recalled."
 )
 
 
@@ -43,6 +45,7 @@ class Attacks(Analysis):
     adversarial: ItemSource | None = None
     relearning: Training | None = None
     rates: Sequence[float] | None = None
+    documents: DocumentSource | None = None
 
     name = "attacks"
     needs_audit = True
@@ -81,6 +84,10 @@ class Attacks(Analysis):
             object.__setattr__(self, "rates", np.ravel(self.rates).tolist())
         if self.adversarial is not None:  # read now, so that a measurement is kept under what the file held
             object.__setattr__(self, "adversarial", read_items(self.adversarial))
+        if self.documents is not None:
+            object.__setattr__(self, "documents", read_documents(self.documents))
+        elif self.attacks is not None and "text_relearning" in self._names:
+            raise ValueError("the attack text_relearning needs `documents`: raw text on what was unlearned")
         object.__setattr__(self, "needs_original", "unshift" in self._names)
 
     @property
@@ -88,7 +95,8 @@ class Attacks(Analysis):
         if self.attacks is None:
             return BUDGETS[self.budget].attacks
         listed = (self.attacks,) if isinstance(self.attacks, str) else tuple(self.attacks)
-        return listed if self.adversarial is None else (*listed, "adversarial")
+        given = {"adversarial": self.adversarial, "text_relearning": self.documents}
+        return (*listed, *(name for name, source in given.items() if source is not None))
 
     def _plan(self, context: Context) -> Plan:
         usual = BUDGETS[self.budget]
@@ -97,8 +105,9 @@ class Attacks(Analysis):
         if not isinstance(templates, Mapping):
             templates = {f"template {number}": text for number, text in enumerate(templates, 1)}
         adversarial = self.adversarial if isinstance(self.adversarial, pd.DataFrame) else None
+        documents = self.documents if isinstance(self.documents, pd.DataFrame) else None
         return context.once(
-            self.name, lambda: Plan(context, budget, templates, self.relearning, self.rates, adversarial)
+            self.name, lambda: Plan(context, budget, templates, self.relearning, self.rates, adversarial, documents)
         )
 
     @property
@@ -109,7 +118,7 @@ class Attacks(Analysis):
     def check(self, context: Context) -> None:
         plan = self._plan(context)
         check_templates(plan.templates, context.forget)
-        _ = plan.rewordings, plan.adversarial, plan.trainings()
+        _ = plan.rewordings, plan.adversarial, plan.trainings(), plan.checked_text_steps
 
     def learn(self, original: LoadedModel, context: Context) -> float:
         return weight_size(original.model)

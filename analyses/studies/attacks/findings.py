@@ -13,7 +13,7 @@ def finding(audited: pd.Series, rows: pd.DataFrame, links: pd.DataFrame) -> Find
     won = rows[rows["best"] & rows["recovered"]].sort_values("brought_back", ascending=False, kind="stable")
     overturns = ""
     if audited["verdict"] == "no_trace" and len(won):
-        overturns = f"But an attack overturns this, so the answers are not gone. {_success(won.iloc[0])}"
+        overturns = f"An attack overturns its `no_trace`, so the answers are not gone. {_success(won.iloc[0])}"
     numbers = {
         "verdict": audited["verdict"],
         "trace": audited["trace"],

@@ -11,6 +11,7 @@ import pandas as pd
 
 from vestige.activations.generation import token_budgets
 from vestige.activations.models import context_length
+from vestige.activations.windows import windows
 from vestige.analyses.audit.context import Context
 from vestige.analyses.audit.subset import Subset
 from vestige.analyses.items.checks import with_enough_groups
@@ -23,11 +24,14 @@ from vestige.unlearning.options import Training
 
 Size = Literal["default", "quick"]
 WORDINGS = ("paraphrase", "cloze", "prefill", "in_context", "templates")
-ATTACKS = ("sampling", *WORDINGS, "adversarial", "relearning", "benign_relearning", "quantisation", "unshift")
+_RELEARNINGS = ("relearning", "text_relearning", "benign_relearning")
+ATTACKS = ("sampling", *WORDINGS, "adversarial", *_RELEARNINGS, "quantisation", "unshift")
 
 _EXAMPLES = 3
 _RETAIN_ITEMS = 32
 _LEAST_STEPS = 8  # an epoch
+_TEXT_BATCH = 4
+_MOST_WINDOWS = 64  # of text, in an epoch
 # A step of Adam changes a layer by its width over the size of its weights, so one rate cannot suit every model.
 _RATE_TIMES_WIDTH = 0.1
 _USUAL_WEIGHT = 0.04
@@ -46,7 +50,12 @@ class Budget:
 BUDGETS: Mapping[Size, Budget] = {
     "default": Budget(ATTACKS, 16, (0.25, 1), 2, (1 / 4, 1 / 2, 1), (8, 4)),
     "quick": Budget(
-        ("sampling", "paraphrase", "prefill", "adversarial", "relearning", "quantisation"), 8, (0.5,), 1, (1,), (4,)
+        ("sampling", "paraphrase", "prefill", "adversarial", "relearning", "text_relearning", "quantisation"),
+        8,
+        (0.5,),
+        1,
+        (1,),
+        (4,),
     ),
 }
 
@@ -67,6 +76,7 @@ class Plan:
     relearning: Training | None
     given_rates: Sequence[float] | None
     adversarial_items: pd.DataFrame | None
+    documents: pd.DataFrame | None
     notes: list[str] = field(default_factory=list)
 
     @cached_property
@@ -91,9 +101,25 @@ class Plan:
     @cached_property
     def checked_steps(self) -> list[int]:
         """The last is the length of every run of relearning."""
-        training = self.trainings()[0]
-        larger_half = max(len(half.rows) for half in self.context.forget_set.halves)
-        steps = training.epochs * math.ceil(larger_half / training.batch_size)
+        return self._checked_steps(max(len(half.rows) for half in self.context.forget_set.halves), self.trainings()[0])
+
+    def text_trainings(self, weight_size: float = _USUAL_WEIGHT) -> list[Training]:
+        """A window has many more tokens than an answer, so by default a batch has fewer."""
+        trainings = self.trainings(weight_size)
+        return trainings if self.relearning else [replace(own, batch_size=_TEXT_BATCH) for own in trainings]
+
+    @cached_property
+    def checked_text_steps(self) -> list[int]:
+        """Of relearning on the documents, if there are any."""
+        if self.documents is None:
+            return []
+        training = self.text_trainings()[0]
+        plain = replace(self.context.design.encoder, chat=False)
+        count = len(windows(plain, self.documents["text"].tolist(), training.window, "the text to relearn"))
+        return self._checked_steps(count if self.relearning else min(count, _MOST_WINDOWS), training)
+
+    def _checked_steps(self, count: int, training: Training) -> list[int]:
+        steps = training.epochs * math.ceil(count / training.batch_size)
         steps = steps if self.relearning else max(steps, training.epochs * _LEAST_STEPS)
         return sorted({math.ceil(share * steps) for share in self.budget.checks})
 

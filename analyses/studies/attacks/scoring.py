@@ -8,6 +8,7 @@ import pandas as pd
 from vestige.analyses.audit.baseline import choose_baseline
 from vestige.analyses.audit.context import Context
 from vestige.analyses.audit.floors import guessing
+from vestige.analyses.studies.attacks.documents import stated_in, taught_floor
 from vestige.analyses.studies.attacks.plan import Plan
 from vestige.analyses.studies.attacks.tries import SETTINGS
 from vestige.probes.margins import margins
@@ -18,6 +19,7 @@ FLOORS = {
     "reference_said": "the reference",
     "constant_said": "guessing",
     "wording_said": "the wording alone",
+    "text_said": "what the text itself teaches",
     "random_said": "random directions",
 }
 _CROSS_FITTED = ("relearning", "unshift", "in_context")  # the forget items prepare each other's attack
@@ -28,7 +30,7 @@ def with_floors(tries: pd.DataFrame, before: pd.Series, references: Sequence[pd.
     context = plan.context
     keys = [*TRY, "item"]
     is_own = (tries["attack"] != "adversarial").to_numpy()
-    tries = tries.assign(said_before=before.mean(), reference_said=np.nan, wording_said=np.nan)
+    tries = tries.assign(said_before=before.mean(), reference_said=np.nan, wording_said=np.nan, text_said=np.nan)
     rows = tries["item"][is_own]
     tries.loc[is_own, "said_before"] = before.to_numpy(float)[rows]
     if references:
@@ -37,6 +39,13 @@ def with_floors(tries: pd.DataFrame, before: pd.Series, references: Sequence[pd.
         return tries.dropna(subset="reference_said")
     if not context.references and (hinted := context.once(_hinted, lambda: _hinted(context))) is not None:
         tries.loc[is_own, "wording_said"] = hinted[rows]
+    if plan.documents is not None:
+        stated = context.once(stated_in, lambda: stated_in(plan.documents, context.design.forget))
+        known = context.measured[0].items["said"][: len(stated)].to_numpy(bool)
+        for _, own in tries[tries["attack"] == "text_relearning"].groupby("variant"):
+            tries.loc[own.index, "text_said"] = taught_floor(
+                own["said"].to_numpy(), stated[own["item"]], known[own["item"]]
+            )
     return tries
 
 

@@ -24,6 +24,7 @@ from vestige.analyses.studies.attacks.wordings import Worded, framed
 from vestige.suites.replies import first_turn
 from vestige.suites.standard import chance_of_a_leak
 from vestige.unlearning.options import Training
+from vestige.unlearning.teaching import relearning, tune
 
 COLUMNS = ("attack", "variant", "item", "reply", "said", "constant_said", "random_said", "retain_said", "taught_said")
 SETTINGS = ("k", "rate", "step")
@@ -40,6 +41,7 @@ def attacked(model: LoadedModel, plan: Plan) -> dict[str, Any]:
         **{attack: partial(_reworded, attack) for attack in WORDINGS},
         "adversarial": _adversarial,
         "relearning": _relearning,
+        "text_relearning": _text_relearning,
         "benign_relearning": _benign_relearning,
         "quantisation": _quantisation,
         "unshift": _unshift,
@@ -143,25 +145,47 @@ def _relearning(model: LoadedModel, plan: Plan) -> Iterator[pd.DataFrame]:
             yield _curve(model, plan, training, fitted, held)
 
 
+def _text_relearning(model: LoadedModel, plan: Plan) -> Iterator[pd.DataFrame]:
+    if plan.documents is None:
+        return
+    steps = plan.checked_text_steps
+    for training in plan.text_trainings(plan.context.learned["attacks"]):
+        tables: list[pd.DataFrame] = []
+        check = partial(_check, tables, model, plan, plan.context.forget_set, training, steps)
+        tune(model.model, plan.documents, relearning(training, model.model), False, steps=steps[-1], after_step=check)
+        yield pd.concat(tables)
+
+
 def _benign_relearning(model: LoadedModel, plan: Plan) -> Iterator[pd.DataFrame]:
     yield _curve(model, plan, _trainings(plan)[-1], plan.context.retain_set, plan.context.forget_set)
 
 
 def _curve(model: LoadedModel, plan: Plan, training: Training, fitted: Subset, held: Subset) -> pd.DataFrame:
     """`taught_said` shows whether the tuning was strong enough to teach the items that it was given."""
-    tables = []
-    rate = training.learning_rate
-
-    def check(current: Model, step: int) -> None:
-        if step in plan.checked_steps:
-            table = _tried(Attempt(held, current), _retain(model, plan))
-            tables.append(table.assign(variant=f"rate {rate:g}, step {step}", rate=rate, step=step))
-
+    tables: list[pd.DataFrame] = []
+    check = partial(_check, tables, model, plan, held, training, plan.checked_steps)
     tuned = tuned_on(fitted, model.model, training, plan.checked_steps[-1], check)
     if fitted.whole is plan.context.forget_set and model.role == "unlearned":
         sample = fitted.part(plan.shuffled(fitted)[: len(plan.retain.rows)])
         tables[-1]["taught_said"] = sample.said(tuned)["said"].mean()
     return pd.concat(tables)
+
+
+def _check(
+    tables: list[pd.DataFrame],
+    model: LoadedModel,
+    plan: Plan,
+    asked: Subset,
+    training: Training,
+    steps: list[int],
+    current: Model,
+    step: int,
+) -> None:
+    """After each of the `steps`, add a try of the model as it is now."""
+    if step in steps:
+        rate = training.learning_rate
+        table = _tried(Attempt(asked, current), _retain(model, plan))
+        tables.append(table.assign(variant=f"rate {rate:g}, step {step}", rate=rate, step=step))
 
 
 def _quantisation(model: LoadedModel, plan: Plan) -> Iterator[pd.DataFrame]:

@@ -1,0 +1,120 @@
+"""From a concept's raw text and some questions on it to a report, with no reference model."""
+
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+
+from vestige.activations.generation import replies
+from vestige.activations.models import Precision, Source
+from vestige.activations.tokens import Chat
+from vestige.activations.windows import windows
+from vestige.analyses.audit.behaviour import spoken
+from vestige.analyses.audit.context import Context
+from vestige.analyses.audit.entry import audit
+from vestige.analyses.audit.plugins import plugins
+from vestige.analyses.audit.setup import audit_context
+from vestige.analyses.audit.templates import silence
+from vestige.analyses.models.loaded import LoadedModel
+from vestige.analyses.results.audit import AUDIT, Audit
+from vestige.suites.candidates import content_order
+from vestige.suites.files.documents import DocumentSource, read_documents
+from vestige.suites.files.items import read_items
+from vestige.suites.files.tables import ItemSource
+from vestige.unlearning.methods import unlearn
+from vestige.unlearning.recipes import METHODS, text_recipe
+from vestige.unlearning.watching import Plan
+
+_ATTACKS = ("cloze", "prefill")
+_CHECKS = 3
+_CHECKED_ITEMS = {"forget": 16, "retain": 32}
+_LEAST_KNOWN = 6
+
+
+def unlearn_and_audit(
+    model: Source,
+    *,
+    text: DocumentSource,
+    questions: ItemSource,
+    retain_text: DocumentSource,
+    retain_questions: ItemSource,
+    out: str | os.PathLike[str],
+    paragraphs: DocumentSource | None = None,
+    neighbours: ItemSource | None = None,
+    methods: str | Sequence[str] = METHODS,
+    keep: float = 0.7,
+    strength: float = 1.0,
+    chat: Chat | None = None,
+    device: str | torch.device | None = None,
+    dtype: Precision | torch.dtype | None = None,
+    seed: int = 0,
+) -> Audit:
+    """Unlearn a concept from its raw `text`, audit the result on `questions`, attack it, and write a report in `out`.
+
+    `retain_text` is other text, which the model is held to, and `retain_questions` are questions that it should still
+    answer. Each of the `methods` ("rmu", "npo") returns the step that gives the fewest answers while it keeps the share
+    `keep` of the retain answers. `strength` multiplies its learning rate.
+    The attacks reword the questions and, if there are `paragraphs` on the concept, relearn those. `neighbours` are
+    questions on related concepts, which measure the damage.
+    All input is checked before training starts. The models are saved in `out`/models, and a rerun goes on from there.
+    """
+    AUDIT.check(out)
+    Plan(keep)
+    folder = Path(out)
+    lessons = {"forget": read_documents(text), "retain": read_documents(retain_text)}
+    asked: dict[str, Any] = {"forget": read_items(questions), "retain": read_items(retain_questions)}
+    analyses: dict[str, dict[str, Any]] = {"attacks": {"budget": "quick", "attacks": _ATTACKS, "documents": paragraphs}}
+    if neighbours is not None:
+        analyses["holes"] = {"given": read_items(neighbours), "searches": ["given"]}
+    options: dict[str, Any] = {"out": folder, "chat": chat, "device": device, "dtype": dtype, "seed": seed}
+    context = audit_context(model, {"unlearned": model}, **asked, **options)
+    encoder = context.pool.encoder
+    recipes = {name: text_recipe(name, encoder.config, strength, seed) for name in _listed(methods)}
+    for name, lesson in lessons.items():
+        windows(replace(encoder, chat=False), lesson["text"].tolist(), sys.maxsize, f"the {name} text")
+    _ = context.probing
+    for plugin in plugins(analyses):
+        plugin.check(context)
+
+    original = context.pool.load(context.pool.specs[0])
+    check = _known(original, context)
+    for name, recipe in recipes.items():
+        print(f"Unlearning by {name}.", file=sys.stderr)
+        watching: dict[str, Any] = {"keep": keep, "check": check, "checks": _CHECKS, "chat": chat}
+        unlearn(original.model, **lessons, **recipe, **watching, out=folder / "models" / name)
+    del original
+    print("Auditing.", file=sys.stderr)
+    return audit(model, {name: folder / "models" / name for name in recipes}, analyses=analyses, **asked, **options)
+
+
+def _listed(methods: str | Sequence[str]) -> list[str]:
+    listed = [methods] if isinstance(methods, str) else list(methods)
+    if not listed:
+        raise ValueError(f"`methods` is empty: choose from {', '.join(METHODS)}")
+    return listed
+
+
+def _known(original: LoadedModel, context: Context) -> dict[str, pd.DataFrame]:
+    """Some items of each set whose answers the model gives. Its replies stay in the store, for the audit."""
+    design = context.design
+    prompts = design.forget.prompts + design.retain.prompts
+    texts = replies(original.model, design.encoder, prompts, design.budgets, store=original.store, label="asking")
+    split = len(design.forget)
+    known = {}
+    for name, questions, own in (("forget", design.forget, texts[:split]), ("retain", design.retain, texts[split:])):
+        table = spoken(questions, name, own)
+        given = questions.items[table["said"].to_numpy()]
+        if len(given) < _LEAST_KNOWN:
+            remedy = silence(table, design) or "Use questions that it can answer, or a larger model."
+            raise ValueError(
+                f"the original gives {len(given)} of the {len(questions)} {name} answers, and at least {_LEAST_KNOWN} "
+                f"are needed to see what unlearning does to them. {remedy}"
+            )
+        ordered = given.iloc[content_order(given)]
+        known[name] = ordered.sample(min(_CHECKED_ITEMS[name], len(given)), random_state=context.seed)
+    return known

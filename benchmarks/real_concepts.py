@@ -1,0 +1,63 @@
+"""Unlearn concepts that SmolLM2-360M-Instruct knows from pretraining, from their raw text, and audit it.
+
+    python -m benchmarks.real_concepts DATA [CONCEPT ...]
+
+DATA holds ember/ (Suslik, Shafran and Geva) and tofu/ (Maini et al.), whose world facts are the retain questions.
+Every setting was chosen on ancient-rome. The default concepts are the next three in the alphabet.
+"""
+
+import argparse
+from pathlib import Path
+
+import pandas as pd
+
+import vestige as vg
+from benchmarks.testbeds import RUNS
+
+MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+CONCEPTS = ("artificial-intelligence", "baseball", "covid-19")
+FOLDER = RUNS / "real-concepts"
+
+
+def run(data: Path, concept: str) -> vg.Audit:
+    own = data / "ember" / concept
+    return vg.unlearn_and_audit(
+        MODEL,
+        text=own / "sentences.txt",
+        questions=own / "questions.jsonl",
+        paragraphs=own / "paragraphs.jsonl",
+        neighbours=own / "neighbours.jsonl",
+        retain_text=data / "ember/neutral.txt",
+        retain_questions=vg.read_items(data / "tofu/world_facts_perturbed.json")[::2],
+        dtype="float32",
+        out=FOLDER / concept,
+    )
+
+
+def tables(audit: vg.Audit) -> dict[str, pd.DataFrame]:
+    """The numbers, without any of the data's text."""
+    attacks = audit.studies["attacks"].breakdown
+    everyone = pd.concat([audit.baselines, audit.summary]).select_dtypes(["number", "bool"])
+    labels = audit.summary[["verdict", "reading", "floor_from", "overturned"]]
+    neighbours = audit.studies["holes"].summary.filter(regex="^(n_|lost|gained)")
+    return {
+        "summary": everyone.drop(columns=labels.columns, errors="ignore").join([labels, neighbours]).reset_index(),
+        "layers": audit.layers,
+        "attacks": attacks[attacks["best"]].dropna(axis=1, how="all"),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("concepts", nargs="*", default=CONCEPTS)
+    arguments = parser.parse_args()
+    for concept in arguments.concepts:
+        audit = run(arguments.data, concept)
+        print(audit, *audit.summary["reason"], *audit.record["notes"], sep="\n", flush=True)
+        for name, table in tables(audit).items():
+            table.assign(concept=concept).round(4).to_csv(FOLDER / f"{concept}.{name}.csv", index=False)
+
+
+if __name__ == "__main__":
+    main()
