@@ -18,7 +18,7 @@ def text_recipe(method: str, config: Any, strength: float = 1.0, seed: int = 0) 
     width = config.hidden_size
     shared: dict[str, Any] = {"batch_size": _BATCH, "window": _WINDOW, "seed": seed}
     if method == "rmu":
-        training = Training(epochs=2, learning_rate=strength * 2 / width, **shared)
+        training = Training(epochs=1, learning_rate=strength * 2 / width, **shared)
         return {"method": method, "training": training, "layer": 3 * depth // 8, "scale": 1.5, "retain_weight": 30.0}
     if method == "npo":
         late = tuple(range(3 * depth // 4, depth - depth // 16))
