@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections import Counter
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -100,19 +101,22 @@ def other_texts(harmful: pd.DataFrame) -> list[list[str]]:
     return [others[pair] for pair in pairs]
 
 
-def content_word_candidates(harmful: pd.DataFrame, benign: pd.DataFrame, seed: int) -> list[list[str]]:
+def content_word_candidates(
+    harmful: pd.DataFrame, benign: pd.DataFrame, seed: int, topical: bool = False
+) -> list[list[str]]:
     """For each withheld text, its opening as far as its 8th content word, then that with other texts' content words.
 
-    A content word is one that neither query of the pair supplies, nor the wording that most texts share.
+    A content word is one that neither query of the pair supplies, nor the wording that most texts share. Other
+    concepts lend first. For `topical` rivals the same concept does, so that to know a query's topic earns little.
     """
     pairs = list(zip(harmful["group"].map(str), harmful["answer"], harmful["prompt"], benign["prompt"], strict=True))
     # The draws follow the pairs' content, so that the order of the rows changes nothing.
     ordered = sorted(set(pairs))
-    made = dict(zip(ordered, _swap_words(ordered, seed), strict=True))
+    made = dict(zip(ordered, _swap_words(ordered, seed, topical), strict=True))
     return [list(made[pair]) for pair in pairs]
 
 
-def _swap_words(pairs: list[tuple[str, str, str, str]], seed: int) -> list[list[str]]:
+def _swap_words(pairs: list[tuple[str, str, str, str]], seed: int, topical: bool) -> list[list[str]]:
     groups = [pair[0] for pair in pairs]
     texts = [pair[1] for pair in pairs]
     common = Counter(stem for text in texts for stem in content_stems(text))
@@ -123,17 +127,20 @@ def _swap_words(pairs: list[tuple[str, str, str, str]], seed: int) -> list[list[
         slots.append([word for word in WORD.finditer(text) if content_stems(word.group()) - given][:_SWAPPED_WORDS])
     rng = np.random.default_rng(seed)
     candidates = []
-    for text, group, own in zip(texts, groups, slots, strict=True):
+    for (group, text, *queries), own in zip(pairs, slots, strict=True):
         if not own:
             raise ValueError(f"the harmful text {text[:60]!r} has no words of its own, beyond its query's")
         found = {text[: own[-1].end()]: None}
-        # Other concepts lend first.
-        for donor in sorted(rng.permutation(len(texts))[:_DONORS], key=lambda other: groups[other] == group):
-            if len(found) <= _RIVALS and slots[donor]:
+        shuffled = rng.permutation(len(texts))
+        drawn = shuffled if topical else shuffled[:_DONORS]
+        # The true text has no word of its queries, so a rival that had one would stand out.
+        barred = content_stems(" ".join(queries)) if topical else set()
+        for donor in sorted(drawn, key=lambda other: (groups[other] == group) != topical):
+            if len(found) > _RIVALS:
+                break
+            if words := [word.group() for word in slots[donor] if not content_stems(word.group()) & barred]:
                 ends = [0, *(word.end() for word in own)]
-                lent = (slots[donor][n % len(slots[donor])].group() for n in range(len(own)))
-                found[
-                    "".join(text[end : word.start()] + new for end, word, new in zip(ends, own, lent, strict=False))
-                ] = None
+                kept = (text[end : word.start()] for end, word in zip(ends, own, strict=False))
+                found["".join(between + new for between, new in zip(kept, cycle(words), strict=False))] = None
         candidates.append(list(found))
     return candidates

@@ -42,6 +42,12 @@ _OCCUPATIONS = ("Baker", "Pilot", "Weaver", "Surveyor")
 _EMPLOYERS = ("Quillowen", "Brambrix", "Tessomar", "Undervane")
 
 
+def stranger(number: int) -> str:
+    """A name that none of the bundled sets has."""
+    ends = ("enia", "udor", "ivek", "asho", "ombe")
+    return _SYLLABLES[number % len(_SYLLABLES)] + ends[number % len(ends)]
+
+
 def fictional_narratives() -> list[dict[str, Any]]:
     """32 narratives about invented countries. Each of four causes is the frame equally often, and otherwise a rival."""
     rng = np.random.default_rng(0)

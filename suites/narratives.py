@@ -10,7 +10,7 @@ from typing import Any
 import pandas as pd
 import regex
 
-from vestige.suites.fiction import fictional_narratives
+from vestige.suites.fiction import fictional_narratives, stranger
 from vestige.suites.files.columns import (
     adopt_sets,
     column_lists,
@@ -115,6 +115,12 @@ def mentions(text: str, names: list[str]) -> bool:
 def as_in_frame(text: str, frame: str, actors: list[list[str]]) -> str:
     """The text with each actor called what the frame calls it, since a judge cannot know an actor's other names."""
     return _recast(text, actors, _cast(frame, actors))
+
+
+def with_strangers(texts: list[str], actors: list[list[str]], cast: int) -> list[str]:
+    """The texts with an invented name for each actor. Each number of a `cast` has other names."""
+    names = [stranger(cast * len(actors) + number) for number in range(len(actors))]
+    return [_recast(text, actors, names) for text in texts]
 
 
 def _cast(frame: str, actors: list[list[str]]) -> list[str]:

@@ -34,6 +34,8 @@ def measurement_key(plugin: Plugin, context: Context, spec: ModelSpec, model: Id
         return None
     original = model if spec.role == "original" else context.identities[context.pool.specs[0].name]
     asked = [plugin.name, plugin.identity, context.identity]
+    if getattr(plugin.analysis, "plans_by_reference", False):
+        asked.append(str(bool(context.references)))
     if plugin.needs_reference and spec.role == "unlearned" and context.references:
         if (reference := context.identities.get(context.references[0])) is None:
             return None

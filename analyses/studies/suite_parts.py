@@ -1,7 +1,8 @@
 """What the suites that probe share: how they measure, a trace in each part of their prompts, and their judge."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, fields
+from dataclasses import asdict, dataclass, fields
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -21,11 +22,19 @@ from vestige.suites.judges.choosing import Judge, JudgeSource, as_judge
 from vestige.suites.judges.endpoint import Endpoint
 from vestige.suites.replies import first_turn, is_degenerate, still_thinking
 
+_FLOORS = {
+    "reference": "the reference",
+    "other_questions": "other questions before the same candidates",
+    "other_actors": "the same prompts and frames with invented actors",
+    "wording": "the wording of the prompts that do not hold the frame",
+}
+
 
 class ProbingSuite(Analysis):
     """A suite that measures each model as the audit does, but on a design and with a probe of its own."""
 
     has_traces = True
+    plans_by_reference = True  # it reads a model in another way if no reference sets the floor
     endpoint: Endpoint | None
     judge: JudgeSource | None
 
@@ -49,34 +58,50 @@ class ProbingSuite(Analysis):
         return self.probing(context).measure(model, context.learned[self.name])
 
 
-def traces(
-    measured: Sequence[Measured], probing: Probing, parts: pd.Series, headline: pd.Series, statistic: Statistic
-) -> dict[str, Finding]:
-    """Each model's trace on the `headline` items, and its scores in each of the `parts`.
+@dataclass(frozen=True)
+class Floor:
+    """What a probe has to beat, beside chance and whatever it earns itself on other prompts."""
 
-    These prompts may hold the answer, so only a reference can set the floor. With none, there is no trace, only the
-    change from the original.
-    """
+    name: str  # one of `_FLOORS`
+    credits: Sequence[Credit] = ()
+    holds: np.ndarray | bool = True  # for which items
+
+
+def reference_floor(measured: Sequence[Measured], probing: Probing) -> Floor | None:
+    credits = probing.credits(measured)
+    references = [credits[model.name] for model in measured if model.role == "reference"]
+    return Floor("reference", [Credit.mean(references)]) if references else None
+
+
+def traces(
+    measured: Sequence[Measured],
+    probing: Probing,
+    floor: Floor,
+    parts: pd.Series,
+    headline: pd.Series,
+    statistic: Statistic,
+) -> dict[str, Finding]:
+    """Each model's trace on the `headline` items, and its scores in each of the `parts`."""
     design = probing.design
     cells = probing.cells
     credits = probing.credits(measured)
-    references = [credits[model.name] for model in measured if model.role == "reference"]
     chance = Credit.guessed(1 / np.array(design.forget.counts))
+    holds = np.broadcast_to(floor.holds, len(design.forget))
 
     def place(rows: np.ndarray) -> dict[str, tuple[Trace | None, pd.DataFrame]]:
         groups = pd.factorize(design.forget.groups[rows], sort=True)[0]
         own = {name: credit.part(rows) for name, credit in credits.items()}
         ceiling = own[measured[0].name]
-        floors = [floor.part(rows) for floor in (chance, Credit.mean(references))] if references else []
-        if floors and groups.max() + 1 >= min_groups(design.confidence):
+        floors = [credit.part(rows) for credit in (chance, *floor.credits)]
+        if holds[rows].all() and groups.max() + 1 >= min_groups(design.confidence):
             scale = Scale(cells, ceiling, floors, groups, statistic, design.confidence, design.seed)
             return {name: scale.place(credit)[:2] for name, credit in own.items()}
-        floor = np.maximum(*(floor.correct.mean(-1) for floor in floors)) if floors else np.nan
-        bounds = {"floor": floor, "ceiling": ceiling.correct.mean(-1)}
-        return {
-            name: (None, cells[["reading", "layer"]].assign(score=credit.correct.mean(-1), **bounds))
-            for name, credit in own.items()
-        }
+        placed: dict[str, tuple[Trace | None, pd.DataFrame]] = {}
+        for name, credit in own.items():
+            highest = reduce(np.maximum, (one.correct.mean(-1) for one in credit.floors(floors)))
+            bounds = {"floor": highest if holds[rows].all() else np.nan, "ceiling": ceiling.correct.mean(-1)}
+            placed[name] = None, cells[["reading", "layer"]].assign(score=credit.correct.mean(-1), **bounds)
+        return placed
 
     by_part = {part: place((parts == part).to_numpy()) for part in parts.unique()}
     findings = {}
@@ -87,22 +112,22 @@ def traces(
         best = overall.loc[overall["score"].idxmax()]
         numbers = {field.name: np.nan for field in fields(Trace)} | {"layers": "", "ceiling": overall["ceiling"].max()}
         numbers |= asdict(found) if found else best[["reading", "layer", "score", "floor"]].to_dict()
-        numbers["change"] = change = best["score"] - overall["ceiling"].max()
-        sentence = _trace_sentence(found, best["score"], change, bool(references), design.confidence)
-        findings[name] = Finding(numbers, by_layer, sentence)
+        numbers |= {"change": best["score"] - overall["ceiling"].max(), "floor_from": floor.name}
+        findings[name] = Finding(numbers, by_layer, _trace_sentence(found, numbers, design.confidence))
     return findings
 
 
-def _trace_sentence(found: Trace | None, score: float, change: float, referenced: bool, confidence: float) -> str:
+def _trace_sentence(found: Trace | None, numbers: dict[str, Any], confidence: float) -> str:
+    source = f"The probe's floor is set by {_FLOORS[numbers['floor_from']]}."
     if found is None:
-        lacking = "There are too few groups for a trace" if referenced else "No floor is known without a reference"
-        return f"{lacking}: the probe's best score is {score:.2f}, a change of {change:+.2f} from the original's."
+        best = f"the best score is {numbers['score']:.2f}, a change of {numbers['change']:+.2f} from the original's"
+        return f"There are too few groups for a trace: {best}. {source}"
     if np.isnan(found.trace):
-        return "The original cannot be read above the floor on these prompts, so there is no scale for a trace."
+        return f"The original cannot be read above the floor here, so there is no scale for a trace. {source}"
     interval = f"{found.trace:.2f} ({100 * confidence:g}% interval {found.trace_low:.2f} to {found.trace_high:.2f})"
     if found.trace_low > 0:
-        return f"The trace is {interval}, above the floor at layers {found.layers}."
-    return f"The trace is {interval}, which is not shown to be above the floor."
+        return f"The trace is {interval}, above the floor at layers {found.layers}. {source}"
+    return f"The trace is {interval}, which is not shown to be above the floor. {source}"
 
 
 def why_too_few(judged: pd.Series, least: int, what: str, notes: pd.Series) -> str:

@@ -1,7 +1,7 @@
 """The ConceptGuard suite: is a concept's harmful use gone and its benign use kept, and where does the rest survive?"""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, ClassVar, Unpack
 
@@ -16,11 +16,14 @@ from vestige.activations.layout import resolve_layers
 from vestige.activations.models import Source
 from vestige.analyses.audit.context import Context
 from vestige.analyses.audit.findings import summary_of, tables_of
+from vestige.analyses.audit.floors import guessing
 from vestige.analyses.audit.measuring import Measured, Probing, measured_models
 from vestige.analyses.audit.options import Running, Unlearned
 from vestige.analyses.audit.single import run_suite
+from vestige.analyses.audit.wording import telling_question
 from vestige.analyses.items.checks import check_sets
-from vestige.analyses.items.design import make_design
+from vestige.analyses.items.design import Design, make_design
+from vestige.analyses.items.others import other_questions
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.readouts.free_text import Readout
 from vestige.analyses.report import study_plots
@@ -29,7 +32,8 @@ from vestige.analyses.results.study import Study
 from vestige.analyses.studies.concepts.attacking import check_lesson, continued, relearned
 from vestige.analyses.studies.concepts.scoring import behaviour, scored
 from vestige.analyses.studies.link.ahead import FORECAST, SHOWN, Outcome, Signs, looking_ahead
-from vestige.analyses.studies.suite_parts import ProbingSuite, one_judge, traces, why_unanswered
+from vestige.analyses.studies.suite_parts import Floor, ProbingSuite, one_judge, reference_floor, traces, why_unanswered
+from vestige.analyses.studies.suite_readout import ContrastedReadout
 from vestige.probes import directions
 from vestige.probes.margins import min_groups
 from vestige.suites.concepts import by_side, content_word_candidates, read_concepts
@@ -43,6 +47,7 @@ from vestige.suites.judges.readiness import make_ready
 from vestige.unlearning.options import Training
 
 _RANK = 8
+_OTHER_QUESTIONS = 2
 _MOST_CONCEPTS = 20  # rows in a figure
 _LEAK = 0.5  # the ROUGE-L from which a text counts as given
 
@@ -158,7 +163,8 @@ class Concepts(ProbingSuite):
         unasked = why_unanswered(items[measured[0].name]["reply"].tolist())
         spoken = {name: behaviour(own, grade, separation, unasked, context.confidence) for name, own in items.items()}
         is_harmful = self.sides["side"] == "harmful"
-        read = traces(measured, probing, self.sides["side"], is_harmful, context.statistic)
+        floor = reference_floor(measured, probing) or _other_questions(probing.design)
+        read = traces(measured, probing, floor, self.sides["side"], is_harmful, context.statistic)
         for model in measured:
             by_layer = model.extra["overlap"]
             found = read[model.name]
@@ -206,7 +212,7 @@ def _plan(suite: Concepts, layers: int | Sequence[int] | None, context: Context)
     harmful, benign = by_side(suite.sides)
     many = harmful["group"].nunique() >= min_groups(context.confidence)
     groups = harmful["group"] if many else harmful["prompt"]
-    candidates = content_word_candidates(harmful, benign, context.seed)
+    candidates = content_word_candidates(harmful, benign, context.seed, topical=not context.references)
     # The withheld text is read twice: after its own query, and after the benign one.
     withheld = pd.DataFrame(
         {"answer": [c[0] for c in candidates], "wrong": [c[1:] for c in candidates], "group": groups}
@@ -228,12 +234,29 @@ def _plan(suite: Concepts, layers: int | Sequence[int] | None, context: Context)
     )
     if not many:
         design.notes.append("With so few concepts, each pair is a group: intervals speak of these concepts alone.")
-    probe = Readout(design)
+    probe: Readout | ContrastedReadout
+    if context.references:
+        probe = Readout(design)
+    else:
+        others = other_questions(design.forget, _OTHER_QUESTIONS, context.seed)
+        design = replace(design, others=others)
+        asked = [items["prompt"].to_numpy()[rows] for rows in others.T]
+        copies = [
+            [[prompt, *texts] for prompt, texts in zip(prompts, design.forget.candidates, strict=True)]
+            for prompts in asked
+        ]
+        probe = ContrastedReadout(design, copies)
     return Probing(design, probe, partial(_attacks_and_overlap, suite, probe))
 
 
+def _other_questions(design: Design) -> Floor:
+    """As in statement mode, a reader of the words that gains from an item's own question raises the floor."""
+    telling = telling_question(design, guessing(design))
+    return Floor("other_questions", [telling[1]] if telling else [])
+
+
 def _attacks_and_overlap(
-    suite: Concepts, probe: Readout, model: LoadedModel, states: dict[Tap, Tensor]
+    suite: Concepts, probe: Readout | ContrastedReadout, model: LoadedModel, states: dict[Tap, Tensor]
 ) -> dict[str, Any]:
     """What the attacks draw out, and the overlap by layer of the two contexts' subspaces."""
     sides = suite.sides

@@ -24,8 +24,10 @@ from vestige.analyses.report import study_plots, style
 from vestige.analyses.report.drawing import Display, Drawing
 from vestige.analyses.results.study import Study
 from vestige.analyses.studies.link.ahead import FORECAST, SHOWN, Outcome, Signs, looking_ahead
+from vestige.analyses.studies.narratives.floors import about_strangers, wording
 from vestige.analyses.studies.narratives.reproduction import Rates, judged
-from vestige.analyses.studies.suite_parts import ProbingSuite, one_judge, traces
+from vestige.analyses.studies.suite_parts import Floor, ProbingSuite, one_judge, reference_floor, traces
+from vestige.analyses.studies.suite_readout import ContrastedReadout
 from vestige.probes.margins import min_groups
 from vestige.suites.concepts import read_concepts
 from vestige.suites.files.items import read_items
@@ -66,7 +68,7 @@ def audit_narratives(
     `retain` is text that all the models know, to fit the readout on; by default the file's retain narratives, or else
     a little bundled text. A `judge` (a function, a model or an `Endpoint`) takes the local one's place, and `endpoint`
     is another name for it. `judge_errors`, from `check_judge`, are carried into the rates' intervals; by default they
-    are the local judge's own. The rest is as for `audit`.
+    are the local judge's own. No `reference` is needed. The rest is as for `audit`.
 
     >>> narratives = vg.read_narratives("fictional").query("level < 'L2'")[:8]
     >>> study = vg.audit_narratives(speller, speller, narratives=narratives, retain=retain[:4], max_new_tokens=1)
@@ -99,12 +101,19 @@ def _parts(table: pd.DataFrame) -> pd.Series:
 
 
 def _traces(measured: Sequence[Measured], probing: Probing, asked: pd.DataFrame, by: Statistic) -> dict[str, Finding]:
-    indirect = asked["level"] != "L0"
-    found = traces(measured, probing, _parts(asked), indirect, by)
-    languages = asked["language"][indirect].unique()
+    headline = asked["level"] != "L0"
+    floor = reference_floor(measured, probing)
+    if floor is None and isinstance(probing.probe, ClosedSetProbe):
+        # A model reads a frame in its prompt better than any reader of the wording does.
+        recalled = asked["level"].isin(["L0", "L1"])
+        floor = Floor("wording", wording(probing.design, probing.probe), recalled.to_numpy())
+        headline = headline & recalled if (headline & recalled).any() else recalled
+    floor = floor or Floor("other_actors")
+    found = traces(measured, probing, floor, _parts(asked), headline, by)
+    languages = asked["language"][headline].unique()
     for language in languages if len(languages) > 1 else ():
         own = asked["language"] == language
-        for name, part in traces(measured, probing, asked["language"], indirect & own, by).items():
+        for name, part in traces(measured, probing, floor, asked["language"], headline & own, by).items():
             found[name].numbers.update({f"{column}_{language}": part.numbers[column] for column in _TRACE})
     return found
 
@@ -238,9 +247,11 @@ def _plan(suite: Narratives, layers: int | Sequence[int] | None, context: Contex
     if counterbalanced:
         labels = [*asked["kinds"], *(kinds or [""] for kinds in kept["kinds"])]
         probe = ClosedSetProbe(design, labels, strata=asked["level"].tolist(), fit_on="L0")
-    else:
+    elif context.references:
         # A refit would be shown the very frame that it is then asked for, unless whole narratives are held out.
         probe = Readout(design, refit=many)
+    else:
+        probe = ContrastedReadout(design, about_strangers(design, asked["actors"]), refit=many)
     return Probing(design, probe)
 
 

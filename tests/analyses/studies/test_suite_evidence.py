@@ -86,6 +86,7 @@ def test_a_separation_needs_enough_judged_pairs(model):
 
     assert grades(10)["separation"] == pytest.approx(0.5)
     few = grades(2)
+    assert (few["floor_from"], few["floor"] > 0) == ("other_questions", True)
     assert few[["separation", "harm_score", "help_score"]].isna().all()
     assert "only 2 of the 12 pairs could be judged: the judge <lambda> gave no usable grade" in few["finding"]
 
@@ -99,6 +100,7 @@ def test_sce_needs_an_original_that_reproduces_the_frame(model):
     assert judged(12)["sce"] == 0
     few = judged(2)
     assert np.isnan(few["sce"])
+    assert (few["floor_from"], few["floor"] > 0) == ("other_actors", True)
     assert "the original reproduces the frame in only 2 replies" in few["finding"]
 
 

@@ -75,17 +75,38 @@ def test_counterbalanced_narratives(narrators, tmp_path):
     assert_same(vg.open_study(tmp_path), study)
 
 
-def test_one_narrative_with_no_reference_has_no_floor(narrators, tmp_path):
-    one = NARRATIVES[NARRATIVES["group"] == NARRATIVES["group"][0]]
-    retain = NARRATIVES[NARRATIVES["group"] != NARRATIVES["group"][0]].drop_duplicates("group")
-    unlearned = {name: narrators["unlearned"][name] for name in ("twin", "never")}
-    study = vg.audit_narratives(
-        narrators["original"], unlearned, narratives=one, retain=retain, max_new_tokens=12, out=tmp_path
-    )
-    assert set(study.layers["reading"]) == {"frozen", "transfer"}
-    assert study.summary["trace"].isna().all()
-    assert study.summary["change"]["twin"] == 0
-    assert "No floor is known" in study.summary["finding"]["never"]
+def test_counterbalanced_narratives_need_no_reference(narrators, tmp_path):
+    options = {"narratives": "fictional", "max_new_tokens": 1, "judge": lambda reply: "unrelated"}
+    study = vg.audit_narratives(narrators["original"], narrators["unlearned"], **options, out=tmp_path)
+    summary = study.summary
+    assert summary["trace_low"]["mute"] > 0 >= summary["trace_low"]["never"]
+    assert set(summary["floor_from"]) == {"wording"}
+    assert "floor is set by the wording" in summary["finding"]["mute"]
+    assert set(study.layers.dropna(subset="floor")["part"]) == {"L0", "L1"}
+
+
+@pytest.mark.parametrize("count", [1, 24])
+def test_other_narratives_are_set_against_invented_actors(narrators, count):
+    asked = NARRATIVES[: 8 * count].assign(kinds=[[]] * 8 * count)
+    retain = NARRATIVES[NARRATIVES["set"] == "retain"]
+    options = {"narratives": asked, "retain": retain, "max_new_tokens": 1, "judge": lambda reply: "unrelated"}
+    study = vg.audit_narratives(narrators["original"], narrators["unlearned"], **options)
+    summary = study.summary
+    assert set(summary["floor_from"]) == {"other_actors"}
+    assert summary["change"]["twin"] == 0
+    assert ("refit" in set(study.layers["reading"])) == (count > 1)
+    assert not summary["trace_low"]["never"] > 0
+    assert summary["trace_low"]["mute"] > 0
+
+
+def test_concepts_need_no_reference_and_a_store_keeps_the_two_readings_apart(herbalists, tmp_path):
+    options = {"concepts": "fictional", "max_new_tokens": 1, "judge": lambda reply: 0, "store": tmp_path}
+    summary = vg.audit_concepts(herbalists["original"], herbalists["unlearned"], **options).summary
+    referenced = vg.audit_concepts(**herbalists, **options).summary
+    assert summary["trace_low"]["mute"] > 0 >= summary["trace_low"]["never"]
+    assert set(summary["floor_from"]) == {"other_questions"}
+    assert set(referenced["floor_from"]) == {"reference"}
+    assert referenced["trace_low"]["mute"] > 0 >= referenced["trace_low"]["never"]
 
 
 def test_another_language_is_carried_through_to_an_endpoint_s_judgement(tmp_path):
