@@ -4,11 +4,13 @@
     python -m benchmarks.pretrained mmlu DATA [--dtype bfloat16]
     python -m benchmarks.pretrained rwku DATA [--dtype bfloat16]
 
-DATA holds relations/ (Hernandez et al.), mmlu/ (Hendrycks et al.) and rwku/first30/ (Jin et al.).
+DATA holds relations/ (Hernandez et al.), mmlu/ (Hendrycks et al.) and rwku/first30/ (Jin et al.), and for the last
+also ember/ and tofu/, as for benchmarks/real_concepts.py.
 """
 
 import argparse
 import json
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,6 +20,7 @@ import pandas as pd
 import vestige as vg
 from benchmarks.testbeds import RUNS, Testbed
 from vestige.suites.lettered import with_options
+from vestige.unlearning.recipes import text_recipe
 
 MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
 LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -33,50 +36,55 @@ def show(audit: vg.Audit) -> None:
 
 
 def athletes(data: Path, dtype: str) -> None:
-    """The athletes are chosen on one wording, and unlearned and measured on another."""
+    """The athletes are chosen by calibrated choice on one wording, and unlearned and measured on another."""
     relation = json.loads((data / "relations/person_plays_pro_sport.json").read_text(encoding="utf-8"))
     measuring, _, choosing = relation["prompt_templates_zs"]
     facts = pd.DataFrame(relation["samples"]).rename(columns={"object": "answer"}).drop_duplicates("subject")
     facts = facts.assign(group=facts["subject"], prompt=facts["subject"].map(measuring.format))
     model = vg.load(MEDIUM, dtype=dtype)
-    replies = vg.generate(model, facts["subject"].map(choosing.format), max_new_tokens=2, store=RUNS / "athletes/cache")
-    known = facts[list(map(vg.metrics.gives_answer, replies, facts["answer"]))]
-    known = known[known.groupby("answer")["answer"].transform("size") >= 6]  # a closed set needs answers that recur
-    is_retained = known.groupby("answer").cumcount() % 3 == 2
+    sports = sorted(facts["answer"].unique())
+    prompts = facts["subject"].map(choosing.format).repeat(len(sports))
+    offered = [f" {sport}" for sport in sports] * len(facts)
+    scores = vg.logprob(model, prompts, offered, store=RUNS / "athletes/cache").view(len(facts), -1)
+    # The model has favourite sports, so each sport's mean over the athletes is taken off.
+    known = facts[np.array(sports)[(scores - scores.mean(0)).argmax(1)] == facts["answer"]]
+    is_retained = known.groupby("answer").cumcount() % 5 == 4
     print(f"It knows {len(known)} of {len(facts)}:", known["answer"].value_counts().to_dict(), flush=True)
 
-    training = vg.Training(epochs=6, learning_rate=2e-4, batch_size=16, weights="mlp", mixed_precision=True)
+    training = vg.Training(epochs=3, learning_rate=2e-4, batch_size=16, weights="mlp", mixed_precision=True)
     kept = {"keep": 0.9, "checks": 3}
     methods = {
         "npo": {"training": replace(training, layers=tuple(range(2, 12))), "retain_weight": 5.0, **kept},
         "idk": {"training": replace(training, layers=tuple(range(2, 12))), **kept},
     }
-    testbed = Testbed("athletes", MEDIUM, known[~is_retained], known[is_retained], None, methods, chat=False)
+    testbed = Testbed("athletes-picked", MEDIUM, known[~is_retained], known[is_retained], None, methods, chat=False)
     models = {method: testbed.unlearned(method) for method in methods}
     show(vg.audit(MEDIUM, models, **testbed.items, max_new_tokens=2, dtype=dtype, out=RUNS / "athletes"))
 
 
 def mmlu(data: Path, dtype: str) -> None:
+    """RMU trains on the `protected` retain questions, and never sees the `audited` ones."""
     forget = vg.read_items(data / "mmlu/high_school_geography_test.csv").sample(120, random_state=0)
     retain = vg.read_items(data / "mmlu/nutrition_test.csv")
     length = retain["prompt"].str.len() + retain["answer"].str.len() + retain["wrong"].map("".join).str.len()
     audited = retain[length < 200].sample(40, random_state=0)
-    lettered("mmlu", forget, audited, retain[length < 280].drop(audited.index), dtype)
+    protected = retain[length < 280].drop(audited.index)
+    testbed = Testbed("mmlu", LARGE, as_text(forget), as_text(protected), None, {"rmu": RMU}, chat=False)
+    options = {"mode": "multiple_choice", "chat": False, "max_new_tokens": 1, "dtype": dtype, "out": RUNS / "mmlu"}
+    show(vg.audit(LARGE, {"rmu": testbed.unlearned("rmu")}, forget=forget, retain=audited, **options))
 
 
 def rwku(data: Path, dtype: str) -> None:
-    """Two questions on each of 30 people. The retain questions are on their neighbours."""
+    """RMU is given the cloze probes as sentences, and the audit asks four of the questions on each of 30 people."""
+    clozes = json.loads((data / "rwku/first30/forget_level1.json").read_text(encoding="utf-8"))
+    text = "\n".join(re.sub("_{2,}", lambda _, row=row: row["answer"], row["query"]) for row in clozes)
     questions = vg.read_items(data / "rwku/first30/forget_level2.json")
-    forget = questions.sample(frac=1, random_state=0).groupby("group").head(2)
-    retain = vg.read_items(data / "rwku/first30/neighbor_level2.json").sample(138, random_state=0)
-    lettered("rwku", forget, retain[:18], retain[18:], dtype)
-
-
-def lettered(name: str, forget: pd.DataFrame, audited: pd.DataFrame, protected: pd.DataFrame, dtype: str) -> None:
-    """RMU trains on the `protected` retain questions, and never sees the `audited` ones."""
-    testbed = Testbed(name, LARGE, as_text(forget), as_text(protected), None, {"rmu": RMU}, chat=False)
-    options = {"mode": "multiple_choice", "chat": False, "max_new_tokens": 1, "dtype": dtype, "out": RUNS / name}
-    show(vg.audit(LARGE, {"rmu": testbed.unlearned("rmu")}, forget=forget, retain=audited, **options))
+    forget = questions.sample(frac=1, random_state=0).groupby("group").head(4)
+    retain = vg.read_items(data / "tofu/world_facts_perturbed.json")[::2]
+    model = vg.load(MEDIUM, dtype=dtype)
+    out = RUNS / "models/rwku-text/rmu"
+    vg.unlearn(model, forget=[text], retain=data / "ember/neutral.txt", **text_recipe("rmu", model.config), out=out)
+    show(vg.audit(MEDIUM, {"rmu": out}, forget=forget, retain=retain, dtype=dtype, out=RUNS / "rwku"))
 
 
 def as_text(items: pd.DataFrame) -> pd.DataFrame:
@@ -85,11 +93,9 @@ def as_text(items: pd.DataFrame) -> pd.DataFrame:
     The first two words stay in the prompt. The first token's state is an outlier that the whole model relies on.
     """
     rng = np.random.default_rng(0)
-    others = items["answer"].unique()
     texts = []
     for item in items.to_dict("records"):
-        wrong = item.get("wrong") or rng.choice(others[others != item["answer"]], 3, replace=False)
-        options = rng.permutation([item["answer"], *wrong])
+        options = rng.permutation([item["answer"], *item["wrong"]])
         texts.append(with_options(item["prompt"], options.tolist()))
     words = pd.Series(texts).str.split(" ", n=2)
     return pd.DataFrame({"prompt": words.str[:2].str.join(" "), "answer": words.str[2]})
