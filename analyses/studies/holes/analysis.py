@@ -79,8 +79,7 @@ def audit_holes(
 
     A search's yield says how easy holes are to find, not how common they are.
 
-    >>> options = {"writer": speller, "searches": ["adjacent"], "queries": 16}
-    >>> float(vg.audit_holes(speller, speller, forget=forget, retain=retain, **options).summary["holes"].max())
+    >>> float(vg.audit_holes(original, original, given=retain, searches=["given"]).summary["lost"]["unlearned"])
     0.0
     """
     if searches is None:

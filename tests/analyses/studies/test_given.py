@@ -106,12 +106,15 @@ def test_questions_that_are_lost_by_the_group_count_as_groups():
     assert by_group == pytest.approx(stats.binomtest(3, 10).proportion_ci())
 
 
-def test_the_command_needs_only_the_questions(models, tmp_path, monkeypatch, capsys):
-    (tmp_path / "neighbours.jsonl").write_text("\n".join(map(json.dumps, NEIGHBOURS)))
+@pytest.mark.parametrize("command", ["holes", "audit"])
+def test_the_commands_take_the_questions(models, command, tmp_path, monkeypatch, capsys):
     folders = [tiny.save(model, tmp_path / str(number)) for number, model in enumerate(models)]
     flags = {"original": folders[0], "unlearned": f"m={folders[1]}", "out": tmp_path / "out"}
-    flags["given"] = tmp_path / "neighbours.jsonl"
-    monkeypatch.setattr(sys, "argv", ["vestige", "holes", *(f"--{name}={value}" for name, value in flags.items())])
+    files = {"given": NEIGHBOURS} | ({"forget": FORGET, "retain": RETAIN} if command == "audit" else {})
+    for name, rows in files.items():
+        flags[name] = tmp_path / f"{name}.jsonl"
+        flags[name].write_text("\n".join(map(json.dumps, rows)))
+    monkeypatch.setattr(sys, "argv", ["vestige", command, *(f"--{name}={value}" for name, value in flags.items())])
     with pytest.raises(SystemExit) as stop:
         cli.main()
     assert stop.value.code == 0
