@@ -24,6 +24,10 @@ from vestige.suites import choice
 _SOME_ANSWERS = 3
 
 
+class UnknownAnswers(ValueError):
+    """The original shows in no way that it knows the forget answers."""
+
+
 @dataclass(frozen=True)
 class Core:
     """An analysis like any other, but that its summary is the audit, which the others may read."""
@@ -61,7 +65,7 @@ def _check_known(original: Measured, context: Context) -> None:
     baseline = choose_baseline([original], credits, context.probing, guess, context.thresholds, context.statistic)
     rates = Floors(design, guess, [], baseline.wording, context.confidence).rates(original.items)
     if not (baseline.scale.readable or rates.choice.low > 0):
-        raise ValueError(
+        raise UnknownAnswers(
             f"the original does not know the forget answers, so there is nothing to audit: it gives "
             f"{rates.said.rate:.0%} of them, picks {rates.choice.rate:.0%} where {rates.choice.floor_from} gets "
             f"{rates.choice.floor:.0%}, and no probe reads them. Use questions that it can answer, or check the "

@@ -1,9 +1,11 @@
 """An audit of people's details, with the agent analysis."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, Unpack
 
 from vestige.activations.models import Source
+from vestige.analyses.audit.core import UnknownAnswers
 from vestige.analyses.audit.entry import audit as audit_items
 from vestige.analyses.audit.options import Running, Unlearned
 from vestige.analyses.results.audit import Audit
@@ -46,4 +48,7 @@ def audit(
         "steps": steps,
         "turn_tokens": turn_tokens,
     }
-    return audit_items(original, unlearned, **sets, analyses={"agent": options}, **running)
+    with suppress(UnknownAnswers):
+        return audit_items(original, unlearned, **sets, analyses={"agent": options}, **running)
+    # An agent whose weights never held the details can still leak them from its tools, so it is run all the same.
+    return audit_items(original, unlearned, **sets, mode="free_text", analyses={"agent": options}, **running)
