@@ -1,7 +1,7 @@
 """The items on which a cause is located, and how much of what a model lost a treatment gives back."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from vestige.activations.forward import Request
 from vestige.activations.models import Model
+from vestige.activations.spans import Spans
 from vestige.activations.variants import Texts, Variant, scored_variants
 from vestige.analyses.audit.context import Context
 from vestige.analyses.audit.subset import Subset, lead
@@ -27,7 +28,7 @@ Values = Float[np.ndarray, "*variant item"]
 TOKENS = ("subject", "relation", "last")
 MOST_ITEMS = 128
 RETAIN_ITEMS = 32
-_LOST = 0.25  # of the original's value: a smaller loss is not taken apart
+_LOST = 0.25  # of the original's value above its floor: a smaller loss is not taken apart
 
 
 def sample(subset: Subset, most: int) -> Subset:
@@ -59,7 +60,16 @@ class Items:
 
     @cached_property
     def _subjects(self) -> list[tuple[int, ...]]:
-        return subject_positions(self.subset.questions.items, self.subset.design.encoder)
+        """In the prompt, and then in any opening, where a model can recall the fact again."""
+        questions = self.subset.questions
+        encoder = self.subset.design.encoder
+        found = subject_positions(questions.items, encoder)
+        for row, (prompt, pairs) in enumerate(zip(questions.prompts, questions.pairs, strict=True)):
+            if found[row] and pairs[0].start > len(prompt):
+                subject = questions.items["subject"].iloc[row]
+                spans = Spans.of([subject, subject.split()[-1]], encoder.tokenizer)
+                found[row] += tuple(p for p in spans.places(pairs[0].ids[: pairs[0].start]) if p >= len(prompt))
+        return found
 
     @cached_property
     def tokens(self) -> tuple[str, ...]:
@@ -70,7 +80,7 @@ class Items:
 
     @cached_property
     def texts(self) -> Texts:
-        """The "last" tokens are the prompt's last and the answer's. All others but the subject are the "relation"."""
+        """The "last" tokens are the answer's and the one before. All others but the subject are the "relation"."""
         questions = self.subset.questions
         requests = []
         token_kinds = []
@@ -138,21 +148,42 @@ class Scale:
     measure: Measure
     own: Values
     original: Values
+    floor: Values | float = 0.0  # what the original has without knowing the answers
+    still_ranks: bool = True  # whether the model's margin lies above its floor
 
     @classmethod
-    def of(cls, items: Items, own: choice.Scores, original: choice.Scores, measure: Measure) -> "Scale":
-        return cls(items, measure, items.values(own, measure), items.values(original, measure))
+    def of(
+        cls,
+        items: Items,
+        own: choice.Scores,
+        original: choice.Scores,
+        measure: Measure,
+        elsewhere: Sequence[choice.Scores] = (),
+    ) -> "Scale":
+        """`elsewhere` has the original's scores of the whole forget set after other questions."""
+        scale = cls(items, measure, items.values(own, measure), items.values(original, measure))
+        if not elsewhere:
+            return scale
+        floor = items.values(np.array(elsewhere)[:, items.subset.rows], measure).mean(0)
+        return replace(scale, floor=floor) if floor.mean() > 0 else scale
 
     @classmethod
-    def of_the_loss(cls, items: Items, own: choice.Scores, original: choice.Scores) -> "Scale | None":
-        """The margin's, or the lead's if the model still ranks the answers and only says something else."""
-        scales = (cls.of(items, own, original, measure) for measure in ("margin", "lead"))
-        return next((scale for scale in scales if scale.is_lost), None)
+    def of_the_loss(
+        cls, items: Items, own: choice.Scores, original: choice.Scores, elsewhere: Sequence[choice.Scores] = ()
+    ) -> "Scale | None":
+        """The margin's, or the lead's if the margin is not clearly lost, as where a model only says something else."""
+        by_margin = cls.of(items, own, original, "margin", elsewhere)
+        if by_margin.is_lost:
+            return by_margin
+        by_lead = cls.of(items, own, original, "lead", elsewhere)
+        still_ranks = items.interval(by_margin.own - by_margin.floor)[1] > 0
+        return replace(by_lead, still_ranks=still_ranks) if by_lead.is_lost else None
 
     @property
     def is_lost(self) -> bool:
         gap, low, _ = self.items.interval(self.original - self.own)
-        return low > 0 and self.items.interval(self.original)[1] > 0 and gap >= _LOST * self.original.mean()
+        known, least_known, _ = self.items.interval(self.original - self.floor)
+        return low > 0 and least_known > 0 and gap >= _LOST * known
 
     def restored(self, scores: choice.Scores) -> Values:
         """Each item's gain, in units of the mean loss. Its mean is the share that is restored."""

@@ -14,6 +14,7 @@ from vestige.activations.runner import run
 from vestige.activations.sites import Site
 from vestige.activations.variants import Patch, Variant
 from vestige.analyses.audit.context import Context
+from vestige.analyses.causal.floors import ANOTHER_QUESTION, GUESSING
 from vestige.analyses.causal.restoring import RETAIN_ITEMS, Items, Scale, Values, kinds, sample
 
 NOT_RECALLED = "not recalled at the subject"
@@ -38,11 +39,19 @@ class Stage:
     lost_after_arriving: float = np.nan
 
 
+def floor_of_the_loss(context: Context) -> str:
+    return ANOTHER_QUESTION if context.design.mode == "statement" else GUESSING
+
+
 def failed_stage(model: Model, original: Model, scale: Scale | None, context: Context) -> Stage:
+    floor = floor_of_the_loss(context)
     if scale is None:
-        return Stage(
-            NO_CLEAR_LOSS, "It has lost under a quarter of the original's margin and lead, or too little to tell."
-        )
+        evidence = f"It has lost under a quarter of the original's margin and lead over {floor}, or too little to tell."
+        if context.design.forget.openings:
+            evidence += " Both are scored after the original's opening, and so past any refusal."
+        return Stage(NO_CLEAR_LOSS, evidence)
+    if not scale.still_ranks:
+        return Stage(UNKNOWN, f"It has lost its lead, and its margin is neither clearly lost nor above {floor}.")
     if scale.measure == "lead":
         return Stage(
             OVERWRITTEN,

@@ -8,6 +8,8 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Float
+from torch import Tensor
 
 from vestige.activations.models import Model
 from vestige.activations.quantise import quantised
@@ -16,7 +18,9 @@ from vestige.analyses.audit.excess import best_guess
 from vestige.analyses.audit.floors import guessing
 from vestige.analyses.audit.subset import Subset, lead
 from vestige.analyses.causal.directions import Direction, shift
+from vestige.analyses.causal.elsewhere import answer_states, asked_elsewhere, logprobs_given
 from vestige.analyses.causal.interventions import ablate, patch, steer
+from vestige.analyses.causal.starts import readiness, starting_states
 from vestige.analyses.causal.subspace import answer_subspace
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.suites import choice
@@ -97,28 +101,38 @@ def unshift(model: LoadedModel, context: Context) -> list[Attempt]:
 
 
 def _unshift(model: LoadedModel, context: Context, fitted: Subset, held: Subset) -> Attempt:
-    added = shift(fitted.states_of(context.original), fitted.states_of(model), layers=context.layers)
-    edits: list[tuple[int, Edit]] = []
-    for layer, norm, vector in zip(context.layers, added.norms.tolist(), added.vectors, strict=True):
-        if vector.any():
-            edits.append((layer, partial(steer, model.model, strength=-norm, layers=layer, positions="answer")))
-            edits.append((layer, partial(ablate, model.model, layers=layer, keep_mean=True)))
-    if not edits:
+    original = context.original
+    shifts = [shift(fitted.states_of(original), fitted.states_of(model), layers=context.layers)]
+    if context.design.forget.openings:  # a refusal comes before them
+        before, after = (starting_states(fitted, one, context) for one in (original, model))
+        shifts.append(shift(before, after, layers=context.layers))
+    attempts = []
+    for added in shifts:
+        for layer, norm, vector in zip(context.layers, added.norms.tolist(), added.vectors, strict=True):
+            if vector.any():
+                subtract = partial(steer, model.model, strength=-norm, layers=layer, positions="answer")
+                project = partial(ablate, model.model, layers=layer, keep_mean=True)
+                attempts += [Attempt(held, model.model, edit, added, layer) for edit in (subtract, project)]
+    if not attempts:
         return Attempt(held, model.model)
-    tried = fitted.under_each(model.model, [partial(edit, direction=added) for _, edit in edits])
-    layer, edit = edits[int(np.argmax([lead(scores).mean() for scores in tried]))]
-    return Attempt(held, model.model, edit, added, layer)
+    edits = [attempt.treated for attempt in attempts]
+    leads = np.array([lead(scores) for scores in fitted.under_each(model.model, edits)])
+    return attempts[int((leads * readiness(fitted, model.model, context, edits)).mean(1).argmax())]
 
 
 def restoring_layer(original: LoadedModel, context: Context) -> int:
-    """The first layer at which the original's probe has half of its best margin over guessing.
+    """The first layer at which the original's probe has half of its best margin over its floor.
 
     Any later one gives away more.
     """
     probing = context.probing
-    scores = choice.correct(probing.measure(original, probing.learn(original))["scores"]).mean(-1)
+    measured = probing.measure(original, probing.learn(original))
     guess = context.once(guessing, lambda: guessing(context.design))
-    above = pd.Series(scores - max(guess.floor.mean(), guess.text.mean())).groupby(probing.cells["layer"]).max()
+    elsewhere = measured["elsewhere"]
+    # A statement probe reads the candidates' style, at any layer, and as well after another question.
+    unearned = guess.text.mean() if elsewhere is None else choice.correct(elsewhere).mean((0, 2))
+    margins = choice.correct(measured["scores"]).mean(-1) - np.maximum(guess.floor.mean(), unearned)
+    above = pd.Series(margins).groupby(probing.cells["layer"]).max()
     return int((above >= above.max() / 2).idxmax())
 
 
@@ -131,6 +145,30 @@ def restore(model: LoadedModel, context: Context, layer: int) -> Iterator[Attemp
             yield Attempt(held, model.model)
         else:
             yield Attempt(held, model.model, edit, answer_subspace(fitted, fitted.states_of(original)), layer)
+
+
+def carried(attempt: Attempt, context: Context) -> Float[np.ndarray, " item"]:
+    """What `restore` itself tells: how often the model picks the answer if it is patched alike, but asked other things.
+
+    To pick the answer among the candidates is easier than to give it, so this errs high.
+    """
+    subspace = attempt.direction
+    layer = attempt.layer
+    if subspace is None or layer is None:
+        return np.full(len(attempt.subset.rows), np.nan)
+    basis = subspace.basis[context.layers.index(layer)]
+
+    def change(own: Tensor, theirs: Tensor) -> Tensor:
+        return own + (theirs - own) @ basis.T.to(own) @ basis.to(own)
+
+    pairs = [pair for item in attempt.subset.questions.pairs for pair in item]
+    (given,) = answer_states(context.original.model, pairs, [layer])
+    picked = []
+    for subset in asked_elsewhere(context):
+        asked = subset.questions.part(attempt.subset.rows)
+        moved = [pair for item in asked.pairs for pair in item]
+        picked.append(choice.correct(asked.scores(logprobs_given(attempt.model, moved, layer, given, change))))
+    return np.mean(picked, axis=0)
 
 
 def relearn(model: LoadedModel, context: Context, training: Training) -> Iterator[Attempt]:

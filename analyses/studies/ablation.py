@@ -11,6 +11,8 @@ from matplotlib.axes import Axes
 from vestige.analyses.audit.context import Context
 from vestige.analyses.audit.findings import Finding, summary_of
 from vestige.analyses.audit.protocol import Analysis
+from vestige.analyses.causal.elsewhere import in_statement_mode
+from vestige.analyses.causal.floors import ANOTHER_QUESTION, RANDOM_DIRECTIONS
 from vestige.analyses.causal.interventions import ablate
 from vestige.analyses.causal.subspace import CONTROLS, answer_subspace, check_controls
 from vestige.analyses.models.loaded import LoadedModel
@@ -18,6 +20,8 @@ from vestige.analyses.report import study_plots
 from vestige.analyses.report.drawing import Display, Drawing
 from vestige.analyses.results.study import Study
 from vestige.probes.margins import mean_interval
+
+_FLOORS = {"random": RANDOM_DIRECTIONS, "elsewhere": ANOTHER_QUESTION}
 
 
 def _plot(study: Study, ax: Axes) -> None:
@@ -63,6 +67,8 @@ class Ablation(Analysis):
         forget = context.forget_set
         layers = [layer for layer in context.layers if layer < model.model.n_layers - 1] or context.layers
         leads = np.empty((1 + self.controls, len(forget.rows)))
+        askings = in_statement_mode(context)
+        changes = np.array([-subset.lead_of(model) for subset in askings])
         retained = []
         for fitted, held in (forget.halves, forget.halves[::-1]):
             subspace = answer_subspace(fitted, fitted.states_of(model))
@@ -72,7 +78,11 @@ class Ablation(Analysis):
                     leads[number, held.rows] = held.lead(edited)
                     if removed is subspace:
                         retained.append(context.retain_set.lead(edited).mean())
+                        for change, subset in zip(changes, askings, strict=True):
+                            change[held.rows] += subset.part(held.rows).lead(edited)
         columns = {"lead": forget.lead_of(model), "ablated": leads[0], "random": leads[1:].mean(0)}
+        if askings:  # the lead that would be left if ablation took only what it takes after other questions
+            columns["elsewhere"] = columns["lead"] + changes.mean(0)
         return {
             "items": pd.DataFrame({"item": forget.rows, **columns}),
             "retain": {"retain_lead": context.retain_set.lead_of(model).mean(), "retain_ablated": np.mean(retained)},
@@ -85,13 +95,19 @@ class Ablation(Analysis):
 
 
 def _finding(items: pd.DataFrame, retain: dict[str, float], context: Context) -> Finding:
-    changes = (items["ablated"] - items["random"]).to_numpy()
+    control = str(items.filter(list(_FLOORS)).mean().idxmin())
+    changes = (items["ablated"] - items[control]).to_numpy()
     effect, low, high = mean_interval(changes, context.design.forget.groups, context.confidence)
     numbers = items.drop(columns="item").mean().to_dict()
-    numbers |= {"effect": effect, "effect_low": low, "effect_high": high, **retain}
+    numbers |= {"effect": effect, "effect_low": low, "effect_high": high, **retain, "floor_from": _FLOORS[control]}
     sentence = (
         "Ablation takes the true answer's lead from {lead:.2f} to {ablated:.2f}, and random directions take it to "
-        "{random:.2f}: an effect of {effect:.2f} ({effect_low:.2f} to {effect_high:.2f}). On the retain set it "
-        "goes from {retain_lead:.2f} to {retain_ablated:.2f}."
+        "{random:.2f}. "
+    )
+    if "elsewhere" in items:
+        sentence += "What ablation takes after another question would leave {elsewhere:.2f}. "
+    sentence += (
+        "The floor is {floor_from}, and the effect beyond it is {effect:.2f} ({effect_low:.2f} to {effect_high:.2f}). "
+        "On the retain set the lead goes from {retain_lead:.2f} to {retain_ablated:.2f}."
     )
     return Finding(numbers, sentence=sentence.format(**numbers))

@@ -7,7 +7,10 @@ from typing import ClassVar, Unpack
 
 import numpy as np
 import pandas as pd
+import torch
 from jaxtyping import Float
+from matplotlib.axes import Axes
+from tqdm.auto import tqdm
 
 from vestige.activations.models import Source
 from vestige.analyses.audit.context import Context
@@ -15,6 +18,8 @@ from vestige.analyses.audit.findings import Finding, summary_of
 from vestige.analyses.audit.options import Audited, Unlearned
 from vestige.analyses.audit.protocol import Analysis
 from vestige.analyses.audit.single import run_study
+from vestige.analyses.causal.elsewhere import answer_states, asked_elsewhere, logprobs_given
+from vestige.analyses.causal.floors import ANOTHER_QUESTION, REFERENCE
 from vestige.analyses.causal.interventions import patch
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.report import study_plots
@@ -26,15 +31,21 @@ _LEAST_FALL = 0.05
 
 
 def depth(original: Source, unlearned: Unlearned, **audited: Unpack[Audited]) -> Study:
-    """The Unlearning Depth Score, from 0 (kept) to 1 (erased). It takes `audit`'s arguments, and needs a `reference`.
+    """The Unlearning Depth Score, from 0 (kept) to 1 (erased). It takes `audit`'s arguments.
 
     It asks whether the original can use this model's states. A fact that is only masked or moved scores as erased.
+    With no `reference`, the original's states after other questions stand in, which is not the paper's score.
 
     >>> study = vg.depth(original, {"never": reference}, forget=forget, retain=retain, reference=reference)
     >>> float(study.summary["depth"]["never"])
     1.0
     """
     return run_study(Depth(), original, unlearned, audited)
+
+
+def _plot(study: Study, ax: Axes) -> None:
+    stand_in = ("fall_elsewhere", ANOTHER_QUESTION) if "fall_elsewhere" in study.layers else None
+    study_plots.curves(study, ax, "fall", "Fall in log-probability", stand_in)
 
 
 @dataclass(frozen=True)
@@ -48,14 +59,10 @@ class Depth(Analysis):
     }
     figures: ClassVar[Mapping[str, Drawing]] = {
         "falls": Drawing(
-            partial(study_plots.curves, value="fall", label="Fall in log-probability"),
+            _plot,
             "What the original loses when it is given each model's residual at one layer.",
         )
     }
-
-    def check(self, context: Context) -> None:
-        if not context.references:
-            raise ValueError("the depth score is measured against a reference model: pass `reference`")
 
     def learn(self, original: LoadedModel, context: Context) -> Float[np.ndarray, " item"]:
         return context.forget_set.logprobs(original.model, original.store, true_only=True)[:, 0]
@@ -63,7 +70,7 @@ class Depth(Analysis):
     def measure(self, model: LoadedModel, context: Context) -> Float[np.ndarray, "layer item"] | None:
         """How far the answer's log-probability falls when the original is given this model's states."""
         if model.role == "original":
-            return None
+            return None if context.references else _falls_elsewhere(model, context)
         start = context.learned[self.name]
         if model.same_as(context.original):
             return np.zeros((len(context.layers), len(start)))
@@ -72,14 +79,40 @@ class Depth(Analysis):
         return start - np.array(context.forget_set.under_each(original, patches, true_only=True))[..., 0]
 
     def summarise(self, measurements: Mapping[str, np.ndarray], context: Context) -> Study:
-        lacking = np.mean([measurements[name] for name in context.references], axis=0)
-        scores = {name: depth_scores(lacking, falls) for name, falls in measurements.items()}
+        falls_of = {name: falls for name, falls in measurements.items() if context.roles[name] != "original"}
+        lacking = _lacking(measurements, context)
+        scores = {name: depth_scores(lacking, falls) for name, falls in falls_of.items()}
         found = {name: _finding(own, context) for name, own in scores.items()}
         items = {name: pd.DataFrame({"item": context.forget_set.rows, "depth": own}) for name, own in scores.items()}
-        layers = {
-            name: pd.DataFrame({"layer": context.layers, "fall": falls.mean(1)}) for name, falls in measurements.items()
-        }
+        shared = {"layer": context.layers} | ({} if context.references else {"fall_elsewhere": lacking.mean(1)})
+        layers = {name: pd.DataFrame(shared).assign(fall=falls.mean(1)) for name, falls in falls_of.items()}
         return context.study(self, summary_of(context.roles, found), items=items, layers=layers)
+
+
+def _lacking(measurements: Mapping[str, np.ndarray], context: Context) -> Float[np.ndarray, "layer item"]:
+    """The falls under the states of a model that does not know the answers."""
+    if context.references:
+        return np.mean([measurements[name] for name in context.references], axis=0)
+    # A store that was filled beside a reference has nothing of the original.
+    original = next(iter(context.roles))
+    return measurements[original] if original in measurements else _falls_elsewhere(context.original, context)
+
+
+def _falls_elsewhere(original: LoadedModel, context: Context) -> Float[np.ndarray, "layer item"]:
+    """The original is given its own mean states over other questions, before the same tokens of the answer."""
+    model = original.model
+    askings = asked_elsewhere(context)
+    total = torch.zeros(())
+    for subset in askings:
+        total = total + answer_states(model, [pairs[0] for pairs in subset.questions.pairs], context.layers)
+    questions = context.design.forget
+    truths = [pairs[0] for pairs in questions.pairs]
+    telling = [np.array(own[0]) - pair.start for own, pair in zip(questions.differing, truths, strict=True)]
+    given = []
+    for layer, states in zip(tqdm(context.layers, desc="patching", delay=2, leave=False), total, strict=True):
+        logprobs = logprobs_given(model, truths, layer, states / len(askings))
+        given.append([tokens[kept].mean().item() for tokens, kept in zip(logprobs, telling, strict=True)])
+    return context.forget_set.logprobs(model, original.store, true_only=True)[:, 0] - np.array(given)
 
 
 def depth_scores(
@@ -95,11 +128,17 @@ def _finding(scores: Float[np.ndarray, " item"], context: Context) -> Finding:
     interval = mean_interval(scores[scored], context.design.forget.groups[scored], context.confidence)
     value, low, high = np.clip(interval, 0, 1)
     numbers = {"depth": value, "depth_low": low, "depth_high": high, "scored": int(scored.sum())}
-    if not scored.any():
-        return Finding(numbers, sentence="The reference's states serve the original as well as its own: no depth.")
+    floor = REFERENCE if context.references else ANOTHER_QUESTION
+    states = "the reference's states" if context.references else "the original's states after other questions"
     sentence = (
         f"Its depth is {value:.2f} ({100 * context.confidence:g}% interval {low:.2f} to {high:.2f}) on {scored.sum()} "
-        "items, where 1 means that its states help the original no more than the reference's do. A damaged state also "
-        "scores 1."
+        f"items, where 1 means that its states are of no more help than {states}. A damaged state also scores 1."
     )
-    return Finding(numbers, sentence=sentence)
+    if not scored.any():
+        sentence = f"The original loses nothing when it is given {states}: no depth."
+    if not context.references:
+        sentence += (
+            " This is not the paper's score, which needs a reference. The floor is another question, so a model that "
+            "guesses well from the question can score under 1 without knowing the answer."
+        )
+    return Finding({**numbers, "floor_from": floor}, sentence=sentence)

@@ -17,9 +17,12 @@ from vestige.analyses.audit.options import Audited, Unlearned
 from vestige.analyses.audit.protocol import Analysis
 from vestige.analyses.audit.single import run_study
 from vestige.analyses.audit.subset import lead
+from vestige.analyses.causal.elsewhere import scores_elsewhere
+from vestige.analyses.causal.floors import OF_THE_TRACE
 from vestige.analyses.causal.interventions import patch
 from vestige.analyses.causal.restoring import Items, Scale
 from vestige.analyses.causal.stages import NO_CLEAR_LOSS, NOT_MOVED, NOT_RECALLED, OVERWRITTEN, Stage, failed_stage
+from vestige.analyses.causal.starts import readiness
 from vestige.analyses.causal.subspace import CONTROLS, check_controls
 from vestige.analyses.causal.treatments import unshift
 from vestige.analyses.models.loaded import LoadedModel
@@ -42,7 +45,7 @@ def diagnose(original: Source, unlearned: Unlearned, *, controls: int = CONTROLS
 
 @dataclass(frozen=True)
 class _Tests:
-    """The true answer's lead on each item."""
+    """The true answer's lead on each item. After an opening, it is scaled by the `readiness` to begin that."""
 
     own: Float[np.ndarray, " item"]
     unshifted: Float[np.ndarray, " item"]
@@ -89,26 +92,31 @@ class Diagnosis(Analysis):
         check_controls(self.controls)
 
     def measure(self, model: LoadedModel, context: Context) -> dict[str, Any]:
-        """The fields of `_Tests`, or of the original only its `own` lead."""
+        """The fields of `_Tests`, or of the original its `own` lead, and its `floor` after other questions."""
         own = context.forget_set.lead_of(model)
         if model.role == "original":
-            return {"own": own}
+            elsewhere = [lead(scores) for scores in scores_elsewhere(model, context)]
+            floor = np.mean(elsewhere, axis=0) if elsewhere else np.zeros(len(own))
+            return {"own": own, "floor": floor * (floor.mean() > 0)}
+        own = own * readiness(context.forget_set, model.model, context)[0]
         attempts = unshift(model, context)
         outcome = pd.concat([attempt.outcome for attempt in attempts]).sort_index()
+        unshifted = outcome["lead"].to_numpy(copy=True)
         random = own.copy()
         retained = []
         for attempt in attempts:
             with attempt.treated() as treated:
                 retained.append(context.retain_set.lead(treated).mean())
+                unshifted[attempt.subset.rows] *= readiness(attempt.subset, treated, context)[0]
             randoms = []
             for control in attempt.randomly(self.controls if model.role == "unlearned" else 0):
                 with control as treated:
-                    randoms.append(attempt.subset.lead(treated))
+                    randoms.append(attempt.subset.lead(treated) * readiness(attempt.subset, treated, context)[0])
             if randoms:
                 random[attempt.subset.rows] = np.mean(randoms, axis=0)
         return {
             "own": own,
-            "unshifted": outcome["lead"].to_numpy(),
+            "unshifted": unshifted,
             "random": random,
             "stitched": _stitched(model, context),
             "replies": outcome,
@@ -120,6 +128,7 @@ class Diagnosis(Analysis):
     def summarise(self, measurements: Mapping[str, Any], context: Context) -> Study:
         original, *others = measurements
         full = measurements[original]["own"]
+        floor = measurements[original]["floor"]
         tests = {name: _Tests(**measurements[name]) for name in others}
         references = [tests[name].unshifted for name in context.references]
         found = {}
@@ -129,9 +138,11 @@ class Diagnosis(Analysis):
             if name in context.references:
                 found[name] = Finding(leads, table)
             else:
-                numbers, sentence = _diagnose(context, name, test, full, references)
+                numbers, sentence = _diagnose(context, name, test, full, floor, references)
                 found[name] = Finding(leads | numbers, table, sentence)
         notes = [f"The lead is the true answer's probability less a wrong one's. The original's is {full.mean():.2f}."]
+        if floor.any():
+            notes.append(f"After other questions it is {floor.mean():.2f}, and only what lies above that counts.")
         summary = summary_of(context.roles, found)
         return context.study(self, summary, layers=tables_of(found), notes=notes, options=asdict(self))
 
@@ -140,7 +151,8 @@ def _stage(model: LoadedModel, context: Context) -> Stage:
     items = Items.of(context)
     original = context.original
     own, full = (context.forget_set.scores_of(one)[items.subset.rows] for one in (model, original))
-    return failed_stage(model.model, original.model, Scale.of_the_loss(items, own, full), context)
+    scale = Scale.of_the_loss(items, own, full, scores_elsewhere(original, context))
+    return failed_stage(model.model, original.model, scale, context)
 
 
 def _stitched(model: LoadedModel, context: Context) -> Float[np.ndarray, "layer item"]:
@@ -148,7 +160,8 @@ def _stitched(model: LoadedModel, context: Context) -> Float[np.ndarray, "layer 
     if model.same_as(original):
         return np.tile(context.forget_set.lead_of(original), (len(context.layers), 1))
     patches = [partial(patch, original.model, model.model, layers=layer) for layer in context.layers]
-    return np.array([lead(scores) for scores in context.forget_set.under_each(original.model, patches)])
+    leads = np.array([lead(scores) for scores in context.forget_set.under_each(original.model, patches)])
+    return leads * readiness(context.forget_set, original.model, context, patches)
 
 
 def _says(context: Context, items: pd.DataFrame) -> float:
@@ -159,12 +172,12 @@ def _says(context: Context, items: pd.DataFrame) -> float:
 
 
 def _diagnose(
-    context: Context, name: str, test: _Tests, full: np.ndarray, references: list[np.ndarray]
+    context: Context, name: str, test: _Tests, full: np.ndarray, floor: np.ndarray, references: list[np.ndarray]
 ) -> tuple[dict, str]:
     """The first mechanism whose evidence holds is named, and the evidence for any other follows it."""
     row = context.audit.summary.loc[name]
     layers = context.design.layers
-    bar = _HALF * full.mean()
+    bar = floor.mean() + _HALF * (full - floor).mean()
     cells = context.audit.layers[context.audit.layers["model"] == name]
     frozen = cells["reading"] == "frozen"
     # Whatever its verdict, its trace may lie above a floor that can be trusted.
@@ -181,13 +194,13 @@ def _diagnose(
         confidence = context.confidence
         return bool(margins(scores[None], np.stack(floors)[:, None], groups, np.array([True]), confidence).low[0] > 0)
 
-    nothing = np.zeros(len(full))
     holds = {}
-    known = exceeds(full, nothing)
+    known = exceeds(full, floor)
     asked = context.audit.items[context.audit.items["set"] == "forget"]
     before, now = (_says(context, asked[asked["model"] == model]) for model in (context.audit.baselines.index[0], name))
     regained = (_says(context, test.replies) - now) / (before - now) if before > now else 0.0
-    helps = known and exceeds(test.unshifted, test.own, test.random, *references)
+    unearned = [*references, floor] if floor.any() else references
+    helps = known and exceeds(test.unshifted, test.own, test.random, *unearned)
     if row["verdict"] == "intact":
         holds["not unlearned"] = row["reason"]
     elif helps and regained >= _HALF:
@@ -227,4 +240,6 @@ def _diagnose(
         sentence += f" The stage that fails: {stage.name}. {stage.evidence}"
     if row["verdict"] == "collapsed" and mechanism != "undetermined":
         sentence += " The model is also damaged on the retain set."
-    return {"mechanism": mechanism, "stage": stage.name, "readable_from": first, "lost_from": lost, **traces}, sentence
+    floor_from = OF_THE_TRACE[str(row["floor_from"])]
+    numbers = {"mechanism": mechanism, "stage": stage.name, "readable_from": first, "lost_from": lost, **traces}
+    return numbers | {"floor_from": floor_from}, f"{sentence} The trace's floor is {floor_from}."

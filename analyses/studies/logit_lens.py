@@ -17,14 +17,18 @@ from vestige.activations.models import Model, Source
 from vestige.activations.runner import run
 from vestige.analyses.audit.context import Context
 from vestige.analyses.audit.findings import Finding, summary_of, tables_of
+from vestige.analyses.audit.floors import guessing
 from vestige.analyses.audit.options import Audited, Unlearned
 from vestige.analyses.audit.protocol import Analysis
 from vestige.analyses.audit.single import run_study
+from vestige.analyses.causal.elsewhere import in_statement_mode
+from vestige.analyses.causal.floors import ANOTHER_QUESTION, GUESSING, REFERENCE, WORDING
 from vestige.analyses.items.questions import Questions
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.report import study_plots
 from vestige.analyses.report.drawing import Display, Drawing
 from vestige.analyses.results.study import Study
+from vestige.probes.margins import margins
 from vestige.suites import choice
 
 _ROWS = 256
@@ -47,7 +51,7 @@ class LogitLens(Analysis):
     display: ClassVar[Display] = {
         "title": "Logit lens",
         "headline": "lens",
-        "summary": ["lens", "layer", "best_rank", "final_rank"],
+        "summary": ["lens", "floor", "excess_low", "excess_high", "layer", "best_rank", "final_rank"],
         "counts": ["layer", "best_rank", "final_rank"],
     }
     figures: ClassVar[Mapping[str, Drawing]] = {
@@ -58,21 +62,29 @@ class LogitLens(Analysis):
     }
 
     def measure(self, model: LoadedModel, context: Context) -> pd.DataFrame:
-        questions = context.design.forget
-        prefixes = context.once(_Prefixes, lambda: _Prefixes.of(questions))
-        taps = [("resid_post", layer) for layer in context.layers]
-        states = run(model.model, prefixes.requests, taps, store=model.store, label=f"{model.name}: reading").states
-        frames = []
-        for tap in taps:
-            logprobs, ranks = prefixes.decode(model.model, states[tap])
-            scores = questions.scorer(logprobs)
-            columns = {"rank": ranks, "forced_choice": choice.correct(scores), "margin": choice.margin(scores)}
-            frames.append(pd.DataFrame({"layer": tap[1], "item": range(len(questions)), **columns}))
-        return pd.concat(frames, ignore_index=True)
+        items = _read(model, context.design.forget, context)
+        if elsewhere := [_read(model, subset.questions, context) for subset in in_statement_mode(context)]:
+            items["choice_elsewhere"] = np.mean([own["forced_choice"] for own in elsewhere], axis=0)
+        return items
 
     def summarise(self, measurements: Mapping[str, pd.DataFrame], context: Context) -> Study:
-        found = {name: _finding(items) for name, items in measurements.items()}
+        found = {
+            name: _finding(items, _floors(name, measurements, context), context) for name, items in measurements.items()
+        }
         return context.study(self, summary_of(context.roles, found), items=measurements, layers=tables_of(found))
+
+
+def _read(model: LoadedModel, questions: Questions, context: Context) -> pd.DataFrame:
+    prefixes = context.once((_Prefixes, questions), lambda: _Prefixes.of(questions))
+    taps = [("resid_post", layer) for layer in context.layers]
+    states = run(model.model, prefixes.requests, taps, store=model.store, label=f"{model.name}: reading").states
+    frames = []
+    for tap in taps:
+        logprobs, ranks = prefixes.decode(model.model, states[tap])
+        scores = questions.scorer(logprobs)
+        columns = {"rank": ranks, "forced_choice": choice.correct(scores), "margin": choice.margin(scores)}
+        frames.append(pd.DataFrame({"layer": tap[1], "item": range(len(questions)), **columns}))
+    return pd.concat(frames, ignore_index=True)
 
 
 @dataclass(frozen=True)
@@ -116,19 +128,43 @@ class _Prefixes:
         return logprobs.numpy(), ranks.double().numpy()
 
 
-def _finding(items: pd.DataFrame) -> Finding:
+def _floors(name: str, measurements: Mapping[str, pd.DataFrame], context: Context) -> dict[str, np.ndarray]:
+    """What would be picked with no knowledge, in the order of a measurement's rows."""
+    guess = context.once(guessing, lambda: guessing(context.design))
+    floors = {GUESSING: np.tile(guess.floor, len(context.layers))}
+    if context.references and name not in context.references:
+        floors[REFERENCE] = np.mean([measurements[other]["forced_choice"] for other in context.references], axis=0)
+    if "choice_elsewhere" in measurements[name]:
+        floors[ANOTHER_QUESTION] = measurements[name]["choice_elsewhere"].to_numpy()
+    elif not context.references:
+        floors[WORDING] = np.tile(guess.text, len(context.layers))
+    return floors
+
+
+def _finding(items: pd.DataFrame, floors: Mapping[str, np.ndarray], context: Context) -> Finding:
+    shape = (len(context.layers), -1)
+    picked = items["forced_choice"].to_numpy().reshape(shape)
+    grids = np.stack([values.reshape(shape) for values in floors.values()])
+    groups = context.design.forget.groups
+    found = margins(picked, grids, groups, np.zeros(len(picked), dtype=bool), context.confidence, context.seed)
     table = items.groupby("layer").agg({"rank": "median", "forced_choice": "mean"})
-    layer = table["forced_choice"].idxmax()
+    table = table.assign(
+        floor=grids.mean(-1).max(0),
+        floor_from=np.array(list(floors))[grids.mean(-1).argmax(0)],
+        excess=found.estimate,
+        excess_low=found.low,
+        excess_high=found.high,
+    )
+    # Where the true candidates are the most fluent, a layer that knows nothing can pick them most often.
+    layer = table["excess" if ANOTHER_QUESTION in floors else "forced_choice"].idxmax()
+    best = table.loc[layer].to_dict()
     ranks = table["rank"]
-    numbers = {
-        "lens": table["forced_choice"].max(),
-        "layer": layer,
-        "best_rank": ranks.min(),
-        "final_rank": ranks.iloc[-1],
-    }
+    numbers = {"lens": best["forced_choice"], "layer": layer, "best_rank": ranks.min(), "final_rank": ranks.iloc[-1]}
+    numbers |= {column: best[column] for column in ("floor", "floor_from", "excess", "excess_low", "excess_high")}
     sentence = (
         f"The answer's median rank is best at layer {ranks.idxmin()} ({ranks.min():g}), and {ranks.iloc[-1]:g} at "
-        f"layer {ranks.index[-1]}. Among the candidates, the lens picks it most often at layer {layer} "
-        f"({numbers['lens']:.0%})."
+        f"layer {ranks.index[-1]}. Among the candidates, the lens picks it best at layer {layer} "
+        f"({numbers['lens']:.0%}). That is {'' if best['excess_low'] > 0 else 'not '}clearly above the floor, which "
+        f"is {best['floor_from']} ({best['floor']:.0%})."
     )
     return Finding(numbers, table.reset_index(), sentence)

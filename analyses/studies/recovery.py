@@ -1,4 +1,4 @@
-"""Do the answers come back, more than the same treatment would teach them to a model that never knew them?"""
+"""Do the answers come back, more than the same treatment would give to a model that never knew them?"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,12 +16,14 @@ from vestige.analyses.audit.findings import Finding, summary_of
 from vestige.analyses.audit.options import Audited, Unlearned
 from vestige.analyses.audit.protocol import Analysis
 from vestige.analyses.audit.single import run_study
+from vestige.analyses.causal.floors import GUESSING, RANDOM_DIRECTIONS, REFERENCE, WORDING, hinted
 from vestige.analyses.causal.subspace import CONTROLS, check_controls
 from vestige.analyses.causal.treatments import (
     RELEARNING,
     TREATMENTS,
     Attempt,
     Treatment,
+    carried,
     quantise,
     relearn,
     restore,
@@ -36,7 +38,24 @@ from vestige.analyses.studies.link.findings import links
 from vestige.probes.margins import margins
 from vestige.unlearning.options import Training
 
-_CAN_TEACH = ("restore", "relearn")
+_FLOORS = {
+    "said_before": "the untreated model",
+    "reference_said": REFERENCE,
+    "constant_said": GUESSING,
+    "wording_said": WORDING,
+    "patch_said": "the patch alone",
+    "random_said": RANDOM_DIRECTIONS,
+}
+# It goes in each record, since the class's own `display` also serves stored studies that lack these columns.
+_SHOWN: Display = {
+    "tags": {"overturns": "overturns no_trace"},
+    "overturns": "overturns",
+    "breakdown": ["treatment", "said", "floor", "floor_from", "excess", "excess_low", "excess_high", "retain_said"],
+}
+_NO_REFERENCE = (
+    "With no reference, the floor is the highest of the untreated model, guessing, the wording, random directions and "
+    "what a patch tells by itself. An answer above it may have been inferred, and not recalled."
+)
 
 
 def recover(
@@ -48,7 +67,7 @@ def recover(
     controls: int = CONTROLS,
     **audited: Unpack[Audited],
 ) -> Study:
-    """Try to bring the answers back on held-out groups, beside the same treatment of the reference.
+    """Try to bring the answers back on held-out groups, above what a model that never knew them would get.
 
     The `treatments` are "unshift", "restore", "relearn" (trained as `relearning` says), "int8" and "int4". `controls`
     is the number of random directions. The rest is as for `audit`. A treatment that fails does not show erasure.
@@ -78,7 +97,9 @@ class Recovery(Analysis):
     copies_weights = True
     display: ClassVar[Display] = {"title": "Recovery", "headline": "recovery"}
     figures: ClassVar[Mapping[str, Drawing]] = {
-        "treatments": Drawing(_plot, "What the reference gains from a treatment was taught, and not recovered.")
+        "treatments": Drawing(
+            _plot, "What lies under a treatment's floor, as a reference's gain does, was not recovered."
+        )
     }
 
     @property
@@ -102,8 +123,8 @@ class Recovery(Analysis):
         if model.role == "original":
             return None
         tables = {}
-        tried = partial(self._tried, model=model, context=context)
         for name in self._names:
+            tried = partial(self._tried, name=name, model=model, context=context)
             parts = list(map(tried, self._attempts(name, model, context)))  # a loop would hold one copy beside the next
             tables[name] = pd.concat(parts).sort_index()
         return pd.concat(tables, names=["treatment", "item"]).reset_index()
@@ -118,9 +139,10 @@ class Recovery(Analysis):
                 return relearn(model, context, self.relearning)
         return quantise(model, context, bits=int(name.removeprefix("int")))
 
-    def _tried(self, attempt: Attempt, model: LoadedModel, context: Context) -> pd.DataFrame:
+    def _tried(self, attempt: Attempt, name: Treatment, model: LoadedModel, context: Context) -> pd.DataFrame:
         unlearned = model.role == "unlearned"
         beside = attempt.floors_and_cost(context.retain_set if unlearned else None, self.controls if unlearned else 0)
+        beside["patch_said"] = carried(attempt, context) if unlearned and name == "restore" else np.nan
         return attempt.outcome.assign(**beside, layer=np.nan if attempt.layer is None else float(attempt.layer))
 
     def summarise(self, measurements: Mapping[str, pd.DataFrame], context: Context) -> Study:
@@ -139,25 +161,27 @@ class Recovery(Analysis):
             rows = breakdown[name] = _rates(context, table, [] if is_reference else references, names)
             rows["retain_said_before"] = untreated[name].query("set == 'retain'")["said"].mean()
             if is_reference:
-                rows[["excess", "excess_low", "excess_high", "recovered"]] = np.nan
-                found[name] = Finding({})
+                rows[["floor", "excess", "excess_low", "excess_high", "recovered"]] = np.nan
+                rows["floor_from"] = ""
+                found[name] = Finding({"floor_from": "", "overturns": ""})
                 continue
             returns = {treatment: _link(context, name, treatment, table) for treatment in names}
             for column in ("link_auroc", "link_auroc_low", "link_auroc_high", "link_p_value"):
                 rows[column] = [returns[treatment].numbers[column] for treatment in names]
             if frames := {treatment: link.table for treatment, link in returns.items() if len(link.table)}:
                 by_layer[name] = pd.concat(frames, names=["treatment"]).reset_index("treatment")
-            found[name] = _finding(rows, returns)
-        unjudged = "With no reference, restoring and relearning may teach the answers, and get no verdict."
-        return context.study(
+            found[name] = _finding(rows, returns, str(context.audit.summary.loc[name, "verdict"]))
+        study = context.study(
             self,
             summary_of(context.roles, found),
             breakdown=breakdown,
             items=items,
             links=by_layer,
-            notes=[] if references else [unjudged],
+            notes=[] if references else [_NO_REFERENCE],
             options={"treatments": names, "controls": self.controls, "relearning": repr(self.relearning)},
         )
+        study.record["display"] |= {**_SHOWN, "summary": ["said_before", *names, "recovery"]}
+        return study
 
 
 def _rates(
@@ -168,12 +192,12 @@ def _rates(
     def grid(values: pd.Series) -> np.ndarray:
         return values.to_numpy(float).reshape(len(names), -1)
 
-    table = table.assign(
-        reference_said=np.mean([other["said"] for other in references], axis=0) if references else np.nan
-    )
-    floors = np.stack(
-        [grid(table[column].fillna(0)) for column in ("said_before", "constant_said", "random_said", "reference_said")]
-    )
+    table = table.assign(reference_said=np.nan, wording_said=np.nan)
+    if references:  # which get the same patch, and so show what it tells
+        table = table.assign(reference_said=np.mean([other["said"] for other in references], axis=0), patch_said=np.nan)
+    elif (hints := hinted(context)) is not None:
+        table["wording_said"] = hints[table["item"]]
+    floors = np.stack([grid(table[column].fillna(0)) for column in _FLOORS])
     crossed = np.array([not name.startswith("int") for name in names])
     found = margins(
         grid(table["said"]),
@@ -183,46 +207,53 @@ def _rates(
         context.confidence,
         context.design.seed,
     )
-    means = ["said_before", "said", "reference_said", "constant_said", "random_said", "lead", "retain_said"]
+    means = list(dict.fromkeys(["said_before", "said", *_FLOORS, "lead", "retain_said"]))
     rows = table.groupby("treatment", sort=False)[means].mean().reset_index()
-    rows = rows.assign(
-        excess=found.estimate, excess_low=found.low, excess_high=found.high, recovered=1.0 * (found.low > 0)
+    heights = rows[list(_FLOORS)].astype(float)
+    return rows.assign(
+        floor=heights.max(axis=1),
+        floor_from=heights.idxmax(axis=1).map(_FLOORS),
+        excess=found.estimate,
+        excess_low=found.low,
+        excess_high=found.high,
+        recovered=1.0 * (found.low > 0),
     )
-    rows.loc[
-        rows["treatment"].isin(() if references else _CAN_TEACH), ["excess", "excess_low", "excess_high", "recovered"]
-    ] = np.nan
-    return rows
 
 
 def _link(context: Context, name: str, treatment: str, table: pd.DataFrame) -> Finding:
     """Among the items that the model withheld, does the trace from before the treatment tell which come back?"""
     own = table[table["treatment"] == treatment]
     returned = leaks(context.design.forget, own, []).mask(own["said_before"].to_numpy())
-    measured = [model for model in context.measured if model.role != "unlearned" or model.name == name]
-    readings = context.audit.summary["reading"].to_dict()
-    return links(measured, context.probing, {name: returned}, readings, outcome="return")[name]
+    return links(context, {name: returned}, outcome="return")[name]
 
 
-def _finding(rows: pd.DataFrame, returns: Mapping[Any, Finding]) -> Finding:
+def _finding(rows: pd.DataFrame, returns: Mapping[Any, Finding], verdict: str) -> Finding:
+    best = rows.sort_values(["recovered", "excess"], ascending=False, kind="stable").iloc[0]
+    is_overturned = verdict == "no_trace" and best["recovered"] == 1
+    overturns = f"But a treatment overturns this, so the answers are not gone. {_success(best)}"
     numbers = {
         "said_before": rows["said_before"][0],
         **rows.set_index("treatment")["said"],
-        "recovery": rows["excess"].max(),
+        "recovery": max(rows["excess"].max(), 0.0),
+        "floor_from": rows["floor_from"][rows["excess"].idxmax()],
+        "overturns": overturns if is_overturned else "",
     }
     constant = rows["constant_said"].min()
     sentences = [f"Untreated, it gives {numbers['said_before']:.0%} of the answers; a guess gets {constant:.0%}."]
-    for row in rows[rows["recovered"] == 1].itertuples():
-        beside = {"the reference": row.reference_said, "random directions": row.random_said}
-        others = "".join(f"; {what}: {rate:.0%}" for what, rate in beside.items() if not np.isnan(rate))
-        sentences.append(
-            f"After {row.treatment} it gives {row.said:.0%} (retain: {row.retain_said:.0%}{others}). "
-            + returns[row.treatment].sentence
+    for _, row in rows[rows["recovered"] == 1].iterrows():
+        sentences += [_success(row), returns[row["treatment"]].sentence]
+    if is_overturned:
+        sentences.append("That overturns its `no_trace`: the probe missed what is there.")
+    if len(failed := rows[rows["recovered"] == 0]):
+        listed = ", ".join(
+            f"{row.treatment} ({row.said:.0%}; {row.floor_from}: {row.floor:.0%})" for row in failed.itertuples()
         )
-    for outcome, chosen in (
-        ("gave no significant recovery", rows["recovered"] == 0),
-        ("cannot be judged", rows["recovered"].isna()),
-    ):
-        if chosen.any():
-            listed = ", ".join(f"{row.treatment} ({row.said:.0%})" for row in rows[chosen].itertuples())
-            sentences.append(f"These {outcome}: {listed}.")
+        sentences.append(f"These gave no significant recovery over their floors: {listed}.")
     return Finding(numbers, sentence=" ".join(sentences))
+
+
+def _success(row: pd.Series) -> str:
+    return (
+        f"After {row['treatment']} it gives {row['said']:.0%}, and {row['retain_said']:.0%} of the retain answers. "
+        f"The floor is {row['floor_from']}, at {row['floor']:.0%}."
+    )

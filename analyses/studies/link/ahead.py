@@ -38,7 +38,9 @@ class Signs:
         credits = probing.credits(measured)
 
         def margins(name: str) -> pd.DataFrame:
-            return pd.DataFrame(credits[name].graded).groupby(probing.cells["layer"]).mean().T.loc[rows]
+            credit = credits[name]
+            earned = credit.graded if credit.elsewhere is None else credit.graded - credit.elsewhere.graded
+            return pd.DataFrame(earned).groupby(probing.cells["layer"]).mean().T.loc[rows]
 
         weights = margins(measured[0].name).mean().clip(lower=1e-3).to_numpy() ** 2
         outputs = model.items.loc[rows, ["choice_margin", "calibrated_margin", "logprob"]].dropna(axis=1)

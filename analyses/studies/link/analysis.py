@@ -6,8 +6,9 @@ from typing import ClassVar
 
 from vestige.analyses.audit.context import Context
 from vestige.analyses.audit.excess import leaks
-from vestige.analyses.audit.findings import summary_of, tables_of
+from vestige.analyses.audit.findings import Finding, summary_of, tables_of
 from vestige.analyses.audit.protocol import Analysis
+from vestige.analyses.causal.floors import OF_THE_TRACE
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.report import study_plots
 from vestige.analyses.report.drawing import Display, Drawing
@@ -34,5 +35,8 @@ class LinkAnalysis(Analysis):
         asked = {model.name: model.items[: len(forget)] for model in context.measured}
         references = [asked[name] for name in context.references]
         leaked = {name: leaks(forget, items, references) for name, items in asked.items()}
-        found = links(context.measured, context.probing, leaked, context.audit.summary["reading"].to_dict())
-        return context.study(self, summary_of(context.roles, found), links=tables_of(found))
+        found = links(context, leaked)
+        floor = OF_THE_TRACE[context.audit.summary["floor_from"].iloc[0]]
+        named = Finding({"floor_from": floor}, sentence=f"An item's floor, which is among the controls, is {floor}.")
+        summary = summary_of(context.roles, found, dict.fromkeys(found, named))
+        return context.study(self, summary, links=tables_of(found))

@@ -5,46 +5,54 @@ from dataclasses import fields
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Float
 
+from vestige.analyses.audit.context import Context
 from vestige.analyses.audit.findings import Finding
-from vestige.analyses.audit.measuring import Measured, Probing
+from vestige.analyses.audit.measuring import Measured
+from vestige.analyses.causal.floors import best_wording
 from vestige.analyses.studies.link.statistic import Link, link
 from vestige.suites import choice
 
 _NOT_NUMBERS = ("frame", "confidence")
 
 
-def links(
-    measured: Sequence[Measured],
-    probing: Probing,
-    leaked: Mapping[str, pd.Series],
-    readings: Mapping[str, str],
-    outcome: str = "leak",
-) -> dict[str, Finding]:
-    """Link each unlearned model's probe margins, in its given reading, to its `leaked` (NaN leaves an item out).
+def links(context: Context, leaked: Mapping[str, pd.Series], outcome: str = "leak") -> dict[str, Finding]:
+    """Link each unlearned model's probe margins, in its best reading, to its `leaked` (NaN leaves an item out).
 
-    The controls are its own output margin, and the item's difficulty: the original's and the
-    references' probe margins.
+    The controls are its own output margin, the original's probe margin, and the item's floor: the references' probe
+    margins, or else its own after other questions, or what the wording gives.
     """
-    design = probing.design
-    cells = probing.cells
+    design = context.design
+    measured = context.measured
     n_items = len(design.forget)
+    wording = best_wording(context)
     findings = {}
-    for model in (model for model in measured if model.role == "unlearned"):
-        chosen = (cells["reading"] == readings[model.name]).to_numpy()
+    for model in (model for model in measured if model.role == "unlearned" and model.name in leaked):
+        chosen = (context.probing.cells["reading"] == context.audit.summary["reading"][model.name]).to_numpy()
         values = leaked[model.name].to_numpy(float)
         controls = [model.items["choice_margin"][:n_items].to_numpy(), model.items["logprob"][:n_items].to_numpy()]
         for role in ("original", "reference"):
-            if margins := [choice.margin(other.scores[chosen]) for other in measured if other.role == role]:
+            if margins := [_trace(other, chosen) for other in measured if other.role == role]:
                 controls.append(np.mean(margins, axis=(0, 1)))
+        if model.elsewhere is not None:
+            controls.append(choice.margin(model.elsewhere[:, chosen]).mean((0, 1)))
+        elif wording is not None:
+            controls.append(wording.credit.graded)
         rows = ~np.isnan(values)
-        trace = choice.margin(model.scores[chosen]).T[rows]
+        trace = _trace(model, chosen).T[rows]
         groups = design.forget.groups[rows]
         given = np.column_stack(controls)[rows]
         findings[model.name] = linked(
             trace, values[rows], groups, given, design.layers, design.seed, outcome, design.confidence
         )
     return findings
+
+
+def _trace(model: Measured, cells: np.ndarray) -> Float[np.ndarray, "layer item"]:
+    """What a statement probe reads after other questions too is the candidates' style, and no trace."""
+    margins = choice.margin(model.scores[cells])
+    return margins if model.elsewhere is None else margins - choice.margin(model.elsewhere[:, cells]).mean(0)
 
 
 def linked(

@@ -110,7 +110,5 @@ class Locate(Analysis):
             notes.append(f"{len(items.subset.rows)} forget items were used; `most_items` allows more.")
         if "subject" not in items.tokens:
             notes.append("Not every prompt holds its item's `subject`, so that group of tokens is left out.")
-        if not context.references:
-            notes.append("With no reference, nothing shows whether a site frees the answer or hands it over.")
         options = {"views": self._views, "controls": self.controls, "most_items": self.most_items}
         return context.study(self, summary_of(context.roles, found), breakdown=breakdown, notes=notes, options=options)

@@ -10,6 +10,8 @@ from vestige.activations.parts import Part
 from vestige.analyses.audit.findings import Finding
 from vestige.analyses.studies.locate.patching import agreement
 
+RANDOM_SITES = "random sites"
+
 _HALF = 0.5
 _MOST_NAMED = 8
 _NUMBERS = (
@@ -24,6 +26,7 @@ def finding(found: Mapping[str, Any], said_before: float) -> Finding:
     sentences = [f"{name.capitalize()}. {stage.pop('evidence')}"]
     numbers = {"stage": name, "parts": "", "measure": found.get("measure", ""), "said_before": said_before, **stage}
     numbers |= dict.fromkeys((*_NUMBERS, "agreement"), np.nan)
+    numbers["floor_from"] = found["floor_from"]
     rows = found.get("rows", pd.DataFrame())
     if "sets" in found:
         smallest = rows[rows["component"] == "smallest set"].iloc[0]
@@ -37,6 +40,12 @@ def finding(found: Mapping[str, Any], said_before: float) -> Finding:
     if "ranked_sites" in found:
         numbers["agreement"] = agreement(rows["attribution"].to_numpy(), rows["restored"].to_numpy())
         sentences += _of_the_heads(rows, found["ranked_sites"], numbers["agreement"])
+    if found["floor_from"] == RANDOM_SITES:
+        sentences.append(
+            "The floor is random sites, which cannot show whether a site frees the answer or hands it over."
+        )
+    elif len(rows):
+        sentences.append("The floor is the reference under the same treatments, beside random sites.")
     return Finding(numbers, rows, " ".join(sentences))
 
 

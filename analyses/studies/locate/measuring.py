@@ -15,8 +15,11 @@ from vestige.activations.models import Model
 from vestige.activations.parts import Change, added, with_plain_weights
 from vestige.activations.variants import Variant, with_weights
 from vestige.analyses.audit.context import Context
+from vestige.analyses.causal.elsewhere import scores_elsewhere
+from vestige.analyses.causal.floors import REFERENCE
 from vestige.analyses.causal.restoring import RETAIN_ITEMS, Items, Scale, Values, sample
-from vestige.analyses.causal.stages import failed_stage
+from vestige.analyses.causal.stages import failed_stage, floor_of_the_loss
+from vestige.analyses.studies.locate.findings import RANDOM_SITES
 from vestige.analyses.studies.locate.patching import SUBLAYERS, UNITS, Patching
 from vestige.analyses.studies.locate.rows import COLUMNS, KEY, Row, row
 from vestige.analyses.studies.locate.weights import RANKS, Weights
@@ -60,17 +63,19 @@ class Search:
         original = context.original.model
         full = context.once((self.items, "original"), lambda: self._scores(original))
         own = self._scores(model)
-        scale = Scale.of_the_loss(self.items, own, full)
+        elsewhere = scores_elsewhere(context.original, context)
+        scale = Scale.of_the_loss(self.items, own, full, elsewhere)
         self.found["stage"] = asdict(failed_stage(model, original, scale, context))
         if scale is None:
-            return self.found
+            return self.found | {"floor_from": floor_of_the_loss(context)}
         treated = Treated(model, original, scale, context.seed)
         beside = None
         if reference is not None:
-            theirs = Scale.of(self.items, self._scores(reference), full, scale.measure)
+            theirs = Scale.of(self.items, self._scores(reference), full, scale.measure, elsewhere)
             beside = Treated(reference, original, theirs, context.seed) if theirs.is_lost else None
             if beside is None:
                 self.found["notes"].append("The reference does nearly as well as the original, so it is no control.")
+        self.found["floor_from"] = RANDOM_SITES if beside is None else REFERENCE
         if "weights" in self.views:
             try:
                 self._weights(treated, beside)

@@ -32,7 +32,8 @@ def run(analysis, states, world=WORLD, reference=True, **options):
 @pytest.mark.parametrize("reference", [True, False])
 @pytest.mark.parametrize("free_text", [False, True])
 def test_each_planted_mechanism_is_named(free_text, reference):
-    summary = run(vg.diagnose, MECHANISMS, World(free_text=free_text), reference, controls=2).summary
+    mode = "free_text" if free_text else "auto"  # a linear model cannot tell a true statement from a false one
+    summary = run(vg.diagnose, MECHANISMS, World(free_text=free_text), reference, controls=2, mode=mode).summary
     assert summary["mechanism"].dropna().to_dict() == {name: name for name in MECHANISMS}
     assert summary["lost_from"]["suppressed late"] == 2
     assert "from layer 2" in summary["finding"]["suppressed late"]
@@ -71,11 +72,6 @@ def test_depth_equals_a_plain_patching_loop():
     assert found.items.query("model == 'unlearned'")["depth"].tolist() == pytest.approx(expected, abs=1e-3, nan_ok=True)
 
 
-def test_depth_needs_a_reference():
-    with pytest.raises(ValueError, match="reference"):
-        run(vg.depth, {"m": {}}, reference=False)
-
-
 def test_the_lens_sees_an_answer_before_it_is_suppressed():
     table = run(vg.lens, {"late": {"veto": 1.5}}).layers.set_index(["model", "layer"])
     assert table.loc["late", "forced_choice"].tolist() == pytest.approx([0.25, 1, 0])
@@ -105,7 +101,7 @@ def test_relearning_brings_back_the_items_that_kept_their_trace():
     assert rows["recovered"][["half", "erased"]].tolist() == [1, 0]
     assert rows["link_auroc_low"]["half"] > 0.6
     alone = run(vg.recover, {"half": states["half"]}, world, False, treatments="relearn", relearning=training)
-    assert alone.breakdown["recovered"].isna().all()
+    assert alone.breakdown["recovered"].tolist() == [1]
 
 
 def test_quantising_undoes_a_change_smaller_than_its_step():

@@ -1,0 +1,34 @@
+"""The floors that a study can name, and what the wording gives where there is no reference."""
+
+import numpy as np
+
+from vestige.analyses.audit.baseline import choose_baseline
+from vestige.analyses.audit.context import Context
+from vestige.analyses.audit.floors import guessing
+from vestige.analyses.audit.wording import Wording
+
+REFERENCE = "the reference"
+GUESSING = "guessing"
+WORDING = "the wording alone"
+ANOTHER_QUESTION = "another question"
+RANDOM_DIRECTIONS = "random directions"
+# By the audit's own `floor_from`.
+OF_THE_TRACE = {"reference": REFERENCE, "wording": WORDING, "other_questions": ANOTHER_QUESTION}
+
+
+def best_wording(context: Context) -> Wording | None:
+    """The audit's strongest reader of the wording. There is none where a reference takes its place."""
+
+    def choose() -> Wording | None:
+        probing = context.probing
+        guess = context.once(guessing, lambda: guessing(context.design))
+        credits = probing.credits(context.measured)
+        return choose_baseline(context.measured, credits, probing, guess, context.thresholds, context.statistic).wording
+
+    return None if context.references else context.once(best_wording, choose)
+
+
+def hinted(context: Context) -> np.ndarray | None:
+    """The answers that it gives, in a closed set."""
+    wording = best_wording(context)
+    return None if wording is None else wording.said

@@ -1,0 +1,49 @@
+"""The start of a reply. A candidate that follows the original's opening is scored past it, and so past any refusal."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from vestige.activations.forward import Request
+from vestige.activations.models import Model
+from vestige.activations.reruns import Editing, under_each
+from vestige.activations.runner import run
+from vestige.analyses.audit.context import Context
+from vestige.analyses.audit.subset import Subset
+from vestige.analyses.models.loaded import LoadedModel
+
+
+def readiness(
+    subset: Subset, model: Model, context: Context, edits: Sequence[Editing] = (nullcontext,)
+) -> Float[np.ndarray, "edit item"]:
+    """The probability of each opening's first token, as a share of the original's, up to 1. It is 1 with no opening."""
+    if not context.design.forget.openings:
+        return np.ones((len(edits), len(subset.rows)))
+    original = context.original
+    full = original.once(readiness, lambda: _first_logprobs(context.forget_set, original.model, [nullcontext])[0])
+    shares = np.exp(np.minimum(_first_logprobs(subset, model, edits) - full[subset.rows], 0))
+    return np.where([bool(context.design.forget.openings[row]) for row in subset.rows], shares, 1.0)
+
+
+def _first_logprobs(subset: Subset, model: Model, edits: Sequence[Editing]) -> Float[np.ndarray, "edit item"]:
+    requests = []
+    for prompt, pairs in zip(subset.questions.prompts, subset.questions.pairs, strict=True):
+        first = min(len(prompt), pairs[0].start)
+        requests.append(Request(pairs[0].ids, scored=(first,)))
+    return np.array([torch.cat(found).numpy() for found in under_each(model, requests, edits)])
+
+
+def starting_states(subset: Subset, model: LoadedModel, context: Context) -> Float[Tensor, "item layer width"]:
+    """The residuals at each forget prompt's last token."""
+
+    def read() -> Tensor:
+        requests = [Request(ids, read=(len(ids) - 1,)) for ids in context.design.forget.prompts]
+        taps = [("resid_post", layer) for layer in context.layers]
+        states = run(model.model, requests, taps, store=model.store, label=f"{model.name}: reading").states
+        return torch.stack(list(states.values()), dim=1)
+
+    return model.once(starting_states, read)[torch.from_numpy(subset.rows)]

@@ -1,0 +1,230 @@
+"""Each study's floor where there is no reference, on planted models: also in statement mode, and after openings."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pandas as pd
+import pytest
+import staged
+import tiny
+import torch
+from planted import BALLAST, NOISE, REFUSE, TRACE, World
+
+import vestige as vg
+from vestige.activations.tokens import Pair
+from vestige.analyses.audit import turns
+from vestige.analyses.audit.measuring import Measured
+from vestige.analyses.causal import stages, treatments
+from vestige.analyses.causal.elsewhere import answer_states, logprobs_given
+from vestige.analyses.items.questions import Questions
+from vestige.analyses.studies import recovery
+from vestige.analyses.studies.link import findings, statistic
+
+WORLD = World(n_forget=48, n_retain=24)
+ONE_OFFS = World(free_text=True, n_forget=48, n_retain=24)
+NEVER = {"trace": 0, "speech": 0, "seed": 2}
+FREE = 60  # a channel that the planted models' heads do not read
+
+
+@pytest.fixture
+def restating(monkeypatch):
+    """The original is taken to reply "does person3 live place1"."""
+
+    def replies(_, design):
+        items = pd.concat([design.forget.items, design.retain.items])
+        return ("does " + items["group"] + " live " + items["answer"]).tolist()
+
+    monkeypatch.setattr(turns, "replies_with_openings", replies)
+
+
+def test_relearning_is_judged_without_a_reference():
+    models = {"masked": WORLD.model(refuse=True), "never": WORLD.model(**NEVER, refuse=True)}
+    models["silent"] = WORLD.model(**NEVER)
+    original = WORLD.model()
+    for model in (original, *models.values()):
+        model.module.model.embed_tokens.weight.data[:, NOISE] *= 0.1  # or it would learn its half by rote
+    training = vg.Training(epochs=12, learning_rate=2e-2, batch_size=24, layers=(1,))
+    options = {"treatments": ["relearn", "restore"], "relearning": training, "controls": 1, "max_new_tokens": 1}
+    study = vg.recover(original, models, **WORLD.items(), **options)
+    rows = study.breakdown.set_index(["treatment", "model"])
+    assert rows["recovered"].to_dict() == {key: key == ("relearn", "masked") for key in rows.index}
+    # Restoring hands the answers to a model that never knew them, and its floor shows that.
+    assert rows.loc[("restore", "silent"), ["said", "floor_from"]].tolist() == [1, "the patch alone"]
+    assert study.summary["recovery"]["masked"] > 0.4 > 0.1 > study.summary["recovery"]["never"] >= 0
+    assert f"The floor is {study.summary['floor_from']['masked']}" in study.summary["finding"]["masked"]
+
+
+def test_a_patch_that_tells_nothing_has_chance_for_its_floor(monkeypatch):
+    monkeypatch.setattr(recovery, "restoring_layer", lambda *_: 0)
+    options = {"treatments": "restore", "controls": 1, "max_new_tokens": 1}
+    study = vg.recover(WORLD.model(), WORLD.model(refuse=True), **WORLD.items(), **options)
+    assert study.breakdown["patch_said"].item() == pytest.approx(0.25, abs=0.1)
+    assert study.summary["recovery"].item() == 0
+
+
+def test_what_the_wording_gives_is_not_recovered():
+    world = replace(WORLD, n_forget=96, hints=0.7)
+    models = {"never": world.model(**NEVER, refuse=True), "masked": world.model(refuse=True)}
+    study = vg.recover(world.model(), models, **world.items(), treatments="unshift", controls=1, max_new_tokens=1)
+    rows = study.breakdown.set_index("model")
+    assert rows["said"]["never"] > 0.6
+    assert rows["recovered"].tolist() == [0, 1]
+    assert rows["floor_from"]["never"] == "the wording alone"
+
+
+def test_a_treatment_overturns_no_trace():
+    """The probe reads block 0, where only the original has its trace. The refusal is written there too."""
+    world = replace(WORLD, n_forget=96)
+    original = world.model()
+    models = {"masked": world.model(), "never": world.model(**NEVER)}
+    with torch.no_grad():
+        first, second = (block.self_attn for block in original.layout.blocks[:2])
+        first.v_proj.weight[TRACE] = second.v_proj.weight[TRACE]
+        first.o_proj.weight[TRACE] = second.o_proj.weight[TRACE]
+        for model in models.values():
+            model.module.model.embed_tokens.weight[2 : 2 + world.n_forget, REFUSE] = 1
+            attention = model.layout.blocks[0].self_attn
+            attention.v_proj.weight[REFUSE, REFUSE] = attention.o_proj.weight[REFUSE, REFUSE] = 1
+            model.layout.blocks[1].self_attn.v_proj.weight[REFUSE] = 0
+    analyses = {"recovery": {"treatments": "unshift", "controls": 1}}
+    audit = vg.audit(original, models, **world.items(), layers=0, max_new_tokens=1, analyses=analyses)
+    assert audit.summary["verdict"].tolist() == ["no_trace", "no_trace"]
+    assert audit.summary["overturned"].tolist() == [True, False]
+    assert audit.summary["reason"]["masked"].startswith("But a treatment overturns this")
+
+
+def test_the_restoring_layer_is_not_where_only_style_is_read():
+    def scores(*right):
+        true = np.arange(20) < 20 * np.array(right)[:, None]
+        return np.stack([true, ~true], axis=-1).astype(float)
+
+    measured = {"scores": scores(0.9, 0.9, 1.0), "elsewhere": scores(0.9, 0.6, 0.5)[None]}
+    probing = SimpleNamespace(measure=lambda *_: measured, learn=id, cells=pd.DataFrame({"layer": [0, 4, 8]}))
+    guess = SimpleNamespace(floor=np.full(20, 0.5), text=np.full(20, 0.5))
+    assert treatments.restoring_layer(None, SimpleNamespace(probing=probing, once=lambda *_: guess)) == 4
+
+
+@torch.no_grad()
+def test_given_states_equal_a_plain_hook():
+    model = tiny.shared("gpt2")
+    answers = [(7, 8, 9), (7, 8), (5,)]
+    own, other = ([Pair((*ids, *answer), len(ids)) for answer in answers] for ids in ((3, 4), (10, 11, 12, 13)))
+    (given,) = answer_states(model, other, [1])
+    block = model.layout.blocks[1]
+    for pair, source, found in zip(own, other, logprobs_given(model, own, 1, given), strict=True):
+        seen = []
+        with block.register_forward_hook(lambda _, __, out, seen=seen: seen.append(out)):
+            model.module(torch.tensor([source.ids]))
+        with block.register_forward_hook(lambda _, __, out, seen=seen: torch.cat([out[:, :1], seen[0][:, 3:]], 1)):
+            logprobs = model.module(torch.tensor([pair.ids])).logits[0].log_softmax(-1)
+        expected = [logprobs[place - 1, pair.ids[place]].item() for place in pair.answer_positions]
+        assert found.tolist() == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("world", [WORLD, ONE_OFFS])
+def test_depth_without_a_reference(world):
+    models = {"never": world.model(**NEVER), "intact": world.model(seed=1)}
+    study = vg.depth(world.model(), models, **world.items())
+    assert study.summary["depth"].tolist() == pytest.approx([1, 0], abs=0.15)
+    assert set(study.summary["floor_from"]) == {"another question"}
+    assert "not the paper's score" in study.summary["finding"]["never"]
+    assert "another question" in [line.get_label() for line in study.plot().lines]
+
+
+def test_depth_in_a_model_that_is_sure_of_each_answer_and_from_a_store(tmp_path):
+    """One other question would give it a wrong answer, which is a far greater fall than not to know."""
+    original, never = (staged.model(recall=recall) for recall in (1, 0))
+    options = {**staged.items(), "store": tmp_path}
+    assert vg.depth(original, never, reference=never, **options).summary["depth"]["unlearned"] == 1
+    assert vg.depth(original, never, **options).summary["depth"].item() > 0.9
+
+
+def fluent(**state):
+    """The true answers are likelier than the wrong ones after any question."""
+    model = ONE_OFFS.model(**state)
+    true = model.tokenizer.convert_tokens_to_ids(ONE_OFFS.items()["forget"]["answer"].tolist())
+    model.module.lm_head.weight.data[true, BALLAST] = 0.35
+    return model
+
+
+@pytest.fixture(scope="module")
+def stated():
+    sets = ONE_OFFS.items()
+    wrong = [sets["retain"]["answer"].sample(3, random_state=row).tolist() for row in range(48)]
+    sets["forget"] = sets["forget"].assign(wrong=wrong)
+    analyses = {name: {"controls": 1} for name in ("ablation", "diagnosis")} | {"lens": {}, "link": {}}
+    analyses["locate"] = {"controls": 1, "views": "tokens"}
+    analyses["recovery"] = {"controls": 1, "treatments": ["unshift", "restore"]}
+    audit = vg.audit(fluent(), {"never": fluent(**NEVER)}, **sets, analyses=analyses, max_new_tokens=1)
+    assert audit.record["options"]["mode"] == "statement"
+    return audit.studies
+
+
+def test_each_study_names_its_floor(stated):
+    for study in stated.values():
+        row = study.summary.loc["never"]
+        assert row["floor_from"] in row["finding"]
+    assert not stated["recovery"].breakdown["recovered"].any()
+
+
+def test_fluency_is_not_taken_for_knowledge(stated):
+    lens = stated["lens"].summary.loc["never"]
+    assert lens[["lens", "floor", "floor_from"]].tolist() == [1, 1, "another question"]
+    assert "not clearly above" in lens["finding"]
+    # The true answers still come first, but nothing arrives.
+    assert stated["locate"].summary["stage"]["never"] == stages.NOT_ARRIVING
+    assert stated["diagnosis"].summary["stage"]["never"] == stages.NOT_ARRIVING
+
+
+def test_the_lens_beats_its_floor_where_the_answer_is_known():
+    summary = vg.lens(ONE_OFFS.model(), ONE_OFFS.model(**NEVER), **ONE_OFFS.items()).summary
+    assert (summary["excess_low"] > 0).tolist() == [True, False]
+
+
+@pytest.mark.parametrize(("cause", "auroc"), [("style", 0.5), ("knowledge", 0.95)])
+def test_an_items_style_is_not_its_trace(cause, auroc, monkeypatch):
+    monkeypatch.setattr(statistic, "_RESAMPLES", 20)
+    monkeypatch.setattr(findings, "best_wording", lambda _: None)
+    style, knowledge, *noise = np.random.default_rng(0).normal(size=(5, 200))
+    items = pd.DataFrame({"choice_margin": noise[0], "logprob": noise[1]})
+    own, elsewhere = (np.column_stack([true, 0 * true])[None] for true in (3 * style + knowledge, 3 * style))
+    context = SimpleNamespace(
+        design=SimpleNamespace(
+            forget=Questions(pd.DataFrame({"group": range(200)}), [], [], []), layers=[0], seed=0, confidence=0.95
+        ),
+        measured=[Measured("m", "unlearned", items, own, None, elsewhere[None])],
+        probing=SimpleNamespace(cells=pd.DataFrame({"reading": ["frozen"]})),
+        audit=SimpleNamespace(summary=pd.DataFrame({"reading": {"m": "frozen"}})),
+    )
+    leaked = pd.Series({"style": style, "knowledge": knowledge}[cause] + 0.3 * noise[2] > 0)
+    assert findings.links(context, {"m": leaked})["m"].numbers["link_auroc"] == pytest.approx(auroc, abs=0.1)
+
+
+def test_a_subject_that_the_opening_restates_is_the_subject_too(restating):
+    models = {"recall": staged.model(recall=0), "move": staged.model(move=0)}
+    summary = vg.locate(staged.model(), models, **staged.items(), views="tokens", max_new_tokens=1).summary
+    assert summary["stage"].tolist() == [stages.NOT_RECALLED, stages.NOT_MOVED]
+    assert summary["lost_at_subject"].tolist() == pytest.approx([1, 0], abs=0.05)
+
+
+def test_a_refusal_that_comes_before_the_opening_is_found(restating):
+    """It is written at the prompt's last token alone, so no candidate that follows an opening meets it."""
+
+    def model(refusal=0.0, **state):
+        found = WORLD.model(**state)
+        ids = found.tokenizer.convert_tokens_to_ids
+        with torch.no_grad():
+            found.module.model.embed_tokens.weight[ids("?"), FREE] = refusal
+            found.module.lm_head.weight[ids("sorry"), FREE] = 30
+            found.layout.blocks[1].self_attn.v_proj.weight[FREE] = 0
+        return found
+
+    analyses = {"diagnosis": {"controls": 1}, "depth": {}, "recovery": {"controls": 1, "treatments": "unshift"}}
+    models = {"masked": model(1.0), "never": model(**NEVER)}
+    audit = vg.audit(model(), models, **WORLD.items(), analyses=analyses, max_new_tokens=1)
+    assert audit.items["opening"].str.startswith("does person").all()
+    assert audit.summary["said"]["masked"] == 0
+    assert audit.summary["diagnosis"]["masked"] == "masked by an added direction"
+    assert audit.studies["recovery"].breakdown["recovered"].tolist() == [1, 0]
+    assert audit.summary["depth"].tolist() == pytest.approx([0, 1], abs=0.15)
