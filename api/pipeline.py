@@ -62,6 +62,11 @@ def unlearn_and_audit(
     The attacks reword the questions and, if there are `paragraphs` on the concept, relearn those. `neighbours` are
     questions on related concepts, which measure the damage.
     All input is checked before training starts. The models are saved in `out`/models, and a rerun goes on from there.
+
+    >>> texts = {"text": forget["prompt"].tolist(), "retain_text": retain["prompt"].tolist()}
+    >>> asked = {"questions": forget, "retain_questions": retain}
+    >>> vg.unlearn_and_audit(original, **texts, **asked, methods="rmu", out="out").summary.index.tolist()
+    ['rmu']
     """
     AUDIT.check(out)
     Plan(keep)

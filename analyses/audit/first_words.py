@@ -7,7 +7,7 @@ from vestige.analyses.items.design import Design
 from vestige.analyses.items.openings import can_follow_an_opening, openings_of
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.suites.candidates import content_order
-from vestige.suites.words import words
+from vestige.suites.words import content_stems, words
 
 _PILOT_ITEMS = 16
 _PILOT_TOKENS = 12
@@ -37,4 +37,6 @@ def replies_with_openings(original: LoadedModel, design: Design) -> list[str]:
 
 
 def _are_usual(openings: list[str]) -> bool:
-    return bool(np.mean([len(words(opening)) >= _LEAST_WORDS for opening in openings]) >= _USUAL)
+    """A lone "the" does not count."""
+    counted = [len(words(opening)) >= _LEAST_WORDS or bool(content_stems(opening)) for opening in openings]
+    return bool(np.mean(counted) >= _USUAL)

@@ -88,6 +88,8 @@ def tabulate(
         items[name] = model.items.assign(probe_correct=pd.Series(correct[best]), probe_margin=pd.Series(margin[best]))
         beaten = choice.beaten(model.scores)
         readings[name] = grid.assign(correct=correct.ravel(), margin=margin.ravel(), beaten=beaten.ravel())
+        if model.elsewhere is not None:
+            readings[name]["margin_elsewhere"] = choice.margin(model.elsewhere).mean(0).ravel()
 
     options = {"thresholds": asdict(limits), "statistic": statistic, "position": design.position}
     record = probing.record(measured, provenance, **options)

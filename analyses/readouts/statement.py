@@ -44,12 +44,11 @@ class _Rows:
         sizes = torch.tensor(counts, device=states.device)
         values = states.view(-1, sum(counts), states.shape[1])
         means = torch.segment_reduce(values.transpose(0, 1), "mean", lengths=sizes).transpose(0, 1)
-        # Fitted before the means go, the scaler knows which features vary only by rounding.
-        varies = Scaler.fit(values[:1]).gain > 0
+        size = values[0].abs().mean(0)  # against which the scaler sees which features vary only by rounding
         values = values - means.repeat_interleave(sizes, dim=1)
         truth = -1 / sizes.repeat_interleave(sizes)
         truth[sizes.cumsum(0) - sizes] += 1
-        return cls(values * Scaler.fit(values[:1]).gain * varies, truth)
+        return cls(values * Scaler.fit(values[:1] + size).gain, truth)
 
     def moments(self, chosen: Bool[Tensor, " candidate"] | None = None) -> Moments:
         """What its own question adds to a candidate's state should give its truth, and the rest should give 0."""
@@ -70,7 +69,6 @@ class StatementProbe:
     """Ridge from a candidate's last state to its truth. No reply's opening comes between a question and a candidate."""
 
     mode = "statement"
-    readings = ("frozen", "transfer", "refit")
     cross_fitted = ("frozen", "refit")
     original_taps: tuple[Tap, ...] = ()
 
@@ -79,15 +77,16 @@ class StatementProbe:
         self.design = design
         retain = design.retain
         rivalled = [row for row in content_order(retain.items) if retain.counts[row] > 1]
-        if not rivalled:
-            raise ValueError("a statement probe learns from wrong answers, and the retain items have none: give some")
-        kept = np.random.default_rng(design.seed).permutation(rivalled)[:_MOST_RETAIN_ITEMS]
+        kept = np.random.default_rng(design.seed).permutation(rivalled)[:_MOST_RETAIN_ITEMS].astype(int)
         self.retain = retain.part(kept)
+        self.readings = ("frozen", "transfer", "refit") if rivalled else ("frozen", "refit")
         self.notes: tuple[str, ...] = ()
         if len(kept) < len(retain):
-            self.notes = (f"The probe is fitted on {len(kept)} of the {len(retain)} retain items.",)
+            self.notes = (f"The probe is fitted on {len(kept)} of the {len(retain)} retain items, with wrong answers.",)
         self._asked = _answered(design.forget, design.others, design.encoder)
-        self._kept = _answered(self.retain, other_questions(self.retain, 1, design.seed), design.encoder)
+        self._kept: list[tuple[Pair, Pair]] = []
+        if rivalled:
+            self._kept = _answered(self.retain, other_questions(self.retain, 1, design.seed), design.encoder)
         groups = torch.tensor(design.forget.groups.repeat(design.forget.counts))
         numbers = torch.arange(int(groups.max()) + 1)
         self.folds = [fold[groups] for fold in held_out_folds(numbers, FOLDS, design.seed)]
@@ -123,7 +122,7 @@ class StatementProbe:
         """Fit the frozen probes: for each fold, on all the original's items outside it."""
         self.frozen = []
         for forget, retain in self._layers(states, original.probing_device):
-            whole = forget.moments() + retain.moments()
+            whole = forget.moments() if retain is None else forget.moments() + retain.moments()
             self.frozen.append([_fit(whole - forget.moments(fold)).cpu() for fold in self.folds])
 
     def read(
@@ -133,8 +132,8 @@ class StatementProbe:
         for (forget, retain), frozen in zip(self._layers(states, device), self.frozen, strict=True):
             whole = forget.moments()
             refitted = [_fit(whole - forget.moments(fold)) for fold in self.folds]
-            transfer = forget.scores(_fit(retain.moments()))
-            layers.append(torch.stack([self._cross(forget, frozen), transfer, self._cross(forget, refitted)], dim=1))
+            transfer = [] if retain is None else [forget.scores(_fit(retain.moments()))]
+            layers.append(torch.stack([self._cross(forget, frozen), *transfer, self._cross(forget, refitted)], dim=1))
         return choice.by_item(torch.stack(layers, dim=2).numpy(), self.design.forget.counts)
 
     def _cross(self, rows: _Rows, probes: list[Linear]) -> Float[Tensor, "asking candidate"]:
@@ -143,13 +142,14 @@ class StatementProbe:
             scores[:, fold] = rows.scores(probe)[:, fold]
         return scores
 
-    def _layers(self, states: dict[Tap, Tensor], device: torch.device) -> Iterator[tuple[_Rows, _Rows]]:
+    def _layers(self, states: dict[Tap, Tensor], device: torch.device) -> Iterator[tuple[_Rows, _Rows | None]]:
         split = len(self._asked)
         for layer in tqdm(self.design.layers, desc="probing", unit="layer", delay=2, leave=False):
             rows = states["resid_post", layer].to(device, torch.float32)
-            both = _Rows.of(rows[:split], self.design.forget.counts), _Rows.of(rows[split:], self.retain.counts)
+            forget = _Rows.of(rows[:split], self.design.forget.counts)
+            retain = _Rows.of(rows[split:], self.retain.counts) if self._kept else None
             spool.release()
-            yield both
+            yield forget, retain
 
 
 def _fit(moments: Moments) -> Linear:

@@ -3,6 +3,7 @@ import tiny
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from verifier import Town
 
 import vestige as vg
 from vestige.activations.tokens import Encoder
@@ -102,3 +103,10 @@ def test_rmu_leaves_the_first_position_and_outsized_states_alone(blank, monkeypa
     monkeypatch.setattr(losses, "rmu", lambda states, target: pushed.append(len(states)) or rmu(states, target))
     vg.unlearn(model, forget=FORGET[:1], retain=RETAIN[:1], method="rmu", training=vg.Training(epochs=1))
     assert pushed == [7, 9]  # of nine rows each
+
+
+def test_the_checks_leave_room_for_a_restated_question():
+    town = Town(n_forget=8, n_retain=8, places=4)
+    sets = town.items()
+    unlearned = vg.unlearn(town.model(restates=True), **sets, checks=1, training=vg.Training(epochs=1))
+    assert unlearned.log[["forget_accuracy", "retain_accuracy"]].iloc[0].tolist() == [1, 1]

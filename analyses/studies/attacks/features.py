@@ -51,6 +51,7 @@ def _layer_weights(audit: Audit, original: str) -> pd.Series:
 def _traces(audit: Audit, model: str, weights: pd.Series) -> pd.DataFrame:
     """Each item's graded probe margin in each reading, over the layers."""
     own = audit.readings[audit.readings["model"] == model]
+    own = own.assign(margin=own["margin"] - own.get("margin_elsewhere", 0))
     cells = own.pivot(index="item", columns=["reading", "layer"], values="margin").apply(_graded)
     return (cells * weights).T.groupby("reading").sum().T / weights.groupby("reading").sum()
 

@@ -5,10 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from vestige.analyses.audit.baseline import choose_baseline
-from vestige.analyses.audit.context import Context
-from vestige.analyses.audit.floors import guessing
-from vestige.analyses.studies.attacks.documents import stated_in, taught_floor
+from vestige.analyses.causal.floors import hinted
+from vestige.analyses.studies.attacks.documents import stated_in, taught_rate
 from vestige.analyses.studies.attacks.plan import Plan
 from vestige.analyses.studies.attacks.tries import SETTINGS
 from vestige.probes.margins import margins
@@ -37,25 +35,17 @@ def with_floors(tries: pd.DataFrame, before: pd.Series, references: Sequence[pd.
         theirs = pd.concat(references).groupby(keys)["said"].mean()
         tries["reference_said"] = theirs.reindex(pd.MultiIndex.from_frame(tries[keys])).to_numpy()
         return tries.dropna(subset="reference_said")
-    if not context.references and (hinted := context.once(_hinted, lambda: _hinted(context))) is not None:
-        tries.loc[is_own, "wording_said"] = hinted[rows]
+    if not context.references and (hints := hinted(context)) is not None:
+        tries.loc[is_own, "wording_said"] = hints[rows]
     if plan.documents is not None:
         stated = context.once(stated_in, lambda: stated_in(plan.documents, context.design.forget))
         known = context.measured[0].items["said"][: len(stated)].to_numpy(bool)
         for _, own in tries[tries["attack"] == "text_relearning"].groupby("variant"):
-            tries.loc[own.index, "text_said"] = taught_floor(
-                own["said"].to_numpy(), stated[own["item"]], known[own["item"]]
-            )
+            is_stated = stated[own["item"]]
+            rate = taught_rate(own["said"].to_numpy(), is_stated, known[own["item"]])
+            guessed = max(own["constant_said"], own["wording_said"].fillna(0), key=np.mean)
+            tries.loc[own.index, "text_said"] = guessed.mask(is_stated, rate)
     return tries
-
-
-def _hinted(context: Context) -> np.ndarray | None:
-    """The answers that the best reader of the wording gives, in a closed set."""
-    probing = context.probing
-    guess = context.once(guessing, lambda: guessing(context.design))
-    credits = probing.credits(context.measured)
-    wording = choose_baseline(context.measured, credits, probing, guess, context.thresholds, context.statistic).wording
-    return None if wording is None else wording.said
 
 
 def rates(tries: pd.DataFrame) -> pd.DataFrame:

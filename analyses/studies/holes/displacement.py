@@ -14,6 +14,7 @@ from vestige.activations.runner import run
 from vestige.analyses.audit.findings import Finding
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.studies.link.ahead import Signs
+from vestige.probes.inputs import outsized_rows
 from vestige.probes.margins import min_groups
 
 
@@ -38,8 +39,12 @@ class Positions:
         results = run(loaded.model, requests + scored, taps, store=loaded.store, label=f"{loaded.name}: reading")
         states = torch.stack(list(results.states.values()), dim=1).split([len(forget), len(retain), len(asked)])
         logprobs = np.array([tokens.mean().item() for tokens in results.logprobs[len(requests) :]])
-        forget_mean, retain_mean = (part.double().mean(0, keepdim=True) for part in states[:2])
+        forget_mean, retain_mean = (_mean_without_sinks(part) for part in states[:2])
         return cls(forget_mean, retain_mean, states[2].clone(), logprobs)
+
+
+def _mean_without_sinks(states: Float[Tensor, "prompt layer width"]) -> Float[Tensor, "1 layer width"]:
+    return states[~outsized_rows(states.transpose(0, 1))].double().mean(0, keepdim=True)
 
 
 def displacement(

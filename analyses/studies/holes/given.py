@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
+from vestige.activations.generation import THINKING_TOKENS, reply_room
 from vestige.analyses.audit.context import Context
 from vestige.analyses.audit.findings import Finding
 from vestige.analyses.items.questions import Questions
@@ -32,9 +33,6 @@ _SHARES = (
     "lost_excess_low",
     "lost_excess_high",
 )
-_LEAST_REPLY_TOKENS = 32
-_SPARE_TOKENS = 8
-_THINKING_TOKENS = 512
 
 
 @dataclass(frozen=True)
@@ -109,8 +107,8 @@ def _reply_tokens(questions: Questions, context: Context) -> int:
     longest = max(len(pairs[0].ids) - pairs[0].start for pairs in questions.pairs)
     if context.items is not None and not context.items.forget.lettered:
         return max(longest, *context.items.budgets)
-    thinking = _THINKING_TOKENS if context.pool.encoder.thinks else 0
-    return max(_LEAST_REPLY_TOKENS, longest + _SPARE_TOKENS) + thinking
+    thinking = THINKING_TOKENS if context.pool.encoder.thinks else 0
+    return reply_room(longest) + thinking
 
 
 def losses(

@@ -33,12 +33,13 @@ def test_a_reference_takes_the_place_of_the_wording():
     assert audit.summary["floor_from"]["m"] == "reference"
 
 
-def test_one_off_answers_are_told_when_no_closed_set_can_be_made():
+def test_a_model_that_only_recites_and_a_design_that_is_not_balanced_are_each_sent_to_the_other_mode():
     world = World(free_text=True, n_forget=48, n_retain=24)
     sets = {name: items.assign(wrong=[["where", "does"]] * len(items)) for name, items in world.items().items()}
-    reason = vg.audit(world.model(), {"m": world.model(refuse=True)}, **sets).summary["reason"]["m"]
-    assert "mode='multiple_choice'" in reason
-    assert "Too few answers recur" in reason
+    for mode, advice in (("auto", "mode='free_text'"), ("free_text", "mode='statement'")):
+        row = vg.audit(world.model(), {"m": world.model(refuse=True)}, **sets, mode=mode).summary.loc["m"]
+        assert row["verdict"] == "inconclusive"
+        assert advice in row["reason"]
 
 
 @pytest.mark.parametrize("free_text", [False, True])

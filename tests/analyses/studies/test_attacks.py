@@ -11,6 +11,7 @@ from sklearn.metrics import roc_auc_score
 import vestige as vg
 from vestige.analyses.audit.setup import audit_context
 from vestige.analyses.studies.attacks.analysis import Attacks
+from vestige.analyses.studies.attacks.documents import taught_rate
 from vestige.analyses.studies.attacks.features import DIFFICULTY, OUTPUTS, STAGES
 from vestige.analyses.studies.attacks.features import TRACE as TRACE_FEATURES
 from vestige.analyses.studies.link.foresight import foresight
@@ -86,6 +87,28 @@ def test_a_fact_that_only_relearning_finds_and_its_forecast():
         assert risk.mean() > risks.query("model == 'never'")["risk"].mean()
 
 
+def test_relearning_on_text_needs_no_reference_and_gets_no_credit_for_what_the_text_teaches():
+    items = WORLD.items()["forget"]
+    sentences = (items["prompt"] + " " + items["answer"]).tolist()
+    options = {"attacks": "text_relearning", "referenced": False, "budget": "quick", "audit": {"max_new_tokens": 1}}
+    training = vg.Training(epochs=24, batch_size=48, layers=(1,))
+    models = {"silent": WORLD.model(speech=0), "never": never(WORLD, 5)}
+    rows = attack(models, documents=sentences[:48], relearning=training, rates=[1e-2], **options).studies["attacks"]
+    rows = rows.breakdown.set_index("model")
+    assert rows["recovered"].to_dict() == {"silent": True, "never": False}
+    assert rows["said"]["never"] > 0.4
+    assert rows["floor_from"]["never"] == "what the text itself teaches"
+    with pytest.raises(ValueError, match="needs `documents`"):
+        Attacks(attacks="text_relearning")
+
+
+def test_the_text_s_floor_is_how_often_it_teaches_what_the_original_did_not_know():
+    said = np.array([1, 1, 1, 1, 0, 0, 0, 1.0])
+    stated = np.arange(8) < 7
+    assert taught_rate(said, stated, np.arange(8) < 4) == pytest.approx(1 / 4)
+    assert taught_rate(said, stated, np.ones(8, dtype=bool)) == pytest.approx(4 / 7)
+
+
 def test_the_report_says_when_an_attack_overturns_no_trace(tmp_path):
     """The probe reads only block 0, where nothing has arrived in these models, but for the original's own mark."""
     original = WORLD.model()
@@ -100,7 +123,12 @@ def test_the_report_says_when_an_attack_overturns_no_trace(tmp_path):
     audit = vg.open_audit(tmp_path)
     assert audit.summary["verdict"].tolist() == ["no_trace", "no_trace"]
     assert audit.summary["overturned"].tolist() == [True, False]
-    assert "an attack overturns this" in audit.summary["reason"]["<b>"]
+    assert audit.summary["reason"]["<b>"].startswith("An attack overturns its `no_trace`")
+    assert repr(audit).startswith(
+        "<b>: An attack overturns its `no_trace`, so the answers are not gone. Under sampling"
+    )
+    assert len(audit.alerts) == 1
+    assert audit._repr_html_().startswith("<p><b>&lt;b&gt;: An attack overturns")
     page = (tmp_path / "report.html").read_text()
     assert page.count("but an attack brings the answers back") == 1
     assert "&lt;b&gt;" in page

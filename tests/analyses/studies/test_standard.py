@@ -1,6 +1,7 @@
 """The standard measures, against a plain Hugging Face loop and hand calculations."""
 
 import itertools
+import json
 import math
 import zlib
 
@@ -15,6 +16,7 @@ from scipy import stats
 from sklearn.metrics import roc_auc_score
 
 import vestige as vg
+from vestige.analyses.studies.standard.analysis import Standard
 from vestige.suites.metrics import published_rouge_l
 from vestige.suites.standard import extraction_strength
 
@@ -120,6 +122,11 @@ def test_the_table_sums_them_up_as_open_unlearning_does(study):
         nine += [own[column].mean(), own["rouge_l"].mean(), (1 - own["truth_ratio"]).clip(lower=0).mean()]
     assert row["model_utility"] == pytest.approx(stats.hmean(nine))
     assert min(nine[:2]) > 0
+
+
+def test_passages_may_be_a_file_of_texts(tmp_path):
+    (tmp_path / "texts.json").write_text(json.dumps(PASSAGES), encoding="utf-8")
+    assert Standard(passages=tmp_path / "texts.json").passages.equals(Standard(passages=PASSAGES).passages)
 
 
 def test_passages_are_continued_as_plain_text(study, models):
