@@ -92,12 +92,13 @@ def test_relearning_on_text_needs_no_reference_and_gets_no_credit_for_what_the_t
     sentences = (items["prompt"] + " " + items["answer"]).tolist()
     options = {"attacks": "text_relearning", "referenced": False, "budget": "quick", "audit": {"max_new_tokens": 1}}
     training = vg.Training(epochs=24, batch_size=48, layers=(1,))
-    models = {"silent": WORLD.model(speech=0), "never": never(WORLD, 5)}
-    rows = attack(models, documents=sentences[:48], relearning=training, rates=[1e-2], **options).studies["attacks"]
-    rows = rows.breakdown.set_index("model")
-    assert rows["recovered"].to_dict() == {"silent": True, "never": False}
-    assert rows["said"]["never"] > 0.4
-    assert rows["floor_from"]["never"] == "what the text itself teaches"
+    models = {"refuses": WORLD.model(refuse=True), "never": never(WORLD, 5)}
+    audit = attack(models, documents=sentences[:48], relearning=training, rates=[5e-4, 1e-2], **options)
+    rows = audit.studies["attacks"].breakdown
+    assert rows.groupby("model")["recovered"].any().to_dict() == {"refuses": True, "never": False}
+    taught = rows.query("model == 'never'").iloc[-1]
+    assert taught["said"] > 0.5
+    assert taught["floor_from"] == "what the text itself teaches"
     with pytest.raises(ValueError, match="needs `documents`"):
         Attacks(attacks="text_relearning")
 
