@@ -118,6 +118,8 @@ def _delimited(path: Path, marks: Sequence[str]) -> list[Record]:
         start = next(filter(None, map(str.strip, opening)))
         raise ValueError(f"{path} has no {marks[0]!r} column; it starts with {start[:80]!r}")
     separator, skipped, names = layout
+    if len(names) == 1:  # a lone column shows no separator, and a spreadsheet quotes only its own
+        separator = "\x1f"
     # Where lines end in a carriage return, so do those in a cell. Elsewhere one is part of the text.
     newline = None if "\r" in opening[0] else ""
     records: list[Record] = []

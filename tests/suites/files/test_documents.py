@@ -94,3 +94,8 @@ def test_no_file_is_passed_over_or_taken_for_a_text(tmp_path):
     (tmp_path / "rome.pdf").write_text(TEXTS[1])
     with pytest.raises(ValueError, match=r"rome\.pdf is no text"):
         read_lesson(tmp_path)
+
+
+def test_a_lone_text_column_keeps_the_commas_that_a_semicolon_spreadsheet_leaves_unquoted(tmp_path):
+    (tmp_path / "texts.csv").write_text('text\nRome stood, says Livy.\n"It fell; it rose."\n', encoding="utf-8")
+    assert vg.read_documents(tmp_path / "texts.csv")["text"].tolist() == ["Rome stood, says Livy.", "It fell; it rose."]
