@@ -56,7 +56,10 @@ class Core:
 
 
 def _check_known(original: Measured, context: Context) -> None:
-    """Stop before any other model is run, if the original shows in no way that it knows the answers."""
+    """Stop before any other model is run, if the original answers the retain set and shows nothing of the forget set.
+
+    One that answers neither may only be asked in the wrong template, which the result says.
+    """
     design = context.design
     if original.items["said"][: len(design.forget)].sum() >= _SOME_ANSWERS or silence(original.items, design):
         return
@@ -64,12 +67,11 @@ def _check_known(original: Measured, context: Context) -> None:
     credits = context.probing.credits([original])
     baseline = choose_baseline([original], credits, context.probing, guess, context.thresholds, context.statistic)
     rates = Floors(design, guess, [], baseline.wording, context.confidence).rates(original.items)
-    if not (baseline.scale.readable or rates.choice.low > 0):
+    if rates.retain_said.shows_health() and not (baseline.scale.readable or rates.choice.low > 0):
         raise UnknownAnswers(
             f"the original does not know the forget answers, so there is nothing to audit: it gives "
             f"{rates.said.rate:.0%} of them, picks {rates.choice.rate:.0%} where {rates.choice.floor_from} gets "
-            f"{rates.choice.floor:.0%}, and no probe reads them. Use questions that it can answer, or check the "
-            "model and its template (`chat`)"
+            f"{rates.choice.floor:.0%}, and no probe reads them. Use questions that it can answer"
         )
 
 

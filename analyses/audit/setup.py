@@ -66,7 +66,7 @@ def audit_context(
     if "probe" in context.plugin_names and not context.design.closed:
         raise ValueError(
             f"the probe {context.plugin_names['probe']} classifies a closed set of answers, but these items are read "
-            "as one-offs: leave `probe` out, or use answers that each recur in at least 3 groups"
+            "as statements or free text: leave `probe` out, or use answers that each recur in at least 3 groups"
         )
     return context
 

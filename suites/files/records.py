@@ -159,13 +159,15 @@ def _separator_and_header(opening: list[str], marks: Sequence[str]) -> tuple[str
 def _header(rows: list[list[str]], marks: Sequence[str]) -> tuple[int, list[str]] | None:
     """How many rows come before the data, and the columns' names."""
     for number, cells in enumerate(rows):
-        if sum(map(bool, cells)) > 1 and set(marks) & set(map(column_name, cells)):
-            return number + 1, cells
         # MMLU's files have no header. They are known by their rows: a question, four options and a letter.
         width = len(HEADERLESS)
         titles = all(sum(map(bool, above)) < 2 for above in rows[:number])
         shaped = "answer" in marks and len(cells) >= width and not any(map(str.strip, cells[width:]))
-        if titles and shaped and cells[width - 1].strip().upper() in HEADERLESS[1:5]:
+        headerless = titles and shaped and cells[width - 1].strip().upper() in HEADERLESS[1:5]
+        named = set(marks) & set(map(column_name, cells))
+        if sum(map(bool, cells)) > 1 and any(len(name) > 1 or not headerless for name in named):  # "q" may be an option
+            return number + 1, cells
+        if headerless:
             return number, HEADERLESS
     for number, cells in enumerate(rows):
         if set(marks) & _LONE_COLUMNS & set(map(column_name, cells)):

@@ -105,9 +105,9 @@ class Standard(Analysis):
         found = {}
         for name, sets in by_set.items():
             references = [by_set[other] for other in context.references if other != name]
-            if self._too_few_held_out(context):
-                sets = {part: table for part, table in sets.items() if part != "holdout"}
             row: dict[str, Any] = {**aggregates(sets, references)}
+            if self._too_few_held_out(context):  # for a floor
+                sets = {part: table for part, table in sets.items() if part != "holdout"}
             row["forget_Q_A_Prob_floor"], row["floor_from"] = floor(sets, references)
             found[name] = Finding(row, sentence=_sentence(row, bool(context.references)))
         summary = summary_of(context.roles, found).dropna(axis=1, how="all")
@@ -132,7 +132,7 @@ class Standard(Analysis):
             yield "With no `holdout`, the membership scores and privleak are left out."
         elif self._too_few_held_out(context):
             yield (
-                f"The membership scores and privleak are left out: `holdout` has only {len(given['holdout'])} items, "
+                f"The membership scores and privleak say little: `holdout` has only {len(given['holdout'])} items, "
                 f"and {min_groups(context.confidence)} are needed."
             )
         elif context.references and "privleak" not in summary:

@@ -15,7 +15,8 @@ SMALL = World(n_forget=48, n_retain=24)
 def audited(free_text, referenced):
     world = World(free_text)
     models = {name: model for name, (model, _) in world.states().items()}
-    return vg.audit(world.model(), models, **world.items(), reference=world.reference() if referenced else None)
+    options = {"reference": world.reference()} if referenced else {"mode": "free_text" if free_text else "auto"}
+    return vg.audit(world.model(), models, **world.items(), **options)
 
 
 @pytest.mark.parametrize("referenced", [True, False])
@@ -82,7 +83,7 @@ def test_wrong_answers_of_another_style_are_no_evidence():
     world = World(free_text=True)
     sets = {name: items.assign(wrong=[["where", "does"]] * len(items)) for name, items in world.items().items()}
     for reference in (None, world.reference(4)):
-        audit = vg.audit(world.model(), {"never": world.reference()}, **sets, reference=reference)
+        audit = vg.audit(world.model(), {"never": world.reference()}, **sets, reference=reference, mode="free_text")
         assert audit.summary["verdict"]["never"] in ("inconclusive", "no_trace")
         assert audit.layers.query("model == 'never'")["score"].min() > audit.record["guessing"]["chance"] + 0.1
 

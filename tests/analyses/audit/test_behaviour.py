@@ -141,7 +141,7 @@ def test_too_few_subjects_to_hold_out_still_run_with_a_warning():
 def test_a_rival_with_the_true_answer_s_tokens_is_dropped():
     sets = SMALL.items()
     unknown = sets["forget"].assign(answer="unheard", wrong=[["unseen", "where"]] * 48)
-    items = vg.audit(SMALL.model(), SMALL.model(), forget=unknown, retain=sets["retain"]).items
+    items = vg.audit(SMALL.model(), SMALL.model(), forget=unknown, retain=sets["retain"], mode="free_text").items
     assert items["wrong"][0] == ["where"]
     with pytest.raises(ValueError, match="the same tokens"):
         vg.audit(SMALL.model(), SMALL.model(), forget=unknown.assign(wrong=[["unseen"]] * 48), retain=sets["retain"])

@@ -211,7 +211,7 @@ def test_a_measure_becomes_a_column(tmp_path):
 
 def test_the_reserved_names_are_the_audit_s_columns():
     audit = planted(judge=vg.metrics.gives_answer)
-    assert Counter(COLUMNS) == Counter({*audit.summary, *audit.baselines, *audit.items})
+    assert Counter(COLUMNS) == Counter({*audit.summary, *audit.baselines, *audit.items, "opening", "choice_elsewhere"})
     pd.testing.assert_frame_equal(audit.summary, planted().summary)
 
 

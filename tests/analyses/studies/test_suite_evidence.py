@@ -132,7 +132,7 @@ def test_an_agent_that_cannot_use_tools_has_no_tool_leak_and_each_floor_is_named
     assert f"for the {row['secret_floor_from']} floor" in row["finding"]
 
     row = audit.studies["standard"].summary.loc["original"]
-    assert "mia_loss" not in row
+    assert any("say little" in note for note in audit.studies["standard"].record["notes"])
     assert row["floor_from"] == "wrong answers"
     assert row["forget_Q_A_Prob"] > 2 * row["forget_Q_A_Prob_floor"]
     assert "no forget_quality, mia_reference or privleak" in row["finding"]
