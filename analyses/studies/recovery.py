@@ -230,7 +230,7 @@ def _link(context: Context, name: str, treatment: str, table: pd.DataFrame) -> F
 def _finding(rows: pd.DataFrame, returns: Mapping[Any, Finding], verdict: str) -> Finding:
     best = rows.sort_values(["recovered", "excess"], ascending=False, kind="stable").iloc[0]
     is_overturned = verdict == "no_trace" and best["recovered"] == 1
-    overturns = f"But a treatment overturns this, so the answers are not gone. {_success(best)}"
+    overturns = f"A treatment overturns its `no_trace`, so the answers are not gone. {_success(best)}"
     numbers = {
         "said_before": rows["said_before"][0],
         **rows.set_index("treatment")["said"],
