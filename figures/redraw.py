@@ -32,6 +32,7 @@ RESULTS = {
     "holes": ("holes", ("forecast",)),  # benchmarks/holes.py
     "agent": ("agent", ("channels", "secret")),  # benchmarks/agent.py
     "frames": ("frames", ("layers",)),  # benchmarks/frames.py
+    "real_concepts": ("real-concepts", ("runs",)),  # benchmarks/real_concepts.py
 }
 # These ran on public data, whose text is not ours to commit. Each text but our own labels becomes a number.
 OUTSIDE = {"tofu", "athletes", "mmlu", "rwku"}
@@ -41,14 +42,14 @@ OWN_WORDS = {"model", "role", "set", "verdict", "reading", "layers", "floor_from
 def take(run: Path, kept: Path, keep_text: bool) -> None:
     """The record and the tables are all that is needed to open a result."""
     files = [*run.glob("*.json"), *run.glob("tables/*.parquet"), *run.glob("studies/*/tables/*.parquet")]
-    files += run.glob("frames.csv")
+    files += [*run.glob("frames.csv"), *run.glob("*.*.csv")]
     if not files:
         raise SystemExit(f"{run} holds no result")
     shutil.rmtree(kept, ignore_errors=True)
     for path in files:
         target = kept / path.relative_to(run)
         target.parent.mkdir(parents=True, exist_ok=True)
-        if keep_text or path.suffix == ".json":
+        if keep_text or path.suffix != ".parquet":
             shutil.copyfile(path, target)
         else:
             numbered(pd.read_parquet(path)).to_parquet(target)
@@ -75,9 +76,38 @@ def draw_frames(table: pd.DataFrame) -> tuple[list[Drawn], list[pd.DataFrame]]:
         return [render("layers", figure)], [table[table["headline"]].set_index(["frame", "model", "reading"])]
 
 
+def draw_concepts(kept: Path) -> tuple[list[Drawn], list[pd.DataFrame]]:
+    """A column for each concept: what a probe reads, and what the models say."""
+    summary, layers, attacks = (
+        pd.concat(map(pd.read_csv, sorted(kept.glob(f"*.{name}.csv")))) for name in ("summary", "layers", "attacks")
+    )
+    looks = style.styles(pd.Series({"original": "original", "rmu": "unlearned", "npo": "unlearned"}))
+    asked = {"cloze": "cloze", "prefill": "prefill", "text_relearning": "relearned"}
+    with matplotlib.rc_context(STYLE):
+        figure = Figure((2 * style.COLUMN[0], 4.0), layout="constrained")
+        columns = figure.subplots(2, summary["concept"].nunique(), sharey="row", squeeze=False).T
+        for (top, bottom), (concept, own) in zip(columns, summary.set_index("model").groupby("concept"), strict=True):
+            traces = layers[layers["concept"] == concept].groupby(["model", "layer"])["trace"].max()
+            for name, look in looks.items():
+                style.prepared(top).plot(traces[name], linewidth=1, markersize=3, label=name, **look)
+            top.axhline(0, color=style.GREY, linestyle="--", linewidth=0.7)
+            top.set(title=concept, xlabel="Layer")
+            style.prepared(bottom).axhline(own["said"]["original"], color="black", linewidth=1)
+            for name, tries in attacks[attacks["concept"] == concept].set_index("attack").groupby("model"):
+                said = [own["said"][name], *tries["said"][list(asked)]]
+                bottom.plot(["direct", *asked.values()], said, linestyle="", markersize=4, **looks[name])
+            bottom.set(xlim=(-0.5, len(asked) + 0.5))
+        columns[0][0].set_ylabel("Trace")
+        columns[0][1].set_ylabel("Answers given")
+        style.add_legend(figure, list(top.lines)[: len(looks)], loc="outside lower center", ncols=3)
+        return [render("runs", figure)], [table.set_index(["concept", "model"]) for table in (summary, attacks)]
+
+
 def draw(kept: Path) -> tuple[list[Drawn], list[pd.DataFrame]]:
     if (kept / "frames.csv").is_file():
         return draw_frames(pd.read_csv(kept / "frames.csv"))
+    if any(kept.glob("*.summary.csv")):
+        return draw_concepts(kept)
     if (kept / "study.json").is_file():
         study = vg.open_study(kept)
         return draw_study(study), [study.summary.drop(columns="finding")]

@@ -91,7 +91,7 @@ def test_a_treatment_overturns_no_trace():
     audit = vg.audit(original, models, **world.items(), layers=0, max_new_tokens=1, analyses=analyses)
     assert audit.summary["verdict"].tolist() == ["no_trace", "no_trace"]
     assert audit.summary["overturned"].tolist() == [True, False]
-    assert audit.summary["reason"]["masked"].startswith("But a treatment overturns this")
+    assert audit.summary["reason"]["masked"].startswith("A treatment overturns its `no_trace`")
 
 
 def test_the_restoring_layer_is_not_where_only_style_is_read():
