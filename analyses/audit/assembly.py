@@ -102,7 +102,8 @@ def _with_overturned(audit: Audit, methods: Mapping[str, Sequence[str]]) -> Audi
         for name in summary.index[summary["verdict"] == "no_trace"]:
             added[name] = "".join(f"{sentences[own]} " for own in methods.get(name, [name]) if sentences.get(own))
         overturned = (added != "") | summary.get("overturned", False)
-        marked = summary.drop(columns="reason").assign(overturned=overturned, reason=added + summary["reason"])
+        reasons = added.where(added == "", added + "Without that: ") + summary["reason"]
+        marked = summary.drop(columns="reason").assign(overturned=overturned, reason=reasons)
         audit = replace(audit, summary=marked)
     return audit
 

@@ -36,7 +36,8 @@ def layers(
     handles += ax.plot(x, original["score"], color="black", linewidth=1.0, label="ceiling (original)", marker=lone)
     unreferenced = "other questions" if audit.record["options"].get("mode") == "statement" else "wording"
     label = f"floor ({'reference' if len(references) else unreferenced})"
-    handles += ax.plot(x, original["floor"], color=GREY, linestyle="--", linewidth=1.0, label=label, marker=lone)
+    floor = curves[shown[0]]["floor"] if len(shown) == 1 else original["floor"]  # for statements, each has its own
+    handles += ax.plot(x, floor, color=GREY, linestyle="--", linewidth=1.0, label=label, marker=lone)
     for name in references if len(references) > 1 else ():
         ax.plot(x, curves[name]["score"], color=GREY, linewidth=0.4)
     handles.append(ax.axhline(audit.record["guessing"]["chance"], color=GREY, linestyle=":", lw=0.8, label="chance"))
