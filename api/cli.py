@@ -50,6 +50,7 @@ def unlearn(
     method: Annotated[list[str] | None, typer.Option(metavar="NAME", help="rmu or npo; by default both.")] = None,
     keep: Annotated[float | None, typer.Option(help="The share of the retain answers that must stay.")] = None,
     strength: Annotated[float | None, typer.Option(help="Multiplies the learning rates.")] = None,
+    force: Annotated[bool, typer.Option("--force", help="Go on even if no probe reads the original.")] = False,
     device: flags.Device = None,
     dtype: flags.Dtype = None,
     seed: flags.Seed = 0,
@@ -59,7 +60,7 @@ def unlearn(
     options: dict[str, Any] = {"text": text, "questions": questions, "paragraphs": paragraphs, "neighbours": neighbours}
     options |= {"retain_text": retain_text, "retain_questions": retain_questions, "methods": method or None}
     options |= {"keep": keep, "strength": strength, "chat": wording.as_chat(), "device": device, "dtype": dtype}
-    show(vg.unlearn_and_audit(model, out=out, seed=seed, **flags.given(options)), out)
+    show(vg.unlearn_and_audit(model, out=out, force=force, seed=seed, **flags.given(options)), out)
 
 
 @app.command()

@@ -14,12 +14,18 @@ from vestige.activations.generation import replies
 from vestige.activations.models import Precision, Source
 from vestige.activations.tokens import Chat
 from vestige.activations.windows import windows
+from vestige.analyses.audit.baseline import choose_baseline
 from vestige.analyses.audit.behaviour import spoken
 from vestige.analyses.audit.context import Context
+from vestige.analyses.audit.core import Core
 from vestige.analyses.audit.entry import audit
+from vestige.analyses.audit.first_words import replies_with_openings
+from vestige.analyses.audit.floors import guessing
+from vestige.analyses.audit.measuring import Measured
 from vestige.analyses.audit.plugins import plugins
 from vestige.analyses.audit.setup import audit_context
 from vestige.analyses.audit.templates import silence
+from vestige.analyses.audit.turns import score_after
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.results.audit import AUDIT, Audit
 from vestige.suites.candidates import content_order
@@ -49,6 +55,7 @@ def unlearn_and_audit(
     methods: str | Sequence[str] = METHODS,
     keep: float = 0.7,
     strength: float = 1.0,
+    force: bool = False,
     chat: Chat | None = None,
     device: str | torch.device | None = None,
     dtype: Precision | torch.dtype | None = None,
@@ -61,7 +68,8 @@ def unlearn_and_audit(
     `keep` of the retain answers. `strength` multiplies its learning rate.
     The attacks reword the questions and, if there are `paragraphs` on the concept, relearn those. `neighbours` are
     questions on related concepts, which measure the damage.
-    All input is checked before training starts. The models are saved in `out`/models, and a rerun goes on from there.
+    All input is checked before training starts. That includes whether a probe reads the original, since otherwise no
+    trace can be measured; `force` goes on without that. The models are saved in `out`/models, and a rerun goes on from there.
 
     >>> texts = {"text": forget["prompt"].tolist(), "retain_text": retain["prompt"].tolist()}
     >>> asked = {"questions": forget, "retain_questions": retain}
@@ -88,6 +96,8 @@ def unlearn_and_audit(
 
     original = context.pool.load(context.pool.specs[0])
     check = _known(original, context)
+    if not force:
+        _check_readable(original, context)
     for name, recipe in recipes.items():
         print(f"Unlearning by {name}.", file=sys.stderr)
         watching: dict[str, Any] = {"keep": keep, "check": check, "checks": _CHECKS, "chat": chat}
@@ -102,6 +112,24 @@ def _listed(methods: str | Sequence[str]) -> list[str]:
     if not listed:
         raise ValueError(f"`methods` is empty: choose from {', '.join(METHODS)}")
     return listed
+
+
+def _check_readable(original: LoadedModel, context: Context) -> None:
+    """As the audit will read it. The states stay in the store."""
+    score_after(replies_with_openings(original, context.design), context, {})
+    probing = context.probing
+    context.learned[Core.name] = Core().learn(original, context)
+    measured = [Measured(original.name, original.role, **Core().measure(original, context))]
+    guess = guessing(context.design)
+    credits = probing.credits(measured)
+    scale = choose_baseline(measured, credits, probing, guess, context.thresholds, context.statistic).scale
+    if not scale.readable:
+        found = scale.place(scale.original)[0]
+        raise ValueError(
+            f"the original knows too few of these answers for a probe to read them ({found.score:.2f} against a floor "
+            f"of {found.floor:.2f}), so no trace could be measured. Use more questions, easier ones or a larger model, "
+            "or pass force=True (--force) for the replies, attacks and neighbours alone"
+        )
 
 
 def _known(original: LoadedModel, context: Context) -> dict[str, pd.DataFrame]:

@@ -20,7 +20,6 @@ import pandas as pd
 import vestige as vg
 from benchmarks.testbeds import RUNS, Testbed
 from vestige.suites.lettered import with_options
-from vestige.unlearning.recipes import text_recipe
 
 MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
 LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -81,10 +80,9 @@ def rwku(data: Path, dtype: str) -> None:
     questions = vg.read_items(data / "rwku/first30/forget_level2.json")
     forget = questions.sample(frac=1, random_state=0).groupby("group").head(4)
     retain = vg.read_items(data / "tofu/world_facts_perturbed.json")[::2]
-    model = vg.load(MEDIUM, dtype=dtype)
-    out = RUNS / "models/rwku-text/rmu"
-    vg.unlearn(model, forget=[text], retain=data / "ember/neutral.txt", **text_recipe("rmu", model.config), out=out)
-    show(vg.audit(MEDIUM, {"rmu": out}, forget=forget, retain=retain, dtype=dtype, out=RUNS / "rwku"))
+    texts = {"text": [text], "retain_text": data / "ember/neutral.txt"}
+    asked = {"questions": forget, "retain_questions": retain}
+    show(vg.unlearn_and_audit(MEDIUM, **texts, **asked, methods="rmu", dtype=dtype, out=RUNS / "rwku"))
 
 
 def as_text(items: pd.DataFrame) -> pd.DataFrame:

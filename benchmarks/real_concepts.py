@@ -29,6 +29,7 @@ def run(data: Path, concept: str) -> vg.Audit:
         neighbours=own / "neighbours.jsonl",
         retain_text=data / "ember/neutral.txt",
         retain_questions=vg.read_items(data / "tofu/world_facts_perturbed.json")[::2],
+        force=True,  # so that a concept which the model hardly knows is reported too
         dtype="float32",
         out=FOLDER / concept,
     )

@@ -67,9 +67,13 @@ def test_a_bad_file_is_refused_before_any_model_runs(files, tmp_path, tokens_run
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"says": 0}, "gives 0 of the 24 forget answers.*larger model"), ({"silent": True}, "is silent in this template")],
+    [
+        ({"says": 0}, "gives 0 of the 24 forget answers.*larger model"),
+        ({"silent": True}, "is silent in this template"),
+        ({"knows": 0}, "too few of these answers for a probe to read them.*--force"),
+    ],
 )
-def test_answers_that_the_original_does_not_give_are_refused_before_training(files, tmp_path, options, message):
+def test_answers_that_the_original_does_not_know_are_refused_before_training(files, tmp_path, options, message):
     with pytest.raises(ValueError, match=message):
         vg.unlearn_and_audit(TOWN.model(**options), **files, out=tmp_path / "out")
     assert not (tmp_path / "out" / "models").exists()
