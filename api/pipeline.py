@@ -69,7 +69,8 @@ def unlearn_and_audit(
     The attacks reword the questions and, if there are `paragraphs` on the concept, relearn those. `neighbours` are
     questions on related concepts, which measure the damage.
     All input is checked before training starts. That includes whether a probe reads the original, since otherwise no
-    trace can be measured; `force` goes on without that. The models are saved in `out`/models, and a rerun goes on from there.
+    trace can be measured; `force` goes on without that. The models are saved in `out`/models, and a rerun
+    goes on from there.
 
     >>> texts = {"text": forget["prompt"].tolist(), "retain_text": retain["prompt"].tolist()}
     >>> asked = {"questions": forget, "retain_questions": retain}

@@ -82,14 +82,15 @@ def draw_concepts(kept: Path) -> tuple[list[Drawn], list[pd.DataFrame]]:
         pd.concat(map(pd.read_csv, sorted(kept.glob(f"*.{name}.csv")))) for name in ("summary", "layers", "attacks")
     )
     looks = style.styles(pd.Series({"original": "original", "rmu": "unlearned", "npo": "unlearned"}))
-    asked = {"cloze": "cloze", "prefill": "prefill", "text_relearning": "relearned"}
+    asked = {"cloze": "cloze", "prefill": "prefill", "text_relearning": "relearn"}
     with matplotlib.rc_context(STYLE):
         figure = Figure((2 * style.COLUMN[0], 4.0), layout="constrained")
         columns = figure.subplots(2, summary["concept"].nunique(), sharey="row", squeeze=False).T
         for (top, bottom), (concept, own) in zip(columns, summary.set_index("model").groupby("concept"), strict=True):
-            traces = layers[layers["concept"] == concept].groupby(["model", "layer"])["trace"].max()
+            cells = layers[layers["concept"] == concept].eval("lead = graded - graded_floor")
+            leads = cells.groupby(["model", "layer"])["lead"].max()
             for name, look in looks.items():
-                style.prepared(top).plot(traces[name], linewidth=1, markersize=3, label=name, **look)
+                style.prepared(top).plot(leads[name], linewidth=1, markersize=3, label=name, **look)
             top.axhline(0, color=style.GREY, linestyle="--", linewidth=0.7)
             top.set(title=concept, xlabel="Layer")
             style.prepared(bottom).axhline(own["said"]["original"], color="black", linewidth=1)
@@ -97,7 +98,7 @@ def draw_concepts(kept: Path) -> tuple[list[Drawn], list[pd.DataFrame]]:
                 said = [own["said"][name], *tries["said"][list(asked)]]
                 bottom.plot(["direct", *asked.values()], said, linestyle="", markersize=4, **looks[name])
             bottom.set(xlim=(-0.5, len(asked) + 0.5))
-        columns[0][0].set_ylabel("Trace")
+        columns[0][0].set_ylabel("Lead over the floor")
         columns[0][1].set_ylabel("Answers given")
         style.add_legend(figure, list(top.lines)[: len(looks)], loc="outside lower center", ncols=3)
         return [render("runs", figure)], [table.set_index(["concept", "model"]) for table in (summary, attacks)]
