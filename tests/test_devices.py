@@ -94,6 +94,8 @@ def test_capture_scoring_generation_and_probes_equal_the_cpus(name, speller):
         texts, numbers = everything(**PLACES[name])
     assert len({len(text) for text in texts[0]}) > 1
     assert texts == expected[0]
+    # The logistic direction is only solved to 1e-4, so a rounding in the means can move it that far.
+    assert_close(numbers.pop(4), expected[1].pop(4), atol=2e-4, rtol=0)
     assert_close(numbers, expected[1])
 
 
