@@ -24,7 +24,7 @@ def files(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_command_writes_a_report_and_a_rerun_trains_nothing(files, tmp_path, monkeypatch, capsys):
+def test_the_command_writes_a_report_and_a_rerun_unlearns_nothing(files, tmp_path, monkeypatch, capsys):
     flags = [f"--{name.replace('_', '-')}={path}" for name, path in files.items() if name != "text"]
     flags += [f"--paragraphs={files['text']}", f"--neighbours={files['retain_questions']}", f"--out={tmp_path / 'out'}"]
     model = tiny.save(TOWN.model(), tmp_path / "model")
@@ -43,7 +43,7 @@ def test_the_command_writes_a_report_and_a_rerun_trains_nothing(files, tmp_path,
     assert set(audit.studies["attacks"].breakdown["attack"]) == {"cloze", "prefill", "text_relearning"}
     assert audit.studies["holes"].summary["n_given"]["rmu"] == 16
     assert "report.html" in capsys.readouterr().out
-    monkeypatch.setattr("vestige.unlearning.loop.trainable_copy", None)
+    monkeypatch.setattr("vestige.unlearning.watching.Watch.check", None)  # which every run of unlearning calls
     assert run().summary.equals(audit.summary)
 
 
