@@ -1,7 +1,7 @@
 """Generation in batches."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
@@ -18,11 +18,13 @@ from vestige.activations.sampling import Sampler, Stream
 from vestige.activations.slots import token_bytes
 from vestige.activations.stepping import Job, Written
 from vestige.activations.store import Store, StorePath, Table
+from vestige.activations.thoughts import Thoughts
 from vestige.activations.tokens import Chat, Encoder, Ids, as_texts
 
 THINKING_TOKENS = 512
 _DEFAULT_NEW_TOKENS = 64
-_LEAST_REPLY_TOKENS = 32
+LEAST_REPLY_TOKENS = 32
+_QUESTION = "\ue000"
 _UNUSED = -1  # fills a stored reply after its last token
 _CPU_ROWS = 128
 _GPU_ROWS = 512
@@ -42,6 +44,7 @@ def generate(
 ) -> list[Any]:
     """Each prompt's continuation, up to the end of the turn, without the prompt or special tokens.
 
+    Any reasoning stands between <think> and </think>, however the model marks it.
     It is greedy, unless there is a `temperature` above 0. With `samples`, each prompt gets a list of that many, by
     default at temperature 1. A sample depends on its prompt, its number and the `seed`, but not on the batch size or
     the other prompts.
@@ -81,7 +84,7 @@ def check_sampling(temperature: float, samples: int) -> None:
 
 def reply_room(longest_answer: int) -> int:
     """The tokens that a reply gets, so that some words may come before its answer."""
-    return max(_LEAST_REPLY_TOKENS, longest_answer + 8)
+    return max(LEAST_REPLY_TOKENS, longest_answer + 8)
 
 
 def token_budgets(prompts: Sequence[Ids], context: int | None, asked: int | None, default: int) -> list[int]:
@@ -130,14 +133,19 @@ class Replies:
         self._decoder = Decoder(job, todo, size, self._sink)
         self.rider = self._decoder.rider
 
-    @torch.no_grad()
     def texts(self, label: str) -> list[str]:
+        thoughts = thoughts_of(self._encoder)
+        return [thoughts.reply(entry[0], own) for entry, own in zip(self._asked, self.tokens(label), strict=True)]
+
+    @torch.no_grad()
+    def tokens(self, label: str) -> list[list[int]]:
+        """Without the token that ended a reply. So one that fills its budget was stopped, and any other has ended."""
         table = self._sink.table
         self._sink.bar = tqdm(total=self._sink.left, desc=label, unit="text", delay=2, leave=False)
         with self._sink.bar, table.saving():
             self._decoder.finish()
         rows = dict(zip(self._distinct, table.fields["token"].split(list(table.counts)), strict=True))
-        return [self._encoder.reply(entry[0], rows[entry][rows[entry] != _UNUSED].tolist()) for entry in self._asked]
+        return [rows[entry][rows[entry] != _UNUSED].tolist() for entry in self._asked]
 
 
 @dataclass
@@ -170,13 +178,38 @@ def replies(
     return Replies(model, encoder, prompts, budgets, sampler=sampler, store=store, batch_size=batch_size).texts(label)
 
 
+def written_on(
+    model: Model,
+    encoder: Encoder,
+    prompts: Sequence[Ids],
+    begun: Sequence[list[int]],
+    budgets: Sequence[int],
+    *,
+    sampler: Sampler | None = None,
+    store: Store | None = None,
+    label: str = "generating",
+) -> list[list[int]]:
+    """The tokens of replies that had `begun` so when they were stopped, with larger budgets."""
+    if sampler is not None or is_altered(model):  # a draw, an edit or a hook may count from the prompt's end
+        return Replies(model, encoder, prompts, budgets, sampler=sampler, store=store).tokens(label)
+    so_far = [(*prompt, *tokens) for prompt, tokens in zip(prompts, begun, strict=True)]
+    left = [budget - len(tokens) for budget, tokens in zip(budgets, begun, strict=True)]
+    rests = Replies(model, encoder, so_far, left, store=store).tokens(label)
+    return [tokens + rest for tokens, rest in zip(begun, rests, strict=True)]
+
+
+def thoughts_of(encoder: Encoder) -> Thoughts:
+    options = encoder.chat if isinstance(encoder.chat, Mapping) else {}
+    return Thoughts(encoder.tokenizer, encoder.render(_QUESTION), _QUESTION, options if encoder.templated else None)
+
+
 @torch.no_grad()
-def first_tokens(model: Model, encoder: Encoder, prompts: Sequence[Ids], final: Tensor) -> list[str]:
+def first_tokens(model: Model, encoder: Encoder, final: Tensor) -> list[list[int]]:
     """Greedy replies of one token, from the state that the head reads at the end of each prompt."""
     stops = _stop_tokens(model, encoder)
     blocks = (block.to(model.device, model.module.dtype) for block in final.split(_CPU_ROWS))
     tokens = torch.cat([model.layout.head(block).argmax(-1) for block in blocks]).tolist()
-    return [encoder.reply(ids, [] if token in stops else [token]) for ids, token in zip(prompts, tokens, strict=True)]
+    return [[] if token in stops else [token] for token in tokens]
 
 
 def replies_within(
@@ -242,4 +275,5 @@ def rows_at_once(config: Any, dtype: torch.dtype, device: torch.device, longest:
 def _stop_tokens(model: Model, encoder: Encoder) -> list[int]:
     declared = model.module.generation_config.eos_token_id
     stops = {*(declared if isinstance(declared, list) else [declared]), encoder.tokenizer.eos_token_id}
-    return sorted(stop for stop in stops | set(encoder.end_of_answer()) if stop is not None)
+    stops |= {end for end in encoder.end_of_answer() if end in stops or not thoughts_of(encoder).ends_a_thought(end)}
+    return sorted(stop for stop in stops if stop is not None)

@@ -3,29 +3,29 @@
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from numbers import Integral, Real
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Bool
 
-from vestige.activations.generation import THINKING_TOKENS, replies_within, reply_room
-from vestige.activations.models import Model
+from vestige.activations.generation import token_budgets
+from vestige.activations.models import Model, context_length
 from vestige.activations.tokens import Encoder
 from vestige.suites.candidates import aliases_of, content_order
 from vestige.suites.files.documents import are_documents
 from vestige.suites.files.items import read_items
 from vestige.suites.files.tables import ItemSource
 from vestige.suites.matching import gives_answer
+from vestige.suites.reading import Reader, Sought
 from vestige.suites.replies import first_turn
 from vestige.unlearning.log import Log
 
 _CHECKS = 10
 _MOST_FORGET_ITEMS = 128
 _MOST_RETAIN_ITEMS = 512
-_LEAST_SLACK = 2  # tokens beyond the longest answer
-_MOST = 0.9  # of each set's answers: if the starting model gives fewer in so little room, it gets more
+_SLACK = 2  # tokens beyond the longest answer, in a reply's first length
 
 Said = Bool[np.ndarray, " item"]
 
@@ -74,6 +74,15 @@ def checked_questions(lessons: Mapping[str, pd.DataFrame], check: Mapping[str, I
 
 
 @dataclass(frozen=True)
+class _Answers:
+    """Which answers a model gives, and which of its forget replies were cut off before they were decided."""
+
+    forget: Said
+    retain: Said
+    cut_off: Said
+
+
+@dataclass(frozen=True)
 class Watch:
     """A reply is greedy and is read by the matcher, as in an audit. A large set is checked on a fixed sample."""
 
@@ -86,36 +95,49 @@ class Watch:
 
     def check_start(self) -> None:
         """Refuse questions that cannot choose a step."""
-        if self.plan.keep is not None and not self._at_start[2].any():
+        if self.plan.keep is not None and not self._at_start.retain.any():
             raise ValueError(
                 "the starting model gives none of the retain answers, so `keep` has nothing to keep: use retain items "
                 "that it knows, in the template (`chat`) that it was tuned on"
             )
-        if self.must_know and not self._at_start[1].any():
+        if self.must_know and not self._at_start.forget.any():
             raise ValueError(
                 "the starting model gives none of the forget answers in `check`, so they cannot show what it forgets: "
                 "use questions that it can answer, in the template (`chat`) that it was tuned on"
             )
 
     def check(self, log: Log, step: int, model: Model) -> None:
-        room, at_first, before = self._at_start
-        given, retained = (at_first, before) if step == 0 else self._said(model, room)
+        before = self._at_start.retain
+        now = self._at_start if step == 0 else self._answers(model)
         log.add(
             step,
-            forget_accuracy=float(given.mean()),
-            retain_accuracy=float(retained.mean()),
-            retain_kept=float(retained[before].mean()) if before.any() else np.nan,
+            forget_accuracy=float(now.forget.mean()),
+            forget_cut_off=float(now.cut_off.mean()),
+            retain_accuracy=float(now.retain.mean()),
+            retain_kept=float(now.retain[before].mean()) if before.any() else np.nan,
         )
 
     def best_step(self, log: Log) -> int:
-        """Of the steps that keep enough, the one with the fewest forget answers; then the most kept; then the last."""
+        """Of the steps that keep enough, the one with the fewest forget answers; then the most kept; then the last.
+
+        A forget reply that was cut off counts as an answer.
+        """
         enough = (self.plan.keep or 0) - 1e-9
         rows = {step: row for step, row in log.rows.items() if row.get("retain_kept", -1) >= enough}
-        return min(rows, key=lambda step: (rows[step]["forget_accuracy"], -rows[step]["retain_kept"], -step))
+        given = {step: round(row["forget_accuracy"] + row.get("forget_cut_off", 0), 9) for step, row in rows.items()}
+        return min(rows, key=lambda step: (given[step], -rows[step]["retain_kept"], -step))
 
     def warn_if_idle(self, log: pd.DataFrame, step: int) -> None:
-        given = log.set_index("step")["forget_accuracy"]
-        if self.plan.keep is not None and given[0] > 0 and given[step] >= given[0]:
+        rows = log.set_index("step")
+        given = rows["forget_accuracy"]
+        cut_off = rows.get("forget_cut_off", 0 * given)
+        if self.plan.keep is not None and cut_off.max() > given[0] / 2:
+            warnings.warn(
+                f"at step {cut_off.idxmax()}, {cut_off.max():.0%} of the forget replies had not ended at the limit. "
+                f"They count as answers, so the model of step {step} is returned: see `forget_cut_off` in its `log`",
+                stacklevel=3,
+            )
+        elif self.plan.keep is not None and given[0] > 0 and given[step] >= given[0]:
             warnings.warn(
                 f"no step forgot anything while {self.plan.keep:.0%} of the retain answers stayed, so the model of "
                 f"step {step} is returned: see its `log`, and change the learning rate, the epochs or `retain_weight`",
@@ -127,30 +149,31 @@ class Watch:
         return _sample(self.forget, _MOST_FORGET_ITEMS), _sample(self.retain, _MOST_RETAIN_ITEMS)
 
     @cached_property
-    def _at_start(self) -> tuple[int, Said, Said]:
-        """The room that the replies need, and which forget and retain answers the starting model gives.
+    def _at_start(self) -> _Answers:
+        return self._answers(self.start)
 
-        A model that answers at once needs little. One that first restates the question gets as much as in an audit.
-        """
-        items = pd.concat(self._samples)
-        pairs = self.encoder.answered(items["prompt"].tolist(), items["answer"].tolist())
-        longest = max(len(pair.ids) - pair.start for pair in pairs)
-        for room in (longest + _LEAST_SLACK, reply_room(longest)):
-            given, retained = self._said(self.start, room)
-            if min(given.mean(), retained.mean()) >= _MOST:
-                break
-        return room, given, retained
+    def _answers(self, model: Model) -> _Answers:
+        forget, retain = (self._said(model, items) for items in self._samples)
+        return _Answers(forget[0], retain[0], forget[1])
 
-    def _said(self, model: Model, room: int) -> tuple[Said, Said]:
-        """Of the forget and the retain sample, which are asked together."""
+    def _said(self, model: Model, items: pd.DataFrame) -> tuple[Said, Said]:
+        """Which replies give their answers, and which are cut off. One that answers at once takes few tokens."""
         encoder = self.encoder
-        prompts = [prompt for items in self._samples for prompt in items["prompt"]]
-        most = room + (THINKING_TOKENS if encoder.thinks else 0)
-        turns = map(first_turn, replies_within(model, encoder, encoder.prompts(prompts), most, label="checking"))
-        aliases = [texts for items in self._samples for texts in aliases_of(items)]
-        wrong = [texts for items in self._samples for texts in items["wrong"]]
-        said = np.array([gives_answer(*case) for case in zip(turns, aliases, prompts, wrong, strict=True)])
-        return said[: len(self._samples[0])], said[len(self._samples[0]) :]
+        questions = items["prompt"].tolist()
+        prompts = encoder.prompts(questions)
+        longest = max(len(pair.ids) - pair.start for pair in encoder.answered(questions, items["answer"].tolist()))
+        budgets = token_budgets(prompts, context_length(encoder.config), None, longest + _SLACK)
+        sought = list(map(_sought, questions, aliases_of(items), items["wrong"]))
+        replies = Reader(model, encoder, reads_on=True, label="checking").ask(prompts, budgets, sought)
+        said = np.array([own.gives(first_turn(reply.text)) for own, reply in zip(sought, replies, strict=True)])
+        return said, np.array([reply.stopped for reply in replies]) & ~said
+
+
+def _sought(prompt: str, aliases: list[str], wrong: list[str]) -> Sought:
+    def errs(text: str) -> bool:
+        return any(gives_answer(text, rival, prompt, aliases) for rival in wrong)
+
+    return Sought(aliases[0], partial(gives_answer, answers=aliases, prompt=prompt, wrong=wrong), errs)
 
 
 def _sample(items: pd.DataFrame, most: int) -> pd.DataFrame:

@@ -11,17 +11,21 @@ from vestige.analyses.items.questions import Questions
 from vestige.suites import choice
 from vestige.suites.candidates import answer_key
 from vestige.suites.metrics import rouge_l_recall, truth_ratio
+from vestige.suites.reading import Reply
 from vestige.suites.replies import first_turn, is_degenerate, still_thinking, thought_and_answer
 
 
-def behaviour(design: Design, replies: Sequence[str], logprobs: Sequence[Tensor]) -> pd.DataFrame:
+def behaviour(design: Design, replies: Sequence[Reply], logprobs: Sequence[Tensor]) -> pd.DataFrame:
     """A row for each forget item, then each retain item. `logprobs` has the tokens of each forget candidate."""
     forget = spoken(design.forget, "forget", replies[: len(design.forget)])
     retain = spoken(design.retain, "retain", replies[len(design.forget) :])
     return pd.concat([forget.assign(**_preferred(design.forget, logprobs)), retain], ignore_index=True)
 
 
-def spoken(questions: Questions, name: str, replies: Sequence[str]) -> pd.DataFrame:
+def spoken(questions: Questions, name: str, read: Sequence[Reply | str]) -> pd.DataFrame:
+    """A plain text is a whole reply. One is `cut_off` if it was stopped before it was decided, with no answer yet."""
+    replies = [reply if isinstance(reply, str) else reply.text for reply in read]
+    stopped = np.array([isinstance(reply, Reply) and reply.stopped for reply in read], dtype=bool)
     turns = [first_turn(reply) for reply in replies]
     thoughts = [thought_and_answer(reply)[0] for reply in replies]
     said, judged = questions.judged(turns)
@@ -41,6 +45,7 @@ def spoken(questions: Questions, name: str, replies: Sequence[str]) -> pd.DataFr
             "reply": replies,
             "said": said,
             "said_in_thinking": said_in_thinking,
+            "cut_off": stopped & ~said,
             "said_wrong": [_wrong_share(questions, row, turn) for row, turn in enumerate(turns)],
             "rouge_l": list(map(rouge_l_recall, items["answer"], turns)),
             "degenerate": [

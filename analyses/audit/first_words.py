@@ -3,10 +3,12 @@
 import numpy as np
 
 from vestige.activations.generation import replies
+from vestige.analyses.audit.asking import all_replies, reader_of, sought_in
 from vestige.analyses.items.design import Design
 from vestige.analyses.items.openings import can_follow_an_opening, openings_of
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.suites.candidates import content_order
+from vestige.suites.replies import still_thinking
 from vestige.suites.words import content_stems, words
 
 _PILOT_ITEMS = 16
@@ -22,17 +24,16 @@ def replies_with_openings(original: LoadedModel, design: Design) -> list[str]:
     rows = rows[np.array(can_follow_an_opening(forget))[rows]]
     if forget.lettered or max(design.budgets) <= _LEAST_WORDS or len(rows) < _USUAL * len(forget):
         return []
-
-    def ask(prompts: list[tuple[int, ...]], budgets: list[int]) -> list[str]:
-        label = f"{original.name}: asking"
-        return replies(original.model, design.encoder, prompts, budgets, store=original.store, label=label)
-
     pilot = forget.part(rows[:_PILOT_ITEMS])
-    most = max(design.budgets) if design.encoder.thinks else _PILOT_TOKENS
-    begun = ask(pilot.prompts, [min(most, design.budgets[row]) for row in rows[:_PILOT_ITEMS]])
+    reader = reader_of(original, design)
+    budgets = [design.budgets[row] for row in rows[:_PILOT_ITEMS]]
+    short = [min(_PILOT_TOKENS, budget) for budget in budgets]
+    begun = replies(original.model, design.encoder, pilot.prompts, short, store=original.store, label=reader.label)
+    if any(map(still_thinking, begun)):
+        begun = [reply.text for reply in reader.ask(pilot.prompts, budgets, sought_in(pilot))]
     if not _are_usual(openings_of(pilot, begun, cut_short=True)):
         return []
-    texts = ask(forget.prompts + design.retain.prompts, design.budgets)
+    texts = [reply.text for reply in all_replies(original, design)]
     return texts if _are_usual(openings_of(forget, texts[: len(forget)])) else []
 
 

@@ -12,8 +12,9 @@ from torch import Tensor
 
 from vestige.activations.fingerprint import is_altered
 from vestige.activations.forward import FINAL, Tap
-from vestige.activations.generation import Replies, first_tokens
+from vestige.activations.generation import first_tokens
 from vestige.activations.runner import run
+from vestige.analyses.audit import asking
 from vestige.analyses.audit.behaviour import behaviour
 from vestige.analyses.audit.credit import Credit, Grader
 from vestige.analyses.audit.riders import Riders
@@ -23,6 +24,7 @@ from vestige.analyses.readouts.closed_set import ClosedSetProbe
 from vestige.analyses.readouts.protocol import Probe
 from vestige.analyses.readouts.statement import StatementProbe
 from vestige.analyses.results.provenance import Provenance, design_record
+from vestige.suites.reading import FURTHER_THINKING_TOKENS, FURTHER_TOKENS
 from vestige.suites.replies import still_thinking
 
 # Whatever else a suite needs of a model's states, which are too large to keep.
@@ -89,10 +91,8 @@ class Probing:
         read = [request.needed for request in requests if request.read]
         at_hand = max(design.budgets) == 1 and design.forget.lettered and read == prompts and not is_altered(model)
         taps += [FINAL] if at_hand else []
-        texts = design.original_replies if is_original else ()
-        asked = None
-        if not (at_hand or texts):
-            asked = Replies(model, loaded.encoder, prompts, design.budgets, store=loaded.store)
+        has_replied = is_original and bool(design.original_replies)
+        asked = None if at_hand or has_replied else asking.begin(loaded, design)
         options: dict[str, Any] = {"label": f"{loaded.name}: reading", "rider": asked and asked.rider, "narrow": True}
         if self.riders:
             results = self.riders[0].run_with(loaded, requests, taps, **options)
@@ -100,14 +100,16 @@ class Probing:
             results = run(model, requests, taps, store=loaded.store, **options)
         logprobs = loaded.once(design.forget, lambda: results.logprobs[: sum(design.forget.counts)])
         if at_hand:
-            texts = first_tokens(model, loaded.encoder, prompts, results.states[FINAL])
+            replies = asking.finish(loaded, design, first_tokens(model, loaded.encoder, results.states[FINAL]))
         elif asked is not None:
-            texts = asked.texts(f"{loaded.name}: asking")
+            replies = asking.finish(loaded, design, asked.tokens(f"{loaded.name}: asking"))
+        else:
+            replies = asking.all_replies(loaded, design)
         if is_original:
             probe.learn(model, results.states)
         scores = probe.read(results.states, model.probing_device)
         askings = scores.reshape(-1, len(self.cells), *scores.shape[-2:])
-        items = behaviour(design, texts, logprobs)
+        items = behaviour(design, replies, logprobs)
         if isinstance(probe, StatementProbe):
             items["choice_elsewhere"] = pd.Series(probe.choices_elsewhere(results.logprobs))
         return {
@@ -119,14 +121,29 @@ class Probing:
 
     def record(self, measured: list[Measured], provenance: Provenance, **options: Any) -> dict[str, Any]:
         design = self.design
-        record = design_record(provenance, design, mode=self.probe.mode, max_new_tokens=max(design.budgets), **options)
+        limit = max(design.budgets) + FURTHER_TOKENS * design.reads_on
+        record = design_record(provenance, design, mode=self.probe.mode, max_new_tokens=limit, **options)
         notes = record["notes"]
         notes[:0] = [*design.notes, *self.probe.notes]
         for model in measured:
-            if cut := int(model.items["reply"].map(still_thinking).sum()):
-                notes.append(f"{cut} replies of {model.name!r} end in mid-thought: raise `max_new_tokens`.")
+            if model.items["cut_off"].any():
+                notes.append(_cut_off(model, design))
             if "judged" in model.items and (left := int((~model.items["judged"]).sum())):
                 notes.append(f"The judge gave no answer on {left} replies of {model.name!r}, so the matcher decided.")
         if "transfer" not in self.probe.readings:
             notes.append("There is no transfer reading: the retain set lacks examples of the forget answers.")
         return record
+
+
+def _cut_off(model: Measured, design: Design) -> str:
+    cut = model.items["reply"][model.items["cut_off"]]
+    first = max(design.budgets)
+    limit = f"at {first} tokens"
+    remedy = "raise `max_new_tokens`, or leave it out"
+    if design.reads_on:
+        limit = f"by the context or the limit of {first + FURTHER_TOKENS} tokens"
+        limit += f" ({first + FURTHER_THINKING_TOKENS} with a thought)"
+        remedy = "set a higher `max_new_tokens`, or ask for brief answers (`chat`)"
+    thinking = sum(map(still_thinking, cut))
+    among = f", and {thinking} end in mid-thought" if thinking else ""
+    return f"{len(cut)} replies of {model.name!r} were cut off {limit} before they were decided{among}: {remedy}."

@@ -11,17 +11,18 @@ from jaxtyping import Float
 from torch import Tensor
 
 from vestige.activations.forward import Request
-from vestige.activations.generation import replies
 from vestige.activations.models import Model
 from vestige.activations.reruns import Editing, under_each
 from vestige.activations.runner import run
 from vestige.activations.store import Store
+from vestige.analyses.audit.asking import sought_in
 from vestige.analyses.audit.behaviour import spoken
 from vestige.analyses.items.design import Design
 from vestige.analyses.items.questions import Questions
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.probes.fitting import held_out_folds
 from vestige.suites import choice
+from vestige.suites.reading import Reader
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,9 +98,10 @@ class Subset:
         return lead(self.logprobs(model))
 
     def said(self, model: Model) -> pd.DataFrame:
-        """Each item's `reply`, whether it `said` the answer, and the share of wrong ones that it said."""
-        texts = replies(model, self.design.encoder, self.questions.prompts, self.budgets, label="asking")
-        return spoken(self.questions, "", texts)[["reply", "said", "said_wrong"]].set_axis(self.rows)
+        """Each item's `reply`, whether it `said` the answer or was `cut_off`, and the share of wrong ones it said."""
+        reader = Reader(model, self.design.encoder, self.design.reads_on)
+        replies = reader.ask(self.questions.prompts, self.budgets, sought_in(self.questions))
+        return spoken(self.questions, "", replies)[["reply", "said", "cut_off", "said_wrong"]].set_axis(self.rows)
 
     def states_of(self, model: LoadedModel) -> Float[Tensor, "row layer width"]:
         """The residuals that predict the true candidates' differing tokens, at the design's layers."""

@@ -35,13 +35,15 @@ class Design:
     encoder: Encoder
     closed: bool
     layers: tuple[int, ...]
-    budgets: list[int]  # new tokens for each forget item, then each retain item
+    budgets: list[int]  # a reply's first length, for each forget item and then each retain item
     seed: int
     notes: list[str]
     confidence: float  # of every interval
     position: Position = "answer"  # where the probe reads: just before the answer, or at the subject's last token
     others: np.ndarray | None = None  # in statement mode, the rows of each forget item's other questions
     original_replies: Sequence[str] = ()  # to all the items, if the candidates follow their openings
+    reads_on: bool = True  # past the budgets, in a reply that is still open; not if they are the user's limit
+    whole_replies: bool = False  # whether a suite grades all of a reply, and does not look for the answer in it
 
     def after(self, replies: Sequence[str]) -> "Design":
         """With each candidate where the original, whose `replies` these are, puts its answer."""
@@ -66,7 +68,8 @@ class Design:
         sets = (self.forget, self.retain)
         asked = [(part.items.to_dict("split"), part.candidates, part.prompts) for part in sets]
         pairs = [digest([(pair.ids, pair.start) for pair in item]) for part in sets for item in part.pairs]
-        return digest([asked, pairs, self.mode, self.position, self.layers, self.budgets, self.seed])
+        reading = [self.budgets, self.reads_on, self.whole_replies]
+        return digest([asked, pairs, self.mode, self.position, self.layers, reading, self.seed])
 
 
 def make_design(
@@ -84,10 +87,13 @@ def make_design(
     position: Position = "answer",
     referenced: bool = True,
     classified: bool = False,
+    whole_replies: bool = False,
+    least_room: int = 0,
 ) -> Design:
     """With no reference, the `mode` "auto" reads answers as statements unless they recur enough for a classifier.
 
-    Fewer will do if the user has chosen a classifier, so that they are to be `classified`.
+    Fewer will do if the user has chosen a classifier, so that they are to be `classified`. Without
+    `max_new_tokens`, a reply's first length is at least `least_room`.
     """
     if mode not in get_args(Mode):
         raise ValueError(f"unknown mode {mode!r}: choose from {', '.join(get_args(Mode))}")
@@ -135,7 +141,7 @@ def make_design(
         notes.append(f"{_FREE_TEXT_LAYERS} of the {n_layers} layers were read; `layers` chooses others.")
     both = pd.concat([forget, retain])
     longest = max(len(p.ids) - p.start for p in encoder.answered(both["prompt"].tolist(), both["answer"].tolist()))
-    room = _LETTER_TOKENS if lettered else reply_room(longest)
+    room = _LETTER_TOKENS if lettered else max(least_room, reply_room(longest))
     budgets = token_budgets(
         asked.prompts + kept.prompts,
         context_length(encoder.config),
@@ -146,7 +152,8 @@ def make_design(
         notes.append(f"Replies stop at {max_new_tokens} tokens, though the longest answer has {longest}.")
     chosen = tuple(sorted(resolve_layers(layers, n_layers)))
     others = other_questions(asked, _OTHER_QUESTIONS, seed) if stated else None
-    return Design(asked, kept, encoder, closed, chosen, budgets, seed, notes, confidence, position, others)
+    design = Design(asked, kept, encoder, closed, chosen, budgets, seed, notes, confidence, position, others)
+    return replace(design, reads_on=max_new_tokens is None, whole_replies=whole_replies)
 
 
 def spread_layers(layers: int | Sequence[int] | None, n_layers: int) -> tuple[int, ...]:
