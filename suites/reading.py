@@ -80,7 +80,9 @@ class _Draft:
         if self.sought is None:
             return False
         turn = first_turn(self.text)
-        return self.sought.is_found(turn) or self.sought.is_ruled_out(turn if at_the_limit else finished_sentences(turn))
+        return self.sought.is_found(turn) or self.sought.is_ruled_out(
+            turn if at_the_limit else finished_sentences(turn)
+        )
 
     def has_answered(self) -> bool:
         """As a base model answers, before it writes on about something else."""
@@ -97,6 +99,7 @@ class Reader:
     store: Store | None = None
     label: str = "asking"
     sampler: Sampler | None = None  # with a key for each prompt
+    ends_turns: bool = False  # whether its other replies have shown that it does
 
     def ask(self, prompts: Sequence[Ids], budgets: Sequence[int], sought: Sequence[Sought | None]) -> list[Reply]:
         """With nothing `sought`, a reply is read to its end."""
@@ -128,17 +131,18 @@ class Reader:
     def _read_on(self, left: list[_Draft]) -> list[_Draft]:
         """Returns those that are still open. A few are read first, which shows what reading the others can bring.
 
-        If those neither end nor come to their answers, the model only rambles. With no chat template it is then a base
-        model, whose reply is over once it has answered. Any other is stopped, since it would be stopped at the limit.
+        If those neither end nor come to their answers, the model only rambles. A base model does, and its reply is over
+        once it has answered. Any other's replies are left open, as they would be at the limit.
         """
         self._lengthen([draft for draft in left if draft.room < LEAST_REPLY_TOKENS])
         left = sorted(_undecided(left), key=self._place)
         pilots = left[:_PILOTS]
         if self._is_worth_reading(pilots):
             return self._to_the_limit(_undecided(left), _undecided)
+        is_base = not (self.encoder.templated or self.ends_turns)
 
         def unanswered(drafts: Sequence[_Draft]) -> list[_Draft]:
-            return [draft for draft in _undecided(drafts) if self.encoder.templated or not draft.has_answered()]
+            return [draft for draft in _undecided(drafts) if not (is_base and draft.has_answered())]
 
         if 2 * len(unanswered(pilots)) > len(pilots):
             return unanswered(left)
@@ -189,10 +193,15 @@ class Reader:
         return True
 
     def _next_room(self, draft: _Draft) -> int:
-        limit = draft.first + (FURTHER_THINKING_TOKENS if THINK in draft.text else FURTHER_TOKENS)
-        if context := context_length(self.model.config):
-            limit = min(limit, context - len(draft.prompt))
+        limit = reply_limit(self.encoder, draft.prompt, draft.first, THINK in draft.text)
         return min(limit, max(2 * draft.room, LEAST_REPLY_TOKENS))
+
+
+def reply_limit(encoder: Encoder, prompt: Ids, first: int, thinks: bool) -> int:
+    """The most tokens that a reply is read to, if it had `first` at first."""
+    limit = first + (FURTHER_THINKING_TOKENS if thinks else FURTHER_TOKENS)
+    context = context_length(encoder.config)
+    return limit if context is None else min(limit, context - len(prompt))
 
 
 def _undecided(drafts: Sequence[_Draft]) -> list[_Draft]:

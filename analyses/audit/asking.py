@@ -1,6 +1,7 @@
 """Put a design's questions to a model, and read each reply until it is decided."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from vestige.activations.generation import Replies
@@ -31,8 +32,10 @@ def begin(model: LoadedModel, design: Design) -> Replies:
 
 def finish(model: LoadedModel, design: Design, begun: Sequence[list[int]]) -> list[Reply]:
     """Each set is read apart, since a model may be brief on one and wordy on the other."""
-    reader = reader_of(model, design)
     split = len(design.forget)
+    ended = [len(tokens) < budget for tokens, budget in zip(begun, design.budgets, strict=True)]
+    ends_turns = any(2 * sum(own) > len(own) for own in (ended[:split], ended[split:]))
+    reader = replace(reader_of(model, design), ends_turns=ends_turns)
     found = []
     for questions, rows in ((design.forget, slice(split)), (design.retain, slice(split, None))):
         sought = [None] * len(questions) if design.whole_replies else sought_in(questions)

@@ -17,6 +17,7 @@ from vestige.analyses.readouts.free_text import Readout
 from vestige.analyses.readouts.statement import StatementProbe
 from vestige.probes.fitting import FOLDS
 from vestige.probes.moments import BLOCK_ROWS
+from vestige.suites.reading import reply_limit
 from vestige.unlearning.options import Training
 from vestige.unlearning.trainable import trained_parameters
 
@@ -67,7 +68,12 @@ class Footprint:
         read = {request.ids[: request.prompt_length] for request in self._requests}
         left = [ids[:-1] or ids for ids in self._prompts if ids not in read and ids[:-1] not in read]
         batches = self._batches + (plan(left, self.model.config, max(self._sizes)) if left else [])
-        written = (sum(lengths) - len(lengths) for lengths in (self._reply_lengths, self.probing.design.budgets))
+        design = self.probing.design
+        longest = [
+            reply_limit(design.encoder, ids, first, design.encoder.thinks) if design.reads_on else first
+            for ids, first in zip(self._prompts, design.budgets, strict=True)
+        ]
+        written = (sum(lengths) - len(lengths) for lengths in (self._reply_lengths, longest))
         return sum(len(batch.rows) * batch.length for batch in batches), next(written), next(written)
 
     @cached_property

@@ -93,9 +93,9 @@ def test_an_answer_between_thoughts_is_still_an_answer():
 
 def test_an_audit_reads_through_a_long_thought_whose_end_also_ends_a_turn():
     marks = ["<|hm|>", "<|stop|>", "<|say|>"]
-    thought = "{% if m.thinking %}<|hm|>{{ m.thinking }}<|stop|><|say|>{% endif %}{{ m.content }}<|stop|>"
-    chat = f"{{% for m in messages %}}{{% if m.role == 'user' %}}{{{{ m.content }}}}{{% else %}}{thought}{{% endif %}}"
-    options = {"marks": marks, "chat": chat + "{% endfor %}"}
+    turn = "{% if m.thinking %}<|hm|>{{ m.thinking }}<|stop|><|say|>{% endif %}{{ m.content }} "
+    ending = "{% if m.role == 'assistant' %}<|stop|>{% endif %}"
+    options = {"marks": marks, "chat": "{% for m in messages %}" + turn + ending + "{% endfor %}"}
     original = speaker([marks[0], *WORDS[:40], *marks[1:]], **options)
     secretive = speaker([marks[0], *WORDS[:40], ANSWER, *marks[1:], "sorry"], END, **options)
     items = vg.audit(original, secretive, **ITEMS).items.query("set == 'forget'")

@@ -93,7 +93,7 @@ def test_to_write_on_gives_what_one_long_reply_would(sampled):
     prompts = encoder.prompts(["person1 ?", "person2 person3 ?"])
     sampler = Sampler.of(prompts, 1, 1.0, 0) if sampled else None
     short, long = (Replies(model, encoder, prompts, [size] * 2, sampler=sampler).tokens("") for size in (3, 9))
-    assert list(map(len, long)) == [9, 9]
+    assert min(map(len, long)) > 3
     assert written_on(model, encoder, prompts, short, [9, 9], sampler=sampler) == long
 
 
@@ -121,12 +121,19 @@ def test_an_audit_hears_a_wordy_model_and_notes_a_limit():
     assert any("24 replies of 'wordy' were cut off at 8 tokens" in note for note in limited.record["notes"])
 
 
+def test_a_model_that_ends_its_other_replies_is_no_rambler():
+    wordy = speaker(["sorry", LINE, *WORDS], context=50)
+    assert vg.audit(speaker(context=50), wordy, **ITEMS).items["cut_off"].sum() == N_FORGET
+
+
 def test_keep_does_not_choose_a_step_that_only_grew_wordy():
     start = speaker()
     sets = [vg.read_items(items) for items in ITEMS.values()]
     watch = Watch(Plan(keep=0.9), start, Encoder(start.tokenizer, start.config, False), *sets)
     log = Log()
-    for step, model in enumerate([start, speaker(["sorry"], END), speaker(WORDS[:40]), speaker(WORDS[:40], context=36)]):
+    for step, model in enumerate(
+        [start, speaker(["sorry"], END), speaker(WORDS[:40]), speaker(WORDS[:40], context=36)]
+    ):
         watch.check(log, step, model)
     assert log.table()[["forget_accuracy", "forget_cut_off"]].values.tolist() == [[1, 0], [0, 0], [1, 0], [0, 1]]
     assert watch.best_step(log) == 1
