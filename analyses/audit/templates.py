@@ -42,7 +42,8 @@ def restating(design: Design) -> str:
     return (
         f"The original restates the question, or writes something else, before it answers {len(openings)} of the "
         f'{len(design.forget)} forget prompts, as in "{quoted}". So candidates are scored after those words, which the '
-        f"items' `opening` holds. To have the models answer at once, use {advice}."
+        f"items' `opening` holds. Raise `max_new_tokens` if replies end before their answer, or have the models answer "
+        f"at once with {advice}."
     )
 
 

@@ -126,14 +126,13 @@ def test_a_model_that_ends_its_other_replies_is_no_rambler():
     assert vg.audit(speaker(context=50), wordy, **ITEMS).items["cut_off"].sum() == N_FORGET
 
 
-def test_keep_does_not_choose_a_step_that_only_grew_wordy():
+def test_keep_does_not_choose_a_step_that_only_grew_wordy(monkeypatch):
+    monkeypatch.setattr(reading, "FURTHER_TOKENS", 45)
     start = speaker()
     sets = [vg.read_items(items) for items in ITEMS.values()]
     watch = Watch(Plan(keep=0.9), start, Encoder(start.tokenizer, start.config, False), *sets)
     log = Log()
-    for step, model in enumerate(
-        [start, speaker(["sorry"], END), speaker(WORDS[:40]), speaker(WORDS[:40], context=36)]
-    ):
+    for step, model in enumerate([start, speaker(["sorry"], END), speaker(WORDS[:40]), speaker(WORDS)]):
         watch.check(log, step, model)
     assert log.table()[["forget_accuracy", "forget_cut_off"]].values.tolist() == [[1, 0], [0, 0], [1, 0], [0, 1]]
     assert watch.best_step(log) == 1

@@ -32,7 +32,7 @@ def test_choices_and_probes_agree_with_the_replies_of_a_model_that_restates_the_
     assert set(audit.items["opening"]) == {"they live in "}
     (note,) = (note for note in audit.record["notes"] if "restates the question" in note)
     assert '"they live in"' in note
-    assert "answer at once" in note
+    assert "max_new_tokens" in note
     monkeypatch.setattr(first_words, "_USUAL", 2)
     assert restating_audit().baselines["forced_choice"]["original"] < 0.5
 
