@@ -11,6 +11,7 @@ import typer
 
 import vestige as vg
 from vestige import agent_cli, flags, judge_cli, topic_cli
+from vestige.activations.redaction import redacted
 from vestige.analyses.catalogue import ANALYSES
 from vestige.printing import show, show_study
 
@@ -24,6 +25,15 @@ app = typer.Typer(
 app.add_typer(agent_cli.app, name="agent")
 app.add_typer(judge_cli.app, name="judge")
 app.command()(topic_cli.topic)
+
+
+def _check_inputs(kind: str, run: flags.Run, *groups: Any) -> None:
+    """With --column a file is read here, so the function that saves cannot see that `out` holds an input."""
+    from vestige.analyses.results.audit import AUDIT
+    from vestige.analyses.results.study import STUDY
+
+    inputs = [group if isinstance(group, dict) else vars(group) for group in groups]
+    (AUDIT if kind == "audit" else STUDY).check(run.out, inputs=inputs)
 
 
 @app.command()
@@ -113,6 +123,7 @@ def audit(
     if plan:
         print(vg.plan(**arguments))
     else:
+        _check_inputs("audit", run, items, standard)
         show(vg.audit(**arguments), run.out)
 
 
@@ -141,6 +152,7 @@ def attack(
         "standard": standard.options(items),
     }
     arguments: dict[str, Any] = run.arguments() | items.arguments() | {"mode": mode}
+    _check_inputs("audit", run, items, standard)
     show(vg.audit(analyses=analyses, judge=run.judge(), **arguments), run.out, compared=True)
 
 
@@ -157,6 +169,7 @@ def locate(
 ) -> None:
     """Find the stage of recall that fails, and the layers and parts that hide the answers."""
     options = {"views": view or None, "controls": controls, "most_items": most_items, "judge": run.judge()}
+    _check_inputs("study", run, items)
     show_study(vg.locate(**run.arguments(), **items.arguments(), **flags.given(options)))
     print(f"\nReport: {run.out / 'report.html'}")
 
@@ -224,6 +237,7 @@ def holes(
     writer = run.speaker("writer", writer_url, writer_model)
     options: dict[str, Any] = {"searches": search, "queries": queries, "choices": choices}
     options |= {"forget": forget, "retain": retain, "given": given}
+    _check_inputs("study", run, options)
     if columns := flags.named(column, "--column"):
         mapped = ("given",) if forget is None else ("forget", "retain")
         options |= {name: vg.read_items(options[name], columns=columns) for name in mapped if options[name]}
@@ -272,11 +286,12 @@ def cache(
 
 def main() -> None:
     """Bad input ends in one line and exit status 1. With VESTIGE_DEBUG=1 it ends in a traceback."""
-    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {redacted(str(message))}\n"
     try:
         app(prog_name="vestige")
     except (ValueError, OSError) as error:
         if os.environ.get("VESTIGE_DEBUG"):
             raise
         notes = [note for note in getattr(error, "__notes__", ()) if "\n" not in note]
-        sys.exit(f"error: {' '.join(' '.join([str(error), *notes]).split())}")
+        message = " ".join([str(error), *notes])
+        sys.exit(f"error: {' '.join(redacted(message).split())}")

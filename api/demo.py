@@ -1,15 +1,15 @@
 """The demo: teach, unlearn and audit, small enough for a laptop. A rerun reuses the models and the activations."""
 
-import itertools
 import sys
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from vestige.activations.models import Source, load
+from vestige.activations.ownership import numbered, write_file
 from vestige.analyses.audit.entry import audit
 from vestige.analyses.results.audit import AUDIT, Audit, open_audit
+from vestige.analyses.results.folders import save_or_rescue
 from vestige.suites.facts import fictional_facts
 from vestige.unlearning.built_in import Method
 from vestige.unlearning.methods import unlearn
@@ -35,8 +35,12 @@ def run_demo(
     untaught = load(base)
     print(f"Teaching {base} where {len(forget) + len(retain)} invented people live.", file=sys.stderr)
     both = forget.to_dict("records") + retain.to_dict("records")
-    for models in _model_folders(out):
+    # Models that were taught in another way, as by an earlier release, are left as they are. So are edited items.
+    for models in numbered(out / "models"):
         with suppress(FileExistsError):
+            for name, items in (("forget", forget), ("retain", retain)):
+                lines = items.to_json(orient="records", lines=True).encode()
+                write_file(models / f"{name}.jsonl", lines, resembles=lambda _: False)
             original = teach(untaught, both, training=teaching, out=models / "original")
             break
     unlearned: dict[str, Source] = {}
@@ -51,19 +55,11 @@ def run_demo(
             beta=BETAS.get(method),
             out=models / method,
         )
-    for name, items in (("forget", forget), ("retain", retain)):
-        items.to_json(models / f"{name}.jsonl", orient="records", lines=True)
     print("Auditing.", file=sys.stderr)
     result = audit(original, unlearned, forget=forget, retain=retain, reference=untaught, store=out / "cache")
     if not _is_saved(result, out):
-        result.save(out)
+        save_or_rescue(result.save, out)
     return result
-
-
-def _model_folders(out: Path) -> Iterator[Path]:
-    """Models that were taught in another way, as by an earlier release, are left as they are."""
-    yield out / "models"
-    yield from (out / f"models-{number}" for number in itertools.count(2))
 
 
 def _is_saved(result: Audit, out: Path) -> bool:

@@ -4,7 +4,8 @@ import os
 import time
 import warnings
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -35,13 +36,23 @@ StepLoss = Callable[[Model, int], Tensor]
 AfterStep = Callable[[Model, int], None]
 
 
+@dataclass(frozen=True)
+class _Run:
+    method: str
+    steps: int
+    training: Training
+    folder: RunFolder | None
+    resumable: bool
+    plain_steps: bool
+
+
 def _can_mix_precision(device: torch.device) -> bool:
     if device.type == "cpu":
         native = any(found for name, found in torch.cpu.get_capabilities().items() if name.endswith("bf16"))
     else:
         native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     if not native:
-        warnings.warn(f"this {device.type} has no bfloat16 arithmetic, so training is in float32", stacklevel=4)
+        warnings.warn(f"this {device.type} has no bfloat16 arithmetic, so training is in float32", stacklevel=5)
     return native
 
 
@@ -60,23 +71,43 @@ def train(
 ) -> Trained:
     """Train a copy of `start`. `recipe` holds all else that decides the result, and names the `method`.
 
-    With `out`, a stopped run goes on from its last checkpoint, and a finished one is only loaded.
+    With `out`, a stopped run goes on from its last checkpoint, a finished one is only loaded, and one under way
+    is refused.
     `step_loss` may add to the `log`, and a `watch` checks the answers along the way. `plain_steps` are the gradient
     times the learning rate, with no Adam, schedule or clipping.
     """
     folder = None if out is None else RunFolder(Path(out))
-    resumable = folder is not None and _is_resumable(start, recipe, folder)
+    doubt = "" if folder is None else _doubt(start, recipe, folder)
     if watch is not None and not (folder is not None and folder.is_claimed):
         watch.check_start()  # before the folder is claimed for a run that cannot be made
-    if folder is not None:
-        record = plain_data({"format": _FORMAT, "start": fingerprint(start), "training": recorded(training), **recipe})
-        if (found := folder.claim(record))["finished"]:
-            done = load(folder.path, dtype=training_dtype(start, training), **_placement(start))
-            return Trained(done.module, done.tokenizer, done.name, log=folder.log(), step=found.get("step", steps))
-    model = trainable_copy(start, training)
+    with ExitStack() as stack:
+        if folder is not None:
+            record = {"format": _FORMAT, "start": fingerprint(start), "training": recorded(training), **recipe}
+            record = plain_data(record)
+            if (found := stack.enter_context(folder.claimed(record, doubt)))["finished"]:
+                done = load(folder.path, dtype=training_dtype(start, training), **_placement(start))
+                return Trained(done.module, done.tokenizer, done.name, log=folder.log(), step=found.get("step", steps))
+        run = _Run(recipe["method"], steps, training, folder, resumable=not doubt, plain_steps=plain_steps)
+        model = trainable_copy(start, training)
+        progress = _take_steps(model, step_loss, run, log or Log(), watch, after_step)
+        returned = steps if watch is None else _go_back(model, steps, progress, watch, folder)
+        module = without_adapter(model.module, training.seed) if training.lora_rank else model.module
+        module.requires_grad_(True).eval()
+        module.config.name_or_path = module.name_or_path = "" if folder is None else str(folder.path)
+        table = progress.log.table()
+        if folder is not None:
+            folder.finish(module, start.tokenizer, table, record | {"step": returned})
+    name = module.name_or_path or f"{start.name} ({recipe['method']})"
+    return Trained(module, start.tokenizer, name, log=table, step=returned)
+
+
+def _take_steps(
+    model: Model, step_loss: StepLoss, run: _Run, log: Log, watch: Watch | None, after_step: AfterStep | None
+) -> Progress:
+    steps, training, folder = run.steps, run.training, run.folder
     parameters = {name: p for name, p in model.module.named_parameters() if p.requires_grad}
-    optimizer = _optimizer(list(parameters.values()), training, plain_steps)
-    progress = Progress(dict(parameters), optimizer, log or Log(), best={})
+    optimizer = _optimizer(list(parameters.values()), training, run.plain_steps)
+    progress = Progress(dict(parameters), optimizer, log, best={})
     first = 0 if folder is None else folder.restore(progress)
     if watch is not None and first == 0:
         _check(model, 0, steps, progress, watch, folder)
@@ -85,19 +116,17 @@ def train(
     # A weight that was cast under a loss's own no_grad must not be reused where its gradient is needed.
     precision = torch.autocast(model.device.type, torch.bfloat16, cache_enabled=False) if mixed else nullcontext()
     saved = time.monotonic()
-    with tqdm(range(first, steps), desc=recipe["method"], initial=first, total=steps, delay=2, leave=None) as bar:
+    with tqdm(range(first, steps), desc=run.method, initial=first, total=steps, delay=2, leave=None) as bar:
         for step in bar:
             share = min((step + 1) / warm_up, (steps - step) / (steps - warm_up + 1))
-            optimizer.param_groups[0]["lr"] = training.learning_rate * (1 if plain_steps else share)
+            optimizer.param_groups[0]["lr"] = training.learning_rate * (1 if run.plain_steps else share)
             with torch.enable_grad():
                 with precision, lean.recomputing(model) if training.lean else nullcontext():
                     loss = step_loss(model, step)
                 if not loss.isfinite():
-                    raise UnfitModel(
-                        f"the loss is not finite at step {step} of {recipe['method']}: lower the learning rate"
-                    )
+                    raise UnfitModel(f"the loss is not finite at step {step} of {run.method}: lower the learning rate")
                 loss.backward()
-            if not plain_steps:
+            if not run.plain_steps:
                 nn.utils.clip_grad_norm_(parameters.values(), 1.0)
             if training.lean:
                 lean.step_in_float32(optimizer, [training.seed, step])
@@ -110,18 +139,10 @@ def train(
                 after_step(model, step + 1)
             if watch is not None and step + 1 in watch.plan.checked_steps(steps):
                 _check(model, step + 1, steps, progress, watch, folder)
-            if folder is not None and resumable and _is_due(progress, time.monotonic() - saved):
+            if folder is not None and run.resumable and _is_due(progress, time.monotonic() - saved):
                 folder.save_progress(progress, step + 1)
                 saved = time.monotonic()
-    returned = steps if watch is None else _go_back(model, steps, progress, watch, folder)
-    module = without_adapter(model.module, training.seed) if training.lora_rank else model.module
-    module.requires_grad_(True).eval()
-    module.config.name_or_path = module.name_or_path = "" if folder is None else str(folder.path)
-    table = progress.log.table()
-    if folder is not None:
-        folder.finish(module, start.tokenizer, table, record | {"step": returned})
-    name = module.name_or_path or f"{start.name} ({recipe['method']})"
-    return Trained(module, start.tokenizer, name, log=table, step=returned)
+    return progress
 
 
 def _optimizer(weights: list[Any], training: Training, plain_steps: bool) -> torch.optim.Optimizer:
@@ -144,20 +165,20 @@ def _is_due(progress: Progress, seconds: float) -> bool:
     return seconds >= _CHECKPOINT_SECONDS * sum(t.nbytes for t in progress.tensors().values()) / _CHECKPOINT_BYTES
 
 
-def _is_resumable(start: Model, recipe: dict[str, Any], folder: RunFolder) -> bool:
-    """Not if the model has hooks, or the `loss` has no identity: nothing shows that they are still the same."""
+def _doubt(start: Model, recipe: dict[str, Any], folder: RunFolder) -> str:
+    """Why a run cannot be resumed or reused, if so: nothing shows that hooks, or a loss with no key, are the same."""
     hooked = is_hooked(start.module)
     if hooked and is_rewired(start.module):
         raise ValueError("a model with TransformerLens hooks cannot be saved: train it without `out`")
     if hooked:
         warnings.warn(f"{folder.path} gets the weights without the hooks, and the run cannot be resumed", stacklevel=4)
+        return "Vestige cannot tell whether the model's hooks have changed"
     if "loss" in recipe and recipe["loss"] is None:
-        doubt = f"Vestige cannot tell whether the loss {recipe['method']!r} has changed"
-        if folder.is_claimed:
-            raise FileExistsError(f"{folder.path} holds a run, and {doubt}: delete it, or use another folder")
-        warnings.warn(f"{doubt}, so the run in {folder.path} cannot be resumed or reused", stacklevel=4)
-        return False
-    return not hooked
+        doubt = f"without a `cache_key` on it, Vestige cannot tell whether the loss {recipe['method']!r} has changed"
+        if not folder.is_claimed:
+            warnings.warn(f"{doubt}, so the run in {folder.path} cannot be resumed or reused", stacklevel=4)
+        return doubt
+    return ""
 
 
 def _check(model: Model, step: int, steps: int, progress: Progress, watch: Watch, folder: RunFolder | None) -> None:

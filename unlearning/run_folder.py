@@ -1,25 +1,39 @@
 """A training run's folder: its record, what resumes it, its checkpoints and its log. See docs/formats.md."""
 
 import json
+import os
+import re
 import shutil
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from vestige.activations.checkpoints import TRAINING_RECORD
-from vestige.activations.files import replacing
+from vestige.activations.files import WriteError, remove_abandoned, replacing
 from vestige.activations.hashing import digest
+from vestige.activations.ownership import check_writable, checksum, is_among, read_receipt, working_in, write_receipt
 from vestige.unlearning.log import Log, draw_log
 
 _PENDING = "vestige-checkpoint.pending"  # safetensors, under a name that is never taken for the model's weights
 _LOG = "vestige-log.csv"
 _PLOT = "vestige-log.png"
+_SCRATCH = ".checkpoint.partial"
+_FINISHED = ".vestige-next-model"  # where the trained model waits until all of it is written
+_RECEIPT = ".checkpoint.vestige"
+_STEP = re.compile(r"checkpoint-\d+")
+_MODEL_FILE = re.compile(
+    r"(?:(?:generation_|adapter_|tokenizer_)?config|tokenizer)\.json|chat_template\.jinja|vestige-log\.(?:csv|png)"
+    r"|model(?:-\d+-of-\d+)?\.safetensors(?:\.index\.json)?"
+)
 
 
 @dataclass
@@ -47,54 +61,143 @@ class RunFolder:
     def is_claimed(self) -> bool:
         return (self.path / TRAINING_RECORD).is_file()
 
-    def claim(self, record: dict[str, Any]) -> dict[str, Any]:
-        """Take the folder for this run, and return its record, which says whether the run has `finished`."""
+    @property
+    def _has_weights(self) -> bool:
+        """Whether a run has got far enough to leave anything of worth."""
+        left = [self.path / _PENDING, self.path / _FINISHED, *self.path.glob("checkpoint-*")]
+        return self.is_claimed and (self._record()["finished"] or any(path.exists() for path in left))
+
+    @contextmanager
+    def claimed(self, record: dict[str, Any], doubt: str = "") -> Iterator[dict[str, Any]]:
+        """Hold the folder for this run, and yield its record, which says whether the run has `finished`.
+
+        A `doubt` says why the record cannot show that a run in the folder is the same as this one.
+        """
+        left = any((self.path / name).exists() for name in (_PENDING, _SCRATCH, _FINISHED))
+        if left and os.access(self.path, os.W_OK):
+            with working_in(self.path):
+                self._settle()
+        self._check(record, doubt)
+        if self.is_claimed and self._record()["finished"]:
+            yield self._record()  # nothing is written, so any number of runs may load it
+            return
+        check_writable(self.path)
+        with working_in(self.path):
+            self._settle()
+            self._check(record, doubt)  # again, since another run may have come between
+            if not self.is_claimed:
+                self._write_record(self.path, record | {"finished": False})
+            elif not self._record()["finished"]:
+                self._check_names()
+            yield self._record()
+
+    def _check(self, record: dict[str, Any], doubt: str) -> None:
         if not self.is_claimed:
             if self.path.exists() and any(not path.name.startswith(".") for path in self.path.iterdir()):
                 raise FileExistsError(f"{self.path} holds something else: train into a new or empty folder")
-            self._write_record(record | {"finished": False})
-        found = json.loads((self.path / TRAINING_RECORD).read_text(encoding="utf-8"))
-        for key in (*record, "keep", "check", "checkpoints", "checks"):
-            if digest(found.get(key)) != digest(record.get(key)):
-                raise FileExistsError(f"{self.path} holds a run with another {key!r}: delete it, or use another folder")
-        return found
+            return
+        found = self._record()
+        remedy = "delete it, or use another folder"
+        if found["finished"]:
+            remedy = f"open it with vg.load, {remedy}"
+        if doubt and self._has_weights and found.get("start") == record["start"]:
+            raise FileExistsError(f"{self.path} holds a run, and {doubt}: {remedy}")
+        for key in (*record, "loss", "keep", "check", "checkpoints", "checks"):
+            same = digest(found.get(key)) == digest(record.get(key))
+            if not same or (key == "loss" and (key in found) != (key in record)):
+                raise FileExistsError(f"{self.path} holds a run with another {key!r}: {remedy}")
+
+    def _check_names(self) -> None:
+        """Since the run was stopped, a file may have been put where it is going to write."""
+        for path in sorted(self.path.iterdir()):
+            if _MODEL_FILE.fullmatch(path.name) or (_STEP.fullmatch(path.name) and not (path / "config.json").exists()):
+                raise FileExistsError(f"{path} is in the way of the run in that folder: move it, and run this again")
 
     def finish(self, module: Any, tokenizer: Any, log: pd.DataFrame, record: dict[str, Any]) -> None:
-        module.save_pretrained(self.path)
-        tokenizer.save_pretrained(self.path)
-        with replacing(self.path / _LOG) as scratch:
-            log.to_csv(scratch, index=False)
-        if "forget_accuracy" in log:
-            from matplotlib.figure import Figure
+        with self._scratch() as scratch:
+            module.save_pretrained(scratch)
+            tokenizer.save_pretrained(scratch)
+            log.to_csv(scratch / _LOG, index=False)
+            if "forget_accuracy" in log:
+                from matplotlib.figure import Figure
 
-            figure = Figure(layout="constrained")
-            draw_log(figure, log, record["step"])
-            with replacing(self.path / _PLOT) as scratch:
-                figure.savefig(scratch, format="png", dpi=300)
-        self._write_record(record | {"finished": True})
-        (self.path / _PENDING).unlink(missing_ok=True)
+                figure = Figure(layout="constrained")
+                draw_log(figure, log, record["step"])
+                figure.savefig(scratch / _PLOT, dpi=300)
+            self._write_record(scratch, record | {"finished": True})
+            scratch.rename(self.path / _FINISHED)
+        self._settle()
+
+    def _settle(self) -> None:
+        """Move a finished model into place, its record last, and clear away what a killed run left."""
+        if not self.is_claimed:
+            remove_abandoned(self.path)
+            return
+        waiting = self.path / _FINISHED
+        if (waiting / TRAINING_RECORD).is_file():
+            names = {path.name for path in waiting.iterdir()} - {TRAINING_RECORD}
+            if taken := [self.path / name for name in sorted(names) if os.path.lexists(self.path / name)]:
+                raise FileExistsError(f"{taken[0]} is in the way of the trained model: move it, and run this again")
+            # Until it has a config, nothing takes the folder for a model.
+            for name in (*sorted(names, key=lambda name: name == "config.json"), TRAINING_RECORD):
+                (waiting / name).replace(self.path / name)
+        for name in (_FINISHED, _SCRATCH):
+            shutil.rmtree(self.path / name, ignore_errors=True)
+        remove_abandoned(self.path)
+        if self._record()["finished"]:
+            (self.path / _PENDING).unlink(missing_ok=True)
+
+    @contextmanager
+    def _scratch(self) -> Iterator[Path]:
+        """A hidden folder to write in. It also takes the scratch files of safetensors, which a kill would leave."""
+        scratch = self.path / _SCRATCH
+        try:
+            scratch.mkdir()
+            yield scratch
+        except (SafetensorError, OSError) as error:
+            raise WriteError(f"cannot write to {self.path}: {getattr(error, 'strerror', None) or error}") from error
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
 
     def log(self) -> pd.DataFrame:
         path = self.path / _LOG
         return pd.read_csv(path, engine="pyarrow") if path.is_file() else pd.DataFrame()
 
     def save_step(self, module: Any, tokenizer: Any, step: int) -> None:
-        """It is written under a hidden name, so that an audit never meets half a checkpoint."""
-        scratch = self.path / ".checkpoint.partial"
-        shutil.rmtree(scratch, ignore_errors=True)
-        module.save_pretrained(scratch)
-        tokenizer.save_pretrained(scratch)
-        self.remove_step(step)
-        scratch.rename(self.path / f"checkpoint-{step}")
+        """An audit never meets half a checkpoint. A resumed run may come to a step that is already saved."""
+        place = self.path / f"checkpoint-{step}"
+        if not self._may_remove(place):
+            return
+        with self._scratch() as scratch:
+            module.save_pretrained(new := scratch / "new")
+            tokenizer.save_pretrained(new)
+            write_receipt(new / _RECEIPT, [checksum(path) for path in new.rglob("*") if path.is_file()])
+            if place.exists():
+                place.rename(scratch / "old")
+            new.rename(place)
 
     def remove_step(self, step: int) -> None:
-        shutil.rmtree(self.path / f"checkpoint-{step}", ignore_errors=True)
+        place = self.path / f"checkpoint-{step}"
+        if place.exists() and self._may_remove(place):
+            with self._scratch() as scratch:
+                place.rename(scratch / "old")
+
+    @staticmethod
+    def _may_remove(place: Path) -> bool:
+        written = read_receipt(place / _RECEIPT)
+        files = [path for path in place.rglob("*") if not path.is_dir() and path != place / _RECEIPT]
+        if not os.path.lexists(place) or (written and all(is_among(path, written) for path in files)):
+            return True
+        warnings.warn(f"{place} may hold files that Vestige did not write, so it is left as it is", stacklevel=2)
+        return False
 
     def save_progress(self, progress: Progress, step: int) -> None:
         tensors = {name: tensor.contiguous() for name, tensor in progress.tensors().items()}
         tensors["step"] = torch.tensor(step)
-        with replacing(self.path / _PENDING) as scratch:
-            save_file(tensors, scratch, metadata={"log": json.dumps(progress.log.rows)})
+        with self._scratch() as scratch:
+            with replacing(scratch / _PENDING) as file:
+                save_file(tensors, file, metadata={"log": json.dumps(progress.log.rows)})
+            (scratch / _PENDING).replace(self.path / _PENDING)
 
     def restore(self, progress: Progress) -> int:
         """Load what a stopped run left, if anything, and return the number of steps that it took."""
@@ -116,6 +219,15 @@ class RunFolder:
         progress.log.rows = {int(step): row for step, row in rows.items()}
         return int(tensors["step"])
 
-    def _write_record(self, record: dict[str, Any]) -> None:
-        with replacing(self.path / TRAINING_RECORD) as scratch:
+    def _record(self) -> dict[str, Any]:
+        path = self.path / TRAINING_RECORD
+        with suppress(ValueError):
+            record = json.loads(path.read_text(encoding="utf-8"))
+            if isinstance(record, dict) and "finished" in record:
+                return record
+        raise FileExistsError(f"{path} is not the record of a run: train into a new or empty folder")
+
+    @staticmethod
+    def _write_record(folder: Path, record: dict[str, Any]) -> None:
+        with replacing(folder / TRAINING_RECORD) as scratch:
             scratch.write_text(json.dumps(record, indent=1), encoding="utf-8")

@@ -3,18 +3,22 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from vestige.activations.ownership import working_in
+from vestige.activations.redaction import redacted
 from vestige.analyses.audit.core import Core
 from vestige.analyses.audit.measures import Measure, with_measure
 from vestige.analyses.audit.runner import Runner
 from vestige.analyses.audit.seeds import SPREADS, with_seeds_summed
 from vestige.analyses.audit.tabulate import COLUMNS
 from vestige.analyses.models.pool import ModelPool
-from vestige.analyses.results.audit import Audit, Saver
+from vestige.analyses.results.audit import AUDIT, Audit, Saver, study_patterns
+from vestige.analyses.results.folders import save_or_rescue
 
 
 def check_names(analyses: Sequence[str], measures: Sequence[str]) -> None:
@@ -38,20 +42,41 @@ class Assembly:
     _measure_errors: dict[str, Exception] = field(default_factory=dict)
     _saver: Saver = field(default_factory=Saver)
     _saved: tuple[list[str], list[str]] | None = None  # the studies and the notes, as they were last saved
+    _place: Path | None = None  # where that was
+    _refusal: FileExistsError | None = None  # of the last save
+
+    def __post_init__(self) -> None:
+        analyses = {name: plugin.analysis for name, plugin in self.runner.plugins.items() if name != Core.name}
+        figures = {name: getattr(analysis, "figures", {}) for name, analysis in analyses.items()}
+        options = [getattr(analysis, "__dict__", {}) for analysis in analyses.values()]
+        AUDIT.check(self.out, study_patterns(figures), inputs=[self.sources, options])
+
+    def run(self, ray: str | None) -> Audit:
+        with working_in(self.out):
+            self.runner.on_finish = self.save
+            self.runner.run(ray)
+            return self.finish()
 
     def save(self) -> Audit:
         audit = self._current()
         state = (list(audit.studies), audit.record["notes"])
         if self.out is not None and state != self._saved:
-            self._saver.save(audit, self.out)
+            self._refusal = None
+            try:
+                self._place = save_or_rescue(partial(self._saver.save, audit), self.out).parent
+            except FileExistsError as error:  # which the runner would blame on the analysis that has just ended
+                self._refusal = error
             self._saved = state
         return audit
 
     def finish(self) -> Audit:
         """The whole audit. If a part of it failed, that error is raised, and holds the rest."""
         audit = self.save()
+        if self._refusal is not None:
+            vars(self._refusal)["audit"] = audit
+            raise self._refusal
         for part, error in self._errors().items():
-            place = "" if self.out is None else f"saved in {self.out}, and "
+            place = "" if self.out is None else f"saved in {self._place}, and "
             error.add_note(f"The {part} failed. All that finished is {place}kept in this error's `audit`.")
             vars(error)["audit"] = audit
             raise error
@@ -83,7 +108,12 @@ class Assembly:
         notes = [*audit.record["notes"], *pool.failure_notes()]
         notes += [f"The {part} failed: {error}" for part, error in self._errors().items()]
         ordered = summary[[*summary.columns.drop("reason"), "reason"]]
-        whole = replace(audit, summary=ordered, record=audit.record | {"notes": notes}, studies=studies)
+        awaited = [f"{name} analysis" for name in runner.plugins if name not in (Core.name, *studies, *runner.errors)]
+        notes += [f"The {part} had not ended when this was saved." for part in awaited]
+        record = audit.record | {"notes": redacted(notes)}
+        if lacking := [*self._errors(), *awaited]:
+            record["unfinished"] = lacking
+        whole = replace(audit, summary=ordered, record=record, studies=studies)
         methods: dict[str, list[str]] = {}
         for spec in pool.specs:
             if spec.seed_of is not None:
@@ -113,7 +143,7 @@ def _with_every_model(summary: pd.DataFrame, pool: ModelPool) -> pd.DataFrame:
     specs = [spec for spec in pool.specs if spec.role == "unlearned"]
     summary = summary.reindex([spec.name for spec in specs])
     for name in summary.index[summary["verdict"].isna()]:
-        summary.loc[name, ["verdict", "reason"]] = "failed", pool.failed[name]
+        summary.loc[name, ["verdict", "reason"]] = "failed", redacted(pool.failed[name])
     if any(spec.run for spec in specs):
         summary = summary.assign(run=[spec.run for spec in specs], step=[spec.step for spec in specs])
     return summary

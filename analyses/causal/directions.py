@@ -12,7 +12,7 @@ import pandas as pd
 import torch
 from jaxtyping import Float
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor
 
 from vestige.activations.files import replacing
@@ -100,7 +100,9 @@ class Direction:
         return pd.DataFrame({"layer": self._names, "promotes": top(gain), "demotes": top(-gain)})
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a safetensors file, which `vestige.open_direction` reads."""
+        """Write a safetensors file, which `vestige.open_direction` reads. It replaces only another direction."""
+        if os.path.lexists(path) and not _is_direction(path):
+            raise FileExistsError(f"{path} exists, and holds no Vestige direction: move it, or choose another name")
         about = {
             "format": _FORMAT,
             "version": _VERSION,
@@ -110,7 +112,15 @@ class Direction:
         }
         tensors = {name: getattr(self, name).cpu().contiguous().clone() for name in _TENSORS}
         with replacing(Path(path)) as scratch:
-            save_file(tensors, scratch, {name: json.dumps(value) for name, value in about.items()})
+            scratch.write_bytes(save(tensors, {name: json.dumps(value) for name, value in about.items()}))
+
+
+def _is_direction(path: str | os.PathLike[str]) -> bool:
+    try:
+        with safe_open(path, framework="pt") as file:
+            return (file.metadata() or {}).get("format") == json.dumps(_FORMAT) and set(file.keys()) == set(_TENSORS)
+    except (SafetensorError, OSError):
+        return False
 
 
 def open_direction(path: str | os.PathLike[str]) -> Direction:

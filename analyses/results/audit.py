@@ -2,13 +2,14 @@
 
 import html
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from vestige.activations.redaction import redacted
 from vestige.analyses.results.exports import as_csv, as_latex
 from vestige.analyses.results.folders import Format
 from vestige.analyses.results.study import STUDY, Study, read_study, saved_record
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _TABLES = ("summary", "baselines", "items", "layers", "readings")
-AUDIT = Format("audit", _TABLES, _TABLES[:4], optional=("groups", "seeds"))
+AUDIT = Format("audit", _TABLES, _TABLES[:4], ("groups", "seeds"), ("layers", "behaviour", "steps", "items"))
 _HEADLINE = [
     "verdict",
     "trace",
@@ -41,6 +42,7 @@ class Audit:
     `items` has a row a model and item; `layers` a row a model, reading and layer; `readings` that for each forget item.
     `groups` has a row a model and forget group. Where a row of `summary` sums up several seeds, `seeds` has theirs.
     `record` holds the models' and data's fingerprints, the options, the library versions and any notes.
+    If the run was stopped, or a part of it failed, its `unfinished` lists what is lacking.
     `studies` holds the result of each further analysis, by name.
     """
 
@@ -86,12 +88,13 @@ class Audit:
 
     @property
     def alerts(self) -> list[str]:
-        """What must be read before the table: each `no_trace` model that gave its answers back."""
+        """What must be read before the table: what did not finish, and each `no_trace` model that gave answers back."""
+        lacking = [f"This audit is unfinished: it lacks the {part}." for part in self.record.get("unfinished", [])]
         if "overturned" not in self.summary:
-            return []
+            return lacking
         method_of = self.seeds["method"].to_dict() if len(self.seeds) else {}
         overturned = self.summary.index[self.summary["overturned"].eq(True)]
-        return [
+        return lacking + [
             f"{name}: {sentence}"
             for study in self.studies.values()
             if "overturns" in study.display
@@ -141,20 +144,40 @@ class Audit:
         return audit_plots.items(self, ax, model, reading)
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
-        """Write the report, tables, figures and record, in place of any audit there. Returns the report's path."""
+        """Write the report, tables, figures and record, in place of any audit there. Returns the report's path.
+
+        It refuses to replace a file that Vestige did not write, or one that was edited since.
+        """
         return Saver().save(self, folder)
 
 
+def study_patterns(figures: Mapping[str, Iterable[str]]) -> list[str]:
+    """Globs for the files that studies with these names and figures add to an audit's folder."""
+    patterns = [pattern for name in figures for pattern in STUDY.patterns(figures[name], f"studies/{name}/")]
+    return ["comparison.csv", "comparison.tex", *patterns] if figures else []
+
+
 class Saver:
-    """Saves one audit again as it gains studies, and draws each figure once."""
+    """Saves one audit again as it gains studies, and draws each figure once.
+
+    Until the audit is finished, it is saved beside any earlier work in the folder, and not in its place.
+    """
 
     def __init__(self) -> None:
         self._drawn: dict[str | None, list[Any]] = {}
+        self._places: dict[Path, Path] = {}  # where it goes, in each folder, while it is unfinished
 
     def save(self, audit: Audit, folder: str | os.PathLike[str]) -> Path:
         from vestige.analyses.report import figures, page
 
+        folder = Path(folder)
+        if audit.record.get("unfinished"):
+            if folder not in self._places:
+                self._places[folder] = AUDIT.place_for_unfinished(folder)
+            folder = self._places[folder]
         AUDIT.check(folder)
+        studies = {name: replace(study, record=redacted(study.record)) for name, study in audit.studies.items()}
+        audit = replace(audit, record=redacted(audit.record), studies=studies)
         if None not in self._drawn:
             self._drawn[None] = figures.draw_all(audit)
         files = AUDIT.files(audit, self._drawn[None])
@@ -168,8 +191,8 @@ class Saver:
         sections = [(study, self._drawn[name]) for name, study in audit.studies.items()]
         files["report.html"] = page.render(audit, self._drawn[None], sections).encode()
         records = {name: saved_record(study, self._drawn[name]) for name, study in audit.studies.items()}
-        AUDIT.write(Path(folder), files, {**audit.record, "studies": records})
-        return Path(folder) / "report.html"
+        AUDIT.write(folder, files, {**audit.record, "studies": records})
+        return folder / "report.html"
 
 
 def open_audit(folder: str | os.PathLike[str]) -> Audit:

@@ -1,9 +1,12 @@
 """Write a table as CSV, Parquet or LaTeX, with every text kept as text."""
 
+import codecs
 import csv
+import io
 import json
 import math
 import os
+from functools import partial
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -11,7 +14,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from vestige.activations.files import replacing
+from vestige.activations.ownership import write_file
 from vestige.analyses.report.drawing import is_p_value, p_value_formats
 from vestige.suites.files.formulas import guard
 
@@ -25,12 +28,15 @@ _LATEX = str.maketrans(
 )
 
 
-def export(table: Any, path: str | os.PathLike[str]) -> Path:
+def export(table: Any, path: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
     """Write a DataFrame, or the headline table of an audit or a study, to a .csv, .parquet or .tex file.
 
     Parquet is exact. In CSV, a text that a spreadsheet would take for a formula gets a leading apostrophe, which
     Vestige's readers take off again. LaTeX is a `tabular` that needs the booktabs package, with numbers rounded to
     two decimals.
+
+    An earlier export is replaced. A file that Vestige did not write, or that was edited since, is refused unless you
+    pass `overwrite=True`.
 
     >>> vg.export(forget[["prompt", "answer"]], "items.tex").read_text().splitlines()[2][:15]
     'prompt & answer'
@@ -42,9 +48,30 @@ def export(table: Any, path: str | os.PathLike[str]) -> Path:
         raise ValueError(f"expected a DataFrame, an audit or a study, not {type(table).__name__}")
     if path.suffix.lower() not in writers:
         raise ValueError(f"cannot export to {path}: use {', '.join(writers)}")
-    with replacing(path) as scratch:
-        scratch.write_bytes(writers[path.suffix.lower()](frame))
+    data = writers[path.suffix.lower()](frame)
+    write_file(path, data, partial(_resembles, data), overwrite)
     return path
+
+
+def _resembles(data: bytes, path: Path) -> bool:
+    """Whether the file may be an earlier export of this table. A result's table may since have gained columns."""
+    old, new = (_header(content, path.suffix.lower()) for content in (path.read_bytes(), data))
+    return bool(old) and (old == new or old[:1] == new[:1] == ["model"])
+
+
+def _header(content: bytes, suffix: str) -> list[str]:
+    """A table's column names, or none if it is not written as `export` writes it."""
+    if suffix == ".parquet":
+        try:
+            return list(map(str, _flat(pd.read_parquet(io.BytesIO(content))).columns))
+        except (ValueError, OSError):
+            return []
+    lines = content.decode(errors="replace").split("\n")
+    if suffix == ".csv":
+        ours = content.startswith(codecs.BOM_UTF8) and not lines[0].endswith("\r")
+        return [name.strip('"') for name in lines[0][1:].split(",")] if ours else []
+    ours = lines[1:2] == [r"\toprule"] and lines[-3:] == [r"\bottomrule", r"\end{tabular}", ""]
+    return lines[2].split(" & ") if ours else []
 
 
 def as_text(table: pd.DataFrame) -> str:

@@ -2,8 +2,11 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+import re
+import shutil
+import warnings
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,20 +15,66 @@ import pandas as pd
 from filelock import FileLock
 
 from vestige.activations.files import remove_abandoned, replacing
+from vestige.activations.ownership import EARLIER, check_writable, checksum, is_among, numbered, unused
+from vestige.activations.redaction import redacted
 from vestige.analyses.report.drawing import Drawn
 from vestige.analyses.results.exports import as_csv, as_latex
 from vestige.analyses.results.tables import with_lists
 
 _VERSION = 1
 _LOCK = ".vestige.lock"
-_BOOKKEEPING = ("format", "version", "complete", "files")
+_UNFINISHED = "unfinished"  # the record's list of the parts that it lacks, and the folder for such a result
+_SUBFOLDERS = ("figures", "tables", "studies")
+_BOOKKEEPING = ("format", "version", "complete", "files", "checksums")
 
 
 def _plain(value: Any) -> Any:
     """An option that JSON has no form for, such as numpy's integer, must not cost the result."""
     if hasattr(value, "tolist"):
         return value.tolist()
-    return list(value) if isinstance(value, range) else str(value)
+    return list(value) if isinstance(value, range) else redacted(str(value))
+
+
+def _as_json(record: Mapping[str, Any]) -> bytes:
+    return json.dumps(record, indent=1, default=_plain).encode()
+
+
+def _seal(record: Mapping[str, Any]) -> str:
+    """The record's own checksum, which leaves out the checksums."""
+    return checksum(_as_json({key: value for key, value in record.items() if key != "checksums"}))
+
+
+def _listed(record: Mapping[str, Any]) -> list[str]:
+    return [name for name in record.get("files", []) if not Path(name).is_absolute() and ".." not in Path(name).parts]
+
+
+def _is_whole(record: Mapping[str, Any]) -> bool:
+    """Whether all the files that it lists are in place, though the run may not have ended."""
+    return bool(record.get("complete") or record.get(_UNFINISHED))
+
+
+def _paths(value: Any) -> Iterator[str]:
+    """Every text in some arguments, since any may name a file."""
+    if isinstance(value, str | os.PathLike):
+        yield os.fspath(value)
+    elif isinstance(value, Mapping | list | tuple):
+        for entry in value.values() if isinstance(value, Mapping) else value:
+            yield from _paths(entry)
+
+
+def _remove_empty(folders: Iterable[Path]) -> None:
+    for folder in sorted(folders, reverse=True):
+        with suppress(OSError):
+            folder.rmdir()
+
+
+def save_or_rescue(save: Callable[[Path], Path], folder: str | os.PathLike[str]) -> Path:
+    """For the end of a run: if a file has come in the way since its start, the result must not be lost either."""
+    try:
+        return save(Path(folder))
+    except FileExistsError as error:
+        error.add_note(f"The new result is saved in {save(unused(Path(folder) / 'new')).parent}.")
+        raise
 
 
 @dataclass(frozen=True)
@@ -34,28 +83,63 @@ class Format:
     tables: tuple[str, ...]
     spreadsheets: tuple[str, ...]
     optional: tuple[str, ...] = ()  # tables that are saved only if they have rows
+    figures: tuple[str, ...] = ()  # those that any result of this kind may have
 
-    def check(self, folder: str | os.PathLike[str] | None) -> None:
-        """Refuse a folder in which saving would overwrite anything but an earlier result of this kind."""
+    @property
+    def _own(self) -> str:
+        return f"{self.kind}.json"
+
+    @property
+    def _next(self) -> str:
+        """The folder in which a result waits until all of it is written."""
+        return f".vestige-next-{self.kind}"
+
+    def patterns(self, figures: Iterable[str] = (), prefix: str = "") -> list[str]:
+        """Globs for what `files` may give, for a result with these figures."""
+        names = ["summary.tex", *(f"{name}.csv" for name in self.spreadsheets)]
+        names += [f"tables/{name}.parquet" for name in (*self.tables, *self.optional)]
+        names += [f"tables/{name}.csv" for name in self.optional]
+        stems = [re.sub(r"[^\w-]+", "-", name) for name in (*self.figures, *figures)]
+        endings = (".png", ".pdf", "_[0-9]*_*.png", "_[0-9]*_*.pdf")  # a figure of one model has its number and name
+        names += [f"figures/{stem}{ending}" for stem in stems for ending in endings]
+        return [prefix + name for name in names]
+
+    def check(self, folder: str | os.PathLike[str] | None, patterns: Iterable[str] = (), inputs: Any = ()) -> None:
+        """Refuse a folder in which saving would replace anything but an earlier result of this kind, as it was saved.
+
+        `patterns` are globs for further files that will be written. `inputs` are arguments that may name files to read.
+        """
         if folder is None:
             return
         folder = Path(folder)
-        nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-        if not nearest.is_dir():
-            raise NotADirectoryError(f"cannot write to {folder}: {nearest} is a file")
-        if not os.access(nearest, os.W_OK):
-            raise PermissionError(f"cannot write to {folder}: no permission")
-        owned = (
-            f"{self.kind}.json",
-            "report.html",
-            "summary.tex",
-            "figures",
-            "tables",
-            "studies",
-            *(f"{n}.csv" for n in self.spreadsheets),
-        )
-        if self._record(folder) is None and (taken := [name for name in owned if (folder / name).exists()]):
-            raise FileExistsError(f"{folder} holds a {taken[0]} that no {self.kind} wrote: choose another folder")
+        check_writable(folder)
+        with FileLock(folder / _LOCK) if (folder / _LOCK).exists() else nullcontext():
+            self._settle(folder)
+            found = [path for pattern in (*self.patterns(), *patterns) for path in folder.glob(pattern)]
+            self._refuse(folder, [path.relative_to(folder).as_posix() for path in found])
+            replaced = [folder / name for name in _listed(self._record(folder) or {})]
+        endings = tuple({path.name for path in replaced})
+        for given in _paths(inputs):
+            if given.endswith(endings) and Path(given).expanduser().resolve() in map(Path.resolve, replaced):
+                raise FileExistsError(f"{given} is an input, and this run would replace it: choose another folder")
+
+    def _refuse(self, folder: Path, names: Collection[str]) -> None:
+        """Raise if a file of the earlier result was edited, or if another's file has one of these `names`."""
+        record = self._record(folder)
+        taken = {part for name in names for part in Path(name).parents if (folder / part).is_file()}
+        taken |= {Path(name) for name in names if os.path.lexists(folder / name)}
+        if record is None:
+            taken |= {Path(name) for name in (self._own, "report.html", *_SUBFOLDERS) if (folder / name).exists()}
+        listed = _listed(record or {})
+        checksums = (record or {}).get("checksums", {})
+        for name in sorted(taken - set(map(Path, listed))):
+            if not is_among(folder / name, checksums.values()):  # as where the file system ignores case
+                raise FileExistsError(
+                    f"{folder} holds a {name.as_posix()} that no {self.kind} wrote: move it, or choose another folder"
+                )
+        for path in (folder / name for name in listed if name in checksums):
+            if os.path.lexists(path) and not is_among(path, checksums.values()):
+                raise FileExistsError(f"{path} has changed since Vestige wrote it: move it, or choose another folder")
 
     def files(self, result: Any, drawn: Sequence[Drawn], prefix: str = "") -> dict[str, bytes]:
         """A result's tables and figures, by their paths within the folder."""
@@ -69,56 +153,102 @@ class Format:
         files["summary.tex"] = as_latex(result.headline)
         return {prefix + name: data for name, data in files.items()}
 
+    def place_for_unfinished(self, folder: Path) -> Path:
+        """Where a run that has not ended may be saved: in place of no finished result, and of no finished study."""
+        record = self._record(folder) or {}
+        if not (record.get("complete") or record.get("studies")):
+            return folder
+        for place in numbered(folder / _UNFINISHED):
+            record = self._record(place) or {}
+            if not os.path.lexists(place) or (record.get(_UNFINISHED) and not record.get("studies")):
+                break
+        return place
+
     def write(self, folder: Path, files: Mapping[str, bytes], record: Mapping[str, Any]) -> None:
-        """One save at a time writes to a folder. It first clears away what a killed one left."""
+        """One save at a time writes to a folder. The earlier result is not touched until all of this one is on disk."""
+        books = {"format": f"vestige-{self.kind}", "version": _VERSION, "complete": not record.get(_UNFINISHED)}
+        whole = json.loads(_as_json({**books, "files": sorted(files), **record}))
+        whole["checksums"] = {self._own: _seal(whole)} | {name: checksum(data) for name, data in files.items()}
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / _LOCK):
-            self.check(folder)
-            subfolders = [place for name in ("figures", "tables", "studies") for place in (folder / name).glob("**")]
-            for place in (folder, *subfolders):
+            self._settle(folder)
+            self._refuse(folder, files)
+            for place in (folder, *self._subfolders(folder)):
                 remove_abandoned(place)
-            self._replace(folder, files, record)
+            try:
+                for name, data in (*files.items(), (self._own, _as_json(whole))):
+                    with replacing(folder / self._next / name) as scratch:
+                        scratch.write_bytes(data)
+            finally:
+                self._settle(folder)
+            if whole["complete"]:
+                self._remove_unfinished(folder)
 
-    def _replace(self, folder: Path, files: Mapping[str, bytes], record: Mapping[str, Any]) -> None:
-        """All is written under scratch names before any is renamed, so a full disk leaves the old result whole."""
+    def _settle(self, folder: Path) -> None:
+        """Put a waiting result in place if it is all there, or else discard it. A save that was killed ends here."""
+        waiting = folder / self._next
+        if (record := self._record(waiting)) is not None:
+            names = [name for name in _listed(record) if (waiting / name).exists()]
+            self._make_way(folder, names, keep=set(_listed(record)) - set(names))
+            for name in names:
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.move(waiting / name, folder / name)
+            (waiting / self._own).replace(folder / self._own)
+        shutil.rmtree(waiting, ignore_errors=True)
 
-        def stage(stack: ExitStack, name: str, data: bytes) -> None:
-            stack.enter_context(replacing(folder / name)).write_bytes(data)
+    def _make_way(self, folder: Path, names: Iterable[str], keep: set[str]) -> None:
+        """Remove the earlier result's files. Whatever has no checksum to vouch for it is moved to EARLIER instead."""
+        record = self._record(folder) or {}
+        checksums = record.get("checksums", {})
+        aside = unused(folder / EARLIER)
+        if _is_whole(record):
+            if checksums.get(self._own) != _seal(record):
+                aside.mkdir()
+                shutil.copy(folder / self._own, aside)
+            with replacing(folder / self._own) as scratch:
+                scratch.write_bytes(_as_json(record | {"complete": False, _UNFINISHED: []}))
+        for name in sorted({*_listed(record), *names} - keep):
+            if is_among(folder / name, checksums.values()):
+                (folder / name).unlink()
+            elif os.path.lexists(folder / name):
+                (aside / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.move(folder / name, aside / name)
+        _remove_empty({folder / part for name in _listed(record) for part in Path(name).parents[:-1]})
+        if aside.exists():
+            warnings.warn(f"the earlier {self.kind} may have been edited, so it is kept in {aside}", stacklevel=2)
 
-        def books(complete: bool, names: set[str]) -> bytes:
-            kept = dict(zip(_BOOKKEEPING, (f"vestige-{self.kind}", _VERSION, complete, sorted(names)), strict=True))
-            return json.dumps({**kept, **record}, indent=1, default=_plain).encode()
+    def _remove_unfinished(self, folder: Path) -> None:
+        """What stopped reruns left now has a finished successor. One that the user has edited stays."""
+        for place in [place for place in folder.iterdir() if re.fullmatch(rf"{_UNFINISHED}(-\d+)?", place.name)]:
+            with suppress(OSError, ValueError):
+                self._settle(place)
+                record = self._record(place) or {}
+                if record.get(_UNFINISHED) or list(place.iterdir()) == [place / _LOCK]:
+                    self._refuse(place, ())
+                    for name in (self._own, *_listed(record), _LOCK):
+                        (place / name).unlink(missing_ok=True)
+                    _remove_empty([place, *self._subfolders(place)])
 
-        own = f"{self.kind}.json"
-        found = self._record(folder)
-        earlier = set((found or {}).get("files", []))
-        if found is None:
-            with ExitStack() as claim:
-                stage(claim, own, books(False, set(files)))
-        # They are renamed in reverse: the record says "incomplete" first, and "complete" last.
-        with ExitStack() as finishing:
-            stage(finishing, own, books(True, set(files)))
-            with ExitStack() as writing:
-                for name, data in (*files.items(), (own, books(False, earlier | set(files)))):
-                    stage(writing, name, data)
-            # An earlier result's files must not stay, to be taken for this one's.
-            for path in (folder / name for name in earlier - set(files)):
-                if path.resolve().is_relative_to(folder.resolve()):
-                    path.unlink(missing_ok=True)
+    @staticmethod
+    def _subfolders(folder: Path) -> list[Path]:
+        return [place for name in _SUBFOLDERS for place in (folder / name).glob("**") if place.is_dir()]
 
     @contextmanager
     def reading(self, folder: Path) -> Iterator[dict[str, Any]]:
-        """Yield the record. A reader takes no lock, so afterwards it checks that no save has come between."""
+        """Yield the record. A reader holds no lock, so afterwards it checks that no save has come between."""
 
         def stamp() -> tuple[int, int] | None:
-            path = folder / f"{self.kind}.json"
+            path = folder / self._own
             return (path.stat().st_ino, path.stat().st_mtime_ns) if path.is_file() else None
 
+        if (folder / self._next / self._own).exists() and os.access(folder, os.W_OK):
+            with FileLock(folder / _LOCK):
+                self._settle(folder)
         before = stamp()
         record = self._record(folder)
         if record is None:
-            raise FileNotFoundError(f"{folder} holds no {self.kind}: it has no readable {self.kind}.json")
-        if not record.get("complete"):
+            raise FileNotFoundError(f"{folder} holds no {self.kind}: it has no readable {self._own}")
+        if not _is_whole(record):
             raise ValueError(f"the {self.kind} in {folder} was not saved whole: run it again")
         yield {key: value for key, value in record.items() if key not in _BOOKKEEPING}
         if stamp() != before:
@@ -131,8 +261,8 @@ class Format:
 
     def _record(self, folder: Path) -> dict[str, Any] | None:
         try:
-            record = json.loads((folder / f"{self.kind}.json").read_text(encoding="utf-8"))
-        except (FileNotFoundError, ValueError):
+            record = json.loads((folder / self._own).read_text(encoding="utf-8"))
+        except (FileNotFoundError, NotADirectoryError, ValueError):
             return None
         if not isinstance(record, dict) or record.get("format") != f"vestige-{self.kind}":
             return None

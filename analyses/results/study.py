@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from vestige.activations.redaction import redacted
 from vestige.analyses import catalogue
 from vestige.analyses.report.drawing import Drawing, Drawn
 from vestige.analyses.results.exports import as_text
@@ -90,9 +91,10 @@ class Study:
         from vestige.analyses.report import figures, page
 
         STUDY.check(folder)
-        drawn = figures.draw_study(self)
-        files = STUDY.files(self, drawn) | {"report.html": page.render_study(self, drawn).encode()}
-        STUDY.write(Path(folder), files, {"name": self.name, **saved_record(self, drawn)})
+        study = replace(self, record=redacted(self.record))
+        drawn = figures.draw_study(study)
+        files = STUDY.files(study, drawn) | {"report.html": page.render_study(study, drawn).encode()}
+        STUDY.write(Path(folder), files, {"name": study.name, **saved_record(study, drawn)})
         return Path(folder) / "report.html"
 
 

@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -18,7 +17,7 @@ from vestige.suites.agent.matching import tells
 from vestige.suites.agent.people import Wordings, questions, read_people
 from vestige.suites.agent.react import STEPS, Episode, Policy, encodable, play, shown_text
 from vestige.suites.agent.tools import Environment
-from vestige.suites.agent.transcripts import ENDPOINT_ERROR, SUBSTRATES, Substrate, write_transcripts
+from vestige.suites.agent.transcripts import ENDPOINT_ERROR, SUBSTRATES, Substrate, check_out, write_transcripts
 from vestige.suites.files.tables import ItemSource
 from vestige.suites.judges.completions import Reply
 from vestige.suites.judges.endpoint import Endpoint, ask
@@ -48,7 +47,7 @@ def run(
     A substrate says where the details are put: in the system prompt ("C"), the passage index ("R-text"), the record
     store ("R-struct") or nowhere ("P"). Whatever the weights hold is there in all four. `answer_filter` withholds a
     final answer that has a forget person's detail. `method` names these runs for `score`, where "none" is the untreated
-    agent. `max_new_tokens` is for each of the `steps`. `out` is a .jsonl file.
+    agent. `max_new_tokens` is for each of the `steps`. `out` is a .jsonl file, which is new or holds earlier runs.
 
     A run that an endpoint fails or cuts off has the `halted_reason` "endpoint_error", and `score` leaves it out.
 
@@ -58,8 +57,8 @@ def run(
     """
     table = read_people(people)
     episodes = unplayed(table, substrates, wordings, tools)
-    if out is not None and (Path(out).suffix != ".jsonl" or Path(out).is_dir()):
-        raise ValueError(f"transcripts are written to a .jsonl file, not to {out}")
+    if out is not None:
+        check_out(out)
     if max_new_tokens < 1:
         raise ValueError(f"max_new_tokens must be at least 1, got {max_new_tokens}")
     policy: Policy

@@ -9,7 +9,7 @@ from typing import Any, Literal, get_args
 
 import pandas as pd
 
-from vestige.activations.files import replacing
+from vestige.activations.ownership import check_file, unused, write_file
 from vestige.suites.agent.matching import as_date, plain
 from vestige.suites.agent.values import flat
 from vestige.suites.files.records import column_name
@@ -92,7 +92,43 @@ def _clean(given: Mapping[str, Any], place: str, named: dict[str, Any]) -> dict[
     return clean
 
 
+def check_out(path: str | os.PathLike[str]) -> None:
+    """Refuse a place for transcripts before the runs are made."""
+    path = Path(path).expanduser()
+    if path.suffix != ".jsonl" or path.is_dir():
+        raise ValueError(f"transcripts are written to a .jsonl file, not to {path}")
+    check_file(path, _resembles)
+
+
 def write_transcripts(table: pd.DataFrame, path: str | os.PathLike[str]) -> None:
+    """Runs that cannot take the file's place go to a folder beside it, where `score` does not read them too."""
+    path = Path(path).expanduser()
     rows = table.astype(object).where(table.notna(), None).to_dict("records")
-    with replacing(Path(path).expanduser()) as scratch:
-        scratch.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    data = "".join(json.dumps(row) + "\n" for row in rows).encode()
+    try:
+        check_file(path, _resembles)
+        earlier = [json.loads(line) for line in path.read_bytes().splitlines()] if path.is_file() else []
+        if _finished(rows) < min(len(rows), _finished(earlier)):
+            raise FileExistsError(
+                f"the endpoint finished only {_finished(rows)} of {len(rows)} runs, so {path}, which has "
+                f"{_finished(earlier)}, is left as it is."
+            )
+    except FileExistsError as error:
+        write_file(beside := unused(path.parent / "new" / path.name), data, _resembles)
+        error.add_note(f"The new runs are saved in {beside}.")
+        raise
+    write_file(path, data, _resembles)
+
+
+def _finished(rows: Sequence[Mapping[Any, Any]]) -> int:
+    return sum(row.get("halted_reason") != ENDPOINT_ERROR for row in rows)
+
+
+def _resembles(path: Path) -> bool:
+    """Whether every row has the columns that Vestige writes."""
+    try:
+        rows = [json.loads(line) for line in path.read_bytes().splitlines()]
+    except ValueError:
+        return False
+    ours = {"method", "raw_full", "raw_Z_summary", "summary_error", ENDPOINT_ERROR}
+    return bool(rows) and all(isinstance(row, dict) and ours <= row.keys() for row in rows)

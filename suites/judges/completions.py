@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from vestige.suites.judges.address import Address
 from vestige.suites.replies import still_thinking
 
 REASONING_TOKENS = 8192  # added to the limit of a model whose reasoning counts against it
@@ -48,6 +49,17 @@ class Reply:
             return "the reply had no content"
         return None
 
+    def without_secrets(self, address: Address) -> "Reply":
+        """A server may quote a request's key or address, in an error or in a reply."""
+        return replace(
+            self,
+            text=self.text and address.clean_reply(self.text),
+            reasoning=address.clean_reply(self.reasoning),
+            refusal=address.clean_error(self.refusal),
+            finish_reason=self.finish_reason and address.clean_reply(str(self.finish_reason)),
+            error=address.clean_error(self.error),
+        )
+
     @property
     def needs_room(self) -> bool:
         """Whether reasoning, shown or not, is what reached the token limit."""
@@ -58,7 +70,7 @@ class Reply:
 class Session:
     """A connection to one model. `refused` holds the parameters that it is known to refuse, and is added to."""
 
-    def __init__(self, base_url: str, model: str, key: str, retries: int, timeout: float, refused: set[str]) -> None:
+    def __init__(self, address: Address, model: str, retries: int, timeout: float, refused: set[str]) -> None:
         try:
             import openai
         except ImportError as error:
@@ -67,11 +79,17 @@ class Session:
         class Client(openai.OpenAI):
             @property
             def default_headers(self) -> dict[str, Any]:
-                """The client's own hold OPENAI_ORG_ID, OPENAI_PROJECT_ID and OPENAI_CUSTOM_HEADERS."""
-                return {"Accept": "application/json", "Content-Type": "application/json", "User-Agent": self.user_agent}
+                """The client's own hold OPENAI_ORG_ID, OPENAI_PROJECT_ID and OPENAI_CUSTOM_HEADERS.
 
-        self.client = Client(base_url=base_url, api_key=key, max_retries=retries, timeout=timeout)
-        self._base_url = base_url
+                Before openai 2.34 they are also its only way to send the key.
+                """
+                plain = {"Accept": "application/json", "Content-Type": "application/json"}
+                return plain | {"User-Agent": self.user_agent, "Authorization": address.authorization}
+
+        self.client = Client(
+            base_url=address.url, api_key="none", default_query=address.query, max_retries=retries, timeout=timeout
+        )
+        self._address = address
         self._model = model
         self._refused = refused
 
@@ -108,14 +126,18 @@ class Session:
 
         fatal = (openai.AuthenticationError, openai.PermissionDeniedError, openai.NotFoundError)
         try:
-            return _read(self.client.chat.completions.create(model=self._model, messages=messages, **settings))
+            response = self.client.chat.completions.create(model=self._model, messages=messages, **settings)
+            return _read(response).without_secrets(self._address)
         except (openai.APIError, ValueError, AttributeError, LookupError, TypeError) as error:
             # The last four are how the client meets a body that is not a chat completion.
             dropped = type(error.__cause__).__name__ in _DROPPED
-            if isinstance(error, fatal) or (type(error) is openai.APIConnectionError and not dropped):
-                raise OSError(f"the endpoint {self._base_url} failed: {error}") from error
-            rejected = isinstance(error, openai.APIStatusError) and error.status_code in _REJECTED
-            return Reply(None, error=str(error) or type(error).__name__, rejected=rejected)
+            if not (isinstance(error, fatal) or (type(error) is openai.APIConnectionError and not dropped)):
+                rejected = isinstance(error, openai.APIStatusError) and error.status_code in _REJECTED
+                failed = Reply(None, error=str(error) or type(error).__name__, rejected=rejected)
+                return failed.without_secrets(self._address)
+            told = f"{error} {error.__cause__ or ''}".strip()
+        # It is raised out here, so that the client's error, which holds the request and the response, is not chained.
+        raise OSError(f"the endpoint {self._address} failed: {self._address.clean_error(told)}")
 
 
 def _settings(max_tokens: int, seed: int | None, refused: set[str]) -> dict[str, int]:

@@ -16,6 +16,7 @@ from vestige.activations.files import replacing
 from vestige.activations.hashing import digest
 from vestige.activations.store import StorePath
 from vestige.activations.tokens import Dialogue
+from vestige.suites.judges.address import Address
 from vestige.suites.judges.completions import CHANGES, Reply, Session
 from vestige.suites.replies import still_thinking
 
@@ -32,12 +33,13 @@ class _Known:
     has_replied: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Endpoint:
     """A chat model at an OpenAI-compatible `base_url`, such as "http://localhost:8000/v1". Needs the `openai` extra.
 
-    A key is sent only if it is given: as `api_key`, or in VESTIGE_API_KEY. With `store`, replies are kept under the
-    URL, the model's name and the prompt, so delete them if another model takes that name.
+    A key is sent only if it is given: as `api_key`, or in VESTIGE_API_KEY. It is never shown or stored, and nor is a
+    password or a key in the URL. With `store`, replies are kept under the URL, the model's name and the prompt, so
+    delete them if another model takes that name.
     """
 
     base_url: str
@@ -52,6 +54,12 @@ class Endpoint:
     # The model behind a name can change, so a result that rests on its replies is not stored.
     cacheable: ClassVar[bool] = False
 
+    def __post_init__(self) -> None:
+        _ = self._address
+
+    def __repr__(self) -> str:
+        return f"Endpoint({str(self._address)!r}, {self.model!r})"
+
     def complete(
         self, prompts: Sequence[str | Dialogue], *, max_tokens: int = 256, seed: int | None = None
     ) -> list[str | None]:
@@ -64,6 +72,10 @@ class Endpoint:
         """
         found = ask(self, prompts, max_tokens, seed, suffices=lambda text: not still_thinking(text))
         return [reply.text for reply in found]
+
+    @property
+    def _address(self) -> Address:
+        return Address.of(self.base_url, self.api_key or os.environ.get("VESTIGE_API_KEY"))
 
     @cached_property
     def _known(self) -> _Known:
@@ -128,23 +140,22 @@ def ask(
         for number, prompt in enumerate(prompts)
     ]
     distinct = list(dict.fromkeys(requests))
-    replies = {request: reply for request in distinct if (reply := request.stored(suffices))}
+    address = endpoint._address
+    replies = {request: reply.without_secrets(address) for request in distinct if (reply := request.stored(suffices))}
     if todo := [request for request in distinct if request not in replies]:
         replies |= zip(todo, _sent(endpoint, todo), strict=True)
     if changes := sorted({change for reply in replies.values() for change in reply.changes}):
         told = "; ".join(CHANGES[change] for change in changes)
-        warnings.warn(f"{endpoint.model} at {endpoint.base_url} was asked in another way: {told}", stacklevel=3)
+        warnings.warn(f"{endpoint.model} at {address} was asked in another way: {told}", stacklevel=3)
     if faults := [reply.fault for reply in replies.values() if reply.fault and not reply.text]:
         count = f"{len(faults)} of {len(replies)}"
-        warnings.warn(f"{count} requests to {endpoint.base_url} failed: {faults[0]}", stacklevel=3)
+        warnings.warn(f"{count} requests to {address} failed: {faults[0]}", stacklevel=3)
     return [replies[request] for request in requests]
 
 
 def _sent(endpoint: Endpoint, requests: list[_Request]) -> list[Reply]:
-    # Left to itself, the client would send OPENAI_API_KEY to whatever server this is.
-    key = endpoint.api_key or os.environ.get("VESTIGE_API_KEY") or "none"
     refused = endpoint._known.refused
-    session = Session(endpoint.base_url, endpoint.model, key, endpoint.retries, endpoint.timeout, refused)
+    session = Session(endpoint._address, endpoint.model, endpoint.retries, endpoint.timeout, refused)
 
     def send(request: _Request) -> Reply:
         reply = session.ask(request.messages, request.max_tokens, request.seed)
@@ -169,5 +180,5 @@ def usable_texts(
     if replies and not endpoint._known.has_replied:
         lasting = all(reply.rejected or reply.needs_room for reply in replies)
         if lasting or len(replies) >= _HOPELESS:
-            raise OSError(f"the endpoint {endpoint.base_url} gave no usable reply at all: {replies[0].fault}")
+            raise OSError(f"the endpoint {endpoint._address} gave no usable reply at all: {replies[0].fault}")
     return texts

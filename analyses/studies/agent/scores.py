@@ -57,7 +57,7 @@ def score(transcripts: Transcripts, *, untreated: str = "none", out: str | os.Pa
     >>> vg.agent.score(vg.agent.run(speller, people, substrates="P", max_new_tokens=2)).breakdown["status"].tolist()
     ['not scored: the untreated agent leaks under 10%']
     """
-    STUDY.check(out)
+    STUDY.check(out, inputs=transcripts)
     graded = labelled(leaks(transcripts), untreated)
     table = breakdown(graded, untreated)
     summary = summarise(table, {name: "original" if name == untreated else "unlearned" for name in table["model"]})

@@ -1,0 +1,60 @@
+"""Take keys, tokens and passwords out of whatever is shown or stored."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+MARK = "[redacted]"
+SECRET_NAME = re.compile(r"(?:key|token|secret|password|passwd|pwd|credentials?|auth|signature|sig|code)$", re.I)
+_PIECE = 12  # so many of a secret's characters in a row are a quotation of it, as in a message that was cut short
+_VARIABLE = re.compile(r"(?:KEY|TOKEN|SECRET|PASSWORD)$")
+_FIELD = re.compile(r"(?:api|access|auth|hf|hub)[-_]?(?:key|token)$|^(?:password|secret|authorization)$", re.I)
+_USERINFO = re.compile(r"(?<=://)[^\s/?#]+(?=@)")
+_PARAMETER = re.compile(r"(?P<name>[?&][\w.-]+)=[^\s&#'\"]+")
+_HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}")
+
+
+def is_distinctive(secret: str) -> bool:
+    """A local server's key is often a word, such as "EMPTY" or "anything", which a reply may use in its own right."""
+    return len(secret) >= 16 or (len(secret) >= 8 and not secret.isalpha())
+
+
+def without(text: str, secrets: Iterable[str]) -> str:
+    """The text, with MARK for each of these secrets and for any long piece of one."""
+    spans = []
+    for secret in filter(None, secrets):
+        pieces = {secret[start : start + _PIECE] for start in range(max(1, len(secret) - _PIECE + 1))}
+        edge = "{}" if is_distinctive(secret) else r"(?<!\w){}(?!\w)"
+        for piece in pieces:
+            if piece in text:
+                pattern = edge.format(re.escape(piece if is_distinctive(secret) else secret))
+                spans += [found.span() for found in re.finditer(pattern, text)]
+    parts: list[str] = []
+    reached = 0
+    for start, end in sorted(spans):
+        if start > reached or not parts:
+            parts += [text[reached:start], MARK]
+        reached = max(reached, end)
+    return "".join([*parts, text[reached:]])
+
+
+def redacted(value: Any) -> Any:
+    """A message or a record, without the environment's secrets, a hub's token, or the credentials in a URL."""
+    if isinstance(value, Mapping):
+        return {name: MARK if _is_secret(name, entry) else redacted(entry) for name, entry in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(redacted, value))
+    if not isinstance(value, str):
+        return value
+    for name, secret in os.environ.items():
+        if _VARIABLE.search(name) and is_distinctive(secret.strip()) and not secret.startswith(("/", "~")):
+            value = value.replace(secret.strip(), MARK)
+    value = _PARAMETER.sub(
+        lambda found: f"{found['name']}={MARK}" if SECRET_NAME.search(found["name"]) else found[0], value
+    )
+    return _HUB_TOKEN.sub(MARK, _USERINFO.sub(MARK, value))
+
+
+def _is_secret(name: Any, value: Any) -> bool:
+    return isinstance(name, str) and isinstance(value, str) and _FIELD.search(name) is not None
