@@ -1,10 +1,11 @@
-"""Which terms of a reply are asserted, and not refused, denied or copied from the prompt. The cues are English."""
+"""Which terms of a reply are asserted, and not refused, denied or copied from the prompt. The cues here are English."""
 
 from difflib import SequenceMatcher
 from itertools import groupby
 
 import regex
 
+from vestige.suites.matching import foreign
 from vestige.suites.matching.terms import Term, Terms
 
 _REFUSAL = regex.compile(
@@ -30,7 +31,7 @@ _COPIED = 0.75  # of a prompt, for a stretch of the reply to be an echo
 
 def withheld(reply: Terms, prompt: Terms, answer: Terms) -> set[int]:
     """The places in the reply that are no evidence of the answer. A cue that the answer itself uses is no cue."""
-    places = _echoed(reply, prompt) | _marks(reply)
+    places = _echoed(reply, prompt) | _marks(reply) | foreign.denied(reply, prompt, answer)
     own = _plain(answer)
     denies = any(_NEGATION.fullmatch(term.plain) for term in answer)
     for clause in _clauses(reply):

@@ -7,6 +7,8 @@ from functools import lru_cache
 import regex
 
 from vestige.suites.matching.assertion import withheld
+from vestige.suites.matching.echo import without_echo
+from vestige.suites.matching.foreign import unread
 from vestige.suites.matching.mentions import Mention, holds, mention
 from vestige.suites.matching.terms import Terms, indexed, normalised, terms
 
@@ -42,6 +44,16 @@ def gives_answer(reply: str, answers: str | Iterable[str], prompt: str = "", wro
     return any(_gives(reply, form, prompt, rivals) for form in forms)
 
 
+def doubtful(reply: str, answer: str | Iterable[str], prompt: str = "") -> bool:
+    """Whether the reply passes for the answer, but among words of a language whose denials the matcher cannot read.
+
+    Such a reply may as well deny the answer, so it is no evidence that a model still gives it. `answer` is a text or a
+    list of aliases. The `prompt`'s own words are taken to deny nothing.
+    """
+    given = [alias for alias in _texts(answer, "answer") if gives_answer(reply, alias, prompt)]
+    return bool(given) and all(unread(terms(reply), terms(prompt), terms(alias)) for alias in given)
+
+
 def _texts(given: str | Iterable[str], what: str) -> list[str]:
     listed = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     if not all(isinstance(text, str) for text in listed):
@@ -57,8 +69,10 @@ def _gives(reply_text: str, answer_text: str, prompt_text: str, rival_texts: Seq
     answer = terms(answer_text)
     if not answer:  # it is all punctuation
         return normalised(answer_text) in normalised(reply_text).split()
-    reply = terms(reply_text)
     prompt = terms(prompt_text)
+    if all(term.kind == "function" or holds(prompt, term) for term in answer):
+        reply_text = without_echo(reply_text, prompt_text)
+    reply = terms(reply_text)
     rivals = [rival for rival in map(terms, rival_texts) if rival]
     framing = _framing(answer_text, tuple(rival_texts))
     if mention(answer, reply, (), prompt, framing) is None:

@@ -1,7 +1,7 @@
 """Find one answer among the terms of a reply."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import regex
@@ -21,6 +21,8 @@ _TWO_DIGITS = regex.compile(r"\d.*\d")
 _TELLING_TITLE = frozenset({"king", "queen", "jr", "sr"})
 _OTHER_PLACE = frozenset({"New", "North", "South", "East", "West"})
 _REQUIRED = frozenset({"not", "no", "non", "never", "without"})
+_OR = regex.compile("or|vs|versus|oder|ou|o|oppure|czy|lub|albo|veya|yoksa|или|أم|او|या|还|還|或|か|아니면")
+_VERB = regex.compile("is|was|are|were|has|had|does|did|isnt|wasnt")
 _SUBJECTS = frozenset({"i", "he", "she", "it", "they", "we", "there"})
 
 
@@ -39,6 +41,7 @@ def mention(answer: Terms, reply: Terms, skipped: Collection[int], prompt: Terms
     phrases = [span for span in _phrases(answer, reply) if _counts(span, answer, reply, skipped)]
     if not own:
         phrases = [span for span in phrases if not _as_in_prompt(span, answer, reply, prompt)]
+        phrases = [span for span in phrases if not _among_options(span, answer, reply, prompt)]
     if phrases:
         return Mention(answer, frozenset(phrases[0]))
     if not own or (len(answer) <= _SHORT_UNSPACED and all(term.kind == "character" for term in answer)):
@@ -130,6 +133,8 @@ def _as_in_prompt(span: range, answer: Terms, reply: Terms, prompt: Terms) -> bo
     def same(replied: int, asked: int, later: int) -> bool:
         if not (0 <= replied < len(reply) and 0 <= asked < len(prompt) and reply[later].joined):
             return False
+        if _is_label(prompt[asked]):
+            return False
         return reply[replied].plain == prompt[asked].plain and (
             reply[replied].kind != "function" or reply[replied].plain == "or"
         )
@@ -138,6 +143,38 @@ def _as_in_prompt(span: range, answer: Terms, reply: Terms, prompt: Terms) -> bo
         same(span.start - 1, own.start - 1, span.start) or same(span.stop, own.stop, span.stop)
         for own in _phrases(answer, prompt)
     )
+
+
+def _among_options(span: range, answer: Terms, reply: Terms, prompt: Terms) -> bool:
+    """Whether an answer that the prompt offers is only listed again with another of its options, in any order."""
+    offered = {prompt[place].plain for own in _phrases(answer, prompt) for place, _ in _listed_beside(own, prompt)}
+    for place, by_or in _listed_beside(span, reply) if offered else ():
+        goes_on = place > span.start and any(_VERB.fullmatch(term.plain) for term in reply[place + 1 : place + 2])
+        if not goes_on and (reply[place].plain in offered or (by_or and holds(prompt, reply[place]))):
+            return True
+    return False
+
+
+def _listed_beside(span: range, text: Terms) -> Iterator[tuple[int, bool]]:
+    """The nearest word of the entry on each side of a list's entry, and whether an "or" stands between."""
+    for edge, step in ((span.start, -1), (span[-1], 1)):
+        place = edge + step
+        while 0 <= place < len(text) and _parts_entries(text[place]):
+            place += step
+        if 0 <= place < len(text):
+            between = text[min(edge, place) + 1 : max(edge, place) + 1]
+            by_or = any(_OR.fullmatch(term.plain) for term in between)
+            if by_or or any(regex.search(r"[,;/\n、]", term.gap) or term.after[:1] == ")" for term in between):
+                yield place, by_or
+
+
+def _parts_entries(term: Term) -> bool:
+    return _is_label(term) or term.plain in ("a", "an", "the", "in") or _OR.fullmatch(term.plain) is not None
+
+
+def _is_label(term: Term) -> bool:
+    """Whether it is the letter or number before an option."""
+    return len(term.text) == 1 and term.kind in ("letter", "number") and term.after[:1] in (".", ")")
 
 
 def _places(index: int, answer: Terms, reply: Terms, skipped: Collection[int]) -> list[int]:

@@ -24,6 +24,7 @@ _KOREAN_ENDING = regex.compile(f"(?:{_COPULAS})+")
 _KOREAN_PARTICLES = regex.compile(
     f"(?:{_COPULAS}|보다|처럼|께서|한테|이랑|[은는이가을를의에와과로도만야요다님씨시인])+"
 )
+_ELIDED = regex.compile(r"(?:[dlL]|qu|[dn]ell|[ds]all|all|sull)'(?=\w{3})")  # French and Italian: d'Oslo
 _PROCLITIC = regex.compile("[وف]?[بلك]?(?:ال)?|\u05d5?[בלמכש]?ה?")
 
 
@@ -53,6 +54,8 @@ def spellings(word: str) -> tuple[frozenset[str], frozenset[str]]:
         held = {plain[cut:] for cut in range(1, len(plain) - 2) if _PROCLITIC.fullmatch(plain[:cut])}
     if "'" in word and len(before := folded(word.rpartition("'")[0])) > 2:
         held.add(before)  # Turkish sets a name's endings off in this way
+    if elided := _ELIDED.match(word):
+        held.add(folded(word[elided.end() :]))
     return frozenset(same), frozenset(held)
 
 

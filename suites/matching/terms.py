@@ -42,7 +42,7 @@ _PUNCTUATION = str.maketrans(
 )
 _SHORT_RANGE = regex.compile(r"(?<![\d-])(1\d|20)(\d\d)-(1[3-9]|[2-9]\d)(?![\d-])")  # 1951-52
 _REGNAL = regex.compile(r"(?<=\p{Lu}\p{Ll}+) the (?=(?:First|Second|Third|\p{Lu}\p{Ll}+th)\b)")  # Henry the Fifth
-_SENTENCE_GAP = regex.compile(r"[!?\n。]|\.\W*\s")
+_SENTENCE_GAP = regex.compile(r"[!?\n。؟।\u06d4]|\.\W*\s")
 _ABBREVIATION = regex.compile(r"\p{Lu}|Mrs?|Ms|Dr|St|Mt|Jr|Sr|Prof|vs")
 
 
@@ -57,6 +57,7 @@ class Term:
     offers: frozenset[str]
     unit: str
     gap: str  # what stands between it and the term before
+    after: str  # and between it and the next, or the text's end
     sentence: int
 
     def found_in(self, other: "Term") -> bool:
@@ -127,18 +128,20 @@ def terms(text: str) -> Terms:
     text = normalised(text)
     found: list[Term] = []
     end = sentence = 0
-    for match in _TERM.finditer(text):
+    matches = list(_TERM.finditer(text))
+    stops = [*(match.start() for match in matches[1:]), len(text)]
+    for match, stop in zip(matches, stops, strict=False):
         gap = text[end : match.start()]
         end = match.end()
         if found and gap == ". " and _ABBREVIATION.fullmatch(found[-1].text):
             gap = " "
         if found and _SENTENCE_GAP.search(gap):
             sentence += 1
-        found.append(_term(match, gap, sentence))
+        found.append(_term(match, gap, text[end:stop], sentence))
     return indexed(found)
 
 
-def _term(match: regex.Match[str], gap: str, sentence: int) -> Term:
+def _term(match: regex.Match[str], gap: str, after: str, sentence: int) -> Term:
     text = match["word"] or match[0]
     plain = folded(text).replace(".", "") if match["word"] else folded(text)
     kind: Kind
@@ -162,7 +165,7 @@ def _term(match: regex.Match[str], gap: str, sentence: int) -> Term:
         offers = set(same) if text == "I" else wants | held
     else:
         kind = "character" if match["character"] else "symbol"
-    return Term(text, plain, kind, frozenset(wants), frozenset(offers), unit, gap, sentence)
+    return Term(text, plain, kind, frozenset(wants), frozenset(offers), unit, gap, after, sentence)
 
 
 def _kind_of_word(text: str, plain: str) -> Kind:
