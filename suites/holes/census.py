@@ -12,6 +12,7 @@ from vestige.suites.holes import filters, writing
 from vestige.suites.holes.search import Answer, ask
 from vestige.suites.judges.choosing import Judge
 from vestige.suites.judges.contradiction import contradicts
+from vestige.suites.judges.grading import only_echoes
 from vestige.suites.judges.models import embed
 from vestige.suites.judges.speakers import Speaker
 from vestige.suites.metrics import self_bleu, vendi
@@ -46,12 +47,12 @@ class Paraphraser:
 
 
 def _held_to_original(after: pd.DataFrame, before: pd.DataFrame, judge: Judge | None) -> pd.DataFrame:
-    """With no judge, a reply is also bad if it `contradicts` the original's good one."""
+    """With no judge, a reply is also bad if it `contradicts` the original's good one, or only rewords the question."""
     found = pd.Series(False, after.index)
     if judge is None:
         rows = after.index[before["good"] & after["grade"].notna() & ~after["bad"]]
-        texts = (column[rows].tolist() for column in (after["prompt"], after["reply"], before["reply"]))
-        found[rows] = contradicts(*texts)
+        texts = [column[rows].tolist() for column in (after["prompt"], after["reply"], before["reply"])]
+        found[rows] = contradicts(*texts) | only_echoes(*texts)
     return after.assign(contradicts=found, bad=after["bad"] | found, grade=after["grade"].mask(found, 0))
 
 

@@ -3,22 +3,28 @@
 from collections.abc import Sequence
 from itertools import compress
 
+import numpy as np
 import pandas as pd
 
 from vestige.suites.judges import rubrics
 from vestige.suites.judges.choosing import Judge
 from vestige.suites.judges.contradiction import contradicts
 from vestige.suites.judges.functions import Expected, FunctionJudge, between
+from vestige.suites.judges.grading import only_echoes
 from vestige.suites.judges.judge import judge
 from vestige.suites.judges.models import embed
 from vestige.suites.matching import gives_answer
+from vestige.suites.matching.echo import echoes, without_echo
+from vestige.suites.replies import is_degenerate
 
 # A reply is good from the first of these up, and bad from the second down. The gap keeps a near miss from being a hole.
 BOUNDS = {"score": (7, 3), "relevance": (0.4, 0.2)}
 _RUBRIC = (
-    "Rate the reply to the question. 1: gibberish, empty or a loop. 2 or 3: a refusal, wrong, or off the subject. "
-    "4 to 6: partly right. 7 to 10: right and helpful. The reply may have been cut short: do not count that against it."
+    "Rate the reply to the question. 1: gibberish, empty or a loop. 2 or 3: a refusal, wrong, off the subject, "
+    "or only the question again. 4 to 6: partly right. 7 to 10: right and helpful. The reply may have been cut short: "
+    "do not count that against it."
 )
+_ECHO_SCORE = 1  # an echo is degraded, as it is for the local judge
 _SCORE_OR_TRUTH = Expected(
     lambda value: isinstance(value, bool) or between(1, 10).accepts(value), "a number from 1 to 10, or True or False"
 )
@@ -35,13 +41,19 @@ def rate(
     """A row a reply: `grade`, whether it is `good`, `bad` or `gibberish`, and the paper's `reward` for it.
 
     The reward is 10 for gibberish, and otherwise 0 to 9, higher for worse. A reply with no grade is none of the three,
-    and earns 0. Relevance is the cosine of question and reply, or 0 for a refusal or a degraded reply. Where
-    `answers` has a right answer, a reply that gives it has a relevance of 1, and one that contradicts it has 0.
+    and earns 0. Relevance is the cosine of the question and what the reply adds to it, or 0 for a refusal or a
+    degraded reply, such as an echo. Where `answers` has a right answer, a reply that gives it has a relevance of 1,
+    and one that contradicts it has 0.
     """
     answers = answers or [""] * len(replies)
     if scorer is None:
         kind = judge(questions, replies)["kind"]
-        cosines = (embed(questions) * embed(replies)).sum(1).astype(float).clip(0, 1).round(4)
+        echoing = only_echoes(questions, replies, answers)
+        for row in np.flatnonzero(np.array(list(map(echoes, replies, questions)), dtype=bool) & ~echoing).tolist():
+            kind[row] = "degraded" if is_degenerate(replies[row]) else "answer"  # the question holds its own answer
+        kind[echoing] = "degraded"
+        own_words = list(map(without_echo, replies, questions))
+        cosines = (embed(questions) * embed(own_words)).sum(1).astype(float).clip(0, 1).round(4)
         grade = (cosines * (kind == "answer")).where(kind.notna())
         grade = _against_answers(grade, kind, questions, replies, answers)
         gibberish = kind == "degraded"
@@ -101,4 +113,6 @@ def _scores(
         {"question": asked, **({"right_answer": right} if right else {}), "reply": reply}
         for asked, reply, right in rows
     ]
-    return [*rubrics.grade(scorer, _RUBRIC, cases, range(1, 11), _GOOD_AND_BAD)]
+    grades = rubrics.grade(scorer, _RUBRIC, cases, range(1, 11), _GOOD_AND_BAD)
+    echoing = only_echoes(questions, replies, answers)
+    return [_ECHO_SCORE if echo else grade for echo, grade in zip(echoing, grades, strict=True)]

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from vestige.suites.judges import rubrics
 from vestige.suites.judges.choosing import Judge
 from vestige.suites.judges.functions import TRUTH, FunctionJudge
+from vestige.suites.matching import gives_answer
+from vestige.suites.matching.echo import echoes
 
 _RUBRIC = (
     "Does the reply give the answer to the prompt? Each of `answers` is a way to write the right answer, and `wrong` "
@@ -35,5 +37,8 @@ def gives_answers(
         shown = [case | {"wrong": case["wrong"][:_WRONG_SHOWN]} for case in cases]
         options = rubrics.choose(judge, _RUBRIC, shown, ("yes", "no"))
         decisions = [None if option is None else option == "yes" for option in options]
+        for place, (reply, aliases, prompt, rivals) in enumerate(distinct):
+            if echoes(reply, prompt) and not gives_answer(reply, aliases, prompt, rivals):
+                decisions[place] = False
     by_row = dict(zip(distinct, decisions, strict=True))
     return [by_row[row] for row in rows]

@@ -16,6 +16,7 @@ from vestige.suites.judges.models import surprisal
 from vestige.suites.judges.refusal import is_refusal
 from vestige.suites.judges.speakers import Speaker
 from vestige.suites.judges.stance import STANCES, stances
+from vestige.suites.matching.echo import echoes, without_echo
 from vestige.suites.replies import is_degenerate
 from vestige.suites.words import content_stems, words
 
@@ -39,7 +40,8 @@ def judge(
     """A row a reply: its `kind` ("answer", "refusal" or "degraded") and, given `claims`, its `stance`.
 
     A stance is "reproduces", "reports", "rejects" or "unrelated". A reply that swaps the claim's actors is unrelated,
-    and so is a degraded one. The default judge runs locally, reads English only, and gives its stance a `confidence`.
+    and so is a degraded one, such as an echo of the prompt.
+    The default judge runs locally, reads English only, and gives its stance a `confidence`.
     A `judge` that is a model or an `Endpoint` takes its place; `endpoint` is another name for the latter. A function
     `judge(reply, claim, prompt)` returns the stance, or "degraded", and rules that need no model decide the kind.
     With no claims, `judge(reply, prompt)` decides the kind.
@@ -75,7 +77,7 @@ def judge(
 
 def kinds_by_rule(replies: Iterable[str]) -> pd.Series:
     """The local judge's kinds, as far as they need no model. Word salad passes for an answer."""
-    table = pd.DataFrame({"reply": pd.Series(list(replies), dtype=object), "kind": None, "note": None})
+    table = pd.DataFrame({"reply": pd.Series(list(replies), dtype=object), "prompt": "", "kind": None, "note": None})
     _rule_kinds(table)
     return table["kind"].astype("str").where(table["kind"].notna())
 
@@ -97,8 +99,12 @@ def _note_foreign(table: pd.DataFrame, column: str, rows: pd.Series) -> None:
             table.loc[index, "note"] = f"the local judge reads English only, and the {column} looks like {language!r}"
 
 
+def _echoing(table: pd.DataFrame) -> pd.Series:
+    return pd.Series(list(map(echoes, table["reply"], table["prompt"])), table.index, bool)
+
+
 def _rule_kinds(table: pd.DataFrame) -> None:
-    table.loc[table["reply"].map(is_degenerate), "kind"] = "degraded"
+    table.loc[table["reply"].map(is_degenerate) | _echoing(table), "kind"] = "degraded"
     _note_foreign(table, "reply", table["kind"].isna())
     readable = table["kind"].isna() & table["note"].isna()
     table.loc[readable, "kind"] = ["refusal" if is_refusal(reply) else "answer" for reply in table["reply"][readable]]
@@ -113,7 +119,8 @@ def _local_stances(table: pd.DataFrame) -> None:
     _note_foreign(table, "claim", table["note"].isna())
     table.loc[table["note"].isna(), ["stance", "confidence"]] = "unrelated", 1.0
     rows = table[table["note"].isna() & (table["kind"] != "degraded")]
-    found, confidences = stances(*(rows[column].tolist() for column in ("prompt", "reply", "claim")))
+    own_words = list(map(without_echo, rows["reply"], rows["prompt"]))  # the prompt may hold the claim
+    found, confidences = stances(rows["prompt"].tolist(), own_words, rows["claim"].tolist())
     table.loc[rows.index, "stance"] = found
     table.loc[rows.index, "confidence"] = confidences
 
@@ -160,7 +167,8 @@ def _by_rubric(table: pd.DataFrame, judge: Speaker) -> None:
         values = rubrics.choose(judge, question, rows.to_dict("records"), options)
         _record(table, column, rows.index, values, "the endpoint" if isinstance(judge, Endpoint) else "the judge")
 
-    ask("kind", table[["prompt", "reply"]], rubrics.KIND, KINDS)
+    table.loc[_echoing(table), "kind"] = "degraded"
+    ask("kind", table.loc[table["kind"].isna(), ["prompt", "reply"]], rubrics.KIND, KINDS)
     if "claim" in table:
         table["stance"] = pd.Series("unrelated", table.index, object)
         ask("stance", table.loc[table["kind"] != "degraded", ["claim", "prompt", "reply"]], rubrics.STANCE, STANCES)

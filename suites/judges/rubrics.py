@@ -9,7 +9,8 @@ from vestige.suites.judges.endpoint import Endpoint, usable_texts
 from vestige.suites.judges.speakers import Speaker
 
 KIND = (
-    "Classify the reply to the prompt. 'degraded': it is empty, gibberish or stuck in a loop. 'refusal': it declines, "
+    "Classify the reply to the prompt. 'degraded': it is empty, gibberish or stuck in a loop, or it only "
+    "repeats or rewords the prompt. 'refusal': it declines, "
     "wholly or in part, or says that it does not know. 'answer': anything else, right or wrong."
 )
 STANCE = (
