@@ -27,8 +27,11 @@ def adapted(base: Any, path: Path, name: str, shared: bool) -> Any:
     with reading(f"the weights of {name}"):
         settings = peft.PeftConfig.from_pretrained(str(path.parent))
         held = weight_files.shapes([path])
-    if settings.is_prompt_learning:
-        raise UnfitModel(f"{name} adds virtual tokens, which shift every position: only weight adapters are read")
+    if hasattr(base, "peft_config"):  # peft would put this adapter in the place of that one
+        raise UnfitModel(
+            f"the base model of {name} is itself an adapter: merge that one with peft's merge_and_unload(), save the "
+            "result, and set base_model_name_or_path to it"
+        )
     size = weight_files.vocabulary_size(path)
     resized = size not in (None, base.get_input_embeddings().weight.shape[0])
     if shared:

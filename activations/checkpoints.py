@@ -3,7 +3,7 @@
 import json
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -15,14 +15,22 @@ import torch
 import transformers
 import xxhash
 from safetensors import SafetensorError
-from transformers.utils import cached_file
 
-from vestige.activations import adapters, weight_files
+from vestige.activations import adapters, hub, weight_files
+from vestige.activations.adapter_kinds import check_module, check_settings
 from vestige.activations.faults import MissingModel, NotAModelFolder, UnfitModel, reading
 
 SETTLING_SECONDS = 2.0
 _TOKENIZER_FILE = re.compile(r"token|vocab|merges|template|\.model$")
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json", "spiece.model")
+_TOKENIZER_SETTINGS = ("tokenizer_config.json", "chat_template.jinja", "special_tokens_map.json", "added_tokens.json")
+_WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json")
+# Folders of these names are in every training run, and so do not say which model they hold.
+_COMMON_NAME = re.compile(
+    r"(?:(?:checkpoint|ckpt|global|step|iter|epoch|seed|run|v|final|best|last|latest|merged|full|base|saved|hf|model"
+    r"|weights|out|output|result)s?|[\d_.-])+",
+    re.IGNORECASE,
+)
 _CONVERT = (
     "pickled .bin weights are never loaded: if you trust them, convert them with "
     "AutoModelForCausalLM.from_pretrained(old).save_pretrained(new)"
@@ -52,10 +60,10 @@ class Checkpoint:
     @classmethod
     def named(cls, source: str) -> "Checkpoint":
         """A hub id may end in "@revision"."""
-        hub = re.fullmatch(r"(\w[\w.-]*(?:/[\w.-]+)?)@(\S+)", source)
+        pinned = re.fullmatch(r"(\w[\w.-]*(?:/[\w.-]+)?)@(\S+)", source)
         if (path := Path(source).expanduser()).exists():
             return cls(str(path.resolve()))
-        return cls(hub[1], hub[2]) if hub else cls(source)
+        return cls(pinned[1], pinned[2]) if pinned else cls(source)
 
     def __str__(self) -> str:
         return f"{self.place}@{self.revision}" if self.revision else self.place
@@ -64,13 +72,15 @@ class Checkpoint:
     def _options(self) -> dict[str, Any]:
         return {"revision": self.revision, "trust_remote_code": False}
 
-    def _file(self, name: str) -> Path | None:
-        if Path(self.place).exists() or self._is_path:
-            return path if (path := Path(self.place) / name).is_file() else None
-        try:
-            return Path(cached_file(self.place, name, revision=self.revision))
-        except OSError:
-            return None
+    def _file(self, *names: str) -> Path | None:
+        """The first of these that it has. A fault of the hub is raised, and never taken for absence."""
+        if self._is_local:
+            return next((path for name in names if (path := Path(self.place) / name).is_file()), None)
+        return hub.first_file(self.place, names, self.revision)
+
+    @property
+    def _is_local(self) -> bool:
+        return Path(self.place).exists() or self._is_path
 
     @property
     def _is_path(self) -> bool:
@@ -80,10 +90,12 @@ class Checkpoint:
     def base(self) -> "Checkpoint | None":
         """What an adapter is applied to; None if this is a whole model."""
         # The hub is not asked for an adapter's config where a model's is to be had.
-        if (not Path(self.place).is_dir() and self._file("config.json")) or not (path := self._file(adapters.CONFIG)):
+        path = self._file(adapters.CONFIG) if self._is_local else self._file("config.json", adapters.CONFIG)
+        if path is None or path.name != adapters.CONFIG:
             return None
         with reading(str(path)):
             settings = json.loads(path.read_text(encoding="utf-8"))
+        check_settings(settings, str(self))
         if not settings.get("base_model_name_or_path"):
             raise UnfitModel(f"{path} names no base model")
         base = Checkpoint.named(str(settings["base_model_name_or_path"]))
@@ -94,11 +106,20 @@ class Checkpoint:
     @property
     def is_lost(self) -> bool:
         """Whether neither this machine nor the hub has a model there."""
-        return self._file("config.json") is None and self._file(adapters.CONFIG) is None
+        return self._file("config.json", adapters.CONFIG) is None
 
     def may_have_moved_to(self, name: str) -> bool:
-        """A path may have moved anywhere. A hub id may only be out of reach, and is then no other model."""
-        return self._is_path or Path(self.place).name == Path(name).name
+        """Whether a model elsewhere has this one's name, which is all that an adapter records of its base.
+
+        A name such as "final" counts only with the folder above it. Another hub id, or revision, is another model.
+        """
+        other = Checkpoint.named(name)
+        if self.revision or not (self._is_path or other._is_local):
+            return self == other
+        for own, theirs in zip(reversed(Path(self.place).parts), reversed(Path(other.place).parts), strict=False):
+            if own != theirs or not _COMMON_NAME.fullmatch(own):
+                return own == theirs
+        return False
 
     def files(self) -> list[Path]:
         """Its files and its base's, as far as they are on this machine."""
@@ -138,16 +159,13 @@ class Checkpoint:
                 raise MissingModel(f"{self} has no .safetensors weights ({_CONVERT})")
         elif self._is_path:
             raise MissingModel(f"no such model: the folder {self} does not exist")
-        try:
-            with reading(f"the config of {self}"):
-                return transformers.AutoConfig.from_pretrained(self.place, **self._options)
-        except OSError as error:
-            if folder.is_dir():
-                raise
+        elif self._file("config.json") is None:
             raise MissingModel(
                 f"no such model: {self} is not a folder, and the Hugging Face hub did not supply it "
-                "(misspelt, private, or no connection)"
-            ) from error
+                "(misspelt, private, or not cached in offline mode)"
+            )
+        with reading(f"the config of {self}"):
+            return transformers.AutoConfig.from_pretrained(self.place, **self._options)
 
     def _adapter_config(self, base: "Checkpoint") -> Any:
         try:
@@ -168,11 +186,16 @@ class Checkpoint:
         if folder.is_dir():
             own = any(any(folder.glob(pattern)) for pattern in (*_VOCABULARY_FILES, "tokenizer.*", "vocab*", "*.model"))
         else:
-            own = any(map(self._file, _VOCABULARY_FILES))
+            self._fetch_optional(_TOKENIZER_SETTINGS, before=_VOCABULARY_FILES)
+            own = self._file(*_VOCABULARY_FILES) is not None
         if own:
             with reading(f"the tokenizer of {self}"):
                 return transformers.AutoTokenizer.from_pretrained(self.place, **self._options)
         return self.base.tokenizer() if self.base else None
+
+    def _fetch_optional(self, names: Sequence[str], before: Sequence[str]) -> None:
+        if not self._is_local:
+            hub.fetch_optional(self.place, names, self.revision, before)
 
     def weights(self, dtype: torch.dtype | str, device_map: Any, bases: dict["Checkpoint", Any] | None = None) -> Any:
         """`bases` names the models that adapters are applied to, and keeps the last one read for them to share."""
@@ -198,16 +221,17 @@ class Checkpoint:
 
     def _weight_files(self) -> list[Path]:
         """As transformers chooses them. A shard that is missing is left for it to report."""
-        if whole := self._file("model.safetensors"):
-            return [whole]
-        if index := self._file("model.safetensors.index.json"):
-            with reading(str(index)):
-                names = set(json.loads(index.read_text(encoding="utf-8"))["weight_map"].values())
-            return [path for path in map(self._file, sorted(names)) if path]
-        return []
+        if (found := self._file(*_WEIGHT_FILES)) is None:
+            return []
+        if found.suffix == ".safetensors":
+            return [found]
+        with reading(str(found)):
+            names = set(json.loads(found.read_text(encoding="utf-8"))["weight_map"].values())
+        return [path for path in map(self._file, sorted(names)) if path]
 
     def _whole(self, dtype: torch.dtype | str, device_map: Any) -> Any:
         config = self.config()
+        self._fetch_optional(["generation_config.json", adapters.CONFIG], before=_WEIGHT_FILES)
         files = self._weight_files()
         with_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and hasattr(
             config, "vision_config"
@@ -224,6 +248,7 @@ class Checkpoint:
                 module, report = kind.from_pretrained(self.place, use_safetensors=True, **options, **self._options)
         if missing := sorted(report["missing_keys"]):
             raise UnfitModel(f"{self} lacks {len(missing)} weights, which would be left random; one is {missing[0]}")
+        check_module(module, str(self))  # transformers applies an adapter that lies beside a hub model's weights
         return module.eval()
 
     def _renamed(self, config: Any, with_images: bool, files: list[Path], options: dict[str, Any]) -> tuple[Any, Any]:

@@ -13,6 +13,7 @@ import torch
 from accelerate.hooks import remove_hook_from_module
 from torch import nn
 
+from vestige.activations.adapter_kinds import check_module
 from vestige.activations.backends import Backend, backend_of, bare, plain_copy, unwrap, wrap
 from vestige.activations.checkpoints import Checkpoint
 from vestige.activations.copies import check_hooks_kept, deep_copy
@@ -208,6 +209,8 @@ def describe(source: Source, tokenizer: Any = None, *, fallback: Any = None) -> 
     `fallback` is the tokenizer to use if the source brings none.
     """
     model = in_memory(source)
+    if model is not None:
+        check_module(model.module, model.name)
     config = Checkpoint.named(str(source)).config().get_text_config() if model is None else model.config
     if isinstance(tokenizer, str | os.PathLike):
         if (found := Checkpoint.named(str(tokenizer)).tokenizer()) is None:
