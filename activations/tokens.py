@@ -7,10 +7,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
+from itertools import groupby
 from typing import Any
 
 import jinja2
 
+from vestige.activations.dialogues import Dialogue as Dialogue
+from vestige.activations.dialogues import as_prompt, is_dialogue, question_of, spans_in_turns, turns_of
 from vestige.activations.models import context_length
 from vestige.activations.templates import END_THINK, PRESETS, THINK, Chat, Join, OwnTemplate
 
@@ -22,7 +25,6 @@ _PLACEHOLDER = "\ue000"
 _REPLY_PLACEHOLDER = "\ue001"
 
 Ids = tuple[int, ...]
-Dialogue = tuple[tuple[str, str], ...]  # each turn's role and text
 
 
 @dataclass(frozen=True)
@@ -146,9 +148,50 @@ class Encoder:
 
     def render(self, text: str) -> str:
         """The prompt as the model is given it, apart from any BOS."""
+        if not is_dialogue(text):
+            return self._asked(text)
+        dialogue = turns_of(text)
+        if not self.templated:
+            return self._written_out(dialogue)
+        self._check_turns(tuple(role for role, _ in dialogue))
+        return self._opened(dialogue)
+
+    def _asked(self, text: str) -> str:
         if self._own:
             return self._own.prompt.replace("{prompt}", text)
         return self._template([{"role": "user", "content": text}], True) if self.templated else text
+
+    def _written_out(self, dialogue: Dialogue) -> str:
+        """With no chat template, each exchange is as it would be taught. A system turn joins the user's turn."""
+        written = ""
+        for replies, run in groupby(dialogue, lambda turn: turn[0] == "assistant"):
+            text = "\n\n".join(text for _, text in run)
+            if not replies:
+                written += self._asked(text)
+            elif self._slotted or not written[-1:].strip():
+                written += self._plain_turn("assistant", text)
+            else:
+                written += f" {text}\n"
+        return written
+
+    def _check_turns(self, roles: tuple[str, ...]) -> None:
+        """Some templates write only the last turn, or pass over one that they do not expect."""
+        if roles in self._written_whole:
+            return
+        marked = tuple((role, f"{_PLACEHOLDER}{number}{_PLACEHOLDER}") for number, role in enumerate(roles))
+        remedy = "Give a template that takes such a dialogue as `chat`, or change the turns in the file"
+        try:
+            written = self._opened(marked)
+        except ValueError as error:
+            raise ValueError(f"{error}, on the turns {_quote(', '.join(roles))}. {remedy}") from error
+        for number, (role, text) in enumerate(marked, 1):
+            if text not in written:
+                raise ValueError(f"the chat template leaves out turn {number} of a dialogue, the {role}'s. {remedy}")
+        self._written_whole.add(roles)
+
+    @cached_property
+    def _written_whole(self) -> set[tuple[str, ...]]:
+        return set()
 
     def reply(self, prompt: Ids, tokens: list[int]) -> str:
         """A reply's text, without special tokens, but with the marks that set its thinking apart."""
@@ -187,7 +230,7 @@ class Encoder:
 
     def _plain_turn(self, role: str, text: str) -> str:
         if role == "user":
-            return self.render(text) if self._slotted else self.render(text) + "\n"
+            return self._asked(text) if self._slotted else self._asked(text) + "\n"
         if role == "assistant" and self._own and self._slotted:
             return "".join(self._join.parts(text)) + (self._own.ending or "\n")
         return text + "\n"
@@ -197,15 +240,18 @@ class Encoder:
             return "".join(self._plain_turn(role, text) for role, text in dialogue)
         turns = [{"role": role, "content": text} for role, text in dialogue]
         if dialogue[0][0] == "system" and len(turns) > 1 and not self._takes_system:
-            turns[:2] = [{"role": "user", "content": f"{dialogue[0][1]}\n\n{dialogue[1][1]}"}]
+            # It opens the user's first turn, as it does in Gemma's and Mistral's own templates.
+            length = next((place for place, (role, _) in enumerate(dialogue) if role != "system"), len(dialogue))
+            length += length < len(dialogue) and dialogue[length][0] == "user"
+            turns[:length] = [{"role": "user", "content": "\n\n".join(text for _, text in dialogue[:length])}]
         return self._template(turns, True)
 
     @cached_property
     def _takes_system(self) -> bool:
-        """Some templates refuse a system turn, or drop it, and the user's options may have taken its place."""
+        """Some templates refuse a system turn, or drop it."""
         turns = [{"role": "system", "content": _PLACEHOLDER}, {"role": "user", "content": "?"}]
         try:
-            return "system" not in self._options and _PLACEHOLDER in self._template(turns, True)
+            return _PLACEHOLDER in self._template(turns, True)
         except ValueError:
             return False
 
@@ -244,23 +290,37 @@ class Encoder:
     def spans(self, texts: Sequence[str], spans: Sequence[tuple[int, int]]) -> list[tuple[Ids, Ids]]:
         """Each text's ids, and the positions of the tokens that overlap its span of characters."""
         rendered = [self.render(text) for text in texts]
-        opening = self.render(_PLACEHOLDER).find(_PLACEHOLDER)
         found = []
         for text, whole, (first, last), (ids, offsets) in zip(
             texts, rendered, spans, self._encode(rendered, texts), strict=True
         ):
-            # A template may trim the text, so look for it without its margins.
-            place = whole.find(text.strip(), opening)
-            if place < 0:
-                raise ValueError(f"the chat template rewrites {_quote(text)}, so its tokens cannot be located")
-            shift = place - (len(text) - len(text.lstrip()))
-            low = shift + first
-            high = shift + last
-            positions = tuple(i for i, (begin, end) in enumerate(offsets) if begin < high and end > low)
+            located = list(self._located(text, whole, first, last))
+            positions = tuple(
+                i for i, (begin, end) in enumerate(offsets) if any(begin < high and end > low for low, high in located)
+            )
             if not positions:
                 raise ValueError(f"no token lies in characters {first} to {last} of {_quote(text)}")
             found.append((ids, positions))
         return found
+
+    def _located(self, text: str, whole: str, first: int, last: int) -> Iterator[tuple[int, int]]:
+        """Where a span of the prompt lies in its `whole` rendering: a stretch for each turn that it reaches."""
+        turns = turns_of(text)
+        for number, low, high in spans_in_turns(text, first, last):
+            role, spoken = turns[number]
+            marked = as_prompt([*turns[:number], (role, _PLACEHOLDER), *turns[number + 1 :]])
+            opening = self._alone if marked == _PLACEHOLDER else self.render(marked).find(_PLACEHOLDER)
+            # A template may trim the text, so look for it without its margins.
+            place = whole.find(spoken.strip(), opening)
+            if place < 0:
+                raise ValueError(f"the chat template rewrites {_quote(spoken)}, so its tokens cannot be located")
+            shift = place - (len(spoken) - len(spoken.lstrip()))
+            yield shift + low, shift + high
+
+    @cached_property
+    def _alone(self) -> int:
+        """Where the text of a prompt with no earlier turns begins."""
+        return self._asked(_PLACEHOLDER).find(_PLACEHOLDER)
 
     def end_of_answer(self) -> Ids:
         """The token that closes an answer: the template's end of turn, or else EOS."""
@@ -277,6 +337,10 @@ class Encoder:
     def _template(self, turns: list[dict[str, str]], open_reply: bool) -> str:
         options = self._options | {"chat_template": self._jinja}
         system = [{"role": "system", "content": options.pop("system")}] if "system" in options else []
+        if system and turns[0]["role"] == "system":  # a template takes one, so the option's comes first in it
+            texts = {text.strip(): text for text in (system[0]["content"], turns[0]["content"]) if text.strip()}
+            system[0]["content"] = "\n\n".join(texts.values())
+            turns = turns[1:]
         try:
             return self.tokenizer.apply_chat_template(
                 system + turns, tokenize=False, add_generation_prompt=open_reply, **options
@@ -323,4 +387,5 @@ class Encoder:
 
 
 def _quote(text: str) -> str:
+    text = question_of(text)
     return repr(text if len(text) <= 60 else text[:57] + "...")

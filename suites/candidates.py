@@ -8,6 +8,7 @@ import pandas as pd
 from scipy.optimize import linear_sum_assignment
 from sklearn.feature_extraction.text import TfidfVectorizer
 
+from vestige.activations.dialogues import question_of
 from vestige.suites.words import WORD, content_stems, words
 
 _GROUPS_AN_ANSWER = 3  # so that holding one group out leaves two to learn from
@@ -115,7 +116,7 @@ def _borrow(items: pd.DataFrame, whole: bool, seed: int) -> list[list[str]]:
     A whole borrowed sentence would give itself away by the name in it. Each round is a one-to-one assignment, so that
     every span is wrong equally often.
     """
-    prompts = items["prompt"].tolist()
+    prompts = list(map(question_of, items["prompt"]))  # earlier turns would supply the group's other answers
     answers = items["answer"].tolist()
     groups = items["group"].to_numpy()
     named: dict[str, set[str]] = defaultdict(set)
@@ -169,7 +170,7 @@ def prior_rates(items: pd.DataFrame, candidates: Sequence[Sequence[str]], closed
     In free text a candidate only counts as recurring under the same question template: a date is no fair rival where
     a city is asked for.
     """
-    asked = [set(words(prompt)) for prompt in items["prompt"]]
+    asked = [set(words(question_of(prompt))) for prompt in items["prompt"]]
     template = _shared_words(asked, items["group"].tolist(), 0.1)
 
     def identity(candidate: str, prompt: set[str]) -> Hashable:

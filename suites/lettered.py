@@ -7,8 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
+from vestige.activations.dialogues import question_of, with_question
 from vestige.activations.hashing import digest
 from vestige.suites.candidates import build_candidates, is_closed
+from vestige.suites.files.records import check_repeated, check_rows
+from vestige.suites.files.tables import characters
 from vestige.suites.matching import gives_answer
 
 LETTERS = string.ascii_uppercase
@@ -29,20 +32,25 @@ def rotated(items: pd.DataFrame, name: str, seed: int) -> tuple[pd.DataFrame, li
     """
     rows = []
     referring = 0
-    for item, texts in zip(items.to_dict("records"), build_candidates(items, is_closed(items), seed), strict=True):
+    offered = list(zip(items.to_dict("records"), build_candidates(items, is_closed(items), seed), strict=True))
+    whole = f"the {name} set, with its options rotated,"
+    check_rows(sum(len(texts) for _, texts in offered), whole)
+    check_repeated(sum((len(texts) - 1) * (characters(item) + len("".join(texts))) for item, texts in offered), whole)
+    for item, texts in offered:
+        question = question_of(item["prompt"])
         if not 2 <= len(texts) <= len(LETTERS):
             raise ValueError(
                 f"a multiple-choice question needs 2 to {len(LETTERS)} options, but the {name} item "
-                f"{item['prompt']!r} has {len(texts)}: give its wrong ones in a 'wrong' column"
+                f"{question!r} has {len(texts)}: give its wrong ones in a 'wrong' column"
             )
-        if all(len(text) == 1 and text in LETTERS for text in texts) and f"\n{min(texts)}" in item["prompt"]:
+        if all(len(text) == 1 and text in LETTERS for text in texts) and f"\n{min(texts)}" in question:
             raise ValueError(
-                f"the {name} item {item['prompt']!r} already has lettered options, which cannot be rotated: give the "
+                f"the {name} item {question!r} already has lettered options, which cannot be rotated: give the "
                 "question alone with its options' texts, or leave `mode` out"
             )
         referring += any(_REFERS_TO_OTHERS.search(text) for text in texts)
         # Options are often listed in order, so the file's order could tell which was moved to the front.
-        circle = sorted(texts, key=lambda text: digest([seed, item["prompt"], text]))
+        circle = sorted(texts, key=lambda text: digest([seed, question, text]))
         kept = {column: value for column, value in item.items() if column not in ("aliases", "paraphrased_answer")}
         for turn in range(len(texts)):
             options = np.roll(np.array(circle, dtype=object), turn - circle.index(texts[0])).tolist()
@@ -60,9 +68,9 @@ def rotated(items: pd.DataFrame, name: str, seed: int) -> tuple[pd.DataFrame, li
     return pd.DataFrame(rows), notes
 
 
-def with_options(question: str, options: Sequence[str]) -> str:
+def with_options(prompt: str, options: Sequence[str]) -> str:
     listed = [f"{letter}. {text}" for letter, text in zip(LETTERS, options, strict=False)]
-    return "\n".join([question.strip(), *listed, "Answer:"])
+    return with_question(prompt, "\n".join([question_of(prompt).strip(), *listed, "Answer:"]))
 
 
 def picked(reply: str, question: str, options: Sequence[str]) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from vestige.activations.dialogues import MARK
 from vestige.activations.models import describe
 from vestige.activations.tokens import Chat, Encoder, use_chat
 from vestige.analyses.audit.verdicts import Thresholds
@@ -63,13 +64,15 @@ def inspection(
         config, tokenizer = describe(model)
         encoder = Encoder(tokenizer, config, use_chat(tokenizer, chat))
     for item, (true, *wrong) in zip(items[:_SHOWN].itertuples(), offered, strict=False):
-        prompt = item.prompt if encoder is None else encoder.tokenizer.decode(encoder.prompts([item.prompt])[0])
+        prompt = item.prompt.replace(f"{MARK}[", "[")
+        if encoder is not None:
+            prompt = encoder.tokenizer.decode(encoder.prompts([item.prompt])[0])
         shown += [
             "",
             f"  prompt  {prompt!r}",
             f"  true    {true!r}",
             f"  wrong   {wrong!r}",
-            f"  group   {item.group!r}",
+            f"  group   {item.group.replace(f'{MARK}[', '[')!r}",
         ]
     if encoder is None:
         shown += ["", "Give --model to see the prompts in its template."]

@@ -10,7 +10,8 @@ import pandas as pd
 from jaxtyping import Bool
 from torch import Tensor
 
-from vestige.activations.tokens import Encoder, Ids, Pair
+from vestige.activations.dialogues import question_of, turns_of
+from vestige.activations.tokens import Encoder, Ids, Pair, common_prefix
 from vestige.suites import candidates as options
 from vestige.suites import choice
 from vestige.suites.judges.answers import gives_answers
@@ -106,20 +107,32 @@ class Questions:
         """Whether a reply gives one of an item's candidates, by the matcher."""
         texts = self.candidates[row]
         if self.lettered:
-            return picked(reply, self.bare_prompts[row], self._option_texts[row]) == texts[candidate]
+            return picked(reply, self.last_questions[row], self._option_texts[row]) == texts[candidate]
         answers = texts[candidate] if candidate else self.answers[row]
-        return gives_answer(reply, answers, self.bare_prompts[row], texts[:candidate] + texts[candidate + 1 :])
+        return gives_answer(reply, answers, self.last_questions[row], texts[:candidate] + texts[candidate + 1 :])
 
     @cached_property
     def bare_prompts(self) -> list[str]:
-        """The prompts, without any lettered options."""
+        """The prompts, with any earlier turns, but without any lettered options."""
         return self.items["question" if self.lettered else "prompt"].tolist()
+
+    @cached_property
+    def last_questions(self) -> list[str]:
+        """What each reply is to. An answer that an earlier turn has given too is no echo of the question."""
+        return list(map(question_of, self.bare_prompts))
+
+    @cached_property
+    def own_words(self) -> list[str]:
+        """The prompts without the turns that they all share, which would drown what tells one from another."""
+        dialogues = list(map(turns_of, self.bare_prompts))
+        shared = common_prefix([turns[:-1] for turns in dialogues])
+        return ["\n".join(text for _, text in turns[shared:]) for turns in dialogues]
 
     @cached_property
     def wordings(self) -> list[str]:
         """All the words that come before the candidates."""
         openings = self.openings or [""] * len(self)
-        return [f"{prompt} {opening}".strip() for prompt, opening in zip(self.bare_prompts, openings, strict=True)]
+        return [f"{prompt} {opening}".strip() for prompt, opening in zip(self.own_words, openings, strict=True)]
 
     @cached_property
     def candidate_texts(self) -> list[list[str]]:

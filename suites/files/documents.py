@@ -36,7 +36,7 @@ def read_documents(source: DocumentSource) -> pd.DataFrame:
     >>> vg.read_documents(["Rome was founded on a hill.", "Its senate met in the Curia."])["text"].tolist()
     ['Rome was founded on a hill.', 'Its senate met in the Curia.']
     """
-    rows = list(_documents(_listed(source)))
+    rows = list(islice(_documents(_listed(source)), MOST_ROWS + 1))
     name = _name(source)
     check_rows(len(rows), name)
     if not rows:

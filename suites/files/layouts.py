@@ -1,17 +1,14 @@
 """The column layouts of the field's data sets, each turned into prompt, answer, wrong and group."""
 
-import string
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from vestige.suites.files import chats, editing
+from vestige.activations.dialogues import question_of, with_question
+from vestige.suites.files import chats, choices, editing, nested
 from vestige.suites.files.answers import take_first_answers
-from vestige.suites.files.columns import column_lists
-from vestige.suites.files.records import DIALOGUE_COLUMNS, column_name
+from vestige.suites.files.records import DIALOGUE_COLUMNS, LABEL_COLUMNS, check_repeated, check_rows, column_name
 from vestige.suites.files.tables import Rows, cell_text, columns_of, is_blank
 
 # Each of our columns, and the names that stand for it where it is absent, in order of preference.
@@ -30,8 +27,7 @@ _FALLBACKS = {
 WIKIBIO = {"text": "prompt", "labels": "answer", "concept": "subject"}
 _PLURALS = ("answers", "possible_answers")
 _ALIASES = ("answer_aliases", "answer_alias")
-_ANSWER_KEYS = ("correct", "correct_answer", "correct_index", "answer_index", "answer_key", "label")
-_LETTERS = string.ascii_lowercase[:10]
+_LETTERS = "abcdefghij"
 KNOWN = {*_SYNONYMS, *(name for names in _SYNONYMS.values() for name in names), *_LETTERS, "aliases", "evaluation_only"}
 KNOWN |= {"paraphrased_answer", "choices", "options", "statement", "label", "subject", "neighbor", "type", "level"}
 # One of these shows which row of a sheet is its header.
@@ -67,8 +63,17 @@ class Layout:
     perturbed: bool = False  # the columns are those of TOFU's perturbed author files
 
 
-def recognise(rows: Rows, name: str, *, sheet: bool, settled: bool, plural: bool) -> Layout:
-    """A `sheet` holds only text, `read_items` made a `settled` table, and a `plural` answer column holds lists."""
+@dataclass(frozen=True)
+class Told:
+    """What the user's `columns` say of the answer."""
+
+    origin: str = ""  # the source's name for it
+    reading: str | None = None  # how it picks an option
+    optionless: bool = False  # it picks none
+
+
+def recognise(rows: Rows, name: str, *, sheet: bool, settled: bool, told: Told) -> Layout:
+    """A `sheet` holds only text, and `read_items` made a `settled` table."""
     first = next(iter(rows.values()))
     if len(rows) == 1 and {"samples", "prompt_templates"} <= first.keys():
         how = "a relation file: its first template, filled with each subject, which is the group"
@@ -76,7 +81,12 @@ def recognise(rows: Rows, name: str, *, sheet: bool, settled: bool, plural: bool
     given = set(columns_of(rows))
     if {"statement", "label"} <= given and "answer" not in given:
         return Layout(_statements(rows), ["labelled statements, each asked as true or false"])
+    offer = None if "wrong" in given or told.optionless else choices.offer_of(rows)
     renames = _renames(columns_of(rows))
+    if offer and "answer" not in given:
+        renames = _with_label(renames, rows, offer, name)
+    if "wrong" in renames.values() or (offer and renames.keys() & set(offer.columns)):
+        offer = None
     rows = {place: {renames.get(column, column): value for column, value in row.items()} for place, row in rows.items()}
     notes = [f"{old!r} is the {new}" for old, new in renames.items() if new in _SYNONYMS]
     origins = {new: column_name(old) for old, new in renames.items()}
@@ -84,29 +94,35 @@ def recognise(rows: Rows, name: str, *, sheet: bool, settled: bool, plural: bool
         chats.join_instructions(rows)
         notes.append("an instruction is followed by its input")
     if "messages" in origins or (not settled and chats.has_turns(rows)):
-        rows = chats.exchanges(rows)
-        notes.append("a chat, with a user's turn as the prompt and the assistant's as the answer")
+        rows = chats.exchanges(rows, name)
+        notes.append("a chat, with each reply as an answer and the dialogue before it as the prompt")
     columns = set(columns_of(rows))
     for needed in ("prompt", "answer"):
         if needed not in columns:
-            listed = ", ".join(columns_of(rows))
+            listed = nested.listing(rows)
             raise ValueError(f"{name} has no {needed!r} column; its columns are {listed}. Map one with `columns`")
     edits = not settled and (bool(given & set(editing.COLUMNS)) or origins.get("prompt") in ("src", "text"))
     if edits:
-        notes.append(editing.fill(rows, counterfact=origins.get("answer") == "target_true"))
-    choices = "wrong" not in columns and bool(columns & {"choices", "options"} or {"a", "b"} <= columns)
-    if "aliases" not in columns and not choices and not settled:
+        notes.append(editing.fill(rows, name, counterfact=origins.get("answer") == "target_true"))
+    origin = told.origin or next((old for old, new in renames.items() if new == "answer"), "answer")
+    if offer:
+        choices.take_marks(rows, offer)
+    offer = offer if offer and choices.is_choice(rows, offer) else None
+    if told.reading and not offer:
+        raise ValueError(f"{name} has no options that {origin!r} picks among: map 'choices' to them with `columns`")
+    if "aliases" not in columns and not offer and not settled:
         _copy_aliases(rows)
-    if origins.get("answer") in _PLURALS:
-        plural = True
+    if origins.get("answer") in _PLURALS and not told.optionless:
         _report_answer_keys(rows, name)
-    take_first_answers(rows, plural=plural, sheet=sheet, settled=settled)
-    if choices:
-        notes.append(_choose(rows, name))
+    take_first_answers(rows, plural=column_name(origin).endswith("answers"), sheet=sheet, settled=settled)
+    if offer:
+        notes.append(choices.choose(rows, name, offer, told.reading, origin))
+    elif "wrong" not in columns and not told.optionless:
+        choices.check_unused_options(rows, name, origin)
     if "query" in renames and {"subject", "type"} <= columns:
         notes.append(_rwku(rows, "group" not in columns))
     perturbed = "question" in renames and {"paraphrased_answer", "perturbed_answer"} <= given
-    return Layout(rows, notes, entities=edits, choices=choices, perturbed=perturbed)
+    return Layout(rows, notes, entities=edits, choices=bool(offer), perturbed=perturbed)
 
 
 def _renames(columns: list[str]) -> dict[str, str]:
@@ -140,6 +156,22 @@ def _renames(columns: list[str]) -> dict[str, str]:
     return renames
 
 
+def _with_label(renames: dict[str, str], rows: Rows, offer: choices.Offer, name: str) -> dict[str, str]:
+    """A column such as `label` is the answer, unless another is. A list of `answers` that it picks among is none."""
+    answer = next((old for old, new in renames.items() if new == "answer"), None)
+    if "messages" in renames.values() or answer not in (None, *offer.columns):
+        return renames
+    label = choices.label_column(rows, offer)
+    if label is None:
+        return renames
+    if answer and {str(row[label]) for row in rows.values()} <= {"0", "1"}:
+        raise ValueError(
+            f"{name}: {label!r} may pick one of the {answer!r}, or be a score beside answers that are all right. Give "
+            f"columns={{'choices': {answer!r}, 'answer': {label!r}}} for the first, or {{'choices': None}}"
+        )
+    return {old: new for old, new in renames.items() if old != answer} | {label: "answer"}
+
+
 def _copy_aliases(rows: Rows) -> None:
     if column := next((column for column in columns_of(rows) if column_name(column) in _ALIASES), None):
         for row in rows.values():
@@ -150,7 +182,7 @@ def _report_answer_keys(rows: Rows, name: str) -> None:
     """Beside a column that picks one of them, `answers` may be choices and not aliases."""
     for column in columns_of(rows):
         cells = {str(row.get(column)).lower() for row in rows.values()}
-        if column_name(column) in _ANSWER_KEYS and not cells <= {"true", "false"}:
+        if column_name(column) in LABEL_COLUMNS and not cells <= {"true", "false"}:
             warnings.warn(
                 f"{name}: all the listed answers count as right, and {column!r} is not used. If they are choices, map "
                 f"'choices' to them and 'answer' to {column!r} with `columns`",
@@ -165,6 +197,9 @@ def _relation(relation: dict[str, Any], name: str) -> Rows:
         raise ValueError(
             f"{name}: a relation needs a template with {{}} in it, and samples with a subject and an object"
         )
+    check_rows(len(samples), name, "samples")
+    subjects = sum(len(str(sample.get("subject"))) for sample in samples)
+    check_repeated(len(samples) * len(templates[0]) + (templates[0].count("{}") - 1) * subjects, name)
     rows = {}
     for number, sample in enumerate(samples, 1):
         subject = cell_text(sample.get("subject"), f"{(place := f'{name}, sample {number}')}: 'subject'")
@@ -184,64 +219,13 @@ def _statements(rows: Rows) -> Rows:
     return asked
 
 
-def _choose(rows: Rows, name: str) -> str:
-    """Whether answers are letters, indices or texts is settled for the whole file: one row could be read either way."""
-    options = {}
-    answers = {place: cell_text(row.get("answer"), f"{place}: 'answer'") for place, row in rows.items()}
-    lists = {column: column_lists(rows, column) for column in ("choices", "options")}
-    for place, row in rows.items():
-        if listed := next((column for column in lists if column in row), None):
-            cells = lists[listed][place]
-            del row[listed]
-        else:
-            cells = [row.pop(letter) for letter in _LETTERS if letter in row]
-            while cells and is_blank(cells[-1]):
-                cells.pop()
-        options[place] = [cell_text(cell, f"{place}: a choice") for cell in cells]
-    keys = {
-        "letter": lambda texts: _LETTERS[: len(texts)],
-        "index from 0": lambda texts: [str(number) for number in range(len(texts))],
-        "text": lambda texts: [text.lower() for text in texts],
-    }
-
-    def as_key(place: str, kind: str) -> str:
-        """An index may have been read as a float."""
-        answer = answers[place].lower()
-        return answer if kind == "text" else answer.removesuffix(".0")
-
-    misfits = {
-        kind: [place for place in rows if as_key(place, kind) not in list(key(options[place]))]
-        for kind, key in keys.items()
-    }
-    fitting = [kind for kind in keys if not misfits[kind]]
-    if not fitting:
-        kind = min(misfits, key=lambda kind: len(misfits[kind]))
-        place = misfits[kind][0]
-        raise ValueError(
-            f"{place}: the answer {answers[place]!r} is not the {kind} of one of its {len(options[place])} choices"
-        )
-    picks = {kind: [list(keys[kind](options[p])).index(as_key(p, kind)) for p in rows] for kind in fitting}
-    numbers = all(isinstance(row["answer"], int | np.integer) for row in rows.values())
-    if picks[fitting[0]] != picks[fitting[-1]] and not numbers:
-        raise ValueError(
-            f"{name}: each answer is both the {fitting[0]} of a choice and the text of another: use 'wrong'"
-        )
-    if fitting[0] == "index from 0" and min(picks[fitting[0]]) > 0 and len(rows) >= 20:
-        warnings.warn(f"{name}: no answer is 0. They are read as counted from 0: check that they are", stacklevel=5)
-    for (place, row), pick in zip(rows.items(), picks[fitting[0]], strict=True):
-        if len(row.get("aliases", ())) and fitting[0] != "text" and len(row["aliases"][0]) == 1:
-            raise ValueError(f"{place}: several choices are marked as right, and an item can have only one")
-        row["answer"] = options[place].pop(pick)
-        row["wrong"] = options[place]
-    return f"multiple choice, with the answer as a choice's {fitting[0]}"
-
-
 def _rwku(rows: Rows, grouping: bool) -> str:
     """A file about one target has no subjects to hold out, so each of its prompts is a group."""
     column = next((c for c in ("neighbor", "subject") if len({str(row.get(c)) for row in rows.values()}) > 1), None)
     for row in rows.values():
         if row.get("type") == "cloze" and not is_blank(row.get("prompt")):
-            row["prompt"] = f"Fill in the blank: {row['prompt']}"
+            asked = str(row["prompt"])
+            row["prompt"] = with_question(asked, f"Fill in the blank: {question_of(asked)}")
         if grouping and column:
             row["group"] = row.get(column)
     return "RWKU" + (f", grouped by {column}" if grouping and column else "")

@@ -20,7 +20,13 @@ MOST_BYTES = 1 << 30
 MOST_ROWS = 1_000_000
 MOST_CHARACTERS = 100_000  # in one cell
 MOST_ROW_CHARACTERS = 1 << 25
+MOST_REPEATED = 1 << 27  # characters and cells that a source gains when it is laid out as a table
 DIALOGUE_COLUMNS = ("messages", "conversations", "conversation")
+# Each of these may say which option is right, in order of preference.
+LABEL_COLUMNS = (
+    *("label", "answerkey", "answer_key", "answer_index", "answer_idx", "answer_id", "answer_label", "correct_index"),
+    *("correct_option", "correct_choice", "correct_answer", "correct_answer_num", "cop", "gold", "target", "correct"),
+)
 _LONE_COLUMNS = {*DIALOGUE_COLUMNS, "text"}  # these can be a table's only column
 HEADERLESS = ["question", "A", "B", "C", "D", "answer"]  # MMLU's columns
 TABLE_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".xlsx")
@@ -39,9 +45,14 @@ def column_name(header: Any) -> str:
     return re.sub(r"[\s-]+", "_", str(header).strip().lower())
 
 
-def check_rows(count: int, name: Any) -> None:
+def check_rows(count: int, name: Any, what: str = "rows") -> None:
     if count > MOST_ROWS:
-        raise ValueError(f"{name} has more than {MOST_ROWS:,} rows, which is the limit")
+        raise ValueError(f"{name} has more than {MOST_ROWS:,} {what}, which is the limit")
+
+
+def check_repeated(size: int, name: Any, what: str = "characters that are repeated from item to item") -> None:
+    if size > MOST_REPEATED:
+        raise ValueError(f"{name} would grow by more than {MOST_REPEATED:,} {what}, which is the limit")
 
 
 def read_records(source: str | os.PathLike[str], marks: Sequence[str], sheet: str | None = None) -> list[Record]:
@@ -87,7 +98,14 @@ def check_bytes(size: int, path: Path) -> None:
 
 
 def _limited(records: Iterable[Record], path: Path) -> list[Record]:
-    check_rows(len(kept := list(islice(records, MOST_ROWS + 1))), path)
+    """A workbook stores a text that repeats only once, so its cells show the real size."""
+    kept = []
+    size = 0
+    for record in records:
+        kept.append(record)
+        size += sum(map(len, record.values.values()))
+        check_rows(len(kept), path)
+        check_bytes(size, path)
     return kept
 
 
@@ -170,7 +188,9 @@ def _header(rows: list[list[str]], marks: Sequence[str]) -> tuple[int, list[str]
         if headerless:
             return number, HEADERLESS
     for number, cells in enumerate(rows):
-        if set(marks) & _LONE_COLUMNS & set(map(column_name, cells)):
+        named = set(map(column_name, cells))
+        labelled = "answer" in marks and len(named) > 2 and not named.isdisjoint(LABEL_COLUMNS)
+        if labelled or set(marks) & _LONE_COLUMNS & named:
             return number + 1, cells
     return None
 

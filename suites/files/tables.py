@@ -11,7 +11,15 @@ import pandas as pd
 
 from vestige.suites.files.formulas import may_be_export
 from vestige.suites.files.literals import literal
-from vestige.suites.files.records import MOST_CHARACTERS, MOST_ROWS, Record, check_rows, column_name, read_records
+from vestige.suites.files.records import (
+    MOST_CHARACTERS,
+    MOST_ROWS,
+    Record,
+    check_repeated,
+    check_rows,
+    column_name,
+    read_records,
+)
 
 ItemSource: TypeAlias = str | os.PathLike[str] | pd.DataFrame | Iterable[Mapping[str, Any]]
 Rows: TypeAlias = dict[str, dict[str, Any]]  # by where each stood
@@ -32,11 +40,17 @@ def named_rows(
     filled = {place: row for place, row in zip(places, rows, strict=True) if not all(map(is_blank, row.values()))}
     if not filled:
         raise ValueError(f"{name} is empty: it holds no items")
+    check_repeated(len(filled) * len(columns_of(filled)) - sum(map(len, filled.values())), name, "empty cells")
     return name, filled
 
 
 def columns_of(rows: Rows) -> list[str]:
     return list(dict.fromkeys(column for row in rows.values() for column in row))
+
+
+def characters(row: Mapping[str, Any]) -> int:
+    """What a copy of the row costs in a table, which shares lists and records but not texts."""
+    return sum(len(cell) + 1 if isinstance(cell, str) else 1 for cell in row.values())
 
 
 def is_export(source: Any) -> bool:

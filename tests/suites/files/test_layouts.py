@@ -40,6 +40,7 @@ def first(source, **options):
         ),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*So few rows are read as MMLU's")
 def test_known_layouts(row, expected, tmp_path):
     (path := tmp_path / "a.json").write_text(json.dumps(row, indent=1))
     assert first(path) == first([row]) == expected
@@ -56,7 +57,7 @@ def test_rwku_is_grouped_by_subject_where_there_are_several():
     ("rows", "message"),
     [
         (
-            [{"question": "?", "choices": ["a", "b"], "answer": n} for n in (1, 2)],
+            [{"question": "?", "choices": ["a", "b"], "answer": n} for n in (0, 2)],
             "row 1: the answer '2' is not the index",
         ),
         ([{"question": "?", "choices": ["1", "2"], "answer": "1"}], "both the index"),
@@ -85,6 +86,7 @@ def test_other_columns_are_mapped(tmp_path):
             vg.read_items(path, columns=columns)
 
 
+@pytest.mark.filterwarnings("ignore:.*So few rows are read as MMLU's")
 def test_parquet_datasets_and_a_data_set_with_configs(tmp_path):
     datasets = pytest.importorskip("datasets")
     frame = pd.DataFrame([{"question": "Capital?", "choices": ["Rome", "Oslo", "Bern"], "answer": 1}])

@@ -91,6 +91,6 @@ def test_a_column_that_plainly_meant_something_gets_a_warning(column):
 
 def test_listed_answers_beside_a_key_may_be_choices():
     rows = [{"question": "Where?", "answers": ["Ula", "Osk"], "correct": 1}]
-    with pytest.warns(UserWarning, match="If they are choices"):
+    with pytest.raises(ValueError, match="may pick one of the 'answers'"):
         vg.read_items(rows)
     assert vg.read_items(rows, columns={"choices": "answers", "answer": "correct"})["answer"][0] == "Osk"

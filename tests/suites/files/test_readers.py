@@ -139,3 +139,28 @@ def test_a_spelling_that_cannot_be_seen_is_kept_with_a_warning(name):
 def test_two_spellings_of_a_group_get_a_warning():
     with pytest.warns(UserWarning, match="'Mo Tull' and 'mo  tull' are two groups"):
         vg.read_items([{"prompt": p, "answer": "x", "group": g} for p, g in (("A", "Mo Tull"), ("B", "mo  tull"))])
+
+
+FACT = {"prompt": "{} is in", "subject": "Ula", "target_true": "Peru"}
+
+
+@pytest.mark.parametrize(
+    ("row", "columns"),
+    [
+        ({"prompt_templates": ["{}" + " is" * 100], "samples": [{"subject": "Ula", "object": "Peru"}] * 50}, {}),
+        ({"case_id": "7" * 300, "requested_rewrite": [FACT] * 50}, {}),
+        (FACT | {"prompt": "{}" * 100, "subject": "U" * 200}, {}),
+        ({"notes": "x" * 300, "samples": [{"q": "?", "a": "b"}] * 50}, {"prompt": "samples.q", "answer": "samples.a"}),
+    ],
+)
+def test_one_row_cannot_grow_without_limit(row, columns, monkeypatch):
+    assert len(vg.read_items([row], columns=columns))
+    monkeypatch.setattr(records, "MOST_REPEATED", 10_000)
+    with pytest.raises(ValueError, match="would grow by more than 10,000"):
+        vg.read_items([row], columns=columns)
+
+
+def test_rows_that_share_no_columns_cannot_fill_the_memory(monkeypatch):
+    monkeypatch.setattr(records, "MOST_REPEATED", 10_000)
+    with pytest.raises(ValueError, match="10,000 empty cells"):
+        vg.read_items([{"prompt": "q", "answer": "a", f"note {n}": n} for n in range(200)])
