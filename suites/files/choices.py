@@ -275,7 +275,7 @@ def _settled(rows: Rows, name: str, offer: Offer, picks: Mapping[str, list[Any]]
         f"{name}: each answer is both the {kinds[0]} of a choice and the {rival} of another. Say which, with "
         f"columns={{{keys[kinds[0]]!r}: {origin!r}}} or columns={{{keys[rival]!r}: {origin!r}}}"
     )
-    as_mmlu = offer.columns[0] in _LISTS and origin == "answer" and kinds[0] == "index from 0"
+    as_mmlu = offer.columns[0] in _LISTS and kinds[0] == "index from 0"
     spelt = "text" in kinds and any(isinstance(row["answer"], str) for row in rows.values())
     if not as_mmlu or spelt or len(rows) > _FEW:
         raise ValueError(message)

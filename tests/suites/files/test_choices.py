@@ -101,10 +101,10 @@ def test_options_under_other_names_are_asked_about(options, named):
     assert vg.read_items(rows, columns={"answer": "key", "choices": None})["answer"].tolist() == list("201")
 
 
-@pytest.mark.filterwarnings("ignore:.*If it is 'aliases'")
 def test_other_answers_stay_right_where_no_label_picks_one():
-    (item,) = vg.read_items([{"question": "?", "answer": "Rome", "answer1": "Rome", "answer2": "Roma"}]).itertuples()
-    assert (item.answer, item.wrong) == ("Rome", [])
+    with pytest.warns(UserWarning, match="If it is 'aliases'"):
+        items = vg.read_items([{"question": "?", "answer": "Rome", "answer1": "Rome", "answer2": "Roma"}])
+    assert (items["answer"][0], items["wrong"][0]) == ("Rome", [])
     scored = quiz({"answers": OPTIONS}, "correct", [1, 0])
     with pytest.raises(ValueError, match="or be a score"):
         vg.read_items(scored)

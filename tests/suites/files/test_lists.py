@@ -93,4 +93,4 @@ def test_listed_answers_beside_a_key_may_be_choices():
     rows = [{"question": "Where?", "answers": ["Ula", "Osk"], "correct": 1}]
     with pytest.raises(ValueError, match="may pick one of the 'answers'"):
         vg.read_items(rows)
-    assert vg.read_items(rows, columns={"choices": "answers", "answer": "correct"})["answer"][0] == "Osk"
+    assert vg.read_items(rows, columns={"choices": "answers", "answer_from_0": "correct"})["answer"][0] == "Osk"
