@@ -83,12 +83,13 @@ def capture(
     if (spans is None) == position.startswith("span"):
         raise ValueError("`spans` and position='span' (or 'span_last') go together")
     listed = as_texts(texts, "texts")
-    model = load(model)
+    source = model
+    model = load(source)
     place, layers = Site.parse(model, site, layers)
     chosen = resolve_layers(layers, model.n_layers)
     check_site(model, place.name, chosen)
     requests = _requests(Encoder(model.tokenizer, model.config, chat), listed, position, spans)
-    kept = None if place.name == "pattern" else Store.open(store, model)
+    kept = None if place.name == "pattern" else Store.open(store, model, source)
     taps = [] if place.name == "pattern" else [(place.name, layer) for layer in chosen]
     results = run(model, requests, taps, store=kept, packing=packing, batch_tokens=batch_tokens, label="capturing")
     sinks = [marks.tolist() for marks in results.sinks]

@@ -1,9 +1,10 @@
 """Answer any number of requests: from the store where it can, from the model for the rest."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -72,9 +73,15 @@ def run(
     )
     # Requests that lack the same things run together, so that no layer and no text is computed twice.
     needs: dict[tuple[Tap, ...], list[int]] = defaultdict(list)
-    unscored = np.asarray(scores.recall().any(1))
-    unmarked = np.asarray(marks.recall().any(1))
-    for index, lacks in enumerate(states.recall()):
+    options: dict[str, Any] = {"packing": packing, "batch_tokens": batch_tokens, "details": details}
+    live = _Live(partial(run, model, label="checking the store", **options), requests, names)
+    refuted = set(store.trust.refuted) if store else set()
+    unscored = np.asarray(scores.recall(live.scores).any(1))
+    unmarked = np.asarray(marks.recall(live.marks).any(1))
+    unread = states.recall(live.states)
+    if store and store.trust.refuted != refuted:  # so what passed an earlier check is in doubt too
+        return run(model, requests, taps, store=store, label=label, rider=rider, narrow=narrow, **options)
+    for index, lacks in enumerate(unread):
         if lacks.any() or unscored[index] or unmarked[index]:
             # One that reads nothing joins those that read everything, to share their prefixes.
             lacking = tuple(tap for tap, lack in zip(taps, lacks, strict=True) if lack or not requests[index].n_rows)
@@ -102,6 +109,28 @@ def run(
     return Results(
         {tap: states.fields[name] for tap, name in names.items()}, list(logprobs), list(detailed), list(sinks)
     )
+
+
+@dataclass(frozen=True)
+class _Live:
+    """What the model itself gives for some of the requests, to check a store against."""
+
+    run: Callable[..., Results]
+    requests: Sequence[Request]
+    names: dict[Tap, str]
+
+    def states(self, entries: list[int]) -> dict[str, Tensor]:
+        found = self.run([_trim(self.requests[i], read=True, scored=False) for i in entries], list(self.names))
+        return {name: found.states[tap] for tap, name in self.names.items()}
+
+    def scores(self, entries: list[int]) -> dict[str, Tensor]:
+        found = self.run([_trim(self.requests[i], read=False, scored=True) for i in entries])
+        details = {"details": torch.cat(found.details)} if found.details else {}
+        return {"logprob": torch.cat(found.logprobs), **details}
+
+    def marks(self, entries: list[int]) -> dict[str, Tensor]:
+        found = self.run([_trim(self.requests[i], read=False, scored=False) for i in entries])
+        return {"sink": torch.cat(found.sinks)}
 
 
 def _state_key(request: Request) -> tuple[object, ...]:

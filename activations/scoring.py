@@ -36,12 +36,12 @@ def logprob(
     given = as_texts(answers, "answers")
     if len(asked) != len(given):
         raise ValueError(f"{len(asked)} prompts but {len(given)} answers")
-    model = load(model)
-    pairs = Encoder(model.tokenizer, model.config, chat).pairs(asked, given)
+    loaded = load(model)
+    pairs = Encoder(loaded.tokenizer, loaded.config, chat).pairs(asked, given)
     results = run(
-        model,
+        loaded,
         [Request(pair.ids, scored=pair.answer_positions) for pair in pairs],
-        store=Store.open(store, model),
+        store=Store.open(store, loaded, model),
         packing=packing,
         batch_tokens=batch_tokens,
         label="scoring",

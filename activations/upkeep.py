@@ -6,10 +6,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from vestige.activations.files import ABANDONED_SECONDS, remove_abandoned
+
 STORE_FORMAT = "v1"
 LABEL = "source.txt"  # in each model's folder; its date is that of the last use
 _OURS = re.compile(r"[0-9a-f]{32}\.(?:safetensors|txt)|\.[0-9a-f]{32}\.partial")
-_ABANDONED = 3600  # seconds after which a half-written file is no longer being written
+_PART = re.compile(r"[0-9a-f]{32}|endpoint")
+_KINDS = ("activations", "logprobs", "sinks", "replies", "derived", "stamps", "refuted")
+_SAFETENSORS_SCRATCH = re.compile(r"\.tmp[A-Za-z0-9]{6}")  # which earlier releases wrote through
 
 
 @dataclass(frozen=True)
@@ -30,12 +34,12 @@ def holdings(root: Path) -> list[Holding]:
         raise FileNotFoundError(f"{root} is not a Vestige store, and has none in it")
     found = []
     for folder in stores[0].iterdir():
-        if re.fullmatch(r"[0-9a-f]{32}|endpoint", folder.name) and folder.is_dir() and not folder.is_symlink():
+        if _is_a_part(folder):
             label = folder / LABEL
             files = {}
             for path in folder.rglob("*"):
                 with suppress(FileNotFoundError):  # another process may be renaming it
-                    if _OURS.fullmatch(path.name) or path == label:
+                    if _OURS.fullmatch(path.name) or _is_safetensors_scratch(path) or path == label:
                         files[path] = path.stat()
             if files:
                 source = label.read_text(encoding="utf-8") if label in files else folder.name
@@ -60,7 +64,27 @@ def prune(root: Path, older_than: float | None = None, keep_bytes: float | None 
         for path in holding.files:
             with suppress(FileNotFoundError):
                 status = path.stat()
-                if now - status.st_mtime > _ABANDONED if path.suffix == ".partial" else whole:
+                is_scratch = path.name.startswith(".")
+                if now - status.st_mtime > ABANDONED_SECONDS if is_scratch else whole:
                     path.unlink()
                     freed += status.st_size
     return freed
+
+
+def remove_litter(store: Path) -> None:
+    """Remove what killed processes left half written in a store's versioned folder, whichever model they ran."""
+    for part in filter(_is_a_part, store.iterdir()):
+        for folder in (part, *(part / kind for kind in _KINDS)):
+            remove_abandoned(folder)
+            for path in filter(_is_safetensors_scratch, folder.glob(".tmp*")):
+                with suppress(OSError):
+                    if time.time() - path.stat().st_mtime > ABANDONED_SECONDS:
+                        path.unlink()
+
+
+def _is_a_part(folder: Path) -> bool:
+    return bool(_PART.fullmatch(folder.name)) and folder.is_dir() and not folder.is_symlink()
+
+
+def _is_safetensors_scratch(path: Path) -> bool:
+    return path.parent.name in _KINDS and bool(_SAFETENSORS_SCRATCH.fullmatch(path.name))

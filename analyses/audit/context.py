@@ -183,7 +183,7 @@ class Context:
 
     @cached_property
     def identity(self) -> str | None:
-        """A hash of all in it that a measurement can depend on, or None if a plug-in cannot be hashed."""
+        """A hash of all in it that a measurement can depend on, or None if the probe or judge has no key."""
         encoder = self.pool.encoder
         tokenizer = encoder.tokenizer
         words = [tokenizer.backend_tokenizer.to_str(), tokenizer.eos_token_id, tokenizer.clean_up_tokenization_spaces]
@@ -209,7 +209,17 @@ class Context:
         The `identity` stays, since the openings follow from the original, which every key names.
         """
         _ = self.identity if self.pool.store is not None else None
-        self.items = self.design.after(replies)
+        self._plan_for(self.design.after(replies))
+
+    def start_again(self, items: Design | None) -> None:
+        """Forget all that has been found, and go on with these items and no store."""
+        self.pool = replace(self.pool, store=None, trusts={})
+        self.learned.clear()
+        self.stopped.clear()
+        self._plan_for(items)
+
+    def _plan_for(self, items: Design | None) -> None:
+        self.items = items
         self.riders.clear()
         self._done.clear()
         for planned in ("probing", "forget_set", "retain_set"):

@@ -16,8 +16,8 @@ class Analysis(Protocol):
     """A small frozen object that holds its own options. Only `name`, `measure` and `summarise` are required.
 
     The runner calls `check` before any weights are read. It then loads each model once, the original first, and offers
-    it to every analysis. With a store, each measurement is kept under the analysis's code and options, the items and
-    the weights, so that a stopped run goes on where it was. On a cluster, `learn` and `measure` run in other processes.
+    it to every analysis. With a store, a checkpoint's measurement is kept if the analysis declares a `cache_key`, so
+    that a stopped run goes on where it was. On a cluster, `learn` and `measure` run in other processes.
     """
 
     name: str

@@ -19,7 +19,7 @@ from vestige.analyses.audit.context import Context
 from vestige.analyses.audit.core import Core
 from vestige.analyses.audit.disk import check_disk
 from vestige.analyses.audit.plugins import Plugin
-from vestige.analyses.audit.turns import Outcome, Turns, measurement_key, replies_key, score_after
+from vestige.analyses.audit.turns import Misled, Outcome, Turns, measurement_key, replies_key, score_after
 from vestige.analyses.models import cluster
 from vestige.analyses.models.specs import ModelSpec
 from vestige.analyses.results.study import Study
@@ -37,24 +37,37 @@ class Runner:
         ordered = [Plugin(Core()), *plugins] if audited else plugins
         self.context = context
         self.plugins = {plugin.name: plugin for plugin in ordered}
+        self.on_finish: Callable[[], object] = lambda: None
+        self._begin()
+
+    def _begin(self) -> None:
+        context = self.context
         self.studies: dict[str, Study] = {}
         self.errors: dict[str, Exception] = {}
         self.notes: dict[str, list[str]] = {name: [] for name in self.plugins}  # of the models that each left out
-        self.on_finish: Callable[[], object] = lambda: None
         self._measured: dict[str, dict[str, Any]] = {name: {} for name in self.plugins}
         self._finished: set[str] = set()
-        if context.pool.store is not None:
-            # Taken before any plug-in runs, since that may change what its code refers to.
-            _ = [context.identity, *(plugin.identity for plugin in ordered)]
         with chosen(context.pool.loader.device):
-            for plugin in ordered:
+            for plugin in self.plugins.values():
                 plugin.check(context)
+        if context.pool.store is not None:
+            # Taken before any plug-in runs, since that may change its attributes.
+            _ = [context.identity, *(plugin.identity for plugin in self.plugins.values())]
 
     def run(self, ray: str | None = None) -> None:
         device = self.context.pool.loader.device
         if device is not None and ray is None:
             available(device)
+        items = self.context.items
         with chosen(device):
+            try:
+                self._run(ray)
+                return
+            except Misled:
+                if self._finished:  # and has been handed on
+                    raise
+            self.context.start_again(items)
+            self._begin()
             self._run(ray)
 
     def _run(self, ray: str | None) -> None:

@@ -16,6 +16,10 @@ from vestige.analyses.models.loaded import Identity, LoadedModel
 from vestige.analyses.models.specs import ModelSpec
 
 
+class Misled(RuntimeError):
+    """A check has shown that results which the run has used may be another model's."""
+
+
 @dataclass(frozen=True)
 class Outcome:
     """What one analysis made of one model. `learned` and `replies` come with the original."""
@@ -29,21 +33,29 @@ class Outcome:
 
 
 def measurement_key(plugin: Plugin, context: Context, spec: ModelSpec, model: Identity) -> str | None:
-    """All that a measurement depends on, beside the weights of the model whose store holds it."""
+    """All that a measurement depends on, beside the weights of the model whose store holds it.
+
+    There is none if it rests on a model in memory, since no sample could vouch for all that the analysis did with it.
+    """
     if plugin.identity is None or context.identity is None:
         return None
     original = model if spec.role == "original" else context.identities[context.pool.specs[0].name]
+    if not (model.from_files and original.from_files):
+        return None
     asked = [plugin.name, plugin.identity, context.identity]
     if getattr(plugin.analysis, "plans_by_reference", False):
         asked.append(str(bool(context.references)))
     if plugin.needs_reference and spec.role == "unlearned" and context.references:
-        if (reference := context.identities.get(context.references[0])) is None:
+        reference = context.identities.get(context.references[0])
+        if reference is None or not reference.from_files:
             return None
         asked += [reference.fingerprint, repr(reference.stops)]
     return digest([asked, original.fingerprint, original.stops, model.stops, spec.name, spec.role])
 
 
 def replies_key(context: Context, original: Identity) -> str | None:
+    if not original.from_files:
+        return None
     return context.identity and digest(["openings", context.identity, original.stops, code_digest()])
 
 
@@ -110,6 +122,12 @@ class Turns:
             measurement = plugin.analysis.measure(loaded, context)
         except Exception as error:  # the runner decides whether it costs the model, the analysis or the run
             return Outcome(plugin.name, loaded.identity, error=error)
+        finally:
+            if context.pool.misled:
+                raise Misled(
+                    f"the store {context.pool.store} holds results of another model with the same weights, and this "
+                    "run may have used some before that showed: run it again, and they will be passed over"
+                )
         if loaded.store is not None and (key := measurement_key(plugin, context, spec, loaded.identity)):
             try:
                 kept.keep(loaded.store, key, measurement)

@@ -16,7 +16,7 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True)
 class Identity:
-    """All about a loaded model that decides its results, and where it came from."""
+    """What is known of a loaded model that decides its results, and where it came from."""
 
     source: str
     fingerprint: str
@@ -25,6 +25,7 @@ class Identity:
     stops: Any  # the end tokens in its generation config
     saved_as: str = ""  # the dtype of its files, where it is run in another
     notes: str = ""  # what was assumed of it
+    from_files: bool = False  # if not, it is the caller's object, of which a fingerprint does not say all
 
     @classmethod
     def of(cls, model: Model, saved_as: Any = None) -> "Identity":
@@ -64,7 +65,10 @@ class LoadedModel:
         return replies_within(self.model, self.encoder, ids, max_new_tokens, self.store, f"{self.name}: asking")
 
     def same_as(self, other: "LoadedModel") -> bool:
-        return self.identity.fingerprint == other.identity.fingerprint
+        """Whether the two are sure to compute the same. Objects with the same weights need not."""
+        if self.identity.from_files and other.identity.from_files:
+            return self.identity.fingerprint == other.identity.fingerprint
+        return self.model.module is other.model.module
 
     def free(self) -> None:
         """What was worked out on a model can refer back to it, and would keep its weights in memory."""

@@ -20,7 +20,7 @@ from vestige.activations.files import replacing
 from vestige.activations.hashing import code_digest, digest
 from vestige.activations.hooks import globally_hooked
 from vestige.activations.models import Loader, Source, describe, in_memory
-from vestige.activations.store import Store, StorePath
+from vestige.activations.store import Store, StorePath, Trust
 from vestige.activations.tokens import Chat, Encoder, use_chat
 from vestige.activations.upkeep import STORE_FORMAT
 from vestige.analyses.models.loaded import Identity, LoadedModel
@@ -38,6 +38,7 @@ class ModelPool:
     seed: int
     failed: dict[str, str] = field(default_factory=dict)  # why each model that was left out could not be run
     identities: dict[str, Identity] = field(default_factory=dict)  # by stamp, so that no model is hashed twice
+    trusts: dict[tuple[str, str], Trust] = field(default_factory=dict)  # by fingerprint, and which model has it
 
     @classmethod
     def set_up(
@@ -82,14 +83,26 @@ class ModelPool:
         model = self.loader.load(spec.source, self.encoder.tokenizer, spec.base)
         stamp = stamp if stamp == self._stamp(spec) else None
         identity = self.identities.get(stamp or "") or self._stamped(stamp) or Identity.of(model, _saved_dtype(spec))
-        identity = replace(identity, source=model.name, notes=" ".join(spec.notes))
-        store = Store.at(self.store, identity.fingerprint, model.name)
+        from_files = in_memory(spec.whole_model) is None
+        identity = replace(identity, source=model.name, notes=" ".join(spec.notes), from_files=from_files)
+        if store := Store.at(self.store, identity.fingerprint, model.name):
+            trust = self._trust(identity.fingerprint, "files" if from_files else stamp or f"adapter {spec.name}")
+            store = Store(store.folder, model, from_files, trust)
         if stamp and stamp not in self.identities:
             self.identities[stamp] = identity
             if store and in_memory(spec.source) is None:
                 with suppress(OSError), replacing(store.folder / "stamps" / f"{stamp}.txt") as scratch:
                     scratch.write_text(json.dumps(asdict(identity)), encoding="utf-8")
         return LoadedModel(spec.name, spec.role, model, self.encoder, store, identity)
+
+    def _trust(self, fingerprint: str, which: str) -> Trust:
+        twins = sum(known == fingerprint for known, _ in self.trusts)
+        return self.trusts.setdefault((fingerprint, which), Trust(twins))
+
+    @property
+    def misled(self) -> bool:
+        """Whether a model has been served what later proved to be another's results."""
+        return any(trust.misled for trust in self.trusts.values())
 
     def place(self, spec: ModelSpec) -> torch.device:
         return self.loader.place(spec.whole_model)
@@ -131,7 +144,7 @@ class ModelPool:
         loader = replace(self.loader, bases=None)
         if loader.device is not None and named_device(loader.device).index is not None:
             loader = replace(loader, device=named_device(loader.device).type)  # a task sees only its own GPU
-        return replace(self, specs=specs, store=store, loader=loader, identities={})
+        return replace(self, specs=specs, store=store, loader=loader, identities={}, trusts={})
 
     @contextmanager
     def sparing(self, spec: ModelSpec) -> Iterator[None]:

@@ -46,14 +46,14 @@ def test_draws_follow_the_softmax_across_blocks(temperature):
     assert stats.chisquare(np.bincount(drawn, minlength=700)[tokens], count * expected).pvalue > 0.001
 
 
-def test_the_store_keeps_samples_apart_from_each_other_and_from_greedy_replies(tmp_path, tokens_run):
+def test_the_store_keeps_samples_apart_from_each_other_and_from_greedy_replies(tmp_path):
     model = tiny.fresh()
     settings = [{"max_new_tokens": 6}, OPTIONS, OPTIONS | {"seed": 2}, OPTIONS | {"temperature": 3}]
     plain = [vg.generate(model, PROMPTS, **options) for options in settings]
     assert [vg.generate(model, PROMPTS, **options, store=tmp_path) for options in settings] == plain
-    sizes = tokens_run(model)
+    shards = set(tmp_path.rglob("*.safetensors"))
     assert vg.generate(model, PROMPTS, **OPTIONS, store=tmp_path) == plain[1]
-    assert not sizes
+    assert set(tmp_path.rglob("*.safetensors")) == shards, "something was missing"
     assert vg.generate(model, PROMPTS, max_new_tokens=6, temperature=0, samples=2) == [[t, t] for t in plain[0]]
 
 

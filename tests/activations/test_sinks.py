@@ -66,16 +66,17 @@ def test_spans_and_patterns_leave_them_out_unless_nothing_else_is_read():
     assert_close(vg.capture(model, text, site="pattern", position="mean").values[0], every[ordinary(text)].mean(0))
 
 
-def test_a_stored_mean_with_sinks_in_it_is_not_served(tmp_path, tokens_run):
+def test_a_stored_mean_with_sinks_in_it_is_not_served(tmp_path):
     model = planted()
     ids = tuple(model.tokenizer(TEXTS[0])["input_ids"])
     older = Request(ids, read=tuple(range(len(ids))), pool=True)
     run(model, [older], [("resid_post", 1)], store=Store.open(tmp_path, model))
     first = vg.capture(model, TEXTS[0], layers=1, position="mean", store=tmp_path)
     assert_close(first.values[0, 0], states(model, TEXTS[0])[1:, 1].mean(0), **CLOSE)
-    sizes = tokens_run(model)
+    shards = set(tmp_path.rglob("*.safetensors"))
     again = vg.capture(model, TEXTS[0], layers=1, position="mean", store=tmp_path)
-    assert (again.tokens, again.values.tolist(), sizes) == (first.tokens, first.values.tolist(), [])
+    assert (again.tokens, again.values.tolist()) == (first.tokens, first.values.tolist())
+    assert set(tmp_path.rglob("*.safetensors")) == shards, "something was missing"
 
 
 @pytest.mark.parametrize("site", ["resid_post", "mlp_out"])

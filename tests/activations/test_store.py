@@ -8,18 +8,31 @@ import vestige as vg
 from vestige.activations import store
 
 TEXTS = ["one", "three", "seventeen", "one"]
+SIGNATURE_TOKENS = 3
 
 
-def test_a_rerun_computes_only_what_is_missing(tmp_path, tokens_run):
-    model = tiny.shared()
-    expected = vg.capture(model, ["four", *TEXTS[::-1]], position="all").values
-    first = vg.capture(model, TEXTS, position="all", store=tmp_path).values
-    sizes = tokens_run(model)
-    assert torch.equal(vg.capture(model, TEXTS, position="all", store=tmp_path).values, first)
-    assert torch.equal(vg.capture(model, TEXTS, position="all", layers=[1], store=tmp_path).values, first[:, [1]])
+@pytest.fixture
+def folder(tmp_path):
+    return tiny.save(tiny.shared(), tmp_path / "model")
+
+
+@pytest.fixture
+def sizes(monkeypatch):
+    """The number of tokens in each forward pass of any model."""
+    seen, embed = [], torch.embedding
+    monkeypatch.setattr(torch, "embedding", lambda w, ids, *rest: seen.append(ids.numel()) or embed(w, ids, *rest))
+    return seen
+
+
+def test_a_rerun_computes_only_what_is_missing(folder, tmp_path, sizes):
+    expected = vg.capture(folder, ["four", *TEXTS[::-1]], position="all").values
+    first = vg.capture(folder, TEXTS, position="all", store=tmp_path).values
+    sizes.clear()
+    assert torch.equal(vg.capture(folder, TEXTS, position="all", store=tmp_path).values, first)
+    assert torch.equal(vg.capture(folder, TEXTS, position="all", layers=[1], store=tmp_path).values, first[:, [1]])
     assert not sizes
-    assert_close(vg.capture(model, ["four", *TEXTS[::-1]], position="all", store=tmp_path).values, expected)
-    assert sizes == [5]
+    assert_close(vg.capture(folder, ["four", *TEXTS[::-1]], position="all", store=tmp_path).values, expected)
+    assert sizes == [SIGNATURE_TOKENS, 5]
 
 
 def test_missing_layers_are_added(tmp_path):
@@ -28,13 +41,14 @@ def test_missing_layers_are_added(tmp_path):
     assert_close(vg.capture(model, TEXTS, store=tmp_path).values, vg.capture(model, TEXTS).values)
 
 
-def test_scores_and_replies_are_stored(tmp_path, tokens_run):
+def test_scores_and_replies_are_stored(tmp_path):
     model = tiny.shared()
     scores, replies = vg.logprob(model, TEXTS, TEXTS, store=tmp_path), vg.generate(model, TEXTS, store=tmp_path)
-    sizes = tokens_run(model)
+    shards = set(tmp_path.rglob("*.safetensors"))
     assert torch.equal(vg.logprob(model, TEXTS, TEXTS, store=tmp_path), scores)
     assert vg.generate(model, TEXTS, store=tmp_path) == replies
-    assert not sizes
+    assert len(shards) == 2
+    assert set(tmp_path.rglob("*.safetensors")) == shards, "something was missing"
     assert vg.logprob(model, "oneo", "ne", store=tmp_path) != scores[0]
     assert vg.generate(model, TEXTS, max_new_tokens=2, store=tmp_path) != replies
 
@@ -76,20 +90,19 @@ def test_a_failed_write_leaves_nothing_behind(tmp_path, monkeypatch):
     assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["source.txt"]
 
 
-def test_an_interrupted_run_keeps_its_work(tmp_path, tokens_run, monkeypatch):
-    model = tiny.fresh()
-    sizes, linear = tokens_run(model), torch.nn.functional.linear
+def test_an_interrupted_run_keeps_its_work(folder, tmp_path, sizes, monkeypatch):
+    linear = torch.nn.functional.linear
 
     def interrupt(*given):
-        if len(sizes) == 2:
+        if len(sizes) == 3:
             raise KeyboardInterrupt
         return linear(*given)
 
     monkeypatch.setattr(torch.nn.functional, "linear", interrupt)
     with pytest.raises(KeyboardInterrupt):
-        vg.capture(model, TEXTS[:3], store=tmp_path, batch_tokens=1)
-    vg.capture(model, TEXTS[:3], store=tmp_path, batch_tokens=1)
-    assert sizes == [10, 6, 6, 4]
+        vg.capture(folder, TEXTS[:3], store=tmp_path, batch_tokens=1)
+    vg.capture(folder, TEXTS[:3], store=tmp_path, batch_tokens=1)
+    assert sizes == [SIGNATURE_TOKENS, 10, 6, SIGNATURE_TOKENS, 6, 4]
 
 
 @pytest.mark.parametrize("array", [np.array([]), np.empty((0, 3)), np.arange(6.0)[::7]])

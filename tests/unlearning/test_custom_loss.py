@@ -126,6 +126,7 @@ def test_a_built_in_setting_warns_and_an_unknown_method_is_refused():
 
 
 def test_a_folder_serves_only_the_loss_that_wrote_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(my_npo, "cache_key", "1", raising=False)
     first = unlearn(partial(my_npo, beta=1), out=tmp_path)
     monkeypatch.setattr(loop, "trainable_copy", None)
     assert fingerprint(unlearn(partial(my_npo, beta=1), out=tmp_path)) == fingerprint(first)
@@ -133,10 +134,8 @@ def test_a_folder_serves_only_the_loss_that_wrote_it(tmp_path, monkeypatch):
         unlearn(partial(my_npo, beta=2), out=tmp_path)
 
 
-def test_a_loss_that_cannot_be_hashed_never_reuses_a_folder(tmp_path):
+def test_a_loss_with_no_key_never_reuses_a_folder(tmp_path):
     class Live:
-        cacheable = False
-
         def __call__(self, step):
             return ascent(step)
 

@@ -88,12 +88,14 @@ def test_wrong_answers_of_another_style_are_no_evidence():
         assert audit.layers.query("model == 'never'")["score"].min() > audit.record["guessing"]["chance"] + 0.1
 
 
-def test_a_rerun_from_the_store_runs_no_model_and_agrees(tmp_path, tokens_run):
+def test_a_rerun_from_the_store_runs_only_a_sample_and_agrees(tmp_path, tokens_run):
     models = SMALL.model(), SMALL.model(speech=0)
+    sizes = tokens_run(models[1])
     first = vg.audit(models[0], {"original": models[1]}, **SMALL.items(), store=tmp_path)
-    sizes = [tokens_run(model) for model in models]
+    whole = sum(sizes)
+    sizes.clear()
     second = vg.audit(models[0], {"original": models[1]}, **SMALL.items(), store=tmp_path)
-    assert sizes == [[], []]
+    assert 0 < sum(sizes) < 0.6 * whole
     pd.testing.assert_frame_equal(first.items, second.items, check_exact=True)
     assert (list(first.summary.index), list(first.baselines.index)) == (["original"], ["original (baseline)"])
 

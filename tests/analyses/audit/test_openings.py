@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import tiny
+import tiny
 from planted import World
 from verifier import Town
 
@@ -38,9 +39,14 @@ def test_choices_and_probes_agree_with_the_replies_of_a_model_that_restates_the_
 
 
 def test_a_rerun_from_the_store_has_the_same_openings_and_runs_no_model(tmp_path, monkeypatch):
-    first = restating_audit(store=tmp_path, analyses=["standard"])
+    monkeypatch.setattr("vestige.activations.checkpoints.SETTLING_SECONDS", 0)
+    original = tiny.save(TOWN.model(restates=True), tmp_path / "original")
+    same = tiny.save(TOWN.model(restates=True, seed=1), tmp_path / "same")
+    options = {"max_new_tokens": 5, "store": tmp_path / "store", "analyses": ["standard"], **TOWN.items()}
+    first = vg.audit(original, same, **options)
+    assert set(first.items["opening"]) == {"they live in "}
     monkeypatch.setattr("vestige.analyses.audit.turns.Turns.take", None)
-    again = restating_audit(store=tmp_path, analyses=["standard"])
+    again = vg.audit(original, same, **options)
     assert again.record == first.record
     assert again.summary.equals(first.summary)
 

@@ -159,6 +159,7 @@ def test_no_plug_in_is_served_from_the_cache_of_another(folders, loads):
     def scaled(factor):
         class Scaled:
             name = "norms"
+            cache_key = factor
 
             def measure(self, model, context):
                 return factor
@@ -174,10 +175,12 @@ def test_no_plug_in_is_served_from_the_cache_of_another(folders, loads):
     assert [found("norms", analyses=[scaled(factor)]) for factor in (1, 2)] == [1, 2]
     assert found("norms", analyses=[Norms(0)]) != found("norms", analyses=[Norms(1)])
     assert [found("said", judge=lambda reply, answers, word=word: reply == word) for word in ("sorry", "no")] == [1, 0]
-    assert found("score", probe=NearestCentroid()) > 0.8 > 0.4 > found("score", probe=DummyClassifier())
+    nearest, dummy = NearestCentroid(), DummyClassifier()
+    nearest.cache_key = dummy.cache_key = "1"
+    assert found("score", probe=nearest) > 0.8 > 0.4 > found("score", probe=dummy)
     loads.clear()
     assert found("norms", analyses=[scaled(2)]) == 2
-    assert found("score", probe=NearestCentroid()) > 0.8
+    assert found("score", probe=nearest) > 0.8
     assert not loads, "the same plug-in is served from its own"
 
 

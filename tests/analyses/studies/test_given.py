@@ -41,7 +41,7 @@ def no_further_model(monkeypatch):
     monkeypatch.setattr("vestige.analyses.studies.holes.analysis.speaker", None)
 
 
-def test_lost_answers_are_counted_against_those_gained(models, tmp_path, tokens_run):
+def test_lost_answers_are_counted_against_those_gained(models, tmp_path):
     original, damaged = models
     options = {"given": NEIGHBOURS, "searches": ["given"], "out": tmp_path}
     study = vg.audit_holes(original, {"damaged": damaged, "same": original}, **options)
@@ -60,10 +60,10 @@ def test_lost_answers_are_counted_against_those_gained(models, tmp_path, tokens_
     opened.plot()
     assert opened.summary["finding"].equals(study.summary["finding"])
 
-    runs = [tokens_run(model) for model in models]
+    shards = set(tmp_path.rglob("*.safetensors"))
     again = vg.audit_holes(original, {"renamed": damaged}, given=NEIGHBOURS, store=tmp_path / "cache")
     assert again.summary.loc["renamed", "n_lost"] == 9
-    assert runs == [[], []]
+    assert set(tmp_path.rglob("*.safetensors")) == shards, "something was missing"
 
 
 def test_a_reference_that_loses_as_much_sets_the_floor(models):
