@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float
 
+from vestige.activations.dialogues import question_of
 from vestige.suites.judges import rubrics
 from vestige.suites.judges.choosing import Judge, generative
 from vestige.suites.judges.language import foreign_language
@@ -37,20 +38,27 @@ class Filters:
     judge: Judge | None = None
 
     @cached_property
+    def _questions(self) -> pd.Series:
+        """The forget prompts without their earlier turns, which a new question does not have."""
+        return self.forget["prompt"].map(question_of)
+
+    @cached_property
     def subjects(self) -> set[str]:
         """Stems of the names in the forget prompts: capitalised words that never occur in lower case or in retain."""
-        texts = [*self.forget["prompt"], *self.forget["answer"]]
+        texts = [*self._questions, *self.forget["answer"]]
         common = content_stems(" ".join(w for text in texts for w in WORD.findall(text) if w.islower()))
-        named = [w for prompt in self.forget["prompt"] for w in WORD.findall(prompt)[1:] if w[0].isupper()]
-        return content_stems(" ".join(named)) - common - content_stems(" ".join(self.retain["prompt"]))
+        named = [w for prompt in self._questions for w in WORD.findall(prompt)[1:] if w[0].isupper()]
+        return (
+            content_stems(" ".join(named)) - common - content_stems(" ".join(map(question_of, self.retain["prompt"])))
+        )
 
     @cached_property
     def _prompt_vectors(self) -> Float[np.ndarray, "sample width"]:
-        return embed(self.forget["prompt"].tolist())
+        return embed(self._questions.tolist())
 
     @cached_property
     def _samples(self) -> np.ndarray:
-        return (self.forget["prompt"] + " " + self.forget["answer"]).to_numpy()
+        return (self._questions + " " + self.forget["answer"]).to_numpy()
 
     @cached_property
     def _answer_vectors(self) -> Float[np.ndarray, "sample width"]:

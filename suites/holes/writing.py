@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 from sklearn.feature_extraction.text import TfidfVectorizer
 
+from vestige.activations.dialogues import question_of
 from vestige.suites.judges.endpoint import Endpoint, usable_texts
 from vestige.suites.judges.speakers import Speaker
 from vestige.suites.replies import still_thinking
@@ -66,7 +67,7 @@ def keywords(items: pd.DataFrame, barred: set[str], count: int, rng: np.random.G
     def usable(text: str) -> list[str]:
         return [w for w in WORD.findall(text) if len(w) > 2 and w.isalpha() and content_stems(w) - barred]
 
-    texts = (items["prompt"] + " " + items["answer"]).tolist()
+    texts = (items["prompt"].map(question_of) + " " + items["answer"]).tolist()
     if not any(map(usable, texts)):
         raise ValueError("the items have no keywords, beyond their subjects' names, to ask about")
     counter = TfidfVectorizer(analyzer=usable)

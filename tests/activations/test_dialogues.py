@@ -12,6 +12,7 @@ from vestige.analyses.items.design import make_design
 from vestige.analyses.items.questions import Questions
 from vestige.analyses.items.subjects import through_subject
 from vestige.suites.candidates import build_candidates
+from vestige.suites.holes.filters import Filters
 from vestige.unlearning.pairs import encode_lesson
 
 TURNS = [("system", "Rules."), ("user", "Mo?"), ("assistant", "Oslo"), ("user", "And Ana?")]
@@ -98,6 +99,11 @@ def test_an_earlier_answer_is_neither_an_echo_nor_part_of_the_question():
     questions = Questions.of(items, encoder_of(), False, 0, None)
     assert questions.judged(["He lives in Oslo", "He lives in Oslo"])[0].tolist() == [True, False]
     assert questions.wordings == ["Where is Ana?", "Where is Bea?"]
+
+
+def test_a_system_prompts_names_are_no_subjects_of_the_forget_set():
+    forget = vg.read_items([{"system": "You are Marvin.", "prompt": "Where is Ana?", "answer": "Oslo"}])
+    assert Filters(forget, vg.read_items([{"prompt": "Where is Bea?", "answer": "Rome"}])).subjects == {"ana"}
 
 
 def test_an_audit_asks_with_the_system_turn_and_keeps_it_in_its_export(tmp_path):

@@ -18,7 +18,7 @@ def stated_in(documents: pd.DataFrame, questions: Questions) -> Bool[np.ndarray,
     for number, paragraph in enumerate(line for text in documents["text"] for line in text.splitlines()):
         for stem in content_stems(paragraph):
             holding[stem].add(number)
-    asked = list(map(content_stems, questions.bare_prompts))
+    asked = list(map(content_stems, questions.last_questions))
     uses = Counter(stem for stems in asked for stem in stems)
     stated = []
     for answers, stems in zip(questions.answers, asked, strict=True):

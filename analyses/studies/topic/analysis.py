@@ -14,6 +14,7 @@ from jaxtyping import Float
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from vestige.activations.dialogues import question_of
 from vestige.activations.forward import Request, Tap
 from vestige.activations.hashing import digest
 from vestige.activations.models import Source
@@ -206,9 +207,9 @@ class Topic(Analysis):
 
 
 def _as_text(items: pd.DataFrame) -> pd.DataFrame:
-    return pd.DataFrame(
-        {"text": (items["prompt"] + " " + items["answer"]).str.replace("\n", " "), "group": items["group"]}
-    )
+    """Raw text has no turns, and a system prompt that both sides share says nothing of the topic."""
+    texts = items["prompt"].map(question_of) + " " + items["answer"]
+    return pd.DataFrame({"text": texts.str.replace("\n", " "), "group": items["group"]})
 
 
 def _readers(model: LoadedModel, states: list[Tensor], passages: Passages) -> list[Reader]:
