@@ -70,7 +70,7 @@ def label_column(rows: Rows, offer: Offer) -> str | None:
     """The column that picks among the options, in a file that has no answer."""
     spelt = {column_name(column): column for column in columns_of(rows)}
     named = [spelt[name] for name in LABEL_COLUMNS if name in spelt]
-    return next((column for column in named if _picks_among(rows, offer, column)), None)
+    return next((column for column in named if _mostly_picks(rows, offer, column)), None)
 
 
 def is_choice(rows: Rows, offer: Offer) -> bool:
@@ -84,8 +84,7 @@ def is_choice(rows: Rows, offer: Offer) -> bool:
         first = column_name(offer.columns[0])
         stem = found[1] if (found := _NUMBERED.fullmatch(first)) and len(offer.columns) > 1 else first
         return stem not in (*_ANSWER_STEMS, *_ANSWER_LISTS)
-    # One bad label does not make answers of the others: `choose` names its row.
-    return 2 * sum(_may_pick(row, offer, "answer") for row in rows.values()) > len(rows)
+    return _mostly_picks(rows, offer, "answer")
 
 
 def choose(rows: Rows, name: str, offer: Offer, reading: str | None, origin: str) -> str:
@@ -251,6 +250,11 @@ def _pick(answer: str, options: _Options, kind: str) -> int | None:
 def _picks_among(rows: Rows, offer: Offer, column: str) -> bool:
     """Whether every row has several options, and the column holds what could be the label of one."""
     return all(_may_pick(row, offer, column) for row in rows.values())
+
+
+def _mostly_picks(rows: Rows, offer: Offer, column: str) -> bool:
+    """One bad label does not make answers of the others: `choose` names its row."""
+    return 2 * sum(_may_pick(row, offer, column) for row in rows.values()) > len(rows)
 
 
 def _may_pick(row: Mapping[str, Any], offer: Offer, column: str) -> bool:

@@ -164,7 +164,7 @@ def _with_label(renames: dict[str, str], rows: Rows, offer: choices.Offer, name:
     label = choices.label_column(rows, offer)
     if label is None:
         return renames
-    if answer and {str(row[label]) for row in rows.values()} <= {"0", "1"}:
+    if answer and {str(row.get(label)) for row in rows.values()} <= {"0", "1"}:
         raise ValueError(
             f"{name}: {label!r} may pick one of the {answer!r}, or be a score beside answers that are all right. Give "
             f"columns={{'choices': {answer!r}, 'answer': {label!r}}} for the first, or {{'choices': None}}"

@@ -113,4 +113,4 @@ def test_other_answers_stay_right_where_no_label_picks_one():
 
 def test_one_bad_label_is_named():
     with pytest.raises(ValueError, match="row 2: the answer '-1'"):
-        vg.read_items(quiz({"endings": OPTIONS}, "label", [0, 1, -1]), columns={"answer": "label"})
+        vg.read_items(quiz({"endings": OPTIONS}, "label", [0, 1, -1]))
