@@ -52,7 +52,7 @@ def test_each_form_in_each_kind_of_file(row, tmp_path):
     arrays = pd.read_parquet(vg.export(frame, tmp_path / "a.parquet"))
     arrays.to_csv(tmp_path / "numpy.csv", index=False)
     vg.export(arrays, tmp_path / "json.csv")
-    for source in (*tmp_path.iterdir(), arrays):
+    for source in (*tmp_path.glob("[!.]*"), arrays):
         assert pairs(source) == [[ASK, REPLY]]
 
 
@@ -136,7 +136,7 @@ def test_the_whole_dialogue_is_the_prompt_however_often_it_is_read(row, tmp_path
     vg.export(frame, tmp_path / "a.parquet")
     vg.export(items, tmp_path / "items.csv")
     vg.export(items, tmp_path / "items.parquet")
-    for source in (*tmp_path.iterdir(), items, items[["prompt", "answer"]], items[["prompt", "answer", "system"]]):
+    for source in (*tmp_path.glob("[!.]*"), items, items[["prompt", "answer"]], items[["prompt", "answer", "system"]]):
         assert dialogues(source)[-1] == WHOLE
         assert pairs(source)[-1][1] == REPLY
 
