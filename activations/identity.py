@@ -2,7 +2,6 @@
 
 import os
 import warnings
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from functools import partial

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 import tiny
-import tiny
 from planted import World
 from verifier import Town
 
