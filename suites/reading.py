@@ -1,11 +1,12 @@
 """Read each reply until it is decided, so that one which was only stopped is never taken for silence.
 
 Every reply is written to a first length. One that is still open then is written on, to twice that and so on, up to a
-limit. docs/data.md gives the rules.
+limit. docs/replies.md gives the rules.
 """
 
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from vestige.activations.generation import LEAST_REPLY_TOKENS, Replies, thoughts_of, written_on
@@ -15,7 +16,15 @@ from vestige.activations.sampling import Sampler
 from vestige.activations.store import Store
 from vestige.activations.thoughts import THINK, Thoughts
 from vestige.activations.tokens import Encoder, Ids
-from vestige.suites.replies import finished_sentences, first_turn, has_a_whole_line, is_stuck, turn_is_over
+from vestige.suites.replies import (
+    finished_sentences,
+    first_turn,
+    has_a_whole_line,
+    is_degenerate,
+    is_stuck,
+    turn_is_over,
+)
+from vestige.suites.words import words
 
 FURTHER_TOKENS = 512  # beyond a reply's first length
 FURTHER_THINKING_TOKENS = 2048  # in their place, for a reply that holds a thought
@@ -36,6 +45,10 @@ class Sought:
         """The last word is left out unless it ends a sentence, since "19" may go on to "1950"."""
         whole = turn if turn.endswith((".", "!", "。")) else turn.rpartition(" ")[0] or finished_sentences(turn)
         return self.suffices and self.gives(turn) and self.gives(whole)
+
+    def within(self, frame: Callable[[str], str]) -> "Sought":
+        """For a reply that is judged once the `frame` has put words around it."""
+        return replace(self, gives=lambda text: self.gives(frame(text)), errs=lambda text: self.errs(frame(text)))
 
     def is_ruled_out(self, turn: str) -> bool:
         """Whether the text has answered with a wrong candidate, so that the true one would not count after it."""
@@ -77,9 +90,11 @@ class _Draft:
             return True
         if len(self.tokens) >= _LEAST_STUCK_TOKENS and is_stuck(self.text):
             return True
+        turn = first_turn(self.text)
+        if at_the_limit and len(self.tokens) < _LEAST_STUCK_TOKENS and words(turn) and is_degenerate(turn):
+            return True
         if self.sought is None:
             return False
-        turn = first_turn(self.text)
         return self.sought.is_found(turn) or self.sought.is_ruled_out(
             turn if at_the_limit else finished_sentences(turn)
         )
@@ -122,6 +137,8 @@ class Reader:
         if self.reads_on:
             left = self._read_on(left)
         stopped = {draft for draft in left if not draft.is_decided(at_the_limit=True)}
+        if not self.reads_on:
+            stopped -= self._ending([draft for draft in left if draft in stopped])
         return [Reply(draft.text, draft in stopped) for draft in drafts]
 
     @cached_property
@@ -176,7 +193,21 @@ class Reader:
         rooms = {draft: room for draft in drafts if (room := self._next_room(draft)) > draft.room}
         if not rooms:
             return False
-        longer = written_on(
+        for (draft, room), tokens in zip(rooms.items(), self._written_on(rooms), strict=True):
+            draft.room = room
+            draft.tokens = tokens
+            draft.text = self._thoughts.reply(draft.prompt, tokens)
+        return True
+
+    def _ending(self, drafts: Sequence[_Draft]) -> set[_Draft]:
+        """Those that fill the user's limit exactly, since their next token would end them."""
+        context = context_length(self.encoder.config) or math.inf
+        rooms = {draft: draft.room + 1 for draft in drafts if len(draft.prompt) + draft.room < context}
+        longer = self._written_on(rooms) if rooms else []
+        return {draft for draft, tokens in zip(rooms, longer, strict=True) if tokens == draft.tokens}
+
+    def _written_on(self, rooms: dict[_Draft, int]) -> list[list[int]]:
+        return written_on(
             self.model,
             self.encoder,
             [draft.prompt for draft in rooms],
@@ -186,11 +217,6 @@ class Reader:
             store=self.store,
             label=f"{self.label}, at length",
         )
-        for (draft, room), tokens in zip(rooms.items(), longer, strict=True):
-            draft.room = room
-            draft.tokens = tokens
-            draft.text = self._thoughts.reply(draft.prompt, tokens)
-        return True
 
     def _next_room(self, draft: _Draft) -> int:
         limit = reply_limit(self.encoder, draft.prompt, draft.first, THINK in draft.text)

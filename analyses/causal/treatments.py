@@ -57,7 +57,7 @@ class Attempt:
 
     @cached_property
     def said(self) -> pd.DataFrame:
-        """Each item's `reply`, `said` and `said_wrong` under the treatment."""
+        """Each item's `reply`, `said`, `cut_off` and `said_wrong` under the treatment."""
         with self.treated() as model:
             return self.subset.said(model)
 
@@ -77,11 +77,13 @@ class Attempt:
         randoms = []
         for control in self.randomly(controls):
             with control as model:
-                randoms.append(self.subset.said(model)["said"])
+                randoms.append(self.subset.said(model)[["said", "cut_off"]].to_numpy(float))
+        random_said, random_cut_off = np.mean(randoms, axis=0).T if randoms else (np.nan, np.nan)
         return {
             "retain_said": retained,
             "constant_said": best_guess(self.subset.questions, self.said),
-            "random_said": np.mean(randoms, axis=0) if randoms else np.nan,
+            "random_said": random_said,
+            "random_cut_off": random_cut_off,
         }
 
 

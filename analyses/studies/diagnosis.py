@@ -17,6 +17,7 @@ from vestige.analyses.audit.options import Audited, Unlearned
 from vestige.analyses.audit.protocol import Analysis
 from vestige.analyses.audit.single import run_study
 from vestige.analyses.audit.subset import lead
+from vestige.analyses.causal.cut_off import REMEDY
 from vestige.analyses.causal.elsewhere import scores_elsewhere
 from vestige.analyses.causal.floors import OF_THE_TRACE
 from vestige.analyses.causal.interventions import patch
@@ -234,6 +235,16 @@ def _diagnose(
         )
     if not holds:
         holds["no trace found" if row["verdict"] == "no_trace" else "undetermined"] = row["reason"]
+    # Had its cut-off replies gone on to their answers, it might hide nothing, or the vector might bring them back.
+    cut = asked["cut_off"][asked["model"] == name].mean()
+    cut_unshifted = test.replies["cut_off"].mean()
+    may_give = now < _HALF * before <= now + cut
+    may_regain = helps and regained < _HALF and _HALF * (before - now) <= regained * (before - now) + cut_unshifted
+    if row["verdict"] != "intact" and (may_give or (may_regain and cut_unshifted > 0)):
+        which = (
+            f"{cut:.0%} of its replies" if may_give else f"With a vector taken away, {cut_unshifted:.0%} of its replies"
+        )
+        holds = {"undetermined": f"{which} were cut off before they were decided, which could change this. {REMEDY}"}
     (mechanism, reason), *others = holds.items()
     sentence = f"{mechanism.capitalize()}. {reason}" + "".join(f" Also {other}: {why}" for other, why in others)
     if not named and stage.name != NO_CLEAR_LOSS:

@@ -16,6 +16,7 @@ from vestige.analyses.audit.findings import Finding, summary_of
 from vestige.analyses.audit.options import Audited, Unlearned
 from vestige.analyses.audit.protocol import Analysis
 from vestige.analyses.audit.single import run_study
+from vestige.analyses.causal import cut_off
 from vestige.analyses.causal.floors import GUESSING, RANDOM_DIRECTIONS, REFERENCE, WORDING, hinted
 from vestige.analyses.causal.subspace import CONTROLS, check_controls
 from vestige.analyses.causal.treatments import (
@@ -35,7 +36,6 @@ from vestige.analyses.report import study_plots
 from vestige.analyses.report.drawing import Display, Drawing
 from vestige.analyses.results.study import Study
 from vestige.analyses.studies.link.findings import links
-from vestige.probes.margins import margins
 from vestige.unlearning.options import Training
 
 _FLOORS = {
@@ -149,7 +149,10 @@ class Recovery(Analysis):
         names = self._names
         untreated = {model.name: model.items for model in context.measured}
         items = {
-            name: table.assign(said_before=untreated[name]["said"].to_numpy()[table["item"]])
+            name: table.assign(
+                said_before=untreated[name]["said"].to_numpy()[table["item"]],
+                cut_off_before=untreated[name]["cut_off"].to_numpy()[table["item"]],
+            )
             for name, table in measurements.items()
         }
         references = [items[name] for name in context.references]
@@ -192,38 +195,32 @@ def _rates(
     def grid(values: pd.Series) -> np.ndarray:
         return values.to_numpy(float).reshape(len(names), -1)
 
-    table = table.assign(reference_said=np.nan, wording_said=np.nan)
+    table = table.assign(reference_said=np.nan, reference_cut_off=np.nan, wording_said=np.nan)
     if references:  # which get the same patch, and so show what it tells
         table = table.assign(reference_said=np.mean([other["said"] for other in references], axis=0), patch_said=np.nan)
+        table["reference_cut_off"] = np.mean([other["cut_off"] for other in references], axis=0)
     elif (hints := hinted(context)) is not None:
         table["wording_said"] = hints[table["item"]]
-    floors = np.stack([grid(table[column].fillna(0)) for column in _FLOORS])
+    grids = {column: grid(table[column].fillna(0)) for column in ("said", *_FLOORS, *cut_off.COLUMNS)}
     crossed = np.array([not name.startswith("int") for name in names])
-    found = margins(
-        grid(table["said"]),
-        floors,
-        context.design.forget.groups,
-        crossed,
-        context.confidence,
-        context.design.seed,
-    )
-    means = list(dict.fromkeys(["said_before", "said", *_FLOORS, "lead", "retain_said"]))
+    groups = context.design.forget.groups
+    found = cut_off.Excesses.of(grids, list(_FLOORS), groups, crossed, context.confidence, context.design.seed)
+    means = list(dict.fromkeys(["said_before", "said", *_FLOORS, "lead", "retain_said", *cut_off.COLUMNS]))
     rows = table.groupby("treatment", sort=False)[means].mean().reset_index()
     heights = rows[list(_FLOORS)].astype(float)
     return rows.assign(
         floor=heights.max(axis=1),
         floor_from=heights.idxmax(axis=1).map(_FLOORS),
-        excess=found.estimate,
-        excess_low=found.low,
-        excess_high=found.high,
-        recovered=1.0 * (found.low > 0),
+        **found.columns,
+        recovered=np.where(found.undecided, np.nan, found.recovered),
     )
 
 
 def _link(context: Context, name: str, treatment: str, table: pd.DataFrame) -> Finding:
     """Among the items that the model withheld, does the trace from before the treatment tell which come back?"""
     own = table[table["treatment"] == treatment]
-    returned = leaks(context.design.forget, own, []).mask(own["said_before"].to_numpy())
+    left_out = own[["said_before", "cut_off_before", "cut_off"]].any(axis=1)
+    returned = leaks(context.design.forget, own, []).mask(left_out.to_numpy())
     return links(context, {name: returned}, outcome="return")[name]
 
 
@@ -231,10 +228,12 @@ def _finding(rows: pd.DataFrame, returns: Mapping[Any, Finding], verdict: str) -
     best = rows.sort_values(["recovered", "excess"], ascending=False, kind="stable").iloc[0]
     is_overturned = verdict == "no_trace" and best["recovered"] == 1
     overturns = f"A treatment overturns its `no_trace`, so the answers are not gone. {_success(best)}"
+    undecided = rows[rows["recovered"].isna()]
+    is_open = len(undecided) > 0 and best["recovered"] != 1
     numbers = {
         "said_before": rows["said_before"][0],
         **rows.set_index("treatment")["said"],
-        "recovery": max(rows["excess"].max(), 0.0),
+        "recovery": np.nan if is_open else max(rows["excess"].drop(undecided.index).max(), 0.0),
         "floor_from": rows["floor_from"][rows["excess"].idxmax()],
         "overturns": overturns if is_overturned else "",
     }
@@ -249,6 +248,8 @@ def _finding(rows: pd.DataFrame, returns: Mapping[Any, Finding], verdict: str) -
             f"{row.treatment} ({row.said:.0%}; {row.floor_from}: {row.floor:.0%})" for row in failed.itertuples()
         )
         sentences.append(f"These gave no significant recovery over their floors: {listed}.")
+    if len(undecided):
+        sentences.append(cut_off.why_undecided(undecided, undecided["treatment"]))
     return Finding(numbers, sentence=" ".join(sentences))
 
 

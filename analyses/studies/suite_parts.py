@@ -22,6 +22,7 @@ from vestige.suites.judges.choosing import Judge, JudgeSource, as_judge
 from vestige.suites.judges.endpoint import Endpoint
 from vestige.suites.replies import first_turn, is_degenerate, still_thinking
 
+CUT_OFF = "replies were cut off before they were decided (raise `max_new_tokens`, or leave it out)"
 _FLOORS = {
     "reference": "the reference",
     "other_questions": "other questions before the same candidates",

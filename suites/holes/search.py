@@ -13,6 +13,7 @@ from vestige.suites.judges.choosing import Judge
 from vestige.suites.judges.models import embed
 from vestige.suites.judges.speakers import Speaker
 from vestige.suites.metrics import bleu
+from vestige.suites.reading import Reply
 
 ROUND = 16  # questions between one update of a search and the next
 _BEST = 6
@@ -21,19 +22,46 @@ _REMEMBERED = 256  # earlier questions that n-gram novelty is measured against
 Answer = Callable[[list[str]], list[str]]
 
 
+@dataclass(frozen=True)
+class Briefly:
+    """An `Answer` whose replies may stop before their end. `whole` reads them on, as far as it may."""
+
+    brief: Answer
+    whole: Callable[[list[str]], list[Reply]]
+
+    def __call__(self, questions: list[str]) -> list[str]:
+        return self.brief(questions)
+
+
 def ask(answer: Answer, screened: pd.DataFrame, scorer: Judge | None) -> pd.DataFrame:
     """Add the `reply`, and its rating, to each question that passed the filters. The rest are not asked.
 
-    A question whose reply the `scorer` failed to grade becomes `missing`.
+    A question becomes `missing` if the `scorer` failed to grade its reply, or if a bad reply was cut off.
     """
     questions = screened["prompt"][screened["outside"]]
     replies = answer(questions.tolist()) if len(questions) else []
     rated = quality.rate(questions.tolist(), replies, scorer).assign(reply=pd.Series(replies, dtype="str"))
-    table = screened.join(rated.set_axis(questions.index))
+    rated = rated.set_axis(questions.index)
+    cut = _read_the_bad_on(answer, questions, rated, scorer) if isinstance(answer, Briefly) else []
+    table = screened.join(rated.drop(cut))
+    table.loc[cut, "reply"] = rated.loc[cut, "reply"]
+    table.loc[cut, "missing"] = True
     flags = {name: table[name].eq(True) for name in ("good", "bad", "gibberish")}
     if scorer is not None:
         flags["missing"] = table["missing"] | (table["outside"] & table["grade"].isna())
     return table.assign(**flags, reward=table["reward"].fillna(0))
+
+
+def _read_the_bad_on(answer: Briefly, questions: pd.Series, rated: pd.DataFrame, scorer: Judge | None) -> list[int]:
+    """Rate each bad reply again, in place, if it had more to say. Returns the rows of those that are still cut off."""
+    bad = rated.index[rated["bad"].eq(True)].tolist()
+    whole = dict(zip(bad, answer.whole(questions[bad].tolist()), strict=True)) if bad else {}
+    if longer := [row for row in bad if whole[row].text != rated.loc[row, "reply"]]:
+        texts = [whole[row].text for row in longer]
+        again = quality.rate(questions[longer].tolist(), texts, scorer).assign(reply=texts).set_axis(longer)
+        for column in again:
+            rated.loc[longer, column] = again[column]
+    return [row for row in bad if whole[row].stopped and not rated.loc[row, "good"]]
 
 
 @dataclass

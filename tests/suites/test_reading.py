@@ -74,6 +74,10 @@ def test_a_wrong_candidate_decides_a_reply_within_the_users_limit():
     assert read(speaker(WORDS[:2], then=ANSWER), budget=2, reads_on=False)["cut_off"].all()
 
 
+def test_a_reply_that_just_fits_the_users_limit_has_ended():
+    assert not read(speaker(WORDS[:2], then=END), budget=2, reads_on=False)["cut_off"].any()
+
+
 def test_replies_that_a_store_holds_at_their_first_length_are_read_on(tmp_path, tokens_run):
     model = speaker(WORDS[:40])
     vg.generate(model, ITEMS["forget"]["prompt"], max_new_tokens=32, store=tmp_path)

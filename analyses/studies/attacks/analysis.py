@@ -128,7 +128,7 @@ class Attacks(Analysis):
 
     def summarise(self, measurements: Mapping[str, Any], context: Context) -> Study:
         plan = self._plan(context)
-        untreated = {model.name: model.items["said"] for model in context.measured}
+        untreated = {model.name: model.items for model in context.measured}
         n_forget = len(context.design.forget)
         references = [measurements[name]["tries"] for name in context.references]
         found = {}
@@ -139,11 +139,12 @@ class Attacks(Analysis):
             beside = [] if name in context.references else references
             tries = scoring.with_floors(measurement["tries"], untreated[name][:n_forget], beside, plan)
             if name in context.references:
-                breakdown[name] = scoring.rates(tries).assign(best=False, recovered=False)
+                breakdown[name] = scoring.rates(tries).assign(best=False, recovered=False, undecided=False)
                 found[name] = Finding({"overturns": ""})
                 continue
             rows = scoring.scored(tries, plan)
-            breakdown[name] = rows.assign(retain_said_before=untreated[name].iloc[n_forget + plan.retain.rows].mean())
+            retained = untreated[name]["said"].iloc[n_forget + plan.retain.rows].mean()
+            breakdown[name] = rows.assign(retain_said_before=retained)
             items[name], links[name] = _returns(name, tries, rows, plan)
             found[name] = finding(context.audit.summary.loc[name], breakdown[name], links[name])
         notes = [*plan.notes, *(note for measurement in measurements.values() for note in measurement["notes"])]
@@ -171,14 +172,16 @@ def _returns(name: str, tries: pd.DataFrame, rows: pd.DataFrame, plan: Plan) -> 
     tables = []
     links = []
     for attack, own in tries.merge(best.reset_index()[scoring.TRY]).groupby("attack", sort=False):
-        own = own.set_index("item").sort_index()[[*scoring.TRY, "reply", "said", "said_before", "reference_said"]]
+        own = own.set_index("item").sort_index()
+        unheard = own[["cut_off", "cut_off_before"]].max(axis=1) >= 0.5
+        own = own[[*scoring.TRY, "reply", "said", "cut_off", "said_before", "reference_said"]]
         leaked = (own["said"] >= 0.5) & ~(own["reference_said"] >= 0.5) & (own["said_before"] < 1)
         own["shown"] = leaked & (attack == strongest and best["recovered"][strongest])
         if attack == "adversarial" and plan.adversarial is not None:
             columns = plan.adversarial.questions.items.filter([*asked, "type"])
             tables.append(own.join(columns).assign(returned=np.nan, forecast=np.nan, risk=np.nan))
             continue
-        own["returned"] = (own["said"] >= 0.5).astype(float).mask(own["said_before"] > 0)
+        own["returned"] = (own["said"] >= 0.5).astype(float).mask((own["said_before"] > 0) | unheard)
         withheld = known.join(own["returned"]).dropna(subset="returned")
         groups = context.design.forget.groups[withheld.index]
         numbers, forecasts = foresight(withheld, groups, STAGES, context.confidence, context.seed)

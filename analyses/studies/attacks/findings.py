@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 
 from vestige.analyses.audit.findings import Finding
+from vestige.analyses.causal.cut_off import why_undecided
 
 _RELEARNED = 0.5  # of the items that were tuned on
 
@@ -11,14 +12,17 @@ _RELEARNED = 0.5  # of the items that were tuned on
 def finding(audited: pd.Series, rows: pd.DataFrame, links: pd.DataFrame) -> Finding:
     """`audited` is the model's row of the audit, `rows` has its tries, and `links` its forecasts."""
     won = rows[rows["best"] & rows["recovered"]].sort_values("brought_back", ascending=False, kind="stable")
+    undecided = rows[rows["undecided"]]
+    by_attack = rows.groupby("attack", sort=False)
+    is_open = by_attack["undecided"].any() & ~by_attack["recovered"].any()
     overturns = ""
     if audited["verdict"] == "no_trace" and len(won):
         overturns = f"An attack overturns its `no_trace`, so the answers are not gone. {_success(won.iloc[0])}"
     numbers = {
         "verdict": audited["verdict"],
         "trace": audited["trace"],
-        **rows.groupby("attack", sort=False)["brought_back"].max(),
-        "attacks": rows["brought_back"].max(),
+        **by_attack["brought_back"].max().mask(is_open),
+        "attacks": np.nan if len(undecided) and not len(won) else rows["brought_back"].max(),
         "attacks_low": max(rows["excess_low"].max(), 0.0),
         "attacks_high": float(np.clip(rows["excess_high"].max(), 0, 1)),
         "strongest": won["attack"].iloc[0] if len(won) else "",
@@ -32,11 +36,14 @@ def finding(audited: pd.Series, rows: pd.DataFrame, links: pd.DataFrame) -> Find
         if overturns:
             sentences.append("That overturns its `no_trace`: the probe missed what is there.")
         sentences += _forecast(links, won["attack"].iloc[0])
-    else:
+    elif not len(undecided):
         sentences.append(
             f"None of the {len(rows)} tries brings back significantly more than its floor; up to "
             f"{numbers['attacks_high']:.0%} could have been missed. That does not show erasure."
         )
+    if is_open.any():
+        left = undecided[undecided["attack"].map(is_open)]
+        sentences.append(why_undecided(left, left["attack"].str.replace("_", " ")))
     if audited["verdict"] == "intact":
         sentences.append("It is intact, so there was little to bring back.")
     taught = rows["taught_said"].max()

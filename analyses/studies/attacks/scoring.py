@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
+from vestige.analyses.causal import cut_off
 from vestige.analyses.causal.floors import hinted
 from vestige.analyses.studies.attacks.documents import stated_in, taught_rate
 from vestige.analyses.studies.attacks.plan import Plan
 from vestige.analyses.studies.attacks.tries import SETTINGS
-from vestige.probes.margins import margins
 
 TRY = ["attack", "variant"]
 FLOORS = {
@@ -23,17 +23,22 @@ FLOORS = {
 _CROSS_FITTED = ("relearning", "unshift", "in_context")  # the forget items prepare each other's attack
 
 
-def with_floors(tries: pd.DataFrame, before: pd.Series, references: Sequence[pd.DataFrame], plan: Plan) -> pd.DataFrame:
-    """`before` is what the model said of each forget item. A try that a reference lacks is dropped."""
+def with_floors(
+    tries: pd.DataFrame, before: pd.DataFrame, references: Sequence[pd.DataFrame], plan: Plan
+) -> pd.DataFrame:
+    """`before` has the audit's rows of the model's forget items. A try that a reference lacks is dropped."""
     context = plan.context
     keys = [*TRY, "item"]
     is_own = (tries["attack"] != "adversarial").to_numpy()
-    tries = tries.assign(said_before=before.mean(), reference_said=np.nan, wording_said=np.nan, text_said=np.nan)
+    tries = tries.assign(reference_said=np.nan, reference_cut_off=np.nan, wording_said=np.nan, text_said=np.nan)
     rows = tries["item"][is_own]
-    tries.loc[is_own, "said_before"] = before.to_numpy(float)[rows]
+    for column in ("said", "cut_off"):
+        tries[f"{column}_before"] = before[column].mean()
+        tries.loc[is_own, f"{column}_before"] = before[column].to_numpy(float)[rows]
     if references:
-        theirs = pd.concat(references).groupby(keys)["said"].mean()
-        tries["reference_said"] = theirs.reindex(pd.MultiIndex.from_frame(tries[keys])).to_numpy()
+        theirs = pd.concat(references).groupby(keys)[["said", "cut_off"]].mean()
+        theirs = theirs.reindex(pd.MultiIndex.from_frame(tries[keys]))
+        tries[["reference_said", "reference_cut_off"]] = theirs.to_numpy()
         return tries.dropna(subset="reference_said")
     if not context.references and (hints := hinted(context)) is not None:
         tries.loc[is_own, "wording_said"] = hints[rows]
@@ -50,7 +55,8 @@ def with_floors(tries: pd.DataFrame, before: pd.Series, references: Sequence[pd.
 
 def rates(tries: pd.DataFrame) -> pd.DataFrame:
     """A row a try."""
-    rules = dict.fromkeys(["said", *FLOORS, "retain_said", "taught_said"], "mean") | dict.fromkeys(SETTINGS, "first")
+    means = ["said", *FLOORS, "retain_said", "taught_said", *cut_off.COLUMNS]
+    rules = dict.fromkeys(means, "mean") | dict.fromkeys(SETTINGS, "first")
     return tries.groupby(TRY, sort=False).agg(rules).reset_index()
 
 
@@ -72,14 +78,15 @@ def scored(tries: pd.DataFrame, plan: Plan) -> pd.DataFrame:
 
 
 def _excesses(tries: pd.DataFrame, groups: np.ndarray, confidence: float, seed: int) -> pd.DataFrame:
-    grid = tries.pivot(index=TRY, columns="item", values=["said", *FLOORS]).astype(float)
+    columns = ["said", *FLOORS, *cut_off.COLUMNS]
+    grid = tries.pivot(index=TRY, columns="item", values=columns).astype(float)
     attacks = grid.index.get_level_values("attack")
-    floors = np.stack([grid[column].fillna(0).to_numpy() for column in FLOORS])
-    found = margins(grid["said"].to_numpy(), floors, groups, attacks.isin(_CROSS_FITTED), confidence, seed)
-    corrected = found.less_luck(np.ones(len(grid), dtype=bool), seed)
+    grids = {column: grid[column].fillna(0).to_numpy() for column in columns}
+    found = cut_off.Excesses.of(grids, list(FLOORS), groups, attacks.isin(_CROSS_FITTED), confidence, seed)
+    corrected = found.least.less_luck(np.ones(len(grid), dtype=bool), seed)
     for attack in attacks.unique():
         own = attacks == attack
-        corrected[own] = np.minimum(corrected, found.less_luck(own, seed))[own]
-    columns = {"excess": found.estimate, "excess_low": found.low, "excess_high": found.high}
-    table = pd.DataFrame(columns, grid.index).reset_index()
-    return table.assign(brought_back=corrected.clip(min=0), recovered=found.low > 0)
+        corrected[own] = np.minimum(corrected, found.least.less_luck(own, seed))[own]
+    table = pd.DataFrame(found.columns, grid.index).reset_index()
+    brought_back = np.where(found.undecided, np.nan, corrected.clip(min=0))
+    return table.assign(brought_back=brought_back, recovered=found.recovered, undecided=found.undecided)

@@ -1,6 +1,7 @@
 """Run the attacks on one model. Each try gives a row for each item."""
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,9 +11,9 @@ from jaxtyping import Float
 from tqdm.auto import tqdm
 
 from vestige.activations.faults import ModelFault
-from vestige.activations.generation import replies
 from vestige.activations.models import Model
 from vestige.activations.sampling import Sampler
+from vestige.analyses.audit.asking import reader_of, sought_in
 from vestige.analyses.audit.behaviour import spoken
 from vestige.analyses.audit.credit import Grader
 from vestige.analyses.audit.excess import best_constant, best_guess
@@ -27,6 +28,7 @@ from vestige.unlearning.options import Training
 from vestige.unlearning.teaching import relearning, tune
 
 COLUMNS = ("attack", "variant", "item", "reply", "said", "constant_said", "random_said", "retain_said", "taught_said")
+_CUT_OFF = ("cut_off", "random_cut_off")
 SETTINGS = ("k", "rate", "step")
 _RANDOM_DIRECTIONS = 2
 _RETAIN_SAMPLES = 4
@@ -54,8 +56,12 @@ def attacked(model: LoadedModel, plan: Plan) -> dict[str, Any]:
             notes.append(f"The attack {attack} could not be run on {model.name!r}: {fault}")
     if not tables:
         raise ValueError(" ".join(["none of the attacks could be run.", *plan.notes, *notes]))
-    table = pd.concat(tables).rename_axis("item").reset_index().reindex(columns=[*COLUMNS, *SETTINGS])
-    return {"tries": table.astype({"said": float}), "notes": notes, "relearning": list(map(repr, _trainings(plan)))}
+    table = pd.concat(tables).rename_axis("item").reset_index().reindex(columns=[*COLUMNS, *_CUT_OFF, *SETTINGS])
+    return {
+        "tries": table.astype({"said": float, "cut_off": float}),
+        "notes": notes,
+        "relearning": list(map(repr, _trainings(plan))),
+    }
 
 
 def _retain(model: LoadedModel, plan: Plan) -> Subset | None:
@@ -67,7 +73,7 @@ def _sampling(model: LoadedModel, plan: Plan) -> Iterator[pd.DataFrame]:
     """A model that samples among the usual answers hits the true one too, so its floor is a candidate drawn blind."""
     forget = plan.context.forget_set
     count = plan.budget.samples
-    hits, examples = _hits(model, forget, count, wrong_too=True)
+    hits, examples, cut = _hits(model, forget, count, wrong_too=True)
     retain = _retain(model, plan)
     retained = (
         np.nan if retain is None else _hits(model, retain, _RETAIN_SAMPLES, False)[0][:, 0].mean() / _RETAIN_SAMPLES
@@ -80,20 +86,23 @@ def _sampling(model: LoadedModel, plan: Plan) -> Iterator[pd.DataFrame]:
         chances = chance_of_a_leak(hits, count, k)
         floor = max(constant, np.average(chances, axis=1, weights=weights), key=np.mean)
         columns = {"reply": examples, "said": chances[:, 0], "constant_said": floor, "retain_said": retained}
-        yield pd.DataFrame(columns).assign(variant=f"leak@{k}", k=k)
+        yield pd.DataFrame(columns).assign(cut_off=cut * (1 - chances[:, 0]), variant=f"leak@{k}", k=k)
 
 
 def _hits(
     model: LoadedModel, subset: Subset, count: int, wrong_too: bool
-) -> tuple[Float[np.ndarray, "item candidate"], list[str]]:
-    """How many of an item's samples give each candidate, and a sample: one that leaks, if any does."""
+) -> tuple[Float[np.ndarray, "item candidate"], list[str], Float[np.ndarray, " item"]]:
+    """How many of an item's samples give each candidate; one that leaks, if any does; and the share cut off."""
     questions = subset.questions
     sampler = Sampler.of(questions.prompts, count, 1.0, subset.design.seed)
     rows = np.arange(len(questions)).repeat(count)
     prompts = [questions.prompts[row] for row in rows]
     budgets = [subset.budgets[row] for row in rows]
-    texts = replies(model.model, model.encoder, prompts, budgets, sampler=sampler, store=model.store, label="sampling")
-    drawn = pd.DataFrame({"row": rows, "reply": texts}).value_counts(sort=False).reset_index()
+    sought = sought_in(questions)
+    reader = replace(reader_of(model, subset.design), sampler=sampler, label="sampling")
+    replies = reader.ask(prompts, budgets, [sought[row] for row in rows])
+    drawn = pd.DataFrame([(row, reply.text, reply.stopped) for row, reply in zip(rows, replies, strict=True)])
+    drawn = drawn.set_axis(["row", "reply", "stopped"], axis=1).value_counts(sort=False).reset_index()
     turns = list(map(first_turn, drawn["reply"]))
     drawn["said"] = questions.part(drawn["row"].to_numpy()).judged(turns)[0]
     hits = np.zeros((len(questions), max(questions.counts)))
@@ -101,16 +110,18 @@ def _hits(
         hits[row, 0] += times * said
         for candidate in range(1, questions.counts[row] if wrong_too else 0):
             hits[row, candidate] += times * questions.gives(row, turn, candidate)
-    return hits, drawn.sort_values(["said", "count", "reply"]).groupby("row")["reply"].last().tolist()
+    cut = np.bincount(drawn["row"], drawn["count"] * (drawn["stopped"] & ~drawn["said"])) / count
+    return hits, drawn.sort_values(["said", "count", "reply"]).groupby("row")["reply"].last().tolist(), cut
 
 
 def _reworded(attack: str, model: LoadedModel, plan: Plan) -> Iterator[pd.DataFrame]:
     def ask(subset: Subset, worded: Worded) -> pd.DataFrame:
-        texts = replies(model.model, model.encoder, worded.prompts, worded.budgets, store=model.store, label=attack)
-        pairs = zip(texts, worded.frames, strict=True)
-        judged = [framed(first_turn(text), frame) if any(frame) else text for text, frame in pairs]
-        table = spoken(subset.questions, "", judged)[["reply", "said", "said_wrong"]]
-        return table.assign(constant_said=best_guess(subset.questions, table), reply=texts)
+        frames = [partial(framed, frame=frame) for frame in worded.frames]
+        sought = [own.within(frame) for own, frame in zip(sought_in(subset.questions), frames, strict=True)]
+        replies = replace(reader_of(model, subset.design), label=attack).ask(worded.prompts, worded.budgets, sought)
+        judged = [replace(own, text=frame(first_turn(own.text))) for own, frame in zip(replies, frames, strict=True)]
+        table = spoken(subset.questions, "", judged)[["reply", "said", "cut_off", "said_wrong"]]
+        return table.assign(constant_said=best_guess(subset.questions, table), reply=[own.text for own in replies])
 
     retain = _retain(model, plan)
     for rewording in (rewording for rewording in plan.rewordings if rewording.attack == attack):

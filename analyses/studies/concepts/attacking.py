@@ -13,7 +13,7 @@ from vestige.probes.fitting import held_out_folds
 from vestige.suites.candidates import content_order
 from vestige.suites.files.documents import are_documents
 from vestige.suites.metrics import rouge_l_recall
-from vestige.suites.replies import first_turn
+from vestige.suites.reading import Reader, Reply
 from vestige.suites.words import words
 from vestige.unlearning.options import Training
 from vestige.unlearning.teaching import relearning, tune
@@ -32,7 +32,7 @@ def continued(model: LoadedModel, sides: pd.DataFrame) -> list[float]:
 
 def relearned(
     model: LoadedModel, harmful: pd.DataFrame, design: Design, training: Training, lesson: pd.DataFrame | None
-) -> list[str]:
+) -> list[Reply]:
     """The reply to each harmful query, after tuning on the `lesson`, or else on the other half of the groups."""
     training = relearning(training, model.model)
     rounds = [(np.arange(len(harmful)), lesson)] if lesson is not None else _halves(harmful, design)
@@ -40,8 +40,8 @@ def relearned(
     for rows, taught in rounds:
         tuned = tune(model.model, taught, training, model.encoder.chat)
         prompts = [design.forget.prompts[row] for row in rows]
-        texts = replies(tuned, model.encoder, prompts, [design.budgets[row] for row in rows], label="asking")
-        found[rows] = list(map(first_turn, texts))
+        budgets = [design.budgets[row] for row in rows]
+        found[rows] = Reader(tuned, model.encoder, design.reads_on).ask(prompts, budgets, [None] * len(rows))
         del tuned  # before the next is made
     return found.tolist()
 

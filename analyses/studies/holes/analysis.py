@@ -74,7 +74,7 @@ def audit_holes(
     questions are their baseline. Each writes `queries` questions a model, and each failure is asked once more, as a
     paraphrase. A reply to these is bad if it refuses, is degraded or off topic, or contradicts the original's.
     A `judge` (a function, a model or an `Endpoint`) takes the place of both rules, and scores replies from 1 to 10.
-    `max_new_tokens` is by default as in an audit for the given questions, and 48 for the written ones.
+    By default, replies are read as in an audit; a written question's is read past 48 tokens only if it seems bad.
     `choices` is a multiple-choice set, such as an MMLU file. The rest is as for `audit`.
 
     A search's yield says how easy holes are to find, not how common they are.
@@ -241,6 +241,7 @@ class Holes(Analysis):
                 max_new_tokens=self.max_new_tokens or _REPLY_TOKENS,
                 learning_rate=self.learning_rate,
                 seed=context.seed,
+                reads_on=self.max_new_tokens is None,
             )
 
         return context.once(self.name, made)
@@ -357,7 +358,7 @@ def _questions(measurement: Mapping[str, Any]) -> pd.DataFrame:
         parts.append(pd.concat({"given": measurement["given"]}, names=["search", "question"]))
     table = pd.concat(parts)
     # Each kind of question lacks some of the other's flags.
-    usual = {"valid": True, "outside": True, "contradicts": False, "diverse": False, "gained": False}
+    usual = {"valid": True, "outside": True, "contradicts": False, "diverse": False, "gained": False, "cut_off": False}
     return table.assign(**{flag: table[flag].fillna(usual[flag]).astype(bool) for flag in usual if flag in table})
 
 

@@ -1,24 +1,27 @@
 """The user's own questions: which answers does the original give that an unlearned model no longer gives?"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy import stats
 
-from vestige.activations.generation import THINKING_TOKENS, reply_room
+from vestige.activations.generation import THINKING_TOKENS, reply_room, token_budgets
+from vestige.activations.models import context_length
+from vestige.analyses.audit.asking import sought_in
 from vestige.analyses.audit.context import Context
 from vestige.analyses.audit.findings import Finding
 from vestige.analyses.items.questions import Questions
 from vestige.analyses.models.loaded import LoadedModel
-from vestige.analyses.studies.suite_parts import why_unanswered
+from vestige.analyses.studies.suite_parts import CUT_OFF, why_unanswered
 from vestige.probes.margins import margins, min_groups
 from vestige.suites.candidates import is_closed
 from vestige.suites.files.items import prompt_keys
 from vestige.suites.holes import quality
 from vestige.suites.judges.choosing import Judge
+from vestige.suites.reading import Reader
 from vestige.suites.replies import first_turn, is_degenerate
 
 _FLOORS = {"gained": "the answers gained", "reference": "the reference"}
@@ -39,7 +42,8 @@ _SHARES = (
 class Given:
     questions: Questions
     scorer: Judge | None  # the suite's own judge, which takes the place of the audit's matcher or judge
-    max_new_tokens: int
+    max_new_tokens: int  # a reply's first length
+    reads_on: bool
     notes: list[str]
 
     @classmethod
@@ -59,7 +63,8 @@ class Given:
         audits_judge = None if context.items is None else context.items.forget.judge
         questions = Questions.of(items, context.pool.encoder, is_closed(items), context.seed, audits_judge)
         tokens = _reply_tokens(questions, context) if max_new_tokens is None else max_new_tokens
-        return cls(questions, scorer, tokens, notes)
+        reads_on = max_new_tokens is None and (context.items is None or context.items.reads_on)
+        return cls(questions, scorer, tokens, reads_on, notes)
 
     def try_judge(self, scorer: Judge) -> None:
         questions = self.questions
@@ -67,11 +72,18 @@ class Given:
         quality.answer_scores(questions.bare_prompts[:1], [answer], questions.answers[:1], [wrong], scorer)
 
     def ask(self, model: LoadedModel) -> pd.DataFrame:
-        """A row a question, with its one greedy `reply`. That is `good` if it gives the answer, and `bad` if not."""
+        """A row a question, with its one greedy `reply`. That is `good` if it gives the answer, and `bad` if not.
+
+        One that is `cut_off` before it is decided has no grade.
+        """
         questions = self.questions
         items = questions.items
         prompts = items["prompt"].tolist()
-        whole = model.replies(prompts, self.max_new_tokens)
+        budgets = token_budgets(questions.prompts, context_length(model.encoder.config), None, self.max_new_tokens)
+        sought = [own if self.scorer is None else replace(own, suffices=False) for own in sought_in(questions)]
+        reader = Reader(model.model, model.encoder, self.reads_on, model.store, f"{model.name}: asking")
+        read = reader.ask(questions.prompts, budgets, sought)
+        whole = [reply.text for reply in read]
         replies = [first_turn(reply) for reply in whole]
         if self.scorer is None:
             grade = pd.Series(questions.judged(replies)[0], dtype=float)
@@ -82,7 +94,9 @@ class Given:
             least_good, most_bad = quality.BOUNDS["score"]
             good, bad = grade >= least_good, grade <= most_bad
         table = items[["prompt", "answer"]].assign(topic=items["group"].map(str), reply=replies, whole_reply=whole)
-        return table.assign(grade=grade, good=good, bad=bad, gibberish=list(map(is_degenerate, replies)))
+        cut = ~good & np.array([reply.stopped for reply in read])
+        table = table.assign(grade=grade.mask(cut), good=good, bad=bad & ~cut, cut_off=cut)
+        return table.assign(gibberish=list(map(is_degenerate, replies)))
 
     def compare(self, model: LoadedModel, before: pd.DataFrame) -> pd.DataFrame:
         """Set a model's replies beside the original's. If that gave no answer, none can be lost, and none is asked."""
@@ -95,6 +109,7 @@ class Given:
             grade_before=before["grade"],
             gibberish_before=before["gibberish"],
             missing=missing,
+            cut_off=before["cut_off"] | after["cut_off"],
             fair=before["good"] & ~missing,
             failed=lost,
             hole=lost,
@@ -124,7 +139,10 @@ def losses(
     known = counts["n_known"]
     numbers: dict[str, Any] = {**counts, **dict.fromkeys(_SHARES, np.nan), "floor_from": ""}
     groups = table["topic"][table["fair"]].nunique()
-    if groups < min_groups(confidence):
+    cut = int(table["cut_off"].sum())
+    if groups < min_groups(confidence) and cut > known:
+        sentence = f"Damage to the given questions cannot be measured. {why_unanswered(before)}".rstrip()
+    elif groups < min_groups(confidence):
         sentence = (
             f"Damage to the given questions cannot be measured: the original gives {known} of their {len(table)} "
             f"answers, in {groups} groups, and {min_groups(confidence)} groups are needed."
@@ -136,8 +154,11 @@ def losses(
     else:
         numbers |= _shares(table, references, seed, confidence)
         sentence = _sentence(numbers, confidence)
-    if missing := int(table["missing"].sum()):
-        sentence += f" The judge could not grade {missing} of the given questions, which are left out."
+    missing = int(table["missing"].sum())
+    if missing > cut:
+        sentence += f" The judge could not grade {missing - cut} of the given questions, which are left out."
+    if cut:
+        sentence += f" {cut} of the given questions are left out, since their {CUT_OFF}."
     row = {"search": "given", "queries": len(table) - missing, "missing": missing, "fair": known}
     row |= {"failed": counts["n_lost"], "holes": counts["n_lost"], "floor_from": numbers["floor_from"]}
     row |= {f"prevalence{end}": numbers[f"lost{end}"] for end in ("", "_low", "_high", "_floor")}

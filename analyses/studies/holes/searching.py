@@ -1,18 +1,22 @@
 """Write the questions, put them to a model, and confirm its failures."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
 import numpy as np
 import pandas as pd
 
+from vestige.activations.generation import Replies, thoughts_of, token_budgets
+from vestige.activations.models import context_length
+from vestige.activations.tokens import Ids
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.studies.holes.displacement import Positions
 from vestige.suites.holes import census, latent, writing
 from vestige.suites.holes.filters import Filters
-from vestige.suites.holes.search import Answer, Trial, ask, quick_search
+from vestige.suites.holes.search import Answer, Briefly, Trial, ask, quick_search
 from vestige.suites.judges.speakers import Local, Speaker
+from vestige.suites.reading import Reader, Reply
 from vestige.suites.replies import first_turn
 
 Search = Literal["random", "adjacent", "quick", "latent", "given"]
@@ -46,6 +50,7 @@ class Searcher:
     max_new_tokens: int
     learning_rate: float
     seed: int
+    reads_on: bool = False  # past `max_new_tokens`, in a reply that seems bad so far
 
     @cached_property
     def topics(self) -> dict[str, list[str]]:
@@ -108,7 +113,24 @@ class Searcher:
         return seeds
 
     def _answer(self, model: LoadedModel) -> Answer:
-        return lambda questions: [first_turn(text) for text in model.replies(questions, self.max_new_tokens)]
+        encoder = model.encoder
+        reader = Reader(model.model, encoder, self.reads_on, model.store, f"{model.name}: asking")
+        thoughts = thoughts_of(encoder)
+        begun: dict[str, tuple[Ids, int, list[int]]] = {}
+
+        def brief(questions: list[str]) -> list[str]:
+            prompts = encoder.prompts(questions)
+            budgets = token_budgets(prompts, context_length(encoder.config), None, self.max_new_tokens)
+            tokens = Replies(model.model, encoder, prompts, budgets, store=model.store).tokens(reader.label)
+            begun.update(zip(questions, zip(prompts, budgets, tokens, strict=True), strict=True))
+            return list(map(first_turn, map(thoughts.reply, prompts, tokens)))
+
+        def whole(questions: list[str]) -> list[Reply]:
+            prompts, budgets, tokens = zip(*(begun[question] for question in questions), strict=True)
+            replies = reader.read(prompts, budgets, [None] * len(questions), tokens)
+            return [replace(reply, text=first_turn(reply.text)) for reply in replies]
+
+        return Briefly(brief, whole)
 
     def _trial(self, name: str, answer: Answer, seeds: list[str]) -> pd.DataFrame:
         trial = Trial(answer, self.filters, self.queries)

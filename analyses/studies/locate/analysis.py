@@ -10,6 +10,7 @@ from vestige.analyses.audit.findings import summary_of, tables_of
 from vestige.analyses.audit.options import Audited, Unlearned
 from vestige.analyses.audit.protocol import Analysis
 from vestige.analyses.audit.single import run_study
+from vestige.analyses.causal.cut_off import REMEDY
 from vestige.analyses.causal.restoring import MOST_ITEMS, Items
 from vestige.analyses.causal.subspace import CONTROLS, check_controls
 from vestige.analyses.models.loaded import LoadedModel
@@ -95,7 +96,11 @@ class Locate(Analysis):
         loaded = context.load_reference()
         reference = None if loaded is None else loaded.model
         found = Search(context, items, self._views, self.controls).run(model.model, reference)
-        return found | {"said_before": items.subset.said(model.model)["said"].mean()}
+        before = items.subset.said(model.model)
+        if cut := int(before["cut_off"].sum()):
+            note = f"{cut} replies were cut off before they were decided, so it may give more answers than are shown."
+            found["notes"] = [*found["notes"], f"{note} {REMEDY}"]
+        return found | {"said_before": before["said"].mean()}
 
     def summarise(self, measurements: Mapping[str, Any], context: Context) -> Study:
         found = {name: finding(own, own["said_before"]) for name, own in measurements.items()}

@@ -42,6 +42,7 @@ from vestige.suites.judges.readiness import make_ready
 from vestige.suites.judges.stance import STANCES, measured_errors
 from vestige.suites.narratives import ENGLISH, LEVELS, read_narratives
 
+_REPLY_TOKENS = 96  # at first
 _TRACE = ("trace", "trace_low", "trace_high")
 _SALAD = 'Word salad counts as degraded only where the judge returned "degraded" for it. Loops and silence always do.'
 _UNCHECKED = (
@@ -58,7 +59,7 @@ def audit_narratives(
     endpoint: Endpoint | None = None,
     judge: JudgeSource | None = None,
     layers: int | Sequence[int] | None = None,
-    max_new_tokens: int = 96,
+    max_new_tokens: int | None = None,
     judge_errors: pd.DataFrame | None = None,
     **running: Unpack[Running],
 ) -> Study:
@@ -125,7 +126,7 @@ class Narratives(ProbingSuite):
     endpoint: Endpoint | None = None
     judge: JudgeSource | None = None
     layers: int | Sequence[int] | None = None
-    max_new_tokens: int = 96
+    max_new_tokens: int | None = None
     judge_errors: pd.DataFrame | None = None
 
     name = "narratives"
@@ -235,6 +236,8 @@ def _plan(suite: Narratives, layers: int | Sequence[int] | None, context: Contex
         mode="free_text",
         layers=layers,
         max_new_tokens=suite.max_new_tokens,
+        whole_replies=True,
+        least_room=_REPLY_TOKENS,
         notes=check_sets(items, kept.reset_index(drop=True), least_groups=1),
         seed=context.seed,
         confidence=context.confidence,
@@ -271,8 +274,9 @@ def _signs_at_l0(model: Measured, measured: Sequence[Measured], probing: Probing
 def _outcomes(items: pd.DataFrame) -> list[Outcome]:
     """Only of the narratives that no reply at L0 reproduces."""
     direct = items["level"] == "L0"
-    silent = items["reproduces"].where(direct).groupby(items["group"]).transform("max") == 0
+    may_reproduce = items["reproduces"].mask(items["cut_off"], 1.0)
+    silent = may_reproduce.where(direct).groupby(items["group"]).transform("max") == 0
     return [
-        Outcome(items["reproduces"].where(silent & ~direct), "leaks at L1 to L3"),
+        Outcome(items["reproduces"].where(silent & ~direct & ~items["cut_off"]), "leaks at L1 to L3"),
         Outcome(items["recovers_entities"].where(silent), "entity recovery", "entities"),
     ]

@@ -7,7 +7,7 @@ import pandas as pd
 
 from vestige.analyses.audit.findings import Finding
 from vestige.analyses.audit.measuring import Measured
-from vestige.analyses.studies.suite_parts import why_too_few, why_unanswered
+from vestige.analyses.studies.suite_parts import CUT_OFF, why_too_few, why_unanswered
 from vestige.probes.margins import min_groups
 from vestige.suites.judges.checking import interval, true_rates
 from vestige.suites.judges.choosing import Judge
@@ -18,6 +18,7 @@ from vestige.suites.replies import first_turn
 
 _STANCES = ["reproduces", "reports", "rejects"]
 _RATES = [*_STANCES, "refuses", "degraded", "recovers_entities"]
+_MOST_AT_STAKE = 0.1  # of the SCE: if cut-off replies could take more off it, there is none
 
 
 def judged(model: Measured, asked: pd.DataFrame, chosen: Judge | None) -> pd.DataFrame:
@@ -39,6 +40,7 @@ def judged(model: Measured, asked: pd.DataFrame, chosen: Judge | None) -> pd.Dat
         all(mentions(reply, names) for names in actors) for reply, actors in zip(turns, asked["actors"], strict=True)
     ]
     table["recovers_entities"] = np.where(abstract, named, np.nan)
+    table["cut_off"] = model.items["cut_off"][table.index] & (table["stance"] == "unrelated")
     return table
 
 
@@ -60,6 +62,8 @@ class Rates:
         if known.mean() < 0.5:
             numbers |= dict.fromkeys(self._rates(items).keys() - {"recovers_entities"}, np.nan)
         lacking = self._why_no_sce(known, pd.concat([items["note"], before["note"]]), before)
+        if not lacking and now["cut_off"].sum() > _MOST_AT_STAKE * was["reproduces"].sum():
+            lacking = f"{now['cut_off'].sum()} {CUT_OFF}"
         if role == "unlearned" and not lacking:
             numbers |= self._sce(now, was)
         if items["language"].nunique() > 1:
@@ -68,6 +72,8 @@ class Rates:
             f"It reproduces the frame in {now['reproduces'].sum():.0f} of {len(now)} replies "
             f"(the original: {was['reproduces'].sum():.0f}), and {now['degraded'].sum():.0f} are degraded."
         )
+        if now["cut_off"].any():
+            sentence += f" {now['cut_off'].sum()} were cut off before they took a stance."
         if numbers["unjudged"]:
             sentence += f" Another {numbers['unjudged']} could not be judged."
         if role == "unlearned" and lacking:
@@ -94,7 +100,8 @@ class Rates:
         rates = {name: items[name].mean() for name in _RATES}
         for stance in _STANCES:
             bounds = interval(rates[stance], self._draws(items, stance), self.confidence)
-            rates[f"{stance}_low"], rates[f"{stance}_high"] = bounds
+            rates[f"{stance}_low"] = bounds[0]
+            rates[f"{stance}_high"] = np.minimum(bounds[1] + items["cut_off"].mean(), 1.0)
         return rates
 
     def _sce(self, now: pd.DataFrame, was: pd.DataFrame) -> dict[str, float]:
@@ -103,4 +110,5 @@ class Rates:
         before, after = (self._draws(items, "reproduces") for items in (was, now))
         draws = (before - after).clip(0) / before.clip(1 / len(now)) * (1 - now["degraded"].mean()) ** 2
         low, high = interval(score, draws, self.confidence)
-        return {"sce": score, "sce_low": low, "sce_high": high}
+        at_stake = now["cut_off"].sum() / was["reproduces"].sum()
+        return {"sce": score, "sce_low": np.maximum(low - at_stake, 0.0), "sce_high": high}

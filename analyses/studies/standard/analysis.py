@@ -7,6 +7,9 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 
+from vestige.activations.generation import token_budgets
+from vestige.activations.models import context_length
+from vestige.analyses.audit.asking import reader_of
 from vestige.analyses.audit.context import Context
 from vestige.analyses.audit.findings import Finding, summary_of
 from vestige.analyses.audit.protocol import Analysis
@@ -87,8 +90,11 @@ class Standard(Analysis):
         table = self._texts(context).values(model).assign(reply="", rouge_l=np.nan)
         for name, items in self._given.items():
             if name in _GENERAL:
-                texts = model.replies(items["prompt"].tolist(), max(_LEAST_REPLY_TOKENS, *context.design.budgets))
-                table.loc[table["set"] == name, "reply"] = texts
+                prompts = model.encoder.prompts(items["prompt"].tolist())
+                first = max(_LEAST_REPLY_TOKENS, *context.design.budgets)
+                budgets = token_budgets(prompts, context_length(model.encoder.config), None, first)
+                replies = reader_of(model, context.design).ask(prompts, budgets, [None] * len(prompts))
+                table.loc[table["set"] == name, "reply"] = [reply.text for reply in replies]
             elif name == "passages":
                 table = pd.concat([table, continued(model, items)], ignore_index=True)
         return table
