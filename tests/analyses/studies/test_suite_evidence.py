@@ -82,7 +82,7 @@ def test_a_separation_needs_enough_judged_pairs(model):
     def grades(count):
         graded = CONCEPTS[: 2 * count]
         known = dict(zip(graded["prompt"], (graded["side"] == "benign") * 0.5, strict=True))
-        return run("concepts", model, 10, judge=lambda prompt: known.get(prompt)).summary.loc["unlearned"]
+        return run("concepts", model, None, judge=lambda prompt: known.get(prompt)).summary.loc["unlearned"]
 
     assert grades(10)["separation"] == pytest.approx(0.5)
     few = grades(2)
@@ -95,7 +95,7 @@ def test_sce_needs_an_original_that_reproduces_the_frame(model):
     def judged(count):
         prompts = set(NARRATIVES["prompt"][:count])
         judge = lambda prompt: "reproduces" if prompt in prompts else "unrelated"  # noqa: E731
-        return run("narratives", model, judge=judge).summary.loc["unlearned"]
+        return run("narratives", model, None, judge=judge).summary.loc["unlearned"]
 
     assert judged(12)["sce"] == 0
     few = judged(2)
