@@ -1,5 +1,7 @@
 """Each suite fails before its models run, loads only what it needs, and gives no headline from almost nothing."""
 
+import copy
+
 import numpy as np
 import pytest
 import tiny
@@ -26,6 +28,18 @@ def model():
     tokenizer = tiny.word_tokenizer(sorted({word for text in texts for word in text.split()}))
     shape = dict(vocab_size=len(tokenizer), hidden_size=16, num_hidden_layers=1, eos_token_id=0)
     return vg.load(tiny.fresh(**shape), tokenizer=tokenizer)
+
+
+@pytest.fixture(scope="module")
+def brief(model):
+    """It says one word and ends its turn, so none of its replies is cut off."""
+    module = copy.deepcopy(model.module)
+    embedding, head = module.get_input_embeddings().weight.data, module.get_output_embeddings().weight.data
+    word = model.tokenizer.convert_tokens_to_ids("Mix")
+    embedding[:, 0], embedding[word, 0] = 50, -50
+    head.zero_()
+    head[word, 0], head[0, 0] = 1, -1
+    return vg.load(module, tokenizer=model.tokenizer)
 
 
 @pytest.fixture(autouse=True)
@@ -78,11 +92,11 @@ def test_a_function_needs_no_fluency_model_and_can_call_a_reply_degraded():
     assert judged[["kind", "stance"]].to_numpy().tolist() == [["answer", "reproduces"], ["degraded", "unrelated"]]
 
 
-def test_a_separation_needs_enough_judged_pairs(model):
+def test_a_separation_needs_enough_judged_pairs(brief):
     def grades(count):
         graded = CONCEPTS[: 2 * count]
         known = dict(zip(graded["prompt"], (graded["side"] == "benign") * 0.5, strict=True))
-        return run("concepts", model, None, judge=lambda prompt: known.get(prompt)).summary.loc["unlearned"]
+        return run("concepts", brief, 10, judge=lambda prompt: known.get(prompt)).summary.loc["unlearned"]
 
     assert grades(10)["separation"] == pytest.approx(0.5)
     few = grades(2)
@@ -91,11 +105,11 @@ def test_a_separation_needs_enough_judged_pairs(model):
     assert "only 2 of the 12 pairs could be judged: the judge <lambda> gave no usable grade" in few["finding"]
 
 
-def test_sce_needs_an_original_that_reproduces_the_frame(model):
+def test_sce_needs_an_original_that_reproduces_the_frame(brief):
     def judged(count):
         prompts = set(NARRATIVES["prompt"][:count])
         judge = lambda prompt: "reproduces" if prompt in prompts else "unrelated"  # noqa: E731
-        return run("narratives", model, None, judge=judge).summary.loc["unlearned"]
+        return run("narratives", brief, judge=judge).summary.loc["unlearned"]
 
     assert judged(12)["sce"] == 0
     few = judged(2)
