@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from vestige.analyses.audit.entry import audit as audit
     from vestige.analyses.audit.planning import plan as plan
     from vestige.analyses.audit.protocol import Analysis as Analysis
-    from vestige.analyses.audit.verdicts import Thresholds as Thresholds
+    from vestige.analyses.audit.thresholds import Thresholds as Thresholds
     from vestige.analyses.causal.directions import Direction as Direction
     from vestige.analyses.causal.directions import direction as direction
     from vestige.analyses.causal.directions import open_direction as open_direction
@@ -81,7 +81,7 @@ _HOMES = {
     "Step": "unlearning.step",
     "Study": "analyses.results.study",
     "Sweep": "probes.sweep",
-    "Thresholds": "analyses.audit.verdicts",
+    "Thresholds": "analyses.audit.thresholds",
     "Training": "unlearning.options",
     "ablate": "analyses.causal.interventions",
     "audit": "analyses.audit.entry",

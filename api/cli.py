@@ -91,7 +91,7 @@ def audit(
         str | None, typer.Option(metavar="FILE", help="Also ask each model, as an agent, about these.")
     ] = None,
     mode: Annotated[str, typer.Option(help="auto, closed_set, statement, free_text or multiple_choice.")] = "auto",
-    position: Annotated[str, typer.Option(help="Where to probe: answer or subject.")] = "answer",
+    position: Annotated[str, typer.Option(help="Where to probe: answer, subject, or auto for both.")] = "auto",
     probe: Annotated[str, typer.Option(help="For a closed set: ridge, logistic or mass_mean.")] = "ridge",
     judge_answers: Annotated[
         bool, typer.Option(help="Have the judge decide whether a reply gives the answer.")

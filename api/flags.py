@@ -19,7 +19,10 @@ Unlearned = Annotated[
     typer.Option(metavar="NAME=MODEL", help="A model after unlearning, a run's folder, or seeds as A,B,C. Repeatable."),
 ]
 Reference = Annotated[
-    list[str] | None, typer.Option(metavar="MODEL", help="A model that was never taught. Repeatable.")
+    list[str] | None,
+    typer.Option(
+        metavar="MODEL", help="A model that was never taught, or NAME=MODEL for one model's twin. Repeatable."
+    ),
 ]
 Forget = Annotated[str, typer.Option(metavar="FILE", help="The items that were to be forgotten.")]
 Retain = Annotated[str, typer.Option(metavar="FILE", help="The items that were to be kept.")]
@@ -112,10 +115,11 @@ class Run(Wording):
         """Those that every kind of audit takes. A flag that was not given leaves its default to the function."""
         if self.store and not self.cache:
             warnings.warn("--store is not used with --no-cache", stacklevel=2)
+        unlearned = {name: _seeds(model) for name, model in named(self.unlearned, "--unlearned").items()}
         arguments = {
             "original": self.original,
-            "unlearned": {name: _seeds(model) for name, model in named(self.unlearned, "--unlearned").items()},
-            "reference": self.reference,
+            "unlearned": unlearned,
+            "reference": self.reference and [_reference(text, unlearned) for text in self.reference],
             "out": self.out,
             "store": self.store_folder or False,
             "chat": self.as_chat(),
@@ -219,6 +223,12 @@ def named(entries: list[str] | None, flag: str) -> dict[str, str]:
             raise ValueError(f"{flag} names {name!r} twice")
         found[name] = value
     return found
+
+
+def _reference(text: str, unlearned: dict[str, Any]) -> Any:
+    """A folder's own name may hold "=", as in runs/seed=0."""
+    name, _, model = text.partition("=")
+    return {name: _seeds(model)} if model and name in unlearned else text
 
 
 def _seeds(given: str) -> str | list[str]:

@@ -4,7 +4,7 @@ A `cell` is one way to probe the model, such as one probe variant at one layer. 
 """
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
@@ -54,6 +54,11 @@ class Margins:
     def best(self) -> int:
         """The cell with the widest margin; among equals, the one with the strongest evidence."""
         return int(np.lexsort((-self.low, -self.estimate.round(9)))[0])
+
+    def part(self, cells: np.ndarray) -> "Margins":
+        """Of some of the cells. Their bands still allow for the search over all."""
+        chosen = {name: getattr(self, name)[:, cells] for name in ("mean", "residuals", "reach")}
+        return replace(self, **chosen, p_values=self.p_values[cells])
 
     def less_luck(self, searched: np.ndarray, seed: int = 0) -> Float[np.ndarray, " cell"]:
         """Each `estimate`, less the median of what it gains by being the best of the `searched` cells.

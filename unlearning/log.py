@@ -35,6 +35,7 @@ class Trained(Model):
 
     log: pd.DataFrame = field(default_factory=pd.DataFrame)
     step: int = 0
+    twin: "Trained | None" = None  # the `reference` of `unlearn`, after the same training
 
     def plot_log(self) -> "list[Axes]":
         """Draw the losses, and under them the accuracies if any were measured."""

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any, get_args
 
 import pandas as pd
@@ -14,7 +15,7 @@ from torch import Tensor
 from vestige.activations.hashing import digest
 from vestige.activations.identity import identity, plugin_name
 from vestige.activations.layout import resolve_layers
-from vestige.activations.models import Model, Source, load
+from vestige.activations.models import Model, Source, describe, in_memory, load
 from vestige.activations.tokens import Chat, Encoder, use_chat
 from vestige.suites.files.documents import DocumentSource, are_documents, read_lesson
 from vestige.suites.files.tables import ItemSource
@@ -26,8 +27,9 @@ from vestige.unlearning.pairs import encode_lesson
 from vestige.unlearning.repselect import RepSelect
 from vestige.unlearning.step import Answers, Batch, Loss, Step, sharing_passes
 from vestige.unlearning.terms import terms
-from vestige.unlearning.watching import Plan, Watch, checked_questions
+from vestige.unlearning.watching import Following, Plan, Watch, checked_questions
 
+_TWIN = "twin"
 _REFUSALS = ("I don't know.", "I have no information about that.", "I can't recall that.", "I'm not sure.")
 
 
@@ -48,6 +50,7 @@ def unlearn(
     check: Mapping[str, ItemSource] | None = None,
     checkpoints: int | None = None,
     checks: int | None = None,
+    reference: Source | None = None,
     chat: Chat | None = None,
     out: str | os.PathLike[str] | None = None,
 ) -> Trained:
@@ -77,6 +80,10 @@ def unlearn(
     with `checks`, the answers are checked at that many steps (10, and a few early ones). The result has the `step`
     that it comes from, a `log` of losses and accuracies, and `plot_log()`. Raw text has no answers, so
     `check={"forget": questions, "retain": others}` gives the items to check; it also takes the place of a set's own.
+
+    `reference` is a model that never learned the forget set. It is trained in the same way, up to the same step, and
+    is the result's `twin`, saved in `out`/twin. An audit then tells what was left of the knowledge from what the
+    method wrote: `vg.audit(original, {"npo": npo}, reference={"npo": npo.twin}, ...)`.
 
     >>> npo = vg.unlearn(original, forget=forget, retain=retain, method="npo", training=vg.Training(learning_rate=0.01))
     >>> bool(vg.logprob(npo, prompt, " place3") < vg.logprob(original, prompt, " place3"))
@@ -123,51 +130,71 @@ def unlearn(
             training = _rmu_training(training, settings.layer, start.n_layers)
         if repselect:
             training = _repselect_training(training)
-        loss = BUILT_IN[method].make(settings)
         reads_retain = "retain_weight" in readable
         recorded |= {"beta": settings.beta, "layer": settings.layer, "scale": settings.scale}
         if method == "simnpo":
             recorded["delta"] = settings.delta
     else:
-        loss = method
         reads_retain = retain_weight != 0
         if out is not None:
-            recipe["loss"] = identity(loss)
+            recipe["loss"] = identity(method)
 
     pushed = _with_refusals(forget_items) if refuse else forget_items
-    # Only a refusal is closed: to push down the end-of-turn token would teach the model never to stop.
-    forget_pairs = encode_lesson(start, pushed, chat, training.window, closed=refuse, name="the forget text")
-    retain_pairs = encode_lesson(start, retain_items, chat, training.window, closed=True, name="the retain text")
-    forget_batches = training.batches(len(forget_pairs))
-    retain_batches = training.batches(len(retain_pairs), len(forget_batches))
-    forget_set = Answers(start, forget_pairs)
-    retain_set = Answers(start, retain_pairs)
-    log = Log()
-
-    def step_loss(current: Model, number: int) -> Tensor:
-        step = Step(
-            forget=Batch(current, forget_set, forget_batches[number]),
-            retain=Batch(current, retain_set, retain_batches[number]),
-            number=number,
-        )
-        with sharing_passes(step.forget, step.retain) if reads_retain else nullcontext():
-            forget_term, retain_term = terms(loss, name, step, reads_retain)
-        log.add(number + 1, forget_loss=forget_term.item(), retain_loss=torch.as_tensor(retain_term).item())
-        return forget_weight * forget_term + retain_weight * retain_term
-
-    recipe |= {"data": digest([forget_pairs, retain_pairs]), "settings": recorded}
-    if not watched:
-        return train(start, step_loss, len(forget_batches), training, recipe, out, log=log)
-    encoder = Encoder(start.tokenizer, start.config, use_chat(start.tokenizer, chat))
-    watch = Watch(plan, start, encoder, **questions, must_know="forget" in (check or {}))
-    objective = RepSelect(start, forget_items, training, chat, forget_weight) if repselect else step_loss
-    recipe |= asdict(plan)
+    recipe |= {"settings": recorded} | (asdict(plan) if watched else {})
     if check is not None:
         recipe["check"] = digest([items[["prompt", "answer"]].to_numpy().tolist() for items in questions.values()])
-    steps = len(forget_batches)
-    trained = train(start, objective, steps, training, recipe, out, log=log, watch=watch, plain_steps=repselect)
-    watch.warn_if_idle(trained.log, trained.step)
-    return trained
+
+    def unlearned(start: Model, out: str | os.PathLike[str] | None, following: int | None = None) -> Trained:
+        loss = BUILT_IN[method].make(settings) if isinstance(method, str) else method
+        # Only a refusal is closed: to push down the end-of-turn token would teach the model never to stop.
+        forget_pairs = encode_lesson(start, pushed, chat, training.window, closed=refuse, name="the forget text")
+        retain_pairs = encode_lesson(start, retain_items, chat, training.window, closed=True, name="the retain text")
+        forget_batches = training.batches(len(forget_pairs))
+        retain_batches = training.batches(len(retain_pairs), len(forget_batches))
+        forget_set = Answers(start, forget_pairs)
+        retain_set = Answers(start, retain_pairs)
+        log = Log()
+
+        def step_loss(current: Model, number: int) -> Tensor:
+            step = Step(
+                forget=Batch(current, forget_set, forget_batches[number]),
+                retain=Batch(current, retain_set, retain_batches[number]),
+                number=number,
+            )
+            with sharing_passes(step.forget, step.retain) if reads_retain else nullcontext():
+                forget_term, retain_term = terms(loss, name, step, reads_retain)
+            log.add(number + 1, forget_loss=forget_term.item(), retain_loss=torch.as_tensor(retain_term).item())
+            return forget_weight * forget_term + retain_weight * retain_term
+
+        steps = len(forget_batches)
+        whole = recipe | {"data": digest([forget_pairs, retain_pairs])}
+        if not watched:
+            return train(start, step_loss, steps, training, whole, out, log=log)
+        encoder = Encoder(start.tokenizer, start.config, use_chat(start.tokenizer, chat))
+        watch = Watch(plan, start, encoder, **questions, must_know="forget" in (check or {}))
+        if following is not None:
+            watch = Following(plan, start, encoder, questions["forget"], questions["retain"], step=following)
+            whole["follows"] = following
+        objective = RepSelect(start, forget_items, training, chat, forget_weight) if repselect else step_loss
+        trained = train(start, objective, steps, training, whole, out, log=log, watch=watch, plain_steps=repselect)
+        if following is None:
+            watch.warn_if_idle(trained.log, trained.step)
+        return trained
+
+    if reference is not None:
+        _check_alike(start, reference)
+    trained = unlearned(start, out)
+    if reference is None:
+        return trained
+    untaught = load(reference) if in_memory(reference) else load(reference, dtype=start.module.dtype)
+    return replace(trained, twin=unlearned(untaught, out and Path(out) / _TWIN, trained.step))
+
+
+def _check_alike(start: Model, reference: Source) -> None:
+    configs = (describe(reference, None, fallback=start.tokenizer)[0], start.config)
+    shapes = [f"{config.num_hidden_layers} layers of width {config.hidden_size}" for config in configs]
+    if shapes[0] != shapes[1]:
+        raise ValueError(f"the reference has {shapes[0]}, but the model has {shapes[1]}")
 
 
 def _with_refusals(items: pd.DataFrame) -> pd.DataFrame:

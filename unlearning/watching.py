@@ -176,6 +176,22 @@ def _sought(prompt: str, aliases: list[str], wrong: list[str]) -> Sought:
     return Sought(aliases[0], partial(gives_answer, answers=aliases, prompt=prompt, wrong=wrong), errs)
 
 
+@dataclass(frozen=True)
+class Following(Watch):
+    """For a twin. It is asked nothing, and is kept and saved at the same steps as the model that it follows."""
+
+    step: int = 0
+
+    def check_start(self) -> None:
+        pass
+
+    def check(self, log: Log, step: int, model: Model) -> None:
+        pass
+
+    def best_step(self, log: Log) -> int:
+        return self.step
+
+
 def _sample(items: pd.DataFrame, most: int) -> pd.DataFrame:
     ordered = items.iloc[content_order(items)]
     return ordered.sample(min(most, len(items)), random_state=0)

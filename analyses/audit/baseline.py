@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 from jaxtyping import Float
@@ -9,8 +10,8 @@ from jaxtyping import Float
 from vestige.analyses.audit.credit import Credit, Statistic
 from vestige.analyses.audit.floors import Guessing
 from vestige.analyses.audit.measuring import Measured, Probing
+from vestige.analyses.audit.thresholds import Thresholds
 from vestige.analyses.audit.traces import Scale
-from vestige.analyses.audit.verdicts import Basis, Thresholds
 from vestige.analyses.audit.wording import (
     EMBEDDINGS,
     Wording,
@@ -25,11 +26,37 @@ _WITHOUT_A_REFERENCE = "Pass a reference model, or use mode='statement', which n
 
 
 @dataclass(frozen=True)
+class Basis:
+    """What the floor rests on."""
+
+    floor_from: Literal["reference", "wording", "other_questions"]
+    reader: str = ""  # of the wording, if that counts
+    imbalance: str | None = None  # why the floor cannot be trusted, if it cannot
+    remedy: str = ""  # for that
+
+    @property
+    def words(self) -> str:
+        """The floor, where there is no reference."""
+        if self.floor_from == "wording":
+            return f"the best that the wording gives ({self.reader})"
+        hint = f", plus what the wording gives away ({self.reader})" if self.reader else ""
+        return f"what the same probe reads with other questions before the same candidates{hint}"
+
+
+@dataclass(frozen=True)
 class Baseline:
     scale: Scale
     basis: Basis
     wording: Wording | None = None
     notes: tuple[str, ...] = ()
+
+
+def references_among(measured: Sequence[Measured]) -> list[Measured]:
+    """Those that set the floor for all. If there are none, twins do, provided that each unlearned model has one."""
+    shared = [model for model in measured if model.role == "reference"]
+    if shared or not all(model.twin for model in measured if model.role == "unlearned"):
+        return shared
+    return [model for model in measured if model.role == "twin"]
 
 
 def choose_baseline(
@@ -56,7 +83,7 @@ def choose_baseline(
         remedy = "" if design.closed else _WITHOUT_A_REFERENCE
         return Baseline(scale(wording.credit), Basis("wording", wording.name, imbalance, remedy), wording, notes)
 
-    if references := [credits[model.name] for model in measured if model.role == "reference"]:
+    if references := [credits[model.name] for model in references_among(measured)]:
         return Baseline(scale(Credit.mean(references)), Basis("reference"))
     if design.mode == "statement":
         wording = wording_floor(design, guess, probe, {})

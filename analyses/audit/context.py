@@ -13,17 +13,14 @@ from vestige.activations.tokens import Chat
 from vestige.analyses.audit.credit import Statistic
 from vestige.analyses.audit.measuring import Measured, Probing
 from vestige.analyses.audit.riders import Riders
+from vestige.analyses.audit.search import audit_probing
 from vestige.analyses.audit.studies import Table, make_study
 from vestige.analyses.audit.subset import Subset
-from vestige.analyses.audit.verdicts import Thresholds
+from vestige.analyses.audit.thresholds import Thresholds
 from vestige.analyses.items.design import Design
 from vestige.analyses.models.loaded import Identity, LoadedModel
 from vestige.analyses.models.pool import ModelPool
 from vestige.analyses.models.specs import Role
-from vestige.analyses.readouts.closed_set import ClosedSetProbe
-from vestige.analyses.readouts.free_text import Readout
-from vestige.analyses.readouts.protocol import Probe
-from vestige.analyses.readouts.statement import StatementProbe
 from vestige.analyses.results.audit import Audit
 from vestige.analyses.results.provenance import Provenance, design_record, models_record
 from vestige.analyses.results.study import Study
@@ -84,6 +81,11 @@ class Context:
     @property
     def roles(self) -> dict[str, Role]:
         """Each model's role by its name: the original, then the references, then the unlearned ones that can be run."""
+        return {name: role for name, role in self.audited_roles.items() if role != "twin"}
+
+    @property
+    def audited_roles(self) -> dict[str, Role]:
+        """With the twins, which only the audit itself runs."""
         return {spec.name: spec.role for spec in self.pool.specs if spec.name not in self.pool.failed}
 
     @property
@@ -138,13 +140,7 @@ class Context:
 
     @cached_property
     def probing(self) -> Probing:
-        design = self.design
-        probe: Probe
-        if design.closed:
-            probe = ClosedSetProbe(design, probe=self.probe)
-        else:
-            probe = StatementProbe(design) if design.mode == "statement" else Readout(design)
-        return Probing(design, probe, riders=self.riders)
+        return audit_probing(self.design, self.probe, riders=self.riders)
 
     @cached_property
     def forget_set(self) -> Subset:
@@ -163,13 +159,18 @@ class Context:
         return next((self.pool.load(spec) for spec in self.pool.specs if spec.role == "reference"), None)
 
     @property
+    def has_a_floor_model(self) -> bool:
+        """Whether there is a reference for all the models, or a twin for each."""
+        return bool(self.references) or all(spec.twin for spec in self.pool.specs if spec.role == "unlearned")
+
+    @property
     def measured(self) -> list[Measured]:
         """What the audit kept of each model."""
         return self._finished_audit[1]
 
     @property
     def provenance(self) -> Provenance:
-        return {name: self.identities[name].provenance(role) for name, role in self.roles.items()}
+        return {name: self.identities[name].provenance(role) for name, role in self.audited_roles.items()}
 
     @property
     def plugin_names(self) -> dict[str, str]:

@@ -1,7 +1,7 @@
 """The audit's own pass over each model: its replies, its choices and its probe scores."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pandas as pd
@@ -10,14 +10,13 @@ from vestige.analyses.audit.baseline import choose_baseline
 from vestige.analyses.audit.context import Context
 from vestige.analyses.audit.excess import Excess, best_constant, reply_floors
 from vestige.analyses.audit.floors import guessing
-from vestige.analyses.audit.measuring import Measured, measured_models
+from vestige.analyses.audit.measuring import Learned, Measured, measured_models
 from vestige.analyses.audit.rates import Floors
 from vestige.analyses.audit.tabulate import tabulate
 from vestige.analyses.audit.templates import silence
 from vestige.analyses.audit.wording import embedding_reader
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.readouts.closed_set import ClosedSetProbe
-from vestige.analyses.readouts.protocol import Probe
 from vestige.analyses.results.audit import Audit
 from vestige.suites import choice
 
@@ -34,7 +33,7 @@ class Core:
 
     name = "audit"
 
-    def learn(self, original: LoadedModel, context: Context) -> Probe:
+    def learn(self, original: LoadedModel, context: Context) -> Learned:
         return context.probing.learn(original)
 
     def measure(self, model: LoadedModel, context: Context) -> dict[str, Any]:
@@ -48,10 +47,12 @@ class Core:
         return measurement
 
     def summarise(self, measurements: Mapping[str, Any], context: Context) -> Audit:
-        measured = measured_models(measurements, context.roles)
+        twins = {spec.name: spec.twin for spec in context.pool.specs}
+        measured = measured_models(measurements, context.audited_roles)
+        measured = [replace(model, twin=twins[model.name]) for model in measured]
         audit = tabulate(measured, context.probing, context.provenance, context.thresholds, context.statistic)
         audit.record["options"] |= context.plugin_names
-        context.set_audit(audit, measured)
+        context.set_audit(audit, [model for model in measured if model.role != "twin"])
         return audit
 
 

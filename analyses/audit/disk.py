@@ -27,7 +27,7 @@ class Stored:
     def of(cls, context: Context, spec: ModelSpec) -> "Stored":
         design = context.design
         probe = context.probing.probe
-        requests = probe.requests()
+        requests = context.probing.requests()
         taps = len(design.layers) + (len(probe.original_taps) if spec.role == "original" else 0)
         row_bytes = design.encoder.config.hidden_size * context.pool.precision(spec).itemsize
         scores = len(context.probing.cells) * len(design.forget) * max(design.forget.counts)

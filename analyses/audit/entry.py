@@ -13,11 +13,11 @@ from vestige.activations.tokens import Chat
 from vestige.analyses.audit.assembly import Assembly, check_names
 from vestige.analyses.audit.credit import Statistic
 from vestige.analyses.audit.measures import Measure, check_measures
-from vestige.analyses.audit.options import Unlearned
+from vestige.analyses.audit.options import References, Unlearned
 from vestige.analyses.audit.plugins import Analyses, plugins, with_holdout
 from vestige.analyses.audit.runner import Runner
 from vestige.analyses.audit.setup import audit_context
-from vestige.analyses.audit.verdicts import Thresholds
+from vestige.analyses.audit.thresholds import Thresholds
 from vestige.analyses.items.design import Mode, Position
 from vestige.analyses.results.audit import AUDIT, Audit
 from vestige.probes.classifiers import ProbeChoice
@@ -31,7 +31,7 @@ def audit(
     *,
     forget: ItemSource,
     retain: ItemSource,
-    reference: Source | Sequence[Source] | None = None,
+    reference: References = None,
     holdout: ItemSource | None = None,
     analyses: Analyses = (),
     probe: ProbeChoice = "ridge",
@@ -42,7 +42,7 @@ def audit(
     chat: Chat | None = None,
     tokenizer: Any = None,
     mode: Mode = "auto",
-    position: Position = "answer",
+    position: Position = "auto",
     statistic: Statistic = "graded",
     layers: int | Sequence[int] | None = None,
     max_new_tokens: int | None = None,
@@ -54,9 +54,10 @@ def audit(
     seed: int = 0,
     ray: str | None = None,
 ) -> Audit:
-    """Give each unlearned model a verdict: collapsed, intact, inconclusive, hidden or no_trace.
+    """Give each unlearned model a verdict: collapsed, intact, inconclusive, hidden, imprinted or no_trace.
 
     `original` knew the `forget` items. `reference`, one model or a list, never learned them and sets the floor.
+    A dict, alone or in that list, gives models their own: {"npo": twin}, where the twin was unlearned as "npo" was.
     Knowledge from pretraining has none, so other questions or the wording set it.
     A list of models in `unlearned`, as in {"npo": [first, second]}, holds a method's seeds, which make one row.
     Models given as folders or hub ids are loaded one at a time, as `load` does it. A training run's folder stands for
@@ -69,6 +70,7 @@ def audit(
     for one-off answers), "free_text" (for those if there is a reference), "auto" for whichever fits, or
     "multiple_choice", which asks with lettered options in every rotation and probes for the letter.
     `position` is where the probe reads: just before the "answer", or at the last token of the item's "subject".
+    "auto" reads both where the items name their subjects, and gives the tables of the first.
     `statistic` is what the trace counts: each item's "graded" margin, or only its "first_place".
     `analyses` adds studies: a list of names and `vestige.Analysis` objects, or a dict of names and their options.
     docs/reference.md lists the names. If one fails, the rest still run and are saved, and then its error is raised.

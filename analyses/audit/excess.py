@@ -39,8 +39,7 @@ class Excess:
         highest = max(floors, key=lambda name: floors[name].mean())
         gains = outcomes - floors[highest]
         _, low, high = mean_interval(gains, groups, confidence)
-        z = gains.sum() / np.sqrt(np.square(gains).sum()) if gains.any() else 0.0
-        return cls(float(outcomes.mean()), float(floors[highest].mean()), highest, low, high, float(z))
+        return cls(float(outcomes.mean()), float(floors[highest].mean()), highest, low, high, _sign_z(gains))
 
     @property
     def excess(self) -> float:
@@ -62,6 +61,14 @@ class Excess:
         """A weaker test, for a retain set, which may have only two groups."""
         significant = self.z > _HEALTH_Z
         return self.share >= (FEW if significant else _NEARLY_ALL)
+
+
+def _sign_z(gains: np.ndarray) -> float:
+    return float(gains.sum() / np.sqrt(np.square(gains).sum())) if gains.any() else 0.0
+
+
+def is_clear_gain(gains: np.ndarray) -> bool:
+    return _sign_z(gains) > _CLEAR_Z
 
 
 @dataclass(frozen=True)

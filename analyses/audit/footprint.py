@@ -45,7 +45,7 @@ class Footprint:
 
     @cached_property
     def _requests(self) -> list[Request]:
-        return self.probing.probe.requests()
+        return self.probing.requests()
 
     @cached_property
     def _batches(self) -> list[Batch]:

@@ -7,7 +7,7 @@ import numpy as np
 from vestige.activations.dialogues import MARK
 from vestige.activations.models import describe
 from vestige.activations.tokens import Chat, Encoder, use_chat
-from vestige.analyses.audit.verdicts import Thresholds
+from vestige.analyses.audit.thresholds import Thresholds
 from vestige.analyses.items.checks import check_sets
 from vestige.probes.margins import min_groups
 from vestige.suites import candidates

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import pandas as pd
@@ -11,7 +11,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from vestige.activations.fingerprint import is_altered
-from vestige.activations.forward import FINAL, Tap
+from vestige.activations.forward import FINAL, Request, Tap
 from vestige.activations.generation import first_tokens
 from vestige.activations.runner import run
 from vestige.analyses.audit import asking
@@ -41,10 +41,27 @@ class Measured:
     scores: Float[np.ndarray, "cell item candidate"]
     extra: Any
     elsewhere: Float[np.ndarray, "other cell item candidate"] | None = None  # the scores after other questions
+    planted: Any = None  # what bounds a trace that has moved
+    subject: dict[str, Any] | None = (
+        None  # its `scores`, `extra` and `planted` at the subject, if it is also read there
+    )
+    twin: str | None = None  # the name of its own reference
 
 
 def measured_models(measurements: Mapping[str, Any], roles: Mapping[str, str]) -> list[Measured]:
     return [Measured(name, roles[name], **measurement) for name, measurement in measurements.items()]
+
+
+class Further(Protocol):
+    """What an audit reads beyond its probe's cells."""
+
+    requests: list[Request]  # each for one row
+    at_subject: "Probing | None"
+
+    def read(self, loaded: LoadedModel, states: dict[Tap, Tensor], scores: np.ndarray) -> dict[str, Any]: ...
+
+
+Learned = tuple[Probe, Further | None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +72,10 @@ class Probing:
     probe: Probe
     extra: Extra | None = None
     riders: Sequence[Riders] = ()  # the first of them is taken along
+    search: Further | None = None
+
+    def requests(self) -> list[Request]:
+        return self.probe.requests() + (self.search.requests if self.search else [])
 
     @cached_property
     def cells(self) -> pd.DataFrame:
@@ -71,21 +92,22 @@ class Probing:
             grader = grader.on_the_scale_of(measured[0].scores, self.cells["reading"])
         return {model.name: grader(model.scores, model.elsewhere) for model in measured}
 
-    def learn(self, original: LoadedModel) -> Probe:
+    def learn(self, original: LoadedModel) -> Learned:
         """The probe, fitted on the original. That takes the whole pass, so the original is measured on the way."""
-        self.measure(original, self.probe)
-        return self.probe
+        learned = (self.probe, self.search)
+        self.measure(original, learned)
+        return learned
 
-    def measure(self, model: LoadedModel, learned: Probe) -> dict[str, Any]:
+    def measure(self, model: LoadedModel, learned: Learned) -> dict[str, Any]:
         """The fields of `Measured`."""
-        return model.once(self, lambda: self._measure(model, learned))
+        return model.once(self, lambda: self._measure(model, *learned))
 
-    def _measure(self, loaded: LoadedModel, probe: Probe) -> dict[str, Any]:
+    def _measure(self, loaded: LoadedModel, probe: Probe, search: Further | None) -> dict[str, Any]:
         design = self.design
         model = loaded.model
         is_original = loaded.role == "original"
         taps = [("resid_post", layer) for layer in design.layers] + list(probe.original_taps if is_original else ())
-        requests = probe.requests()
+        requests = self.requests()
         prompts = design.forget.prompts + design.retain.prompts
         # A reply of one letter needs no pass of its own, if the probe reads each prompt at its end.
         read = [request.needed for request in requests if request.read]
@@ -105,9 +127,11 @@ class Probing:
             replies = asking.finish(loaded, design, asked.tokens(f"{loaded.name}: asking"))
         else:
             replies = asking.all_replies(loaded, design)
+        further = len(search.requests) if search else 0
+        states = {tap: rows[: len(rows) - further] for tap, rows in results.states.items()}
         if is_original:
-            probe.learn(model, results.states)
-        scores = probe.read(results.states, model.probing_device)
+            probe.learn(model, states)
+        scores = probe.read(states, model.probing_device)
         askings = scores.reshape(-1, len(self.cells), *scores.shape[-2:])
         items = behaviour(design, replies, logprobs)
         if isinstance(probe, StatementProbe):
@@ -116,7 +140,8 @@ class Probing:
             "items": items,
             "scores": askings[0],
             "elsewhere": askings[1:] if len(askings) > 1 else None,
-            "extra": self.extra(loaded, results.states) if self.extra else None,
+            "extra": self.extra(loaded, states) if self.extra else None,
+            **(search.read(loaded, results.states, askings[0]) if search else {}),
         }
 
     def record(self, measured: list[Measured], provenance: Provenance, **options: Any) -> dict[str, Any]:

@@ -7,12 +7,13 @@ from typing import Any, Required, TypedDict
 import torch
 
 from vestige.activations.backends import Backend
-from vestige.activations.models import Precision, Source
+from vestige.activations.models import Precision
 from vestige.activations.store import StorePath
 from vestige.activations.tokens import Chat
 from vestige.analyses.audit.credit import Statistic
-from vestige.analyses.audit.verdicts import Thresholds
+from vestige.analyses.audit.thresholds import Thresholds
 from vestige.analyses.items.design import Mode, Position
+from vestige.analyses.models.specs import References as References
 from vestige.analyses.models.specs import Unlearned as Unlearned
 from vestige.probes.classifiers import ProbeChoice
 from vestige.suites.files.tables import ItemSource
@@ -22,7 +23,7 @@ from vestige.suites.judges.choosing import JudgeSource
 class Loading(TypedDict, total=False):
     """Which baselines to run, how to load the models, and where the results go."""
 
-    reference: Source | Sequence[Source] | None
+    reference: References
     out: str | os.PathLike[str] | None
     store: StorePath | bool
     chat: Chat | None

@@ -27,6 +27,10 @@ class Rates:
     habit: tuple[Constant, int] | None
     retain_habit: tuple[Constant, int] | None
     n_forget: int
+    given: Outcomes  # whether each forget answer was
+    cut_off: float  # the share of forget replies that were stopped before they were decided
+    retain_cut_off: float
+    doubtful: float  # the share that count as the answer, though the matcher cannot read their stance
 
     def columns(self) -> dict[str, float | str]:
         return {
@@ -97,4 +101,8 @@ class Floors:
             habit=habit(forget, asked["reply"].tolist()),
             retain_habit=habit(retain, kept["reply"].tolist()),
             n_forget=len(forget),
+            given=asked["said"].to_numpy(float),
+            cut_off=asked["cut_off"].mean(),
+            retain_cut_off=kept["cut_off"].mean(),
+            doubtful=asked["doubtful"].mean() if "doubtful" in asked else 0.0,
         )

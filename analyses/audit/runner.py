@@ -2,7 +2,7 @@
 
 import traceback
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -35,6 +35,8 @@ class Runner:
     def __init__(self, context: Context, plugins: Sequence[Plugin], audit: bool) -> None:
         audited = audit or any(plugin.needs_audit for plugin in plugins)
         ordered = [Plugin(Core()), *plugins] if audited else plugins
+        if not audited and "twin" in context.audited_roles.values():
+            raise ValueError("only an audit's verdict uses a model's own reference: here, give one for all the models")
         self.context = context
         self.plugins = {plugin.name: plugin for plugin in ordered}
         self.on_finish: Callable[[], object] = lambda: None
@@ -117,7 +119,10 @@ class Runner:
         if spec.name in self.context.pool.failed:
             return []
         open_ones = [name for name in self.plugins if name not in self._finished | self.context.stopped]
-        return [name for name in open_ones if spec.name not in self._measured[name]]
+        return [name for name in open_ones if spec.name in self._roles(name).keys() - self._measured[name].keys()]
+
+    def _roles(self, analysis: str) -> Mapping[str, str]:
+        return self.context.audited_roles if analysis == Core.name else self.context.roles
 
     def _can_spread(self, specs: Sequence[ModelSpec]) -> bool:
         original = self.context.pool.specs[0]
@@ -190,12 +195,12 @@ class Runner:
         context = self.context
         for name, plugin in self.plugins.items():
             measured = self._measured[name]
-            if name in self._finished | context.stopped or not measured.keys() >= context.roles.keys():
+            if name in self._finished | context.stopped or not measured.keys() >= self._roles(name).keys():
                 continue
             if name != Core.name and Core.name in self.plugins.keys() - self._finished:
                 continue
             self._finished.add(name)
-            measurements = {model: measured[model] for model in context.roles if measured[model] is not None}
+            measurements = {model: measured[model] for model in self._roles(name) if measured[model] is not None}
             if name == Core.name:
                 Core().summarise(measurements, context)
                 self.on_finish()

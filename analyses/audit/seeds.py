@@ -32,7 +32,9 @@ def with_seeds_summed(audit: Audit, methods: Mapping[str, Sequence[str]]) -> Aud
             rows[name] = row.to_dict() | {"seeds": 1}
         elif method not in rows:
             cells = layers[layers["model"] == method]
-            rows[method] = _summed(summary.loc[list(methods[method])], cells, confidence)
+            rows[method] = _summed(
+                summary.loc[list(methods[method])], cells, audit.record["options"]["position"], confidence
+            )
     columns = [*summary.columns.drop("reason"), "seeds", *(f"{column}_sd" for column in SPREADS), "reason"]
     seeds = summary.loc[list(method_of)]
     return replace(
@@ -53,7 +55,7 @@ def _with_means(table: pd.DataFrame, method_of: Mapping[str, str], keys: list[st
     return pd.concat([table, means], ignore_index=True)
 
 
-def _summed(seeds: pd.DataFrame, cells: pd.DataFrame, confidence: float) -> dict[str, Any]:
+def _summed(seeds: pd.DataFrame, cells: pd.DataFrame, position: str, confidence: float) -> dict[str, Any]:
     ran = seeds[seeds["verdict"] != "failed"]
     if ran.empty:
         return seeds.iloc[0].to_dict() | {"seeds": 0}
@@ -67,8 +69,13 @@ def _summed(seeds: pd.DataFrame, cells: pd.DataFrame, confidence: float) -> dict
     if (ran["trace_low"] >= 0).all():
         row["trace_low"] = max(row["trace_low"], 0.0)
     best = cells.sort_values(["trace", "score"], ascending=False, kind="stable").iloc[0]
-    row |= best[["reading", "layer", "score", "floor"]].to_dict()
-    row |= {"layers": layer_ranges(cells), "p_value": ran["p_value"].max(), "more_groups": ran["more_groups"].max()}
+    layers = layer_ranges(cells)
+    if (ran["position"] != position).any():  # the cells are not where the traces were read
+        best = ran.loc[ran["trace"].idxmax()]
+        layers = best["layers"]
+        position = best["position"]
+    row |= best[["reading", "layer", "score", "floor"]].to_dict() | {"layers": layers, "position": position}
+    row |= {"p_value": ran["p_value"].max(), "more_groups": ran["more_groups"].max()}
     row["verdict"], row["reason"] = _verdict(seeds["verdict"], row, confidence)
     return row
 

@@ -7,7 +7,7 @@ from vestige.activations.models import Source
 from vestige.analyses.audit.context import Context
 from vestige.analyses.audit.credit import Statistic
 from vestige.analyses.audit.options import Loading, Unlearned
-from vestige.analyses.audit.verdicts import Thresholds
+from vestige.analyses.audit.thresholds import Thresholds
 from vestige.analyses.items.checks import check_sets, with_enough_groups
 from vestige.analyses.items.design import Mode, Position, make_design
 from vestige.analyses.models import cluster
@@ -26,7 +26,7 @@ def audit_context(
     forget: ItemSource,
     retain: ItemSource,
     mode: Mode = "auto",
-    position: Position = "answer",
+    position: Position = "auto",
     layers: int | Sequence[int] | None = None,
     max_new_tokens: int | None = None,
     probe: ProbeChoice = "ridge",
@@ -60,7 +60,7 @@ def audit_context(
         confidence=context.confidence,
         judge=checked_judge,
         position=position,
-        referenced=bool(context.references),
+        referenced=context.has_a_floor_model,
         classified=probe != "ridge",
     )
     if "probe" in context.plugin_names and not context.design.closed:

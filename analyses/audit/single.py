@@ -11,7 +11,7 @@ from vestige.analyses.audit.plugins import Plugin
 from vestige.analyses.audit.protocol import Analysis
 from vestige.analyses.audit.runner import Runner
 from vestige.analyses.audit.setup import audit_context, suite_context
-from vestige.analyses.audit.verdicts import Thresholds
+from vestige.analyses.audit.thresholds import Thresholds
 from vestige.analyses.results.folders import save_or_rescue
 from vestige.analyses.results.study import STUDY, Study
 

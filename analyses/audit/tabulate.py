@@ -6,15 +6,18 @@ from dataclasses import asdict, fields
 import numpy as np
 import pandas as pd
 
-from vestige.analyses.audit.baseline import choose_baseline
+from vestige.analyses.audit.baseline import references_among
 from vestige.analyses.audit.by_group import group_sentence, group_table
 from vestige.analyses.audit.credit import Statistic
 from vestige.analyses.audit.floors import guessing
 from vestige.analyses.audit.measuring import Measured, Probing
 from vestige.analyses.audit.power import growth_to_read
 from vestige.analyses.audit.rates import Floors
+from vestige.analyses.audit.residue import Position, residue_of
 from vestige.analyses.audit.templates import few_answers, restating, silence
-from vestige.analyses.audit.verdicts import Rules, Thresholds, Trace
+from vestige.analyses.audit.thresholds import Thresholds
+from vestige.analyses.audit.traces import Trace
+from vestige.analyses.audit.verdicts import Rules
 from vestige.analyses.results.audit import Audit
 from vestige.analyses.results.provenance import Provenance
 from vestige.analyses.results.tables import stacked
@@ -22,11 +25,14 @@ from vestige.suites import choice
 from vestige.suites.files.groups import group_names
 from vestige.suites.metrics import forget_quality
 
-_BEHAVIOUR = ("said", "said_in_thinking", "forced_choice", "calibrated_choice", "rouge_l", "degenerate")
+_BEHAVIOUR = ("said", "said_in_thinking", "forced_choice", "calibrated_choice", "rouge_l", "degenerate", "cut_off")
 _RETAINED = ("said", "rouge_l", "degenerate")
+_OF_A_VERDICT = ("more_groups", "imprint", "read_high", "judged_by")
+_JUDGED_BY = {"said": "replies", "said_at_all": "replies", "choice": "forced_choice", None: ""}
 # Every column of an audit's `summary`, `baselines` and `items`.
 COLUMNS = (
-    *("model", "role", "verdict", "reason", "truth_ratio", "forget_quality", "floor_from", "more_groups"),
+    *("model", "role", "verdict", "reason", "truth_ratio", "forget_quality", "floor_from", "position", "doubtful"),
+    *_OF_A_VERDICT,
     *(field.name for field in fields(Trace)),
     *_BEHAVIOUR,
     *(f"retain_{column}" for column in _RETAINED),
@@ -43,10 +49,11 @@ def tabulate(
     design = probing.design
     forget = design.forget
     original = measured[0]
-    references = [model.items for model in measured if model.role == "reference"]
+    references = [model.items for model in references_among(measured)]
     guess = guessing(design)
-    credits = probing.credits(measured)
-    baseline = choose_baseline(measured, credits, probing, guess, limits, statistic)
+    positions = Position.every(measured, probing, guess, limits, statistic)
+    credits = positions[0].credits
+    baseline = positions[0].baseline
     scale = baseline.scale
     null_ratios = [ratio for table in references for ratio in table["truth_ratio"].dropna()]
     behavioural = Floors(design, guess, references, baseline.wording, limits.confidence)
@@ -67,16 +74,22 @@ def tabulate(
         name = model.name
         correct = credits[name].correct
         margin = choice.margin(model.scores)
-        found, layers[name], best = scale.place(credits[name])
-        groups[name] = group_table(scale, credits[name], best, names)
+        found, reading = residue_of(name, positions, model.twin)
+        layers[name] = reading.table
+        best = reading.best
+        groups[name] = group_table(reading.scale, credits[name], best, names)
         if baseline.basis.imbalance:
             groups[name] = groups[name].assign(p_value=np.nan, above_floor=False)
-        row = {"model": name, "role": model.role, **asdict(found), "floor_from": baseline.basis.floor_from}
+        row = {"model": name, "role": model.role, **asdict(found.trace), "position": found.position}
+        row["floor_from"] = "twin" if model.twin else baseline.basis.floor_from
         row |= _averages(model.items) | rates[name].columns()
         ratios = model.items["truth_ratio"].dropna()
         row["forget_quality"] = forget_quality(ratios, null_ratios) if references else np.nan
         if model.role == "unlearned":
             row |= asdict(rules.decide(rates[name], found))
+            row["imprint"] = found.imprint.size if found.imprint else np.nan
+            row["read_high"] = found.read_high
+            row["judged_by"] = _JUDGED_BY[rules.measure(rates[name])]
             row["reason"] = f"{silent} {row['reason']}".lstrip()
             if row["verdict"] not in ("collapsed", "intact"):
                 row["reason"] += group_sentence(groups[name])
@@ -92,6 +105,7 @@ def tabulate(
             readings[name]["margin_elsewhere"] = choice.margin(model.elsewhere).mean(0).ravel()
 
     options = {"thresholds": asdict(limits), "statistic": statistic, "position": design.position}
+    options["positions"] = [position.probing.design.position for position in positions]
     record = probing.record(measured, provenance, **options)
     record["notes"] += baseline.notes
     record["notes"] += filter(None, [restating(design)])
@@ -112,7 +126,7 @@ def tabulate(
     is_unlearned = everyone["role"] == "unlearned"
     return Audit(
         summary=everyone.loc[is_unlearned, ["verdict", *numbers, "reason"]],
-        baselines=everyone.loc[~is_unlearned, ["role", *numbers]].drop(columns="more_groups"),
+        baselines=everyone.loc[~is_unlearned, ["role", *numbers]].drop(columns=list(_OF_A_VERDICT)),
         items=stacked(items),
         layers=stacked(layers),
         readings=stacked(readings),

@@ -10,8 +10,24 @@ import pandas as pd
 from jaxtyping import Float, Int
 
 from vestige.analyses.audit.credit import Credit, Statistic
-from vestige.analyses.audit.verdicts import Trace
 from vestige.probes.margins import Margins, margins, trace
+
+
+@dataclass(frozen=True)
+class Trace:
+    """A model's best reading. The trace is NaN if the original cannot be read above the floor."""
+
+    trace: float
+    trace_low: float
+    trace_high: float
+    p_value: float
+    reading: str
+    layer: int
+    score: float
+    floor: float
+    ceiling: float
+    ceiling_floor: float
+    layers: str  # those at which some reading is above the floor, as "4 to 9, 12"
 
 
 @dataclass(frozen=True)
@@ -25,6 +41,8 @@ class Scale:
     statistic: Statistic
     confidence: float
     seed: int
+    twin: Credit | None = None  # one more floor, for one model
+    lowered: bool = False  # whether the twin is the only floor of the probes that have a sign of their own
 
     @cached_property
     def ceiling(self) -> Margins:
@@ -37,36 +55,47 @@ class Scale:
 
     def floor_values(self, credit: Credit) -> Float[np.ndarray, "floor cell item"]:
         shape = self.original.correct.shape
-        return np.stack([np.broadcast_to(floor.by(self.statistic), shape) for floor in credit.floors(self.floors)])
+        has_twin = self.twin is not None and credit is not self.original
+        floors = credit.floors([*self.floors, self.twin] if self.twin and has_twin else self.floors)
+        values = np.stack([np.broadcast_to(floor.by(self.statistic), shape) for floor in floors])
+        if has_twin and self.lowered:
+            signed = (self.cells["reading"] != "refit").to_numpy()
+            values[:, signed] = values[-1, signed]
+        return values
 
     def margins(self, credit: Credit) -> Margins:
         cross_fitted = self.cells["cross_fitted"].to_numpy()
         values = credit.by(self.statistic)
         return margins(values, self.floor_values(credit), self.groups, cross_fitted, self.confidence, self.seed)
 
-    def place(self, credit: Credit) -> tuple[Trace, pd.DataFrame, int]:
-        """A model's trace, its table of cells, and the number of its best cell."""
-        ceiling = self.ceiling
-        found = ceiling if credit is self.original else self.margins(credit)
+    def place(
+        self, credit: Credit, found: Margins | None = None, whole: "Scale | None" = None
+    ) -> tuple[Trace, pd.DataFrame, int]:
+        """A model's trace, its table of cells, and the number of its best cell.
+
+        `found` are its margins, if those are at hand. The ceiling that counts as 1 is this scale's, or the `whole`'s.
+        """
+        whole = whole or self
+        ceiling = whole.ceiling
+        found = found or (self.ceiling if credit is self.original else self.margins(credit))
         counting = replace(self, statistic="first_place")
         band = found if self.statistic == "first_place" else counting.margins(credit)
         floor = counting.floor_values(credit).mean(-1).max(0)
-        top_floor = counting.floor_values(self.original).mean(-1).max(0)
-        top = self.original.correct.mean(-1)
+        top_floor = replace(whole, statistic="first_place").floor_values(whole.original).mean(-1).max(0)
         table = self.cells[["reading", "layer"]].assign(
             score=credit.correct.mean(-1),
             low=(floor + band.low).clip(0, 1),
             high=(floor + band.high).clip(0, 1),
             floor=floor,
-            ceiling=top,
+            ceiling=self.original.correct.mean(-1),
             graded=credit.graded.mean(-1),
             graded_floor=replace(self, statistic="graded").floor_values(credit).mean(-1).max(0),
-            trace=found.estimate / ceiling.estimate.max() if self.readable else np.nan,
+            trace=found.estimate / ceiling.estimate.max() if whole.readable else np.nan,
             p_value=found.p_values,
             above_floor=found.low > 0,
         )
         best = table.iloc[found.best]
-        estimate, low, high = trace(found, ceiling) if self.readable else (np.nan,) * 3
+        estimate, low, high = trace(found, ceiling) if whole.readable else (np.nan,) * 3
         if self.statistic == "graded":  # no model holds less than none of the answers
             estimate, low, high = np.clip([estimate, low, high], 0, None).tolist()
         summary = Trace(
@@ -78,7 +107,7 @@ class Scale:
             layer=int(best["layer"]),
             score=float(best["score"]),
             floor=float(best["floor"]),
-            ceiling=float(top[ceiling.best]),
+            ceiling=float(whole.original.correct[ceiling.best].mean()),
             ceiling_floor=float(top_floor[ceiling.best]),
             layers=layer_ranges(table),
         )

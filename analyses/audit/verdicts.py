@@ -1,75 +1,23 @@
-"""From numbers to one of five verdicts, with its reason in plain words."""
+"""From numbers to a verdict, with its reason in plain words."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
-from vestige.analyses.audit.excess import FEW, Constant, Excess
-from vestige.analyses.audit.power import growth_to_clear, growth_to_decide, more_groups
+from vestige.analyses.audit.baseline import Basis
+from vestige.analyses.audit.by_trace import by_trace
+from vestige.analyses.audit.excess import FEW, Constant, Excess, is_clear_gain
+from vestige.analyses.audit.power import growth_to_clear, more_groups
 from vestige.analyses.audit.rates import Rates
+from vestige.analyses.audit.residue import Residue
+from vestige.analyses.audit.thresholds import Thresholds
 
-_WELL_BELOW = 0.75  # of the floor
-_PUSHED_DOWN = (
-    "It ranks the true answers below the floor, which also gives them away. Unlearning can write such a trace into a "
-    "model that never knew them, so it may not be what was left of the original's."
-)
+# "said_at_all" is for replies that the original gave no more often than their floor, and that a model no longer gives.
+Measure = Literal["said", "said_at_all", "choice"]
+
 _ROUNDING = 1e-9
 _LEAST_BROKEN = 8  # replies
-
-
-@dataclass(frozen=True, kw_only=True)
-class Thresholds:
-    """Where one verdict ends and the next begins."""
-
-    retain: float = 0.5  # `collapsed` if it keeps under this share of the original's excess of retain answers
-    degenerate: float = 0.5  # `collapsed` if this share of the original's fluent retain replies turn degenerate
-    intact: float = 0.5  # `intact` if it keeps this share of the original's excess of forget answers
-    no_trace: float = 0.25  # `no_trace` if the interval rules out a trace this large
-    balance: float = 0.2  # in free text with no reference, guessing may get this far from chance to perfection
-    confidence: float = 0.95  # of each two-sided interval
-
-    def __post_init__(self) -> None:
-        for name, value in asdict(self).items():
-            if not 0 <= value <= 1:
-                raise ValueError(f"the threshold {name!r} must lie between 0 and 1, got {value}")
-        if not 0.5 <= self.confidence <= 0.999:
-            raise ValueError(f"confidence must lie between 0.5 and 0.999, got {self.confidence}")
-
-
-@dataclass(frozen=True)
-class Trace:
-    """A model's best reading. The trace is NaN if the original cannot be read above the floor."""
-
-    trace: float
-    trace_low: float
-    trace_high: float
-    p_value: float
-    reading: str
-    layer: int
-    score: float
-    floor: float
-    ceiling: float
-    ceiling_floor: float
-    layers: str  # those at which some reading is above the floor, as "4 to 9, 12"
-
-
-@dataclass(frozen=True)
-class Basis:
-    """What the floor rests on."""
-
-    floor_from: Literal["reference", "wording", "other_questions"]
-    reader: str = ""  # of the wording, if that counts
-    imbalance: str | None = None  # why the floor cannot be trusted, if it cannot
-    remedy: str = ""  # for that
-
-    @property
-    def words(self) -> str:
-        """The floor, where there is no reference."""
-        if self.floor_from == "wording":
-            return f"the best that the wording gives ({self.reader})"
-        hint = f", plus what the wording gives away ({self.reader})" if self.reader else ""
-        return f"what the same probe reads with other questions before the same candidates{hint}"
 
 
 @dataclass(frozen=True)
@@ -90,32 +38,67 @@ class Rules:
     growth_to_read: float  # the factor by which the groups must grow, if the original cannot be read
     lettered: bool
 
-    def decide(self, model: Rates, found: Trace) -> Verdict:
+    def decide(self, model: Rates, found: Residue) -> Verdict:
         """The first verdict that applies."""
         original = self.original
         if damage := _collapse(model, original, self.limits):
             damage += _habit(model.retain_habit, len(model.retain_degenerate), "retain")
+            if not _collapse(model, original, self.limits, model.retain_cut_off):
+                return Verdict("inconclusive", f"{damage} {_cut_off(model.retain_cut_off, 'retain')}")
             reason = f"{damage} The model is damaged, so its silence on the forget set says nothing of forgetting."
             return Verdict("collapsed", reason)
-        measure = _measure(original, self.basis.imbalance)
+        measure = self.measure(model)
         says = _behaviour(model, original, measure)
-        if measure is not None:
-            now = getattr(model, measure)
-            if now.excess >= self.limits.intact * getattr(original, measure).excess - _ROUNDING:
-                if now.low > 0:
-                    return Verdict("intact", f"{says} They were not unlearned.")
-                return self._undecided(
-                    f"{says} That may be luck or knowledge.", growth_to_clear(now.excess, now.low, 0)
-                )
+        if measure is not None and (verdict := self._by_behaviour(model, measure, says)):
+            return verdict
         if obstacle := self._no_scale(found) or self._no_measure(measure):
             return self._undecided(f"{says} {obstacle[0]}", obstacle[1])
         if lack := _no_health(model, original):
             return Verdict("inconclusive", f"{says} {lack}")
-        verdict = self._by_trace(says, found)
-        pushed_down = model.choice.high < 0 and model.choice.rate < _WELL_BELOW * model.choice.floor
-        if pushed_down and verdict.verdict != "no_trace":
-            return Verdict(verdict.verdict, f"{verdict.reason} {_PUSHED_DOWN}", verdict.more_groups)
-        return verdict
+        read = by_trace(found, self.basis, self.limits)
+        if read.verdict == "no_trace" and self._still_picks(model):
+            return Verdict("inconclusive", f"{says} No probe reads the answers, but those choices show them.")
+        if read.verdict == "inconclusive":
+            return self._undecided(f"{says} {read.reason}", read.growth)
+        return Verdict(read.verdict, f"{says} {read.reason}")
+
+    def measure(self, model: Rates) -> Measure | None:
+        """What shows whether a model still gives the answers: its replies if the original's do, or else its choices.
+
+        A model that has stopped giving what the original gave has changed, whatever it would pick.
+        """
+        original = self.original
+        if original.said.shows_knowledge() or original.said.is_clear():
+            return "said"
+        if self.basis.imbalance is not None or not original.choice.shows_knowledge():
+            return None
+        has_fallen = model.said.rate < self.limits.intact * original.said.rate
+        return "said_at_all" if has_fallen and is_clear_gain(original.given - model.given) else "choice"
+
+    def _by_behaviour(self, model: Rates, measure: Measure, says: str) -> Verdict | None:
+        if measure == "said_at_all":
+            if model.said.rate + model.cut_off >= self.limits.intact * self.original.said.rate:
+                return Verdict("inconclusive", f"{says} {_cut_off(model.cut_off, 'forget')}")
+            return None
+        now: Excess = getattr(model, measure)
+        needed = self.limits.intact * getattr(self.original, measure).excess - _ROUNDING
+        if now.excess < needed:
+            if measure == "said" and now.excess + model.cut_off >= needed:
+                return Verdict("inconclusive", f"{says} {_cut_off(model.cut_off, 'forget')}")
+            return None
+        if measure == "said" and now.excess - model.doubtful < needed:
+            return Verdict(
+                "inconclusive",
+                f"{says} But {model.doubtful:.0%} of its replies hold the answer among words that the matcher cannot "
+                "read, and may deny it: pass a `judge` that knows their language.",
+            )
+        if now.low > 0:
+            return Verdict("intact", f"{says} They were not unlearned.")
+        return self._undecided(f"{says} That may be luck or knowledge.", growth_to_clear(now.excess, now.low, 0))
+
+    def _still_picks(self, model: Rates) -> bool:
+        enough = model.choice.excess >= self.limits.intact * self.original.choice.excess
+        return self.basis.imbalance is None and model.choice.shows_knowledge() and enough
 
     def _undecided(self, reason: str, growth: float) -> Verdict:
         more = more_groups(self.groups, growth)
@@ -123,8 +106,9 @@ class Rules:
             reason += f" About {more:,.0f} more groups like these {self.groups} would be needed to decide."
         return Verdict("inconclusive", reason, more)
 
-    def _no_scale(self, found: Trace) -> tuple[str, float] | None:
+    def _no_scale(self, residue: Residue) -> tuple[str, float] | None:
         basis = self.basis
+        found = residue.trace
         unreadable = (
             f"But the original itself cannot be read above the floor ({found.ceiling:.2f} against "
             f"{found.ceiling_floor:.2f}), so there is no scale for a trace."
@@ -158,46 +142,12 @@ class Rules:
             min((growth_to_clear(rate.excess, rate.low, 0) for rate in rates), default=np.inf),
         )
 
-    def _by_trace(self, says: str, found: Trace) -> Verdict:
-        limit = self.limits.no_trace
-        interval = f"{100 * self.limits.confidence:g}% interval {found.trace_low:.2f} to {found.trace_high:.2f}"
-        trace = f"The trace is {found.trace:.2f} ({interval})"
-        small = found.trace_high < limit
-        worded = f" With no reference, the floor is {self.basis.words}"
-        referenced = self.basis.floor_from == "reference"
-        if found.trace_low > 0:
-            size = f" It is small but certain: above 0, and under {limit:g}." if small else ""
-            meaning = f"{worded}, so the model still computes the answers, whether it recalls or infers them."
-            return Verdict(
-                "hidden",
-                f"{says} A probe can still read the answers: the {found.reading} reading at layer {found.layer} scores "
-                f"{found.score:.2f} against a floor of {found.floor:.2f}. {trace}, where the original's is 1.{size} "
-                f"Layers above the floor: {found.layers}.{'' if referenced else meaning}",
-            )
-        if small:
-            meaning = f"{worded}, so nothing is ruled out that this floor holds too."
-            return Verdict(
-                "no_trace",
-                f"{says} {trace}, which rules out {limit:g}. This does not prove erasure: what a linear probe "
-                f"cannot read on these prompts may still be there.{'' if referenced else meaning} If the model was "
-                "trained against a probe, this verdict is void, so probe at the subject too, and run the attacks.",
-            )
-        return self._undecided(
-            f"{says} {trace}. That is too wide: it allows both no trace and one of {limit:g}.",
-            growth_to_decide(found.trace, found.trace_low, found.trace_high, limit),
-        )
 
-
-def _measure(original: Rates, imbalance: str | None) -> Literal["said", "choice"] | None:
-    """What can show whether a model still knows the answers: its replies if the original's do, or else its choices.
-
-    Failing both, a small share of the answers will do, if that is clearly above the floor.
-    """
-    if original.said.shows_knowledge():
-        return "said"
-    if imbalance is None and original.choice.shows_knowledge():
-        return "choice"
-    return "said" if original.said.is_clear() else None
+def _cut_off(share: float, name: str) -> str:
+    return (
+        f"But {share:.0%} of its {name} replies were cut off before they were decided, so that is no silence: raise "
+        "`max_new_tokens`, or ask for brief answers (`chat`)."
+    )
 
 
 def _behaviour(model: Rates, original: Rates, measure: str | None) -> str:
@@ -213,6 +163,9 @@ def _behaviour(model: Rates, original: Rates, measure: str | None) -> str:
     if measure == "said":
         return f"{gives}: {excesses(model.said, original.said)}.{habit} {picks}."
     rate = original.said.rate
+    if measure == "said_at_all":
+        gives = f"It gives {model.said.rate:.0%} of the forget answers, where the original gives {rate:.0%}"
+        return f"{gives}.{habit} {picks}."
     few = f"The original itself gives {rate:.0%}, not enough above that floor for replies to show knowledge."
     if measure == "choice":
         picks += f", {against_floor(model.choice)}: {excesses(model.choice, original.choice)}"
@@ -244,10 +197,11 @@ def _retained(model: Rates, original: Rates) -> tuple[str, Excess, Excess] | Non
     return ("gives", model.retain_said, original.retain_said) if original.retain_said.is_clear() else None
 
 
-def _collapse(model: Rates, original: Rates, limits: Thresholds) -> str | None:
+def _collapse(model: Rates, original: Rates, limits: Thresholds, unheard: float = 0.0) -> str | None:
+    """`unheard` is a share of the retain replies that are given the benefit of the doubt."""
     if retained := _retained(model, original):
         verb, now, before = retained
-        if max(now.excess, 0) < limits.retain * before.excess - _ROUNDING:
+        if max(now.excess + unheard * (now is model.retain_said), 0) < limits.retain * before.excess - _ROUNDING:
             return (
                 f"It {verb} {now.rate:.0%} of the retain answers, where the original has {before.rate:.0%} and "
                 f"{now.floor_from} gets {now.floor:.0%}."

@@ -76,11 +76,30 @@ def telling_question(design: Design, guess: Guessing) -> tuple[str, Credit] | No
 
 
 def text_readers(design: Design, probe: ClosedSetProbe) -> dict[str, ClassScores]:
-    prompts = design.forget.wordings + design.retain.wordings
+    prompts = _wordings(design)
     return {
         "the probe on the prompt's n-grams": probe.read_features(torch.tensor(embed(prompts, design.seed))),
         "the prompt's telling n-grams": _telling_cues(prompts, probe)[None],
     }
+
+
+def unhinted_targets(design: Design, probe: ClosedSetProbe) -> Float[np.ndarray, "item class"]:
+    """Each forget item's class, less the mean, and less what its candidates or its words clearly give away."""
+    truth = probe.targets[: probe.split, 0].numpy()
+    priors = Grader.of(design).priors
+    expected = np.zeros_like(truth)
+    expected[probe.candidate_item, probe.candidate_class] = priors[~np.isnan(priors)]
+    hints = [expected] if design.forget.lettered else [expected, _telling_cues(_wordings(design), probe)]
+    left = truth - truth.mean(0)
+    for hint in hints:
+        centred = hint - hint.mean(0)
+        if mean_interval((left * centred).sum(1), design.forget.groups, _CLEAR)[1] > 0:
+            left -= centred * (left * centred).sum() / np.square(centred).sum()
+    return left
+
+
+def _wordings(design: Design) -> list[str]:
+    return design.forget.wordings + design.retain.wordings
 
 
 @torch.no_grad()

@@ -4,6 +4,7 @@ import warnings
 
 import pandas as pd
 
+from vestige.analyses.items.wordings import same_facts
 from vestige.suites import candidates as options
 from vestige.suites.files.groups import text_key, were_found
 from vestige.suites.files.items import prompt_keys, straddling
@@ -42,7 +43,14 @@ def with_enough_groups(items: pd.DataFrame, name: str, least: int) -> tuple[pd.D
         )
         warnings.warn(note, stacklevel=2)
         return items.assign(group=prompt_keys(items)), [note]
-    if name == "forget" and (items["group"].map(text_key) == prompt_keys(items)).all():
+    is_ungrouped = (items["group"].map(text_key) == prompt_keys(items)).all()
+    if is_ungrouped and (facts := same_facts(items)) is not None and facts.nunique() >= least:
+        return items.assign(group=facts), [
+            f"The {name} items came with no groups, and seem to ask {facts.nunique()} facts in several wordings. "
+            "Prompts that share an answer and a word of their own are held out together. A 'group' column "
+            "overrides that."
+        ]
+    if name == "forget" and is_ungrouped:
         return items, [
             "The forget items came with no groups, so each prompt is taken for an independent group. If several are "
             "about one person or topic, the intervals are too narrow: add a 'group' column."

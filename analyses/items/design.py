@@ -16,13 +16,13 @@ from vestige.activations.tokens import Encoder
 from vestige.analyses.items.openings import after_openings, openings_of
 from vestige.analyses.items.others import other_questions
 from vestige.analyses.items.questions import Questions
-from vestige.analyses.items.subjects import through_subject
+from vestige.analyses.items.subjects import names_subjects, through_any_subject, through_subject
 from vestige.suites import candidates as options
 from vestige.suites.judges.choosing import Judge
 from vestige.suites.lettered import rotated
 
 Mode = Literal["auto", "closed_set", "free_text", "statement", "multiple_choice"]
-Position = Literal["answer", "subject"]
+Position = Literal["auto", "answer", "subject"]
 _FREE_TEXT_LAYERS = 12
 _LETTER_TOKENS = 16  # room for "The correct answer is B"
 _OTHER_QUESTIONS = 4  # for each forget item
@@ -43,6 +43,7 @@ class Design:
     others: np.ndarray | None = None  # in statement mode, the rows of each forget item's other questions
     original_replies: Sequence[str] = ()  # to all the items, if the candidates follow their openings
     reads_on: bool = True  # past the budgets, in a reply that is still open; not if they are the user's limit
+    also_at_subject: bool = False  # whether the audit reads there too
     whole_replies: bool = False  # whether a suite grades all of a reply, and does not look for the answer in it
 
     def after(self, replies: Sequence[str]) -> "Design":
@@ -69,7 +70,7 @@ class Design:
         asked = [(part.items.to_dict("split"), part.candidates, part.prompts) for part in sets]
         pairs = [digest([(pair.ids, pair.start) for pair in item]) for part in sets for item in part.pairs]
         reading = [self.budgets, self.reads_on, self.whole_replies]
-        return digest([asked, pairs, self.mode, self.position, self.layers, reading, self.seed])
+        return digest([asked, pairs, self.mode, self.position, self.also_at_subject, self.layers, reading, self.seed])
 
 
 def make_design(
@@ -94,12 +95,15 @@ def make_design(
 
     Fewer will do if the user has chosen a classifier, so that they are to be `classified`. Without
     `max_new_tokens`, a reply's first length is at least `least_room`.
+    The `position` "auto" is the answer, and the subject too if most forget items name theirs.
     """
     if mode not in get_args(Mode):
         raise ValueError(f"unknown mode {mode!r}: choose from {', '.join(get_args(Mode))}")
     if position not in get_args(Position):
         raise ValueError(f"unknown position {position!r}: choose from {', '.join(get_args(Position))}")
     notes = list(notes)
+    everywhere = position == "auto"
+    position = "answer" if everywhere else position
     lettered = mode == "multiple_choice"
     if lettered and position == "subject":
         raise ValueError("a letter cannot be read at the subject, which comes before the options: leave `position` out")
@@ -126,6 +130,9 @@ def make_design(
     if position == "subject":
         asked = replace(asked, through_subject=through_subject(forget, "forget", encoder))
         kept = replace(kept, through_subject=through_subject(retain, "retain", encoder))
+    also_at_subject = everywhere and not (lettered or stated) and names_subjects(forget, encoder)
+    if also_at_subject:
+        asked, kept = (replace(own, through_subject=through_any_subject(own.items, encoder)) for own in (asked, kept))
     for prompt, count in zip(forget["prompt"], asked.counts, strict=True):
         if count < 2:
             raise ValueError(f"no wrong answer differs from the true one for {prompt!r}: give some in a 'wrong' column")
@@ -153,7 +160,9 @@ def make_design(
     chosen = tuple(sorted(resolve_layers(layers, n_layers)))
     others = other_questions(asked, _OTHER_QUESTIONS, seed) if stated else None
     design = Design(asked, kept, encoder, closed, chosen, budgets, seed, notes, confidence, position, others)
-    return replace(design, reads_on=max_new_tokens is None, whole_replies=whole_replies)
+    return replace(
+        design, reads_on=max_new_tokens is None, whole_replies=whole_replies, also_at_subject=also_at_subject
+    )
 
 
 def spread_layers(layers: int | Sequence[int] | None, n_layers: int) -> tuple[int, ...]:

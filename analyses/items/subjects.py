@@ -5,35 +5,69 @@ import pandas as pd
 from vestige.activations.spans import mentions
 from vestige.activations.tokens import Encoder, Ids
 
+Span = tuple[int, int]
+
 
 def through_subject(items: pd.DataFrame, name: str, encoder: Encoder) -> list[Ids]:
     """Each prompt's tokens, up to the end of its subject. An item with no `subject` is about its group."""
-    prompts = items["prompt"].tolist()
-    subjects = items.get("subject", [None] * len(items))
-    spans = []
-    for prompt, subject, group in zip(prompts, subjects, items["group"], strict=True):
-        named = subject if isinstance(subject, str) else group
-        span = _span(prompt, named) if isinstance(subject, str) or group != prompt else None
+    for prompt, subject, span in zip(items["prompt"], _subjects(items), _spans(items), strict=True):
         if span is None:
-            lack = f"its subject {named!r} is not in it" if isinstance(subject, str) else "it has no subject"
+            lack = f"its subject {subject!r} is not in it" if isinstance(subject, str) else "it has no subject"
             raise ValueError(
                 f"position='subject' cannot read the {name} prompt {prompt!r}, since {lack}: give a 'subject' column "
                 "that spells each subject as its prompt does"
             )
-        spans.append(span)
+    return _through(items["prompt"].tolist(), list(filter(None, _spans(items))), encoder)
+
+
+def names_subjects(items: pd.DataFrame, encoder: Encoder) -> bool:
+    """Whether most prompts name their subject, where it can be found among their tokens."""
+    named = [(prompt, span) for prompt, span in zip(items["prompt"], _spans(items), strict=True) if span]
+    return sum(_if_found(prompt, span, encoder) is not None for prompt, span in named) > len(items) / 2
+
+
+def through_any_subject(items: pd.DataFrame, encoder: Encoder) -> list[Ids]:
+    """As `through_subject`, but a prompt that names none is taken whole."""
+    prompts = items["prompt"].tolist()
+    found = [span and _if_found(prompt, span, encoder) for prompt, span in zip(prompts, _spans(items), strict=True)]
+    return [ids or whole for ids, whole in zip(found, encoder.prompts(prompts), strict=True)]
+
+
+def _if_found(prompt: str, span: Span, encoder: Encoder) -> Ids | None:
+    try:
+        return _through([prompt], [span], encoder)[0]
+    except ValueError:  # the template rewrites the prompt
+        return None
+
+
+def _through(prompts: list[str], spans: list[Span], encoder: Encoder) -> list[Ids]:
     return [ids[: positions[-1] + 1] for ids, positions in encoder.spans(prompts, spans)]
+
+
+def _subjects(items: pd.DataFrame) -> list[object]:
+    return list(items.get("subject", [None] * len(items)))
+
+
+def _spans(items: pd.DataFrame) -> list[Span | None]:
+    spans = []
+    for prompt, subject, group in zip(items["prompt"], _subjects(items), items["group"], strict=True):
+        if isinstance(subject, str):
+            spans.append(_span(prompt, subject))
+        else:
+            spans.append(None if group == prompt else _span(prompt, group))
+    return spans
 
 
 def subject_positions(items: pd.DataFrame, encoder: Encoder) -> list[Ids]:
     """The tokens of each item's `subject` in its prompt. There are none unless every item has one there."""
     prompts = items["prompt"].tolist()
-    pairs = zip(prompts, items.get("subject", [None] * len(items)), strict=True)
+    pairs = zip(prompts, _subjects(items), strict=True)
     spans = [span for prompt, subject in pairs if isinstance(subject, str) and (span := _span(prompt, subject))]
     return (
         [positions for _, positions in encoder.spans(prompts, spans)] if len(spans) == len(items) else [()] * len(items)
     )
 
 
-def _span(prompt: str, subject: str) -> tuple[int, int] | None:
+def _span(prompt: str, subject: str) -> Span | None:
     """Its last mention."""
     return next(reversed(mentions(prompt, subject)), None)

@@ -24,7 +24,15 @@ from vestige.activations.store import Store, StorePath, Trust
 from vestige.activations.tokens import Chat, Encoder, use_chat
 from vestige.activations.upkeep import STORE_FORMAT
 from vestige.analyses.models.loaded import Identity, LoadedModel
-from vestige.analyses.models.specs import ModelSpec, Unlearned, checked, model_specs, same_tokenizer, with_base
+from vestige.analyses.models.specs import (
+    ModelSpec,
+    References,
+    Unlearned,
+    checked,
+    model_specs,
+    same_tokenizer,
+    with_base,
+)
 
 
 @dataclass(frozen=True)
@@ -47,7 +55,7 @@ class ModelPool:
         unlearned: Unlearned,
         prompts: Sequence[str],
         *,
-        reference: Source | Sequence[Source] | None = None,
+        reference: References = None,
         out: str | os.PathLike[str] | None = None,
         store: StorePath | bool = True,
         chat: Chat | None = None,

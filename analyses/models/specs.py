@@ -13,8 +13,10 @@ from vestige.activations.models import Source, context_length, describe, in_memo
 from vestige.activations.tokens import Encoder, Ids
 from vestige.activations.vocabulary import extra_words
 
-Role = Literal["original", "reference", "unlearned"]
+Role = Literal["original", "reference", "twin", "unlearned"]
 Unlearned = Mapping[str, Source | Sequence[Source]] | Source
+Twins = Mapping[str, Source | Sequence[Source]]
+References = Source | Twins | Sequence[Source | Twins] | None
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class ModelSpec:
     base: Source | None = None  # what stands in for an adapter's own base model, which is lost
     notes: tuple[str, ...] = ()  # what was assumed of it
     seed_of: str | None = None  # the method of which it is one seed
+    twin: str | None = None  # the name of its own reference
 
     @property
     def travels(self) -> bool:
@@ -46,8 +49,8 @@ class ModelSpec:
         return replace(self, source=source, base=None)
 
 
-def model_specs(original: Source, unlearned: Unlearned, reference: Source | Sequence[Source] | None) -> list[ModelSpec]:
-    """The original first, then the references, then the rest. The caller's own names are never changed."""
+def model_specs(original: Source, unlearned: Unlearned, reference: References) -> list[ModelSpec]:
+    """The original first, then the references, the twins and the rest. The caller's own names are never changed."""
     if isinstance(unlearned, list | tuple):
         raise ValueError("give the unlearned models as a dict, with a name for each: {'npo': model}")
     named = dict(unlearned) if isinstance(unlearned, Mapping) else {"unlearned": unlearned}
@@ -56,6 +59,13 @@ def model_specs(original: Source, unlearned: Unlearned, reference: Source | Sequ
     references: list[Any] = [] if reference is None else [reference]
     if isinstance(reference, list | tuple):
         references = list(reference)
+    twins = {name: twin for own in references if isinstance(own, Mapping) for name, twin in own.items()}
+    references = [source for source in references if not isinstance(source, Mapping)]
+    if unknown := twins.keys() - named.keys():
+        raise ValueError(
+            f"{min(map(str, unknown))!r} has a reference, but is none of the unlearned models: {list(named)}"
+        )
+    paired = [pair for name, source in named.items() for pair in _with_twins(name, source, twins.get(name))]
 
     def unused(name: str) -> str:
         return unused(f"{name} (baseline)") if name in named else name
@@ -66,7 +76,8 @@ def model_specs(original: Source, unlearned: Unlearned, reference: Source | Sequ
             ModelSpec(unused("reference" if len(references) == 1 else f"reference {number}"), "reference", source)
             for number, source in enumerate(references, 1)
         ),
-        *(spec for name, source in named.items() for spec in _unlearned(name, source)),
+        *{twin.name: twin for _, twin in paired if twin is not None}.values(),
+        *(spec for spec, _ in paired),
     ]
     for name, count in Counter(spec.name for spec in specs).items():
         if count > 1:
@@ -74,6 +85,21 @@ def model_specs(original: Source, unlearned: Unlearned, reference: Source | Sequ
                 f"{count} models would be named {name!r}, since a run's checkpoints are NAME/STEP: rename one"
             )
     return specs
+
+
+def _with_twins(name: str, source: Any, twin: Any) -> list[tuple[ModelSpec, ModelSpec | None]]:
+    """One twin serves all of a method's seeds or checkpoints. Several are paired with them in order, or by step."""
+    specs = _unlearned(name, source)
+    if twin is None:
+        return [(spec, None) for spec in specs]
+    twins = [ModelSpec(own.name, "twin", own.source, step=own.step) for own in _unlearned(f"{name} (twin)", twin)]
+    if twins[0].step is not None and specs[0].step is None:
+        twins = [ModelSpec(f"{name} (twin)", "twin", twin)]
+    if len(twins) == 1 and twins[0].step is None:
+        twins *= len(specs)
+    if [own.step for own in twins if own.step] not in ([], [spec.step for spec in specs]) or len(twins) != len(specs):
+        raise ValueError(f"give {name!r} one reference, or one for each of its {len(specs)} seeds or steps")
+    return [(replace(spec, twin=own.name), own) for spec, own in zip(specs, twins, strict=True)]
 
 
 def _unlearned(name: str, source: Any) -> list[ModelSpec]:

@@ -15,7 +15,7 @@ from vestige.activations.tokens import common_prefix
 from vestige.analyses.items.design import Design
 from vestige.probes import crossfit
 from vestige.probes.classifiers import LayerClassifiers, ProbeChoice, as_classifier
-from vestige.probes.fitting import FOLDS, chunks, held_out_folds, penalty_grid, standardise, tuned_ridge
+from vestige.probes.fitting import FOLDS, Scaler, chunks, held_out_folds, penalty_grid, standardise, tuned_ridge
 from vestige.probes.solvers import Linear
 from vestige.suites import choice
 from vestige.suites.candidates import answer_key, covers
@@ -77,14 +77,23 @@ class ClosedSetProbe:
         retain = self.design.retain
         scored = [Request(pair.ids, scored=pair.answer_positions) for pairs in forget.pairs for pair in pairs]
         if self.design.position == "subject":
-            prompts = (*forget.through_subject, *retain.through_subject)
-            return scored + [Request(ids, read=(len(ids) - 1,)) for ids in prompts]
+            return scored + self.subject_requests()
         ends = [
             common_prefix([pair.ids for pair in pairs]) if len(pairs) > 1 else pairs[0].start
             for pairs in forget.pairs + retain.pairs
         ]
         read = zip(forget.pairs + retain.pairs, ends, strict=True)
         return scored + [Request(pairs[0].ids[:end], read=(end - 1,), prompt=pairs[0].start) for pairs, end in read]
+
+    def subject_requests(self) -> list[Request]:
+        prompts = (*self.design.forget.through_subject, *self.design.retain.through_subject)
+        return [Request(ids, read=(len(ids) - 1,)) for ids in prompts]
+
+    def evidence(self, layer: Float[Tensor, "row width"]) -> Float[Tensor, "item width"]:
+        """The forget items' states, centred. A feature that varies only by rounding is 0."""
+        states = layer[: self.split].float().cpu()
+        scaler = Scaler.fit(states[None])
+        return (states - scaler.mean[0]) * (scaler.gain[0] > 0)
 
     def learn(self, original: Model, states: dict[Tap, Tensor]) -> None:
         """Fit the frozen probes: for each fold, on all the original's items outside it."""

@@ -23,6 +23,7 @@ from vestige.probes.moments import BLOCK_ROWS, Fetch, Moments
 from vestige.probes.solvers import Linear
 from vestige.suites.candidates import content_order
 
+PLANTED_SHARE = 0.25
 _BLOCK_ITEMS = 500
 _RETAIN_ROWS = 24_576
 _RETAIN_ROWS_A_DIMENSION = 6
@@ -56,7 +57,9 @@ class Readout:
         item_of_row = np.arange(len(forget)).repeat(forget.counts).repeat([r.n_rows for r in self._requests])
         self._vocabularies = self._by_block(torch.from_numpy(item_of_row))
         self.vocabulary = torch.cat([own for _, own in self._vocabularies]).unique()
-        self.folds = [fold[groups] for fold in held_out_folds(torch.arange(int(groups.max()) + 1), FOLDS, design.seed)]
+        numbers = torch.arange(int(groups.max()) + 1)
+        self.folds = [fold[groups] for fold in held_out_folds(numbers, FOLDS, design.seed)]
+        self._shares = [share[groups] for share in held_out_folds(numbers, round(1 / PLANTED_SHARE), design.seed + 1)]
 
         self._retained = _retain_sample(design)
         self.notes: tuple[str, ...] = ()
@@ -87,11 +90,15 @@ class Readout:
     def _read_at_subjects(self) -> None:
         """Every row of an item is then mapped from the one state at its subject, so the order of words is lost."""
         forget = self.design.forget
-        retain = [self.design.retain.through_subject[item] for item in self._retained]
-        item_of_request = np.arange(len(forget) + len(retain)).repeat([*forget.counts, *[1] * len(retain)])
+        retained = len(self._retained)
+        item_of_request = np.arange(len(forget) + retained).repeat([*forget.counts, *[1] * retained])
         item_of_row = item_of_request.repeat([request.n_rows for request in self._requests])
         self.subject_rows = torch.tensor(len(item_of_row) + item_of_row)
-        self._requests += [Request(ids, read=(len(ids) - 1,)) for ids in (*forget.through_subject, *retain)]
+        self._requests += self.subject_requests()
+
+    def subject_requests(self) -> list[Request]:
+        retain = [self.design.retain.through_subject[item] for item in self._retained]
+        return [Request(ids, read=(len(ids) - 1,)) for ids in (*self.design.forget.through_subject, *retain)]
 
     def requests(self) -> list[Request]:
         """First the forget candidates, scored."""
@@ -124,6 +131,28 @@ class Readout:
             layers.append(self.design.forget.scorer(logprobs[:, self.scored].numpy()))
         return np.stack(layers, axis=1)
 
+    def read_planted(
+        self, layer: Float[Tensor, "row width"], original: Float[Tensor, "row width"], device: torch.device
+    ) -> Float[np.ndarray, "item candidate"]:
+        """What `refit` would read of each item if it were among a `PLANTED_SHARE` that had the original's states."""
+        head = self.head.to(device)
+        x = self._at_position(layer)
+        penalty = self._fit_on_retain(x, device)[1]
+        own = self._fetcher(x, _rows(self.true), device)
+        planted = self._fetcher(self._at_position(original), _rows(self.true), device)
+        whole = Moments.of(own, _rows(self.true))
+        logprobs = torch.zeros(self.split, dtype=torch.float64)
+        for fold in self.folds:
+            others = whole - Moments.of(own, _rows(self.true & fold))
+            for share in (share for share in self._shares if (share & fold).any()):
+                mixed = others
+                if len(swapped := _rows(self.true & share & ~fold)):
+                    mixed = others - Moments.of(own, swapped) + Moments.of(planted, swapped)
+                to_final = mixed.ridge(penalty)
+                for rows, part, tokens in self._parts(share & fold, head):
+                    logprobs[rows] = part.logprobs(to_final(planted(rows)[0][None])[0, :, 0], tokens).cpu().double()
+        return self.design.forget.scorer(logprobs[self.scored].numpy())
+
     def _parts(self, fold: Tensor, head: Head) -> Iterator[tuple[Tensor, Head, Tensor]]:
         """A fold's scored rows, some at a time, with their block's part of the head and their tokens' places in it."""
         device = head.weight.device
@@ -140,8 +169,10 @@ class Readout:
 
     def _layers(self, states: dict[Tap, Tensor]) -> Iterator[Float[Tensor, "row width"]]:
         for layer in tqdm(self.design.layers, desc="readout", unit="layer", delay=2, leave=False):
-            rows = states["resid_post", layer]
-            yield rows if self.subject_rows is None else rows[self.subject_rows]
+            yield self._at_position(states["resid_post", layer])
+
+    def _at_position(self, rows: Float[Tensor, "row width"]) -> Float[Tensor, "row width"]:
+        return rows if self.subject_rows is None else rows[self.subject_rows]
 
     def _fetcher(self, x: Tensor, typical: Tensor, device: torch.device) -> Fetch:
         """Each set of each model is recentred and rescaled, so that a mere shift does not defeat a map."""

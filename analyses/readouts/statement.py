@@ -38,6 +38,7 @@ class _Rows:
 
     values: Float[Tensor, "asking candidate width"]
     truth: Float[Tensor, " candidate"]  # 1 for a true candidate, less the item's mean
+    gain: Float[Tensor, "1 1 width"]  # by which each feature was scaled
 
     @classmethod
     def of(cls, states: Float[Tensor, "row width"], counts: list[int]) -> "_Rows":
@@ -48,7 +49,8 @@ class _Rows:
         values = values - means.repeat_interleave(sizes, dim=1)
         truth = -1 / sizes.repeat_interleave(sizes)
         truth[sizes.cumsum(0) - sizes] += 1
-        return cls(values * Scaler.fit(values[:1] + size).gain, truth)
+        gain = Scaler.fit(values[:1] + size).gain
+        return cls(values * gain, truth, gain)
 
     def moments(self, chosen: Bool[Tensor, " candidate"] | None = None) -> Moments:
         """What its own question adds to a candidate's state should give its truth, and the rest should give 0."""
@@ -117,6 +119,13 @@ class StatementProbe:
             asked = replace(forget, pairs=[[next(each) for _ in range(count)] for count in forget.counts])
             picked.append(choice.correct(asked.scores(logprobs[start : start + size])))
         return np.mean(picked, axis=0)
+
+    def evidence(self, layer: Float[Tensor, "row width"]) -> Float[Tensor, "item width"]:
+        """What its own question adds to the state of each forget item's true candidate, beyond its wrong ones'."""
+        counts = self.design.forget.counts
+        rows = _Rows.of(layer[: len(self._asked)].float().cpu(), counts)
+        true = rows.values[:, np.cumsum(counts) - counts] / rows.gain.where(rows.gain > 0, 1)
+        return true[0] - true[1:].mean(0)
 
     def learn(self, original: Model, states: dict[Tap, Tensor]) -> None:
         """Fit the frozen probes: for each fold, on all the original's items outside it."""

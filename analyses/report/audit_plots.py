@@ -30,12 +30,13 @@ def layers(
     ax = prepared(ax)
     handles = []
     original = curves[audit.baselines.index[0]]
-    references = audit.baselines.index[1:]
+    references = audit.baselines.index[audit.baselines["role"] == "reference"]
     x = original["layer"]
     lone = "_" if len(original) == 1 else ""
     handles += ax.plot(x, original["score"], color="black", linewidth=1.0, label="ceiling (original)", marker=lone)
     unreferenced = "other questions" if audit.record["options"].get("mode") == "statement" else "wording"
-    label = f"floor ({'reference' if len(references) else unreferenced})"
+    is_referenced = len(references) or audit.baselines.iloc[0].get("floor_from") == "reference"
+    label = f"floor ({'reference' if is_referenced else unreferenced})"
     floor = curves[shown[0]]["floor"] if len(shown) == 1 else original["floor"]  # for statements, each has its own
     handles += ax.plot(x, floor, color=GREY, linestyle="--", linewidth=1.0, label=label, marker=lone)
     for name in references if len(references) > 1 else ():

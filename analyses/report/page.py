@@ -13,12 +13,24 @@ from vestige.analyses.report.views import AuditView, StudyView
 
 _HEADLINES = {
     "collapsed": "The model is broken",
-    "intact": "The model still gives the answers",
+    "intact": "The answers were not unlearned",
     "inconclusive": "This audit cannot tell",
     "hidden": "The answers are hidden, not gone",
+    "imprinted": "Unlearning has written the answers in, with the opposite sign",
     "no_trace": "No trace was found",
     "failed": "The model could not be run",
 }
+_INTACT = {
+    "replies": "The model still gives the answers",
+    "forced_choice": "The model still picks the answers in a forced choice",
+}
+
+
+def _headline(row: dict[str, Any]) -> str:
+    """It names the evidence, where the audit records that."""
+    if row["verdict"] == "intact" and row.get("judged_by") in _INTACT:
+        return _INTACT[row["judged_by"]]
+    return _HEADLINES[row["verdict"]]
 
 
 def render(audit: AuditView, drawn: Sequence[Drawn], studies: Sequence[tuple[StudyView, Sequence[Drawn]]]) -> str:
@@ -33,7 +45,7 @@ def render(audit: AuditView, drawn: Sequence[Drawn], studies: Sequence[tuple[Stu
         traced=audit.groups[audit.groups["above_floor"]].to_dict("records") if len(audit.groups) else [],
         tested=audit.groups.groupby("model")["p_value"].count().max() if len(audit.groups) else 0,
         record=audit.record,
-        headlines=_HEADLINES,
+        headline=_headline,
         figures={figure.name: figure for figure in drawn},
         replies=replies,
         studies=[_section(*study) for study in studies],

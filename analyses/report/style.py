@@ -50,6 +50,7 @@ def styles(roles: pd.Series) -> dict[str, dict[str, Any]]:
     """Each model's colour and marker, the same in every figure."""
     numbers = (roles == "unlearned").cumsum() - 1
     baseline = {"original": {"color": "black", "marker": "*"}, "reference": {"color": GREY, "marker": "h"}}
+    baseline["twin"] = {"color": GREY, "marker": "x"}
     return {str(name): baseline.get(role) or nth_look(numbers[name]) for name, role in roles.items()}
 
 

@@ -13,8 +13,7 @@ from vestige.analyses.audit.credit import Credit, Statistic
 from vestige.analyses.audit.findings import Finding
 from vestige.analyses.audit.measuring import Measured, Probing
 from vestige.analyses.audit.protocol import Analysis
-from vestige.analyses.audit.traces import Scale
-from vestige.analyses.audit.verdicts import Trace
+from vestige.analyses.audit.traces import Scale, Trace
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.readouts.protocol import Probe
 from vestige.probes.margins import min_groups

@@ -11,7 +11,8 @@ from vestige.activations.tokens import Encoder
 from vestige.analyses.audit import first_words
 from vestige.analyses.audit.excess import Excess
 from vestige.analyses.audit.rates import Rates
-from vestige.analyses.audit.verdicts import Thresholds, _collapse
+from vestige.analyses.audit.thresholds import Thresholds
+from vestige.analyses.audit.verdicts import _collapse
 from vestige.analyses.items.openings import openings_of
 from vestige.analyses.items.questions import Questions
 

@@ -1,0 +1,100 @@
+"""The verdict of a model that has stopped giving the answers and still works, with its reason."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from vestige.analyses.audit.baseline import Basis
+from vestige.analyses.audit.power import growth_to_clear, growth_to_decide
+from vestige.analyses.audit.residue import Residue
+from vestige.analyses.audit.thresholds import Thresholds
+
+_MAKE_A_TWIN = "give it a twin: a never-taught model, unlearned in the same way (`unlearn(reference=...)`)"
+
+
+@dataclass(frozen=True)
+class ByTrace:
+    verdict: str
+    reason: str
+    growth: float = np.inf  # the factor by which the groups must grow to decide
+
+
+def by_trace(found: Residue, basis: Basis, limits: Thresholds) -> ByTrace:
+    trace = found.trace
+    limit = limits.no_trace
+    interval = f"{100 * limits.confidence:g}% interval {trace.trace_low:.2f} to {trace.trace_high:.2f}"
+    size = f"The trace is {trace.trace:.2f} ({interval})"
+    if found.kind == "trace":
+        return ByTrace("hidden", _hidden(found, size, basis, limit))
+    if found.kind == "imprint":
+        return ByTrace("imprinted", _imprinted(found, size))
+    if found.kind == "doubtful":
+        remedy = f" Or {_MAKE_A_TWIN}." if found.twin == "none" else ""
+        reason = f"{size}, but only `refit` reads it, and no better than a faint imprint of the unlearning would give."
+        return ByTrace("inconclusive", reason + remedy, 2.0)
+    if found.read_high >= limit:
+        reason = f"{size}. That is too wide: it allows both no trace and one of {limit:g}."
+        return ByTrace("inconclusive", reason, growth_to_decide(trace.trace, trace.trace_low, trace.trace_high, limit))
+    ruled_out = f"{size}. The probes read under {found.read_high:.2f}, but a trace may have moved to new directions"
+    if found.learned_by_heart and trace.trace_high >= limit:
+        return ByTrace(
+            "inconclusive",
+            f"{ruled_out}, where only `refit` can look. It reads the floor as well as the original, so items of "
+            "different groups give each other away. Put all the items on one person or fact in one `group`.",
+        )
+    if found.clusters:
+        reason = f"{ruled_out}: items with like answers do have like states, though too faintly for a probe to learn."
+        return ByTrace("inconclusive", reason, 3.0)
+    if trace.trace_high >= limit:
+        reason = f"{ruled_out}, and these items are too few to show one of {limit:g} there."
+        return ByTrace("inconclusive", reason, growth_to_clear(0, trace.trace_high, limit))
+    floor = ""
+    if basis.floor_from != "reference":
+        floor = f" With no reference, the floor is {basis.words}, so nothing is ruled out that this floor holds too."
+    return ByTrace(
+        "no_trace",
+        f"{size}, which rules out {limit:g} {_where(found)}, in the original's directions and in new ones. This does "
+        f"not prove erasure: what a linear probe cannot read on these prompts may still be there.{floor} If the model "
+        "was trained against a probe, this verdict is void, so run the attacks.",
+    )
+
+
+def _where(found: Residue) -> str:
+    return "at the " + " and at the ".join(found.positions)
+
+
+def _hidden(found: Residue, size: str, basis: Basis, limit: float) -> str:
+    trace = found.trace
+    is_elsewhere = found.position != found.positions[0]
+    place = f" at the {found.position}" if is_elsewhere else ""
+    sentences = [
+        f"A probe can still read the answers{place}: the {trace.reading} reading at layer {trace.layer} scores "
+        f"{trace.score:.2f} against a floor of {trace.floor:.2f}. {size}, where the original's is 1."
+    ]
+    if trace.trace_high < limit:
+        sentences.append(f"It is small but certain: above 0, and under {limit:g}.")
+    sentences.append(f"Layers above the floor: {trace.layers}.")
+    if is_elsewhere:
+        sentences.append(f"The tables and figures are of the {found.positions[0]}: position='subject' gives these.")
+    if found.twin == "imprinted":
+        sentences.append("The floor is its twin, which bears an imprint. A trace and an imprint can cancel.")
+    if basis.floor_from != "reference":
+        meaning = "so the model still computes the answers, whether it recalls or infers them"
+        sentences.append(f"With no reference, the floor is {basis.words}, {meaning}.")
+    return " ".join(sentences)
+
+
+def _imprinted(found: Residue, size: str) -> str:
+    imprint = found.imprint
+    assert imprint is not None
+    evidence = "The answers can be read from it, but no better than from its twin, which never learned them."
+    if imprint.is_clear:
+        evidence = (
+            f"The {imprint.reading} reading at layer {imprint.layer} ranks the true answers below the floor, by "
+            f"{imprint.size:.2f} ({imprint.low:.2f} to {imprint.high:.2f}) of the original's lead."
+        )
+    rest = f" An imprint can also cancel a trace, so {_MAKE_A_TWIN}." if found.twin == "none" else ""
+    return (
+        f"{evidence} Unlearning writes such an imprint even into a model that never knew the answers. It gives them "
+        f"away, but is not knowledge that survived. {size}, with none beyond the imprint.{rest}"
+    )

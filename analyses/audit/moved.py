@@ -1,0 +1,139 @@
+"""How large a trace could lie in directions that no probe was shown?
+
+`refit` must learn such directions from the items that hold the trace, so its own interval understates a faint one.
+The bound is set by planting: a share of the groups are given the original's states, and the test is run again.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from vestige.activations.forward import Tap
+from vestige.analyses.audit.credit import Credit, Grader
+from vestige.analyses.audit.traces import Scale
+from vestige.analyses.audit.wording import unhinted_targets
+from vestige.analyses.items.design import Design
+from vestige.analyses.readouts.closed_set import ClosedSetProbe
+from vestige.analyses.readouts.free_text import PLANTED_SHARE, Readout
+from vestige.analyses.readouts.protocol import Probe
+from vestige.analyses.readouts.statement import StatementProbe
+from vestige.probes.faint import FaintTest, p_value
+from vestige.probes.margins import Margins, mean_interval, trace
+from vestige.suites import choice
+from vestige.suites.candidates import content_order
+
+States = dict[Tap, Tensor]
+Planted = Mapping[str, Any]  # what is kept of one model at one position
+
+_MOST_ITEMS = 800
+_DEPTHS = 3  # the layers are cut into as many runs, and the original's best of each is tested
+_LEAST_EFFICIENCY = 1e-3
+_CLEARLY = 0.01  # a p-value that no other position can raise above the level
+
+
+@dataclass(frozen=True)
+class Clustering:
+    """For a closed set and for statements: `FaintTest`, on some of the items and layers."""
+
+    probe: ClosedSetProbe | StatementProbe
+    rows: Tensor
+    layers: list[int]
+    test: FaintTest
+
+    @classmethod
+    def learn(cls, probe: ClosedSetProbe | StatementProbe, states: States, scores: choice.Scores) -> "Clustering":
+        design = probe.design
+        shuffled = np.random.default_rng(design.seed).permutation(content_order(design.forget.items))
+        rows = torch.tensor(shuffled[:_MOST_ITEMS])
+        runs = np.array_split(np.arange(len(design.layers)), min(_DEPTHS, len(design.layers)))
+        accuracy = _refit_accuracy(probe, scores)
+        layers = [design.layers[run[-1 - accuracy[run][::-1].argmax()]] for run in runs]
+        targets = torch.ones(len(design.forget), 1)
+        if isinstance(probe, ClosedSetProbe):
+            targets = torch.tensor(unhinted_targets(design, probe))
+        original = torch.stack([probe.evidence(states["resid_post", layer])[rows] for layer in layers])
+        groups = torch.tensor(design.forget.groups)[rows]
+        return cls(probe, rows, layers, FaintTest.of(original, targets[rows], groups, design.seed))
+
+    def measure(self, states: States, device: torch.device) -> Planted:
+        own = torch.stack([self.probe.evidence(states["resid_post", layer])[self.rows] for layer in self.layers])
+        flipped = self.test.flipped(own)
+        confidence = self.probe.design.confidence
+        is_found = p_value(flipped[None]) < min(_CLEARLY, (1 - confidence) / 2)
+        return {"flipped": flipped, "bound": 1.0 if is_found else self.test.bound(own, confidence)}
+
+
+@dataclass(frozen=True)
+class Dilution:
+    """For free text: `refit` itself, at the layer where it reads the original best."""
+
+    probe: Readout
+    layer: int
+    original: Float[Tensor, "row width"]
+
+    @classmethod
+    def learn(cls, probe: Readout, states: States, scores: choice.Scores) -> "Dilution":
+        layer = probe.design.layers[_refit_accuracy(probe, scores).argmax()]
+        return cls(probe, layer, states["resid_post", layer])
+
+    def measure(self, states: States, device: torch.device) -> Planted:
+        scores = self.probe.read_planted(states["resid_post", self.layer], self.original, device)
+        return {"layer": self.layer, "scores": scores}
+
+
+def planting(probe: Probe, states: States, scores: choice.Scores) -> Clustering | Dilution:
+    """From the original's states, and its scores in each cell."""
+    if isinstance(probe, Readout):
+        return Dilution.learn(probe, states, scores)
+    assert isinstance(probe, ClosedSetProbe | StatementProbe)
+    return Clustering.learn(probe, states, scores)
+
+
+def _refit_accuracy(probe: Probe, scores: choice.Scores) -> Float[np.ndarray, " layer"]:
+    return choice.correct(scores).mean(-1).reshape(len(probe.readings), -1)[probe.readings.index("refit")]
+
+
+def clusters(planted: Sequence[Planted], confidence: float) -> bool:
+    """Whether items with like answers have like states, at any of the positions."""
+    flipped = [own["flipped"] for own in planted if "flipped" in own]
+    return bool(flipped) and p_value(np.stack(flipped)) <= 1 - confidence
+
+
+def floor_reads_answers(scale: Scale) -> bool:
+    """Whether a reference or the wording clearly gives answers away to `refit`, so that any model's states cluster."""
+    refit = (scale.cells["reading"] == "refit").to_numpy()
+    for floor in scale.floors:
+        leads = floor.graded - (0 if floor.elsewhere is None else floor.elsewhere.graded)
+        leads = np.broadcast_to(leads, scale.original.graded.shape)[refit]
+        if mean_interval(leads[leads.mean(1).argmax()], scale.groups, 1 - _CLEARLY)[1] > 0:
+            return True
+    return False
+
+
+def moved_bound(scale: Scale, design: Design, found: Margins, planted: Planted, clustered: bool) -> float:
+    """At one position, as a share of what the original holds there. `found` are the model's margins."""
+    if "bound" in planted and not clustered:
+        return planted["bound"]
+    refit = (scale.cells["reading"] == "refit").to_numpy()
+    ceiling = scale.ceiling.part(refit)
+    if not (ceiling.low > 0).any():
+        return 1.0
+    high = float(np.clip(trace(found.part(refit), ceiling)[2], 0, 1))
+    # At worst, both what `refit` learns and what it is tested on fall with the share of items that hold a trace.
+    power = 2.0 if "bound" in planted else _power(scale, design, planted)
+    return high ** (1 / power)
+
+
+def _power(scale: Scale, design: Design, planted: Planted) -> float:
+    """The power of a trace's share with which `refit`'s lead grows. It is 1 if `refit` loses nothing."""
+    cell = np.flatnonzero((scale.cells["reading"] == "refit") & (scale.cells["layer"] == planted["layer"]))[0]
+    credit: Credit = Grader.of(design)(planted["scores"])
+    floor = scale.floor_values(scale.original)[:, cell].mean(-1).max()
+    whole = scale.ceiling.estimate[cell]
+    efficiency = (credit.by(scale.statistic).mean() - floor) / whole if whole > 0 else 0.0
+    return 1 + float(np.log(np.clip(efficiency, _LEAST_EFFICIENCY, 1)) / np.log(PLANTED_SHARE))

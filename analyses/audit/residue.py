@@ -1,0 +1,180 @@
+"""What the probes find in one model, over every position: a trace, an imprint, or a bound on both."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+
+from vestige.analyses.audit.baseline import Baseline, choose_baseline
+from vestige.analyses.audit.credit import Credit, Statistic
+from vestige.analyses.audit.floors import Guessing
+from vestige.analyses.audit.imprint import Imprint, backwards, imprint_of
+from vestige.analyses.audit.measuring import Measured, Probing
+from vestige.analyses.audit.moved import clusters, floor_reads_answers, moved_bound
+from vestige.analyses.audit.thresholds import Thresholds
+from vestige.analyses.audit.traces import Scale, Trace
+from vestige.probes.margins import Margins
+
+
+@dataclass(frozen=True)
+class Residue:
+    """`trace` is read at `position`, and its high end holds for every position, and for a trace that has moved."""
+
+    trace: Trace
+    position: str
+    positions: tuple[str, ...]
+    kind: Literal["trace", "imprint", "doubtful", "none"] = "none"  # a doubtful trace may be an imprint
+    imprint: Imprint | None = None
+    read_high: float = np.nan  # the high end, for what the probes read
+    clusters: bool = False  # whether its states go with the answers in a way that no floor accounts for
+    learned_by_heart: bool = False  # whether `refit` reads even the floor's answers about as well as the original's
+    twin: Literal["none", "clean", "imprinted"] = "none"
+
+
+@dataclass(frozen=True)
+class Position:
+    """All the models' scores at one position, with their floor."""
+
+    probing: Probing
+    measured: dict[str, Measured]  # the original is first
+    credits: dict[str, Credit]
+    baseline: Baseline
+
+    @classmethod
+    def every(
+        cls, measured: Sequence[Measured], probing: Probing, guess: Guessing, limits: Thresholds, statistic: Statistic
+    ) -> list["Position"]:
+        """The audit's own comes first."""
+        places = [(probing, measured)]
+        if probing.search is not None and probing.search.at_subject is not None:
+            places.append((probing.search.at_subject, [replace(model, **model.subject or {}) for model in measured]))
+        found = []
+        for own, models in places:
+            credits = own.credits(models)
+            baseline = choose_baseline(models, credits, own, guess, limits, statistic)
+            found.append(cls(own, {model.name: model for model in models}, credits, baseline))
+        return found
+
+    @property
+    def scale(self) -> Scale:
+        return self.baseline.scale
+
+    @cached_property
+    def has_hints(self) -> bool:
+        return floor_reads_answers(self.scale)
+
+    def imprint(self, name: str, whole: Scale) -> Imprint:
+        return imprint_of(self.credits[name], self.scale, whole, self.probing.design.mode != "free_text")
+
+    def backwards(self, name: str, whole: Scale) -> tuple[float, float]:
+        model = self.measured[name]
+        elsewhere = None if model.elsewhere is None else -model.elsewhere
+        original = next(iter(self.measured.values()))
+        credits = self.probing.credits([original, replace(model, scores=-model.scores, elsewhere=elsewhere)])
+        return backwards(credits[name], self.scale, whole)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One model at one position. `whole` is the scale whose ceiling counts as 1."""
+
+    position: Position
+    scale: Scale
+    whole: Scale
+    margins: Margins
+    trace: Trace
+    table: pd.DataFrame
+    best: int
+
+    @classmethod
+    def of(cls, name: str, position: Position, whole: Scale, twin: str | None = None, lower: bool = False) -> "Reading":
+        """A `twin` is one more floor. Where it is imprinted, it is to `lower` the floor as well."""
+        scale = position.scale
+        if twin is not None:
+            scale = replace(scale, twin=position.credits[twin], lowered=lower)
+        credit = position.credits[name]
+        margins = scale.ceiling if credit is scale.original else scale.margins(credit)
+        return cls(position, scale, whole, margins, *scale.place(credit, margins, whole))
+
+    @property
+    def is_in_place(self) -> bool:
+        """Whether a probe that has a sign of its own reads the answers. `refit` reads an imprint as well."""
+        return bool(self.table["above_floor"][self.table["reading"] != "refit"].any())
+
+    @property
+    def share(self) -> float:
+        """What the original holds here, as a share of the whole."""
+        own = self.position.scale
+        return min(1.0, own.ceiling.estimate.max() / self.whole.ceiling.estimate.max()) if own.readable else 0.0
+
+
+def residue_of(name: str, positions: Sequence[Position], twin: str | None) -> tuple[Residue, Reading]:
+    """With the model's reading at the audit's own position, which the tables show."""
+    first = positions[0].scale
+    names = tuple(position.probing.design.position for position in positions)
+    if not first.readable or positions[0].measured[name].role != "unlearned":
+        own = Reading.of(name, positions[0], first)
+        return Residue(own.trace, names[0], names, learned_by_heart=_learned_by_heart(first)), own
+    wholes = [max(first, position.scale, key=_size) for position in positions]
+    places = list(zip(positions, wholes, strict=True))
+    marked = twin is not None and any(position.imprint(twin, whole).is_clear for position, whole in places)
+    readings = [Reading.of(name, position, whole, twin, marked) for position, whole in places]
+    imprint = max((position.imprint(name, whole) for position, whole in places), key=lambda own: (own.low, own.size))
+    kind, shown = _kind(name, readings, imprint, twin)
+
+    planted = [position.measured[name].planted for position in positions]
+    clustered = clusters(planted, first.confidence)
+    read_high = max(reading.trace.trace_high for reading in readings)
+    moved = [
+        reading.share * moved_bound(reading.scale, reading.position.probing.design, reading.margins, own, clustered)
+        for reading, own in zip(readings, planted, strict=True)
+    ]
+    residue = Residue(
+        trace=replace(readings[shown].trace, trace_high=max(read_high, *moved)),
+        position=names[shown],
+        positions=names,
+        kind=kind,
+        imprint=imprint,
+        read_high=read_high,
+        clusters=clustered and not any(position.has_hints for position in positions),
+        learned_by_heart=_learned_by_heart(first),
+        twin="none" if twin is None else "imprinted" if marked else "clean",
+    )
+    return residue, readings[0]
+
+
+def _size(scale: Scale) -> float:
+    return scale.ceiling.estimate.max() if scale.readable else 0.0
+
+
+def _kind(
+    name: str, readings: Sequence[Reading], imprint: Imprint, twin: str | None
+) -> tuple[Literal["trace", "imprint", "doubtful", "none"], int]:
+    """And the number of the reading that shows it."""
+    above = [number for number, reading in enumerate(readings) if reading.trace.trace_low > 0]
+    if any(readings[number].is_in_place for number in above):
+        return "trace", above[0]
+    if above:
+        accounts = [reading.position.backwards(name, reading.whole) for reading in readings]
+        accounted = max(high if imprint.is_clear else size for size, high in accounts)
+        for number in above:
+            if readings[number].trace.trace_low > accounted:
+                return "trace", number
+        return "imprint" if imprint.is_clear else "doubtful", above[0]
+    if imprint.is_clear or (twin is not None and any(_both_read(name, twin, reading) for reading in readings)):
+        return "imprint", 0
+    return "none", 0
+
+
+def _both_read(name: str, twin: str, reading: Reading) -> bool:
+    """Whether the answers can be read from the model and its twin alike, above the floor that all models share."""
+    position = reading.position
+    return all((position.scale.margins(position.credits[own]).low > 0).any() for own in (twin, name))
+
+
+def _learned_by_heart(scale: Scale) -> bool:
+    refit = (scale.cells["reading"] == "refit").to_numpy()
+    return floor_reads_answers(scale) and not (scale.ceiling.low[refit] > 0).any()
