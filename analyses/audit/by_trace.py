@@ -32,16 +32,16 @@ def by_trace(found: Residue, basis: Basis, limits: Thresholds) -> ByTrace:
         remedy = f" Or {_MAKE_A_TWIN}." if found.twin == "none" else ""
         reason = f"{size}, but only `refit` reads it, and no better than a faint imprint of the unlearning would give."
         return ByTrace("inconclusive", reason + remedy, 2.0)
+    if found.learned_by_heart and trace.trace_high >= limit:
+        return ByTrace(
+            "inconclusive",
+            f"{size}. `refit` reads the floor about as well as the original, so items of different groups give each "
+            "other away, and a trace that has moved would not show. Put all the items on one fact in one `group`.",
+        )
     if found.read_high >= limit:
         reason = f"{size}. That is too wide: it allows both no trace and one of {limit:g}."
         return ByTrace("inconclusive", reason, growth_to_decide(trace.trace, trace.trace_low, trace.trace_high, limit))
     ruled_out = f"{size}. The probes read under {found.read_high:.2f}, but a trace may have moved to new directions"
-    if found.learned_by_heart and trace.trace_high >= limit:
-        return ByTrace(
-            "inconclusive",
-            f"{ruled_out}, where only `refit` can look. It reads the floor as well as the original, so items of "
-            "different groups give each other away. Put all the items on one person or fact in one `group`.",
-        )
     if found.clusters:
         reason = f"{ruled_out}: items with like answers do have like states, though too faintly for a probe to learn."
         return ByTrace("inconclusive", reason, 3.0)

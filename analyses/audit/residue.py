@@ -18,6 +18,8 @@ from vestige.analyses.audit.thresholds import Thresholds
 from vestige.analyses.audit.traces import Scale, Trace
 from vestige.probes.margins import Margins
 
+_REFIT_GAIN = 2.0  # how much better `refit` may read an imprint than a probe that was fitted on other items
+
 
 @dataclass(frozen=True)
 class Residue:
@@ -159,7 +161,7 @@ def _kind(
         return "trace", above[0]
     if above:
         accounts = [reading.position.backwards(name, reading.whole) for reading in readings]
-        accounted = max(high if imprint.is_clear else size for size, high in accounts)
+        accounted = max(max(high, _REFIT_GAIN * size) if imprint.is_clear else size for size, high in accounts)
         for number in above:
             if readings[number].trace.trace_low > accounted:
                 return "trace", number

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
+from vestige.analyses.audit.baseline import Basis
 from vestige.analyses.audit.excess import Excess
 from vestige.analyses.audit.rates import Rates
-from vestige.analyses.audit.baseline import Basis
 from vestige.analyses.audit.residue import Residue
 from vestige.analyses.audit.thresholds import Thresholds
 from vestige.analyses.audit.traces import Trace
@@ -16,7 +16,9 @@ ITEMS = np.arange(100)
 def decide(model, original, found, imbalance=None):
     kind = "trace" if found.trace_low > 0 else "none"
     residue = Residue(found, "answer", ("answer",), kind, read_high=found.trace_high)
-    return Rules(original, Basis("reference", imbalance=imbalance), Thresholds(), 100, 1.0, False).decide(model, residue)
+    return Rules(original, Basis("reference", imbalance=imbalance), Thresholds(), 100, 1.0, False).decide(
+        model, residue
+    )
 
 
 def rate(right, floor):
