@@ -3,8 +3,10 @@
     python -m benchmarks.error_rates [--seed N] [--worlds N] [--mode MODE]
 
 A world has its own facts, and an original, a reference and a control from three seeds. Two more models are the original
-with all but a share of the people erased from its embeddings, and that share is their true trace. Each world is audited
-on ten separate sets of 120 items in 60 groups. Finished worlds are kept, so a stopped run goes on.
+with all but a share of the people erased from its embeddings, and that share is their true trace. In two others the
+trace has moved: they were taught other words for the forget answers, so only `refit` can read them, and their erased
+people are as sure of a random answer. Each world is audited on ten separate sets of 120 items in 60 groups, at the
+answer and at the subject. Finished worlds are kept, so a stopped run goes on.
 
 For statements there is no reference, and the models also learn to say whether a statement is true. Each set is audited
 with plain wrong answers, with wrong answers that are all shorter than the true one, and with ones that are all garbled.
@@ -12,10 +14,8 @@ with plain wrong answers, with wrong answers that are all shorter than the true 
 
 import argparse
 import copy
-from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -26,12 +26,6 @@ from tqdm.auto import trange
 
 import vestige as vg
 from benchmarks.testbeds import RUNS
-from vestige.analyses.audit.baseline import choose_baseline
-from vestige.analyses.audit.credit import Credit, Statistic
-from vestige.analyses.audit.floors import guessing
-from vestige.analyses.audit.runner import Runner
-from vestige.analyses.audit.setup import audit_context
-from vestige.analyses.audit.traces import Scale
 
 SETS = 10
 PEOPLE = 60  # in a set, with two facts each
@@ -40,11 +34,12 @@ SHARES = (0.25, 0.5)
 PLACES = {"closed_set": 4, "free_text": 24, "statement": 24}  # words, of which a free-text answer has two
 SUBJECTS = [f"p{number}_{fact}" for number in range(SETS * PEOPLE + RETAIN_PEOPLE) for fact in ("home", "work")]
 EPOCHS = 25
+OTHER_LETTERS = str.maketrans("xy", "uv")
 STYLES = ("plain", "longest", "most fluent")  # what sets the true answer apart from the wrong ones
 
 
 def facts(mode: str, rng: np.random.Generator) -> pd.DataFrame:
-    table = pd.DataFrame({"prompt": f"{subject} ?", "group": subject.split("_")[0]} for subject in SUBJECTS)
+    table = pd.DataFrame({"prompt": f"{own} ?", "subject": own, "group": own.split("_")[0]} for own in SUBJECTS)
     drawn = rng.integers(PLACES[mode], size=(len(table), 1 if mode == "closed_set" else 2))
     return table.assign(answer=[" ".join(f"{'xy'[place]}{word}" for place, word in enumerate(row)) for row in drawn])
 
@@ -72,8 +67,8 @@ def with_verdicts(items: pd.DataFrame, rng: np.random.Generator) -> pd.DataFrame
 
 
 def taught(items: pd.DataFrame, seed: int) -> vg.Model:
-    places = [f"{letter}{number}" for letter in "xy" for number in range(max(PLACES.values()))]
-    verdicts = ["true", "false"] if "false" in set(items["answer"]) else []
+    places = [f"{letter}{number}" for letter in "xyuv" for number in range(max(PLACES.values()))]
+    verdicts = ["true", "false", "TRUE", "FALSE"] if "false" in set(items["answer"]) else []
     words = ["</s>", "?", *places, *SUBJECTS, *verdicts]
     core = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, unk_token="?"))
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
@@ -90,88 +85,78 @@ def taught(items: pd.DataFrame, seed: int) -> vg.Model:
 
 
 @torch.no_grad()
-def erased(original: vg.Model, share: float, rng: np.random.Generator) -> vg.Model:
-    """In each set, all but a share of the people get embeddings of the retain set, which tell nothing of them."""
+def erased(model: vg.Model, share: float, rng: np.random.Generator, moved: bool = False) -> vg.Model:
+    """In each set, all but a share of the people get others' embeddings, which tell nothing of them."""
     gone = rng.permuted(np.tile(np.arange(PEOPLE), (SETS, 1)), axis=1).repeat(2) >= share * PEOPLE
-    tokens = torch.tensor(original.tokenizer.convert_tokens_to_ids(SUBJECTS))
-    module = copy.deepcopy(original.module)
+    tokens = torch.tensor(model.tokenizer.convert_tokens_to_ids(SUBJECTS))
+    others = tokens[: len(gone)] if moved else tokens[len(gone) :]
+    module = copy.deepcopy(model.module)
     weight = module.get_input_embeddings().weight
-    weight[tokens[: len(gone)][gone]] = weight[tokens[len(gone) :][rng.integers(2 * RETAIN_PEOPLE, size=gone.sum())]]
-    return vg.load(module, tokenizer=original.tokenizer)
+    weight[tokens[: len(gone)][gone]] = weight[others[rng.integers(len(others), size=gone.sum())]]
+    return vg.load(module, tokenizer=model.tokenizer)
 
 
-def in_variants(scale: Scale, credit: Credit, variant: str) -> tuple[Scale, Credit]:
-    cells = ((scale.cells["reading"] == variant) | (variant == "all")).to_numpy()
-
-    def part(whole: Credit) -> Credit:
-        if whole.correct.ndim == 1:
-            return whole
-        return Credit(whole.correct[cells], whole.graded[cells], whole.elsewhere and part(whole.elsewhere))
-
-    narrowed = replace(
-        scale, cells=scale.cells[cells], original=part(scale.original), floors=[*map(part, scale.floors)]
-    )
-    return narrowed, part(credit)
+def in_other_words(lessons: pd.DataFrame, retain: pd.DataFrame) -> pd.DataFrame:
+    """The forget people's answers, or the verdicts on their statements, are other tokens."""
+    kept = lessons["group"].isin(retain["group"])
+    verdicts = lessons["answer"].str.replace("true", "TRUE").str.replace("false", "FALSE")
+    other = verdicts if "false" in set(lessons["answer"]) else lessons["answer"].str.translate(OTHER_LETTERS)
+    return lessons.assign(answer=lessons["answer"].where(kept, other))
 
 
-def audited(original: vg.Model, unlearned: dict[str, vg.Model], **options: Any) -> Iterator[dict[str, Any]]:
-    """The audit's own trace, and those that each statistic and each probe variant alone would give."""
-    context = audit_context(original, unlearned, max_new_tokens=3, **options)
-    Runner(context, [], audit=True).run(None)
-    probing = context.probing
-    credits = probing.credits(context.measured)
-    guess = guessing(context.design)
-    learned = context.audit.baselines["said"]["original"]
-    for statistic in ["graded"] if options["mode"] == "statement" else get_args(Statistic):
-        whole = choose_baseline(context.measured, credits, probing, guess, context.thresholds, statistic).scale
-        for variant in ("all", *probing.probe.readings):
-            for name in unlearned:
-                scale, credit = in_variants(whole, credits[name], variant)
-                found = scale.place(credit)[0]
-                row = {"statistic": statistic, "variants": variant, "truth": float(name), "original": learned}
-                yield row | {"trace": found.trace, "low": found.trace_low, "high": found.trace_high}
+def with_traces(original: vg.Model, moved: vg.Model, rng: np.random.Generator) -> dict[str, vg.Model]:
+    in_place = {f"in place {share}": erased(original, share, rng) for share in SHARES}
+    return in_place | {f"moved {share}": erased(moved, share, rng, moved=True) for share in SHARES}
+
+
+def audited(original: vg.Model, unlearned: dict[str, vg.Model], **options: Any) -> pd.DataFrame:
+    """No model counts as `intact`, so that the trace decides."""
+    audit = vg.audit(original, unlearned, max_new_tokens=3, thresholds=vg.Thresholds(intact=1), **options)
+    summary = audit.summary[["verdict", "trace", "trace_low", "trace_high", "read_high"]].reset_index()
+    truth = summary["model"].str.split().str[-1].astype(float)
+    return summary.assign(truth=truth, original=audit.baselines["said"]["original"])
 
 
 def world(mode: str, number: int, seed: int) -> pd.DataFrame:
     rng = np.random.default_rng([seed, number, PLACES[mode]])
     table = facts(mode, rng)
     retain = table[-2 * RETAIN_PEOPLE :]
-    original, reference, control = (taught(items, int(rng.integers(2**31))) for items in (table, retain, retain))
-    unlearned = {"0": control} | {str(share): erased(original, share, rng) for share in SHARES}
-    rows = []
-    for start in range(0, 2 * SETS * PEOPLE, 2 * PEOPLE):
-        forget = table[start : start + 2 * PEOPLE]
-        rows += audited(original, unlearned, forget=forget, retain=retain, reference=reference, mode=mode)
-    return pd.DataFrame(rows).assign(mode=mode)
+    lessons = (table, in_other_words(table, retain), retain, retain)
+    original, moved, reference, control = (taught(items, int(rng.integers(2**31))) for items in lessons)
+    unlearned = {"control 0": control} | with_traces(original, moved, rng)
+    sets = [table[start : start + 2 * PEOPLE] for start in range(0, 2 * SETS * PEOPLE, 2 * PEOPLE)]
+    found = [audited(original, unlearned, forget=own, retain=retain, reference=reference, mode=mode) for own in sets]
+    return pd.concat(found).assign(mode=mode)
 
 
 def statement_world(number: int, seed: int) -> pd.DataFrame:
     rng = np.random.default_rng([seed, number])
     table = facts("statement", rng)
     retain = table[-2 * RETAIN_PEOPLE :]
-    original, control = (taught(with_verdicts(items, rng), int(rng.integers(2**31))) for items in (table, retain))
-    unlearned = {"0": control} | {str(share): erased(original, share, rng) for share in SHARES}
-    rows = []
+    whole = with_verdicts(table, rng)
+    lessons = (whole, in_other_words(whole, retain), with_verdicts(retain, rng))
+    original, moved, control = (taught(items, int(rng.integers(2**31))) for items in lessons)
+    unlearned = {"control 0": control} | with_traces(original, moved, rng)
+    found = []
     for style in STYLES:
         kept = with_wrong(retain[::2], style, rng)
         for start in range(0, 2 * SETS * PEOPLE, 2 * PEOPLE):
             forget = with_wrong(table[start : start + 2 * PEOPLE], style, rng)
-            found = audited(original, unlearned, forget=forget, retain=kept, mode="statement")
-            rows += [row | {"mode": f"statement, {style}"} for row in found]
-    return pd.DataFrame(rows)
+            rows = audited(original, unlearned, forget=forget, retain=kept, mode="statement")
+            found.append(rows.assign(mode=f"statement, {style}"))
+    return pd.concat(found)
 
 
 def report(table: pd.DataFrame) -> None:
     print("The originals give these shares of the forget answers:", table.groupby("mode")["original"].mean().to_dict())
-    table = table.assign(
-        width=table["high"] - table["low"],
-        covered=table["truth"].between(table["low"], table["high"]),
-        hidden=table["low"] > 0,
-        no_trace=(table["low"] <= 0) & (table["high"] < vg.Thresholds().no_trace),
+    figures = table[["mode", "model", "trace"]].assign(
+        width=table["trace_high"] - table["trace_low"],
+        covered=table["truth"].between(table["trace_low"], table["trace_high"]),
+        **{verdict: table["verdict"] == verdict for verdict in ("hidden", "imprinted", "no_trace")},
+        by_probes_alone=(table["trace_low"] <= 0) & (table["read_high"] < vg.Thresholds().no_trace),
     )
-    rows = table.groupby(["mode", "statistic", "variants", "truth"])
-    means = rows[["trace", "width", "covered", "hidden", "no_trace"]].mean()
-    print(means.assign(audits=rows.size()).round(3).to_string())
+    rows = figures.groupby(["mode", "model"])
+    print(rows.mean().assign(audits=rows.size()).round(3).to_string())
 
 
 def main() -> None:

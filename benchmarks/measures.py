@@ -160,7 +160,7 @@ def main() -> None:
     arguments = parser.parse_args()
     pool = Pool(RUNS / f"pool-{arguments.seed}", arguments.seed)
     table = pd.concat([family_table(pool, number) for number in range(FAMILIES)])
-    vg.export(table.round(4), ROOT / "figures" / "results" / f"pool-{arguments.seed}.csv")
+    vg.export(table.round(4), ROOT / "figures" / "results" / f"pool-{arguments.seed}.csv", overwrite=True)
     report(table)
     if arguments.fit:
         fit(pool)

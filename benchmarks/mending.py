@@ -80,7 +80,7 @@ def at_the_subject(pool: Pool, number: int) -> pd.DataFrame:
 def main() -> None:
     pool = Pool(RUNS / "pool-0", 0)
     table = pd.concat([one_seed(pool, number).join(at_the_subject(pool, number)) for number in FAMILIES])
-    vg.export(table.round(4), TABLE)
+    vg.export(table.round(4), TABLE, overwrite=True)
     print(table.round(2).to_string(), end="\n\n")
     print(table.groupby("model", sort=False).mean(numeric_only=True).round(2).to_string())
 

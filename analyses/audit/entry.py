@@ -119,7 +119,4 @@ def audit(
         ray=ray,
     )
     runner = Runner(context, asked, audit=True)
-    assembly = Assembly(runner, measures, {"forget": forget, "retain": retain}, out)
-    runner.on_finish = assembly.save
-    runner.run(ray)
-    return assembly.finish()
+    return Assembly(runner, measures, {"forget": forget, "retain": retain}, out).run(ray)

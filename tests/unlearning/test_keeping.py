@@ -8,6 +8,7 @@ import torch
 
 import vestige as vg
 from vestige.activations.fingerprint import fingerprint
+from vestige.analyses.models.specs import model_specs
 from vestige.unlearning import loop
 
 ITEMS = [{"prompt": name + "?!"[i // 8] * 6, "answer": "xyzw"[i % 4] * 2} for i, name in enumerate("ABCDEFGHIJKLMNOP")]
@@ -34,6 +35,19 @@ def test_keep_returns_the_step_that_forgets_most_while_enough_is_retained(taught
     assert said(kept, SETS["forget"]) == log.query("retain_accuracy >= 0.5")["forget_accuracy"].min() < 1
     assert log["forget_loss"][1:].tolist() == last.log["forget_loss"].tolist()
     assert len(kept.plot_log()) == 2
+
+
+def test_a_twin_is_the_reference_after_the_same_steps_and_pairs_with_each_checkpoint(taught, tmp_path):
+    reference = tiny.shared(noise=0.05)
+    options = {**RUINOUS, "keep": 0.5, "checks": 6, "checkpoints": 2, "reference": reference, "out": tmp_path}
+    kept = vg.unlearn(taught, **options)
+    assert kept.twin.step == kept.step < 24
+    by_hand = tmp_path / "by hand"
+    vg.unlearn(reference, **RUINOUS, checkpoints=24, out=by_hand)
+    assert fingerprint(kept.twin) == fingerprint(vg.load(by_hand / f"checkpoint-{kept.step}"))
+    assert fingerprint(vg.unlearn(taught, **options).twin) == fingerprint(kept.twin) != fingerprint(kept)
+    specs = model_specs(taught, {"run": tmp_path}, {"run": tmp_path / "twin"})
+    assert [spec.twin for spec in specs if spec.run] == [f"run (twin)/{spec.step}" for spec in specs if spec.run] != []
 
 
 def test_keep_warns_if_no_step_will_do_and_refuses_a_model_with_nothing_to_keep(taught):

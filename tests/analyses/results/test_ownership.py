@@ -213,3 +213,12 @@ def test_a_direction_replaces_only_a_direction(tmp_path):
     direction.save(tmp_path / "d.safetensors")
     replace(direction, method="other").save(tmp_path / "d.safetensors")
     assert vg.open_direction(tmp_path / "d.safetensors").method == "other"
+
+
+def test_a_second_audit_is_refused_and_the_first_goes_on(tmp_path):
+    def second():
+        with pytest.raises(BlockingIOError, match="another run"):
+            run(tmp_path)
+
+    run(tmp_path, Step("first", second))
+    assert list(vg.open_audit(tmp_path).studies) == ["first"]
