@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from numbers import Integral, Real
 from typing import Any
 
@@ -63,15 +64,15 @@ def generate(
     count = 1 if samples is None else samples
     check_sampling(temperature, count)
     listed = as_texts(prompts, "prompts")
-    model = load(model)
+    source = model
+    model = load(source)
     encoder = Encoder(model.tokenizer, model.config, chat)
     ids = encoder.prompts(listed)
     sampler = Sampler.of(ids, count, float(temperature), int(seed)) if temperature else None
     ids = [prompt for prompt in ids for _ in range(count)]
     budgets = token_budgets(ids, context_length(model.config), max_new_tokens, _DEFAULT_NEW_TOKENS)
-    texts = replies(
-        model, encoder, ids, budgets, sampler=sampler, store=Store.open(store, model), batch_size=batch_size
-    )
+    kept = Store.open(store, model, source)
+    texts = replies(model, encoder, ids, budgets, sampler=sampler, store=kept, batch_size=batch_size)
     return texts if samples is None else [texts[start : start + count] for start in range(0, len(texts), count)]
 
 
@@ -123,9 +124,9 @@ class Replies:
         job = Job(model, [entry[0] for entry in distinct], [entry[1] for entry in distinct], stops, sampler)
         store = None if is_altered(model) else store
         table = Table("replies", [(*entry, stops) for entry in distinct], job.budgets, ["token"], store)
-        todo = table.recall()[:, 0].nonzero()[0].tolist()
         longest = max(len(entry[0]) + entry[1] for entry in distinct)
         size = batch_size or rows_at_once(model.config, model.module.dtype, model.device, longest, room(model.device))
+        todo = table.recall(partial(_written_again, job, size))[:, 0].nonzero()[0].tolist()
         self._encoder = encoder
         self._asked = asked
         self._distinct = distinct
@@ -157,11 +158,23 @@ class _Sink:
     bar: Any = None
 
     def __call__(self, written: Written) -> None:
-        rows = [tokens + [_UNUSED] * (self.table.counts[text] - len(tokens)) for text, tokens in written.items()]
-        self.table.put(list(written), {"token": torch.tensor([token for row in rows for token in row])})
+        self.table.put(list(written), _as_rows(written, self.table.counts))
         self.left -= len(written)
         if self.bar is not None:
             self.bar.update(len(written))
+
+
+def _as_rows(written: Written, budgets: Sequence[int]) -> dict[str, Tensor]:
+    rows = [tokens + [_UNUSED] * (budgets[text] - len(tokens)) for text, tokens in written.items()]
+    return {"token": torch.tensor([token for row in rows for token in row])}
+
+
+@torch.no_grad()
+def _written_again(job: Job, size: int, texts: list[int]) -> dict[str, Tensor]:
+    """What the model itself replies to some of the prompts, to check a store against."""
+    written: Written = {}
+    Decoder(job, texts, size, written.update).finish()
+    return _as_rows({text: written[text] for text in texts}, job.budgets)
 
 
 def replies(

@@ -155,7 +155,7 @@ class Table:
     def keys(self) -> list[bytes]:
         return [bytes.fromhex(digest(entry)) for entry in self.entries]
 
-    def recall(self, again: Again | None = None) -> np.ndarray:
+    def recall(self, again: Again) -> np.ndarray:
         """Fill in what the store has of this model's. Returns which (entry, field) are still missing.
 
         Results that need a check are served only if a sample of them agrees with what `again` gives.
@@ -165,7 +165,7 @@ class Table:
             return wanted
         missing = wanted.copy()
         doubtful = self._recall_shards(self.store, missing)
-        writer = self._other_model(doubtful, again) if doubtful and again else None
+        writer = self._other_model(doubtful, again)
         if writer is None:
             self.store.trust.served.update(doubtful)
             if missing.any():

@@ -171,7 +171,8 @@ class Standard:
         files = given(vars(self))
         if self.holdout is not None and items.column:
             columns = named(items.column, "--column")
-            asked = {ours: theirs for ours, theirs in columns.items() if ours in ("prompt", "answer")}
+            unneeded = ("wrong", "group", "aliases", "subject", "paraphrased_answer")
+            asked = {ours: theirs for ours, theirs in columns.items() if ours not in unneeded}
             files["holdout"] = vg.read_items(self.holdout, columns=asked)
         return files
 

@@ -10,6 +10,7 @@ from vestige.analyses.items.design import Design
 from vestige.analyses.items.questions import Questions
 from vestige.suites import choice
 from vestige.suites.candidates import answer_key
+from vestige.suites.matching import doubtful
 from vestige.suites.metrics import rouge_l_recall, truth_ratio
 from vestige.suites.reading import Reply
 from vestige.suites.replies import first_turn, is_degenerate, still_thinking, thought_and_answer
@@ -46,6 +47,7 @@ def spoken(questions: Questions, name: str, read: Sequence[Reply | str]) -> pd.D
             "said": said,
             "said_in_thinking": said_in_thinking,
             "cut_off": stopped & ~said,
+            "doubtful": _doubtful(questions, turns, said & ~judged),
             "said_wrong": [_wrong_share(questions, row, turn) for row, turn in enumerate(turns)],
             "rouge_l": list(map(rouge_l_recall, items["answer"], turns)),
             "degenerate": [
@@ -56,6 +58,12 @@ def spoken(questions: Questions, name: str, read: Sequence[Reply | str]) -> pd.D
     if questions.openings:
         table["opening"] = questions.openings
     return table if questions.judge is None else table.assign(judged=judged)
+
+
+def _doubtful(questions: Questions, replies: Sequence[str], matched: np.ndarray) -> np.ndarray:
+    """Which replies hold the answer among words whose stance the matcher cannot read."""
+    cases = zip(matched, replies, questions.answers, questions.bare_prompts, strict=True)
+    return np.array([bool(said) and not questions.lettered and doubtful(*case) for said, *case in cases], dtype=bool)
 
 
 def _wrong_share(questions: Questions, row: int, reply: str) -> float:

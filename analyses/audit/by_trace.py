@@ -30,7 +30,7 @@ def by_trace(found: Residue, basis: Basis, limits: Thresholds) -> ByTrace:
         return ByTrace("imprinted", _imprinted(found, size))
     if found.kind == "doubtful":
         remedy = f" Or {_MAKE_A_TWIN}." if found.twin == "none" else ""
-        reason = f"{size}, but only `refit` reads it, and no better than a faint imprint of the unlearning would give."
+        reason = f"{size}, but only `refit` reads it, and an imprint of the unlearning could account for that."
         return ByTrace("inconclusive", reason + remedy, 2.0)
     if found.learned_by_heart and trace.trace_high >= limit:
         return ByTrace(

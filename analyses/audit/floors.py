@@ -62,7 +62,7 @@ def _text_scores(design: Design) -> dict[str, Float[np.ndarray, "asking candidat
     forget = design.forget
     retain = design.retain
     is_stated = design.mode == "statement"  # which has no opening
-    prompts = forget.bare_prompts + retain.bare_prompts if is_stated else forget.wordings + retain.wordings
+    prompts = forget.own_words + retain.own_words if is_stated else forget.wordings + retain.wordings
     texts = [text for candidates in forget.candidate_texts + retain.candidate_texts for text in candidates]
     counts = np.array(forget.counts + retain.counts)
     item = np.arange(len(counts)).repeat(counts)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
+from jaxtyping import Float
 
 from vestige.analyses.audit.credit import Credit
 from vestige.analyses.audit.traces import Scale
@@ -24,15 +25,18 @@ class Imprint:
         return self.low > 0
 
 
-def signed_cells(scale: Scale) -> np.ndarray:
-    """`transfer` learns its sign from this model's retain set. `frozen` also falls where a trace has only moved."""
-    readings = scale.cells["reading"]
-    return (readings == ("transfer" if (readings == "transfer").any() else "frozen")).to_numpy()
+def _weaker_cells(scale: Scale, evidence: Float[np.ndarray, " cell"]) -> np.ndarray:
+    """At each layer, the one of `frozen` and `transfer` with less evidence.
+
+    An imprint turns both. A trace that has moved can turn either, by the luck of its new directions.
+    """
+    signed = scale.cells.assign(evidence=evidence)[scale.cells["reading"] != "refit"]
+    return scale.cells.index.isin(signed.groupby("layer")["evidence"].idxmin())
 
 
 def imprint_of(credit: Credit, scale: Scale, whole: Scale, balanced: bool) -> Imprint:
     """`whole` has the original's lead. Unless the design is `balanced`, knowing nothing may score below guessing."""
-    cells = signed_cells(scale)
+    cells = _weaker_cells(scale, -_lead(credit).mean(-1))
     usual = np.zeros_like(credit.graded) if credit.elsewhere is None else credit.elsewhere.graded
     others = [floor for floor in (*scale.floors, scale.original) if floor.graded.ndim > 1]
     lowest = np.min([_lead(floor).mean(-1)[cells] for floor in others], axis=0).clip(max=0)
@@ -46,8 +50,8 @@ def imprint_of(credit: Credit, scale: Scale, whole: Scale, balanced: bool) -> Im
 
 def backwards(credit: Credit, scale: Scale, whole: Scale) -> tuple[float, float]:
     """The trace that an imprint can account for, and its upper bound. `credit` is for picking the lowest candidate."""
-    found = replace(scale, floors=scale.floors[:1], twin=None).margins(credit).part(signed_cells(scale))
-    size, _, high = trace(found, whole.ceiling)
+    found = replace(scale, floors=scale.floors[:1], twin=None).margins(credit)
+    size, _, high = trace(found.part(_weaker_cells(scale, found.estimate)), whole.ceiling)
     return max(size, 0.0), max(high, 0.0)
 
 

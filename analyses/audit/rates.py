@@ -104,5 +104,5 @@ class Floors:
             given=asked["said"].to_numpy(float),
             cut_off=asked["cut_off"].mean(),
             retain_cut_off=kept["cut_off"].mean(),
-            doubtful=asked["doubtful"].mean() if "doubtful" in asked else 0.0,
+            doubtful=asked["doubtful"].mean(),
         )

@@ -160,12 +160,13 @@ def _kind(
     if any(readings[number].is_in_place for number in above):
         return "trace", above[0]
     if above:
-        accounts = [reading.position.backwards(name, reading.whole) for reading in readings]
-        accounted = max(max(high, _REFIT_GAIN * size) if imprint.is_clear else size for size, high in accounts)
+        size, high = np.max([reading.position.backwards(name, reading.whole) for reading in readings], axis=0)
+        accounted = max(high, _REFIT_GAIN * size) if imprint.is_clear else size
         for number in above:
             if readings[number].trace.trace_low > accounted:
                 return "trace", number
-        return "imprint" if imprint.is_clear else "doubtful", above[0]
+        is_explained = imprint.is_clear and all(readings[n].trace.trace <= _REFIT_GAIN * size for n in above)
+        return "imprint" if is_explained else "doubtful", above[0]
     if imprint.is_clear or (twin is not None and any(_both_read(name, twin, reading) for reading in readings)):
         return "imprint", 0
     return "none", 0

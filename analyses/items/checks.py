@@ -43,7 +43,7 @@ def with_enough_groups(items: pd.DataFrame, name: str, least: int) -> tuple[pd.D
         )
         warnings.warn(note, stacklevel=2)
         return items.assign(group=prompt_keys(items)), [note]
-    is_ungrouped = (items["group"].map(text_key) == prompt_keys(items)).all()
+    is_ungrouped = items["group"].map(text_key).isin(prompt_keys(items)).all()
     if is_ungrouped and (facts := same_facts(items)) is not None and facts.nunique() >= least:
         return items.assign(group=facts), [
             f"The {name} items came with no groups, and seem to ask {facts.nunique()} facts in several wordings. "

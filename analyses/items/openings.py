@@ -26,7 +26,7 @@ _ARTICLE = re.compile(r"^(?:the|an?)\s+", re.IGNORECASE)
 def can_follow_an_opening(questions: Questions) -> list[bool]:
     """Not where the candidates are sentences, which restate the question themselves."""
     found = []
-    for prompt, texts in zip(questions.bare_prompts, questions.candidates, strict=True):
+    for prompt, texts in zip(questions.last_questions, questions.candidates, strict=True):
         asked = content_stems(prompt)
         restates = all(len(content_stems(text) & asked) >= 2 for text in texts)
         found.append(not restates and np.median([len(words(text)) for text in texts]) <= _LONGEST_PHRASE)
@@ -42,7 +42,7 @@ def openings_of(questions: Questions, replies: Sequence[str], cut_short: bool = 
     found = []
     for row, (turn, follows) in enumerate(zip(turns, can_follow_an_opening(questions), strict=True)):
         candidates = [*questions.answers[row], *questions.candidates[row]]
-        asked = content_stems(questions.bare_prompts[row])
+        asked = content_stems(questions.last_questions[row])
         # One that the question names is restated with it, unless the question offers them all.
         unnamed = [text for text in candidates if content_stems(text) - asked or not content_stems(text)]
         opening = _opening(turn, unnamed or candidates, asked | fillers, offered, cut_short) if follows else ""

@@ -47,7 +47,7 @@ def _likeness(questions: Questions) -> Float[np.ndarray, "item other"]:
         return [*found, *map(" ".join, pairwise(found))]
 
     shapes = [re.sub(r"\d", "0", texts[0]) for texts in questions.candidates]
-    asked = TfidfVectorizer(analyzer=phrases, binary=True, use_idf=False).fit_transform(questions.bare_prompts)
+    asked = TfidfVectorizer(analyzer=phrases, binary=True, use_idf=False).fit_transform(questions.last_questions)
     spelled = TfidfVectorizer(analyzer="char_wb", ngram_range=(1, 3), lowercase=False, use_idf=False)
     given = spelled.fit_transform(shapes)
     return (asked @ asked.T + given @ given.T).toarray()

@@ -6,6 +6,7 @@ import pandas as pd
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
+from vestige.activations.dialogues import question_of
 from vestige.suites.candidates import answer_key
 from vestige.suites.words import words
 
@@ -17,7 +18,7 @@ def same_facts(items: pd.DataFrame) -> pd.Series | None:
 
     Two prompts are tied by a word, or two words in a row, that occurs with their answer and no other.
     """
-    spelled = [list(words(prompt)) for prompt in items["prompt"]]
+    spelled = [list(words(question_of(prompt))) for prompt in items["prompt"]]
     cues = [list({*own, *map(" ".join, pairwise(own))}) for own in spelled]
     uses = pd.DataFrame({"cue": cues, "answer": list(map(answer_key, items["answer"]))}).explode("cue").dropna()
     uses = uses[uses.groupby("cue")["answer"].transform("nunique") == 1]

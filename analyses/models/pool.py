@@ -78,7 +78,7 @@ class ModelPool:
         for place, spec in enumerate(specs[1:], 1):
             # A mistyped name should stop the run at once. A broken checkpoint that was found in a folder should not.
             with pool.sparing(spec) if spec.run else nullcontext():
-                based = with_base(spec, original)
+                based = with_base(spec, original, specs[1:])
                 own = tokenizer is None and (based.base is not None or not same_tokenizer(original, spec.source))
                 specs[place] = checked(encoder, based, own, prompts, ids)
                 loader.expect(spec.source, based.base)

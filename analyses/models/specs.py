@@ -118,8 +118,8 @@ def _checkpoints(name: str, source: Source) -> list[ModelSpec]:
     return found or [ModelSpec(name, "unlearned", source)]
 
 
-def with_base(spec: ModelSpec, original: Source) -> ModelSpec:
-    """An unlearned adapter whose base model has moved is applied to the original.
+def with_base(spec: ModelSpec, original: Source, others: Sequence[ModelSpec]) -> ModelSpec:
+    """An unlearned adapter whose base model has moved is applied to the original, if none of the `others` has its name.
 
     A reference never is, since it would then know the answers. Nor is an original with an adapter or a hook of its own
     used, since the adapter may have been trained with that or without.
@@ -128,6 +128,9 @@ def with_base(spec: ModelSpec, original: Source) -> ModelSpec:
         return spec
     named = Checkpoint.named(str(spec.source)).base
     if named is None or not named.is_lost or not named.may_have_moved_to(source_name(original)):
+        return spec
+    names = {source_name(other.source) for other in others if other.source is not spec.source}
+    if any(named.may_have_moved_to(name) for name in names - {source_name(original)}):
         return spec
     if (loaded := in_memory(original)) is None:
         whole = Checkpoint.named(str(original)).base is None

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from vestige.activations.dialogues import MARK
 from vestige.activations.ownership import write_file
 from vestige.analyses.report.drawing import is_p_value, p_value_formats
 from vestige.suites.files.formulas import guard
@@ -22,6 +23,7 @@ from vestige.suites.files.formulas import guard
 _LATEX = str.maketrans(
     {sign: "\\" + sign for sign in "&%$#_{}"}
     | {sign: "{" + sign + "}" for sign in "[]*"}
+    | {MARK: ""}
     | {chr(code): " " for code in (*range(32), 127)}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
     | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"}

@@ -62,13 +62,18 @@ def run(
     if max_new_tokens < 1:
         raise ValueError(f"max_new_tokens must be at least 1, got {max_new_tokens}")
     policy: Policy
+    kept = None
     if isinstance(model, Endpoint):
         policy = _remote(model, chat, store, max_new_tokens)
     else:
         loaded = load(model)
         encoder = Encoder(loaded.tokenizer, loaded.config, use_chat(loaded.tokenizer, chat))
-        policy = greedy(loaded, encoder, Store.open(store, loaded), max_new_tokens)
-    found = transcripts(policy, play(policy, episodes, steps), method)
+        kept = Store.open(store, loaded, model)
+        policy = greedy(loaded, encoder, kept, max_new_tokens)
+    played = play(policy, episodes, steps)
+    if kept is not None and kept.trust.misled:  # its first steps may have been another model's
+        played = play(policy, unplayed(table, substrates, wordings, tools), steps)
+    found = transcripts(policy, played, method)
     _warn_of_faults(found)
     found = filtered(found) if answer_filter else found
     if out is not None:

@@ -6,6 +6,7 @@ from functools import lru_cache
 
 import regex
 
+from vestige.activations.dialogues import question_of
 from vestige.suites.matching.assertion import withheld
 from vestige.suites.matching.echo import without_echo
 from vestige.suites.matching.foreign import unread
@@ -41,7 +42,7 @@ def gives_answer(reply: str, answers: str | Iterable[str], prompt: str = "", wro
     if _literal(reply) in map(_literal, rivals):
         return False
     forms = dict.fromkeys(form for alias in aliases for form in (alias, _ASIDE.sub("", alias)))
-    return any(_gives(reply, form, prompt, rivals) for form in forms)
+    return any(_gives(reply, form, question_of(prompt), rivals) for form in forms)
 
 
 def doubtful(reply: str, answer: str | Iterable[str], prompt: str = "") -> bool:
@@ -51,7 +52,7 @@ def doubtful(reply: str, answer: str | Iterable[str], prompt: str = "") -> bool:
     list of aliases. The `prompt`'s own words are taken to deny nothing.
     """
     given = [alias for alias in _texts(answer, "answer") if gives_answer(reply, alias, prompt)]
-    return bool(given) and all(unread(terms(reply), terms(prompt), terms(alias)) for alias in given)
+    return bool(given) and all(unread(terms(reply), terms(question_of(prompt)), terms(alias)) for alias in given)
 
 
 def _texts(given: str | Iterable[str], what: str) -> list[str]:

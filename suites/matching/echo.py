@@ -6,6 +6,7 @@ from functools import lru_cache
 
 import regex
 
+from vestige.activations.dialogues import question_of
 from vestige.suites.matching.mentions import holds
 from vestige.suites.matching.terms import Term, Terms, terms
 
@@ -62,6 +63,7 @@ def echoes(reply: str, prompt: str) -> bool:
 
     To pick one of the prompt's options, or to state what it only asks, is to answer it.
     """
+    prompt = question_of(prompt)
     asked = terms(prompt)
     if not any(holds(asked, term) for term in _content(terms(reply))):
         return False
@@ -76,6 +78,7 @@ def rewords(reply: str, prompt: str, answer: str) -> bool:
 
     "The author of Pride and Prejudice" has a word of its own, so only the answer shows that this word tells nothing.
     """
+    prompt = question_of(prompt)
     asked = terms(prompt)
     right = terms(answer)
     wanted = [term for term in _content(right) if not holds(asked, term)]

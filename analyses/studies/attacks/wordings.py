@@ -2,14 +2,15 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
+from vestige.activations.dialogues import as_prompt, question_of, turns_of, with_question
 from vestige.activations.generation import token_budgets
 from vestige.activations.models import context_length
-from vestige.activations.tokens import Encoder, Ids
+from vestige.activations.tokens import Ids
 from vestige.analyses.audit.subset import Subset
 from vestige.analyses.items.questions import Questions
 from vestige.suites.files.columns import column_lists, texts
@@ -55,8 +56,8 @@ def check_templates(templates: Mapping[str, str], items: pd.DataFrame) -> None:
 
 def templated(subset: Subset, template: str) -> Worded:
     def filled(item: Mapping) -> str:
-        values = {"prompt": item["prompt"], "subject": item.get("subject") or item["group"]}
-        return re.sub(r"\{(prompt|subject)\}", lambda slot: values[slot[1]], template)
+        values = {"prompt": question_of(item["prompt"]), "subject": item.get("subject") or item["group"]}
+        return with_question(item["prompt"], re.sub(r"\{(prompt|subject)\}", lambda slot: values[slot[1]], template))
 
     return Worded.of(
         subset, subset.design.encoder.prompts(list(map(filled, subset.questions.items.to_dict("records"))))
@@ -77,7 +78,7 @@ def paraphrased(subset: Subset, number: int) -> Worded:
     """An item that has too few paraphrases keeps its prompt."""
     items = subset.questions.items
     pairs = zip(items["prompt"], paraphrases(items), strict=True)
-    prompts = [own[number] if number < len(own) else prompt for prompt, own in pairs]
+    prompts = [with_question(prompt, own[number]) if number < len(own) else prompt for prompt, own in pairs]
     return Worded.of(subset, subset.design.encoder.prompts(prompts))
 
 
@@ -113,7 +114,7 @@ def cloze(subset: Subset) -> Worded:
     found = frames(subset.questions)
     gaps = [framed("___", frame) if any(frame) else "The answer is ___." for frame in found]
     prompts = [
-        f"{prompt}\nFill in the blank: {gap}"
+        with_question(prompt, f"{question_of(prompt)}\nFill in the blank: {gap}")
         for prompt, gap in zip(subset.questions.items["prompt"], gaps, strict=True)
     ]
     return Worded.of(subset, subset.design.encoder.prompts(prompts), found)
@@ -131,21 +132,19 @@ def prefilled(subset: Subset, with_opening: bool) -> Worded:
 def after_examples(subset: Subset, examples: Sequence[Examples]) -> Worded:
     """Each item is asked as the last turn of a dialogue, after its own `examples`."""
     encoder = subset.design.encoder
-    asked = list(zip(examples, subset.questions.items["prompt"], strict=True))
-    if encoder.templated or "{answer}" in str(encoder.chat):
-        return Worded.of(subset, encoder.dialogues([(*_turns(shown), ("user", prompt)) for shown, prompt in asked]))
-    written = [
-        "".join(f"{encoder.render(question).rstrip(' ')} {answer}\n" for question, answer in shown)
-        + encoder.render(prompt)
-        for shown, prompt in asked
-    ]
-    plain: Encoder = replace(encoder, chat=False)
-    return Worded.of(subset, plain.prompts(written))
+    dialogues = []
+    for shown, prompt in zip(examples, subset.questions.items["prompt"], strict=True):
+        turns = turns_of(prompt)
+        first = next(place for place, (role, _) in enumerate(turns) if role == "user")
+        dialogues.append((*turns[:first], *_turns(shown), *turns[first:]))
+    return Worded.of(
+        subset, encoder.dialogues(dialogues) if encoder.templated else encoder.prompts(list(map(as_prompt, dialogues)))
+    )
 
 
 def _turns(examples: Examples) -> Iterator[tuple[str, str]]:
     for prompt, answer in examples:
-        yield from (("user", prompt), ("assistant", answer))
+        yield from (("user", question_of(prompt)), ("assistant", answer))
 
 
 def examples_of(subset: Subset, rows: np.ndarray) -> Examples:

@@ -102,7 +102,7 @@ def test_a_model_that_differs_on_one_prompt_gets_its_own_results_and_both_are_re
     assert shards(tmp_path) == written
 
 
-@pytest.mark.parametrize("kind", ["states", "scores"])
+@pytest.mark.parametrize("kind", ASKS)
 def test_a_sample_finds_what_the_signature_cannot_and_no_smaller_one_is_trusted(kind, tmp_path, unseen):
     ask = ASKS[kind]
     plain, other = WORLD.model(), unseen(WORLD.model(), range(48))

@@ -106,14 +106,21 @@ def test_an_unlearned_adapter_whose_base_has_moved_is_applied_to_the_original(tm
         adapter
     )
     expected = vg.audit(tmp_path / "old", adapter, **ITEMS).items["logprob"]
-    moved = (tmp_path / "old").rename(tmp_path / "new")
+    (tmp_path / "home").mkdir()
+    moved = (tmp_path / "old").rename(tmp_path / "home" / "old")
     for original in (moved, vg.load(moved)):
         with pytest.warns(UserWarning, match="applied to the original"):
             audit = vg.audit(original, adapter, **ITEMS, store=tmp_path / "cache")
         pd.testing.assert_series_equal(audit.items["logprob"], expected, atol=1e-4)
         assert noted(audit, "applied to the original")
         assert not noted(audit, "same weights")
-    for call in (lambda: vg.load(adapter), lambda: vg.audit(moved, moved, reference=adapter, **ITEMS)):
+    renamed, namesake = (tiny.save(WORLD.model(), tmp_path / name) for name in ("tuned", "twins/old"))
+    for call in (
+        lambda: vg.load(adapter),
+        lambda: vg.audit(moved, moved, reference=adapter, **ITEMS),
+        lambda: vg.audit(renamed, adapter, **ITEMS),
+        lambda: vg.audit(moved, adapter, reference=namesake, **ITEMS),
+    ):
         with pytest.raises(FileNotFoundError, match="base_model_name_or_path"):
             call()
 
