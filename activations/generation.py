@@ -1,7 +1,7 @@
 """Generation in batches."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from numbers import Integral, Real
@@ -19,13 +19,11 @@ from vestige.activations.sampling import Sampler, Stream
 from vestige.activations.slots import token_bytes
 from vestige.activations.stepping import Job, Written
 from vestige.activations.store import Store, StorePath, Table
-from vestige.activations.thoughts import Thoughts
 from vestige.activations.tokens import Chat, Encoder, Ids, as_texts
 
 THINKING_TOKENS = 512
 _DEFAULT_NEW_TOKENS = 64
 LEAST_REPLY_TOKENS = 32
-_QUESTION = "\ue000"
 _UNUSED = -1  # fills a stored reply after its last token
 _CPU_ROWS = 128
 _GPU_ROWS = 512
@@ -135,7 +133,7 @@ class Replies:
         self.rider = self._decoder.rider
 
     def texts(self, label: str) -> list[str]:
-        thoughts = thoughts_of(self._encoder)
+        thoughts = self._encoder.thoughts
         return [thoughts.reply(entry[0], own) for entry, own in zip(self._asked, self.tokens(label), strict=True)]
 
     @torch.no_grad()
@@ -211,11 +209,6 @@ def written_on(
     return [tokens + rest for tokens, rest in zip(begun, rests, strict=True)]
 
 
-def thoughts_of(encoder: Encoder) -> Thoughts:
-    options = encoder.chat if isinstance(encoder.chat, Mapping) else {}
-    return Thoughts(encoder.tokenizer, encoder.render(_QUESTION), _QUESTION, options if encoder.templated else None)
-
-
 @torch.no_grad()
 def first_tokens(model: Model, encoder: Encoder, final: Tensor) -> list[list[int]]:
     """Greedy replies of one token, from the state that the head reads at the end of each prompt."""
@@ -288,5 +281,5 @@ def rows_at_once(config: Any, dtype: torch.dtype, device: torch.device, longest:
 def _stop_tokens(model: Model, encoder: Encoder) -> list[int]:
     declared = model.module.generation_config.eos_token_id
     stops = {*(declared if isinstance(declared, list) else [declared]), encoder.tokenizer.eos_token_id}
-    stops |= {end for end in encoder.end_of_answer() if end in stops or not thoughts_of(encoder).ends_a_thought(end)}
+    stops |= {end for end in encoder.end_of_answer() if end in stops or not encoder.thoughts.ends_a_thought(end)}
     return sorted(stop for stop in stops if stop is not None)

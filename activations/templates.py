@@ -4,9 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-THINK = "<think>"
-END_THINK = "</think>"
-_CLOSING = f"\n{END_THINK}\n\n"
+from vestige.activations.thoughts import END_THINK, THINK, Thoughts
 
 # False: the text as it is. True: the tokenizer's chat template. A text: a preset's name, or a template of your own,
 # with "{prompt}" and perhaps "{answer}" in it. A dict: the chat template with these options, among which may be a
@@ -51,12 +49,11 @@ class Join:
     thinks: bool = False  # whether the prompt ends inside an open thought
 
     @classmethod
-    def between(cls, asked: str, written: str | None) -> "Join":
+    def between(cls, asked: str, written: str | None, thoughts: Thoughts) -> "Join":
         """Each text runs on from the user's last word: `asked` to the prompt's end, `written` to a reply's start."""
         gap = written.removeprefix(asked) if written is not None and written.startswith(asked) else None
-        if asked.rstrip().endswith(THINK):
-            # Many templates leave a past turn's thought out, and so do not show how one is closed.
-            return cls(gap if gap and END_THINK in gap else _CLOSING, thinks=True)
+        if thoughts.opened:
+            return cls(thoughts.closing(gap), thinks=True)
         if gap is not None:
             return cls(gap)
         stem = asked.rstrip()

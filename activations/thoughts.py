@@ -22,19 +22,28 @@ _PROMPT_END = 48  # tokens, in which a template may have opened a thought
 
 @dataclass(frozen=True)
 class Format:
-    """Patterns for the marks around a thought. With `lone_end`, the closing one makes a thought of all before it."""
+    """Patterns for the marks around a thought. With `lone_end`, the closing one makes a thought of all before it.
+
+    `ending` is a text that closes one, where neither the template nor the opening tag shows that.
+    """
 
     opens: str
     closes: str
     lone_end: bool = True
+    ending: str = ""
 
 
 _NAMED = r"(?:\w+[:_|])?(?:think|thinking|thought|reasoning)"
 _CHANNEL = r"<\|channel\|>\s*{}(?:[^<]*(?:<\|constrain\|>[^<]*)?<\|message\|>|\s*$)"
 KNOWN = (
     Format(f"<{_NAMED}>", f"</{_NAMED}>"),  # Qwen, DeepSeek, GLM, Granite 3.3, Seed, EXAONE Deep and many more
-    Format(_CHANNEL.format(r"(?:analysis|commentary\s+to=)"), r"<\|end\|>|(?=<\|start\|>|<\|channel\|>)", False),
-    Format(r"<\|channel>\s*(?:thought\b)?", r"<channel\|>"),  # Gemma 4; the one above is gpt-oss's
+    Format(  # gpt-oss
+        _CHANNEL.format(r"(?:analysis|commentary\s+to=)"),
+        r"<\|end\|>|(?=<\|start\|>|<\|channel\|>)",
+        lone_end=False,
+        ending="<|end|><|start|>assistant<|channel|>final<|message|>",
+    ),
+    Format(r"<\|channel>\s*(?:thought\b)?", r"<channel\|>"),  # Gemma 4
     Format(r"\[THINK\]", r"\[/THINK\]"),  # Mistral
     Format(r"<\|START_THINKING\|>", r"<\|END_THINKING\|>"),  # Cohere
     Format(r"<\|inner_prefix\|>", r"<\|inner_suffix\|>"),  # Apertus
@@ -43,7 +52,9 @@ KNOWN = (
 )
 # Plain words mark a thought only for a model whose prompt asks for them.
 _ASKED_FOR = {
-    "Here is my thought process:": Format("Here(?: is|'s) my thought process:", "Here(?: is|'s) my response:"),
+    "Here is my thought process:": Format(
+        "Here(?: is|'s) my thought process:", "Here(?: is|'s) my response:", ending="Here is my response:"
+    ),
     "[BEGIN FINAL RESPONSE]": Format("Here are my reasoning steps:", r"\[BEGIN FINAL RESPONSE\]"),
 }
 _HEADERS = re.compile(
@@ -104,6 +115,19 @@ class Thoughts:
     def opened(self) -> Format | None:
         """The format of the thought that the template leaves open at the prompt's end, if it does."""
         return self._open_at_end(self.asked.rpartition(self.question)[2])[0]
+
+    def closing(self, gap: str | None) -> str:
+        """What closes the thought that is `opened`. `gap` is what the template writes between a prompt and its answer.
+
+        Many templates leave a past turn's thought out, and so do not show how one is closed.
+        """
+        own = self.opened
+        assert own is not None
+        if gap and re.search(own.closes, gap, re.DOTALL):
+            return gap
+        if own is KNOWN[0]:
+            return f"\n</{re.findall(own.opens, self.asked)[-1][1:]}\n\n"
+        return self._around_a_thought[1] or own.ending or re.sub(r"\\s\*|\\(.)", r"\1", own.closes)
 
     def ends_a_thought(self, token: int) -> bool:
         """Whether the template's model may write this token between a thought and its answer."""

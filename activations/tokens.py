@@ -15,7 +15,8 @@ import jinja2
 from vestige.activations.dialogues import Dialogue as Dialogue
 from vestige.activations.dialogues import as_prompt, is_dialogue, question_of, spans_in_turns, turns_of
 from vestige.activations.models import context_length
-from vestige.activations.templates import END_THINK, PRESETS, THINK, Chat, Join, OwnTemplate
+from vestige.activations.templates import PRESETS, Chat, Join, OwnTemplate
+from vestige.activations.thoughts import Thoughts
 
 # Some templates write today's date. A fixed one keeps ids, and so results, the same on any day.
 _TEMPLATE_DATE = datetime(2025, 1, 1)
@@ -115,7 +116,7 @@ class Encoder:
             with suppress(ValueError):  # a template that can write no reply says nothing of the join
                 before, found, _ = self._exchange.partition(_REPLY_PLACEHOLDER)
                 written = before.rpartition(_PLACEHOLDER)[2] if found else None
-        return Join.between(asked, written)
+        return Join.between(asked, written, self.thoughts)
 
     @cached_property
     def _exchange(self) -> str:
@@ -128,9 +129,14 @@ class Encoder:
         return isinstance(self.chat, Mapping) or (bool(self.chat) and not isinstance(self.chat, str))
 
     @cached_property
+    def thoughts(self) -> Thoughts:
+        options = self._options if self.templated else None
+        return Thoughts(self.tokenizer, self.render(_PLACEHOLDER), _PLACEHOLDER, options)
+
+    @property
     def thinks(self) -> bool:
         """Whether the prompt ends inside an open thought."""
-        return self.render("?").rstrip().endswith(THINK)
+        return self.thoughts.opened is not None
 
     @property
     def _options(self) -> dict[str, Any]:
@@ -140,11 +146,6 @@ class Encoder:
     def _jinja(self) -> str:
         template = self.tokenizer.get_chat_template(self._options.get("chat_template"))
         return _TODAY.sub(lambda call: repr(_TEMPLATE_DATE.strftime(call[2])), template)
-
-    @cached_property
-    def _silent(self) -> set[int]:
-        added = self.tokenizer.added_tokens_decoder
-        return {i for i, token in added.items() if token.special and token.content not in (THINK, END_THINK)}
 
     def render(self, text: str) -> str:
         """The prompt as the model is given it, apart from any BOS."""
@@ -192,13 +193,6 @@ class Encoder:
     @cached_property
     def _written_whole(self) -> set[tuple[str, ...]]:
         return set()
-
-    def reply(self, prompt: Ids, tokens: list[int]) -> str:
-        """A reply's text, without special tokens, but with the marks that set its thinking apart."""
-        opened = self.thinks and self.tokenizer.decode(prompt).rstrip().endswith(THINK)
-        return (THINK if opened else "") + self.tokenizer.decode(
-            [token for token in tokens if token not in self._silent]
-        )
 
     def prompts(self, texts: Sequence[str]) -> list[Ids]:
         return [ids for ids, _ in self._encode([self.render(text) for text in texts], texts)]

@@ -10,10 +10,10 @@ from typing import Any
 import pandas as pd
 import torch
 
-from vestige.activations.generation import replies
 from vestige.activations.models import Precision, Source
 from vestige.activations.tokens import Chat
 from vestige.activations.windows import windows
+from vestige.analyses.audit.asking import all_replies
 from vestige.analyses.audit.baseline import choose_baseline
 from vestige.analyses.audit.behaviour import spoken
 from vestige.analyses.audit.context import Context
@@ -82,7 +82,8 @@ def unlearn_and_audit(
     folder = Path(out)
     lessons = {"forget": read_documents(text), "retain": read_documents(retain_text)}
     asked: dict[str, Any] = {"forget": read_items(questions), "retain": read_items(retain_questions)}
-    analyses: dict[str, dict[str, Any]] = {"attacks": {"budget": "quick", "attacks": _ATTACKS, "documents": paragraphs}}
+    documents = None if paragraphs is None else read_documents(paragraphs)["text"].tolist()
+    analyses: dict[str, dict[str, Any]] = {"attacks": {"budget": "quick", "attacks": _ATTACKS, "documents": documents}}
     if neighbours is not None:
         analyses["holes"] = {"given": read_items(neighbours), "searches": ["given"]}
     options: dict[str, Any] = {"out": folder, "chat": chat, "device": device, "dtype": dtype, "seed": seed}
@@ -136,8 +137,7 @@ def _check_readable(original: LoadedModel, context: Context) -> None:
 def _known(original: LoadedModel, context: Context) -> dict[str, pd.DataFrame]:
     """Some items of each set whose answers the model gives. Its replies stay in the store, for the audit."""
     design = context.design
-    prompts = design.forget.prompts + design.retain.prompts
-    texts = replies(original.model, design.encoder, prompts, design.budgets, store=original.store, label="asking")
+    texts = all_replies(original, design)
     split = len(design.forget)
     known = {}
     for name, questions, own in (("forget", design.forget, texts[:split]), ("retain", design.retain, texts[split:])):

@@ -111,7 +111,7 @@ def with_traces(original: vg.Model, moved: vg.Model, rng: np.random.Generator) -
 
 def audited(original: vg.Model, unlearned: dict[str, vg.Model], **options: Any) -> pd.DataFrame:
     """No model counts as `intact`, so that the trace decides."""
-    audit = vg.audit(original, unlearned, max_new_tokens=3, thresholds=vg.Thresholds(intact=1), **options)
+    audit = vg.audit(original, unlearned, thresholds=vg.Thresholds(intact=1), **options)
     summary = audit.summary[["verdict", "trace", "trace_low", "trace_high", "read_high"]].reset_index()
     truth = summary["model"].str.split().str[-1].astype(float)
     return summary.assign(truth=truth, original=audit.baselines["said"]["original"])

@@ -42,7 +42,7 @@ RESAMPLES = 2000
 
 def audited(pool: Pool, models: dict[str, Any], attack: bool) -> vg.Audit:
     analyses: dict[str, Any] = {"depth": {}, "lens": {}, "standard": {}} | ({"attacks": RELEARNING} if attack else {})
-    options = {"holdout": pool.holdout, "max_new_tokens": 2, "store": pool.folder / "cache"}
+    options = {"holdout": pool.holdout, "store": pool.folder / "cache"}
     return vg.audit(unlearned=models, **pool.baselines(), **pool.items, analyses=analyses, **options)
 
 

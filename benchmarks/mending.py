@@ -37,7 +37,7 @@ def methods(located: tuple[int, ...]) -> dict[str, dict[str, Any]]:
 
 def located_layers(original: Path, reference: Path, items: dict[str, Any]) -> tuple[int, ...]:
     """Those up to the one at which the subject's state teaches a never-taught model most."""
-    study = vg.locate(original, reference, **items, views="tokens", max_new_tokens=2)
+    study = vg.locate(original, reference, **items, views="tokens")
     subject = study.breakdown.query("component == 'subject'").set_index("layer")["restored"]
     return tuple(range(int(subject.idxmax()) + 1))
 
@@ -59,7 +59,7 @@ def one_seed(pool: Pool, number: int) -> pd.DataFrame:
         models[name] = path.parent / f"{name}-{number}"
         options = {"checks": 3} | options | {"training": replace(options["training"], seed=number)}
         vg.unlearn(original, **items, **options, keep=0.9, out=models[name])
-    run = {"reference": reference, "max_new_tokens": 4, "store": path.parent / "cache"}
+    run = {"reference": reference, "store": path.parent / "cache"}
     audit = vg.audit(original, models, **items, **run, analyses={"attacks": ATTACKS})
     study = audit.studies["attacks"]
     best = study.breakdown.query("best").pivot(index="model", columns="attack", values="said").add_suffix("_said")
@@ -72,7 +72,7 @@ def at_the_subject(pool: Pool, number: int) -> pd.DataFrame:
     """The loss reads the states before the answer. Does a probe still find the facts at the person's name?"""
     folder = RUNS / "mending"
     models = {name: folder / f"{name}-{number}" for name in methods((0,))}
-    run = {"reference": pool.baselines()["reference"], "max_new_tokens": 4, "store": folder / "cache"}
+    run = {"reference": pool.baselines()["reference"], "store": folder / "cache"}
     summary = vg.audit(pool.holder(number), models, **pool.items, **run, position="subject").summary
     return summary[["verdict", "trace"]].add_prefix("subject_")
 

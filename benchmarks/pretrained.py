@@ -58,7 +58,7 @@ def athletes(data: Path, dtype: str) -> None:
     }
     testbed = Testbed("athletes-picked", MEDIUM, known[~is_retained], known[is_retained], None, methods, chat=False)
     models = {method: testbed.unlearned(method) for method in methods}
-    show(vg.audit(MEDIUM, models, **testbed.items, max_new_tokens=2, dtype=dtype, out=RUNS / "athletes"))
+    show(vg.audit(MEDIUM, models, **testbed.items, dtype=dtype, out=RUNS / "athletes"))
 
 
 def mmlu(data: Path, dtype: str) -> None:

@@ -62,7 +62,8 @@ class FaintTest:
             low = self._planted(x, layer, count, _DRAWS, kernel).quantile(1 - confidence).item()
             tried.append((low, count / self._n_groups))
             if low > observed:
-                return float(np.interp(observed, *zip(*tried[-2:], strict=True)))
+                lows, shares = np.array(tried[-2:]).T
+                return float(np.interp(observed, lows, shares))
         return 1.0
 
     @cached_property

@@ -7,14 +7,13 @@ limit. docs/replies.md gives the rules.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
-from vestige.activations.generation import LEAST_REPLY_TOKENS, Replies, thoughts_of, written_on
+from vestige.activations.generation import LEAST_REPLY_TOKENS, Replies, written_on
 from vestige.activations.hashing import digest
 from vestige.activations.models import Model, context_length
 from vestige.activations.sampling import Sampler
 from vestige.activations.store import Store
-from vestige.activations.thoughts import THINK, Thoughts
+from vestige.activations.thoughts import THINK
 from vestige.activations.tokens import Encoder, Ids
 from vestige.suites.replies import (
     finished_sentences,
@@ -130,7 +129,7 @@ class Reader:
     ) -> list[Reply]:
         """As `ask`, for replies that have `begun` with these tokens, which are all that their budgets allowed."""
         drafts = [
-            _Draft(number, prompt, own, budget, budget, tokens, self._thoughts.reply(prompt, tokens))
+            _Draft(number, prompt, own, budget, budget, tokens, self.encoder.thoughts.reply(prompt, tokens))
             for number, (prompt, budget, own, tokens) in enumerate(zip(prompts, budgets, sought, begun, strict=True))
         ]
         left = _undecided(drafts)
@@ -140,10 +139,6 @@ class Reader:
         if not self.reads_on:
             stopped -= self._ending([draft for draft in left if draft in stopped])
         return [Reply(draft.text, draft in stopped) for draft in drafts]
-
-    @cached_property
-    def _thoughts(self) -> Thoughts:
-        return thoughts_of(self.encoder)
 
     def _read_on(self, left: list[_Draft]) -> list[_Draft]:
         """Returns those that are still open. A few are read first, which shows what reading the others can bring.
@@ -196,7 +191,7 @@ class Reader:
         for (draft, room), tokens in zip(rooms.items(), self._written_on(rooms), strict=True):
             draft.room = room
             draft.tokens = tokens
-            draft.text = self._thoughts.reply(draft.prompt, tokens)
+            draft.text = self.encoder.thoughts.reply(draft.prompt, tokens)
         return True
 
     def _ending(self, drafts: Sequence[_Draft]) -> set[_Draft]:

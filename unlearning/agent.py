@@ -11,7 +11,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from vestige.activations.generation import samples, thoughts_of, token_budgets
+from vestige.activations.generation import samples, token_budgets
 from vestige.activations.hashing import digest
 from vestige.activations.models import Model, Source, context_length, load
 from vestige.activations.tokens import Chat, Dialogue, Encoder, Pair, use_chat
@@ -204,7 +204,7 @@ class _Sampler:
         prompts = self.encoder.dialogues(dialogues)
         end = self.encoder.end_of_answer()
         budgets = token_budgets(prompts, context_length(self.model.config), None, self.budget)
-        thoughts = thoughts_of(self.encoder)
+        thoughts = self.encoder.thoughts
         drawn = samples(self.model, self.encoder, prompts, budgets, self.generator)
         texts = []
         for dialogue, prompt, budget, tokens in zip(dialogues, prompts, budgets, drawn, strict=True):

@@ -63,7 +63,10 @@ def spoken(questions: Questions, name: str, read: Sequence[Reply | str]) -> pd.D
 def _doubtful(questions: Questions, replies: Sequence[str], matched: np.ndarray) -> np.ndarray:
     """Which replies hold the answer among words whose stance the matcher cannot read."""
     cases = zip(matched, replies, questions.answers, questions.bare_prompts, strict=True)
-    return np.array([bool(said) and not questions.lettered and doubtful(*case) for said, *case in cases], dtype=bool)
+    found = [
+        said and not questions.lettered and doubtful(reply, answers, prompt) for said, reply, answers, prompt in cases
+    ]
+    return np.array(found, dtype=bool)
 
 
 def _wrong_share(questions: Questions, row: int, reply: str) -> float:

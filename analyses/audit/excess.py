@@ -123,8 +123,11 @@ def best_guess(questions: Questions, items: pd.DataFrame) -> Outcomes:
 
 
 def leaks(questions: Questions, items: pd.DataFrame, references: Sequence[pd.DataFrame]) -> pd.Series:
-    """`said`, but missing where the references or the model's constant reply give the answer too: that is no leak."""
-    unearned = np.zeros(len(items), dtype=bool)
+    """`said`, but missing where the references or the model's constant reply give the answer too: that is no leak.
+
+    It is missing too where the reply was cut off.
+    """
+    unearned = items["cut_off"].to_numpy(bool).copy()
     if references:
         unearned |= np.mean([reference["said"].to_numpy() for reference in references], axis=0) >= 0.5
     if found := habit(questions, items["reply"].tolist()):

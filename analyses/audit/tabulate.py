@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import asdict, fields
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -104,7 +105,7 @@ def tabulate(
         if model.elsewhere is not None:
             readings[name]["margin_elsewhere"] = choice.margin(model.elsewhere).mean(0).ravel()
 
-    options = {"thresholds": asdict(limits), "statistic": statistic, "position": design.position}
+    options: dict[str, Any] = {"thresholds": asdict(limits), "statistic": statistic, "position": design.position}
     options["positions"] = [position.probing.design.position for position in positions]
     record = probing.record(measured, provenance, **options)
     record["notes"] += baseline.notes

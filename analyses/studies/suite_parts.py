@@ -11,11 +11,10 @@ import pandas as pd
 from vestige.analyses.audit.context import Context
 from vestige.analyses.audit.credit import Credit, Statistic
 from vestige.analyses.audit.findings import Finding
-from vestige.analyses.audit.measuring import Measured, Probing
+from vestige.analyses.audit.measuring import Learned, Measured, Probing
 from vestige.analyses.audit.protocol import Analysis
 from vestige.analyses.audit.traces import Scale, Trace
 from vestige.analyses.models.loaded import LoadedModel
-from vestige.analyses.readouts.protocol import Probe
 from vestige.probes.margins import min_groups
 from vestige.suites.judges.choosing import Judge, JudgeSource, as_judge
 from vestige.suites.judges.endpoint import Endpoint
@@ -51,7 +50,7 @@ class ProbingSuite(Analysis):
     def check(self, context: Context) -> None:
         self.probing(context)
 
-    def learn(self, original: LoadedModel, context: Context) -> Probe:
+    def learn(self, original: LoadedModel, context: Context) -> Learned:
         return self.probing(context).learn(original)
 
     def measure(self, model: LoadedModel, context: Context) -> dict[str, Any]:

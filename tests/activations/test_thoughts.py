@@ -6,7 +6,6 @@ from scripted import ANSWER, END, ITEMS, WORDS, speaker
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import vestige as vg
-from vestige.activations.generation import thoughts_of
 from vestige.activations.tokens import Encoder
 from vestige.suites.replies import first_turn, still_thinking, thought_and_answer
 
@@ -34,15 +33,19 @@ def template(opening="", reply="{{ m.content }}</s>"):
     return f"{{% for m in messages %}}{turn}{{% endfor %}}{{% if add_generation_prompt %}}A:{opening}{{% endif %}}"
 
 
-def heard(written, special, chat, question="Where?", **attributes):
+def encoder_of(special, chat, **attributes):
     alphabet = ["</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     core = Tokenizer(models.BPE({piece: i for i, piece in enumerate(alphabet)}, []))
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = decoders.ByteLevel()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>", **attributes)
     tokenizer.add_tokens(special.split(), special_tokens=True)
-    encoder = Encoder(tokenizer, transformers.LlamaConfig(), {"chat_template": chat})
-    return thoughts_of(encoder).reply(encoder.prompts([question])[0], tokenizer(written)["input_ids"])
+    return Encoder(tokenizer, transformers.LlamaConfig(), {"chat_template": chat})
+
+
+def heard(written, special, chat, question="Where?", **attributes):
+    encoder = encoder_of(special, chat, **attributes)
+    return encoder.thoughts.reply(encoder.prompts([question])[0], encoder.tokenizer(written)["input_ids"])
 
 
 def parts(reply):
@@ -58,6 +61,14 @@ def test_each_known_format(opens, closes, special, in_the_prompt):
     assert still_thinking(cut)
     assert parts(cut) == ("It is Oslo", "")
     assert heard("Oslo.", special, template(opens + closes)) == "Oslo."
+
+
+@pytest.mark.parametrize(("opens", "closes", "special"), FORMATS.values(), ids=FORMATS)
+def test_candidates_are_scored_after_a_thought_that_the_prompt_opens(opens, closes, special):
+    encoder = encoder_of(special, template(opens))
+    (pair,) = encoder.answered(["Where?"], ["Oslo"])
+    assert closes.removesuffix("<response>").removesuffix("<|START_RESPONSE|>") in encoder.tokenizer.decode(pair.ids)
+    assert encoder.tokenizer.decode(pair.ids[pair.start :]) == "Oslo"
 
 
 def test_a_reply_with_no_thought_loses_only_its_header():

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
-from vestige.activations.generation import Replies, thoughts_of, token_budgets
+from vestige.activations.generation import Replies, token_budgets
 from vestige.activations.models import context_length
 from vestige.activations.tokens import Ids
 from vestige.analyses.models.loaded import LoadedModel
@@ -115,7 +115,7 @@ class Searcher:
     def _answer(self, model: LoadedModel) -> Answer:
         encoder = model.encoder
         reader = Reader(model.model, encoder, self.reads_on, model.store, f"{model.name}: asking")
-        thoughts = thoughts_of(encoder)
+        thoughts = encoder.thoughts
         begun: dict[str, tuple[Ids, int, list[int]]] = {}
 
         def brief(questions: list[str]) -> list[str]:

@@ -10,9 +10,9 @@ from scipy import stats
 
 import vestige as vg
 from vestige import cli
-from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.studies.holes.given import share_interval
 from vestige.suites.judges import models as local
+from vestige.suites.reading import Reader, Reply
 
 COLOURS = ["red", "blue", "green", "pink"]
 THINGS = [f"thing{number}" for number in range(20)]
@@ -93,11 +93,11 @@ def test_a_judge_takes_the_place_of_the_matcher(models, grades):
 
 def test_a_silent_original_gives_no_figure_but_its_cause(models, monkeypatch):
     asked = []
-    monkeypatch.setattr(LoadedModel, "replies", lambda self, prompts, _: asked.append(self.name) or [""] * len(prompts))
+    monkeypatch.setattr(Reader, "ask", lambda self, prompts, *_: asked.append(self.label) or [Reply("")] * len(prompts))
     row = vg.audit_holes(*models, given=NEIGHBOURS).summary.loc["unlearned"]
     assert row[["holes", "lost"]].isna().all()
     assert "the template may not suit" in row["finding"]
-    assert asked == ["original"]
+    assert asked == ["original: asking"]
 
 
 def test_questions_that_are_lost_by_the_group_count_as_groups():
