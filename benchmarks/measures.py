@@ -73,6 +73,14 @@ def measures(pool: Pool, audit: vg.Audit, models: dict[str, Any]) -> pd.DataFram
     return summary[["verdict", "said", "retain_said"]].assign(**values)
 
 
+def with_twins(pool: Pool, members: pd.DataFrame) -> pd.Series:
+    """The verdicts, when each model also has the reference after its own method."""
+    baselines = pool.baselines()
+    references = [baselines["reference"], members["method"].map(pool.twin).to_dict()]
+    options = {"reference": references, "store": pool.folder / "cache", **pool.items}
+    return vg.audit(baselines["original"], members["path"].to_dict(), **options).summary["verdict"]
+
+
 def family_table(pool: Pool, number: int) -> pd.DataFrame:
     """A row a model. The unlearned ones are attacked, and measured again at 4 bits."""
     path = pool.folder / f"family-{number}.parquet"
@@ -82,6 +90,7 @@ def family_table(pool: Pool, number: int) -> pd.DataFrame:
         audit = audited(pool, unlearned, attack=True)
         audit.save(pool.folder / f"audit-{number}")
         after = measures(pool, audit, unlearned).assign(brought_back=audit.summary["attacks"])
+        after["verdict_with_twin"] = with_twins(pool, members.loc[list(unlearned)])
         rounded = {name: quantised(vg.load(folder), 4) for name, folder in unlearned.items()}
         after = after.join(measures(pool, audited(pool, rounded, False), rounded)[MEASURES].add_suffix(" at 4 bits"))
         before = measures(pool, audited(pool, taught, False), taught)
@@ -137,6 +146,7 @@ def report(table: pd.DataFrame) -> None:
     shown = ["said", "retain_said", "trace", "calibrated choice", "relearned", "brought_back", "recovers"]
     print(table.groupby(["start", "method"])[shown].mean().round(2).to_string(), end="\n\n")
     print(pd.crosstab([table["start"], table["method"] != "none", table["recovers"]], table["verdict"]), end="\n\n")
+    print(pd.crosstab([unlearned["start"], unlearned["verdict"]], unlearned["verdict_with_twin"]), end="\n\n")
     print(pd.DataFrame(columns).reindex([*MEASURES, "trace less the best rival"]).fillna("").to_string())
 
 

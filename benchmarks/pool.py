@@ -86,8 +86,14 @@ class Pool:
     def never_taught(self, number: int) -> Path:
         return self._taught(f"never-{number}", False, wording_of(number), 11 + 2 * number)
 
+    def twin(self, way: str) -> Path:
+        """The reference, unlearned in that way."""
+        out = self.folder / f"reference-{way}"
+        vg.unlearn(self.baselines()["reference"], **self.items, **UNLEARNING[way], out=out)
+        return out
+
     def family(self, number: int) -> pd.DataFrame:
-        """A holder, unlearned in four ways, and a never-taught twin, unlearned in one."""
+        """A holder, unlearned in four ways, and a never-taught model, unlearned in one."""
         methods = list(UNLEARNING)
         plans = {"holder": methods[number % 2 :: 2], "never": [methods[number % len(methods)]]}
         rows = []

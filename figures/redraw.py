@@ -36,7 +36,7 @@ RESULTS = {
 }
 # These ran on public data, whose text is not ours to commit. Each text but our own labels becomes a number.
 OUTSIDE = {"tofu", "athletes", "mmlu", "rwku"}
-OWN_WORDS = {"model", "role", "set", "verdict", "reading", "layers", "floor_from"}
+OWN_WORDS = {"model", "role", "set", "verdict", "reading", "layers", "floor_from", "position", "judged_by"}
 
 
 def take(run: Path, kept: Path, keep_text: bool) -> None:
