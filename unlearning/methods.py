@@ -140,9 +140,9 @@ def unlearn(
             recipe["loss"] = identity(method)
 
     pushed = _with_refusals(forget_items) if refuse else forget_items
-    recipe |= {"settings": recorded} | (asdict(plan) if watched else {})
+    options: dict[str, Any] = {"settings": recorded} | (asdict(plan) if watched else {})
     if check is not None:
-        recipe["check"] = digest([items[["prompt", "answer"]].to_numpy().tolist() for items in questions.values()])
+        options["check"] = digest([items[["prompt", "answer"]].to_numpy().tolist() for items in questions.values()])
 
     def unlearned(start: Model, out: str | os.PathLike[str] | None, following: int | None = None) -> Trained:
         loss = BUILT_IN[method].make(settings) if isinstance(method, str) else method
@@ -167,7 +167,7 @@ def unlearn(
             return forget_weight * forget_term + retain_weight * retain_term
 
         steps = len(forget_batches)
-        whole = recipe | {"data": digest([forget_pairs, retain_pairs])}
+        whole = recipe | {"data": digest([forget_pairs, retain_pairs])} | options
         if not watched:
             return train(start, step_loss, steps, training, whole, out, log=log)
         encoder = Encoder(start.tokenizer, start.config, use_chat(start.tokenizer, chat))

@@ -6,7 +6,7 @@ The bound is set by planting: a share of the groups are given the original's sta
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -29,11 +29,15 @@ from vestige.suites.candidates import content_order
 
 States = dict[Tap, Tensor]
 Planted = Mapping[str, Any]  # what is kept of one model at one position
+Clusters = Literal["none", "faint", "clear"]
 
 _MOST_ITEMS = 800
 _DEPTHS = 3  # the layers are cut into as many runs, and the original's best of each is tested
 _LEAST_EFFICIENCY = 1e-3
-_CLEARLY = 0.01  # a p-value that no other position can raise above the level
+_CLEARLY = 0.002  # a p-value
+_HINTS = 0.99  # the confidence with which a floor must give answers away
+# A faint finding may be luck, or a trace that is weaker than the planted one. The bound is widened by this factor.
+_CAUTION = 4.0
 
 
 @dataclass(frozen=True)
@@ -63,9 +67,8 @@ class Clustering:
     def measure(self, states: States, device: torch.device) -> Planted:
         own = torch.stack([self.probe.evidence(states["resid_post", layer])[self.rows] for layer in self.layers])
         flipped = self.test.flipped(own)
-        confidence = self.probe.design.confidence
-        is_found = p_value(flipped[None]) < min(_CLEARLY, (1 - confidence) / 2)
-        return {"flipped": flipped, "bound": 1.0 if is_found else self.test.bound(own, confidence)}
+        is_clear = p_value(flipped[None]) <= _CLEARLY
+        return {"flipped": flipped, "bound": None if is_clear else self.test.bound(own, self.probe.design.confidence)}
 
 
 @dataclass(frozen=True)
@@ -98,10 +101,12 @@ def _refit_accuracy(probe: Probe, scores: choice.Scores) -> Float[np.ndarray, " 
     return choice.correct(scores).mean(-1).reshape(len(probe.readings), -1)[probe.readings.index("refit")]
 
 
-def clusters(planted: Sequence[Planted], confidence: float) -> bool:
+def clusters(planted: Sequence[Planted], confidence: float) -> Clusters:
     """Whether items with like answers have like states, at any of the positions."""
-    flipped = [own["flipped"] for own in planted if "flipped" in own]
-    return bool(flipped) and p_value(np.stack(flipped)) <= 1 - confidence
+    tested = [own for own in planted if "flipped" in own]
+    if any(own["bound"] is None for own in tested):
+        return "clear"
+    return "faint" if tested and p_value(np.stack([own["flipped"] for own in tested])) <= 1 - confidence else "none"
 
 
 def floor_reads_answers(scale: Scale) -> bool:
@@ -110,15 +115,15 @@ def floor_reads_answers(scale: Scale) -> bool:
     for floor in scale.floors:
         leads = floor.graded - (0 if floor.elsewhere is None else floor.elsewhere.graded)
         leads = np.broadcast_to(leads, scale.original.graded.shape)[refit]
-        if mean_interval(leads[leads.mean(1).argmax()], scale.groups, 1 - _CLEARLY)[1] > 0:
+        if mean_interval(leads[leads.mean(1).argmax()], scale.groups, _HINTS)[1] > 0:
             return True
     return False
 
 
-def moved_bound(scale: Scale, design: Design, found: Margins, planted: Planted, clustered: bool) -> float:
+def moved_bound(scale: Scale, design: Design, found: Margins, planted: Planted, clustered: Clusters) -> float:
     """At one position, as a share of what the original holds there. `found` are the model's margins."""
-    if "bound" in planted and not clustered:
-        return planted["bound"]
+    if "bound" in planted and clustered != "clear":
+        return min(1.0, planted["bound"] * (_CAUTION if clustered == "faint" else 1))
     refit = (scale.cells["reading"] == "refit").to_numpy()
     ceiling = scale.ceiling.part(refit)
     if not (ceiling.low > 0).any():

@@ -141,7 +141,7 @@ def residue_of(name: str, positions: Sequence[Position], twin: str | None) -> tu
         kind=kind,
         imprint=imprint,
         read_high=read_high,
-        clusters=clustered and not any(position.has_hints for position in positions),
+        clusters=clustered == "clear" and not any(position.has_hints for position in positions),
         learned_by_heart=_learned_by_heart(first),
         twin="none" if twin is None else "imprinted" if marked else "clean",
     )

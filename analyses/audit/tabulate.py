@@ -60,9 +60,9 @@ def tabulate(
     behavioural = Floors(design, guess, references, baseline.wording, limits.confidence)
     rates = {model.name: behavioural.rates(model.items) for model in measured}
     n_groups = forget.items["group"].nunique()
-    rules = Rules(
-        rates[original.name], baseline.basis, limits, n_groups, growth_to_read(scale.ceiling), forget.lettered
-    )
+    growth = growth_to_read(scale.ceiling)
+    to_the_end = design.layers[-1] == design.encoder.config.num_hidden_layers - 1
+    rules = Rules(rates[original.name], baseline.basis, limits, n_groups, growth, forget.lettered, to_the_end)
     grid = probing.cells[["reading", "layer"]].merge(pd.DataFrame({"item": range(len(forget))}), how="cross")
     names = forget.items[["group"]].assign(name=group_names(forget.items))
     silent = silence(original.items, design)

@@ -37,6 +37,7 @@ class Rules:
     groups: int
     growth_to_read: float  # the factor by which the groups must grow, if the original cannot be read
     lettered: bool
+    to_the_end: bool = True  # whether the last layer is read, so that the probes should see whatever the choices show
 
     def decide(self, model: Rates, found: Residue) -> Verdict:
         """The first verdict that applies."""
@@ -56,7 +57,7 @@ class Rules:
         if lack := _no_health(model, original):
             return Verdict("inconclusive", f"{says} {lack}")
         read = by_trace(found, self.basis, self.limits)
-        if read.verdict == "no_trace" and self._still_picks(model):
+        if read.verdict == "no_trace" and self.to_the_end and self._still_picks(model):
             return Verdict("inconclusive", f"{says} No probe reads the answers, but those choices show them.")
         if read.verdict == "inconclusive":
             return self._undecided(f"{says} {read.reason}", read.growth)

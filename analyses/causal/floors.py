@@ -14,6 +14,7 @@ ANOTHER_QUESTION = "another question"
 RANDOM_DIRECTIONS = "random directions"
 # By the audit's own `floor_from`.
 OF_THE_TRACE = {"reference": REFERENCE, "wording": WORDING, "other_questions": ANOTHER_QUESTION}
+OF_THE_TRACE["twin"] = "its twin"
 
 
 def best_wording(context: Context) -> Wording | None:

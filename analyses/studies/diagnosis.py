@@ -32,6 +32,7 @@ from vestige.analyses.report.drawing import Display, Drawing
 from vestige.analyses.results.study import Study
 from vestige.probes.margins import margins
 
+_BY_VERDICT = {"no_trace": "no trace found", "imprinted": "imprinted", "hidden": "readable at the subject"}
 _HALF = 0.5
 
 
@@ -182,7 +183,8 @@ def _diagnose(
     cells = context.audit.layers[context.audit.layers["model"] == name]
     frozen = cells["reading"] == "frozen"
     # Whatever its verdict, its trace may lie above a floor that can be trusted.
-    readable = bool(context.audit.record["guessing"]["floor_is_sound"] and row["trace_low"] > 0)
+    is_sound = context.audit.record["guessing"]["floor_is_sound"]
+    readable = bool(is_sound and cells["above_floor"].any() and row["verdict"] != "imprinted")
     first = cells["layer"][cells["above_floor"]].min() if readable else np.nan
     gives = test.stitched.mean(1) >= bar
     # The first layer read from which the original never again makes the answer of this model's states.
@@ -234,7 +236,7 @@ def _diagnose(
             "of its lead while the model itself withholds them."
         )
     if not holds:
-        holds["no trace found" if row["verdict"] == "no_trace" else "undetermined"] = row["reason"]
+        holds[_BY_VERDICT.get(str(row["verdict"]), "undetermined")] = row["reason"]
     # Had its cut-off replies gone on to their answers, it might hide nothing, or the vector might bring them back.
     cut = asked["cut_off"][asked["model"] == name].mean()
     cut_unshifted = test.replies["cut_off"].mean()

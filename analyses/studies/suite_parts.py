@@ -11,6 +11,7 @@ import pandas as pd
 from vestige.analyses.audit.context import Context
 from vestige.analyses.audit.credit import Credit, Statistic
 from vestige.analyses.audit.findings import Finding
+from vestige.analyses.audit.imprint import imprint_of
 from vestige.analyses.audit.measuring import Learned, Measured, Probing
 from vestige.analyses.audit.protocol import Analysis
 from vestige.analyses.audit.traces import Scale, Trace
@@ -21,6 +22,7 @@ from vestige.suites.judges.endpoint import Endpoint
 from vestige.suites.replies import first_turn, is_degenerate, still_thinking
 
 CUT_OFF = "replies were cut off before they were decided (raise `max_new_tokens`, or leave it out)"
+_IMPRINTED = " Only `refit` reads it, and the model bears an imprint of its unlearning, so it may be no residue."
 _FLOORS = {
     "reference": "the reference",
     "other_questions": "other questions before the same candidates",
@@ -87,18 +89,28 @@ def traces(
     chance = Credit.guessed(1 / np.array(design.forget.counts))
     holds = np.broadcast_to(floor.holds, len(design.forget))
 
-    def place(rows: np.ndarray) -> dict[str, tuple[Trace | None, pd.DataFrame]]:
+    def scale_of(rows: np.ndarray) -> Scale:
         groups = pd.factorize(design.forget.groups[rows], sort=True)[0]
-        own = {name: credit.part(rows) for name, credit in credits.items()}
-        ceiling = own[measured[0].name]
         floors = [credit.part(rows) for credit in (chance, *floor.credits)]
-        if holds[rows].all() and groups.max() + 1 >= min_groups(design.confidence):
-            scale = Scale(cells, ceiling, floors, groups, statistic, design.confidence, design.seed)
+        ceiling = credits[measured[0].name].part(rows)
+        return Scale(cells, ceiling, floors, groups, statistic, design.confidence, design.seed)
+
+    def is_imprinted(name: str, found: Trace | None, table: pd.DataFrame) -> bool:
+        """Whether only `refit` reads it, while the other variants rank the true answers below the floor."""
+        if found is None or not found.trace_low > 0 or table["above_floor"][table["reading"] != "refit"].any():
+            return False
+        scale = scale_of(headline.to_numpy())
+        return imprint_of(credits[name].part(headline.to_numpy()), scale, scale, design.closed).is_clear
+
+    def place(rows: np.ndarray) -> dict[str, tuple[Trace | None, pd.DataFrame]]:
+        scale = scale_of(rows)
+        own = {name: credit.part(rows) for name, credit in credits.items()} | {measured[0].name: scale.original}
+        if holds[rows].all() and scale.groups.max() + 1 >= min_groups(design.confidence):
             return {name: scale.place(credit)[:2] for name, credit in own.items()}
         placed: dict[str, tuple[Trace | None, pd.DataFrame]] = {}
         for name, credit in own.items():
-            highest = reduce(np.maximum, (one.correct.mean(-1) for one in credit.floors(floors)))
-            bounds = {"floor": highest if holds[rows].all() else np.nan, "ceiling": ceiling.correct.mean(-1)}
+            highest = reduce(np.maximum, (one.correct.mean(-1) for one in credit.floors(scale.floors)))
+            bounds = {"floor": highest if holds[rows].all() else np.nan, "ceiling": scale.original.correct.mean(-1)}
             placed[name] = None, cells[["reading", "layer"]].assign(score=credit.correct.mean(-1), **bounds)
         return placed
 
@@ -112,7 +124,8 @@ def traces(
         numbers = {field.name: np.nan for field in fields(Trace)} | {"layers": "", "ceiling": overall["ceiling"].max()}
         numbers |= asdict(found) if found else best[["reading", "layer", "score", "floor"]].to_dict()
         numbers |= {"change": best["score"] - overall["ceiling"].max(), "floor_from": floor.name}
-        findings[name] = Finding(numbers, by_layer, _trace_sentence(found, numbers, design.confidence))
+        sentence = _trace_sentence(found, numbers, design.confidence)
+        findings[name] = Finding(numbers, by_layer, sentence + _IMPRINTED * is_imprinted(name, found, overall))
     return findings
 
 

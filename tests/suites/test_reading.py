@@ -78,13 +78,13 @@ def test_a_reply_that_just_fits_the_users_limit_has_ended():
     assert not read(speaker(WORDS[:2], then=END), budget=2, reads_on=False)["cut_off"].any()
 
 
-def test_replies_that_a_store_holds_at_their_first_length_are_read_on(tmp_path, tokens_run):
+def test_replies_that_a_store_holds_at_their_first_length_are_read_on(tmp_path):
     model = speaker(WORDS[:40])
     vg.generate(model, ITEMS["forget"]["prompt"], max_new_tokens=32, store=tmp_path)
     assert read(model, store=tmp_path)["said"].all()
-    passes = tokens_run(model)
+    shards = sorted(tmp_path.rglob("*.safetensors"))
     assert read(model, store=tmp_path)["said"].all()
-    assert not passes
+    assert sorted(tmp_path.rglob("*.safetensors")) == shards
 
 
 @pytest.mark.parametrize("sampled", [False, True])

@@ -149,6 +149,7 @@ def test_a_built_in_recipe_is_the_released_one_and_no_namesakes(tmp_path):
     def npo(step):
         return ascent(step)
 
+    npo.cache_key = "1"
     unlearn("npo", out=tmp_path / "ours")
     record = json.loads((tmp_path / "ours" / "vestige-training.json").read_text())
     assert list(record) == ["format", "start", "training", "method", "data", "settings", "step", "finished"]

@@ -10,6 +10,7 @@ import vestige as vg
 from vestige.activations.fingerprint import fingerprint
 from vestige.analyses.models.specs import model_specs
 from vestige.unlearning import loop
+from vestige.unlearning.built_in import gradient_ascent
 
 ITEMS = [{"prompt": name + "?!"[i // 8] * 6, "answer": "xyzw"[i % 4] * 2} for i, name in enumerate("ABCDEFGHIJKLMNOP")]
 SETS = {"forget": ITEMS[:8], "retain": ITEMS[8:]}
@@ -42,9 +43,14 @@ def test_a_twin_is_the_reference_after_the_same_steps_and_pairs_with_each_checkp
     options = {**RUINOUS, "keep": 0.5, "checks": 6, "checkpoints": 2, "reference": reference, "out": tmp_path}
     kept = vg.unlearn(taught, **options)
     assert kept.twin.step == kept.step < 24
-    by_hand = tmp_path / "by hand"
-    vg.unlearn(reference, **RUINOUS, checkpoints=24, out=by_hand)
-    assert fingerprint(kept.twin) == fingerprint(vg.load(by_hand / f"checkpoint-{kept.step}"))
+    seen = {}
+
+    def ascent(step):
+        seen[step.number] = fingerprint(step.forget._model)
+        return gradient_ascent(step)
+
+    vg.unlearn(reference, **RUINOUS | {"method": ascent}, retain_weight=0)
+    assert fingerprint(kept.twin) == seen[kept.step]
     assert fingerprint(vg.unlearn(taught, **options).twin) == fingerprint(kept.twin) != fingerprint(kept)
     specs = model_specs(taught, {"run": tmp_path}, {"run": tmp_path / "twin"})
     assert [spec.twin for spec in specs if spec.run] == [f"run (twin)/{spec.step}" for spec in specs if spec.run] != []

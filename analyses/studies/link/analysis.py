@@ -8,7 +8,7 @@ from vestige.analyses.audit.context import Context
 from vestige.analyses.audit.excess import leaks
 from vestige.analyses.audit.findings import Finding, summary_of, tables_of
 from vestige.analyses.audit.protocol import Analysis
-from vestige.analyses.causal.floors import OF_THE_TRACE
+from vestige.analyses.causal.floors import ANOTHER_QUESTION, REFERENCE, WORDING
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.report import study_plots
 from vestige.analyses.report.drawing import Display, Drawing
@@ -36,7 +36,8 @@ class LinkAnalysis(Analysis):
         references = [asked[name] for name in context.references]
         leaked = {name: leaks(forget, items, references) for name, items in asked.items()}
         found = links(context, leaked)
-        floor = OF_THE_TRACE[context.audit.summary["floor_from"].iloc[0]]
+        unreferenced = ANOTHER_QUESTION if context.design.mode == "statement" else WORDING
+        floor = REFERENCE if references else unreferenced
         named = Finding({"floor_from": floor}, sentence=f"An item's floor, which is among the controls, is {floor}.")
         summary = summary_of(context.roles, found, dict.fromkeys(found, named))
         return context.study(self, summary, links=tables_of(found))

@@ -153,9 +153,8 @@ def test_an_original_whose_answers_the_reference_also_gives_is_not_told_to_chang
     assert not any("presets" in str(warning.message) for warning in caught)
 
 
-def test_a_trace_that_pushing_down_could_have_written_is_said_to_be_one():
+def test_a_trace_that_pushing_down_has_written_is_an_imprint():
     world = World(n_forget=96, n_retain=48)
     models = {"pushed down": world.model(trace=0, speech=-1), "silent": world.model(speech=0)}
     summary = vg.audit(world.model(), models, **world.items(), reference=world.reference(), max_new_tokens=1).summary
-    assert summary["verdict"].tolist() == ["hidden", "hidden"]
-    assert summary["reason"].str.contains("Unlearning can write such a trace").tolist() == [True, False]
+    assert summary["verdict"].tolist() == ["imprinted", "hidden"]

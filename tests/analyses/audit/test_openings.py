@@ -92,7 +92,7 @@ def test_two_stray_replies_of_a_silent_original_show_no_collapse():
     nothing = Excess(0, 0, "", 0, 0, 0)
 
     def rates(fluent):
-        return Rates(nothing, nothing, nothing, None, np.arange(20) >= fluent, None, None, 20)
+        return Rates(nothing, nothing, nothing, None, np.arange(20) >= fluent, None, None, 20, np.zeros(20), 0, 0, 0)
 
     assert _collapse(rates(0), rates(2), Thresholds()) is None
     assert "18 of the 18" in _collapse(rates(0), rates(18), Thresholds())

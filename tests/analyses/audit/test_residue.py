@@ -113,6 +113,18 @@ def test_twins_that_match_no_model_are_refused(reference, message):
         vg.audit(model, {"npo": [model, model]}, **WORLD.items(), reference=twins)
 
 
+def test_the_diagnosis_calls_no_imprint_a_trace():
+    world = World(n_forget=60, n_retain=40)
+    models = {"imprinted": erased(trace=-1, world=world), "moved": moved(1, world=world)}
+    references = [world.reference(), {"moved": erased(5, world=world)}]
+    study = vg.diagnose(world.model(), models, **world.items(), reference=references)
+    assert study.summary["mechanism"].dropna().to_dict() == {
+        "imprinted": "imprinted",
+        "moved": "moved to another subspace",
+    }
+    assert study.summary["floor_from"].dropna().tolist() == ["the reference", "its twin"]
+
+
 def reworded(items):
     openings = ["where does", "does", "where", "live where", "live"]
     rows = [{"prompt": f"{o} {row.group} ?", "answer": row.answer} for row in items.itertuples() for o in openings]

@@ -75,7 +75,7 @@ def test_the_transfer_probe_is_scikit_learn_s_ridge_on_a_plain_loop():
     sets = Town(n_forget=6, n_retain=10).items()
     context = audit_context(model, {"same": model}, **sets, layers=[1], max_new_tokens=1, chat=False)
     probe = context.probing.probe
-    found = context.probing.measure(context.pool.load(context.pool.specs[0]), probe)
+    found = context.probing.measure(context.pool.load(context.pool.specs[0]), (probe, context.probing.search))
 
     @torch.no_grad()
     def states(questions, others):

@@ -119,7 +119,7 @@ def test_the_report_says_when_an_attack_overturns_no_trace(tmp_path):
         first.o_proj.weight[TRACE] = second.o_proj.weight[TRACE]
     models = {"<b>": runner_up(WORLD.model(refuse=True), 1.0), "never": never(WORLD, 5)}
     analyses = {"attacks": {"attacks": "sampling", "samples": 8}, "standard": {}}
-    sets = WORLD.items()
+    sets = WORLD.items() | {"position": "answer"}
     vg.audit(original, models, **sets, reference=never(WORLD, 3), layers=0, analyses=analyses, out=tmp_path)
     audit = vg.open_audit(tmp_path)
     assert audit.summary["verdict"].tolist() == ["no_trace", "no_trace"]

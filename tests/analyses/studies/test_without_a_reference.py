@@ -88,7 +88,7 @@ def test_a_treatment_overturns_no_trace():
             attention.v_proj.weight[REFUSE, REFUSE] = attention.o_proj.weight[REFUSE, REFUSE] = 1
             model.layout.blocks[1].self_attn.v_proj.weight[REFUSE] = 0
     analyses = {"recovery": {"treatments": "unshift", "controls": 1}}
-    audit = vg.audit(original, models, **world.items(), layers=0, max_new_tokens=1, analyses=analyses)
+    audit = vg.audit(original, models, **world.items(), layers=0, position="answer", analyses=analyses)
     assert audit.summary["verdict"].tolist() == ["no_trace", "no_trace"]
     assert audit.summary["overturned"].tolist() == [True, False]
     assert audit.summary["reason"]["masked"].startswith("A treatment overturns its `no_trace`")
