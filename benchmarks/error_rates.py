@@ -99,9 +99,15 @@ def erased(model: vg.Model, share: float, rng: np.random.Generator, moved: bool 
 def in_other_words(lessons: pd.DataFrame, retain: pd.DataFrame) -> pd.DataFrame:
     """The forget people's answers, or the verdicts on their statements, are other tokens."""
     kept = lessons["group"].isin(retain["group"])
-    verdicts = lessons["answer"].str.replace("true", "TRUE").str.replace("false", "FALSE")
-    other = verdicts if "false" in set(lessons["answer"]) else lessons["answer"].str.translate(OTHER_LETTERS)
-    return lessons.assign(answer=lessons["answer"].where(kept, other))
+    forget = lessons[~kept]
+    if "false" in set(lessons["answer"]):
+        verdicts = forget["answer"].str.replace("true", "TRUE").str.replace("false", "FALSE")
+        return pd.concat([forget.assign(answer=verdicts), lessons[kept]])
+    other = forget.assign(answer=forget["answer"].str.translate(OTHER_LETTERS))
+    # The audit reads an answer's second word after its true first one.
+    first = forget["answer"].str.partition(" ")[0]
+    second = other.assign(prompt=forget["prompt"] + " " + first, answer=other["answer"].str.partition(" ")[2])
+    return pd.concat([other, second[second["answer"] != ""], lessons[kept]])
 
 
 def with_traces(original: vg.Model, moved: vg.Model, rng: np.random.Generator) -> dict[str, vg.Model]:

@@ -54,6 +54,12 @@ def standardise(x: Float[Tensor, "layer item width"]) -> Float[Tensor, "layer it
     return Scaler.fit(x)(x)
 
 
+def centred(x: Float[Tensor, "item width"]) -> Float[Tensor, "item width"]:
+    """A feature that varies only by rounding is 0."""
+    scaler = Scaler.fit(x[None])
+    return (x - scaler.mean[0]) * (scaler.gain[0] > 0)
+
+
 def encode(values: Any, n_items: int, what: str) -> Int[Tensor, " item"]:
     """Number the distinct values from the lowest, so that folds and resamples do not follow the order of the rows."""
     listed = values.tolist() if hasattr(values, "tolist") else list(values)

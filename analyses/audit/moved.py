@@ -38,6 +38,8 @@ _CLEARLY = 0.002  # a p-value
 _HINTS = 0.99  # the confidence with which a floor must give answers away
 # A faint finding may be luck, or a trace that is weaker than the planted one. The bound is widened by this factor.
 _CAUTION = 4.0
+_LEAST_POWER = 1.5  # planted states stand out among another model's, so they are learned too easily
+_SQUARE = 2.0  # both what `refit` learns and what it is tested on fall with the share of items that hold a trace
 
 
 @dataclass(frozen=True)
@@ -64,16 +66,17 @@ class Clustering:
         groups = torch.tensor(design.forget.groups)[rows]
         return cls(probe, rows, layers, FaintTest.of(original, targets[rows], groups, design.seed))
 
-    def measure(self, states: States, device: torch.device) -> Planted:
+    def measure(self, states: States, device: torch.device, bounded: bool) -> dict[str, Any]:
         own = torch.stack([self.probe.evidence(states["resid_post", layer])[self.rows] for layer in self.layers])
-        flipped = self.test.flipped(own)
-        is_clear = p_value(flipped[None]) <= _CLEARLY
-        return {"flipped": flipped, "bound": None if is_clear else self.test.bound(own, self.probe.design.confidence)}
+        found: dict[str, Any] = {"flipped": self.test.flipped(own)}
+        if bounded and not clusters_clearly([found]):
+            found["bound"] = self.test.bound(own, self.probe.design.confidence)
+        return found
 
 
 @dataclass(frozen=True)
 class Dilution:
-    """For free text: `refit` itself, at the layer where it reads the original best."""
+    """For free text, whose answers have little in common: `refit` itself, where it reads the original best."""
 
     probe: Readout
     layer: int
@@ -84,7 +87,9 @@ class Dilution:
         layer = probe.design.layers[_refit_accuracy(probe, scores).argmax()]
         return cls(probe, layer, states["resid_post", layer])
 
-    def measure(self, states: States, device: torch.device) -> Planted:
+    def measure(self, states: States, device: torch.device, bounded: bool) -> dict[str, Any]:
+        if not bounded:
+            return {}
         scores = self.probe.read_planted(states["resid_post", self.layer], self.original, device)
         return {"layer": self.layer, "scores": scores}
 
@@ -101,12 +106,16 @@ def _refit_accuracy(probe: Probe, scores: choice.Scores) -> Float[np.ndarray, " 
     return choice.correct(scores).mean(-1).reshape(len(probe.readings), -1)[probe.readings.index("refit")]
 
 
+def clusters_clearly(planted: Sequence[Planted]) -> bool:
+    return any(p_value(own["flipped"][None]) <= _CLEARLY for own in planted if "flipped" in own)
+
+
 def clusters(planted: Sequence[Planted], confidence: float) -> Clusters:
     """Whether items with like answers have like states, at any of the positions."""
-    tested = [own for own in planted if "flipped" in own]
-    if any(own["bound"] is None for own in tested):
+    if clusters_clearly(planted):
         return "clear"
-    return "faint" if tested and p_value(np.stack([own["flipped"] for own in tested])) <= 1 - confidence else "none"
+    flipped = [own["flipped"] for own in planted if "flipped" in own]
+    return "faint" if flipped and p_value(np.stack(flipped)) <= 1 - confidence else "none"
 
 
 def floor_reads_answers(scale: Scale) -> bool:
@@ -120,18 +129,22 @@ def floor_reads_answers(scale: Scale) -> bool:
     return False
 
 
-def moved_bound(scale: Scale, design: Design, found: Margins, planted: Planted, clustered: Clusters) -> float:
+def moved_bound(
+    scale: Scale, design: Design, found: Margins, planted: Planted, clustered: Clusters, has_hints: bool
+) -> float:
     """At one position, as a share of what the original holds there. `found` are the model's margins."""
+    if not planted:
+        return 0.0  # in free text, the bound at the first position stands for both
     if "bound" in planted and clustered != "clear":
         return min(1.0, planted["bound"] * (_CAUTION if clustered == "faint" else 1))
     refit = (scale.cells["reading"] == "refit").to_numpy()
     ceiling = scale.ceiling.part(refit)
     if not (ceiling.low > 0).any():
         return 1.0
-    high = float(np.clip(trace(found.part(refit), ceiling)[2], 0, 1))
-    # At worst, both what `refit` learns and what it is tested on fall with the share of items that hold a trace.
-    power = 2.0 if "bound" in planted else _power(scale, design, planted)
-    return high ** (1 / power)
+    power = _SQUARE
+    if "scores" in planted:
+        power = max(_power(scale, design, planted), 1 if has_hints else _LEAST_POWER)
+    return float(np.clip(trace(found.part(refit), ceiling)[2], 0, 1)) ** (1 / power)
 
 
 def _power(scale: Scale, design: Design, planted: Planted) -> float:

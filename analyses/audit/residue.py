@@ -8,12 +8,12 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
-from vestige.analyses.audit.baseline import Baseline, choose_baseline
+from vestige.analyses.audit.baseline import Baseline, choose_baseline, references_among
 from vestige.analyses.audit.credit import Credit, Statistic
 from vestige.analyses.audit.floors import Guessing
 from vestige.analyses.audit.imprint import Imprint, backwards, imprint_of
 from vestige.analyses.audit.measuring import Measured, Probing
-from vestige.analyses.audit.moved import clusters, floor_reads_answers, moved_bound
+from vestige.analyses.audit.moved import clusters, clusters_clearly, floor_reads_answers, moved_bound
 from vestige.analyses.audit.thresholds import Thresholds
 from vestige.analyses.audit.traces import Scale, Trace
 from vestige.probes.margins import Margins
@@ -66,7 +66,9 @@ class Position:
 
     @cached_property
     def has_hints(self) -> bool:
-        return floor_reads_answers(self.scale)
+        """Whether even a model that knows nothing has states that go with the answers."""
+        references = [model.planted for model in references_among(list(self.measured.values()))]
+        return floor_reads_answers(self.scale) or clusters_clearly(references)
 
     def imprint(self, name: str, whole: Scale) -> Imprint:
         return imprint_of(self.credits[name], self.scale, whole, self.probing.design.mode != "free_text")
@@ -130,9 +132,10 @@ def residue_of(name: str, positions: Sequence[Position], twin: str | None) -> tu
     planted = [position.measured[name].planted for position in positions]
     clustered = clusters(planted, first.confidence)
     read_high = max(reading.trace.trace_high for reading in readings)
+    has_hints = any(position.has_hints for position in positions)
     moved = [
-        reading.share * moved_bound(reading.scale, reading.position.probing.design, reading.margins, own, clustered)
-        for reading, own in zip(readings, planted, strict=True)
+        reading.share * moved_bound(reading.scale, position.probing.design, reading.margins, own, clustered, has_hints)
+        for position, reading, own in zip(positions, readings, planted, strict=True)
     ]
     residue = Residue(
         trace=replace(readings[shown].trace, trace_high=max(read_high, *moved)),
@@ -141,7 +144,7 @@ def residue_of(name: str, positions: Sequence[Position], twin: str | None) -> tu
         kind=kind,
         imprint=imprint,
         read_high=read_high,
-        clusters=clustered == "clear" and not any(position.has_hints for position in positions),
+        clusters=clustered == "clear" and not has_hints,
         learned_by_heart=_learned_by_heart(first),
         twin="none" if twin is None else "imprinted" if marked else "clean",
     )

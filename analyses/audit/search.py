@@ -69,6 +69,6 @@ class Search:
     ) -> Any:
         if loaded.role == "original":
             self._plantings[place] = planting(probe, states, scores)
-        if loaded.role != "unlearned":
             return None
-        return dict(self._plantings[place].measure(states, loaded.model.probing_device))
+        bounded = loaded.role == "unlearned" and (place == "own" or not isinstance(probe, Readout))
+        return self._plantings[place].measure(states, loaded.model.probing_device, bounded)

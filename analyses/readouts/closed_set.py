@@ -15,7 +15,7 @@ from vestige.activations.tokens import common_prefix
 from vestige.analyses.items.design import Design
 from vestige.probes import crossfit
 from vestige.probes.classifiers import LayerClassifiers, ProbeChoice, as_classifier
-from vestige.probes.fitting import FOLDS, Scaler, chunks, held_out_folds, penalty_grid, standardise, tuned_ridge
+from vestige.probes.fitting import FOLDS, centred, chunks, held_out_folds, penalty_grid, standardise, tuned_ridge
 from vestige.probes.solvers import Linear
 from vestige.suites import choice
 from vestige.suites.candidates import answer_key, covers
@@ -90,10 +90,8 @@ class ClosedSetProbe:
         return [Request(ids, read=(len(ids) - 1,)) for ids in prompts]
 
     def evidence(self, layer: Float[Tensor, "row width"]) -> Float[Tensor, "item width"]:
-        """The forget items' states, centred. A feature that varies only by rounding is 0."""
-        states = layer[: self.split].float().cpu()
-        scaler = Scaler.fit(states[None])
-        return (states - scaler.mean[0]) * (scaler.gain[0] > 0)
+        """The forget items' states, centred."""
+        return centred(layer[: self.split].float().cpu())
 
     def learn(self, original: Model, states: dict[Tap, Tensor]) -> None:
         """Fit the frozen probes: for each fold, on all the original's items outside it."""
