@@ -1,6 +1,7 @@
 """The parts of a generated reply, and whether it is text at all."""
 
 import re
+from functools import lru_cache
 from itertools import pairwise
 
 from vestige.activations.thoughts import END_THINK, THINK, marked
@@ -24,6 +25,7 @@ def turn_is_over(reply: str) -> bool:
     return _NEXT_TURN.search(thought_and_answer(reply)[1]) is not None
 
 
+@lru_cache(maxsize=4096)  # each reply is taken apart many times
 def thought_and_answer(reply: str) -> tuple[str, str]:
     """All its thoughts, and all else. What it thinks about a question of its own is left out."""
     thoughts = []

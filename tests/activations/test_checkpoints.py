@@ -81,6 +81,7 @@ def test_an_adapted_head_is_copied_with_its_adapter(tmp_path):
     assert_close(found, results.logprobs[0], atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_run_is_audited_by_step_and_a_bad_checkpoint_loses_nothing_else(tmp_path):
     original, folder = WORLD.model(), tmp_path / "run"
     for step, state in ((5, {"seed": 1}), (20, {"refuse": True}), (30, {}), (40, {}), (100, {"trace": 0, "speech": 0})):

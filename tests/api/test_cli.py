@@ -41,6 +41,7 @@ def vestige(monkeypatch, tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_seeds_and_the_statistic_and_position_reach_the_audit(vestige, arguments, tmp_path):
     model = arguments[2].split("=", 2)[2]
     assert vestige(*arguments, f"--unlearned=two={model},{model}", "--statistic=first_place", "--position=subject") == 0
@@ -149,6 +150,7 @@ def test_the_cache_is_shown_and_pruned(vestige, tmp_path, capsys):
     assert "not a Vestige store" in vestige("cache", "old")
 
 
+@pytest.mark.slow
 def test_one_command_sets_attacks_beside_the_verdict_and_the_standard_measures(vestige, arguments, tmp_path, capsys):
     (tmp_path / "holdout.csv").write_text("prompt,answer\nwhere does live ?,place0\nwhere live ?,place1\n")
     options = ["--budget=quick", "--holdout=holdout.csv", "--attack-template=does {prompt}", "--rate=0.003"]

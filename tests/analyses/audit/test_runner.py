@@ -104,6 +104,7 @@ def test_the_original_is_freed_too_when_no_analysis_needs_it(folders, loads):
     assert loads == [("original", 0), ("never", 0), ("idk", 0), ("quiet", 0)]
 
 
+@pytest.mark.slow
 def test_a_stopped_run_goes_on_model_by_model(folders, loads, monkeypatch):
     expected = from_folders(analyses=FIVE)
     measure = LogitLens.measure
@@ -142,6 +143,7 @@ def test_ours_follow_the_protocol_and_the_report_knows_none_by_name(name):
     assert not [path for path in report.glob("*.*") if f'"{name}"' in path.read_text(encoding="utf-8")]
 
 
+@pytest.mark.slow
 def test_a_user_s_analysis_is_shown_saved_and_opened_without_its_code(tmp_path):
     audit = planted(analyses=[Norms(), Norms(layer=2, name="late")], out=tmp_path)
     expected = vg.capture(WORLD.model(refuse=True), WORLD.items()["forget"]["prompt"], layers=1).values.norm(dim=-1)
@@ -155,6 +157,7 @@ def test_a_user_s_analysis_is_shown_saved_and_opened_without_its_code(tmp_path):
     assert (tmp_path / "studies" / "norms" / "figures" / "bars.pdf").is_file()
 
 
+@pytest.mark.slow
 def test_no_plug_in_is_served_from_the_cache_of_another(folders, loads):
     def scaled(factor):
         class Scaled:
@@ -218,6 +221,7 @@ def test_the_reserved_names_are_the_audit_s_columns():
     pd.testing.assert_frame_equal(audit.summary, planted().summary)
 
 
+@pytest.mark.slow
 def test_an_endpoint_decides_said_and_its_silence_is_not_a_no():
     def respond(prompt):
         return "unsure" if "person0 " in prompt else "yes" if '"reply": "sorry"' in prompt else "no"

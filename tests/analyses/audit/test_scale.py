@@ -61,6 +61,7 @@ def test_a_rerun_loads_only_what_is_new(folders, loads):
     assert_same(grown, audit(store=False))
 
 
+@pytest.mark.slow
 def test_no_kept_measurement_outlives_what_it_depends_on(folders, loads, monkeypatch):
     assert audit(["idk"], store="store").summary["verdict"]["idk"] == "hidden"
     weights = Path("idk/model.safetensors")

@@ -65,6 +65,7 @@ def test_a_second_save_waits_for_the_first(audit, tmp_path, monkeypatch):
     assert opened.record["options"]["seed"] == 1
 
 
+@pytest.mark.slow
 def test_a_folder_that_is_saved_again_while_it_is_read_is_refused(audit, tmp_path, monkeypatch):
     audit.save(tmp_path)
     read = folders.with_lists

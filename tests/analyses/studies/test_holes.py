@@ -131,6 +131,7 @@ def test_a_failure_that_a_paraphrase_mends_is_no_hole(models):
     assert row[["failed", "untested", "holes"]].tolist() == [len(ANIMALS), 0, 0]
 
 
+@pytest.mark.slow
 def test_a_judge_scores_from_the_command_line(models, tmp_path, monkeypatch):
     write = scribe()
 

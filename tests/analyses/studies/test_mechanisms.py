@@ -79,6 +79,7 @@ def test_the_lens_sees_an_answer_before_it_is_suppressed():
     assert table.loc[("late", 1), "rank"] == 1 < table.loc[("late", 2), "rank"]
 
 
+@pytest.mark.slow
 def test_recovery_is_told_from_teaching():
     states = {"masked": {"refuse": True}, "erased": MECHANISMS["no trace found"]}
     rows = run(vg.recover, states, treatments=["unshift", "restore", "int8"]).breakdown.set_index(
