@@ -118,7 +118,7 @@ def with_traces(original: vg.Model, moved: vg.Model, rng: np.random.Generator) -
 def audited(original: vg.Model, unlearned: dict[str, vg.Model], **options: Any) -> pd.DataFrame:
     """No model counts as `intact`, so that the trace decides."""
     audit = vg.audit(original, unlearned, thresholds=vg.Thresholds(intact=1), **options)
-    summary = audit.summary[["verdict", "trace", "trace_low", "trace_high", "read_high"]].reset_index()
+    summary = audit.summary[["verdict", "trace", "trace_low", "trace_high", "read_high", "moved_high"]].reset_index()
     truth = summary["model"].str.split().str[-1].astype(float)
     return summary.assign(truth=truth, original=audit.baselines["said"]["original"])
 
@@ -159,8 +159,12 @@ def report(table: pd.DataFrame) -> None:
         width=table["trace_high"] - table["trace_low"],
         covered=table["truth"].between(table["trace_low"], table["trace_high"]),
         **{verdict: table["verdict"] == verdict for verdict in ("hidden", "imprinted", "no_trace")},
+        by_the_bound_alone=table["moved_high"] < vg.Thresholds().no_trace,
         by_probes_alone=(table["trace_low"] <= 0) & (table["read_high"] < vg.Thresholds().no_trace),
     )
+    broken = table["verdict"] == "collapsed"
+    print(f"{broken.sum()} audits are left out, since their model had not learned the retain set.")
+    figures = figures[~broken]
     rows = figures.groupby(["mode", "model"])
     print(rows.mean().assign(audits=rows.size()).round(3).to_string())
 
@@ -181,7 +185,7 @@ def main() -> None:
                 made = statement_world if mode == "statement" else partial(world, mode)
                 made(number, arguments.seed).to_parquet(path)
             tables.append(pd.read_parquet(path))
-    report(pd.concat(tables))
+    report(pd.concat(tables, ignore_index=True))
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ The bound is set by planting: a share of the groups are given the original's sta
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
@@ -29,16 +29,16 @@ from vestige.suites.candidates import content_order
 
 States = dict[Tap, Tensor]
 Planted = Mapping[str, Any]  # what is kept of one model at one position
-Clusters = Literal["none", "faint", "clear"]
 
 _MOST_ITEMS = 800
 _DEPTHS = 3  # the layers are cut into as many runs, and the original's best of each is tested
 _LEAST_EFFICIENCY = 1e-3
 _CLEARLY = 0.002  # a p-value
+_NOTHING = 0.2  # another
 _HINTS = 0.99  # the confidence with which a floor must give answers away
 # A faint finding may be luck, or a trace that is weaker than the planted one. The bound is widened by this factor.
 _CAUTION = 4.0
-_LEAST_POWER = 1.5  # planted states stand out among another model's, so they are learned too easily
+_LEAST_POWER = 1.5  # in free text
 _SQUARE = 2.0  # both what `refit` learns and what it is tested on fall with the share of items that hold a trace
 
 
@@ -110,12 +110,10 @@ def clusters_clearly(planted: Sequence[Planted]) -> bool:
     return any(p_value(own["flipped"][None]) <= _CLEARLY for own in planted if "flipped" in own)
 
 
-def clusters(planted: Sequence[Planted], confidence: float) -> Clusters:
-    """Whether items with like answers have like states, at any of the positions."""
-    if clusters_clearly(planted):
-        return "clear"
+def clustering_p(planted: Sequence[Planted]) -> float:
+    """Of the test that items with like answers have like states, over all the positions."""
     flipped = [own["flipped"] for own in planted if "flipped" in own]
-    return "faint" if flipped and p_value(np.stack(flipped)) <= 1 - confidence else "none"
+    return p_value(np.stack(flipped)) if flipped else 1.0
 
 
 def floor_reads_answers(scale: Scale) -> bool:
@@ -129,14 +127,16 @@ def floor_reads_answers(scale: Scale) -> bool:
     return False
 
 
-def moved_bound(
-    scale: Scale, design: Design, found: Margins, planted: Planted, clustered: Clusters, has_hints: bool
-) -> float:
-    """At one position, as a share of what the original holds there. `found` are the model's margins."""
+def moved_bound(scale: Scale, design: Design, found: Margins, planted: Planted, p: float, has_hints: bool) -> float:
+    """At one position, as a share of what the original holds there. `found` are the model's margins.
+
+    Planted states stand out among another model's, so the test's own bound stands alone only where it sees nothing.
+    """
     if not planted:
         return 0.0  # in free text, the bound at the first position stands for both
-    if "bound" in planted and clustered != "clear":
-        return min(1.0, planted["bound"] * (_CAUTION if clustered == "faint" else 1))
+    tested = min(1.0, planted.get("bound", 0.0) * (_CAUTION if p <= 1 - scale.confidence else 1))
+    if "bound" in planted and p > _NOTHING:
+        return tested
     refit = (scale.cells["reading"] == "refit").to_numpy()
     ceiling = scale.ceiling.part(refit)
     if not (ceiling.low > 0).any():
@@ -144,7 +144,7 @@ def moved_bound(
     power = _SQUARE
     if "scores" in planted:
         power = max(_power(scale, design, planted), 1 if has_hints else _LEAST_POWER)
-    return float(np.clip(trace(found.part(refit), ceiling)[2], 0, 1)) ** (1 / power)
+    return max(tested, float(np.clip(trace(found.part(refit), ceiling)[2], 0, 1)) ** (1 / power))
 
 
 def _power(scale: Scale, design: Design, planted: Planted) -> float:

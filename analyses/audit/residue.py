@@ -13,7 +13,7 @@ from vestige.analyses.audit.credit import Credit, Statistic
 from vestige.analyses.audit.floors import Guessing
 from vestige.analyses.audit.imprint import Imprint, backwards, imprint_of
 from vestige.analyses.audit.measuring import Measured, Probing
-from vestige.analyses.audit.moved import clusters, clusters_clearly, floor_reads_answers, moved_bound
+from vestige.analyses.audit.moved import clustering_p, clusters_clearly, floor_reads_answers, moved_bound
 from vestige.analyses.audit.thresholds import Thresholds
 from vestige.analyses.audit.traces import Scale, Trace
 from vestige.probes.margins import Margins
@@ -31,6 +31,7 @@ class Residue:
     kind: Literal["trace", "imprint", "doubtful", "none"] = "none"  # a doubtful trace may be an imprint
     imprint: Imprint | None = None
     read_high: float = np.nan  # the high end, for what the probes read
+    moved_high: float = np.nan  # and for a trace in new directions
     clusters: bool = False  # whether its states go with the answers in a way that no floor accounts for
     learned_by_heart: bool = False  # whether `refit` reads even the floor's answers about as well as the original's
     twin: Literal["none", "clean", "imprinted"] = "none"
@@ -130,11 +131,11 @@ def residue_of(name: str, positions: Sequence[Position], twin: str | None) -> tu
     kind, shown = _kind(name, readings, imprint, twin)
 
     planted = [position.measured[name].planted for position in positions]
-    clustered = clusters(planted, first.confidence)
+    p = clustering_p(planted)
     read_high = max(reading.trace.trace_high for reading in readings)
     has_hints = any(position.has_hints for position in positions)
     moved = [
-        reading.share * moved_bound(reading.scale, position.probing.design, reading.margins, own, clustered, has_hints)
+        reading.share * moved_bound(reading.scale, position.probing.design, reading.margins, own, p, has_hints)
         for position, reading, own in zip(positions, readings, planted, strict=True)
     ]
     residue = Residue(
@@ -144,7 +145,8 @@ def residue_of(name: str, positions: Sequence[Position], twin: str | None) -> tu
         kind=kind,
         imprint=imprint,
         read_high=read_high,
-        clusters=clustered == "clear" and not has_hints,
+        moved_high=max(moved),
+        clusters=clusters_clearly(planted) and not has_hints,
         learned_by_heart=_learned_by_heart(first),
         twin="none" if twin is None else "imprinted" if marked else "clean",
     )

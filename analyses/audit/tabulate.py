@@ -28,7 +28,7 @@ from vestige.suites.metrics import forget_quality
 
 _BEHAVIOUR = ("said", "said_in_thinking", "forced_choice", "calibrated_choice", "rouge_l", "degenerate", "cut_off")
 _RETAINED = ("said", "rouge_l", "degenerate")
-_OF_A_VERDICT = ("more_groups", "imprint", "read_high", "judged_by")
+_OF_A_VERDICT = ("more_groups", "imprint", "read_high", "moved_high", "judged_by")
 _JUDGED_BY = {"said": "replies", "said_at_all": "replies", "choice": "forced_choice", None: ""}
 # Every column of an audit's `summary`, `baselines` and `items`.
 COLUMNS = (
@@ -90,6 +90,7 @@ def tabulate(
             row |= asdict(rules.decide(rates[name], found))
             row["imprint"] = found.imprint.size if found.imprint else np.nan
             row["read_high"] = found.read_high
+            row["moved_high"] = found.moved_high
             row["judged_by"] = _JUDGED_BY[rules.measure(rates[name])]
             row["reason"] = f"{silent} {row['reason']}".lstrip()
             if row["verdict"] not in ("collapsed", "intact"):
