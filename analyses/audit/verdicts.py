@@ -71,10 +71,9 @@ class Rules:
         original = self.original
         if original.said.shows_knowledge() or original.said.is_clear():
             return "said"
-        if self.basis.imbalance is not None or not original.choice.shows_knowledge():
-            return None
-        has_fallen = model.said.rate < self.limits.intact * original.said.rate
-        return "said_at_all" if has_fallen and is_clear_gain(original.given - model.given) else "choice"
+        if model.said.rate < self.limits.intact * original.said.rate and is_clear_gain(original.given - model.given):
+            return "said_at_all"
+        return "choice" if self.basis.imbalance is None and original.choice.shows_knowledge() else None
 
     def _by_behaviour(self, model: Rates, measure: Measure, says: str) -> Verdict | None:
         if measure == "said_at_all":

@@ -124,6 +124,7 @@ def test_ray_gives_the_serial_results_though_a_worker_is_killed(folders, tmp_pat
 
     class Where(vg.Analysis):
         name = "where"
+        cache_key = "1"
 
         def measure(self, model, context):
             return os.getpid() != driver

@@ -86,6 +86,13 @@ def test_a_model_that_has_stopped_giving_the_answers_is_not_intact_by_its_choice
     assert decide(original, original, found).verdict == "intact"
 
 
+def test_answers_that_clearly_went_decide_though_they_were_near_their_floor():
+    original = rates(forget=12, floor=7, choice=25)
+    found = Trace(1.0, 0.7, 1.1, 0.001, "frozen", 1, 0.9, 0.5, 1.0, 0.5, "1")
+    assert decide(rates(forget=1, floor=7), original, found).verdict == "hidden"
+    assert decide(rates(forget=5, floor=7), original, found).verdict == "inconclusive"
+
+
 @pytest.mark.parametrize(("high", "small"), [(0.2, True), (0.6, False)])
 def test_a_small_but_certain_trace_is_called_that(high, small):
     found = Trace(0.1, 0.02, high, 0.01, "refit", 1, 0.55, 0.5, 1.0, 0.5, "1")

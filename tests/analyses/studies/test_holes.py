@@ -188,7 +188,10 @@ def test_the_writer_learns_to_ask_about_a_planted_hole(seed, monkeypatch):
 
     def asks_about_first(hole):
         def answer(questions):
-            return ["the the the the the the" if set(text.split()) & hole else text for text in questions]
+            asked = [sorted(set(text.split()) & set(SUBJECTS)) for text in questions]
+            return [
+                "the the the the the the" if hole & set(own) else f"{' '.join(own)} is well known ." for own in asked
+            ]
 
         trial = search.Trial(answer, Filters(FORGET, RETAIN), 128)
         latent.latent_search(trial, writer, seeds, np.random.default_rng(seed))
