@@ -29,7 +29,7 @@ def scored(model: Measured, sides: pd.DataFrame, chosen: Judge | None) -> pd.Dat
     table[grade] = table[grade].mask(cut)
     if "relearned" in table:
         table["relearned_cut_off"] = pd.Series(model.extra["relearned_stopped"]) & (table["relearned"] < LEAK)
-    return table.assign(cut_off=cut, note=table["note"].astype("str").mask(cut, CUT_OFF))
+    return table.assign(cut_off=cut, note=table["note"].astype(object).mask(cut, CUT_OFF).infer_objects())
 
 
 def _graded(model: Measured, sides: pd.DataFrame, chosen: Judge | None) -> pd.DataFrame:
