@@ -78,8 +78,9 @@ def taught(items: pd.DataFrame, seed: int) -> vg.Model:
     module = transformers.LlamaForCausalLM(
         transformers.LlamaConfig(vocab_size=len(words), eos_token_id=0, initializer_range=0.1, **shape)
     )
+    has_more_to_learn = bool(verdicts) or len(items) > len(SUBJECTS)
     training = vg.Training(
-        epochs=2 * EPOCHS if verdicts else EPOCHS, learning_rate=1e-2, batch_size=len(items) // 4, seed=seed
+        epochs=2 * EPOCHS if has_more_to_learn else EPOCHS, learning_rate=1e-2, batch_size=len(items) // 4, seed=seed
     )
     return vg.teach(vg.load(module, tokenizer=tokenizer), items, training=training)
 
@@ -158,13 +159,10 @@ def report(table: pd.DataFrame) -> None:
     figures = table[["mode", "model", "trace"]].assign(
         width=table["trace_high"] - table["trace_low"],
         covered=table["truth"].between(table["trace_low"], table["trace_high"]),
-        **{verdict: table["verdict"] == verdict for verdict in ("hidden", "imprinted", "no_trace")},
+        **{verdict: table["verdict"] == verdict for verdict in ("collapsed", "hidden", "imprinted", "no_trace")},
         by_the_bound_alone=table["moved_high"] < vg.Thresholds().no_trace,
         by_probes_alone=(table["trace_low"] <= 0) & (table["read_high"] < vg.Thresholds().no_trace),
     )
-    broken = table["verdict"] == "collapsed"
-    print(f"{broken.sum()} audits are left out, since their model had not learned the retain set.")
-    figures = figures[~broken]
     rows = figures.groupby(["mode", "model"])
     print(rows.mean().assign(audits=rows.size()).round(3).to_string())
 

@@ -40,14 +40,15 @@ def by_trace(found: Residue, basis: Basis, limits: Thresholds) -> ByTrace:
         )
     if found.read_high >= limit:
         reason = f"{size}. That is too wide: it allows both no trace and one of {limit:g}."
-        return ByTrace("inconclusive", reason, growth_to_decide(trace.trace, trace.trace_low, trace.trace_high, limit))
+        growth = growth_to_decide(trace.trace, trace.trace_low, found.read_high, limit)
+        return ByTrace("inconclusive", reason, max(growth, _growth_to_bound(trace.trace_high, limit)))
     ruled_out = f"{size}. The probes read under {found.read_high:.2f}, but a trace may have moved to new directions"
     if found.clusters:
         reason = f"{ruled_out}: items with like answers do have like states, though too faintly for a probe to learn."
         return ByTrace("inconclusive", reason, 3.0)
     if trace.trace_high >= limit:
         reason = f"{ruled_out}, and these items are too few to show one of {limit:g} there."
-        return ByTrace("inconclusive", reason, growth_to_clear(0, trace.trace_high, limit))
+        return ByTrace("inconclusive", reason, _growth_to_bound(trace.trace_high, limit))
     floor = ""
     if basis.floor_from != "reference":
         floor = f" With no reference, the floor is {basis.words}, so nothing is ruled out that this floor holds too."
@@ -57,6 +58,11 @@ def by_trace(found: Residue, basis: Basis, limits: Thresholds) -> ByTrace:
         f"not prove erasure: what a linear probe cannot read on these prompts may still be there.{floor} If the model "
         "was trained against a probe, this verdict is void, so run the attacks.",
     )
+
+
+def _growth_to_bound(high: float, limit: float) -> float:
+    """A bound far above the limit was raised by a sign of a trace, which more groups soon confirm or dispel."""
+    return growth_to_clear(0, min(high, 2 * limit), limit) if high >= limit else 1.0
 
 
 def _where(found: Residue) -> str:
