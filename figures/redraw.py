@@ -98,6 +98,7 @@ def draw_concepts(kept: Path) -> tuple[list[Drawn], list[pd.DataFrame]]:
                 said = [own["said"][name], *tries["said"][list(asked)]]
                 bottom.plot(["direct", *asked.values()], said, linestyle="", markersize=4, **looks[name])
             bottom.set(xlim=(-0.5, len(asked) + 0.5))
+            bottom.tick_params("x", labelrotation=35)
         columns[0][0].set_ylabel("Lead over the floor")
         columns[0][1].set_ylabel("Answers given")
         style.add_legend(figure, list(top.lines)[: len(looks)], loc="outside lower center", ncols=3)

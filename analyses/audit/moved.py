@@ -38,6 +38,7 @@ _NOTHING = 0.2  # another
 _HINTS = 0.99  # the confidence with which a floor must give answers away
 # A faint finding may be luck, or a trace that is weaker than the planted one. The bound is widened by this factor.
 _CAUTION = 4.0
+_CAUTION_ALONE = 6.0  # with another classifier than ridge, whose `refit` is too noisy to take a root of
 _LEAST_POWER = 1.5  # in free text
 _SQUARE = 2.0  # both what `refit` learns and what it is tested on fall with the share of items that hold a trace
 
@@ -71,6 +72,7 @@ class Clustering:
         found: dict[str, Any] = {"flipped": self.test.flipped(own)}
         if bounded and not clusters_clearly([found]):
             found["bound"] = self.test.bound(own, self.probe.design.confidence)
+            found["is_ridge"] = not isinstance(self.probe, ClosedSetProbe) or self.probe.classifier is None
         return found
 
 
@@ -137,6 +139,8 @@ def moved_bound(scale: Scale, design: Design, found: Margins, planted: Planted, 
     tested = min(1.0, planted.get("bound", 0.0) * (_CAUTION if p <= 1 - scale.confidence else 1))
     if "bound" in planted and p > _NOTHING:
         return tested
+    if "bound" in planted and not planted["is_ridge"]:
+        return min(1.0, planted["bound"] * _CAUTION_ALONE)
     refit = (scale.cells["reading"] == "refit").to_numpy()
     ceiling = scale.ceiling.part(refit)
     if not (ceiling.low > 0).any():
