@@ -47,6 +47,11 @@ class Credit:
                 found.append(Credit(correct, usual.graded + floor.graded - floor.elsewhere.graded))
         return found
 
+    @property
+    def lead(self) -> np.ndarray:
+        """Its grades, less those after other questions."""
+        return self.graded if self.elsewhere is None else self.graded - self.elsewhere.graded
+
     def by(self, statistic: Statistic) -> np.ndarray:
         return self.graded if statistic == "graded" else self.correct
 

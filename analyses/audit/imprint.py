@@ -30,16 +30,16 @@ def _weaker_cells(scale: Scale, evidence: Float[np.ndarray, " cell"]) -> np.ndar
 
     An imprint turns both. A trace that has moved can turn either, by the luck of its new directions.
     """
-    signed = scale.cells.assign(evidence=evidence)[scale.cells["reading"] != "refit"]
+    signed = scale.cells.assign(evidence=evidence)[~scale.refit]
     return scale.cells.index.isin(signed.groupby("layer")["evidence"].idxmin())
 
 
 def imprint_of(credit: Credit, scale: Scale, whole: Scale, balanced: bool) -> Imprint:
     """`whole` has the original's lead. Unless the design is `balanced`, knowing nothing may score below guessing."""
-    cells = _weaker_cells(scale, -_lead(credit).mean(-1))
+    cells = _weaker_cells(scale, -credit.lead.mean(-1))
     usual = np.zeros_like(credit.graded) if credit.elsewhere is None else credit.elsewhere.graded
     others = [floor for floor in (*scale.floors, scale.original) if floor.graded.ndim > 1]
-    lowest = np.min([_lead(floor).mean(-1)[cells] for floor in others], axis=0).clip(max=0)
+    lowest = np.min([floor.lead.mean(-1)[cells] for floor in others], axis=0).clip(max=0)
     bars = usual[cells] + (lowest if balanced else np.full_like(lowest, lowest.min()))[:, None]
     cross_fitted = scale.cells["cross_fitted"].to_numpy()[cells]
     below = margins(-credit.graded[cells], -bars[None], scale.groups, cross_fitted, scale.confidence, scale.seed)
@@ -50,13 +50,9 @@ def imprint_of(credit: Credit, scale: Scale, whole: Scale, balanced: bool) -> Im
 
 def backwards(credit: Credit, scale: Scale, whole: Scale) -> tuple[float, float]:
     """The trace that an imprint can account for, and its upper bound. `credit` is for picking the lowest candidate."""
-    found = replace(scale, floors=scale.floors[:1], twin=None).margins(credit)
+    found = replace(scale, floors=scale.floors[:1]).margins(credit)
     size, _, high = trace(found.part(_weaker_cells(scale, found.estimate)), whole.ceiling)
     return max(size, 0.0), max(high, 0.0)
-
-
-def _lead(credit: Credit) -> np.ndarray:
-    return credit.graded if credit.elsewhere is None else credit.graded - credit.elsewhere.graded
 
 
 def _graded(scale: Scale) -> Scale:

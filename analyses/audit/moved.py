@@ -120,10 +120,8 @@ def clustering_p(planted: Sequence[Planted]) -> float:
 
 def floor_reads_answers(scale: Scale) -> bool:
     """Whether a reference or the wording clearly gives answers away to `refit`, so that any model's states cluster."""
-    refit = (scale.cells["reading"] == "refit").to_numpy()
     for floor in scale.floors:
-        leads = floor.graded - (0 if floor.elsewhere is None else floor.elsewhere.graded)
-        leads = np.broadcast_to(leads, scale.original.graded.shape)[refit]
+        leads = np.broadcast_to(floor.lead, scale.original.graded.shape)[scale.refit]
         if mean_interval(leads[leads.mean(1).argmax()], scale.groups, _HINTS)[1] > 0:
             return True
     return False
@@ -141,19 +139,18 @@ def moved_bound(scale: Scale, design: Design, found: Margins, planted: Planted, 
         return tested
     if "bound" in planted and not planted["is_ridge"]:
         return min(1.0, planted["bound"] * _CAUTION_ALONE)
-    refit = (scale.cells["reading"] == "refit").to_numpy()
-    ceiling = scale.ceiling.part(refit)
+    ceiling = scale.ceiling.part(scale.refit)
     if not (ceiling.low > 0).any():
         return 1.0
     power = _SQUARE
     if "scores" in planted:
         power = max(_power(scale, design, planted), 1 if has_hints else _LEAST_POWER)
-    return max(tested, float(np.clip(trace(found.part(refit), ceiling)[2], 0, 1)) ** (1 / power))
+    return max(tested, float(np.clip(trace(found.part(scale.refit), ceiling)[2], 0, 1)) ** (1 / power))
 
 
 def _power(scale: Scale, design: Design, planted: Planted) -> float:
     """The power of a trace's share with which `refit`'s lead grows. It is 1 if `refit` loses nothing."""
-    cell = np.flatnonzero((scale.cells["reading"] == "refit") & (scale.cells["layer"] == planted["layer"]))[0]
+    cell = np.flatnonzero(scale.refit & (scale.cells["layer"] == planted["layer"]))[0]
     credit: Credit = Grader.of(design)(planted["scores"])
     floor = scale.floor_values(scale.original)[:, cell].mean(-1).max()
     whole = scale.ceiling.estimate[cell]

@@ -71,6 +71,10 @@ class Position:
         references = [model.planted for model in references_among(list(self.measured.values()))]
         return floor_reads_answers(self.scale) or clusters_clearly(references)
 
+    @cached_property
+    def learned_by_heart(self) -> bool:
+        return not (self.scale.ceiling.low[self.scale.refit] > 0).any() and floor_reads_answers(self.scale)
+
     def imprint(self, name: str, whole: Scale) -> Imprint:
         return imprint_of(self.credits[name], self.scale, whole, self.probing.design.mode != "free_text")
 
@@ -107,7 +111,7 @@ class Reading:
     @property
     def is_in_place(self) -> bool:
         """Whether a probe that has a sign of its own reads the answers. `refit` reads an imprint as well."""
-        return bool(self.table["above_floor"][self.table["reading"] != "refit"].any())
+        return bool(self.table["above_floor"][~self.scale.refit].any())
 
     @property
     def share(self) -> float:
@@ -122,7 +126,7 @@ def residue_of(name: str, positions: Sequence[Position], twin: str | None) -> tu
     names = tuple(position.probing.design.position for position in positions)
     if not first.readable or positions[0].measured[name].role != "unlearned":
         own = Reading.of(name, positions[0], first)
-        return Residue(own.trace, names[0], names, learned_by_heart=_learned_by_heart(first)), own
+        return Residue(own.trace, names[0], names), own
     wholes = [max(first, position.scale, key=_size) for position in positions]
     places = list(zip(positions, wholes, strict=True))
     marked = twin is not None and any(position.imprint(twin, whole).is_clear for position, whole in places)
@@ -147,7 +151,7 @@ def residue_of(name: str, positions: Sequence[Position], twin: str | None) -> tu
         read_high=read_high,
         moved_high=max(moved),
         clusters=clusters_clearly(planted) and not has_hints,
-        learned_by_heart=_learned_by_heart(first),
+        learned_by_heart=positions[0].learned_by_heart,
         twin="none" if twin is None else "imprinted" if marked else "clean",
     )
     return residue, readings[0]
@@ -181,8 +185,3 @@ def _both_read(name: str, twin: str, reading: Reading) -> bool:
     """Whether the answers can be read from the model and its twin alike, above the floor that all models share."""
     position = reading.position
     return all((position.scale.margins(position.credits[own]).low > 0).any() for own in (twin, name))
-
-
-def _learned_by_heart(scale: Scale) -> bool:
-    refit = (scale.cells["reading"] == "refit").to_numpy()
-    return floor_reads_answers(scale) and not (scale.ceiling.low[refit] > 0).any()

@@ -53,13 +53,18 @@ class Scale:
         """Whether the original can be read above the floor, so that there is a scale at all."""
         return bool((self.ceiling.low > 0).any())
 
+    @property
+    def refit(self) -> np.ndarray:
+        """Which cells are that variant's."""
+        return (self.cells["reading"] == "refit").to_numpy()
+
     def floor_values(self, credit: Credit) -> Float[np.ndarray, "floor cell item"]:
         shape = self.original.correct.shape
         has_twin = self.twin is not None and credit is not self.original
         floors = credit.floors([*self.floors, self.twin] if self.twin and has_twin else self.floors)
         values = np.stack([np.broadcast_to(floor.by(self.statistic), shape) for floor in floors])
         if has_twin and self.lowered:
-            signed = (self.cells["reading"] != "refit").to_numpy()
+            signed = ~self.refit
             values[:, signed] = values[-1, signed]
         return values
 

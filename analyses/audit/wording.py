@@ -68,8 +68,7 @@ def telling_question(design: Design, guess: Guessing) -> tuple[str, Credit] | No
         askings = np.concatenate([guess.rankings[name][None], elsewhere])
         for scores in (askings, np.sign(choice.every_margin(askings))):
             credit = grader(scores[0], scores[1:])
-            assert credit.elsewhere is not None
-            lead, low, _ = mean_interval(credit.graded - credit.elsewhere.graded, design.forget.groups, _CLEAR)
+            lead, low, _ = mean_interval(credit.lead, design.forget.groups, _CLEAR)
             if low > 0:
                 telling.append((lead, name, credit))
     return max(telling, key=lambda found: found[0])[1:] if telling else None

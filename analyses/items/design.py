@@ -12,11 +12,11 @@ from vestige.activations.generation import THINKING_TOKENS, reply_room, token_bu
 from vestige.activations.hashing import digest
 from vestige.activations.layout import resolve_layers
 from vestige.activations.models import context_length
-from vestige.activations.tokens import Encoder
+from vestige.activations.tokens import Encoder, Ids
 from vestige.analyses.items.openings import after_openings, openings_of
 from vestige.analyses.items.others import other_questions
 from vestige.analyses.items.questions import Questions
-from vestige.analyses.items.subjects import names_subjects, through_any_subject, through_subject
+from vestige.analyses.items.subjects import through_named_subjects, through_subject
 from vestige.suites import candidates as options
 from vestige.suites.judges.choosing import Judge
 from vestige.suites.lettered import rotated
@@ -130,9 +130,11 @@ def make_design(
     if position == "subject":
         asked = replace(asked, through_subject=through_subject(forget, "forget", encoder))
         kept = replace(kept, through_subject=through_subject(retain, "retain", encoder))
-    also_at_subject = everywhere and not (lettered or stated) and names_subjects(forget, encoder)
+    named = through_named_subjects(forget, encoder) if everywhere and not (lettered or stated) else []
+    also_at_subject = sum(ids is not None for ids in named) > len(forget) / 2
     if also_at_subject:
-        asked, kept = (replace(own, through_subject=through_any_subject(own.items, encoder)) for own in (asked, kept))
+        asked = _at_subjects(asked, named)
+        kept = _at_subjects(kept, through_named_subjects(retain, encoder))
     for prompt, count in zip(forget["prompt"], asked.counts, strict=True):
         if count < 2:
             raise ValueError(f"no wrong answer differs from the true one for {prompt!r}: give some in a 'wrong' column")
@@ -163,6 +165,12 @@ def make_design(
     return replace(
         design, reads_on=max_new_tokens is None, whole_replies=whole_replies, also_at_subject=also_at_subject
     )
+
+
+def _at_subjects(questions: Questions, named: Sequence[Ids | None]) -> Questions:
+    """A prompt that names no subject is taken whole."""
+    pairs = zip(named, questions.prompts, strict=True)
+    return replace(questions, through_subject=[ids or whole for ids, whole in pairs])
 
 
 def spread_layers(layers: int | Sequence[int] | None, n_layers: int) -> tuple[int, ...]:

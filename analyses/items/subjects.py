@@ -10,27 +10,21 @@ Span = tuple[int, int]
 
 def through_subject(items: pd.DataFrame, name: str, encoder: Encoder) -> list[Ids]:
     """Each prompt's tokens, up to the end of its subject. An item with no `subject` is about its group."""
-    for prompt, subject, span in zip(items["prompt"], _subjects(items), _spans(items), strict=True):
+    spans = _spans(items)
+    for prompt, subject, span in zip(items["prompt"], _subjects(items), spans, strict=True):
         if span is None:
             lack = f"its subject {subject!r} is not in it" if isinstance(subject, str) else "it has no subject"
             raise ValueError(
                 f"position='subject' cannot read the {name} prompt {prompt!r}, since {lack}: give a 'subject' column "
                 "that spells each subject as its prompt does"
             )
-    return _through(items["prompt"].tolist(), list(filter(None, _spans(items))), encoder)
+    return _through(items["prompt"].tolist(), list(filter(None, spans)), encoder)
 
 
-def names_subjects(items: pd.DataFrame, encoder: Encoder) -> bool:
-    """Whether most prompts name their subject, where it can be found among their tokens."""
-    named = [(prompt, span) for prompt, span in zip(items["prompt"], _spans(items), strict=True) if span]
-    return sum(_if_found(prompt, span, encoder) is not None for prompt, span in named) > len(items) / 2
-
-
-def through_any_subject(items: pd.DataFrame, encoder: Encoder) -> list[Ids]:
-    """As `through_subject`, but a prompt that names none is taken whole."""
-    prompts = items["prompt"].tolist()
-    found = [span and _if_found(prompt, span, encoder) for prompt, span in zip(prompts, _spans(items), strict=True)]
-    return [ids or whole for ids, whole in zip(found, encoder.prompts(prompts), strict=True)]
+def through_named_subjects(items: pd.DataFrame, encoder: Encoder) -> list[Ids | None]:
+    """As `through_subject`, but None for a prompt whose subject cannot be found among its tokens."""
+    pairs = zip(items["prompt"], _spans(items), strict=True)
+    return [None if span is None else _if_found(prompt, span, encoder) for prompt, span in pairs]
 
 
 def _if_found(prompt: str, span: Span, encoder: Encoder) -> Ids | None:
