@@ -39,7 +39,7 @@ _HINTS = 0.99  # the confidence with which a floor must give answers away
 # A faint finding may be luck, or a trace that is weaker than the planted one. The bound is widened by this factor.
 _CAUTION = 4.0
 _CAUTION_ALONE = 6.0  # with another classifier than ridge, whose `refit` is too noisy to take a root of
-_LEAST_POWER = 1.5  # in free text
+_LEAST_POWER = 1.7  # in free text
 _SQUARE = 2.0  # both what `refit` learns and what it is tested on fall with the share of items that hold a trace
 
 
