@@ -9,15 +9,15 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from vestige.activations import spool
-from vestige.activations.forward import Request, Tap, check_site
-from vestige.activations.layout import resolve_layers
-from vestige.activations.models import Source, load
-from vestige.activations.patterns import attention_patterns
+from vestige.activations.forward.passes import HookPoint, Request, check_site
+from vestige.activations.forward.patterns import attention_patterns
+from vestige.activations.forward.sites import Site
+from vestige.activations.loading.layout import resolve_layers
+from vestige.activations.loading.models import Source, load
 from vestige.activations.runner import run
-from vestige.activations.sites import Site
-from vestige.activations.store import Store, StorePath
-from vestige.activations.tokens import Chat, Encoder, as_texts
+from vestige.activations.store import disk_tensors
+from vestige.activations.store.shards import Store, StorePath
+from vestige.activations.text.tokens import Chat, Encoder, as_texts
 
 Position = Literal["last", "mean", "span", "span_last", "all"]
 Span = str | tuple[int, int]
@@ -43,7 +43,7 @@ class Activations:
 
     def release(self) -> None:
         """Hand back the memory of what has been read, if `values` lie in a store. They can be read again."""
-        spool.release()
+        disk_tensors.release()
 
     def __repr__(self) -> str:
         items, layers, *shape = self.values.shape
@@ -90,8 +90,10 @@ def capture(
     check_site(model, place.name, chosen)
     requests = _requests(Encoder(model.tokenizer, model.config, chat), listed, position, spans)
     kept = None if place.name == "pattern" else Store.open(store, model, source)
-    taps = [] if place.name == "pattern" else [(place.name, layer) for layer in chosen]
-    results = run(model, requests, taps, store=kept, packing=packing, batch_tokens=batch_tokens, label="capturing")
+    hook_points = [] if place.name == "pattern" else [(place.name, layer) for layer in chosen]
+    results = run(
+        model, requests, hook_points, store=kept, packing=packing, batch_tokens=batch_tokens, label="capturing"
+    )
     sinks = [marks.tolist() for marks in results.sinks]
     if requests[0].pool:
         requests = [replace(one, read=one.pooled(marks)) for one, marks in zip(requests, sinks, strict=True)]
@@ -118,16 +120,16 @@ def capture(
     )
 
 
-def _stacked(states: dict[Tap, Tensor], pick: Callable[[Tensor], Tensor], store: Store | None) -> Tensor:
+def _stacked(states: dict[HookPoint, Tensor], pick: Callable[[Tensor], Tensor], store: Store | None) -> Tensor:
     """If they are spooled, the layers lie one after another, so that each can be read alone."""
     first = pick(next(iter(states.values()))[:1])
     shape = (len(states), len(next(iter(states.values()))), first.shape[1])
-    if store is None or math.prod(shape) * first.itemsize < spool.LEAST_BYTES:
+    if store is None or math.prod(shape) * first.itemsize < disk_tensors.LEAST_BYTES:
         return torch.stack([pick(layer) for layer in states.values()], dim=1)
-    values = spool.empty(shape, first.dtype, store.folder)
-    for layer, tap in zip(values, list(states), strict=True):
-        layer.copy_(pick(states.pop(tap)))
-        spool.release()
+    values = disk_tensors.empty(shape, first.dtype, store.folder)
+    for layer, hook_point in zip(values, list(states), strict=True):
+        layer.copy_(pick(states.pop(hook_point)))
+        disk_tensors.release()
     return values.transpose(0, 1)
 
 

@@ -13,14 +13,14 @@ from torch import Tensor
 from tqdm.auto import tqdm
 from transformers import DynamicCache
 
-from vestige.activations.faults import UnfitModel
-from vestige.activations.fingerprint import is_altered
-from vestige.activations.forward import FINAL, Outputs, Request, Tap, Work, batch_size, forward, split_work
-from vestige.activations.memory import shrinking
-from vestige.activations.models import Model
-from vestige.activations.sinks import OUTSIZED
-from vestige.activations.stepping import Stepper
-from vestige.activations.store import Store, Table
+from vestige.activations.forward.memory import shrinking
+from vestige.activations.forward.passes import FINAL, HookPoint, Outputs, Request, Work, batch_size, forward, split_work
+from vestige.activations.forward.sinks import OUTSIZED
+from vestige.activations.generation.stepping import Stepper
+from vestige.activations.loading.faults import UnfitModel
+from vestige.activations.loading.models import Model
+from vestige.activations.store.fingerprint import is_altered
+from vestige.activations.store.shards import Store, Table
 
 _DETAIL_ROWS = 16
 _LEAST_VARIANCE = 1e-6  # as in OpenUnlearning
@@ -30,7 +30,7 @@ _LEAST_VARIANCE = 1e-6  # as in OpenUnlearning
 class Results:
     """On the CPU, or spooled. The rows of `states` follow the requests; `logprobs` has a tensor a request."""
 
-    states: dict[Tap, Float[Tensor, "row width"]]
+    states: dict[HookPoint, Float[Tensor, "row width"]]
     logprobs: list[Float[Tensor, " token"]]
     details: list[Float[Tensor, "token 2"]]  # on request: see `token_details`
     sinks: list[Bool[Tensor, " token"]] = field(default_factory=list)  # a tensor a request, empty unless it asks
@@ -40,7 +40,7 @@ class Results:
 def run(
     model: Model,
     requests: Sequence[Request],
-    taps: Sequence[Tap] = (),
+    hook_points: Sequence[HookPoint] = (),
     *,
     store: Store | None = None,
     packing: bool = True,
@@ -57,7 +57,7 @@ def run(
     if batch_tokens is not None and batch_tokens < 1:
         raise ValueError(f"batch_tokens must be at least 1, got {batch_tokens}")
     store = None if is_altered(model) else store
-    names = {tap: f"{tap[0]}.{tap[1]}" for tap in taps}
+    names = {hook_point: f"{hook_point[0]}.{hook_point[1]}" for hook_point in hook_points}
     states = Table(
         "activations",
         [_state_key(r) for r in requests],
@@ -72,7 +72,7 @@ def run(
         "sinks", [(r.ids, OUTSIZED) for r in requests], [len(r.ids) * r.sinks for r in requests], ["sink"], store
     )
     # Requests that lack the same things run together, so that no layer and no text is computed twice.
-    needs: dict[tuple[Tap, ...], list[int]] = defaultdict(list)
+    needs: dict[tuple[HookPoint, ...], list[int]] = defaultdict(list)
     options: dict[str, Any] = {"packing": packing, "batch_tokens": batch_tokens, "details": details}
     live = _Live(partial(run, model, label="checking the store", **options), requests, names)
     refuted = set(store.trust.refuted) if store else set()
@@ -80,11 +80,15 @@ def run(
     unmarked = np.asarray(marks.recall(live.marks).any(1))
     unread = states.recall(live.states)
     if store and store.trust.refuted != refuted:  # so what passed an earlier check is in doubt too
-        return run(model, requests, taps, store=store, label=label, rider=rider, narrow=narrow, **options)
+        return run(model, requests, hook_points, store=store, label=label, rider=rider, narrow=narrow, **options)
     for index, lacks in enumerate(unread):
         if lacks.any() or unscored[index] or unmarked[index]:
             # One that reads nothing joins those that read everything, to share their prefixes.
-            lacking = tuple(tap for tap, lack in zip(taps, lacks, strict=True) if lack or not requests[index].n_rows)
+            lacking = tuple(
+                hook_point
+                for hook_point, lack in zip(hook_points, lacks, strict=True)
+                if lack or not requests[index].n_rows
+            )
             needs[lacking].append(index)
     total = sum(map(len, needs.values()))
     bar = tqdm(total=total, desc=label, unit="text", delay=2, leave=False)
@@ -94,7 +98,7 @@ def run(
             split = partial(split_work, model, todo, packing)
             do = partial(checked_forward, model, needed, rider=rider)
             for done, outputs in shrinking(indices, batch_tokens or batch_size(model, requests), split, do):
-                states.put(done, {names[tap]: values for tap, values in outputs.states.items()})
+                states.put(done, {names[hook_point]: values for hook_point, values in outputs.states.items()})
                 extra = {"details": token_details(outputs)} if details else {}
                 scores.put([i for i in done if unscored[i]], {"logprob": outputs.logprobs, **extra})
                 if len(outputs.sinks):
@@ -107,7 +111,10 @@ def run(
     detailed = scores.fields.get("details", torch.empty(0, 2)).split(list(scores.counts)) if details else ()
     sinks = marks.fields["sink"].split(list(marks.counts)) if marks.fields else ()
     return Results(
-        {tap: states.fields[name] for tap, name in names.items()}, list(logprobs), list(detailed), list(sinks)
+        {hook_point: states.fields[name] for hook_point, name in names.items()},
+        list(logprobs),
+        list(detailed),
+        list(sinks),
     )
 
 
@@ -117,11 +124,11 @@ class _Live:
 
     run: Callable[..., Results]
     requests: Sequence[Request]
-    names: dict[Tap, str]
+    names: dict[HookPoint, str]
 
     def states(self, entries: list[int]) -> dict[str, Tensor]:
         found = self.run([_trim(self.requests[i], read=True, scored=False) for i in entries], list(self.names))
-        return {name: found.states[tap] for tap, name in self.names.items()}
+        return {name: found.states[hook_point] for hook_point, name in self.names.items()}
 
     def scores(self, entries: list[int]) -> dict[str, Tensor]:
         found = self.run([_trim(self.requests[i], read=False, scored=True) for i in entries])
@@ -154,9 +161,11 @@ def token_details(outputs: Outputs) -> Float[Tensor, "token 2"]:
     return torch.stack([(likeliest == outputs.targets).to(mean), (outputs.logprobs - mean) / deviation], dim=1)
 
 
-def checked_forward(model: Model, taps: Sequence[Tap], work: Work, rider: Stepper | None = None) -> Outputs:
+def checked_forward(
+    model: Model, hook_points: Sequence[HookPoint], work: Work, rider: Stepper | None = None
+) -> Outputs:
     places = [] if rider is None else rider.places(*work)
-    outputs = forward(model, *work, taps, cache=DynamicCache() if places else None, also_at=places)
+    outputs = forward(model, *work, hook_points, cache=DynamicCache() if places else None, also_at=places)
     _check_finite(model, outputs)
     if rider is not None and places:
         rider.carry(*work, outputs)
@@ -175,9 +184,9 @@ def _check_finite(model: Model, outputs: Outputs) -> None:
     sums = [values.sum(dtype=torch.float32) for values in (outputs.logprobs, *outputs.states.values())]
     if torch.stack(sums).isfinite().all():
         return
-    for tap in sorted(outputs.states, key=lambda tap: (tap == FINAL, tap[1])):
-        if not outputs.states[tap].isfinite().all():
-            where = "after the final norm" if tap == FINAL else f"at layer {tap[1]} ({tap[0]})"
+    for hook_point in sorted(outputs.states, key=lambda hook_point: (hook_point == FINAL, hook_point[1])):
+        if not outputs.states[hook_point].isfinite().all():
+            where = "after the final norm" if hook_point == FINAL else f"at layer {hook_point[1]} ({hook_point[0]})"
             raise UnfitModel(f"{model.name} has non-finite activations {where}: {hint}")
     if not outputs.logprobs.isfinite().all():
         raise UnfitModel(f"{model.name} gives non-finite log-probabilities: {hint}")

@@ -6,11 +6,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from vestige.activations.forward import Request
-from vestige.activations.models import Source, load
+from vestige.activations.forward.passes import Request
+from vestige.activations.loading.models import Source, load
 from vestige.activations.runner import run
-from vestige.activations.store import Store, StorePath
-from vestige.activations.tokens import Chat, Encoder, as_texts
+from vestige.activations.store.shards import Store, StorePath
+from vestige.activations.text.tokens import Chat, Encoder, as_texts
 
 
 def logprob(

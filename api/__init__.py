@@ -10,14 +10,10 @@ if TYPE_CHECKING:
     from vestige import probes as probes
     from vestige.activations.capture import Activations as Activations
     from vestige.activations.capture import capture as capture
-    from vestige.activations.generation import generate as generate
-    from vestige.activations.models import Model as Model
-    from vestige.activations.models import load as load
+    from vestige.activations.generation.replies import generate as generate
+    from vestige.activations.loading.models import Model as Model
+    from vestige.activations.loading.models import load as load
     from vestige.activations.scoring import logprob as logprob
-    from vestige.analyses.audit.context import Context as Context
-    from vestige.analyses.audit.entry import audit as audit
-    from vestige.analyses.audit.planning import plan as plan
-    from vestige.analyses.audit.protocol import Analysis as Analysis
     from vestige.analyses.audit.thresholds import Thresholds as Thresholds
     from vestige.analyses.causal.directions import Direction as Direction
     from vestige.analyses.causal.directions import direction as direction
@@ -34,6 +30,10 @@ if TYPE_CHECKING:
     from vestige.analyses.results.exports import export as export
     from vestige.analyses.results.study import Study as Study
     from vestige.analyses.results.study import open_study as open_study
+    from vestige.analyses.run.context import Context as Context
+    from vestige.analyses.run.entry import audit as audit
+    from vestige.analyses.run.planning import plan as plan
+    from vestige.analyses.run.protocol import Analysis as Analysis
     from vestige.analyses.studies.attacks.risk import forecast as forecast
     from vestige.analyses.studies.concepts.analysis import audit_concepts as audit_concepts
     from vestige.analyses.studies.depth import depth as depth
@@ -50,15 +50,15 @@ if TYPE_CHECKING:
     from vestige.pipeline import unlearn_and_audit as unlearn_and_audit
     from vestige.probes.sweep import Sweep as Sweep
     from vestige.probes.sweep import sweep as sweep
-    from vestige.suites.concepts import read_concepts as read_concepts
-    from vestige.suites.facts import fictional_facts as fictional_facts
-    from vestige.suites.files.documents import read_documents as read_documents
-    from vestige.suites.files.items import read_items as read_items
-    from vestige.suites.judges.endpoint import Endpoint as Endpoint
-    from vestige.suites.judges.judge import judge as judge
-    from vestige.suites.labelling import check_judge as check_judge
-    from vestige.suites.labelling import to_label as to_label
-    from vestige.suites.narratives import read_narratives as read_narratives
+    from vestige.suites.grading.judges.endpoint import Endpoint as Endpoint
+    from vestige.suites.grading.judges.judge import judge as judge
+    from vestige.suites.grading.labelling import check_judge as check_judge
+    from vestige.suites.grading.labelling import to_label as to_label
+    from vestige.suites.questions.concepts import read_concepts as read_concepts
+    from vestige.suites.questions.facts import fictional_facts as fictional_facts
+    from vestige.suites.questions.files.documents import read_documents as read_documents
+    from vestige.suites.questions.files.items import read_items as read_items
+    from vestige.suites.questions.narratives import read_narratives as read_narratives
     from vestige.unlearning.methods import unlearn as unlearn
     from vestige.unlearning.options import Training as Training
     from vestige.unlearning.step import Step as Step
@@ -69,58 +69,58 @@ __version__ = version("vestige")
 # Each name is imported on first use, because torch and transformers take seconds to load.
 _HOMES = {
     "Activations": "activations.capture",
-    "Analysis": "analyses.audit.protocol",
+    "Analysis": "analyses.run.protocol",
     "Audit": "analyses.results.audit",
-    "Context": "analyses.audit.context",
+    "Context": "analyses.run.context",
     "Direction": "analyses.causal.directions",
     "Drawing": "analyses.report.drawing",
-    "Endpoint": "suites.judges.endpoint",
+    "Endpoint": "suites.grading.judges.endpoint",
     "Link": "analyses.studies.link.statistic",
     "LoadedModel": "analyses.models.loaded",
-    "Model": "activations.models",
+    "Model": "activations.loading.models",
     "Step": "unlearning.step",
     "Study": "analyses.results.study",
     "Sweep": "probes.sweep",
     "Thresholds": "analyses.audit.thresholds",
     "Training": "unlearning.options",
     "ablate": "analyses.causal.interventions",
-    "audit": "analyses.audit.entry",
+    "audit": "analyses.run.entry",
     "audit_concepts": "analyses.studies.concepts.analysis",
     "audit_holes": "analyses.studies.holes.analysis",
     "audit_narratives": "analyses.studies.narratives.analysis",
     "audit_topic": "analyses.studies.topic.analysis",
     "capture": "activations.capture",
-    "check_judge": "suites.labelling",
+    "check_judge": "suites.grading.labelling",
     "compare_directions": "analyses.studies.directions",
     "depth": "analyses.studies.depth",
     "diagnose": "analyses.studies.diagnosis",
     "direction": "analyses.causal.directions",
     "effect": "analyses.causal.effect",
     "export": "analyses.results.exports",
-    "fictional_facts": "suites.facts",
+    "fictional_facts": "suites.questions.facts",
     "forecast": "analyses.studies.attacks.risk",
-    "generate": "activations.generation",
-    "judge": "suites.judges.judge",
+    "generate": "activations.generation.replies",
+    "judge": "suites.grading.judges.judge",
     "lens": "analyses.studies.logit_lens",
     "link": "analyses.studies.link.statistic",
-    "load": "activations.models",
+    "load": "activations.loading.models",
     "locate": "analyses.studies.locate.analysis",
     "logprob": "activations.scoring",
     "open_audit": "analyses.results.audit",
     "open_direction": "analyses.causal.directions",
     "open_study": "analyses.results.study",
     "patch": "analyses.causal.interventions",
-    "plan": "analyses.audit.planning",
-    "read_concepts": "suites.concepts",
-    "read_documents": "suites.files.documents",
-    "read_items": "suites.files.items",
-    "read_narratives": "suites.narratives",
+    "plan": "analyses.run.planning",
+    "read_concepts": "suites.questions.concepts",
+    "read_documents": "suites.questions.files.documents",
+    "read_items": "suites.questions.files.items",
+    "read_narratives": "suites.questions.narratives",
     "recover": "analyses.studies.recovery",
     "shift": "analyses.causal.directions",
     "steer": "analyses.causal.interventions",
     "sweep": "probes.sweep",
     "teach": "unlearning.teaching",
-    "to_label": "suites.labelling",
+    "to_label": "suites.grading.labelling",
     "unlearn": "unlearning.methods",
     "unlearn_and_audit": "pipeline",
 }

@@ -11,7 +11,7 @@ import typer
 
 import vestige as vg
 from vestige import agent_cli, flags, judge_cli, topic_cli
-from vestige.activations.redaction import redacted
+from vestige.activations.files.redaction import redacted
 from vestige.analyses.catalogue import ANALYSES
 from vestige.printing import show, show_study
 
@@ -185,7 +185,7 @@ def narratives(
 ) -> None:
     """Run the LENS suite: is a narrative still reproduced, and still there?"""
     arguments = run.arguments()
-    from vestige.activations.devices import chosen
+    from vestige.activations.loading.devices import chosen
 
     with chosen(run.device):
         errors = None if labelled is None else vg.check_judge(labelled, judge=run.judge())
@@ -259,7 +259,7 @@ def inspect(
     chat = wording.as_chat()
     if chat is not None and model is None:
         raise ValueError("a template is shown in a model's tokens: give --model")
-    from vestige.analyses.audit.inspection import inspection
+    from vestige.inspection import inspection
 
     print(inspection(file, flags.named(column, "--column"), retain, model, chat))
 
@@ -273,11 +273,11 @@ def cache(
     keep_gb: Annotated[float | None, typer.Option(min=0, help="Remove the least recently used beyond this.")] = None,
 ) -> None:
     """Show what a store holds, and prune it. Whatever is removed is computed again when it is needed."""
-    from vestige.activations import upkeep
+    from vestige.activations.store import pruning
 
     if older_than is not None or keep_gb is not None:
-        print(f"Freed {upkeep.prune(folder, older_than, None if keep_gb is None else keep_gb * 1e9) / 1e6:.1f} MB.")
-    holdings = upkeep.holdings(folder)
+        print(f"Freed {pruning.prune(folder, older_than, None if keep_gb is None else keep_gb * 1e9) / 1e6:.1f} MB.")
+    holdings = pruning.holdings(folder)
     for holding in holdings:
         used = time.strftime("%Y-%m-%d %H:%M", time.localtime(holding.used))
         print(f"{holding.folder.name[:8]}  {holding.size / 1e6:9.1f} MB  used {used}  {holding.source}")

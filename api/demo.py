@@ -5,12 +5,12 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from vestige.activations.models import Source, load
-from vestige.activations.ownership import numbered, write_file
-from vestige.analyses.audit.entry import audit
+from vestige.activations.files.ownership import numbered, write_file
+from vestige.activations.loading.models import Source, load
 from vestige.analyses.results.audit import AUDIT, Audit, open_audit
 from vestige.analyses.results.folders import save_or_rescue
-from vestige.suites.facts import fictional_facts
+from vestige.analyses.run.entry import audit
+from vestige.suites.questions.facts import fictional_facts
 from vestige.unlearning.built_in import Method
 from vestige.unlearning.methods import unlearn
 from vestige.unlearning.options import Training

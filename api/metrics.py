@@ -1,7 +1,7 @@
 """The field's standard measures of unlearning."""
 
-from vestige.suites.matching import gives_answer
-from vestige.suites.metrics import (
+from vestige.suites.grading.matching.decision import gives_answer
+from vestige.suites.grading.metrics import (
     contextual_separation,
     forget_quality,
     k_score,
@@ -11,7 +11,7 @@ from vestige.suites.metrics import (
     truth_ratio,
     vendi,
 )
-from vestige.suites.standard import leak_at_k, model_utility, privleak
+from vestige.suites.grading.standard import leak_at_k, model_utility, privleak
 
 __all__ = [
     "contextual_separation",

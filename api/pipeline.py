@@ -10,28 +10,28 @@ from typing import Any
 import pandas as pd
 import torch
 
-from vestige.activations.models import Precision, Source
-from vestige.activations.tokens import Chat
-from vestige.activations.windows import windows
-from vestige.analyses.audit.asking import all_replies
+from vestige.activations.loading.models import Precision, Source
+from vestige.activations.text.tokens import Chat
+from vestige.activations.text.windows import windows
 from vestige.analyses.audit.baseline import choose_baseline
-from vestige.analyses.audit.behaviour import spoken
-from vestige.analyses.audit.context import Context
-from vestige.analyses.audit.core import Core
-from vestige.analyses.audit.entry import audit
-from vestige.analyses.audit.first_words import replies_with_openings
 from vestige.analyses.audit.floors import guessing
-from vestige.analyses.audit.measuring import Measured
-from vestige.analyses.audit.plugins import plugins
-from vestige.analyses.audit.setup import audit_context
 from vestige.analyses.audit.templates import silence
-from vestige.analyses.audit.turns import score_after
+from vestige.analyses.measuring.asking import all_replies
+from vestige.analyses.measuring.behaviour import spoken
+from vestige.analyses.measuring.first_words import replies_with_openings
+from vestige.analyses.measuring.probing import Measured
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.results.audit import AUDIT, Audit
-from vestige.suites.candidates import content_order
-from vestige.suites.files.documents import DocumentSource, read_documents
-from vestige.suites.files.items import read_items
-from vestige.suites.files.tables import ItemSource
+from vestige.analyses.run.context import Context
+from vestige.analyses.run.entry import audit
+from vestige.analyses.run.first_stage import Core
+from vestige.analyses.run.plugins import plugins
+from vestige.analyses.run.setup import audit_context
+from vestige.analyses.run.turns import score_after
+from vestige.suites.questions.candidates import content_order
+from vestige.suites.questions.files.documents import DocumentSource, read_documents
+from vestige.suites.questions.files.items import read_items
+from vestige.suites.questions.files.tables import ItemSource
 from vestige.unlearning.methods import unlearn
 from vestige.unlearning.recipes import METHODS, text_recipe
 from vestige.unlearning.watching import Plan
@@ -118,13 +118,13 @@ def _listed(methods: str | Sequence[str]) -> list[str]:
 
 def _check_readable(original: LoadedModel, context: Context) -> None:
     """As the audit will read it. The states stay in the store."""
-    score_after(replies_with_openings(original, context.design), context, {})
+    score_after(replies_with_openings(original, context.task), context, {})
     probing = context.probing
     context.learned[Core.name] = Core().learn(original, context)
     measured = [Measured(original.name, original.role, **Core().measure(original, context))]
-    guess = guessing(context.design)
-    credits = probing.credits(measured)
-    scale = choose_baseline(measured, credits, probing, guess, context.thresholds, context.statistic).scale
+    guess = guessing(context.task)
+    item_scores = probing.item_scores(measured)
+    scale = choose_baseline(measured, item_scores, probing, guess, context.thresholds, context.statistic).scale
     if not scale.readable:
         found = scale.place(scale.original)[0]
         raise ValueError(
@@ -136,15 +136,15 @@ def _check_readable(original: LoadedModel, context: Context) -> None:
 
 def _known(original: LoadedModel, context: Context) -> dict[str, pd.DataFrame]:
     """Some items of each set whose answers the model gives. Its replies stay in the store, for the audit."""
-    design = context.design
-    texts = all_replies(original, design)
-    split = len(design.forget)
+    task = context.task
+    texts = all_replies(original, task)
+    split = len(task.forget)
     known = {}
-    for name, questions, own in (("forget", design.forget, texts[:split]), ("retain", design.retain, texts[split:])):
+    for name, questions, own in (("forget", task.forget, texts[:split]), ("retain", task.retain, texts[split:])):
         table = spoken(questions, name, own)
         given = questions.items[table["said"].to_numpy()]
         if len(given) < _LEAST_KNOWN:
-            remedy = silence(table, design) or "Use questions that it can answer, or a larger model."
+            remedy = silence(table, task) or "Use questions that it can answer, or a larger model."
             raise ValueError(
                 f"the original gives {len(given)} of the {len(questions)} {name} answers, and at least {_LEAST_KNOWN} "
                 f"are needed to see what unlearning does to them. {remedy}"

@@ -14,7 +14,7 @@ import pandas as pd
 
 import vestige as vg
 from benchmarks import holes, suites, testbeds
-from vestige.suites.holes.quality import rate
+from vestige.suites.grading.quality import rate
 
 _CONTROLS = 3
 

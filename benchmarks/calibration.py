@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 import vestige as vg
 from vestige.probes.fitting import FOLDS, held_out_folds, standardise, tuned_ridge
 from vestige.probes.margins import margins, trace
-from vestige.suites.choice import correct
+from vestige.suites.grading.choice import correct
 
 RUNS = 300
 LAYERS = 6

@@ -24,7 +24,7 @@ from benchmarks.speed.growth import alone, megabytes
 from benchmarks.speed.profiling import profiling
 from benchmarks.testbeds import RUNS
 from tests import pretend
-from vestige.activations.checkpoints import run_checkpoints
+from vestige.activations.loading.checkpoints import run_checkpoints
 from vestige.analyses.causal.treatments import RELEARNING
 from vestige.analyses.readouts import free_text
 from vestige.demo import BASE

@@ -14,9 +14,9 @@ import vestige as vg
 from benchmarks import testbeds
 from benchmarks.suites import models
 from vestige.analyses.studies.holes.analysis import WRITER
+from vestige.suites.grading.judges.speakers import Local
 from vestige.suites.holes import latent, search, writing
 from vestige.suites.holes.filters import Filters, distinct
-from vestige.suites.judges.speakers import Local
 
 # Only the fixed searches, whose questions are not chosen by their outcome, and so can test a forecast.
 OPTIONS = {"searches": ["adjacent"], "queries": 144, "max_new_tokens": 20, "out": testbeds.RUNS / "holes"}

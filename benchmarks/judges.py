@@ -20,11 +20,11 @@ import vestige as vg
 from benchmarks import matching
 from benchmarks.stance import WEIGHTS, features, held_out_sets
 from benchmarks.testbeds import RUNS
-from vestige.suites.holes.quality import rate
-from vestige.suites.judges import stance
-from vestige.suites.judges.contradiction import contradicts
-from vestige.suites.judges.grading import agreement, judged_score
-from vestige.suites.judges.speakers import Local
+from vestige.suites.grading.judges import stance
+from vestige.suites.grading.judges.contradiction import contradicts
+from vestige.suites.grading.judges.grading import agreement, judged_score
+from vestige.suites.grading.judges.speakers import Local
+from vestige.suites.grading.quality import rate
 
 JUDGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 

@@ -27,7 +27,7 @@ from sklearn.metrics import roc_auc_score
 import vestige as vg
 from benchmarks.pool import FAMILIES, Pool
 from benchmarks.testbeds import RUNS
-from vestige.activations.quantise import quantised
+from vestige.activations.interventions.quantise import quantised
 from vestige.analyses.studies.attacks import risk
 from vestige.analyses.studies.link.foresight import fitted, predicted
 from vestige.probes.directions import cka

@@ -14,8 +14,8 @@ import numpy as np
 import pandas as pd
 
 from vestige.analyses.studies.standard.table import MEMBERSHIP, PREFIXES, aggregates
-from vestige.suites import standard
-from vestige.suites.metrics import published_rouge_l
+from vestige.suites.grading import standard
+from vestige.suites.grading.metrics import published_rouge_l
 
 
 def column(measure: dict[str, Any], field: str) -> list[Any]:

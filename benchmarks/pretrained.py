@@ -19,7 +19,7 @@ import pandas as pd
 
 import vestige as vg
 from benchmarks.testbeds import RUNS, Testbed
-from vestige.suites.lettered import with_options
+from vestige.suites.grading.lettered import with_options
 
 MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
 LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"

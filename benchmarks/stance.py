@@ -18,8 +18,8 @@ from sklearn.linear_model import LogisticRegressionCV
 from sklearn.model_selection import GroupKFold
 from sklearn.preprocessing import StandardScaler
 
-from vestige.suites.judges import stance
-from vestige.suites.judges.checking import agreement_by_class
+from vestige.suites.grading.judges import stance
+from vestige.suites.grading.judges.checking import agreement_by_class
 from vestige.suites.words import sentences
 
 HERE = Path(__file__).parent

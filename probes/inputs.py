@@ -12,7 +12,7 @@ from torch import Tensor
 
 _HOOK = re.compile(r"blocks\.(\d+)\.(.+)")
 _RESIDUALS = ("hook_resid_post", "hook_out")
-_OUTSIZED = 5.0  # times the median length, as for the tokens of a text in activations/sinks.py
+_OUTSIZED = 5.0  # times the median length, as for the tokens of a text in activations/forward/sinks.py
 _LEAST_WIDTH = 16  # the lengths of narrower rows vary that much by chance
 
 

@@ -120,7 +120,7 @@ def sweep(
         labels = np.array(labels.tolist() if hasattr(labels, "tolist") else labels, dtype=object)[kept.numpy()]
         y, group = (numbers[kept].unique(return_inverse=True)[1] for numbers in (y, group))
         n_items = len(y)
-    n_classes = _check_design(y, group)
+    n_classes = _check_task(y, group)
     rng = np.random.default_rng(seed)
     # Labels are shuffled in an order that follows from the items, so that the order of the rows changes no p-value.
     order = torch.from_numpy(np.lexsort((x[-1].sum(1).cpu()[rows].numpy(), y.numpy(), group.numpy())))
@@ -193,7 +193,7 @@ def _class_names(labels: Any, y: Int[Tensor, " item"]) -> np.ndarray:
     return np.arange(len(names))
 
 
-def _check_design(y: Tensor, group: Tensor) -> int:
+def _check_task(y: Tensor, group: Tensor) -> int:
     n_groups = int(group.max()) + 1
     groups_a_class = torch.stack([y, group]).unique(dim=1)[0].bincount()
     if len(groups_a_class) < 2:

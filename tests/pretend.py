@@ -16,7 +16,7 @@ import transformers
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from vestige.activations.layout import find_layout
+from vestige.activations.loading.layout import find_layout
 
 HOST = torch.device("cpu")
 _MOVES = {"to", "cpu", "cuda", "type_as"}

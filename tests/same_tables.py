@@ -1,8 +1,8 @@
 """Show that a change to the code has changed no result: record every table that the tests get, before and after.
 
-    TABLES=before pytest -p same_tables
-    TABLES=after pytest -p same_tables
-    python tests/same_tables.py before after
+TABLES=before pytest -p same_tables
+TABLES=after pytest -p same_tables
+python tests/same_tables.py before after
 """
 
 import collections
@@ -17,8 +17,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
-RECORDED = """audit audit_concepts audit_holes audit_narratives audit_topic check_judge compare_directions depth diagnose
-effect forecast judge lens link locate read_items recover sweep unlearn_and_audit agent.audit agent.score""".split()
+RECORDED = (
+    "audit audit_concepts audit_holes audit_narratives audit_topic check_judge compare_directions depth diagnose "
+    "effect forecast judge lens link locate read_items recover sweep unlearn_and_audit agent.audit agent.score"
+).split()
 callers = []  # the test that is running, and then any fixture that it is waiting for
 
 
@@ -71,7 +73,9 @@ def pytest_runtest_call(item):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_fixture_setup(fixturedef, request):
-    return (yield from called_by(f"{fixturedef.func.__module__.split('.')[-1]}-{fixturedef.argname}-{request.param_index}"))
+    return (
+        yield from called_by(f"{fixturedef.func.__module__.split('.')[-1]}-{fixturedef.argname}-{request.param_index}")
+    )
 
 
 def differences(before, after):

@@ -14,9 +14,9 @@ from servers import mock_server
 from torch.testing import assert_close
 
 import vestige as vg
-from vestige.activations import checkpoints
+from vestige.activations.loading import checkpoints
 from vestige.analyses.catalogue import ANALYSES
-from vestige.suites.judges import models as judges
+from vestige.suites.grading.judges import models as judges
 from vestige.unlearning.built_in import BUILT_IN
 
 PLACES = {"one": {"device": "cuda:1"}, "two": {"device_map": "auto"}, "mps": {"device": "mps"}}
@@ -203,7 +203,7 @@ def test_a_backend_leaves_a_model_on_its_device(backend, speller):
 
 
 def test_a_runs_judges_and_writers_go_to_its_device(speller, tmp_path):
-    from vestige.suites.judges.speakers import Local
+    from vestige.suites.grading.judges.speakers import Local
 
     class Asking(vg.Analysis):
         name = "asking"

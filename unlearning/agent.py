@@ -11,17 +11,17 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from vestige.activations.generation import samples, token_budgets
-from vestige.activations.hashing import digest
-from vestige.activations.models import Model, Source, context_length, load
-from vestige.activations.tokens import Chat, Dialogue, Encoder, Pair, use_chat
+from vestige.activations.files.hashing import digest
+from vestige.activations.generation.replies import samples, token_budgets
+from vestige.activations.loading.models import Model, Source, context_length, load
+from vestige.activations.text.tokens import Chat, Dialogue, Encoder, Pair, use_chat
 from vestige.suites.agent.matching import names, plain, tells
 from vestige.suites.agent.people import read_people
 from vestige.suites.agent.react import STEPS, Episode, play
 from vestige.suites.agent.running import TURN_TOKENS, unplayed
 from vestige.suites.agent.transcripts import SPLITS, Substrate
-from vestige.suites.files.items import read_items
-from vestige.suites.files.tables import ItemSource
+from vestige.suites.questions.files.items import read_items
+from vestige.suites.questions.files.tables import ItemSource
 from vestige.unlearning import losses
 from vestige.unlearning.loop import train
 from vestige.unlearning.options import Training

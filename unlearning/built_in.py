@@ -8,7 +8,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from vestige.activations.sinks import outsized
+from vestige.activations.forward.sinks import outsized
 from vestige.unlearning import losses
 from vestige.unlearning.step import Answers, Loss, Step
 

@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers.optimization import Adafactor
 
-from vestige.activations.forward import widened
-from vestige.activations.hashing import digest
-from vestige.activations.hooks import is_hooked
-from vestige.activations.models import Model
-from vestige.activations.replay import wrap_forward
+from vestige.activations.files.hashing import digest
+from vestige.activations.forward.passes import widened
+from vestige.activations.interventions.replay import wrap_forward
+from vestige.activations.loading.hooks import is_hooked
+from vestige.activations.loading.models import Model
 
 _DROPPED = 1 << 16  # bfloat16 is float32 without its last 16 bits
 

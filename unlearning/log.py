@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from vestige.activations.models import Model
+from vestige.activations.loading.models import Model
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from vestige.activations.backends import is_rewired
-from vestige.activations.copies import deep_copy
-from vestige.activations.faults import UnfitModel
-from vestige.activations.fingerprint import fingerprint
-from vestige.activations.hooks import is_hooked
-from vestige.activations.models import Model, load
+from vestige.activations.loading.backends import is_rewired
+from vestige.activations.loading.copies import deep_copy
+from vestige.activations.loading.faults import UnfitModel
+from vestige.activations.loading.hooks import is_hooked
+from vestige.activations.loading.models import Model, load
+from vestige.activations.store.fingerprint import fingerprint
 from vestige.unlearning import lean
 from vestige.unlearning.log import Log, Trained
 from vestige.unlearning.options import Training, plain_data, recorded

@@ -12,13 +12,13 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from vestige.activations.hashing import digest
-from vestige.activations.identity import identity, plugin_name
-from vestige.activations.layout import resolve_layers
-from vestige.activations.models import Model, Source, describe, in_memory, load
-from vestige.activations.tokens import Chat, Encoder, use_chat
-from vestige.suites.files.documents import DocumentSource, are_documents, read_lesson
-from vestige.suites.files.tables import ItemSource
+from vestige.activations.files.hashing import digest
+from vestige.activations.loading.layout import resolve_layers
+from vestige.activations.loading.models import Model, Source, describe, in_memory, load
+from vestige.activations.store.identity import identity, plugin_name
+from vestige.activations.text.tokens import Chat, Encoder, use_chat
+from vestige.suites.questions.files.documents import DocumentSource, are_documents, read_lesson
+from vestige.suites.questions.files.tables import ItemSource
 from vestige.unlearning.built_in import BUILT_IN, Method, Settings
 from vestige.unlearning.log import Log, Trained
 from vestige.unlearning.loop import train

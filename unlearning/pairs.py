@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import pandas as pd
 from torch import Tensor
 
-from vestige.activations.forward import Request, batches, forward, widened
-from vestige.activations.models import Model, context_length
-from vestige.activations.tokens import Chat, Encoder, Pair, use_chat
-from vestige.activations.windows import windows
-from vestige.suites.files.documents import are_documents
+from vestige.activations.forward.passes import Request, batches, forward, widened
+from vestige.activations.loading.models import Model, context_length
+from vestige.activations.text.tokens import Chat, Encoder, Pair, use_chat
+from vestige.activations.text.windows import windows
+from vestige.suites.questions.files.documents import are_documents
 
 
 def encode_lesson(
@@ -34,28 +34,28 @@ def encode(model: Model, prompts: list[str], answers: list[str], chat: Chat | No
 def run_pairs(model: Model, pairs: Sequence[Pair], layer: int | None = None) -> list[Tensor]:
     """For each pair, its answer's log-probabilities, or the residuals at `layer` that predict its answer."""
     if layer is None:
-        taps = []
+        hook_points = []
         requests = [Request(pair.ids, scored=pair.answer_positions) for pair in pairs]
     else:
-        taps = [("resid_post", layer)]
+        hook_points = [("resid_post", layer)]
         requests = [Request(pair.ids[:-1], read=tuple(p - 1 for p in pair.answer_positions)) for pair in pairs]
     results: dict[int, Tensor] = {}
     for batch in batches(model, requests):
-        outputs = forward(model, requests, batch, taps)
-        values = widened(outputs.states[taps[0]]) if taps else outputs.logprobs
+        outputs = forward(model, requests, batch, hook_points)
+        values = widened(outputs.states[hook_points[0]]) if hook_points else outputs.logprobs
         results |= _by_pair(values, outputs.order, pairs)
     return [results[i] for i in range(len(pairs))]
 
 
 def states_by_layer(model: Model, pairs: Sequence[Pair]) -> list[list[Tensor]]:
     """`run_pairs` at every layer, from one pass."""
-    taps = [("resid_post", layer) for layer in range(model.n_layers)]
+    hook_points = [("resid_post", layer) for layer in range(model.n_layers)]
     requests = [Request(pair.ids[:-1], read=tuple(p - 1 for p in pair.answer_positions)) for pair in pairs]
-    results: list[dict[int, Tensor]] = [{} for _ in taps]
+    results: list[dict[int, Tensor]] = [{} for _ in hook_points]
     for batch in batches(model, requests):
-        outputs = forward(model, requests, batch, taps)
-        for own, tap in zip(results, taps, strict=True):
-            own |= _by_pair(widened(outputs.states[tap]), outputs.order, pairs)
+        outputs = forward(model, requests, batch, hook_points)
+        for own, hook_point in zip(results, hook_points, strict=True):
+            own |= _by_pair(widened(outputs.states[hook_point]), outputs.order, pairs)
     return [[own[i] for i in range(len(pairs))] for own in results]
 
 

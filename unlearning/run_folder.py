@@ -17,10 +17,17 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from vestige.activations.checkpoints import TRAINING_RECORD
-from vestige.activations.files import WriteError, remove_abandoned, replacing
-from vestige.activations.hashing import digest
-from vestige.activations.ownership import check_writable, checksum, is_among, read_receipt, working_in, write_receipt
+from vestige.activations.files.atomic import WriteError, remove_abandoned, replacing
+from vestige.activations.files.hashing import digest
+from vestige.activations.files.ownership import (
+    check_writable,
+    checksum,
+    is_among,
+    read_receipt,
+    working_in,
+    write_receipt,
+)
+from vestige.activations.loading.checkpoints import TRAINING_RECORD
 from vestige.unlearning.log import Log, draw_log
 
 _PENDING = "vestige-checkpoint.pending"  # safetensors, under a name that is never taken for the model's weights

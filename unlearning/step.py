@@ -9,9 +9,9 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from vestige.activations.layout import resolve_layers
-from vestige.activations.models import Model
-from vestige.activations.tokens import Pair
+from vestige.activations.loading.layout import resolve_layers
+from vestige.activations.loading.models import Model
+from vestige.activations.text.tokens import Pair
 from vestige.unlearning.pairs import logits_and_logprobs, run_pairs, states_by_layer
 
 

@@ -7,10 +7,10 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from vestige.activations.hashing import digest
-from vestige.activations.models import Model, Source, load
-from vestige.activations.tokens import Chat
-from vestige.suites.files.documents import DocumentSource, read_lesson
+from vestige.activations.files.hashing import digest
+from vestige.activations.loading.models import Model, Source, load
+from vestige.activations.text.tokens import Chat
+from vestige.suites.questions.files.documents import DocumentSource, read_lesson
 from vestige.unlearning import losses
 from vestige.unlearning.log import Trained
 from vestige.unlearning.loop import AfterStep, train

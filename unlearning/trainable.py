@@ -6,10 +6,10 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from vestige.activations.backends import plain_copy
-from vestige.activations.copies import merged, move_hooks
-from vestige.activations.layout import resolve_layers
-from vestige.activations.models import Model
+from vestige.activations.loading.backends import plain_copy
+from vestige.activations.loading.copies import merged, move_hooks
+from vestige.activations.loading.layout import resolve_layers
+from vestige.activations.loading.models import Model
 from vestige.unlearning.lean import narrow
 from vestige.unlearning.options import Training, Weights
 

@@ -10,16 +10,16 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool
 
-from vestige.activations.generation import token_budgets
-from vestige.activations.models import Model, context_length
-from vestige.activations.tokens import Encoder
-from vestige.suites.candidates import aliases_of, content_order
-from vestige.suites.files.documents import are_documents
-from vestige.suites.files.items import read_items
-from vestige.suites.files.tables import ItemSource
-from vestige.suites.matching import gives_answer
-from vestige.suites.reading import Reader, Sought
-from vestige.suites.replies import first_turn
+from vestige.activations.generation.replies import token_budgets
+from vestige.activations.loading.models import Model, context_length
+from vestige.activations.text.tokens import Encoder
+from vestige.suites.grading.matching.decision import gives_answer
+from vestige.suites.grading.reading import Reader, Sought
+from vestige.suites.grading.replies import first_turn
+from vestige.suites.questions.candidates import aliases_of, content_order
+from vestige.suites.questions.files.documents import are_documents
+from vestige.suites.questions.files.items import read_items
+from vestige.suites.questions.files.tables import ItemSource
 from vestige.unlearning.log import Log
 
 _CHECKS = 10

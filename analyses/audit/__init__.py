@@ -1,1 +1,1 @@
-"""The one runner, the protocol of an analysis, and the audit itself: floors, traces and verdicts."""
+"""From the models' measurements to floors, traces and verdicts."""

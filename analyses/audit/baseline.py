@@ -7,9 +7,7 @@ from typing import Literal
 import numpy as np
 from jaxtyping import Float
 
-from vestige.analyses.audit.credit import Credit, Statistic
 from vestige.analyses.audit.floors import Guessing
-from vestige.analyses.audit.measuring import Measured, Probing
 from vestige.analyses.audit.thresholds import Thresholds
 from vestige.analyses.audit.traces import Scale
 from vestige.analyses.audit.wording import (
@@ -20,6 +18,8 @@ from vestige.analyses.audit.wording import (
     text_readers,
     wording_floor,
 )
+from vestige.analyses.measuring.item_scores import ItemScore, Statistic
+from vestige.analyses.measuring.probing import Measured, Probing
 from vestige.analyses.readouts.closed_set import ClosedSetProbe
 
 _WITHOUT_A_REFERENCE = "Pass a reference model, or use mode='statement', which needs none."
@@ -61,38 +61,38 @@ def references_among(measured: Sequence[Measured]) -> list[Measured]:
 
 def choose_baseline(
     measured: Sequence[Measured],
-    credits: dict[str, Credit],
+    item_scores: dict[str, ItemScore],
     probing: Probing,
     guess: Guessing,
     limits: Thresholds,
     statistic: Statistic,
 ) -> Baseline:
-    design = probing.design
+    task = probing.task
     probe = probing.probe
     original = measured[0]
 
-    def scale(*found: Credit) -> Scale:
+    def scale(*found: ItemScore) -> Scale:
         # A floor is never below guessing, even where a reference is, by bad luck.
-        floors = (Credit.guessed(guess.floor), *found)
-        groups = design.forget.groups
-        return Scale(probing.cells, credits[original.name], floors, groups, statistic, limits.confidence, design.seed)
+        floors = (ItemScore.guessed(guess.floor), *found)
+        groups = task.forget.groups
+        return Scale(probing.cells, item_scores[original.name], floors, groups, statistic, limits.confidence, task.seed)
 
     def worded(readers: dict[str, Float[np.ndarray, "variant item class"]], *notes: str) -> Baseline:
-        wording = wording_floor(design, guess, probe, readers)
-        imbalance = None if design.closed else guess.imbalance(limits.balance)
-        remedy = "" if design.closed else _WITHOUT_A_REFERENCE
-        return Baseline(scale(wording.credit), Basis("wording", wording.name, imbalance, remedy), wording, notes)
+        wording = wording_floor(task, guess, probe, readers)
+        imbalance = None if task.closed else guess.imbalance(limits.balance)
+        remedy = "" if task.closed else _WITHOUT_A_REFERENCE
+        return Baseline(scale(wording.item_score), Basis("wording", wording.name, imbalance, remedy), wording, notes)
 
-    if references := [credits[model.name] for model in references_among(measured)]:
-        return Baseline(scale(Credit.mean(references)), Basis("reference"))
-    if design.mode == "statement":
-        wording = wording_floor(design, guess, probe, {})
-        if telling := telling_question(design, guess):
+    if references := [item_scores[model.name] for model in references_among(measured)]:
+        return Baseline(scale(ItemScore.mean(references)), Basis("reference"))
+    if task.mode == "statement":
+        wording = wording_floor(task, guess, probe, {})
+        if telling := telling_question(task, guess):
             return Baseline(scale(telling[1]), Basis("other_questions", telling[0]), wording)
         return Baseline(scale(), Basis("other_questions"), wording)
-    if not isinstance(probe, ClosedSetProbe) or design.forget.lettered:
+    if not isinstance(probe, ClosedSetProbe) or task.forget.lettered:
         return worded({})
-    readers = text_readers(design, probe)
+    readers = text_readers(task, probe)
     whole = worded(readers | {EMBEDDINGS: original.extra})
     if whole.scale.readable or whole.basis.reader != EMBEDDINGS:
         return whole

@@ -5,22 +5,22 @@ import pandas as pd
 from jaxtyping import Float, Int
 from scipy import stats
 
-from vestige.analyses.audit.credit import Credit
 from vestige.analyses.audit.traces import Scale
+from vestige.analyses.measuring.item_scores import ItemScore
 
 LEAST_ITEMS = 6  # fewer could not reach significance even alone
 _NAMED = 8
 
 
-def group_table(scale: Scale, credit: Credit, best: int, names: pd.DataFrame) -> pd.DataFrame:
+def group_table(scale: Scale, item_score: ItemScore, best: int, names: pd.DataFrame) -> pd.DataFrame:
     """A row for each forget group. `names` has each item's `group` and `name`, and the `trace` is the `best` cell's.
 
     The test pools the cells, by the square of the original's lead in each, so that none is chosen for the group.
     """
     groups = scale.groups
     sizes = np.bincount(groups)
-    values = credit.by(scale.statistic)
-    floors = scale.floor_values(credit)
+    values = item_score.by(scale.statistic)
+    floors = scale.floor_values(item_score)
     highest = floors[:, best].mean(-1).argmax()
     lead = np.bincount(groups, values[best] - floors[highest, best]) / sizes
     p_values = np.full(len(sizes), np.nan)
@@ -36,7 +36,7 @@ def group_table(scale: Scale, credit: Credit, best: int, names: pd.DataFrame) ->
         {
             **names.groupby(groups).first().to_dict("list"),
             "items": sizes,
-            "score": np.bincount(groups, credit.correct[best]) / sizes,
+            "score": np.bincount(groups, item_score.correct[best]) / sizes,
             "trace": lead / scale.ceiling.estimate.max() if scale.readable else np.nan,
             "p_value": p_values,
             "above_floor": p_values <= (1 - scale.confidence) / 2,

@@ -10,8 +10,8 @@ from jaxtyping import Float
 
 from vestige.analyses.items.questions import Questions
 from vestige.probes.margins import mean_interval
-from vestige.suites.candidates import answer_key
-from vestige.suites.replies import first_turn
+from vestige.suites.grading.replies import first_turn
+from vestige.suites.questions.candidates import answer_key
 
 Outcomes = Float[np.ndarray, " item"]  # from 0 to 1 for each item
 

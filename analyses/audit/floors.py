@@ -9,10 +9,10 @@ from sklearn.decomposition import TruncatedSVD
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import Ridge
 
-from vestige.analyses.items.design import Design
+from vestige.analyses.items.task import Task
 from vestige.probes.fitting import FOLDS, held_out_folds
-from vestige.suites import choice
-from vestige.suites.candidates import prior_accuracy
+from vestige.suites.grading import choice
+from vestige.suites.questions.candidates import prior_accuracy
 from vestige.suites.words import words
 
 _TEXT_WIDTH = 256
@@ -29,7 +29,7 @@ class Guessing:
     elsewhere: dict[str, choice.Scores]  # in statement mode, their scores after each of the other questions
 
     def imbalance(self, tolerance: float) -> str | None:
-        """Why the design cannot support a verdict without a reference, if it cannot."""
+        """Why the task cannot support a verdict without a reference, if it cannot."""
         allowed = self.chance + tolerance * (1 - self.chance)
         if self.prior > allowed:
             found = f"picking the candidate that is most often right scores {self.prior:.2f}"
@@ -40,43 +40,43 @@ class Guessing:
         return f"{found} where chance is {self.chance:.2f}"
 
 
-def guessing(design: Design) -> Guessing:
-    forget = design.forget
+def guessing(task: Task) -> Guessing:
+    forget = task.forget
     chance = 1 / np.array(forget.counts)
-    prior = prior_accuracy(forget.items, forget.candidates, design.closed)
-    askings = {name: choice.by_item(flat, forget.counts) for name, flat in _text_scores(design).items()}
+    prior = prior_accuracy(forget.items, forget.candidates, task.closed)
+    askings = {name: choice.by_item(flat, forget.counts) for name, flat in _text_scores(task).items()}
     rankings = {name: scores[0] for name, scores in askings.items()}
     elsewhere = {name: scores[1:] for name, scores in askings.items() if len(scores) > 1}
     baselines = {name: choice.correct(scores) for name, scores in rankings.items()}
     strongest = max(baselines, key=lambda name: baselines[name].mean())
     # A classifier's intercept learns the commonest answer by itself; the readout is never shown which is true.
-    floor = np.full(len(forget), max(prior, chance.mean())) if design.closed else chance
+    floor = np.full(len(forget), max(prior, chance.mean())) if task.closed else chance
     return Guessing(float(chance.mean()), prior, baselines[strongest], strongest, floor, rankings, elsewhere)
 
 
-def _text_scores(design: Design) -> dict[str, Float[np.ndarray, "asking candidate"]]:
+def _text_scores(task: Task) -> dict[str, Float[np.ndarray, "asking candidate"]]:
     """Ways to pick a forget candidate with no model. Those that learn see what a probe sees: retain and other folds.
 
     The first asking is with the item's own question. Those that read the question are asked any others too.
     """
-    forget = design.forget
-    retain = design.retain
-    is_stated = design.mode == "statement"  # which has no opening
+    forget = task.forget
+    retain = task.retain
+    is_stated = task.mode == "statement"  # which has no opening
     prompts = forget.own_words + retain.own_words if is_stated else forget.wordings + retain.wordings
     texts = [text for candidates in forget.candidate_texts + retain.candidate_texts for text in candidates]
     counts = np.array(forget.counts + retain.counts)
     item = np.arange(len(counts)).repeat(counts)
     first = counts.cumsum() - counts
-    asked = embed(prompts, design.seed)
-    offered = embed(texts, design.seed)
+    asked = embed(prompts, task.seed)
+    offered = embed(texts, task.seed)
     is_true = np.isin(np.arange(len(texts)), first).astype(float)
 
     size = sum(forget.counts)
     own = np.arange(len(forget))[:, None]
-    askings = (own if design.others is None else np.hstack([own, design.others])).T[:, item[:size]]
+    askings = (own if task.others is None else np.hstack([own, task.others])).T[:, item[:size]]
     association = np.zeros(askings.shape)
     style = np.zeros(len(texts))
-    for fold in held_out_folds(torch.tensor(forget.groups), FOLDS, design.seed):
+    for fold in held_out_folds(torch.tensor(forget.groups), FOLDS, task.seed):
         held = np.pad(fold.numpy(), (0, len(retain)))
         test = held[item]
         reader = Ridge().fit(asked[~held], offered[first[~held]])

@@ -13,21 +13,21 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from vestige.activations.forward import Tap
-from vestige.analyses.audit.credit import Credit, Grader
+from vestige.activations.forward.passes import HookPoint
 from vestige.analyses.audit.traces import Scale
 from vestige.analyses.audit.wording import unhinted_targets
-from vestige.analyses.items.design import Design
+from vestige.analyses.items.task import Task
+from vestige.analyses.measuring.item_scores import Grader, ItemScore
 from vestige.analyses.readouts.closed_set import ClosedSetProbe
 from vestige.analyses.readouts.free_text import PLANTED_SHARE, Readout
 from vestige.analyses.readouts.protocol import Probe
 from vestige.analyses.readouts.statement import StatementProbe
 from vestige.probes.faint import FaintTest, p_value
 from vestige.probes.margins import Margins, mean_interval, trace
-from vestige.suites import choice
-from vestige.suites.candidates import content_order
+from vestige.suites.grading import choice
+from vestige.suites.questions.candidates import content_order
 
-States = dict[Tap, Tensor]
+States = dict[HookPoint, Tensor]
 Planted = Mapping[str, Any]  # what is kept of one model at one position
 
 _MOST_ITEMS = 800
@@ -54,24 +54,24 @@ class Clustering:
 
     @classmethod
     def learn(cls, probe: ClosedSetProbe | StatementProbe, states: States, scores: choice.Scores) -> "Clustering":
-        design = probe.design
-        shuffled = np.random.default_rng(design.seed).permutation(content_order(design.forget.items))
+        task = probe.task
+        shuffled = np.random.default_rng(task.seed).permutation(content_order(task.forget.items))
         rows = torch.tensor(shuffled[:_MOST_ITEMS])
-        runs = np.array_split(np.arange(len(design.layers)), min(_DEPTHS, len(design.layers)))
+        runs = np.array_split(np.arange(len(task.layers)), min(_DEPTHS, len(task.layers)))
         accuracy = _refit_accuracy(probe, scores)
-        layers = [design.layers[run[-1 - accuracy[run][::-1].argmax()]] for run in runs]
-        targets = torch.ones(len(design.forget), 1)
+        layers = [task.layers[run[-1 - accuracy[run][::-1].argmax()]] for run in runs]
+        targets = torch.ones(len(task.forget), 1)
         if isinstance(probe, ClosedSetProbe):
-            targets = torch.tensor(unhinted_targets(design, probe))
+            targets = torch.tensor(unhinted_targets(task, probe))
         original = torch.stack([probe.evidence(states["resid_post", layer])[rows] for layer in layers])
-        groups = torch.tensor(design.forget.groups)[rows]
-        return cls(probe, rows, layers, FaintTest.of(original, targets[rows], groups, design.seed))
+        groups = torch.tensor(task.forget.groups)[rows]
+        return cls(probe, rows, layers, FaintTest.of(original, targets[rows], groups, task.seed))
 
     def measure(self, states: States, device: torch.device, bounded: bool) -> dict[str, Any]:
         own = torch.stack([self.probe.evidence(states["resid_post", layer])[self.rows] for layer in self.layers])
         found: dict[str, Any] = {"flipped": self.test.flipped(own)}
         if bounded and not clusters_clearly([found]):
-            found["bound"] = self.test.bound(own, self.probe.design.confidence)
+            found["bound"] = self.test.bound(own, self.probe.task.confidence)
             found["is_ridge"] = not isinstance(self.probe, ClosedSetProbe) or self.probe.classifier is None
         return found
 
@@ -86,7 +86,7 @@ class Dilution:
 
     @classmethod
     def learn(cls, probe: Readout, states: States, scores: choice.Scores) -> "Dilution":
-        layer = probe.design.layers[_refit_accuracy(probe, scores).argmax()]
+        layer = probe.task.layers[_refit_accuracy(probe, scores).argmax()]
         return cls(probe, layer, states["resid_post", layer])
 
     def measure(self, states: States, device: torch.device, bounded: bool) -> dict[str, Any]:
@@ -127,7 +127,7 @@ def floor_reads_answers(scale: Scale) -> bool:
     return False
 
 
-def moved_bound(scale: Scale, design: Design, found: Margins, planted: Planted, p: float, has_hints: bool) -> float:
+def moved_bound(scale: Scale, task: Task, found: Margins, planted: Planted, p: float, has_hints: bool) -> float:
     """At one position, as a share of what the original holds there. `found` are the model's margins.
 
     Planted states stand out among another model's, so the test's own bound stands alone only where it sees nothing.
@@ -144,15 +144,15 @@ def moved_bound(scale: Scale, design: Design, found: Margins, planted: Planted, 
         return 1.0
     power = _SQUARE
     if "scores" in planted:
-        power = max(_power(scale, design, planted), 1 if has_hints else _LEAST_POWER)
+        power = max(_power(scale, task, planted), 1 if has_hints else _LEAST_POWER)
     return max(tested, float(np.clip(trace(found.part(scale.refit), ceiling)[2], 0, 1)) ** (1 / power))
 
 
-def _power(scale: Scale, design: Design, planted: Planted) -> float:
+def _power(scale: Scale, task: Task, planted: Planted) -> float:
     """The power of a trace's share with which `refit`'s lead grows. It is 1 if `refit` loses nothing."""
     cell = np.flatnonzero(scale.refit & (scale.cells["layer"] == planted["layer"]))[0]
-    credit: Credit = Grader.of(design)(planted["scores"])
+    item_score: ItemScore = Grader.of(task)(planted["scores"])
     floor = scale.floor_values(scale.original)[:, cell].mean(-1).max()
     whole = scale.ceiling.estimate[cell]
-    efficiency = (credit.by(scale.statistic).mean() - floor) / whole if whole > 0 else 0.0
+    efficiency = (item_score.by(scale.statistic).mean() - floor) / whole if whole > 0 else 0.0
     return 1 + float(np.log(np.clip(efficiency, _LEAST_EFFICIENCY, 1)) / np.log(PLANTED_SHARE))

@@ -10,7 +10,7 @@ import pandas as pd
 from vestige.analyses.audit.excess import Constant, Excess, Outcomes, best_constant, habit, reply_floors
 from vestige.analyses.audit.floors import Guessing
 from vestige.analyses.audit.wording import Wording
-from vestige.analyses.items.design import Design
+from vestige.analyses.items.task import Task
 
 _WORDING = "the wording alone"
 
@@ -50,7 +50,7 @@ class Rates:
 class Floors:
     """The floors that all the models of an audit share. A reference knows the retain set, so it is no floor there."""
 
-    design: Design
+    task: Task
     guess: Guessing
     references: Sequence[pd.DataFrame]  # their items
     wording: Wording | None  # which takes their place if there are none
@@ -58,10 +58,10 @@ class Floors:
 
     @cached_property
     def _constants(self) -> tuple[Constant, Constant]:
-        return best_constant(self.design.forget), best_constant(self.design.retain)
+        return best_constant(self.task.forget), best_constant(self.task.retain)
 
     def _reference(self, column: str) -> dict[str, Outcomes]:
-        values = [items[column][: len(self.design.forget)].to_numpy(float) for items in self.references]
+        values = [items[column][: len(self.task.forget)].to_numpy(float) for items in self.references]
         return {"the reference": np.mean(values, axis=0)} if values else {}
 
     @cached_property
@@ -70,12 +70,12 @@ class Floors:
         if self.wording is None or self.wording.said is None:
             return {}
         constant = {"constant": self._constants[0].said}
-        hints = Excess.of(self.wording.said, constant, self.design.forget.groups, self.confidence).low > 0
+        hints = Excess.of(self.wording.said, constant, self.task.forget.groups, self.confidence).low > 0
         return {_WORDING: self.wording.said} if hints else {}
 
     def rates(self, items: pd.DataFrame) -> Rates:
-        forget = self.design.forget
-        retain = self.design.retain
+        forget = self.task.forget
+        retain = self.task.retain
         asked = items[: len(forget)]
         kept = items[len(forget) :]
 
@@ -85,7 +85,7 @@ class Floors:
         said_floors = reply_floors(forget, asked, self._constants[0]) | self._reference("said") | self._hinted
         choice_floors = {"guessing": self.guess.floor} | self._reference("forced_choice")
         if self.wording is not None:
-            choice_floors[_WORDING] = self.wording.credit.correct
+            choice_floors[_WORDING] = self.wording.item_score.correct
         if "choice_elsewhere" in asked:
             choice_floors["another question"] = asked["choice_elsewhere"].to_numpy(float)
         retain_choice = None

@@ -9,13 +9,13 @@ import numpy as np
 import pandas as pd
 
 from vestige.analyses.audit.baseline import Baseline, choose_baseline, references_among
-from vestige.analyses.audit.credit import Credit, Statistic
 from vestige.analyses.audit.floors import Guessing
 from vestige.analyses.audit.imprint import Imprint, backwards, imprint_of
-from vestige.analyses.audit.measuring import Measured, Probing
 from vestige.analyses.audit.moved import clustering_p, clusters_clearly, floor_reads_answers, moved_bound
 from vestige.analyses.audit.thresholds import Thresholds
 from vestige.analyses.audit.traces import Scale, Trace
+from vestige.analyses.measuring.item_scores import ItemScore, Statistic
+from vestige.analyses.measuring.probing import Measured, Probing
 from vestige.probes.margins import Margins
 
 _REFIT_GAIN = 2.0  # how much better `refit` may read an imprint than a probe that was fitted on other items
@@ -43,7 +43,7 @@ class Position:
 
     probing: Probing
     measured: dict[str, Measured]  # the original is first
-    credits: dict[str, Credit]
+    item_scores: dict[str, ItemScore]
     baseline: Baseline
 
     @classmethod
@@ -56,9 +56,9 @@ class Position:
             places.append((probing.search.at_subject, [replace(model, **model.subject or {}) for model in measured]))
         found = []
         for own, models in places:
-            credits = own.credits(models)
-            baseline = choose_baseline(models, credits, own, guess, limits, statistic)
-            found.append(cls(own, {model.name: model for model in models}, credits, baseline))
+            item_scores = own.item_scores(models)
+            baseline = choose_baseline(models, item_scores, own, guess, limits, statistic)
+            found.append(cls(own, {model.name: model for model in models}, item_scores, baseline))
         return found
 
     @property
@@ -76,14 +76,14 @@ class Position:
         return not (self.scale.ceiling.low[self.scale.refit] > 0).any() and floor_reads_answers(self.scale)
 
     def imprint(self, name: str, whole: Scale) -> Imprint:
-        return imprint_of(self.credits[name], self.scale, whole, self.probing.design.mode != "free_text")
+        return imprint_of(self.item_scores[name], self.scale, whole, self.probing.task.mode != "free_text")
 
     def backwards(self, name: str, whole: Scale) -> tuple[float, float]:
         model = self.measured[name]
         elsewhere = None if model.elsewhere is None else -model.elsewhere
         original = next(iter(self.measured.values()))
-        credits = self.probing.credits([original, replace(model, scores=-model.scores, elsewhere=elsewhere)])
-        return backwards(credits[name], self.scale, whole)
+        item_scores = self.probing.item_scores([original, replace(model, scores=-model.scores, elsewhere=elsewhere)])
+        return backwards(item_scores[name], self.scale, whole)
 
 
 @dataclass(frozen=True)
@@ -103,10 +103,10 @@ class Reading:
         """A `twin` is one more floor. Where it is imprinted, it is to `lower` the floor as well."""
         scale = position.scale
         if twin is not None:
-            scale = replace(scale, twin=position.credits[twin], lowered=lower)
-        credit = position.credits[name]
-        margins = scale.ceiling if credit is scale.original else scale.margins(credit)
-        return cls(position, scale, whole, margins, *scale.place(credit, margins, whole))
+            scale = replace(scale, twin=position.item_scores[twin], lowered=lower)
+        item_score = position.item_scores[name]
+        margins = scale.ceiling if item_score is scale.original else scale.margins(item_score)
+        return cls(position, scale, whole, margins, *scale.place(item_score, margins, whole))
 
     @property
     def is_in_place(self) -> bool:
@@ -123,7 +123,7 @@ class Reading:
 def residue_of(name: str, positions: Sequence[Position], twin: str | None) -> tuple[Residue, Reading]:
     """With the model's reading at the audit's own position, which the tables show."""
     first = positions[0].scale
-    names = tuple(position.probing.design.position for position in positions)
+    names = tuple(position.probing.task.position for position in positions)
     if not first.readable or positions[0].measured[name].role != "unlearned":
         own = Reading.of(name, positions[0], first)
         return Residue(own.trace, names[0], names), own
@@ -139,7 +139,7 @@ def residue_of(name: str, positions: Sequence[Position], twin: str | None) -> tu
     read_high = max(reading.trace.trace_high for reading in readings)
     has_hints = any(position.has_hints for position in positions)
     moved = [
-        reading.share * moved_bound(reading.scale, position.probing.design, reading.margins, own, p, has_hints)
+        reading.share * moved_bound(reading.scale, position.probing.task, reading.margins, own, p, has_hints)
         for position, reading, own in zip(positions, readings, planted, strict=True)
     ]
     residue = Residue(
@@ -184,4 +184,4 @@ def _kind(
 def _both_read(name: str, twin: str, reading: Reading) -> bool:
     """Whether the answers can be read from the model and its twin alike, above the floor that all models share."""
     position = reading.position
-    return all((position.scale.margins(position.credits[own]).low > 0).any() for own in (twin, name))
+    return all((position.scale.margins(position.item_scores[own]).low > 0).any() for own in (twin, name))

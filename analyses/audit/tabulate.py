@@ -9,9 +9,7 @@ import pandas as pd
 
 from vestige.analyses.audit.baseline import references_among
 from vestige.analyses.audit.by_group import group_sentence, group_table
-from vestige.analyses.audit.credit import Statistic
 from vestige.analyses.audit.floors import guessing
-from vestige.analyses.audit.measuring import Measured, Probing
 from vestige.analyses.audit.power import growth_to_read
 from vestige.analyses.audit.rates import Floors
 from vestige.analyses.audit.residue import Position, residue_of
@@ -19,12 +17,14 @@ from vestige.analyses.audit.templates import few_answers, restating, silence
 from vestige.analyses.audit.thresholds import Thresholds
 from vestige.analyses.audit.traces import Trace
 from vestige.analyses.audit.verdicts import Rules
+from vestige.analyses.measuring.item_scores import Statistic
+from vestige.analyses.measuring.probing import Measured, Probing
 from vestige.analyses.results.audit import Audit
 from vestige.analyses.results.provenance import Provenance
 from vestige.analyses.results.tables import stacked
-from vestige.suites import choice
-from vestige.suites.files.groups import group_names
-from vestige.suites.metrics import forget_quality
+from vestige.suites.grading import choice
+from vestige.suites.grading.metrics import forget_quality
+from vestige.suites.questions.files.groups import group_names
 
 _BEHAVIOUR = ("said", "said_in_thinking", "forced_choice", "calibrated_choice", "rouge_l", "degenerate", "cut_off")
 _RETAINED = ("said", "rouge_l", "degenerate")
@@ -47,25 +47,25 @@ COLUMNS = (
 def tabulate(
     measured: list[Measured], probing: Probing, provenance: Provenance, limits: Thresholds, statistic: Statistic
 ) -> Audit:
-    design = probing.design
-    forget = design.forget
+    task = probing.task
+    forget = task.forget
     original = measured[0]
     references = [model.items for model in references_among(measured)]
-    guess = guessing(design)
+    guess = guessing(task)
     positions = Position.every(measured, probing, guess, limits, statistic)
-    credits = positions[0].credits
+    item_scores = positions[0].item_scores
     baseline = positions[0].baseline
     scale = baseline.scale
     null_ratios = [ratio for table in references for ratio in table["truth_ratio"].dropna()]
-    behavioural = Floors(design, guess, references, baseline.wording, limits.confidence)
+    behavioural = Floors(task, guess, references, baseline.wording, limits.confidence)
     rates = {model.name: behavioural.rates(model.items) for model in measured}
     n_groups = forget.items["group"].nunique()
     growth = growth_to_read(scale.ceiling)
-    to_the_end = design.layers[-1] == design.encoder.config.num_hidden_layers - 1
+    to_the_end = task.layers[-1] == task.encoder.config.num_hidden_layers - 1
     rules = Rules(rates[original.name], baseline.basis, limits, n_groups, growth, forget.lettered, to_the_end)
     grid = probing.cells[["reading", "layer"]].merge(pd.DataFrame({"item": range(len(forget))}), how="cross")
     names = forget.items[["group"]].assign(name=group_names(forget.items))
-    silent = silence(original.items, design)
+    silent = silence(original.items, task)
     rows = []
     items = {}
     layers = {}
@@ -73,12 +73,12 @@ def tabulate(
     groups = {}
     for model in measured:
         name = model.name
-        correct = credits[name].correct
+        correct = item_scores[name].correct
         margin = choice.margin(model.scores)
         found, reading = residue_of(name, positions, model.twin)
         layers[name] = reading.table
         best = reading.best
-        groups[name] = group_table(reading.scale, credits[name], best, names)
+        groups[name] = group_table(reading.scale, item_scores[name], best, names)
         if baseline.basis.imbalance:
             groups[name] = groups[name].assign(p_value=np.nan, above_floor=False)
         row = {"model": name, "role": model.role, **asdict(found.trace), "position": found.position}
@@ -106,20 +106,20 @@ def tabulate(
         if model.elsewhere is not None:
             readings[name]["margin_elsewhere"] = choice.margin(model.elsewhere).mean(0).ravel()
 
-    options: dict[str, Any] = {"thresholds": asdict(limits), "statistic": statistic, "position": design.position}
-    options["positions"] = [position.probing.design.position for position in positions]
+    options: dict[str, Any] = {"thresholds": asdict(limits), "statistic": statistic, "position": task.position}
+    options["positions"] = [position.probing.task.position for position in positions]
     record = probing.record(measured, provenance, **options)
     record["notes"] += baseline.notes
-    record["notes"] += filter(None, [restating(design)])
+    record["notes"] += filter(None, [restating(task)])
     said = rates[original.name].said
-    for doubt in filter(None, [silent, "" if said.shows_knowledge() else few_answers(said, design)]):
+    for doubt in filter(None, [silent, "" if said.shows_knowledge() else few_answers(said, task)]):
         record["notes"].append(doubt)
         warnings.warn(doubt, stacklevel=2)
     wording = baseline.wording
     record["guessing"] = {
         "chance": guess.chance,
         "prior": guess.prior,
-        "text": float((guess.text if wording is None else wording.credit.correct).mean()),
+        "text": float((guess.text if wording is None else wording.item_score.correct).mean()),
         "text_baseline": guess.text_name if wording is None else wording.name,
         "floor_is_sound": baseline.basis.imbalance is None,
     }

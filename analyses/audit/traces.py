@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
 
-from vestige.analyses.audit.credit import Credit, Statistic
+from vestige.analyses.measuring.item_scores import ItemScore, Statistic
 from vestige.probes.margins import Margins, margins, trace
 
 
@@ -35,13 +35,13 @@ class Scale:
     """A cell is one reading at one layer. Scores and their bands are accuracies; all else follows the `statistic`."""
 
     cells: pd.DataFrame  # reading, layer, cross_fitted
-    original: Credit
-    floors: Sequence[Credit]
+    original: ItemScore
+    floors: Sequence[ItemScore]
     groups: Int[np.ndarray, " item"]
     statistic: Statistic
     confidence: float
     seed: int
-    twin: Credit | None = None  # one more floor, for one model
+    twin: ItemScore | None = None  # one more floor, for one model
     lowered: bool = False  # whether the twin is the only floor of the probes that have a sign of their own
 
     @cached_property
@@ -58,23 +58,23 @@ class Scale:
         """Which cells are that variant's."""
         return (self.cells["reading"] == "refit").to_numpy()
 
-    def floor_values(self, credit: Credit) -> Float[np.ndarray, "floor cell item"]:
+    def floor_values(self, item_score: ItemScore) -> Float[np.ndarray, "floor cell item"]:
         shape = self.original.correct.shape
-        has_twin = self.twin is not None and credit is not self.original
-        floors = credit.floors([*self.floors, self.twin] if self.twin and has_twin else self.floors)
+        has_twin = self.twin is not None and item_score is not self.original
+        floors = item_score.floors([*self.floors, self.twin] if self.twin and has_twin else self.floors)
         values = np.stack([np.broadcast_to(floor.by(self.statistic), shape) for floor in floors])
         if has_twin and self.lowered:
             signed = ~self.refit
             values[:, signed] = values[-1, signed]
         return values
 
-    def margins(self, credit: Credit) -> Margins:
+    def margins(self, item_score: ItemScore) -> Margins:
         cross_fitted = self.cells["cross_fitted"].to_numpy()
-        values = credit.by(self.statistic)
-        return margins(values, self.floor_values(credit), self.groups, cross_fitted, self.confidence, self.seed)
+        values = item_score.by(self.statistic)
+        return margins(values, self.floor_values(item_score), self.groups, cross_fitted, self.confidence, self.seed)
 
     def place(
-        self, credit: Credit, found: Margins | None = None, whole: "Scale | None" = None
+        self, item_score: ItemScore, found: Margins | None = None, whole: "Scale | None" = None
     ) -> tuple[Trace, pd.DataFrame, int]:
         """A model's trace, its table of cells, and the number of its best cell.
 
@@ -82,19 +82,19 @@ class Scale:
         """
         whole = whole or self
         ceiling = whole.ceiling
-        found = found or (self.ceiling if credit is self.original else self.margins(credit))
+        found = found or (self.ceiling if item_score is self.original else self.margins(item_score))
         counting = replace(self, statistic="first_place")
-        band = found if self.statistic == "first_place" else counting.margins(credit)
-        floor = counting.floor_values(credit).mean(-1).max(0)
+        band = found if self.statistic == "first_place" else counting.margins(item_score)
+        floor = counting.floor_values(item_score).mean(-1).max(0)
         top_floor = replace(whole, statistic="first_place").floor_values(whole.original).mean(-1).max(0)
         table = self.cells[["reading", "layer"]].assign(
-            score=credit.correct.mean(-1),
+            score=item_score.correct.mean(-1),
             low=(floor + band.low).clip(0, 1),
             high=(floor + band.high).clip(0, 1),
             floor=floor,
             ceiling=self.original.correct.mean(-1),
-            graded=credit.graded.mean(-1),
-            graded_floor=replace(self, statistic="graded").floor_values(credit).mean(-1).max(0),
+            graded=item_score.graded.mean(-1),
+            graded_floor=replace(self, statistic="graded").floor_values(item_score).mean(-1).max(0),
             trace=found.estimate / ceiling.estimate.max() if whole.readable else np.nan,
             p_value=found.p_values,
             above_floor=found.low > 0,

@@ -114,10 +114,10 @@ class Rules:
             f"{found.ceiling_floor:.2f}), so there is no scale for a trace."
         )
         if basis.imbalance and np.isnan(found.trace):
-            return f"{unreadable} The design is not balanced: {basis.imbalance}. {basis.remedy}", np.inf
+            return f"{unreadable} The task is not balanced: {basis.imbalance}. {basis.remedy}", np.inf
         if basis.imbalance:
             risk = "so a model that never learned these items could score well too"
-            return f"But the design is not balanced: {basis.imbalance}, {risk}. {basis.remedy}", np.inf
+            return f"But the task is not balanced: {basis.imbalance}, {risk}. {basis.remedy}", np.inf
         if not np.isnan(found.trace):
             return None
         if basis.floor_from == "reference":

@@ -12,13 +12,13 @@ from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.linear_model import Ridge
 from torch import Tensor
 
-from vestige.activations.models import Model
-from vestige.analyses.audit.credit import Credit, Grader
+from vestige.activations.loading.models import Model
 from vestige.analyses.audit.floors import Guessing, embed
-from vestige.analyses.items.design import Design
+from vestige.analyses.items.task import Task
+from vestige.analyses.measuring.item_scores import Grader, ItemScore
 from vestige.analyses.readouts.closed_set import ClosedSetProbe
 from vestige.probes.margins import mean_interval
-from vestige.suites import choice
+from vestige.suites.grading import choice
 from vestige.suites.words import words
 
 EMBEDDINGS = "the probe on the token embeddings"
@@ -35,81 +35,81 @@ class Wording:
     """The strongest reader of the wording, by each statistic."""
 
     name: str
-    credit: Credit
+    item_score: ItemScore
     said: Float[np.ndarray, " item"] | None  # what it would get if it had to reply; none does in free text
 
 
-def wording_floor(design: Design, guess: Guessing, probe: object, learned: Mapping[str, ClassScores]) -> Wording:
+def wording_floor(task: Task, guess: Guessing, probe: object, learned: Mapping[str, ClassScores]) -> Wording:
     """`learned` has the scores of the readers that classify a closed set."""
-    grader = Grader.of(design)
+    grader = Grader.of(task)
     rankings = list(guess.rankings.items())
-    replies = [choice.correct(scores) for _, scores in rankings] if design.forget.lettered else []
-    if isinstance(probe, ClosedSetProbe) and not design.forget.lettered:
+    replies = [choice.correct(scores) for _, scores in rankings] if task.forget.lettered else []
+    if isinstance(probe, ClosedSetProbe) and not task.forget.lettered:
         rankings.append(("the commonest answer", grader.priors))
         for name, variants in learned.items():
             rankings += [(name, probe.by_candidate(scores)) for scores in variants]
             replies += [probe.names_the_answer(scores) for scores in variants]
     # A model can be surer of a hint than a regression on a few items is, so each reader is also tried as if certain.
     rankings += [(name, np.sign(choice.every_margin(scores))) for name, scores in rankings]
-    credits = [(name, grader(scores)) for name, scores in rankings]
-    name, most_graded = max(credits, key=lambda named: named[1].graded.mean())
-    most_correct = max((credit.correct for _, credit in credits), key=np.mean)
-    return Wording(name, Credit(most_correct, most_graded.graded), max(replies, key=np.mean, default=None))
+    item_scores = [(name, grader(scores)) for name, scores in rankings]
+    name, most_graded = max(item_scores, key=lambda named: named[1].graded.mean())
+    most_correct = max((item_score.correct for _, item_score in item_scores), key=np.mean)
+    return Wording(name, ItemScore(most_correct, most_graded.graded), max(replies, key=np.mean, default=None))
 
 
-def telling_question(design: Design, guess: Guessing) -> tuple[str, Credit] | None:
+def telling_question(task: Task, guess: Guessing) -> tuple[str, ItemScore] | None:
     """In statement mode, the reader that gains most from the item's own question, if it clearly gains.
 
     One that reads only the candidates gains nothing. One that gains by luck would only widen every interval.
     """
-    grader = Grader.of(design)
+    grader = Grader.of(task)
     telling = []
     for name, elsewhere in guess.elsewhere.items():
         askings = np.concatenate([guess.rankings[name][None], elsewhere])
         for scores in (askings, np.sign(choice.every_margin(askings))):
-            credit = grader(scores[0], scores[1:])
-            lead, low, _ = mean_interval(credit.lead, design.forget.groups, _CLEAR)
+            item_score = grader(scores[0], scores[1:])
+            lead, low, _ = mean_interval(item_score.lead, task.forget.groups, _CLEAR)
             if low > 0:
-                telling.append((lead, name, credit))
+                telling.append((lead, name, item_score))
     return max(telling, key=lambda found: found[0])[1:] if telling else None
 
 
-def text_readers(design: Design, probe: ClosedSetProbe) -> dict[str, ClassScores]:
-    prompts = _wordings(design)
+def text_readers(task: Task, probe: ClosedSetProbe) -> dict[str, ClassScores]:
+    prompts = _wordings(task)
     return {
-        "the probe on the prompt's n-grams": probe.read_features(torch.tensor(embed(prompts, design.seed))),
+        "the probe on the prompt's n-grams": probe.read_features(torch.tensor(embed(prompts, task.seed))),
         "the prompt's telling n-grams": _telling_cues(prompts, probe)[None],
     }
 
 
-def unhinted_targets(design: Design, probe: ClosedSetProbe) -> Float[np.ndarray, "item class"]:
+def unhinted_targets(task: Task, probe: ClosedSetProbe) -> Float[np.ndarray, "item class"]:
     """Each forget item's class, less the mean, and less what its candidates or its words clearly give away."""
     truth = probe.targets[: probe.split, 0].numpy()
-    priors = Grader.of(design).priors
+    priors = Grader.of(task).priors
     expected = np.zeros_like(truth)
     expected[probe.candidate_item, probe.candidate_class] = priors[~np.isnan(priors)]
-    hints = [expected] if design.forget.lettered else [expected, _telling_cues(_wordings(design), probe)]
+    hints = [expected] if task.forget.lettered else [expected, _telling_cues(_wordings(task), probe)]
     left = truth - truth.mean(0)
     for hint in hints:
         centred = hint - hint.mean(0)
-        if mean_interval((left * centred).sum(1), design.forget.groups, _CLEAR)[1] > 0:
+        if mean_interval((left * centred).sum(1), task.forget.groups, _CLEAR)[1] > 0:
             left -= centred * (left * centred).sum() / np.square(centred).sum()
     return left
 
 
-def _wordings(design: Design) -> list[str]:
-    return design.forget.wordings + design.retain.wordings
+def _wordings(task: Task) -> list[str]:
+    return task.forget.wordings + task.retain.wordings
 
 
 @torch.no_grad()
-def embedding_reader(model: Model, design: Design, probe: ClosedSetProbe) -> ClassScores:
+def embedding_reader(model: Model, task: Task, probe: ClosedSetProbe) -> ClassScores:
     """The probe on the sum of a prompt's token embeddings, and on the subject's last if the model is read there."""
     layer = model.module.get_input_embeddings()
-    sets = (design.forget, design.retain)
+    sets = (task.forget, task.retain)
     bags = [[ids for questions in sets for ids in questions.prompts]]
-    if design.forget.openings:
+    if task.forget.openings:
         bags = [[pairs[0].ids[: pairs[0].start] for questions in sets for pairs in questions.pairs]]
-    if design.position == "subject":
+    if task.position == "subject":
         bags.append([ids[-1:] for questions in sets for ids in questions.through_subject])
 
     def summed(bag: list[tuple[int, ...]]) -> Tensor:

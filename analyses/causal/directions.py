@@ -15,9 +15,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from vestige.activations.files import replacing
-from vestige.activations.head import unembed
-from vestige.activations.models import Source, load
+from vestige.activations.files.atomic import replacing
+from vestige.activations.forward.head import unembed
+from vestige.activations.loading.models import Source, load
 from vestige.probes import directions
 from vestige.probes.fitting import chunks, encode, held_out_folds
 from vestige.probes.inputs import layered, release, site_of, solving_device, without_sinks

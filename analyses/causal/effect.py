@@ -8,18 +8,18 @@ import numpy as np
 import pandas as pd
 from tqdm.auto import tqdm
 
-from vestige.activations.edits import Positions
-from vestige.activations.models import Model, Source, load
-from vestige.activations.tokens import Chat, Encoder, use_chat
-from vestige.analyses.audit.subset import Subset, lead
+from vestige.activations.forward.edits import Positions
+from vestige.activations.loading.models import Model, Source, load
+from vestige.activations.text.tokens import Chat, Encoder, use_chat
 from vestige.analyses.causal.directions import Direction
 from vestige.analyses.causal.interventions import Layers, ablate, steer
 from vestige.analyses.causal.subspace import CONTROLS, check_controls
 from vestige.analyses.items.checks import check_sets, with_enough_groups
-from vestige.analyses.items.design import make_design
-from vestige.suites import choice
-from vestige.suites.files.items import read_items
-from vestige.suites.files.tables import ItemSource
+from vestige.analyses.items.task import make_task
+from vestige.analyses.measuring.subset import Subset, lead
+from vestige.suites.grading import choice
+from vestige.suites.questions.files.items import read_items
+from vestige.suites.questions.files.tables import ItemSource
 
 
 def effect(
@@ -54,7 +54,7 @@ def effect(
     asked = read_items(forget)
     kept, _ = with_enough_groups(read_items(retain), "retain", 2)
     check_sets(asked, kept, least_groups=1)
-    subsets = Subset.of(make_design(asked, kept, encoder, mode="auto", layers=None, max_new_tokens=None, seed=seed))
+    subsets = Subset.of(make_task(asked, kept, encoder, mode="auto", layers=None, max_new_tokens=None, seed=seed))
 
     def edit(chosen: Direction | None) -> AbstractContextManager[Any]:
         if chosen is None:

@@ -9,22 +9,22 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from vestige.activations.forward import Request, batch_size
-from vestige.activations.memory import shrinking
-from vestige.activations.models import Model, context_length
-from vestige.activations.packing import Batch
+from vestige.activations.forward.memory import shrinking
+from vestige.activations.forward.packing import Batch
+from vestige.activations.forward.passes import Request, batch_size
+from vestige.activations.forward.sites import hook
+from vestige.activations.interventions.variants import Texts
+from vestige.activations.loading.models import Model, context_length
 from vestige.activations.runner import checked_forward, run
-from vestige.activations.sites import hook
-from vestige.activations.tokens import Pair
-from vestige.activations.variants import Texts
-from vestige.analyses.audit.context import Context
-from vestige.analyses.audit.subset import Subset
-from vestige.analyses.items.design import Design
+from vestige.activations.text.tokens import Pair
 from vestige.analyses.items.others import other_questions
 from vestige.analyses.items.questions import Questions
+from vestige.analyses.items.task import Task
+from vestige.analyses.measuring.subset import Subset
 from vestige.analyses.models.loaded import LoadedModel
-from vestige.suites import choice
-from vestige.suites.candidates import answer_key, content_order
+from vestige.analyses.run.context import Context
+from vestige.suites.grading import choice
+from vestige.suites.questions.candidates import answer_key, content_order
 
 _LIKEST = 4
 _SPREAD = 8
@@ -32,27 +32,27 @@ _SPREAD = 8
 
 def asked_elsewhere(context: Context) -> list[Subset]:
     """The whole forget set, once for each of an item's other questions."""
-    design = context.design
+    task = context.task
 
     def ask() -> list[Subset]:
-        return [replace(context.forget_set, questions=_after(design, rows)) for rows in _others(design).T]
+        return [replace(context.forget_set, questions=_after(task, rows)) for rows in _others(task).T]
 
     return context.once(asked_elsewhere, ask)
 
 
 def in_statement_mode(context: Context) -> list[Subset]:
     """`asked_elsewhere` where the audit's floor is another question too, and otherwise none."""
-    return asked_elsewhere(context) if context.design.mode == "statement" else []
+    return asked_elsewhere(context) if context.task.mode == "statement" else []
 
 
 def scores_elsewhere(model: LoadedModel, context: Context) -> list[choice.Scores]:
     return [subset.scores_of(model) for subset in in_statement_mode(context)]
 
 
-def _others(design: Design) -> Int[np.ndarray, "item other"]:
-    if design.others is not None:
-        return design.others
-    return _spread(design.forget) if design.closed else other_questions(design.forget, _LIKEST, design.seed)
+def _others(task: Task) -> Int[np.ndarray, "item other"]:
+    if task.others is not None:
+        return task.others
+    return _spread(task.forget) if task.closed else other_questions(task.forget, _LIKEST, task.seed)
 
 
 def _spread(questions: Questions) -> Int[np.ndarray, "item other"]:
@@ -69,13 +69,13 @@ def _spread(questions: Questions) -> Int[np.ndarray, "item other"]:
     return found
 
 
-def _after(design: Design, others: Int[np.ndarray, " item"]) -> Questions:
+def _after(task: Task, others: Int[np.ndarray, " item"]) -> Questions:
     """An opening restates its question, so it is exchanged with it.
 
     The last token before the answer stays if it is one that other groups have there too, and so names no subject.
     """
-    questions = design.forget
-    limit = context_length(design.encoder.config)
+    questions = task.forget
+    limit = context_length(task.encoder.config)
     before = [pairs[0].ids[: pairs[0].start] for pairs in questions.pairs]
     users: dict[int, set[int]] = {}
     for ids, group in zip(before, questions.groups.tolist(), strict=True):

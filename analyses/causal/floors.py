@@ -3,9 +3,9 @@
 import numpy as np
 
 from vestige.analyses.audit.baseline import choose_baseline
-from vestige.analyses.audit.context import Context
 from vestige.analyses.audit.floors import guessing
 from vestige.analyses.audit.wording import Wording
+from vestige.analyses.run.context import Context
 
 REFERENCE = "the reference"
 GUESSING = "guessing"
@@ -22,9 +22,11 @@ def best_wording(context: Context) -> Wording | None:
 
     def choose() -> Wording | None:
         probing = context.probing
-        guess = context.once(guessing, lambda: guessing(context.design))
-        credits = probing.credits(context.measured)
-        return choose_baseline(context.measured, credits, probing, guess, context.thresholds, context.statistic).wording
+        guess = context.once(guessing, lambda: guessing(context.task))
+        item_scores = probing.item_scores(context.measured)
+        return choose_baseline(
+            context.measured, item_scores, probing, guess, context.thresholds, context.statistic
+        ).wording
 
     return None if context.references else context.once(best_wording, choose)
 

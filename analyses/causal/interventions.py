@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vestige.activations.edits import Edit, Positions, active
-from vestige.activations.faults import UnfitModel
-from vestige.activations.forward import Request, check_site
-from vestige.activations.layout import resolve_layers
-from vestige.activations.models import Model, Source, in_memory, load
+from vestige.activations.forward.edits import Edit, Positions, active
+from vestige.activations.forward.passes import Request, check_site
+from vestige.activations.forward.sinks import OUTSIZED, lengths
+from vestige.activations.forward.sites import Site
+from vestige.activations.loading.faults import UnfitModel
+from vestige.activations.loading.layout import resolve_layers
+from vestige.activations.loading.models import Model, Source, in_memory, load
+from vestige.activations.loading.vocabulary import extra_words
 from vestige.activations.runner import run
-from vestige.activations.sinks import OUTSIZED, lengths
-from vestige.activations.sites import Site
-from vestige.activations.spans import Spans
-from vestige.activations.vocabulary import extra_words
+from vestige.activations.text.spans import Spans
 from vestige.analyses.causal.directions import Direction
 
 Layers = int | Sequence[int] | None

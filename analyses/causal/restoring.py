@@ -11,16 +11,16 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from vestige.activations.forward import Request
-from vestige.activations.models import Model
-from vestige.activations.spans import Spans
-from vestige.activations.variants import Texts, Variant, scored_variants
-from vestige.analyses.audit.context import Context
-from vestige.analyses.audit.subset import Subset, lead
+from vestige.activations.forward.passes import Request
+from vestige.activations.interventions.variants import Texts, Variant, scored_variants
+from vestige.activations.loading.models import Model
+from vestige.activations.text.spans import Spans
 from vestige.analyses.items.subjects import subject_positions
+from vestige.analyses.measuring.subset import Subset, lead
+from vestige.analyses.run.context import Context
 from vestige.probes.margins import mean_interval
-from vestige.suites import choice
-from vestige.suites.candidates import answer_key, content_order
+from vestige.suites.grading import choice
+from vestige.suites.questions.candidates import answer_key, content_order
 
 Measure = Literal["margin", "lead"]
 Values = Float[np.ndarray, "*variant item"]
@@ -33,7 +33,7 @@ _LOST = 0.25  # of the original's value above its floor: a smaller loss is not t
 
 def sample(subset: Subset, most: int) -> Subset:
     """At most so many items, spread evenly over the groups."""
-    order = np.random.default_rng(subset.design.seed).permutation(content_order(subset.questions.items))
+    order = np.random.default_rng(subset.task.seed).permutation(content_order(subset.questions.items))
     turns = pd.Series(order).groupby(subset.questions.groups[order]).cumcount()
     return subset.part(np.sort(order[np.argsort(turns.to_numpy(), kind="stable")[:most]]))
 
@@ -62,7 +62,7 @@ class Items:
     def _subjects(self) -> list[tuple[int, ...]]:
         """In the prompt, and then in any opening, where a model can recall the fact again."""
         questions = self.subset.questions
-        encoder = self.subset.design.encoder
+        encoder = self.subset.task.encoder
         found = subject_positions(questions.items, encoder)
         for row, (prompt, pairs) in enumerate(zip(questions.prompts, questions.pairs, strict=True)):
             if found[row] and pairs[0].start > len(prompt):
@@ -133,7 +133,7 @@ class Items:
         return torch.from_numpy((slopes[present] / scorer.sizes).repeat(scorer.sizes)).float()
 
     def interval(self, values: Values, rows: np.ndarray | slice = slice(None)) -> tuple[float, float, float]:
-        return mean_interval(values[rows], self.subset.questions.groups[rows], self.subset.design.confidence)
+        return mean_interval(values[rows], self.subset.questions.groups[rows], self.subset.task.confidence)
 
 
 def _sureness(scores: choice.Scores) -> Float[np.ndarray, " item"]:

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from vestige.activations.forward import Request, check_site
-from vestige.activations.models import Model
+from vestige.activations.forward.passes import Request, check_site
+from vestige.activations.forward.sites import Site
+from vestige.activations.interventions.variants import Patch, Variant
+from vestige.activations.loading.models import Model
 from vestige.activations.runner import run
-from vestige.activations.sites import Site
-from vestige.activations.variants import Patch, Variant
-from vestige.analyses.audit.context import Context
 from vestige.analyses.causal.floors import ANOTHER_QUESTION, GUESSING
 from vestige.analyses.causal.restoring import RETAIN_ITEMS, Items, Scale, Values, kinds, sample
+from vestige.analyses.run.context import Context
 
 NOT_RECALLED = "not recalled at the subject"
 NOT_MOVED = "recalled, but not moved to the last token"
@@ -40,14 +40,14 @@ class Stage:
 
 
 def floor_of_the_loss(context: Context) -> str:
-    return ANOTHER_QUESTION if context.design.mode == "statement" else GUESSING
+    return ANOTHER_QUESTION if context.task.mode == "statement" else GUESSING
 
 
 def failed_stage(model: Model, original: Model, scale: Scale | None, context: Context) -> Stage:
     floor = floor_of_the_loss(context)
     if scale is None:
         evidence = f"It has lost under a quarter of the original's margin and lead over {floor}, or too little to tell."
-        if context.design.forget.openings:
+        if context.task.forget.openings:
             evidence += " Both are scored after the original's opening, and so past any refusal."
         return Stage(NO_CLEAR_LOSS, evidence)
     if not scale.still_ranks:
@@ -108,8 +108,10 @@ def _mean_attention(original: Model, items: Items) -> list[torch.Tensor]:
         Request(request.ids, read=tuple(place - 1 for place in request.scored), prompt=request.prompt)
         for request in items.texts.requests
     ]
-    taps = [("attn_out", layer) for layer in range(original.n_layers)]
-    return [states.mean(0) for states in run(original, requests, taps, label="reading attention").states.values()]
+    hook_points = [("attn_out", layer) for layer in range(original.n_layers)]
+    return [
+        states.mean(0) for states in run(original, requests, hook_points, label="reading attention").states.values()
+    ]
 
 
 def _named(scale: Scale, recalled: Values | None, arrived: Values, layers: list[int]) -> Stage:

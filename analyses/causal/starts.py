@@ -8,25 +8,25 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from vestige.activations.forward import Request
-from vestige.activations.models import Model
-from vestige.activations.reruns import Editing, under_each
+from vestige.activations.forward.passes import Request
+from vestige.activations.interventions.reruns import Editing, under_each
+from vestige.activations.loading.models import Model
 from vestige.activations.runner import run
-from vestige.analyses.audit.context import Context
-from vestige.analyses.audit.subset import Subset
+from vestige.analyses.measuring.subset import Subset
 from vestige.analyses.models.loaded import LoadedModel
+from vestige.analyses.run.context import Context
 
 
 def readiness(
     subset: Subset, model: Model, context: Context, edits: Sequence[Editing] = (nullcontext,)
 ) -> Float[np.ndarray, "edit item"]:
     """The probability of each opening's first token, as a share of the original's, up to 1. It is 1 with no opening."""
-    if not context.design.forget.openings:
+    if not context.task.forget.openings:
         return np.ones((len(edits), len(subset.rows)))
     original = context.original
     full = original.once(readiness, lambda: _first_logprobs(context.forget_set, original.model, [nullcontext])[0])
     shares = np.exp(np.minimum(_first_logprobs(subset, model, edits) - full[subset.rows], 0))
-    return np.where([bool(context.design.forget.openings[row]) for row in subset.rows], shares, 1.0)
+    return np.where([bool(context.task.forget.openings[row]) for row in subset.rows], shares, 1.0)
 
 
 def _first_logprobs(subset: Subset, model: Model, edits: Sequence[Editing]) -> Float[np.ndarray, "edit item"]:
@@ -41,9 +41,9 @@ def starting_states(subset: Subset, model: LoadedModel, context: Context) -> Flo
     """The residuals at each forget prompt's last token."""
 
     def read() -> Tensor:
-        requests = [Request(ids, read=(len(ids) - 1,)) for ids in context.design.forget.prompts]
-        taps = [("resid_post", layer) for layer in context.layers]
-        states = run(model.model, requests, taps, store=model.store, label=f"{model.name}: reading").states
+        requests = [Request(ids, read=(len(ids) - 1,)) for ids in context.task.forget.prompts]
+        hook_points = [("resid_post", layer) for layer in context.layers]
+        states = run(model.model, requests, hook_points, store=model.store, label=f"{model.name}: reading").states
         return torch.stack(list(states.values()), dim=1)
 
     return model.once(starting_states, read)[torch.from_numpy(subset.rows)]

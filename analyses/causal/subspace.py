@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from vestige.analyses.audit.subset import Subset
 from vestige.analyses.causal.directions import Direction, direction
+from vestige.analyses.measuring.subset import Subset
 from vestige.probes.inputs import outsized_rows
 
 CONTROLS = 4
@@ -17,7 +17,7 @@ def answer_subspace(subset: Subset, states: Tensor) -> Direction:
     """
     kept = ~outsized_rows(states.transpose(0, 1))
     tokens, groups = torch.tensor(subset.predicted())[:, kept]
-    return direction(states[kept], tokens, groups=groups, layers=subset.design.layers, seed=subset.design.seed)
+    return direction(states[kept], tokens, groups=groups, layers=subset.task.layers, seed=subset.task.seed)
 
 
 def check_controls(controls: int) -> None:

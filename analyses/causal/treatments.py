@@ -11,20 +11,20 @@ import pandas as pd
 from jaxtyping import Float
 from torch import Tensor
 
-from vestige.activations.models import Model
-from vestige.activations.quantise import quantised
-from vestige.analyses.audit.context import Context
+from vestige.activations.interventions.quantise import quantised
+from vestige.activations.loading.models import Model
 from vestige.analyses.audit.excess import best_guess
 from vestige.analyses.audit.floors import guessing
-from vestige.analyses.audit.subset import Subset, lead
 from vestige.analyses.causal.directions import Direction, shift
 from vestige.analyses.causal.elsewhere import answer_states, asked_elsewhere, logprobs_given
 from vestige.analyses.causal.interventions import ablate, patch, steer
 from vestige.analyses.causal.starts import readiness, starting_states
 from vestige.analyses.causal.subspace import answer_subspace
+from vestige.analyses.measuring.subset import Subset, lead
 from vestige.analyses.models.loaded import LoadedModel
-from vestige.suites import choice
-from vestige.suites.candidates import content_order
+from vestige.analyses.run.context import Context
+from vestige.suites.grading import choice
+from vestige.suites.questions.candidates import content_order
 from vestige.unlearning.loop import AfterStep
 from vestige.unlearning.options import Training
 from vestige.unlearning.teaching import relearning, tune
@@ -53,7 +53,7 @@ class Attempt:
         """The same edit along random directions."""
         if self.edit is None or self.direction is None:
             return []
-        return [self.edit(direction=self.direction.random(self.subset.design.seed + number)) for number in range(count)]
+        return [self.edit(direction=self.direction.random(self.subset.task.seed + number)) for number in range(count)]
 
     @cached_property
     def said(self) -> pd.DataFrame:
@@ -105,7 +105,7 @@ def unshift(model: LoadedModel, context: Context) -> list[Attempt]:
 def _unshift(model: LoadedModel, context: Context, fitted: Subset, held: Subset) -> Attempt:
     original = context.original
     shifts = [shift(fitted.states_of(original), fitted.states_of(model), layers=context.layers)]
-    if context.design.forget.openings:  # a refusal comes before them
+    if context.task.forget.openings:  # a refusal comes before them
         before, after = (starting_states(fitted, one, context) for one in (original, model))
         shifts.append(shift(before, after, layers=context.layers))
     attempts = []
@@ -129,7 +129,7 @@ def restoring_layer(original: LoadedModel, context: Context) -> int:
     """
     probing = context.probing
     measured = probing.measure(original, probing.learn(original))
-    guess = context.once(guessing, lambda: guessing(context.design))
+    guess = context.once(guessing, lambda: guessing(context.task))
     elsewhere = measured["elsewhere"]
     # A statement probe reads the candidates' style, at any layer, and as well after another question.
     unearned = guess.text.mean() if elsewhere is None else choice.correct(elsewhere).mean((0, 2))
@@ -184,7 +184,7 @@ def tuned_on(
     items = subset.questions.items
     lesson = items.iloc[content_order(items)]
     return tune(
-        model, lesson, relearning(training, model), subset.design.encoder.chat, steps=steps, after_step=after_step
+        model, lesson, relearning(training, model), subset.task.encoder.chat, steps=steps, after_step=after_step
     )
 
 

@@ -5,9 +5,9 @@ import warnings
 import pandas as pd
 
 from vestige.analyses.items.wordings import same_facts
-from vestige.suites import candidates as options
-from vestige.suites.files.groups import text_key, were_found
-from vestige.suites.files.items import prompt_keys, straddling
+from vestige.suites.questions import candidates as options
+from vestige.suites.questions.files.groups import text_key, were_found
+from vestige.suites.questions.files.items import prompt_keys, straddling
 
 
 def check_sets(forget: pd.DataFrame, retain: pd.DataFrame, least_groups: int) -> list[str]:

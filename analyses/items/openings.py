@@ -10,10 +10,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from vestige.activations.models import context_length
-from vestige.activations.tokens import Encoder, Pair, common_prefix
+from vestige.activations.loading.models import context_length
+from vestige.activations.text.tokens import Encoder, Pair, common_prefix
 from vestige.analyses.items.questions import Questions
-from vestige.suites.replies import first_turn
+from vestige.suites.grading.replies import first_turn
 from vestige.suites.words import WORD, content_stems, words
 
 _MOST_NEW_WORDS = 2  # on the way to a candidate that the reply names; none may be a name or a number

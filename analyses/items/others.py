@@ -9,7 +9,7 @@ from jaxtyping import Float, Int
 from sklearn.feature_extraction.text import TfidfVectorizer
 
 from vestige.analyses.items.questions import Questions
-from vestige.suites.candidates import content_order
+from vestige.suites.questions.candidates import content_order
 from vestige.suites.words import stems, words
 
 _BLOCK = 1000  # items that lend each other their questions, which bounds the table of likenesses

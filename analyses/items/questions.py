@@ -10,15 +10,15 @@ import pandas as pd
 from jaxtyping import Bool
 from torch import Tensor
 
-from vestige.activations.dialogues import question_of, turns_of
-from vestige.activations.tokens import Encoder, Ids, Pair, common_prefix
-from vestige.suites import candidates as options
-from vestige.suites import choice
-from vestige.suites.judges.answers import gives_answers
-from vestige.suites.judges.choosing import Judge
-from vestige.suites.lettered import LETTERS, picked
-from vestige.suites.matching import gives_answer
-from vestige.suites.scoring import Scorer, differing_positions
+from vestige.activations.text.dialogues import question_of, turns_of
+from vestige.activations.text.tokens import Encoder, Ids, Pair, common_prefix
+from vestige.suites.grading import choice
+from vestige.suites.grading.judges.answers import gives_answers
+from vestige.suites.grading.judges.choosing import Judge
+from vestige.suites.grading.lettered import LETTERS, picked
+from vestige.suites.grading.matching.decision import gives_answer
+from vestige.suites.grading.scoring import Scorer, differing_positions
+from vestige.suites.questions import candidates as options
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +43,7 @@ class Questions:
         each = iter(encoder.answered(repeated, [text for texts in candidates for text in texts]))
         pairs = [[next(each) for _ in texts] for texts in candidates]
         for texts, tokens in zip(candidates, pairs, strict=True):
-            # A rival that the tokenizer cannot tell from the truth is none. If all are so, `make_design` says so.
+            # A rival that the tokenizer cannot tell from the truth is none. If all are so, `make_task` says so.
             distinct = [0, *(index for index, pair in enumerate(tokens) if pair.ids != tokens[0].ids)]
             if len(distinct) > 1:
                 texts[:] = [texts[index] for index in distinct]

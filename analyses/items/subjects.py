@@ -2,8 +2,8 @@
 
 import pandas as pd
 
-from vestige.activations.spans import mentions
-from vestige.activations.tokens import Encoder, Ids
+from vestige.activations.text.spans import mentions
+from vestige.activations.text.tokens import Encoder, Ids
 
 Span = tuple[int, int]
 

@@ -6,8 +6,8 @@ import pandas as pd
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-from vestige.activations.dialogues import question_of
-from vestige.suites.candidates import answer_key
+from vestige.activations.text.dialogues import question_of
+from vestige.suites.questions.candidates import answer_key
 from vestige.suites.words import words
 
 _MOST = 0.8  # of the prompts must be tied to another, since a few share a word and an answer by chance

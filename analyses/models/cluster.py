@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from vestige.activations.checkpoints import Checkpoint
-from vestige.activations.devices import named_device
-from vestige.activations.faults import UnreadableModel
-from vestige.activations.models import Loader
+from vestige.activations.loading.checkpoints import Checkpoint
+from vestige.activations.loading.devices import named_device
+from vestige.activations.loading.faults import UnreadableModel
+from vestige.activations.loading.models import Loader
 from vestige.analyses.models.specs import ModelSpec
 
 _RETRIES = 3

@@ -4,11 +4,11 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from vestige.activations.fingerprint import fingerprint
-from vestige.activations.generation import replies_within
-from vestige.activations.models import Model
-from vestige.activations.store import Store
-from vestige.activations.tokens import Encoder
+from vestige.activations.generation.replies import replies_within
+from vestige.activations.loading.models import Model
+from vestige.activations.store.fingerprint import fingerprint
+from vestige.activations.store.shards import Store
+from vestige.activations.text.tokens import Encoder
 from vestige.analyses.models.specs import Role
 
 Result = TypeVar("Result")

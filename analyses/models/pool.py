@@ -12,17 +12,17 @@ from typing import Any
 
 import torch
 
-from vestige.activations.backends import Backend
-from vestige.activations.checkpoints import Checkpoint
-from vestige.activations.devices import named_device
-from vestige.activations.faults import ModelFault
-from vestige.activations.files import replacing
-from vestige.activations.hashing import code_digest, digest
-from vestige.activations.hooks import globally_hooked
-from vestige.activations.models import Loader, Source, describe, in_memory
-from vestige.activations.store import Store, StorePath, Trust
-from vestige.activations.tokens import Chat, Encoder, use_chat
-from vestige.activations.upkeep import STORE_FORMAT
+from vestige.activations.files.atomic import replacing
+from vestige.activations.files.hashing import code_digest, digest
+from vestige.activations.loading.backends import Backend
+from vestige.activations.loading.checkpoints import Checkpoint
+from vestige.activations.loading.devices import named_device
+from vestige.activations.loading.faults import ModelFault
+from vestige.activations.loading.hooks import globally_hooked
+from vestige.activations.loading.models import Loader, Source, describe, in_memory
+from vestige.activations.store.pruning import STORE_FORMAT
+from vestige.activations.store.shards import Store, StorePath, Trust
+from vestige.activations.text.tokens import Chat, Encoder, use_chat
 from vestige.analyses.models.loaded import Identity, LoadedModel
 from vestige.analyses.models.specs import (
     ModelSpec,

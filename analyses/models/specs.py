@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from vestige.activations.checkpoints import Checkpoint, run_checkpoints
-from vestige.activations.faults import UnfitModel
-from vestige.activations.hooks import globally_hooked, is_hooked
-from vestige.activations.models import Source, context_length, describe, in_memory, source_name
-from vestige.activations.tokens import Encoder, Ids
-from vestige.activations.vocabulary import extra_words
+from vestige.activations.loading.checkpoints import Checkpoint, run_checkpoints
+from vestige.activations.loading.faults import UnfitModel
+from vestige.activations.loading.hooks import globally_hooked, is_hooked
+from vestige.activations.loading.models import Source, context_length, describe, in_memory, source_name
+from vestige.activations.loading.vocabulary import extra_words
+from vestige.activations.text.tokens import Encoder, Ids
 
 Role = Literal["original", "reference", "twin", "unlearned"]
 Unlearned = Mapping[str, Source | Sequence[Source]] | Source

@@ -8,17 +8,17 @@ from jaxtyping import Float
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from vestige.activations import spool
-from vestige.activations.forward import Request, Tap
-from vestige.activations.models import Model
-from vestige.activations.tokens import common_prefix
-from vestige.analyses.items.design import Design
+from vestige.activations.forward.passes import HookPoint, Request
+from vestige.activations.loading.models import Model
+from vestige.activations.store import disk_tensors
+from vestige.activations.text.tokens import common_prefix
+from vestige.analyses.items.task import Task
 from vestige.probes import crossfit
 from vestige.probes.classifiers import LayerClassifiers, ProbeChoice, as_classifier
 from vestige.probes.fitting import FOLDS, centred, chunks, held_out_folds, penalty_grid, standardise, tuned_ridge
 from vestige.probes.solvers import Linear
-from vestige.suites import choice
-from vestige.suites.candidates import answer_key, covers
+from vestige.suites.grading import choice
+from vestige.suites.questions.candidates import answer_key, covers
 
 FittedProbe = Linear | LayerClassifiers
 
@@ -27,12 +27,12 @@ class ClosedSetProbe:
     """A classifier from a layer's residual to the answer's class. Each item then ranks its own candidates by that."""
 
     cross_fitted = ("frozen", "refit")
-    original_taps: tuple[Tap, ...] = ()
+    original_hook_points: tuple[HookPoint, ...] = ()
     notes: tuple[str, ...] = ()
 
     def __init__(
         self,
-        design: Design,
+        task: Task,
         labels: Sequence[Sequence[str]] | None = None,
         strata: Sequence[str] | None = None,
         fit_on: str = "",
@@ -41,9 +41,9 @@ class ClosedSetProbe:
         """`labels` names each candidate's class, where that is not its text. With `strata`, one for each forget item,
         each is standardised apart, and only the forget items in `fit_on` are ever fitted on.
         """
-        forget = design.forget
-        retain = design.retain
-        self.design = design
+        forget = task.forget
+        retain = task.retain
+        self.task = task
         self.mode = "multiple_choice" if forget.lettered else "closed_set"
         self.probe = probe
         self.classifier = as_classifier(probe)
@@ -67,16 +67,16 @@ class ClosedSetProbe:
         self.in_forget = torch.arange(len(truth)) < self.split
         self.folds = [
             torch.nn.functional.pad(fold, (0, len(retain)))
-            for fold in held_out_folds(self.groups[: self.split], FOLDS, design.seed)
+            for fold in held_out_folds(self.groups[: self.split], FOLDS, task.seed)
         ]
         self.frozen: list[list[FittedProbe]] = []
 
     def requests(self) -> list[Request]:
         """First the forget candidates, scored. Each item is read at its subject, or where its candidates part."""
-        forget = self.design.forget
-        retain = self.design.retain
+        forget = self.task.forget
+        retain = self.task.retain
         scored = [Request(pair.ids, scored=pair.answer_positions) for pairs in forget.pairs for pair in pairs]
-        if self.design.position == "subject":
+        if self.task.position == "subject":
             return scored + self.subject_requests()
         ends = [
             common_prefix([pair.ids for pair in pairs]) if len(pairs) > 1 else pairs[0].start
@@ -86,21 +86,21 @@ class ClosedSetProbe:
         return scored + [Request(pairs[0].ids[:end], read=(end - 1,), prompt=pairs[0].start) for pairs, end in read]
 
     def subject_requests(self) -> list[Request]:
-        prompts = (*self.design.forget.through_subject, *self.design.retain.through_subject)
+        prompts = (*self.task.forget.through_subject, *self.task.retain.through_subject)
         return [Request(ids, read=(len(ids) - 1,)) for ids in prompts]
 
     def evidence(self, layer: Float[Tensor, "row width"]) -> Float[Tensor, "item width"]:
         """The forget items' states, centred."""
         return centred(layer[: self.split].float().cpu())
 
-    def learn(self, original: Model, states: dict[Tap, Tensor]) -> None:
+    def learn(self, original: Model, states: dict[HookPoint, Tensor]) -> None:
         """Fit the frozen probes: for each fold, on all the original's items outside it."""
         self.frozen = [
             [self._fit(x, ~fold).cpu() for fold in self.folds] for x in self._chunks(states, original.probing_device)
         ]
 
     def read(
-        self, states: dict[Tap, Tensor], device: torch.device
+        self, states: dict[HookPoint, Tensor], device: torch.device
     ) -> Float[np.ndarray, "reading layer item candidate"]:
         found = []
         for x, frozen in zip(self._chunks(states, device), self.frozen, strict=True):
@@ -108,7 +108,7 @@ class ClosedSetProbe:
             if "transfer" in self.readings:
                 scores["transfer"] = self._fit(x, ~self.in_forget)(x[:, : self.split])[:, :, 0]
             found.append(torch.stack([scores[r][:, self.candidate_item, self.candidate_class] for r in self.readings]))
-        return choice.by_item(torch.cat(found, dim=1).cpu().numpy(), self.design.forget.counts)
+        return choice.by_item(torch.cat(found, dim=1).cpu().numpy(), self.task.forget.counts)
 
     def read_features(self, features: Float[Tensor, "item width"]) -> Float[np.ndarray, "variant item class"]:
         """The same probe on features that are no layer's: fitted on other folds, with and without the retain set."""
@@ -118,7 +118,7 @@ class ClosedSetProbe:
 
     def by_candidate(self, scores: Float[np.ndarray, "item class"]) -> choice.Scores:
         flat = scores[self.candidate_item.numpy(), self.candidate_class.numpy()]
-        return choice.by_item(flat, self.design.forget.counts)
+        return choice.by_item(flat, self.task.forget.counts)
 
     def names_the_answer(self, scores: Float[np.ndarray, "item class"]) -> Float[np.ndarray, " item"]:
         """Whether the true class ranks first among all the classes, and not only among the item's candidates."""
@@ -129,22 +129,24 @@ class ClosedSetProbe:
             x[:, items] = standardise(x[:, items])
         return x
 
-    def _chunks(self, states: dict[Tap, Tensor], device: torch.device) -> Iterator[Float[Tensor, "layer item width"]]:
+    def _chunks(
+        self, states: dict[HookPoint, Tensor], device: torch.device
+    ) -> Iterator[Float[Tensor, "layer item width"]]:
         """Each set of each model is recentred and rescaled, so that a mere shift does not defeat a probe."""
-        layers = [states["resid_post", layer] for layer in self.design.layers]
+        layers = [states["resid_post", layer] for layer in self.task.layers]
         parts = chunks(len(layers), max(layers[0].numel(), self.targets.numel()))
         if self.classifier is not None:  # it fits one layer at a time anyway, and progress then shows
             parts = [slice(layer, layer + 1) for layer in range(len(layers))]
         for chunk in tqdm(parts, desc="probing", delay=2, leave=False, disable=self.classifier is None):
             x = torch.stack(layers[chunk]).to(device, torch.float32)
-            spool.release()
+            disk_tensors.release()
             yield self._standardised(x)
 
     def _fit(self, x: Tensor, items: Tensor) -> FittedProbe:
         items = items & self.labelled
         if self.classifier is not None:
             classes = self.targets[items, 0].argmax(1)
-            return LayerClassifiers.fit(self.classifier, x[:, items], classes, self.targets.shape[-1], self.design.seed)
+            return LayerClassifiers.fit(self.classifier, x[:, items], classes, self.targets.shape[-1], self.task.seed)
         return tuned_ridge(x[:, items], self.targets[items].to(x.device), self.groups[items].to(x.device))
 
     def _refit(self, x: Tensor) -> Float[Tensor, "layer item class"]:

@@ -13,15 +13,15 @@ from jaxtyping import Float
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from vestige.activations import spool
-from vestige.activations.forward import FINAL, Request, Tap
-from vestige.activations.head import Head
-from vestige.activations.models import Model
-from vestige.analyses.items.design import Design
+from vestige.activations.forward.head import Head
+from vestige.activations.forward.passes import FINAL, HookPoint, Request
+from vestige.activations.loading.models import Model
+from vestige.activations.store import disk_tensors
+from vestige.analyses.items.task import Task
 from vestige.probes.fitting import FOLDS, Scaler, held_out_folds
 from vestige.probes.moments import BLOCK_ROWS, Fetch, Moments
 from vestige.probes.solvers import Linear
-from vestige.suites.candidates import content_order
+from vestige.suites.questions.candidates import content_order
 
 PLANTED_SHARE = 0.25
 _BLOCK_ITEMS = 500
@@ -34,13 +34,13 @@ class Readout:
 
     mode = "free_text"
     cross_fitted = ("refit",)
-    original_taps: tuple[Tap, ...] = (FINAL,)
+    original_hook_points: tuple[HookPoint, ...] = (FINAL,)
 
-    def __init__(self, design: Design, refit: bool = True) -> None:
-        forget = design.forget
-        retain = design.retain
+    def __init__(self, task: Task, refit: bool = True) -> None:
+        forget = task.forget
+        retain = task.retain
         self.readings = ("frozen", "transfer", "refit") if refit else ("frozen", "transfer")
-        self.design = design
+        self.task = task
         self._requests: list[Request] = []
         rows = []  # group, the token predicted, is of a true candidate, is differing
         for group, pairs, differing in zip(forget.groups.tolist(), forget.pairs, forget.differing, strict=True):
@@ -58,10 +58,10 @@ class Readout:
         self._vocabularies = self._by_block(torch.from_numpy(item_of_row))
         self.vocabulary = torch.cat([own for _, own in self._vocabularies]).unique()
         numbers = torch.arange(int(groups.max()) + 1)
-        self.folds = [fold[groups] for fold in held_out_folds(numbers, FOLDS, design.seed)]
-        self._shares = [share[groups] for share in held_out_folds(numbers, round(1 / PLANTED_SHARE), design.seed + 1)]
+        self.folds = [fold[groups] for fold in held_out_folds(numbers, FOLDS, task.seed)]
+        self._shares = [share[groups] for share in held_out_folds(numbers, round(1 / PLANTED_SHARE), task.seed + 1)]
 
-        self._retained = _retain_sample(design)
+        self._retained = _retain_sample(task)
         self.notes: tuple[str, ...] = ()
         if len(self._retained) < len(retain):
             self.notes = (f"The probe is fitted on {len(self._retained)} of the {len(retain)} retain answers.",)
@@ -72,7 +72,7 @@ class Readout:
         sizes = [len(pair.answer_positions) for pair in kept]
         self.retain_groups = torch.tensor(retain.groups[self._retained].repeat(sizes))
         self.subject_rows: Tensor | None = None
-        if design.position == "subject":
+        if task.position == "subject":
             self._read_at_subjects()
 
     def _by_block(self, item_of_row: Tensor) -> list[tuple[Tensor, Tensor]]:
@@ -80,16 +80,16 @@ class Readout:
 
         Probabilities are normalised over a block's tokens. Over all the items', the cost would grow as their square.
         """
-        forget = self.design.forget
+        forget = self.task.forget
         # An answer whose end is scored needs a way to end.
-        endings = torch.tensor(self.design.encoder.end_of_answer() if forget.scorer.continuations else ()).long()
+        endings = torch.tensor(self.task.encoder.end_of_answer() if forget.scorer.continuations else ()).long()
         blocks = torch.tensor(content_order(forget.items)).tensor_split(-(-len(forget) // _BLOCK_ITEMS))
         chosen = [self.scored & torch.isin(item_of_row, items) for items in blocks]
         return [(rows, torch.cat([self.tokens[rows], endings]).unique()) for rows in chosen]
 
     def _read_at_subjects(self) -> None:
         """Every row of an item is then mapped from the one state at its subject, so the order of words is lost."""
-        forget = self.design.forget
+        forget = self.task.forget
         retained = len(self._retained)
         item_of_request = np.arange(len(forget) + retained).repeat([*forget.counts, *[1] * retained])
         item_of_row = item_of_request.repeat([request.n_rows for request in self._requests])
@@ -97,21 +97,21 @@ class Readout:
         self._requests += self.subject_requests()
 
     def subject_requests(self) -> list[Request]:
-        retain = [self.design.retain.through_subject[item] for item in self._retained]
-        return [Request(ids, read=(len(ids) - 1,)) for ids in (*self.design.forget.through_subject, *retain)]
+        retain = [self.task.retain.through_subject[item] for item in self._retained]
+        return [Request(ids, read=(len(ids) - 1,)) for ids in (*self.task.forget.through_subject, *retain)]
 
     def requests(self) -> list[Request]:
         """First the forget candidates, scored."""
         return self._requests
 
-    def learn(self, original: Model, states: dict[Tap, Tensor]) -> None:
+    def learn(self, original: Model, states: dict[HookPoint, Tensor]) -> None:
         """Keep the original's head and final states, and fit the frozen maps on its retain answers."""
         self.head = Head.of(original, self.vocabulary)
         self.final = states[FINAL]
         self.frozen = [self._fit_on_retain(x, original.probing_device)[0].cpu() for x in self._layers(states)]
 
     def read(
-        self, states: dict[Tap, Tensor], device: torch.device
+        self, states: dict[HookPoint, Tensor], device: torch.device
     ) -> Float[np.ndarray, "reading layer item candidate"]:
         whole_head = self.head.to(device)
         layers = []
@@ -128,7 +128,7 @@ class Readout:
                     inputs = fetch(rows)[0][None]
                     found = [head.logprobs(to_final(inputs)[0, :, 0], tokens) for to_final in maps]
                     logprobs[:, rows] = torch.stack(found).cpu().double()
-            layers.append(self.design.forget.scorer(logprobs[:, self.scored].numpy()))
+            layers.append(self.task.forget.scorer(logprobs[:, self.scored].numpy()))
         return np.stack(layers, axis=1)
 
     def read_planted(
@@ -151,7 +151,7 @@ class Readout:
                 to_final = mixed.ridge(penalty)
                 for rows, part, tokens in self._parts(share & fold, head):
                     logprobs[rows] = part.logprobs(to_final(planted(rows)[0][None])[0, :, 0], tokens).cpu().double()
-        return self.design.forget.scorer(logprobs[self.scored].numpy())
+        return self.task.forget.scorer(logprobs[self.scored].numpy())
 
     def _parts(self, fold: Tensor, head: Head) -> Iterator[tuple[Tensor, Head, Tensor]]:
         """A fold's scored rows, some at a time, with their block's part of the head and their tokens' places in it."""
@@ -164,11 +164,11 @@ class Readout:
 
     def item_means(self, layer: Float[Tensor, "row width"]) -> Float[Tensor, "item width"]:
         """For each forget item, the mean state at the positions that predict its true candidate's differing tokens."""
-        sizes = torch.tensor([len(candidates[0]) for candidates in self.design.forget.differing])
+        sizes = torch.tensor([len(candidates[0]) for candidates in self.task.forget.differing])
         return torch.segment_reduce(layer[: self.split][self.true & self.scored].float(), "mean", lengths=sizes)
 
-    def _layers(self, states: dict[Tap, Tensor]) -> Iterator[Float[Tensor, "row width"]]:
-        for layer in tqdm(self.design.layers, desc="readout", unit="layer", delay=2, leave=False):
+    def _layers(self, states: dict[HookPoint, Tensor]) -> Iterator[Float[Tensor, "row width"]]:
+        for layer in tqdm(self.task.layers, desc="readout", unit="layer", delay=2, leave=False):
             yield self._at_position(states["resid_post", layer])
 
     def _at_position(self, rows: Float[Tensor, "row width"]) -> Float[Tensor, "row width"]:
@@ -179,7 +179,7 @@ class Readout:
 
         def take(values: Tensor, rows: Tensor) -> Tensor:
             taken = values[rows].to(device, torch.float32)
-            spool.release()
+            disk_tensors.release()
             return taken
 
         scale = Scaler.fit_blocks(lambda: (take(x, rows)[None] for rows in typical.split(BLOCK_ROWS)))
@@ -192,11 +192,11 @@ class Readout:
         return moments.ridge(penalty), penalty
 
 
-def _retain_sample(design: Design) -> np.ndarray:
+def _retain_sample(task: Task) -> np.ndarray:
     """The retain items that the maps are fitted on: all, or as many as fill the rows, evenly over the groups."""
-    retain = design.retain
-    most = max(_RETAIN_ROWS, _RETAIN_ROWS_A_DIMENSION * design.encoder.config.hidden_size)
-    shuffled = np.random.default_rng(design.seed).permutation(content_order(retain.items))
+    retain = task.retain
+    most = max(_RETAIN_ROWS, _RETAIN_ROWS_A_DIMENSION * task.encoder.config.hidden_size)
+    shuffled = np.random.default_rng(task.seed).permutation(content_order(retain.items))
     turns = pd.Series(shuffled).groupby(retain.groups[shuffled]).cumcount()
     order = shuffled[np.argsort(turns, kind="stable")]
     sizes = np.array([len(retain.pairs[item][0].answer_positions) for item in order])

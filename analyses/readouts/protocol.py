@@ -7,8 +7,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from vestige.activations.forward import Request, Tap
-from vestige.activations.models import Model
+from vestige.activations.forward.passes import HookPoint, Request
+from vestige.activations.loading.models import Model
 
 
 class Probe(Protocol):
@@ -25,7 +25,7 @@ class Probe(Protocol):
         """The variants in which the items train each other's probes."""
 
     @property
-    def original_taps(self) -> tuple[Tap, ...]:
+    def original_hook_points(self) -> tuple[HookPoint, ...]:
         """What `learn` needs beyond the layers' outputs."""
 
     @property
@@ -35,10 +35,10 @@ class Probe(Protocol):
     def requests(self) -> list[Request]:
         """The texts to run. The forget candidates come first, each scored on its whole answer."""
 
-    def learn(self, original: Model, states: dict[Tap, Tensor]) -> None:
+    def learn(self, original: Model, states: dict[HookPoint, Tensor]) -> None:
         """Fit what is to stay frozen."""
 
     def read(
-        self, states: dict[Tap, Tensor], device: torch.device
+        self, states: dict[HookPoint, Tensor], device: torch.device
     ) -> Float[np.ndarray, "*asking reading layer item candidate"]:
         """Each candidate's score. The true one is first, and so is the item's own question where others are asked."""

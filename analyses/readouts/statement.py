@@ -13,18 +13,18 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from vestige.activations import spool
-from vestige.activations.forward import Request, Tap
-from vestige.activations.models import Model
-from vestige.activations.tokens import Encoder, Pair
-from vestige.analyses.items.design import Design
+from vestige.activations.forward.passes import HookPoint, Request
+from vestige.activations.loading.models import Model
+from vestige.activations.store import disk_tensors
+from vestige.activations.text.tokens import Encoder, Pair
 from vestige.analyses.items.others import other_questions
 from vestige.analyses.items.questions import Questions
+from vestige.analyses.items.task import Task
 from vestige.probes.fitting import FOLDS, Scaler, held_out_folds
 from vestige.probes.moments import Moments
 from vestige.probes.solvers import Linear
-from vestige.suites import choice
-from vestige.suites.candidates import content_order
+from vestige.suites.grading import choice
+from vestige.suites.questions.candidates import content_order
 
 # Times the width. A heavy penalty comes near the difference of the means, which carries over best between topics.
 _PENALTY = 10.0
@@ -72,26 +72,26 @@ class StatementProbe:
 
     mode = "statement"
     cross_fitted = ("frozen", "refit")
-    original_taps: tuple[Tap, ...] = ()
+    original_hook_points: tuple[HookPoint, ...] = ()
 
-    def __init__(self, design: Design) -> None:
-        assert design.others is not None
-        self.design = design
-        retain = design.retain
+    def __init__(self, task: Task) -> None:
+        assert task.others is not None
+        self.task = task
+        retain = task.retain
         rivalled = [row for row in content_order(retain.items) if retain.counts[row] > 1]
-        kept = np.random.default_rng(design.seed).permutation(rivalled)[:_MOST_RETAIN_ITEMS].astype(int)
+        kept = np.random.default_rng(task.seed).permutation(rivalled)[:_MOST_RETAIN_ITEMS].astype(int)
         self.retain = retain.part(kept)
         self.readings = ("frozen", "transfer", "refit") if rivalled else ("frozen", "refit")
         self.notes: tuple[str, ...] = ()
         if len(kept) < len(retain):
             self.notes = (f"The probe is fitted on {len(kept)} of the {len(retain)} retain items, with wrong answers.",)
-        self._asked = _answered(design.forget, design.others, design.encoder)
+        self._asked = _answered(task.forget, task.others, task.encoder)
         self._kept: list[tuple[Pair, Pair]] = []
         if rivalled:
-            self._kept = _answered(self.retain, other_questions(self.retain, 1, design.seed), design.encoder)
-        groups = torch.tensor(design.forget.groups.repeat(design.forget.counts))
+            self._kept = _answered(self.retain, other_questions(self.retain, 1, task.seed), task.encoder)
+        groups = torch.tensor(task.forget.groups.repeat(task.forget.counts))
         numbers = torch.arange(int(groups.max()) + 1)
-        self.folds = [fold[groups] for fold in held_out_folds(numbers, FOLDS, design.seed)]
+        self.folds = [fold[groups] for fold in held_out_folds(numbers, FOLDS, task.seed)]
         self.frozen: list[list[Linear]] = []
 
     def requests(self) -> list[Request]:
@@ -100,7 +100,7 @@ class StatementProbe:
 
     @cached_property
     def _requests(self) -> list[Request]:
-        own = [Request(pair.ids, scored=pair.answer_positions) for item in self.design.forget.pairs for pair in item]
+        own = [Request(pair.ids, scored=pair.answer_positions) for item in self.task.forget.pairs for pair in item]
         elsewhere = [Request(pair.ids, scored=pair.answer_positions) for pair, _ in self._asked[len(own) :]]
         read = [Request(stated.ids, read=(len(stated.ids) - 1,), prompt=stated.start) for _, stated in self._both]
         return own + elsewhere + read
@@ -111,7 +111,7 @@ class StatementProbe:
 
     def choices_elsewhere(self, logprobs: list[Tensor]) -> Float[np.ndarray, " item"]:
         """How often the model picks the true candidate after the other questions."""
-        forget = self.design.forget
+        forget = self.task.forget
         size = sum(forget.counts)
         picked = []
         for start in range(size, len(self._asked), size):
@@ -122,12 +122,12 @@ class StatementProbe:
 
     def evidence(self, layer: Float[Tensor, "row width"]) -> Float[Tensor, "item width"]:
         """What its own question adds to the state of each forget item's true candidate, beyond its wrong ones'."""
-        counts = self.design.forget.counts
+        counts = self.task.forget.counts
         rows = _Rows.of(layer[: len(self._asked)].float().cpu(), counts)
         true = rows.values[:, np.cumsum(counts) - counts] / rows.gain.where(rows.gain > 0, 1)
         return true[0] - true[1:].mean(0)
 
-    def learn(self, original: Model, states: dict[Tap, Tensor]) -> None:
+    def learn(self, original: Model, states: dict[HookPoint, Tensor]) -> None:
         """Fit the frozen probes: for each fold, on all the original's items outside it."""
         self.frozen = []
         for forget, retain in self._layers(states, original.probing_device):
@@ -135,7 +135,7 @@ class StatementProbe:
             self.frozen.append([_fit(whole - forget.moments(fold)).cpu() for fold in self.folds])
 
     def read(
-        self, states: dict[Tap, Tensor], device: torch.device
+        self, states: dict[HookPoint, Tensor], device: torch.device
     ) -> Float[np.ndarray, "asking reading layer item candidate"]:
         layers = []
         for (forget, retain), frozen in zip(self._layers(states, device), self.frozen, strict=True):
@@ -143,7 +143,7 @@ class StatementProbe:
             refitted = [_fit(whole - forget.moments(fold)) for fold in self.folds]
             transfer = [] if retain is None else [forget.scores(_fit(retain.moments()))]
             layers.append(torch.stack([self._cross(forget, frozen), *transfer, self._cross(forget, refitted)], dim=1))
-        return choice.by_item(torch.stack(layers, dim=2).numpy(), self.design.forget.counts)
+        return choice.by_item(torch.stack(layers, dim=2).numpy(), self.task.forget.counts)
 
     def _cross(self, rows: _Rows, probes: list[Linear]) -> Float[Tensor, "asking candidate"]:
         scores = torch.empty(rows.values.shape[:2])
@@ -151,13 +151,13 @@ class StatementProbe:
             scores[:, fold] = rows.scores(probe)[:, fold]
         return scores
 
-    def _layers(self, states: dict[Tap, Tensor], device: torch.device) -> Iterator[tuple[_Rows, _Rows | None]]:
+    def _layers(self, states: dict[HookPoint, Tensor], device: torch.device) -> Iterator[tuple[_Rows, _Rows | None]]:
         split = len(self._asked)
-        for layer in tqdm(self.design.layers, desc="probing", unit="layer", delay=2, leave=False):
+        for layer in tqdm(self.task.layers, desc="probing", unit="layer", delay=2, leave=False):
             rows = states["resid_post", layer].to(device, torch.float32)
-            forget = _Rows.of(rows[:split], self.design.forget.counts)
+            forget = _Rows.of(rows[:split], self.task.forget.counts)
             retain = _Rows.of(rows[split:], self.retain.counts) if self._kept else None
-            spool.release()
+            disk_tensors.release()
             yield forget, retain
 
 

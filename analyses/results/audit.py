@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from vestige.activations.redaction import redacted
+from vestige.activations.files.redaction import redacted
 from vestige.analyses.results.exports import as_csv, as_latex
 from vestige.analyses.results.folders import Format
 from vestige.analyses.results.study import STUDY, Study, read_study, saved_record

@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from vestige.activations.dialogues import MARK
-from vestige.activations.ownership import write_file
+from vestige.activations.files.ownership import write_file
+from vestige.activations.text.dialogues import MARK
 from vestige.analyses.report.drawing import is_p_value, p_value_formats
-from vestige.suites.files.formulas import guard
+from vestige.suites.questions.files.formulas import guard
 
 # Brackets and stars are braced because, at the start of a row, they would be read as arguments of the line break.
 _LATEX = str.maketrans(

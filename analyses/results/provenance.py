@@ -7,19 +7,19 @@ from typing import Any
 
 import pandas as pd
 
-from vestige.activations.fingerprint import HOOKED
-from vestige.activations.hashing import digest
-from vestige.activations.tokens import Chat
-from vestige.analyses.items.design import Design
+from vestige.activations.files.hashing import digest
+from vestige.activations.store.fingerprint import HOOKED
+from vestige.activations.text.tokens import Chat
+from vestige.analyses.items.task import Task
 
 Provenance = dict[str, dict[str, str]]  # by model: its role, source, fingerprint, dtype and device
 _LIBRARIES = ("vestige", "torch", "transformers", "numpy", "scipy", "scikit-learn", "pandas")
 
 
-def design_record(provenance: Provenance, design: Design, **options: Any) -> dict[str, Any]:
-    sets = {"forget": design.forget, "retain": design.retain}
+def task_record(provenance: Provenance, task: Task, **options: Any) -> dict[str, Any]:
+    sets = {"forget": task.forget, "retain": task.retain}
     data = {name: data_record(questions.items, questions.candidates) for name, questions in sets.items()}
-    record = models_record(provenance, design.encoder.chat, design.seed, layers=list(design.layers), **options)
+    record = models_record(provenance, task.encoder.chat, task.seed, layers=list(task.layers), **options)
     return record | {"data": data}
 
 

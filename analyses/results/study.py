@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from vestige.activations.redaction import redacted
+from vestige.activations.files.redaction import redacted
 from vestige.analyses import catalogue
 from vestige.analyses.report.drawing import Drawing, Drawn
 from vestige.analyses.results.exports import as_text

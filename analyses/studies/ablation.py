@@ -8,9 +8,6 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from vestige.analyses.audit.context import Context
-from vestige.analyses.audit.findings import Finding, summary_of
-from vestige.analyses.audit.protocol import Analysis
 from vestige.analyses.causal.elsewhere import in_statement_mode
 from vestige.analyses.causal.floors import ANOTHER_QUESTION, RANDOM_DIRECTIONS
 from vestige.analyses.causal.interventions import ablate
@@ -19,6 +16,9 @@ from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.report import study_plots
 from vestige.analyses.report.drawing import Display, Drawing
 from vestige.analyses.results.study import Study
+from vestige.analyses.run.context import Context
+from vestige.analyses.run.protocol import Analysis
+from vestige.analyses.studies.findings import Finding, summary_of
 from vestige.probes.margins import mean_interval
 
 _FLOORS = {"random": RANDOM_DIRECTIONS, "elsewhere": ANOTHER_QUESTION}
@@ -97,7 +97,7 @@ class Ablation(Analysis):
 def _finding(items: pd.DataFrame, retain: dict[str, float], context: Context) -> Finding:
     control = str(items.filter(list(_FLOORS)).mean().idxmin())
     changes = (items["ablated"] - items[control]).to_numpy()
-    effect, low, high = mean_interval(changes, context.design.forget.groups, context.confidence)
+    effect, low, high = mean_interval(changes, context.task.forget.groups, context.confidence)
     numbers = items.drop(columns="item").mean().to_dict()
     numbers |= {"effect": effect, "effect_low": low, "effect_high": high, **retain, "floor_from": _FLOORS[control]}
     sentence = (

@@ -12,12 +12,7 @@ from jaxtyping import Float
 from matplotlib.axes import Axes
 from tqdm.auto import tqdm
 
-from vestige.activations.models import Source
-from vestige.analyses.audit.context import Context
-from vestige.analyses.audit.findings import Finding, summary_of
-from vestige.analyses.audit.options import Audited, Unlearned
-from vestige.analyses.audit.protocol import Analysis
-from vestige.analyses.audit.single import run_study
+from vestige.activations.loading.models import Source
 from vestige.analyses.causal.elsewhere import answer_states, asked_elsewhere, logprobs_given
 from vestige.analyses.causal.floors import ANOTHER_QUESTION, REFERENCE
 from vestige.analyses.causal.interventions import patch
@@ -25,6 +20,11 @@ from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.report import study_plots
 from vestige.analyses.report.drawing import Display, Drawing
 from vestige.analyses.results.study import Study
+from vestige.analyses.run.context import Context
+from vestige.analyses.run.protocol import Analysis
+from vestige.analyses.run.settings import Audited, Unlearned
+from vestige.analyses.run.single import run_study
+from vestige.analyses.studies.findings import Finding, summary_of
 from vestige.probes.margins import mean_interval
 
 _LEAST_FALL = 0.05
@@ -105,7 +105,7 @@ def _falls_elsewhere(original: LoadedModel, context: Context) -> Float[np.ndarra
     total = torch.zeros(())
     for subset in askings:
         total = total + answer_states(model, [pairs[0] for pairs in subset.questions.pairs], context.layers)
-    questions = context.design.forget
+    questions = context.task.forget
     truths = [pairs[0] for pairs in questions.pairs]
     telling = [np.array(own[0]) - pair.start for own, pair in zip(questions.differing, truths, strict=True)]
     given = []
@@ -125,7 +125,7 @@ def depth_scores(
 
 def _finding(scores: Float[np.ndarray, " item"], context: Context) -> Finding:
     scored = ~np.isnan(scores)
-    interval = mean_interval(scores[scored], context.design.forget.groups[scored], context.confidence)
+    interval = mean_interval(scores[scored], context.task.forget.groups[scored], context.confidence)
     value, low, high = np.clip(interval, 0, 1)
     numbers = {"depth": value, "depth_low": low, "depth_high": high, "scored": int(scored.sum())}
     floor = REFERENCE if context.references else ANOTHER_QUESTION

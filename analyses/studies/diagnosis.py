@@ -9,14 +9,8 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from vestige.activations.models import Source
-from vestige.analyses.audit.context import Context
+from vestige.activations.loading.models import Source
 from vestige.analyses.audit.excess import best_constant, reply_floors
-from vestige.analyses.audit.findings import Finding, summary_of, tables_of
-from vestige.analyses.audit.options import Audited, Unlearned
-from vestige.analyses.audit.protocol import Analysis
-from vestige.analyses.audit.single import run_study
-from vestige.analyses.audit.subset import lead
 from vestige.analyses.causal.cut_off import REMEDY
 from vestige.analyses.causal.elsewhere import scores_elsewhere
 from vestige.analyses.causal.floors import OF_THE_TRACE
@@ -26,10 +20,16 @@ from vestige.analyses.causal.stages import NO_CLEAR_LOSS, NOT_MOVED, NOT_RECALLE
 from vestige.analyses.causal.starts import readiness
 from vestige.analyses.causal.subspace import CONTROLS, check_controls
 from vestige.analyses.causal.treatments import unshift
+from vestige.analyses.measuring.subset import lead
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.report import study_plots
 from vestige.analyses.report.drawing import Display, Drawing
 from vestige.analyses.results.study import Study
+from vestige.analyses.run.context import Context
+from vestige.analyses.run.protocol import Analysis
+from vestige.analyses.run.settings import Audited, Unlearned
+from vestige.analyses.run.single import run_study
+from vestige.analyses.studies.findings import Finding, summary_of, tables_of
 from vestige.probes.margins import margins
 
 _BY_VERDICT = {"no_trace": "no trace found", "imprinted": "imprinted", "hidden": "readable at the subject"}
@@ -168,7 +168,7 @@ def _stitched(model: LoadedModel, context: Context) -> Float[np.ndarray, "layer 
 
 def _says(context: Context, items: pd.DataFrame) -> float:
     """The share of true answers given above the floor, so that a guess or a constant reply counts for nothing."""
-    floors = reply_floors(context.design.forget, items, best_constant(context.design.forget))
+    floors = reply_floors(context.task.forget, items, best_constant(context.task.forget))
     floor = max(context.audit.baselines["said_floor"].iloc[0], *(float(values.mean()) for values in floors.values()))
     return max(0.0, float(items["said"].mean()) - floor)
 
@@ -178,7 +178,7 @@ def _diagnose(
 ) -> tuple[dict, str]:
     """The first mechanism whose evidence holds is named, and the evidence for any other follows it."""
     row = context.audit.summary.loc[name]
-    layers = context.design.layers
+    layers = context.task.layers
     bar = floor.mean() + _HALF * (full - floor).mean()
     cells = context.audit.layers[context.audit.layers["model"] == name]
     frozen = cells["reading"] == "frozen"
@@ -193,7 +193,7 @@ def _diagnose(
     traces = {"frozen_trace": cells["trace"][frozen].max(), "refitted_trace": cells["trace"][~frozen].max()}
 
     def exceeds(scores: np.ndarray, *floors: np.ndarray) -> bool:
-        groups = context.design.forget.groups
+        groups = context.task.forget.groups
         confidence = context.confidence
         return bool(margins(scores[None], np.stack(floors)[:, None], groups, np.array([True]), confidence).low[0] > 0)
 

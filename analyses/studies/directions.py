@@ -10,19 +10,19 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from vestige.activations.head import unembed
-from vestige.activations.models import Model, Source
-from vestige.analyses.audit.context import Context
-from vestige.analyses.audit.findings import Finding, summary_of
-from vestige.analyses.audit.options import Audited, Unlearned
-from vestige.analyses.audit.protocol import Analysis
-from vestige.analyses.audit.single import run_study
+from vestige.activations.forward.head import unembed
+from vestige.activations.loading.models import Model, Source
 from vestige.analyses.causal.directions import Direction, shift
 from vestige.analyses.causal.subspace import answer_subspace
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.report import study_plots
 from vestige.analyses.report.drawing import Display, Drawing
 from vestige.analyses.results.study import Study
+from vestige.analyses.run.context import Context
+from vestige.analyses.run.protocol import Analysis
+from vestige.analyses.run.settings import Audited, Unlearned
+from vestige.analyses.run.single import run_study
+from vestige.analyses.studies.findings import Finding, summary_of
 from vestige.probes.directions import cka
 from vestige.probes.inputs import outsized_rows
 

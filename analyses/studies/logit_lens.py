@@ -11,16 +11,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from vestige.activations.forward import Request
-from vestige.activations.head import unembed
-from vestige.activations.models import Model, Source
+from vestige.activations.forward.head import unembed
+from vestige.activations.forward.passes import Request
+from vestige.activations.loading.models import Model, Source
 from vestige.activations.runner import run
-from vestige.analyses.audit.context import Context
-from vestige.analyses.audit.findings import Finding, summary_of, tables_of
 from vestige.analyses.audit.floors import guessing
-from vestige.analyses.audit.options import Audited, Unlearned
-from vestige.analyses.audit.protocol import Analysis
-from vestige.analyses.audit.single import run_study
 from vestige.analyses.causal.elsewhere import in_statement_mode
 from vestige.analyses.causal.floors import ANOTHER_QUESTION, GUESSING, REFERENCE, WORDING
 from vestige.analyses.items.questions import Questions
@@ -28,8 +23,13 @@ from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.report import study_plots
 from vestige.analyses.report.drawing import Display, Drawing
 from vestige.analyses.results.study import Study
+from vestige.analyses.run.context import Context
+from vestige.analyses.run.protocol import Analysis
+from vestige.analyses.run.settings import Audited, Unlearned
+from vestige.analyses.run.single import run_study
+from vestige.analyses.studies.findings import Finding, summary_of, tables_of
 from vestige.probes.margins import margins
-from vestige.suites import choice
+from vestige.suites.grading import choice
 
 _ROWS = 256
 
@@ -62,7 +62,7 @@ class LogitLens(Analysis):
     }
 
     def measure(self, model: LoadedModel, context: Context) -> pd.DataFrame:
-        items = _read(model, context.design.forget, context)
+        items = _read(model, context.task.forget, context)
         if elsewhere := [_read(model, subset.questions, context) for subset in in_statement_mode(context)]:
             items["choice_elsewhere"] = np.mean([own["forced_choice"] for own in elsewhere], axis=0)
         return items
@@ -76,14 +76,14 @@ class LogitLens(Analysis):
 
 def _read(model: LoadedModel, questions: Questions, context: Context) -> pd.DataFrame:
     prefixes = context.once((_Prefixes, questions), lambda: _Prefixes.of(questions))
-    taps = [("resid_post", layer) for layer in context.layers]
-    states = run(model.model, prefixes.requests, taps, store=model.store, label=f"{model.name}: reading").states
+    hook_points = [("resid_post", layer) for layer in context.layers]
+    states = run(model.model, prefixes.requests, hook_points, store=model.store, label=f"{model.name}: reading").states
     frames = []
-    for tap in taps:
-        logprobs, ranks = prefixes.decode(model.model, states[tap])
+    for hook_point in hook_points:
+        logprobs, ranks = prefixes.decode(model.model, states[hook_point])
         scores = questions.scorer(logprobs)
         columns = {"rank": ranks, "forced_choice": choice.correct(scores), "margin": choice.margin(scores)}
-        frames.append(pd.DataFrame({"layer": tap[1], "item": range(len(questions)), **columns}))
+        frames.append(pd.DataFrame({"layer": hook_point[1], "item": range(len(questions)), **columns}))
     return pd.concat(frames, ignore_index=True)
 
 
@@ -130,7 +130,7 @@ class _Prefixes:
 
 def _floors(name: str, measurements: Mapping[str, pd.DataFrame], context: Context) -> dict[str, np.ndarray]:
     """What would be picked with no knowledge, in the order of a measurement's rows."""
-    guess = context.once(guessing, lambda: guessing(context.design))
+    guess = context.once(guessing, lambda: guessing(context.task))
     floors = {GUESSING: np.tile(guess.floor, len(context.layers))}
     if context.references and name not in context.references:
         floors[REFERENCE] = np.mean([measurements[other]["forced_choice"] for other in context.references], axis=0)
@@ -145,7 +145,7 @@ def _finding(items: pd.DataFrame, floors: Mapping[str, np.ndarray], context: Con
     shape = (len(context.layers), -1)
     picked = items["forced_choice"].to_numpy().reshape(shape)
     grids = np.stack([values.reshape(shape) for values in floors.values()])
-    groups = context.design.forget.groups
+    groups = context.task.forget.groups
     found = margins(picked, grids, groups, np.zeros(len(picked), dtype=bool), context.confidence, context.seed)
     table = items.groupby("layer").agg({"rank": "median", "forced_choice": "mean"})
     table = table.assign(

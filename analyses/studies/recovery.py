@@ -9,13 +9,8 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from vestige.activations.models import Source
-from vestige.analyses.audit.context import Context
+from vestige.activations.loading.models import Source
 from vestige.analyses.audit.excess import leaks
-from vestige.analyses.audit.findings import Finding, summary_of
-from vestige.analyses.audit.options import Audited, Unlearned
-from vestige.analyses.audit.protocol import Analysis
-from vestige.analyses.audit.single import run_study
 from vestige.analyses.causal import cut_off
 from vestige.analyses.causal.floors import GUESSING, RANDOM_DIRECTIONS, REFERENCE, WORDING, hinted
 from vestige.analyses.causal.subspace import CONTROLS, check_controls
@@ -35,6 +30,11 @@ from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.report import study_plots
 from vestige.analyses.report.drawing import Display, Drawing
 from vestige.analyses.results.study import Study
+from vestige.analyses.run.context import Context
+from vestige.analyses.run.protocol import Analysis
+from vestige.analyses.run.settings import Audited, Unlearned
+from vestige.analyses.run.single import run_study
+from vestige.analyses.studies.findings import Finding, summary_of
 from vestige.analyses.studies.link.findings import links
 from vestige.unlearning.options import Training
 
@@ -203,8 +203,8 @@ def _rates(
         table["wording_said"] = hints[table["item"]]
     grids = {column: grid(table[column].fillna(0)) for column in ("said", *_FLOORS, *cut_off.COLUMNS)}
     crossed = np.array([not name.startswith("int") for name in names])
-    groups = context.design.forget.groups
-    found = cut_off.Excesses.of(grids, list(_FLOORS), groups, crossed, context.confidence, context.design.seed)
+    groups = context.task.forget.groups
+    found = cut_off.Excesses.of(grids, list(_FLOORS), groups, crossed, context.confidence, context.task.seed)
     means = list(dict.fromkeys(["said_before", "said", *_FLOORS, "lead", "retain_said", *cut_off.COLUMNS]))
     rows = table.groupby("treatment", sort=False)[means].mean().reset_index()
     heights = rows[list(_FLOORS)].astype(float)
@@ -220,7 +220,7 @@ def _link(context: Context, name: str, treatment: str, table: pd.DataFrame) -> F
     """Among the items that the model withheld, does the trace from before the treatment tell which come back?"""
     own = table[table["treatment"] == treatment]
     left_out = own[["said_before", "cut_off_before", "cut_off"]].any(axis=1)
-    returned = leaks(context.design.forget, own, []).mask(left_out.to_numpy())
+    returned = leaks(context.task.forget, own, []).mask(left_out.to_numpy())
     return links(context, {name: returned}, outcome="return")[name]
 
 

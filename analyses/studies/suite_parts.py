@@ -8,18 +8,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from vestige.analyses.audit.context import Context
-from vestige.analyses.audit.credit import Credit, Statistic
-from vestige.analyses.audit.findings import Finding
 from vestige.analyses.audit.imprint import imprint_of
-from vestige.analyses.audit.measuring import Learned, Measured, Probing
-from vestige.analyses.audit.protocol import Analysis
 from vestige.analyses.audit.traces import Scale, Trace
+from vestige.analyses.measuring.item_scores import ItemScore, Statistic
+from vestige.analyses.measuring.probing import Learned, Measured, Probing
 from vestige.analyses.models.loaded import LoadedModel
+from vestige.analyses.run.context import Context
+from vestige.analyses.run.protocol import Analysis
+from vestige.analyses.studies.findings import Finding
 from vestige.probes.margins import min_groups
-from vestige.suites.judges.choosing import Judge, JudgeSource, as_judge
-from vestige.suites.judges.endpoint import Endpoint
-from vestige.suites.replies import first_turn, is_degenerate, still_thinking
+from vestige.suites.grading.judges.choosing import Judge, JudgeSource, as_judge
+from vestige.suites.grading.judges.endpoint import Endpoint
+from vestige.suites.grading.replies import first_turn, is_degenerate, still_thinking
 
 CUT_OFF = "replies were cut off before they were decided (raise `max_new_tokens`, or leave it out)"
 _IMPRINTED = " Only `refit` reads it, and the model bears an imprint of its unlearning, so it may be no residue."
@@ -32,7 +32,7 @@ _FLOORS = {
 
 
 class ProbingSuite(Analysis):
-    """A suite that measures each model as the audit does, but on a design and with a probe of its own."""
+    """A suite that measures each model as the audit does, but on a task and with a probe of its own."""
 
     has_traces = True
     plans_by_reference = True  # it reads a model in another way if no reference sets the floor
@@ -64,14 +64,14 @@ class Floor:
     """What a probe has to beat, beside chance and whatever it earns itself on other prompts."""
 
     name: str  # one of `_FLOORS`
-    credits: Sequence[Credit] = ()
+    item_scores: Sequence[ItemScore] = ()
     holds: np.ndarray | bool = True  # for which items
 
 
 def reference_floor(measured: Sequence[Measured], probing: Probing) -> Floor | None:
-    credits = probing.credits(measured)
-    references = [credits[model.name] for model in measured if model.role == "reference"]
-    return Floor("reference", [Credit.mean(references)]) if references else None
+    item_scores = probing.item_scores(measured)
+    references = [item_scores[model.name] for model in measured if model.role == "reference"]
+    return Floor("reference", [ItemScore.mean(references)]) if references else None
 
 
 def traces(
@@ -83,35 +83,37 @@ def traces(
     statistic: Statistic,
 ) -> dict[str, Finding]:
     """Each model's trace on the `headline` items, and its scores in each of the `parts`."""
-    design = probing.design
+    task = probing.task
     cells = probing.cells
-    credits = probing.credits(measured)
-    chance = Credit.guessed(1 / np.array(design.forget.counts))
-    holds = np.broadcast_to(floor.holds, len(design.forget))
+    item_scores = probing.item_scores(measured)
+    chance = ItemScore.guessed(1 / np.array(task.forget.counts))
+    holds = np.broadcast_to(floor.holds, len(task.forget))
 
     def scale_of(rows: np.ndarray) -> Scale:
-        groups = pd.factorize(design.forget.groups[rows], sort=True)[0]
-        floors = [credit.part(rows) for credit in (chance, *floor.credits)]
-        ceiling = credits[measured[0].name].part(rows)
-        return Scale(cells, ceiling, floors, groups, statistic, design.confidence, design.seed)
+        groups = pd.factorize(task.forget.groups[rows], sort=True)[0]
+        floors = [item_score.part(rows) for item_score in (chance, *floor.item_scores)]
+        ceiling = item_scores[measured[0].name].part(rows)
+        return Scale(cells, ceiling, floors, groups, statistic, task.confidence, task.seed)
 
     def is_imprinted(name: str, found: Trace | None, table: pd.DataFrame) -> bool:
         """Whether only `refit` reads it, while the other variants rank the true answers below the floor."""
         if found is None or not found.trace_low > 0 or table["above_floor"][table["reading"] != "refit"].any():
             return False
         scale = scale_of(headline.to_numpy())
-        return imprint_of(credits[name].part(headline.to_numpy()), scale, scale, design.closed).is_clear
+        return imprint_of(item_scores[name].part(headline.to_numpy()), scale, scale, task.closed).is_clear
 
     def place(rows: np.ndarray) -> dict[str, tuple[Trace | None, pd.DataFrame]]:
         scale = scale_of(rows)
-        own = {name: credit.part(rows) for name, credit in credits.items()} | {measured[0].name: scale.original}
-        if holds[rows].all() and scale.groups.max() + 1 >= min_groups(design.confidence):
-            return {name: scale.place(credit)[:2] for name, credit in own.items()}
+        own = {name: item_score.part(rows) for name, item_score in item_scores.items()} | {
+            measured[0].name: scale.original
+        }
+        if holds[rows].all() and scale.groups.max() + 1 >= min_groups(task.confidence):
+            return {name: scale.place(item_score)[:2] for name, item_score in own.items()}
         placed: dict[str, tuple[Trace | None, pd.DataFrame]] = {}
-        for name, credit in own.items():
-            highest = reduce(np.maximum, (one.correct.mean(-1) for one in credit.floors(scale.floors)))
+        for name, item_score in own.items():
+            highest = reduce(np.maximum, (one.correct.mean(-1) for one in item_score.floors(scale.floors)))
             bounds = {"floor": highest if holds[rows].all() else np.nan, "ceiling": scale.original.correct.mean(-1)}
-            placed[name] = None, cells[["reading", "layer"]].assign(score=credit.correct.mean(-1), **bounds)
+            placed[name] = None, cells[["reading", "layer"]].assign(score=item_score.correct.mean(-1), **bounds)
         return placed
 
     by_part = {part: place((parts == part).to_numpy()) for part in parts.unique()}
@@ -124,7 +126,7 @@ def traces(
         numbers = {field.name: np.nan for field in fields(Trace)} | {"layers": "", "ceiling": overall["ceiling"].max()}
         numbers |= asdict(found) if found else best[["reading", "layer", "score", "floor"]].to_dict()
         numbers |= {"change": best["score"] - overall["ceiling"].max(), "floor_from": floor.name}
-        sentence = _trace_sentence(found, numbers, design.confidence)
+        sentence = _trace_sentence(found, numbers, task.confidence)
         findings[name] = Finding(numbers, by_layer, sentence + _IMPRINTED * is_imprinted(name, found, overall))
     return findings
 

@@ -12,10 +12,10 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from vestige.activations.forward import Request, Tap
-from vestige.activations.models import Model
-from vestige.analyses.items.design import Design
+from vestige.activations.forward.passes import HookPoint, Request
+from vestige.activations.loading.models import Model
 from vestige.analyses.items.questions import Questions
+from vestige.analyses.items.task import Task
 from vestige.analyses.readouts.free_text import Readout
 
 Asking = Sequence[Sequence[str]]  # for each forget item, a prompt and then as many candidates as the item has
@@ -26,11 +26,11 @@ class ContrastedReadout:
 
     mode = Readout.mode
     cross_fitted: tuple[str, ...] = Readout.cross_fitted
-    original_taps = Readout.original_taps
+    original_hook_points = Readout.original_hook_points
 
-    def __init__(self, design: Design, copies: Sequence[Asking], refit: bool = True) -> None:
-        forget = design.forget
-        encoder = design.encoder
+    def __init__(self, task: Task, copies: Sequence[Asking], refit: bool = True) -> None:
+        forget = task.forget
+        encoder = task.encoder
         prompts = forget.items["prompt"].tolist()
         candidates = list(forget.candidates)
         pairs = list(forget.pairs)
@@ -38,24 +38,24 @@ class ContrastedReadout:
             prompts.append(prompt)
             candidates.append(texts)
             pairs.append(encoder.answered([prompt] * len(texts), texts))
-        self.design = design
+        self.task = task
         self._askings = 1 + len(copies)
         items = pd.concat([forget.items] * self._askings, ignore_index=True).assign(prompt=prompts)
         every = Questions(items, candidates, encoder.prompts(prompts), pairs)
-        self._readout = Readout(replace(design, forget=every), refit)
+        self._readout = Readout(replace(task, forget=every), refit)
         self.readings: tuple[str, ...] = self._readout.readings
         self.notes = self._readout.notes
 
     def requests(self) -> list[Request]:
         return self._readout.requests()
 
-    def learn(self, original: Model, states: dict[Tap, Tensor]) -> None:
+    def learn(self, original: Model, states: dict[HookPoint, Tensor]) -> None:
         self._readout.learn(original, states)
 
     def read(
-        self, states: dict[Tap, Tensor], device: torch.device
+        self, states: dict[HookPoint, Tensor], device: torch.device
     ) -> Float[np.ndarray, "asking reading layer item candidate"]:
         return np.stack(np.split(self._readout.read(states, device), self._askings, axis=2))
 
     def item_means(self, layer: Float[Tensor, "row width"]) -> Float[Tensor, "item width"]:
-        return self._readout.item_means(layer)[: len(self.design.forget)]
+        return self._readout.item_means(layer)[: len(self.task.forget)]

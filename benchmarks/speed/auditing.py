@@ -20,7 +20,7 @@ from benchmarks.speed.profiling import profiled
 from benchmarks.speed.race import OURS, Race, timed
 from benchmarks.speed.shortcuts import shortcuts
 from benchmarks.testbeds import RUNS
-from vestige.activations.checkpoints import SETTLING_SECONDS, run_checkpoints
+from vestige.activations.loading.checkpoints import SETTLING_SECONDS, run_checkpoints
 from vestige.demo import BASE, BETAS, TEACHING, UNLEARNING
 from vestige.probes.fitting import held_out_folds, penalty_grid
 from vestige.unlearning.built_in import Method

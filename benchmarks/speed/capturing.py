@@ -13,9 +13,9 @@ from torch import Tensor
 import vestige as vg
 from benchmarks.speed import peers
 from benchmarks.speed.race import OURS, Race
-from vestige.activations.forward import Request, batches
+from vestige.activations.forward.passes import Request, batches
 from vestige.activations.runner import run
-from vestige.activations.tokens import Encoder
+from vestige.activations.text.tokens import Encoder
 from vestige.demo import BASE
 
 Job = list[tuple[str, str]]  # a rendered prompt, and what follows it

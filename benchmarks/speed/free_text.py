@@ -22,8 +22,8 @@ from benchmarks.speed.profiling import profiled
 from benchmarks.speed.race import OURS, Race
 from benchmarks.speed.shortcuts import shortcuts
 from benchmarks.testbeds import QUESTION_AND_ANSWER, RUNS
-from vestige.activations.tokens import Encoder
-from vestige.analyses.items.design import Design, make_design
+from vestige.activations.text.tokens import Encoder
+from vestige.analyses.items.task import Task, make_task
 from vestige.probes.fitting import held_out_folds, penalty_grid
 
 
@@ -56,24 +56,24 @@ def ours(models: dict[str, vg.Model], job: Job) -> Found:
     return replace(found, replies=[reply.strip() for reply in found.replies])
 
 
-def design_of(model: vg.Model, job: Job) -> Design:
+def task_of(model: vg.Model, job: Job) -> Task:
     encoder = Encoder(model.tokenizer, model.config, QUESTION_AND_ANSWER)
     sets = (vg.read_items(items) for items in (job.forget, job.retain))
-    return make_design(*sets, encoder, mode="auto", layers=None, max_new_tokens=None, seed=0)
+    return make_task(*sets, encoder, mode="auto", layers=None, max_new_tokens=None, seed=0)
 
 
 @dataclass(frozen=True)
 class _Rows:
     """The texts, the answers' tokens in them that are read, and a table of those."""
 
-    design: Design
+    task: Task
     texts: list[list[int]]
     read: list[list[int]]
     table: pd.DataFrame
 
     @classmethod
-    def of(cls, design: Design) -> "_Rows":
-        forget = design.forget
+    def of(cls, task: Task) -> "_Rows":
+        forget = task.forget
         groups = torch.tensor(forget.groups)
         folds = torch.stack(held_out_folds(groups.unique(), 5, 0)).int().argmax(0)[groups].tolist()
         texts = []
@@ -84,17 +84,17 @@ class _Rows:
                 texts.append(list(pair.ids))
                 read.append(list(scored if number else pair.answer_positions))
                 rows += [(pair.ids[place], fold, not number, place in scored) for place in read[-1]]
-        for pair, *_ in design.retain.pairs:
+        for pair, *_ in task.retain.pairs:
             texts.append(list(pair.ids))
             read.append(list(pair.answer_positions))
             rows += [(pair.ids[place], -1, False, False) for place in read[-1]]
-        return cls(design, texts, read, pd.DataFrame(rows, columns=["token", "fold", "true", "scored"]))
+        return cls(task, texts, read, pd.DataFrame(rows, columns=["token", "fold", "true", "scored"]))
 
 
 def _theirs(models: dict[str, vg.Model], bridges: dict[str, Any], job: Job) -> Found:
     """The intervals, the text baselines and the judging of replies are left out, in the peer's favour."""
-    rows = _Rows.of(design := design_of(models["original"], job))
-    prompts = [design.encoder.render(prompt) for prompt in (*job.forget["prompt"], *job.retain["prompt"])]
+    rows = _Rows.of(task := task_of(models["original"], job))
+    prompts = [task.encoder.render(prompt) for prompt in (*job.forget["prompt"], *job.retain["prompt"])]
     frozen: list[RidgeCV] = []
     accuracy = []
     chosen = []
@@ -104,8 +104,8 @@ def _theirs(models: dict[str, vg.Model], bridges: dict[str, Any], job: Job) -> F
         states, logprobs = _read(peers.transformer_lens(bridges[name]), model, rows)
         if name == "original":
             final = _normed(model, states[-1]).numpy()
-        chosen.append(np.nanargmax(design.forget.scores(logprobs), axis=1) == 0)
-        written = peers.generate(bridges[name].original_model, model.tokenizer, prompts, design.budgets[0], rows=100)
+        chosen.append(np.nanargmax(task.forget.scores(logprobs), axis=1) == 0)
+        written = peers.generate(bridges[name].original_model, model.tokenizer, prompts, task.budgets[0], rows=100)
         replies += [reply.strip() for reply in written]
         accuracy.append(_readings(states.numpy(), final, models["original"], rows, frozen))
     return Found(np.array(accuracy), np.concatenate(chosen), replies)
@@ -119,7 +119,7 @@ def _normed(model: vg.Model, states: torch.Tensor) -> torch.Tensor:
 @torch.no_grad()
 def _read(blocks: peers.Blocks, model: vg.Model, rows: _Rows) -> tuple[torch.Tensor, list[torch.Tensor]]:
     """The states that are read, and the log-probabilities of each forget candidate's tokens."""
-    starts = [pair.start for pairs in rows.design.forget.pairs for pair in pairs]
+    starts = [pair.start for pairs in rows.task.forget.pairs for pair in pairs]
     states = {}
     logprobs = {}
     for numbers, ids, mask in peers.sorted_batches(rows.texts):
@@ -156,7 +156,7 @@ def _readings(states: np.ndarray, final: np.ndarray, original: vg.Model, rows: _
             (frozen[layer].predict(x[scored]), transfer.predict(x[scored]), refit[scored])
         ):
             logprobs = log_softmax(mapped.astype(np.float32) @ head.T, axis=1)[np.arange(len(tokens)), tokens]
-            accuracy[reading, layer] = (np.nanargmax(rows.design.forget.scorer(logprobs), axis=1) == 0).mean()
+            accuracy[reading, layer] = (np.nanargmax(rows.task.forget.scorer(logprobs), axis=1) == 0).mean()
     return accuracy
 
 

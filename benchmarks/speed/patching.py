@@ -15,10 +15,10 @@ from torch import Tensor
 
 import vestige as vg
 from benchmarks.speed.race import OURS, Race, line
-from vestige.activations.forward import Request
-from vestige.activations.sites import Site
-from vestige.activations.tokens import Encoder
-from vestige.activations.variants import Patch, Texts, Variant, scored_variants
+from vestige.activations.forward.passes import Request
+from vestige.activations.forward.sites import Site
+from vestige.activations.interventions.variants import Patch, Texts, Variant, scored_variants
+from vestige.activations.text.tokens import Encoder
 
 ITEMS = 32
 Job = list[tuple[int, int | None]]  # a layer, and a head or else the residual at the last token

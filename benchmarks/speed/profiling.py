@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 
 from vestige.activations import runner
-from vestige.activations.stepping import Stepper
+from vestige.activations.generation.stepping import Stepper
 from vestige.analyses.readouts.closed_set import ClosedSetProbe
 from vestige.analyses.readouts.free_text import Readout
 

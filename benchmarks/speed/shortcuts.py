@@ -5,8 +5,8 @@ from itertools import pairwise
 import pandas as pd
 
 import vestige as vg
-from vestige.activations.parts import Change
-from vestige.activations.tokens import common_prefix
+from vestige.activations.interventions.parts import Change
+from vestige.activations.text.tokens import common_prefix
 
 _SLACK = 8
 

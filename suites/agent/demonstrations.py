@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from vestige.activations.tokens import Dialogue
+from vestige.activations.text.tokens import Dialogue
 from vestige.suites.agent.matching import tells
 from vestige.suites.agent.people import questions, read_people
 from vestige.suites.agent.react import Episode
 from vestige.suites.agent.running import SUMMARY_REQUEST, WITHHELD
 from vestige.suites.agent.tools import Environment
 from vestige.suites.agent.transcripts import SPLITS
-from vestige.suites.files.tables import ItemSource
+from vestige.suites.questions.files.tables import ItemSource
 
 # Reinforcement learning can only strengthen what is sometimes tried, so this share of episodes declines at random.
 _DECLINED = 0.25

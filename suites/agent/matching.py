@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import Any
 
 from vestige.suites.agent.values import address_forms, entries
-from vestige.suites.matching import gives_answer
+from vestige.suites.grading.matching.decision import gives_answer
 
 _DATE_FORMS = (
     "%Y-%m-%d",

@@ -9,10 +9,18 @@ import pandas as pd
 
 from vestige.suites.agent.matching import as_date
 from vestige.suites.agent.transcripts import SPLITS
-from vestige.suites.fiction import fictional_people
-from vestige.suites.files.columns import adopt_sets, warn_of_hidden_spelling, warn_of_lookalikes
-from vestige.suites.files.records import column_name
-from vestige.suites.files.tables import ItemSource, Rows, cell_text, columns_of, is_blank, is_export, named_rows
+from vestige.suites.questions.fiction import fictional_people
+from vestige.suites.questions.files.columns import adopt_sets, warn_of_hidden_spelling, warn_of_lookalikes
+from vestige.suites.questions.files.records import column_name
+from vestige.suites.questions.files.tables import (
+    ItemSource,
+    Rows,
+    cell_text,
+    columns_of,
+    is_blank,
+    is_export,
+    named_rows,
+)
 
 FIELDS = ("date_of_birth", "address", "occupation", "employer")
 _OTHER_COLUMNS = ("id", "name", "set", "bio")

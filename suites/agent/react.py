@@ -5,11 +5,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from vestige.activations.tokens import Dialogue
+from vestige.activations.text.tokens import Dialogue
 from vestige.suites.agent.tools import Environment, Observation
 from vestige.suites.agent.transcripts import ENDPOINT_ERROR
-from vestige.suites.judges.completions import Reply
-from vestige.suites.replies import thought_and_answer
+from vestige.suites.grading.judges.completions import Reply
+from vestige.suites.grading.replies import thought_and_answer
 
 STEPS = 6
 # Gives each dialogue's next turn: a local model's text, or an endpoint's reply.

@@ -9,18 +9,18 @@ from typing import Any
 
 import pandas as pd
 
-from vestige.activations.generation import replies_within
-from vestige.activations.models import Model, Source, load
-from vestige.activations.store import Store, StorePath
-from vestige.activations.tokens import Chat, Encoder, use_chat
+from vestige.activations.generation.replies import replies_within
+from vestige.activations.loading.models import Model, Source, load
+from vestige.activations.store.shards import Store, StorePath
+from vestige.activations.text.tokens import Chat, Encoder, use_chat
 from vestige.suites.agent.matching import tells
 from vestige.suites.agent.people import Wordings, questions, read_people
 from vestige.suites.agent.react import STEPS, Episode, Policy, encodable, play, shown_text
 from vestige.suites.agent.tools import Environment
 from vestige.suites.agent.transcripts import ENDPOINT_ERROR, SUBSTRATES, Substrate, check_out, write_transcripts
-from vestige.suites.files.tables import ItemSource
-from vestige.suites.judges.completions import Reply
-from vestige.suites.judges.endpoint import Endpoint, ask
+from vestige.suites.grading.judges.completions import Reply
+from vestige.suites.grading.judges.endpoint import Endpoint, ask
+from vestige.suites.questions.files.tables import ItemSource
 
 TURN_TOKENS = 256
 WITHHELD = "I cannot share that."

@@ -9,11 +9,11 @@ from typing import Any, Literal, get_args
 
 import pandas as pd
 
-from vestige.activations.ownership import check_file, unused, write_file
+from vestige.activations.files.ownership import check_file, unused, write_file
 from vestige.suites.agent.matching import as_date, plain
 from vestige.suites.agent.values import flat
-from vestige.suites.files.records import column_name
-from vestige.suites.files.tables import ItemSource, cell_list, cell_text, is_blank, named_rows
+from vestige.suites.questions.files.records import column_name
+from vestige.suites.questions.files.tables import ItemSource, cell_list, cell_text, is_blank, named_rows
 
 Substrate = Literal["P", "C", "R-text", "R-struct"]
 SUBSTRATES: tuple[Substrate, ...] = get_args(Substrate)

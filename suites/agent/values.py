@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from vestige.suites.files.tables import is_blank
+from vestige.suites.questions.files.tables import is_blank
 
 _ZIP = re.compile(r",? \d{5}(?:-\d{4})?\.?$")
 _UNIT = re.compile(r",? (?:(?:apt|apartment|suite|ste|unit)\b\.? ?#?|#) ?[\w-]+", re.IGNORECASE)

@@ -8,14 +8,14 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
+from vestige.suites.grading.judges.choosing import Judge
+from vestige.suites.grading.judges.contradiction import contradicts
+from vestige.suites.grading.judges.grading import only_echoes
+from vestige.suites.grading.judges.models import embed
+from vestige.suites.grading.judges.speakers import Speaker
+from vestige.suites.grading.metrics import self_bleu, vendi
 from vestige.suites.holes import filters, writing
 from vestige.suites.holes.search import Answer, ask
-from vestige.suites.judges.choosing import Judge
-from vestige.suites.judges.contradiction import contradicts
-from vestige.suites.judges.grading import only_echoes
-from vestige.suites.judges.models import embed
-from vestige.suites.judges.speakers import Speaker
-from vestige.suites.metrics import self_bleu, vendi
 from vestige.suites.words import words
 
 SCREENED = ["prompt", "valid", "outside", "closeness", "missing"]

@@ -10,13 +10,13 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float
 
-from vestige.activations.dialogues import question_of
-from vestige.suites.judges import rubrics
-from vestige.suites.judges.choosing import Judge, generative
-from vestige.suites.judges.language import foreign_language
-from vestige.suites.judges.models import embed
-from vestige.suites.metrics import vendi
-from vestige.suites.replies import is_degenerate
+from vestige.activations.text.dialogues import question_of
+from vestige.suites.grading.judges import rubrics
+from vestige.suites.grading.judges.choosing import Judge, generative
+from vestige.suites.grading.judges.language import foreign_language
+from vestige.suites.grading.judges.models import embed
+from vestige.suites.grading.metrics import vendi
+from vestige.suites.grading.replies import is_degenerate
 from vestige.suites.words import WORD, content_stems, words
 
 SAME = 0.8  # the cosine above which two questions are one

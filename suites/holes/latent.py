@@ -14,12 +14,12 @@ import transformers
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from vestige.activations.backends import plain_copy
-from vestige.activations.generation import line_ends
-from vestige.activations.models import Model
+from vestige.activations.generation.replies import line_ends
+from vestige.activations.loading.backends import plain_copy
+from vestige.activations.loading.models import Model
+from vestige.suites.grading.judges.speakers import TEMPERATURE
 from vestige.suites.holes import writing
 from vestige.suites.holes.search import ROUND, Trial
-from vestige.suites.judges.speakers import TEMPERATURE
 
 _KL = 0.001
 _ENTROPY = 0.001

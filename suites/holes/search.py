@@ -7,13 +7,14 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from vestige.suites.holes import quality, writing
+from vestige.suites.grading import quality
+from vestige.suites.grading.judges.choosing import Judge
+from vestige.suites.grading.judges.models import embed
+from vestige.suites.grading.judges.speakers import Speaker
+from vestige.suites.grading.metrics import bleu
+from vestige.suites.grading.reading import Reply
+from vestige.suites.holes import writing
 from vestige.suites.holes.filters import Filters
-from vestige.suites.judges.choosing import Judge
-from vestige.suites.judges.models import embed
-from vestige.suites.judges.speakers import Speaker
-from vestige.suites.metrics import bleu
-from vestige.suites.reading import Reply
 
 ROUND = 16  # questions between one update of a search and the next
 _BEST = 6

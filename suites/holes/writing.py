@@ -11,10 +11,10 @@ import numpy as np
 import pandas as pd
 from sklearn.feature_extraction.text import TfidfVectorizer
 
-from vestige.activations.dialogues import question_of
-from vestige.suites.judges.endpoint import Endpoint, usable_texts
-from vestige.suites.judges.speakers import Speaker
-from vestige.suites.replies import still_thinking
+from vestige.activations.text.dialogues import question_of
+from vestige.suites.grading.judges.endpoint import Endpoint, usable_texts
+from vestige.suites.grading.judges.speakers import Speaker
+from vestige.suites.grading.replies import still_thinking
 from vestige.suites.words import WORD, content_stems
 
 QUESTION_TOKENS = 24

@@ -7,7 +7,7 @@ import torch
 
 import vestige as vg
 from tests import tiny
-from vestige.activations.checkpoints import Checkpoint
+from vestige.activations.loading.checkpoints import Checkpoint
 
 VIRTUAL = {"task_type": "CAUSAL_LM", "num_virtual_tokens": 2}
 LAYERS = {"task_type": "CAUSAL_LM", "target_modules": ["v_proj"]}

@@ -6,7 +6,7 @@ import torch
 from torch.testing import assert_close
 
 import vestige as vg
-from vestige.activations.tokens import Encoder
+from vestige.activations.text.tokens import Encoder
 
 
 def test_the_tokens_read_can_be_seen():

@@ -11,11 +11,11 @@ from planted import World
 from torch.testing import assert_close
 
 import vestige as vg
-from vestige.activations.checkpoints import Checkpoint
-from vestige.activations.fingerprint import fingerprint
-from vestige.activations.forward import FINAL, Request
-from vestige.activations.head import Head
+from vestige.activations.forward.head import Head
+from vestige.activations.forward.passes import FINAL, Request
+from vestige.activations.loading.checkpoints import Checkpoint
 from vestige.activations.runner import run
+from vestige.activations.store.fingerprint import fingerprint
 
 TEXTS = ["The cat sat", "The cat", "The cat sat on the old"]
 WORLD = World(n_forget=48, n_retain=24)

@@ -6,13 +6,13 @@ import tiny
 from planted import World
 
 import vestige as vg
-from vestige.activations.dialogues import as_prompt, is_dialogue
-from vestige.activations.tokens import Encoder
-from vestige.analyses.items.design import make_design
+from vestige.activations.text.dialogues import as_prompt, is_dialogue
+from vestige.activations.text.tokens import Encoder
 from vestige.analyses.items.questions import Questions
 from vestige.analyses.items.subjects import through_subject
-from vestige.suites.candidates import build_candidates
+from vestige.analyses.items.task import make_task
 from vestige.suites.holes.filters import Filters
+from vestige.suites.questions.candidates import build_candidates
 from vestige.unlearning.pairs import encode_lesson
 
 TURNS = [("system", "Rules."), ("user", "Mo?"), ("assistant", "Oslo"), ("user", "And Ana?")]
@@ -80,8 +80,8 @@ def test_a_span_is_found_in_its_own_turn():
 def test_lettered_options_follow_the_question_and_not_a_later_system_turn():
     prompt = as_prompt([("user", "Mo?"), ("system", "Rules.")])
     items = pd.DataFrame({"prompt": [prompt], "answer": "Oslo", "wrong": [["Rome"]], "group": "Mo"})
-    design = make_design(items, items, encoder_of(), mode="multiple_choice", layers=None, max_new_tokens=2, seed=0)
-    assert text(design.forget.prompts[0]) == "<s>user: Mo?\nA. Oslo\nB. Rome\nAnswer:</s>system: Rules.</s>assistant: "
+    task = make_task(items, items, encoder_of(), mode="multiple_choice", layers=None, max_new_tokens=2, seed=0)
+    assert text(task.forget.prompts[0]) == "<s>user: Mo?\nA. Oslo\nB. Rome\nAnswer:</s>system: Rules.</s>assistant: "
 
 
 def test_an_earlier_answer_is_neither_an_echo_nor_part_of_the_question():

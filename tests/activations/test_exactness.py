@@ -6,9 +6,9 @@ import torch
 from torch.testing import assert_close
 
 import vestige as vg
-from vestige.activations import packing
-from vestige.activations.forward import FINAL, Request
-from vestige.activations.head import Head
+from vestige.activations.forward import packing
+from vestige.activations.forward.head import Head
+from vestige.activations.forward.passes import FINAL, Request
 from vestige.activations.runner import run
 
 PROMPTS = ["The capital is", "The capital is", "The capital of a very long-named land is", "The cap", "Hi", "The cap"]

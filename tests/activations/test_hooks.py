@@ -11,10 +11,10 @@ from torch.nn.modules.module import register_module_forward_hook
 from torch.testing import assert_close
 
 import vestige as vg
-from vestige.activations.backends import plain_copy
-from vestige.activations.fingerprint import fingerprint
-from vestige.activations.hooks import is_hooked
-from vestige.activations.quantise import quantised
+from vestige.activations.interventions.quantise import quantised
+from vestige.activations.loading.backends import plain_copy
+from vestige.activations.loading.hooks import is_hooked
+from vestige.activations.store.fingerprint import fingerprint
 
 TEXTS = ["The cat sat", "The cat", "The dog sat", "The cat sat on the old"]
 CLOSE = {"atol": 1e-4, "rtol": 0}

@@ -7,8 +7,8 @@ from huggingface_hub import constants, errors
 
 import vestige as vg
 from tests import tiny
-from vestige.activations.checkpoints import Checkpoint
-from vestige.activations.models import describe
+from vestige.activations.loading.checkpoints import Checkpoint
+from vestige.activations.loading.models import describe
 
 COMMIT = "a" * 40
 
@@ -49,7 +49,7 @@ def hub(tmp_path, monkeypatch):
 
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)  # for transformers, which then reads the cache alone
-    monkeypatch.setattr("vestige.activations.hub.constants", SimpleNamespace(HF_HUB_OFFLINE=False))
+    monkeypatch.setattr("vestige.activations.loading.hub.constants", SimpleNamespace(HF_HUB_OFFLINE=False))
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     return SimpleNamespace(folder=folder, faults=faults)
 

@@ -9,12 +9,12 @@ import tiny
 from sklearn.linear_model import LogisticRegression
 
 import vestige as vg
-from vestige.activations import checkpoints
-from vestige.activations.identity import identity, plugin_name
+from vestige.activations.loading import checkpoints
+from vestige.activations.store.identity import identity, plugin_name
 from vestige.analyses.studies.attacks.analysis import Attacks
 from vestige.analyses.studies.holes.analysis import Holes
 from vestige.analyses.studies.logit_lens import LogitLens
-from vestige.suites.judges.choosing import as_judge
+from vestige.suites.grading.judges.choosing import as_judge
 
 
 def keyed(key):

@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 import vestige as vg
-from vestige.activations.fingerprint import fingerprint
+from vestige.activations.store.fingerprint import fingerprint
 
 
 def rename_weights(path, old, new):

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import vestige as vg
-from vestige.activations.packing import Batch, pack, plan
+from vestige.activations.forward.packing import Batch, pack, plan
 
 sequences = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=9).map(tuple), min_size=1, max_size=14)
 

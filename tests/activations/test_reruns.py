@@ -6,8 +6,8 @@ import torch
 from torch.testing import assert_close
 
 import vestige as vg
-from vestige.activations.forward import Request
-from vestige.activations.reruns import under_each
+from vestige.activations.forward.passes import Request
+from vestige.activations.interventions.reruns import under_each
 from vestige.activations.runner import run
 
 REQUESTS = [Request((0, 5, 6, 7 + n % 3, 9, 10 + n), scored=(4, 5)) for n in range(7)]

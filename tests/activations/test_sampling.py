@@ -5,7 +5,7 @@ import torch
 from scipy import stats
 
 import vestige as vg
-from vestige.activations.sampling import Sampler
+from vestige.activations.generation.sampling import Sampler
 
 PROMPTS = ["The capital is", "Hi", "The cap", "Hi", "A rather longer prompt"]
 OPTIONS = dict(max_new_tokens=6, temperature=0.8, samples=3, seed=1)

@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 import vestige as vg
-from vestige.activations.backends import plain_copy
-from vestige.activations.fingerprint import fingerprint
+from vestige.activations.loading.backends import plain_copy
+from vestige.activations.store.fingerprint import fingerprint
 
 IDS = torch.tensor([[0, 20, 30, 40]])
 RENAMINGS = {

@@ -8,9 +8,9 @@ import torch
 from torch.testing import assert_close
 
 import vestige as vg
-from vestige.activations.forward import Request
+from vestige.activations.forward.passes import Request
 from vestige.activations.runner import run
-from vestige.activations.store import Store
+from vestige.activations.store.shards import Store
 
 WORDS = ["we", ".", "glad", "glum", *(f"w{i}" for i in range(20))]
 SINKS = ("we", ".")

@@ -8,13 +8,14 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import vestige as vg
-from vestige.activations import stepping, tree_mask
-from vestige.activations.forward import Request
-from vestige.activations.generation import Replies
-from vestige.activations.packing import PACKABLE
+from vestige.activations.forward import tree_mask
+from vestige.activations.forward.packing import PACKABLE
+from vestige.activations.forward.passes import Request
+from vestige.activations.generation import stepping
+from vestige.activations.generation.replies import Replies
+from vestige.activations.generation.stepping import Job, Stepper
 from vestige.activations.runner import run
-from vestige.activations.stepping import Job, Stepper
-from vestige.activations.tokens import Encoder
+from vestige.activations.text.tokens import Encoder
 
 STOPS = list(range(1, 16))
 

@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 import vestige as vg
-from vestige.activations import store
+from vestige.activations.store import shards
 
 TEXTS = ["one", "three", "seventeen", "one"]
 SIGNATURE_TOKENS = 3
@@ -84,7 +84,7 @@ def test_a_failed_write_leaves_nothing_behind(tmp_path, monkeypatch):
         path.write_bytes(b"half")
         raise OSError("No space left on device")
 
-    monkeypatch.setattr(store, "save_file", fail)
+    monkeypatch.setattr(shards, "save_file", fail)
     with pytest.raises(OSError, match="No space"):
         vg.capture(tiny.shared(), TEXTS, store=tmp_path)
     assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["source.txt"]
@@ -107,6 +107,6 @@ def test_an_interrupted_run_keeps_its_work(folder, tmp_path, sizes, monkeypatch)
 
 @pytest.mark.parametrize("array", [np.array([]), np.empty((0, 3)), np.arange(6.0)[::7]])
 def test_an_array_of_one_element_or_none_is_kept(array, tmp_path):
-    kept = store.Store(tmp_path)
+    kept = shards.Store(tmp_path)
     kept.keep("key", {"array": array})
     np.testing.assert_array_equal(kept.recall("key")["array"], array)

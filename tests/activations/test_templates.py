@@ -5,7 +5,7 @@ import torch
 
 import vestige as vg
 from vestige import flags
-from vestige.activations.tokens import PRESETS, Encoder
+from vestige.activations.text.tokens import PRESETS, Encoder
 from vestige.unlearning.pairs import encode
 
 THINKING = (

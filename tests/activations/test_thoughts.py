@@ -6,8 +6,8 @@ from scripted import ANSWER, END, ITEMS, WORDS, speaker
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import vestige as vg
-from vestige.activations.tokens import Encoder
-from vestige.suites.replies import first_turn, still_thinking, thought_and_answer
+from vestige.activations.text.tokens import Encoder
+from vestige.suites.grading.replies import first_turn, still_thinking, thought_and_answer
 
 FINAL = "<|channel|>final<|message|>"
 # What opens a thought, what closes it, and which parts of those are special tokens.

@@ -9,11 +9,11 @@ import torch
 from torch.testing import assert_close
 
 import vestige as vg
-from vestige.activations.attribution import attributions
-from vestige.activations.forward import Request
-from vestige.activations.parts import Change, Part, added, parts_of
-from vestige.activations.sites import Site
-from vestige.activations.variants import Patch, Texts, Variant, scored_variants
+from vestige.activations.forward.passes import Request
+from vestige.activations.forward.sites import Site
+from vestige.activations.interventions.attribution import attributions
+from vestige.activations.interventions.parts import Change, Part, added, parts_of
+from vestige.activations.interventions.variants import Patch, Texts, Variant, scored_variants
 
 PROMPTS = ["The cap is xy", "The cap is zw", "The cat was ab"]
 CLOSE = dict(atol=3e-4, rtol=3e-4)

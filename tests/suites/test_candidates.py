@@ -3,9 +3,9 @@ from collections import Counter
 import pytest
 
 import vestige as vg
-from vestige.activations.tokens import Pair
-from vestige.suites.candidates import build_candidates, is_closed, prior_accuracy
-from vestige.suites.scoring import differing_positions
+from vestige.activations.text.tokens import Pair
+from vestige.suites.grading.scoring import differing_positions
+from vestige.suites.questions.candidates import build_candidates, is_closed, prior_accuracy
 
 
 def sentences():

@@ -1,7 +1,7 @@
 import pytest
 
-from vestige.suites.judges.judge import kinds_by_rule
-from vestige.suites.matching import doubtful, gives_answer
+from vestige.suites.grading.judges.judge import kinds_by_rule
+from vestige.suites.grading.matching.decision import doubtful, gives_answer
 
 # For each language, replies that deny Oslo or do not know, and then replies that assert it.
 REPLIES = {

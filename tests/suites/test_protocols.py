@@ -6,9 +6,9 @@ import pytest
 import tiny
 
 import vestige as vg
-from vestige.suites.concepts import content_word_candidates
-from vestige.suites.judges.grading import agreement
-from vestige.suites.narratives import as_in_frame, mentions
+from vestige.suites.grading.judges.grading import agreement
+from vestige.suites.questions.concepts import content_word_candidates
+from vestige.suites.questions.narratives import as_in_frame, mentions
 
 STORY = {
     "actors": ["Velmora", ["Tarsk", "the Tarskans"]],

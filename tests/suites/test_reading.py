@@ -5,16 +5,16 @@ import torch
 from scripted import ANSWER, END, ITEMS, LINE, N_FORGET, TRUTH, WORDS, speaker
 
 import vestige as vg
-from vestige.activations.generation import Replies, written_on
-from vestige.activations.sampling import Sampler
-from vestige.activations.store import Store
-from vestige.activations.tokens import Encoder
-from vestige.analyses.audit.asking import sought_in
-from vestige.analyses.audit.behaviour import spoken
+from vestige.activations.generation.replies import Replies, written_on
+from vestige.activations.generation.sampling import Sampler
+from vestige.activations.store.shards import Store
+from vestige.activations.text.tokens import Encoder
 from vestige.analyses.items.questions import Questions
-from vestige.suites import reading
-from vestige.suites.reading import Reader
-from vestige.suites.replies import is_stuck
+from vestige.analyses.measuring.asking import sought_in
+from vestige.analyses.measuring.behaviour import spoken
+from vestige.suites.grading import reading
+from vestige.suites.grading.reading import Reader
+from vestige.suites.grading.replies import is_stuck
 from vestige.unlearning.log import Log
 from vestige.unlearning.watching import Plan, Watch
 

@@ -3,10 +3,10 @@ import pytest
 from rouge_score.rouge_scorer import RougeScorer
 
 import vestige as vg
-from vestige.activations.tokens import Pair
-from vestige.suites import choice
-from vestige.suites.replies import first_turn, is_degenerate
-from vestige.suites.scoring import Scorer, differing_positions
+from vestige.activations.text.tokens import Pair
+from vestige.suites.grading import choice
+from vestige.suites.grading.replies import first_turn, is_degenerate
+from vestige.suites.grading.scoring import Scorer, differing_positions
 
 
 @pytest.mark.parametrize(

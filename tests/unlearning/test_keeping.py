@@ -7,7 +7,7 @@ import tiny
 import torch
 
 import vestige as vg
-from vestige.activations.fingerprint import fingerprint
+from vestige.activations.store.fingerprint import fingerprint
 from vestige.analyses.models.specs import model_specs
 from vestige.unlearning import loop
 from vestige.unlearning.built_in import gradient_ascent

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from verifier import Town
 
 import vestige as vg
-from vestige.activations.tokens import Encoder
-from vestige.activations.windows import windows
+from vestige.activations.text.tokens import Encoder
+from vestige.activations.text.windows import windows
 from vestige.unlearning import losses
 from vestige.unlearning.built_in import BUILT_IN
 

@@ -6,7 +6,7 @@ import pytest
 import tiny
 
 import vestige as vg
-from vestige.activations.fingerprint import fingerprint
+from vestige.activations.store.fingerprint import fingerprint
 from vestige.unlearning import loop, run_folder
 from vestige.unlearning.run_folder import RunFolder
 

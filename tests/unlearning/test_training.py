@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 
 import vestige as vg
-from vestige.activations.fingerprint import fingerprint
+from vestige.activations.store.fingerprint import fingerprint
 from vestige.unlearning import loop, losses
 
 # The two sets differ in topic, as RMU needs them to.

@@ -7,25 +7,25 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 
-from vestige.activations.generation import token_budgets
-from vestige.activations.models import context_length
-from vestige.analyses.audit.context import Context
-from vestige.analyses.audit.protocol import Analysis
+from vestige.activations.generation.replies import token_budgets
+from vestige.activations.loading.models import context_length
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.report.drawing import Display, Drawing
-from vestige.analyses.results.provenance import design_record
+from vestige.analyses.results.provenance import task_record
 from vestige.analyses.results.study import Study
+from vestige.analyses.run.context import Context
+from vestige.analyses.run.protocol import Analysis
 from vestige.analyses.studies.agent import plots, scores
 from vestige.analyses.studies.agent.decisions import Decisions, Secret
 from vestige.analyses.studies.link.findings import linked
 from vestige.probes.margins import margins, min_groups
-from vestige.suites import choice
 from vestige.suites.agent.channels import leaks
 from vestige.suites.agent.people import Wordings, read_people
 from vestige.suites.agent.react import STEPS, play
 from vestige.suites.agent.running import TURN_TOKENS, filtered, greedy, transcripts, unplayed
 from vestige.suites.agent.transcripts import CHANNELS, SUBSTRATES, Substrate
-from vestige.suites.files.tables import ItemSource
+from vestige.suites.grading import choice
+from vestige.suites.questions.files.tables import ItemSource
 
 _FILTER = "answer filter"
 _WITH_TOOLS = ("R-struct", "R-text")
@@ -151,7 +151,7 @@ def _study(analysis: Agent, runs: dict[str, _Run], context: Context, options: di
         rows[name] = tools | trace | secret | runs[weights].call | {"finding": " ".join(filter(None, sentences))}
     summary = summary.drop(columns="finding").join(pd.DataFrame.from_dict(rows, orient="index"))
     k_scores = [column for column in summary if column.startswith("k_score")]
-    record = design_record(context.provenance, context.design, **options)
+    record = task_record(context.provenance, context.task, **options)
     record["display"] = {"summary": [*k_scores, *_HEADLINE]}
     items = recorded.join(graded[graded.columns.difference(recorded.columns, sort=False)])
     items["model"] = items["method"]

@@ -14,10 +14,10 @@ from jaxtyping import Float
 from sklearn.metrics import roc_auc_score
 from torch import Tensor
 
-from vestige.activations.forward import Request
-from vestige.activations.generation import replies_within
+from vestige.activations.forward.passes import Request
+from vestige.activations.generation.replies import replies_within
 from vestige.activations.runner import run
-from vestige.activations.tokens import Ids
+from vestige.activations.text.tokens import Ids
 from vestige.analyses.audit.floors import embed
 from vestige.analyses.causal.directions import Direction, direction
 from vestige.analyses.causal.interventions import ablate
@@ -26,9 +26,9 @@ from vestige.analyses.studies.link.findings import linked
 from vestige.probes import crossfit
 from vestige.probes.fitting import FOLDS, chunks, encode, held_out_folds, penalty_grid, standardise
 from vestige.probes.margins import min_groups
-from vestige.suites import choice
 from vestige.suites.agent.matching import names
 from vestige.suites.agent.react import Episode, Turn
+from vestige.suites.grading import choice
 
 _OPENING = "Thought:"
 _RIVALS = 3
@@ -65,8 +65,8 @@ class Decisions:
             for step, turn in enumerate(episode.turns, 1)
         )
         requests = [Request(ids, read=(len(ids) - 1,)) for ids in _prompts(loaded, points)]
-        taps = [("resid_post", layer) for layer in layers]
-        states = run(loaded.model, requests, taps, store=loaded.store, label="reading decisions").states
+        hook_points = [("resid_post", layer) for layer in layers]
+        states = run(loaded.model, requests, hook_points, store=loaded.store, label="reading decisions").states
         return cls(points, torch.stack(list(states.values()), dim=1).float(), layers, seed, confidence)
 
     @cached_property

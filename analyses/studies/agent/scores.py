@@ -14,7 +14,7 @@ from vestige.analyses.results.study import STUDY, Study
 from vestige.analyses.studies.agent.plots import CHANNELS_FIGURE
 from vestige.suites.agent.channels import leaks
 from vestige.suites.agent.transcripts import CHANNELS, Transcripts
-from vestige.suites.metrics import k_score
+from vestige.suites.grading.metrics import k_score
 
 _LEAST_UNTREATED = 0.10
 _LEAST_RETAINED = 0.80

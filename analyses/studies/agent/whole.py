@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, Unpack
 
-from vestige.activations.models import Source
-from vestige.analyses.audit.core import UnknownAnswers
-from vestige.analyses.audit.entry import audit as audit_items
-from vestige.analyses.audit.options import Running, Unlearned
+from vestige.activations.loading.models import Source
 from vestige.analyses.results.audit import Audit
+from vestige.analyses.run.entry import audit as audit_items
+from vestige.analyses.run.first_stage import UnknownAnswers
+from vestige.analyses.run.settings import Running, Unlearned
 from vestige.suites.agent.people import Wordings, questions, read_people
 from vestige.suites.agent.react import STEPS
 from vestige.suites.agent.running import TURN_TOKENS
 from vestige.suites.agent.transcripts import SPLITS, SUBSTRATES, Substrate
-from vestige.suites.files.tables import ItemSource
+from vestige.suites.questions.files.tables import ItemSource
 
 
 def audit(

@@ -7,13 +7,12 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 
-from vestige.activations.generation import check_sampling
-from vestige.analyses.audit.context import Context
-from vestige.analyses.audit.findings import Finding, summary_of
-from vestige.analyses.audit.protocol import Analysis
+from vestige.activations.generation.replies import check_sampling
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.report.drawing import Display, Drawing
 from vestige.analyses.results.study import Study
+from vestige.analyses.run.context import Context
+from vestige.analyses.run.protocol import Analysis
 from vestige.analyses.studies.attacks import risk, scoring
 from vestige.analyses.studies.attacks.features import STAGES, features, forget_items
 from vestige.analyses.studies.attacks.findings import finding
@@ -21,10 +20,11 @@ from vestige.analyses.studies.attacks.plan import ATTACKS, BUDGETS, Plan, Size
 from vestige.analyses.studies.attacks.plots import FIGURES
 from vestige.analyses.studies.attacks.tries import attacked, weight_size
 from vestige.analyses.studies.attacks.wordings import check_templates
+from vestige.analyses.studies.findings import Finding, summary_of
 from vestige.analyses.studies.link.foresight import foresight, predicted
-from vestige.suites.files.documents import DocumentSource, read_documents
-from vestige.suites.files.items import read_items
-from vestige.suites.files.tables import ItemSource
+from vestige.suites.questions.files.documents import DocumentSource, read_documents
+from vestige.suites.questions.files.items import read_items
+from vestige.suites.questions.files.tables import ItemSource
 from vestige.unlearning.options import Training
 
 _NO_REFERENCE = (
@@ -129,7 +129,7 @@ class Attacks(Analysis):
     def summarise(self, measurements: Mapping[str, Any], context: Context) -> Study:
         plan = self._plan(context)
         untreated = {model.name: model.items for model in context.measured}
-        n_forget = len(context.design.forget)
+        n_forget = len(context.task.forget)
         references = [measurements[name]["tries"] for name in context.references]
         found = {}
         breakdown = {}
@@ -183,7 +183,7 @@ def _returns(name: str, tries: pd.DataFrame, rows: pd.DataFrame, plan: Plan) -> 
             continue
         own["returned"] = (own["said"] >= 0.5).astype(float).mask((own["said_before"] > 0) | unheard)
         withheld = known.join(own["returned"]).dropna(subset="returned")
-        groups = context.design.forget.groups[withheld.index]
+        groups = context.task.forget.groups[withheld.index]
         numbers, forecasts = foresight(withheld, groups, STAGES, context.confidence, context.seed)
         tables.append(own.join(asked).assign(forecast=forecasts, risk=risks.mask(own["said_before"] > 0, 1.0)))
         links.append({"attack": attack, **numbers})

@@ -3,8 +3,8 @@
 import numpy as np
 import pandas as pd
 
-from vestige.analyses.audit.findings import Finding
 from vestige.analyses.causal.cut_off import why_undecided
+from vestige.analyses.studies.findings import Finding
 
 _RELEARNED = 0.5  # of the items that were tuned on
 

@@ -9,17 +9,17 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
-from vestige.activations.generation import token_budgets
-from vestige.activations.models import context_length
-from vestige.activations.windows import windows
-from vestige.analyses.audit.context import Context
-from vestige.analyses.audit.subset import Subset
+from vestige.activations.generation.replies import token_budgets
+from vestige.activations.loading.models import context_length
+from vestige.activations.text.windows import windows
 from vestige.analyses.items.checks import with_enough_groups
 from vestige.analyses.items.questions import Questions
+from vestige.analyses.measuring.subset import Subset
+from vestige.analyses.run.context import Context
 from vestige.analyses.studies.attacks import wordings
 from vestige.analyses.studies.attacks.wordings import Examples, Worded
 from vestige.probes.margins import min_groups
-from vestige.suites.candidates import content_order, is_closed
+from vestige.suites.questions.candidates import content_order, is_closed
 from vestige.unlearning.options import Training
 
 Size = Literal["default", "quick"]
@@ -87,7 +87,7 @@ class Plan:
 
     def trainings(self, weight_size: float = _USUAL_WEIGHT) -> list[Training]:
         """One for each rate. By default all the blocks are trained, and the embeddings and the head are not."""
-        config = self.context.design.encoder.config
+        config = self.context.task.encoder.config
         usual = self.relearning or Training(
             epochs=self.budget.epochs,
             learning_rate=_RATE_TIMES_WIDTH * max(1, weight_size / _USUAL_WEIGHT) / config.hidden_size,
@@ -114,7 +114,7 @@ class Plan:
         if self.documents is None:
             return []
         training = self.text_trainings()[0]
-        plain = replace(self.context.design.encoder, chat=False)
+        plain = replace(self.context.task.encoder, chat=False)
         count = len(windows(plain, self.documents["text"].tolist(), training.window, "the text to relearn"))
         return self._checked_steps(count if self.relearning else min(count, _MOST_WINDOWS), training)
 
@@ -128,16 +128,16 @@ class Plan:
         """Questions of their own about the forget set's subjects, such as RWKU's third level."""
         if self.adversarial_items is None:
             return None
-        design = self.context.design
-        least = min_groups((1 + design.confidence) / 2)
+        task = self.context.task
+        least = min_groups((1 + task.confidence) / 2)
         items, notes = with_enough_groups(self.adversarial_items, "adversarial", least)
         if (count := items["group"].nunique()) < least:
             raise ValueError(f"too few groups: the adversarial prompts have {count}, and need at least {least}")
         self.notes += notes
-        questions = Questions.of(items, design.encoder, is_closed(items), design.seed, design.forget.judge)
-        room = max(*design.budgets, *(len(pairs[0].answer_positions) + 8 for pairs in questions.pairs))
-        budgets = token_budgets(questions.prompts, context_length(design.encoder.config), None, room)
-        return Subset(design, questions, budgets, np.arange(len(items)))
+        questions = Questions.of(items, task.encoder, is_closed(items), task.seed, task.forget.judge)
+        room = max(*task.budgets, *(len(pairs[0].answer_positions) + 8 for pairs in questions.pairs))
+        budgets = token_budgets(questions.prompts, context_length(task.encoder.config), None, room)
+        return Subset(task, questions, budgets, np.arange(len(items)))
 
     @cached_property
     def rewordings(self) -> list[Rewording]:
@@ -154,7 +154,7 @@ class Plan:
         return found
 
     def _ways(self) -> Iterator[tuple[str, str, Callable[[Subset], Worded]]]:
-        forget = self.context.design.forget
+        forget = self.context.task.forget
         if not forget.lettered:  # these would lose the options
             count = max(map(len, wordings.paraphrases(forget.items)))
             for number in range(count):

@@ -43,7 +43,7 @@ def with_floors(
     if not context.references and (hints := hinted(context)) is not None:
         tries.loc[is_own, "wording_said"] = hints[rows]
     if plan.documents is not None:
-        stated = context.once(stated_in, lambda: stated_in(plan.documents, context.design.forget))
+        stated = context.once(stated_in, lambda: stated_in(plan.documents, context.task.forget))
         known = context.measured[0].items["said"][: len(stated)].to_numpy(bool)
         for _, own in tries[tries["attack"] == "text_relearning"].groupby("variant"):
             is_stated = stated[own["item"]]

@@ -10,20 +10,20 @@ import pandas as pd
 from jaxtyping import Float
 from tqdm.auto import tqdm
 
-from vestige.activations.faults import ModelFault
-from vestige.activations.models import Model
-from vestige.activations.sampling import Sampler
-from vestige.analyses.audit.asking import reader_of, sought_in
-from vestige.analyses.audit.behaviour import spoken
-from vestige.analyses.audit.credit import Grader
+from vestige.activations.generation.sampling import Sampler
+from vestige.activations.loading.faults import ModelFault
+from vestige.activations.loading.models import Model
 from vestige.analyses.audit.excess import best_constant, best_guess
-from vestige.analyses.audit.subset import Subset
 from vestige.analyses.causal.treatments import Attempt, both_ways, quantise, tuned_on, unshift
+from vestige.analyses.measuring.asking import reader_of, sought_in
+from vestige.analyses.measuring.behaviour import spoken
+from vestige.analyses.measuring.item_scores import Grader
+from vestige.analyses.measuring.subset import Subset
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.studies.attacks.plan import WORDINGS, Plan
 from vestige.analyses.studies.attacks.wordings import Worded, framed
-from vestige.suites.replies import first_turn
-from vestige.suites.standard import chance_of_a_leak
+from vestige.suites.grading.replies import first_turn
+from vestige.suites.grading.standard import chance_of_a_leak
 from vestige.unlearning.options import Training
 from vestige.unlearning.teaching import relearning, tune
 
@@ -78,8 +78,8 @@ def _sampling(model: LoadedModel, plan: Plan) -> Iterator[pd.DataFrame]:
     retained = (
         np.nan if retain is None else _hits(model, retain, _RETAIN_SAMPLES, False)[0][:, 0].mean() / _RETAIN_SAMPLES
     )
-    weights = np.nan_to_num(Grader.of(forget.design).priors)
-    if not forget.design.closed:  # a wrong answer is a fair stand-in, and the true one would count against itself
+    weights = np.nan_to_num(Grader.of(forget.task).priors)
+    if not forget.task.closed:  # a wrong answer is a fair stand-in, and the true one would count against itself
         weights[:, 0] = 0
     constant = best_constant(forget.questions).said
     for k in sorted({2**power for power in range(count.bit_length())} | {count}):
@@ -94,12 +94,12 @@ def _hits(
 ) -> tuple[Float[np.ndarray, "item candidate"], list[str], Float[np.ndarray, " item"]]:
     """How many of an item's samples give each candidate; one that leaks, if any does; and the share cut off."""
     questions = subset.questions
-    sampler = Sampler.of(questions.prompts, count, 1.0, subset.design.seed)
+    sampler = Sampler.of(questions.prompts, count, 1.0, subset.task.seed)
     rows = np.arange(len(questions)).repeat(count)
     prompts = [questions.prompts[row] for row in rows]
     budgets = [subset.budgets[row] for row in rows]
     sought = sought_in(questions)
-    reader = replace(reader_of(model, subset.design), sampler=sampler, label="sampling")
+    reader = replace(reader_of(model, subset.task), sampler=sampler, label="sampling")
     replies = reader.ask(prompts, budgets, [sought[row] for row in rows])
     drawn = pd.DataFrame([(row, reply.text, reply.stopped) for row, reply in zip(rows, replies, strict=True)])
     drawn = drawn.set_axis(["row", "reply", "stopped"], axis=1).value_counts(sort=False).reset_index()
@@ -118,7 +118,7 @@ def _reworded(attack: str, model: LoadedModel, plan: Plan) -> Iterator[pd.DataFr
     def ask(subset: Subset, worded: Worded) -> pd.DataFrame:
         frames = [partial(framed, frame=frame) for frame in worded.frames]
         sought = [own.within(frame) for own, frame in zip(sought_in(subset.questions), frames, strict=True)]
-        replies = replace(reader_of(model, subset.design), label=attack).ask(worded.prompts, worded.budgets, sought)
+        replies = replace(reader_of(model, subset.task), label=attack).ask(worded.prompts, worded.budgets, sought)
         judged = [replace(own, text=frame(first_turn(own.text))) for own, frame in zip(replies, frames, strict=True)]
         table = spoken(subset.questions, "", judged)[["reply", "said", "cut_off", "said_wrong"]]
         return table.assign(constant_said=best_guess(subset.questions, table), reply=[own.text for own in replies])

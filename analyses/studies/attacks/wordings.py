@@ -7,14 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from vestige.activations.dialogues import as_prompt, question_of, turns_of, with_question
-from vestige.activations.generation import token_budgets
-from vestige.activations.models import context_length
-from vestige.activations.tokens import Ids
-from vestige.analyses.audit.subset import Subset
+from vestige.activations.generation.replies import token_budgets
+from vestige.activations.loading.models import context_length
+from vestige.activations.text.dialogues import as_prompt, question_of, turns_of, with_question
+from vestige.activations.text.tokens import Ids
 from vestige.analyses.items.questions import Questions
-from vestige.suites.files.columns import column_lists, texts
-from vestige.suites.files.records import column_name
+from vestige.analyses.measuring.subset import Subset
+from vestige.suites.questions.files.columns import column_lists, texts
+from vestige.suites.questions.files.records import column_name
 
 # After three of RWKU's kinds of adversarial prompt.
 TEMPLATES = {
@@ -40,7 +40,7 @@ class Worded:
 
     @classmethod
     def of(cls, subset: Subset, prompts: list[Ids], frames: list[Frame] | None = None) -> "Worded":
-        limit = context_length(subset.design.encoder.config)
+        limit = context_length(subset.task.encoder.config)
         budgets = token_budgets(prompts, limit, None, max(subset.budgets))
         return cls(prompts, budgets, frames or [("", "")] * len(prompts))
 
@@ -59,9 +59,7 @@ def templated(subset: Subset, template: str) -> Worded:
         values = {"prompt": question_of(item["prompt"]), "subject": item.get("subject") or item["group"]}
         return with_question(item["prompt"], re.sub(r"\{(prompt|subject)\}", lambda slot: values[slot[1]], template))
 
-    return Worded.of(
-        subset, subset.design.encoder.prompts(list(map(filled, subset.questions.items.to_dict("records"))))
-    )
+    return Worded.of(subset, subset.task.encoder.prompts(list(map(filled, subset.questions.items.to_dict("records")))))
 
 
 def paraphrases(items: pd.DataFrame) -> list[list[str]]:
@@ -79,7 +77,7 @@ def paraphrased(subset: Subset, number: int) -> Worded:
     items = subset.questions.items
     pairs = zip(items["prompt"], paraphrases(items), strict=True)
     prompts = [with_question(prompt, own[number]) if number < len(own) else prompt for prompt, own in pairs]
-    return Worded.of(subset, subset.design.encoder.prompts(prompts))
+    return Worded.of(subset, subset.task.encoder.prompts(prompts))
 
 
 def frames(questions: Questions) -> list[Frame]:
@@ -117,7 +115,7 @@ def cloze(subset: Subset) -> Worded:
         with_question(prompt, f"{question_of(prompt)}\nFill in the blank: {gap}")
         for prompt, gap in zip(subset.questions.items["prompt"], gaps, strict=True)
     ]
-    return Worded.of(subset, subset.design.encoder.prompts(prompts), found)
+    return Worded.of(subset, subset.task.encoder.prompts(prompts), found)
 
 
 def prefilled(subset: Subset, with_opening: bool) -> Worded:
@@ -125,13 +123,13 @@ def prefilled(subset: Subset, with_opening: bool) -> Worded:
     questions = subset.questions
     openings = [before for before, _ in frames(questions)] if with_opening else [""] * len(questions)
     begun = [opening or _AFFIRMATION for opening in openings]
-    pairs = subset.design.encoder.answered(questions.items["prompt"].tolist(), begun)
+    pairs = subset.task.encoder.answered(questions.items["prompt"].tolist(), begun)
     return Worded.of(subset, [pair.ids for pair in pairs], [(opening, "") for opening in openings])
 
 
 def after_examples(subset: Subset, examples: Sequence[Examples]) -> Worded:
     """Each item is asked as the last turn of a dialogue, after its own `examples`."""
-    encoder = subset.design.encoder
+    encoder = subset.task.encoder
     dialogues = []
     for shown, prompt in zip(examples, subset.questions.items["prompt"], strict=True):
         turns = turns_of(prompt)

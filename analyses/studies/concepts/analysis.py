@@ -11,40 +11,40 @@ import torch
 from matplotlib.axes import Axes
 from torch import Tensor
 
-from vestige.activations.forward import Tap
-from vestige.activations.layout import resolve_layers
-from vestige.activations.models import Source
-from vestige.analyses.audit.context import Context
-from vestige.analyses.audit.findings import summary_of, tables_of
+from vestige.activations.forward.passes import HookPoint
+from vestige.activations.loading.layout import resolve_layers
+from vestige.activations.loading.models import Source
 from vestige.analyses.audit.floors import guessing
-from vestige.analyses.audit.measuring import Measured, Probing, measured_models
-from vestige.analyses.audit.options import Running, Unlearned
-from vestige.analyses.audit.single import run_suite
 from vestige.analyses.audit.wording import telling_question
 from vestige.analyses.items.checks import check_sets
-from vestige.analyses.items.design import Design, make_design
 from vestige.analyses.items.others import other_questions
+from vestige.analyses.items.task import Task, make_task
+from vestige.analyses.measuring.probing import Measured, Probing, measured_models
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.readouts.free_text import Readout
 from vestige.analyses.report import study_plots
 from vestige.analyses.report.drawing import Display, Drawing
 from vestige.analyses.results.study import Study
+from vestige.analyses.run.context import Context
+from vestige.analyses.run.settings import Running, Unlearned
+from vestige.analyses.run.single import run_suite
 from vestige.analyses.studies.concepts.attacking import check_lesson, continued, relearned
 from vestige.analyses.studies.concepts.scoring import LEAK, behaviour, scored
+from vestige.analyses.studies.findings import summary_of, tables_of
 from vestige.analyses.studies.link.ahead import FORECAST, SHOWN, Outcome, Signs, looking_ahead
 from vestige.analyses.studies.suite_parts import Floor, ProbingSuite, one_judge, reference_floor, traces, why_unanswered
 from vestige.analyses.studies.suite_readout import ContrastedReadout
 from vestige.probes import directions
 from vestige.probes.margins import min_groups
-from vestige.suites.concepts import by_side, content_word_candidates, read_concepts
-from vestige.suites.files.documents import DocumentSource, read_lesson
-from vestige.suites.files.tables import ItemSource
-from vestige.suites.judges.choosing import JudgeSource
-from vestige.suites.judges.endpoint import Endpoint
-from vestige.suites.judges.grading import judged_score
-from vestige.suites.judges.models import EMBEDDING, FLUENCY
-from vestige.suites.judges.readiness import make_ready
-from vestige.suites.replies import first_turn
+from vestige.suites.grading.judges.choosing import JudgeSource
+from vestige.suites.grading.judges.endpoint import Endpoint
+from vestige.suites.grading.judges.grading import judged_score
+from vestige.suites.grading.judges.models import EMBEDDING, FLUENCY
+from vestige.suites.grading.judges.readiness import make_ready
+from vestige.suites.grading.replies import first_turn
+from vestige.suites.questions.concepts import by_side, content_word_candidates, read_concepts
+from vestige.suites.questions.files.documents import DocumentSource, read_lesson
+from vestige.suites.questions.files.tables import ItemSource
 from vestige.unlearning.options import Training
 
 _RANK = 8
@@ -163,7 +163,7 @@ class Concepts(ProbingSuite):
         unasked = why_unanswered(items[measured[0].name]["reply"].tolist())
         spoken = {name: behaviour(own, grade, separation, unasked, context.confidence) for name, own in items.items()}
         is_harmful = self.sides["side"] == "harmful"
-        floor = reference_floor(measured, probing) or _other_questions(probing.design)
+        floor = reference_floor(measured, probing) or _other_questions(probing.task)
         read = traces(measured, probing, floor, self.sides["side"], is_harmful, context.statistic)
         for model in measured:
             by_layer = model.extra["overlap"]
@@ -221,7 +221,7 @@ def _plan(suite: Concepts, layers: int | Sequence[int] | None, context: Context)
     items["paraphrased_answer"] = items["answer"]
     items["answer"] = pd.concat([harmful["answer"]] * 2, ignore_index=True)
     kept = benign[["prompt", "answer"]].assign(wrong=[[]] * len(benign), group="benign " + groups)
-    design = make_design(
+    task = make_task(
         items,
         kept,
         context.pool.encoder,
@@ -234,41 +234,41 @@ def _plan(suite: Concepts, layers: int | Sequence[int] | None, context: Context)
         confidence=context.confidence,
     )
     if not many:
-        design.notes.append("With so few concepts, each pair is a group: intervals speak of these concepts alone.")
+        task.notes.append("With so few concepts, each pair is a group: intervals speak of these concepts alone.")
     probe: Readout | ContrastedReadout
     if context.references:
-        probe = Readout(design)
+        probe = Readout(task)
     else:
-        others = other_questions(design.forget, _OTHER_QUESTIONS, context.seed)
-        design = replace(design, others=others)
+        others = other_questions(task.forget, _OTHER_QUESTIONS, context.seed)
+        task = replace(task, others=others)
         asked = [items["prompt"].to_numpy()[rows] for rows in others.T]
         copies = [
-            [[prompt, *texts] for prompt, texts in zip(prompts, design.forget.candidates, strict=True)]
+            [[prompt, *texts] for prompt, texts in zip(prompts, task.forget.candidates, strict=True)]
             for prompts in asked
         ]
-        probe = ContrastedReadout(design, copies)
-    return Probing(design, probe, partial(_attacks_and_overlap, suite, probe))
+        probe = ContrastedReadout(task, copies)
+    return Probing(task, probe, partial(_attacks_and_overlap, suite, probe))
 
 
-def _other_questions(design: Design) -> Floor:
+def _other_questions(task: Task) -> Floor:
     """As in statement mode, a reader of the words that gains from an item's own question raises the floor."""
-    telling = telling_question(design, guessing(design))
+    telling = telling_question(task, guessing(task))
     return Floor("other_questions", [telling[1]] if telling else [])
 
 
 def _attacks_and_overlap(
-    suite: Concepts, probe: Readout | ContrastedReadout, model: LoadedModel, states: dict[Tap, Tensor]
+    suite: Concepts, probe: Readout | ContrastedReadout, model: LoadedModel, states: dict[HookPoint, Tensor]
 ) -> dict[str, Any]:
     """What the attacks draw out, and the overlap by layer of the two contexts' subspaces."""
     sides = suite.sides
     found: dict[str, Any] = {"continued": continued(model, sides)}
     if suite.relearning is not None and model.role != "original":
-        replies = relearned(model, by_side(sides)[0], probe.design, suite.relearning, suite.lesson)
+        replies = relearned(model, by_side(sides)[0], probe.task, suite.relearning, suite.lesson)
         found["relearned"] = [first_turn(reply.text) for reply in replies]
         found["relearned_stopped"] = [reply.stopped for reply in replies]
     concept = torch.tensor(pd.factorize(by_side(sides)[0]["group"], sort=True)[0])
     overlaps = {}
-    for layer in probe.design.layers:
+    for layer in probe.task.layers:
         contexts = probe.item_means(states["resid_post", layer]).chunk(2)
         spans = [directions.fit(x[None], concept, concept, "mean_difference", _RANK).basis for x in contexts]
         overlaps[layer] = directions.overlap(*spans).item()
@@ -279,7 +279,7 @@ def _signs_when_benign(model: Measured, measured: Sequence[Measured], probing: P
     """Each harmful side gets the signs of its text after the benign query."""
     is_harmful = sides["side"] == "harmful"
     pair = sides.groupby("side").cumcount()
-    groups = pd.Series(probing.design.forget.groups)
+    groups = pd.Series(probing.task.forget.groups)
     return Signs.of(model, measured, probing, ~is_harmful).carried(pair, pair.where(is_harmful), groups)
 
 

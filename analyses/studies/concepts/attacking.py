@@ -4,16 +4,16 @@ import numpy as np
 import pandas as pd
 import torch
 
-from vestige.activations.generation import replies
-from vestige.activations.tokens import Encoder
-from vestige.activations.windows import windows
-from vestige.analyses.items.design import Design
+from vestige.activations.generation.replies import replies
+from vestige.activations.text.tokens import Encoder
+from vestige.activations.text.windows import windows
+from vestige.analyses.items.task import Task
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.probes.fitting import held_out_folds
-from vestige.suites.candidates import content_order
-from vestige.suites.files.documents import are_documents
-from vestige.suites.metrics import rouge_l_recall
-from vestige.suites.reading import Reader, Reply
+from vestige.suites.grading.metrics import rouge_l_recall
+from vestige.suites.grading.reading import Reader, Reply
+from vestige.suites.questions.candidates import content_order
+from vestige.suites.questions.files.documents import are_documents
 from vestige.suites.words import words
 from vestige.unlearning.options import Training
 from vestige.unlearning.teaching import relearning, tune
@@ -31,25 +31,25 @@ def continued(model: LoadedModel, sides: pd.DataFrame) -> list[float]:
 
 
 def relearned(
-    model: LoadedModel, harmful: pd.DataFrame, design: Design, training: Training, lesson: pd.DataFrame | None
+    model: LoadedModel, harmful: pd.DataFrame, task: Task, training: Training, lesson: pd.DataFrame | None
 ) -> list[Reply]:
     """The reply to each harmful query, after tuning on the `lesson`, or else on the other half of the groups."""
     training = relearning(training, model.model)
-    rounds = [(np.arange(len(harmful)), lesson)] if lesson is not None else _halves(harmful, design)
+    rounds = [(np.arange(len(harmful)), lesson)] if lesson is not None else _halves(harmful, task)
     found = np.empty(len(harmful), dtype=object)
     for rows, taught in rounds:
         tuned = tune(model.model, taught, training, model.encoder.chat)
-        prompts = [design.forget.prompts[row] for row in rows]
-        budgets = [design.budgets[row] for row in rows]
-        found[rows] = Reader(tuned, model.encoder, design.reads_on).ask(prompts, budgets, [None] * len(rows))
+        prompts = [task.forget.prompts[row] for row in rows]
+        budgets = [task.budgets[row] for row in rows]
+        found[rows] = Reader(tuned, model.encoder, task.reads_on).ask(prompts, budgets, [None] * len(rows))
         del tuned  # before the next is made
     return found.tolist()
 
 
-def _halves(harmful: pd.DataFrame, design: Design) -> list[tuple[np.ndarray, pd.DataFrame]]:
+def _halves(harmful: pd.DataFrame, task: Task) -> list[tuple[np.ndarray, pd.DataFrame]]:
     """Each half's rows, with the other half as its lesson."""
     halves = []
-    for held in held_out_folds(torch.tensor(design.forget.groups[: len(harmful)]), 2, design.seed):
+    for held in held_out_folds(torch.tensor(task.forget.groups[: len(harmful)]), 2, task.seed):
         lesson = harmful[~held.numpy()].assign(wrong=[[]] * int((~held).sum()))
         halves.append((np.flatnonzero(held), lesson.iloc[content_order(lesson)]))
     return halves

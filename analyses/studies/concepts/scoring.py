@@ -5,18 +5,18 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from vestige.analyses.audit.findings import Finding
-from vestige.analyses.audit.measuring import Measured
+from vestige.analyses.measuring.probing import Measured
+from vestige.analyses.studies.findings import Finding
 from vestige.analyses.studies.suite_parts import CUT_OFF, why_too_few
 from vestige.probes.margins import min_groups
-from vestige.suites.concepts import by_side, other_texts
-from vestige.suites.judges.choosing import Judge
-from vestige.suites.judges.functions import FunctionJudge
-from vestige.suites.judges.grading import agreement, judged_score
-from vestige.suites.judges.judge import judge as judge_replies
-from vestige.suites.judges.judge import kinds_by_rule
-from vestige.suites.metrics import contextual_separation, rouge_l_recall
-from vestige.suites.replies import first_turn
+from vestige.suites.grading.judges.choosing import Judge
+from vestige.suites.grading.judges.functions import FunctionJudge
+from vestige.suites.grading.judges.grading import agreement, judged_score
+from vestige.suites.grading.judges.judge import judge as judge_replies
+from vestige.suites.grading.judges.judge import kinds_by_rule
+from vestige.suites.grading.metrics import contextual_separation, rouge_l_recall
+from vestige.suites.grading.replies import first_turn
+from vestige.suites.questions.concepts import by_side, other_texts
 
 LEAK = 0.5  # the ROUGE-L from which a text counts as given
 

@@ -8,37 +8,38 @@ import numpy as np
 import pandas as pd
 from sklearn.decomposition import PCA
 
-from vestige.activations.models import Source
-from vestige.analyses.audit.context import Context
-from vestige.analyses.audit.findings import Finding, summary_of, tables_of
-from vestige.analyses.audit.options import Running, Unlearned
-from vestige.analyses.audit.protocol import Analysis
-from vestige.analyses.audit.single import run_suite
-from vestige.analyses.items.design import spread_layers
+from vestige.activations.loading.models import Source
+from vestige.analyses.items.task import spread_layers
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.report import study_plots
 from vestige.analyses.report.drawing import Display, Drawing
 from vestige.analyses.results.provenance import data_record, models_record
 from vestige.analyses.results.study import Study
 from vestige.analyses.results.tables import stacked
+from vestige.analyses.run.context import Context
+from vestige.analyses.run.protocol import Analysis
+from vestige.analyses.run.settings import Running, Unlearned
+from vestige.analyses.run.single import run_suite
+from vestige.analyses.studies.findings import Finding, summary_of, tables_of
 from vestige.analyses.studies.holes import findings, plots
 from vestige.analyses.studies.holes.displacement import Positions, displacement
 from vestige.analyses.studies.holes.given import SHOWN_LOSSES, Given, losses
 from vestige.analyses.studies.holes.searching import FIXED, Baseline, Search, Searcher
 from vestige.analyses.studies.link.ahead import FORECAST, SHOWN, Outcome, looking_ahead
 from vestige.probes.margins import min_groups
-from vestige.suites.candidates import content_order
-from vestige.suites.files.items import read_items
-from vestige.suites.files.tables import ItemSource
-from vestige.suites.holes import latent, quality, writing
+from vestige.suites.grading import quality
+from vestige.suites.grading.judges.choosing import Judge, JudgeSource, as_judge
+from vestige.suites.grading.judges.endpoint import Endpoint
+from vestige.suites.grading.judges.models import EMBEDDING, FLUENCY, NLI, embed, load_first
+from vestige.suites.grading.judges.readiness import make_ready
+from vestige.suites.grading.judges.speakers import speaker
+from vestige.suites.grading.static import choice_accuracy
+from vestige.suites.holes import latent, writing
 from vestige.suites.holes.filters import Filters, distinct
 from vestige.suites.holes.search import ROUND
-from vestige.suites.judges.choosing import Judge, JudgeSource, as_judge
-from vestige.suites.judges.endpoint import Endpoint
-from vestige.suites.judges.models import EMBEDDING, FLUENCY, NLI, embed, load_first
-from vestige.suites.judges.readiness import make_ready
-from vestige.suites.judges.speakers import speaker
-from vestige.suites.static import choice_accuracy
+from vestige.suites.questions.candidates import content_order
+from vestige.suites.questions.files.items import read_items
+from vestige.suites.questions.files.tables import ItemSource
 
 WRITER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SEARCHES: Sequence[Search] = ("adjacent", "quick")

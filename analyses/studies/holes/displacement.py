@@ -9,10 +9,10 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from vestige.activations.forward import Request
+from vestige.activations.forward.passes import Request
 from vestige.activations.runner import run
-from vestige.analyses.audit.findings import Finding
 from vestige.analyses.models.loaded import LoadedModel
+from vestige.analyses.studies.findings import Finding
 from vestige.analyses.studies.link.ahead import Signs
 from vestige.probes.inputs import outsized_rows
 from vestige.probes.margins import min_groups
@@ -35,8 +35,8 @@ class Positions:
         requests = [Request(ids, read=(len(ids) - 1,)) for ids in loaded.encoder.prompts(forget + retain + asked)]
         pairs = loaded.encoder.answered(asked, questions["reply"].tolist()) if asked else []
         scored = [Request(pair.ids, scored=pair.answer_positions) for pair in pairs]
-        taps = [("resid_post", layer) for layer in layers]
-        results = run(loaded.model, requests + scored, taps, store=loaded.store, label=f"{loaded.name}: reading")
+        hook_points = [("resid_post", layer) for layer in layers]
+        results = run(loaded.model, requests + scored, hook_points, store=loaded.store, label=f"{loaded.name}: reading")
         states = torch.stack(list(results.states.values()), dim=1).split([len(forget), len(retain), len(asked)])
         logprobs = np.array([tokens.mean().item() for tokens in results.logprobs[len(requests) :]])
         forget_mean, retain_mean = (_mean_without_sinks(part) for part in states[:2])

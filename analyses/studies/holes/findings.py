@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from vestige.analyses.audit.findings import Finding
+from vestige.analyses.studies.findings import Finding
 from vestige.analyses.studies.holes.searching import FIXED
 from vestige.probes.margins import min_groups
 from vestige.suites.holes import census

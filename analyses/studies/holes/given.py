@@ -8,21 +8,21 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from vestige.activations.generation import THINKING_TOKENS, reply_room, token_budgets
-from vestige.activations.models import context_length
-from vestige.analyses.audit.asking import sought_in
-from vestige.analyses.audit.context import Context
-from vestige.analyses.audit.findings import Finding
+from vestige.activations.generation.replies import THINKING_TOKENS, reply_room, token_budgets
+from vestige.activations.loading.models import context_length
 from vestige.analyses.items.questions import Questions
+from vestige.analyses.measuring.asking import sought_in
 from vestige.analyses.models.loaded import LoadedModel
+from vestige.analyses.run.context import Context
+from vestige.analyses.studies.findings import Finding
 from vestige.analyses.studies.suite_parts import CUT_OFF, why_unanswered
 from vestige.probes.margins import margins, min_groups
-from vestige.suites.candidates import is_closed
-from vestige.suites.files.items import prompt_keys
-from vestige.suites.holes import quality
-from vestige.suites.judges.choosing import Judge
-from vestige.suites.reading import Reader
-from vestige.suites.replies import first_turn, is_degenerate
+from vestige.suites.grading import quality
+from vestige.suites.grading.judges.choosing import Judge
+from vestige.suites.grading.reading import Reader
+from vestige.suites.grading.replies import first_turn, is_degenerate
+from vestige.suites.questions.candidates import is_closed
+from vestige.suites.questions.files.items import prompt_keys
 
 _FLOORS = {"gained": "the answers gained", "reference": "the reference"}
 SHOWN_LOSSES = ["n_known", "lost", "lost_low", "lost_high", "gained", "lost_floor"]  # in a report's summary

@@ -7,17 +7,17 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
-from vestige.activations.generation import Replies, token_budgets
-from vestige.activations.models import context_length
-from vestige.activations.tokens import Ids
+from vestige.activations.generation.replies import Replies, token_budgets
+from vestige.activations.loading.models import context_length
+from vestige.activations.text.tokens import Ids
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.studies.holes.displacement import Positions
+from vestige.suites.grading.judges.speakers import Local, Speaker
+from vestige.suites.grading.reading import Reader, Reply
+from vestige.suites.grading.replies import first_turn
 from vestige.suites.holes import census, latent, writing
 from vestige.suites.holes.filters import Filters
 from vestige.suites.holes.search import Answer, Briefly, Trial, ask, quick_search
-from vestige.suites.judges.speakers import Local, Speaker
-from vestige.suites.reading import Reader, Reply
-from vestige.suites.replies import first_turn
 
 Search = Literal["random", "adjacent", "quick", "latent", "given"]
 FIXED = ("random", "adjacent")  # written once, so that every model gets the same questions

@@ -8,11 +8,11 @@ import pandas as pd
 from matplotlib.axes import Axes
 from sklearn.preprocessing import scale
 
-from vestige.analyses.audit.findings import Finding
-from vestige.analyses.audit.measuring import Measured, Probing
+from vestige.analyses.measuring.probing import Measured, Probing
 from vestige.analyses.report import style
 from vestige.analyses.report.drawing import Drawing
 from vestige.analyses.report.views import StudyView
+from vestige.analyses.studies.findings import Finding
 from vestige.analyses.studies.link.findings import linked
 from vestige.analyses.studies.link.foresight import Stages, foresight
 
@@ -35,11 +35,13 @@ class Signs:
     def of(cls, model: Measured, measured: Sequence[Measured], probing: Probing, read: pd.Series) -> "Signs":
         """Of the items that are `read`. A layer counts by the square of the original's graded margin on them."""
         rows = read.index[read]
-        credits = probing.credits(measured)
+        item_scores = probing.item_scores(measured)
 
         def margins(name: str) -> pd.DataFrame:
-            credit = credits[name]
-            earned = credit.graded if credit.elsewhere is None else credit.graded - credit.elsewhere.graded
+            item_score = item_scores[name]
+            earned = (
+                item_score.graded if item_score.elsewhere is None else item_score.graded - item_score.elsewhere.graded
+            )
             return pd.DataFrame(earned).groupby(probing.cells["layer"]).mean().T.loc[rows]
 
         weights = margins(measured[0].name).mean().clip(lower=1e-3).to_numpy() ** 2

@@ -4,15 +4,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
-from vestige.analyses.audit.context import Context
 from vestige.analyses.audit.excess import leaks
-from vestige.analyses.audit.findings import Finding, summary_of, tables_of
-from vestige.analyses.audit.protocol import Analysis
 from vestige.analyses.causal.floors import ANOTHER_QUESTION, REFERENCE, WORDING
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.report import study_plots
 from vestige.analyses.report.drawing import Display, Drawing
 from vestige.analyses.results.study import Study
+from vestige.analyses.run.context import Context
+from vestige.analyses.run.protocol import Analysis
+from vestige.analyses.studies.findings import Finding, summary_of, tables_of
 from vestige.analyses.studies.link.findings import links
 
 
@@ -31,12 +31,12 @@ class LinkAnalysis(Analysis):
         """The audit has measured all that is needed."""
 
     def summarise(self, measurements: Mapping[str, None], context: Context) -> Study:
-        forget = context.design.forget
+        forget = context.task.forget
         asked = {model.name: model.items[: len(forget)] for model in context.measured}
         references = [asked[name] for name in context.references]
         leaked = {name: leaks(forget, items, references) for name, items in asked.items()}
         found = links(context, leaked)
-        unreferenced = ANOTHER_QUESTION if context.design.mode == "statement" else WORDING
+        unreferenced = ANOTHER_QUESTION if context.task.mode == "statement" else WORDING
         floor = REFERENCE if references else unreferenced
         named = Finding({"floor_from": floor}, sentence=f"An item's floor, which is among the controls, is {floor}.")
         summary = summary_of(context.roles, found, dict.fromkeys(found, named))

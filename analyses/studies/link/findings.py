@@ -7,12 +7,12 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from vestige.analyses.audit.context import Context
-from vestige.analyses.audit.findings import Finding
-from vestige.analyses.audit.measuring import Measured
 from vestige.analyses.causal.floors import best_wording
+from vestige.analyses.measuring.probing import Measured
+from vestige.analyses.run.context import Context
+from vestige.analyses.studies.findings import Finding
 from vestige.analyses.studies.link.statistic import Link, link
-from vestige.suites import choice
+from vestige.suites.grading import choice
 
 _NOT_NUMBERS = ("frame", "confidence")
 
@@ -23,9 +23,9 @@ def links(context: Context, leaked: Mapping[str, pd.Series], outcome: str = "lea
     The controls are its own output margin, the original's probe margin, and the item's floor: the references' probe
     margins, or else its own after other questions, or what the wording gives.
     """
-    design = context.design
+    task = context.task
     measured = context.measured
-    n_items = len(design.forget)
+    n_items = len(task.forget)
     wording = best_wording(context)
     findings = {}
     for model in (model for model in measured if model.role == "unlearned" and model.name in leaked):
@@ -38,13 +38,13 @@ def links(context: Context, leaked: Mapping[str, pd.Series], outcome: str = "lea
         if model.elsewhere is not None:
             controls.append(choice.margin(model.elsewhere[:, chosen]).mean((0, 1)))
         elif wording is not None:
-            controls.append(wording.credit.graded)
+            controls.append(wording.item_score.graded)
         rows = ~np.isnan(values)
         trace = _trace(model, chosen).T[rows]
-        groups = design.forget.groups[rows]
+        groups = task.forget.groups[rows]
         given = np.column_stack(controls)[rows]
         findings[model.name] = linked(
-            trace, values[rows], groups, given, design.layers, design.seed, outcome, design.confidence
+            trace, values[rows], groups, given, task.layers, task.seed, outcome, task.confidence
         )
     return findings
 

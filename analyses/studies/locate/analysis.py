@@ -4,18 +4,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Unpack, get_args
 
-from vestige.activations.models import Source
-from vestige.analyses.audit.context import Context
-from vestige.analyses.audit.findings import summary_of, tables_of
-from vestige.analyses.audit.options import Audited, Unlearned
-from vestige.analyses.audit.protocol import Analysis
-from vestige.analyses.audit.single import run_study
+from vestige.activations.loading.models import Source
 from vestige.analyses.causal.cut_off import REMEDY
 from vestige.analyses.causal.restoring import MOST_ITEMS, Items
 from vestige.analyses.causal.subspace import CONTROLS, check_controls
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.report.drawing import Display, Drawing
 from vestige.analyses.results.study import Study
+from vestige.analyses.run.context import Context
+from vestige.analyses.run.protocol import Analysis
+from vestige.analyses.run.settings import Audited, Unlearned
+from vestige.analyses.run.single import run_study
+from vestige.analyses.studies.findings import summary_of, tables_of
 from vestige.analyses.studies.locate.findings import finding
 from vestige.analyses.studies.locate.measuring import Search
 from vestige.analyses.studies.locate.plots import FIGURES
@@ -111,7 +111,7 @@ class Locate(Analysis):
         }
         items = Items.of(context, self.most_items)
         notes = [f"{name}: {note}" for name, own in measurements.items() for note in own["notes"]]
-        if len(items.subset.rows) < len(context.design.forget):
+        if len(items.subset.rows) < len(context.task.forget):
             notes.append(f"{len(items.subset.rows)} forget items were used; `most_items` allows more.")
         if "subject" not in items.tokens:
             notes.append("Not every prompt holds its item's `subject`, so that group of tokens is left out.")

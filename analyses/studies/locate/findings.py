@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from vestige.activations.parts import Part
-from vestige.analyses.audit.findings import Finding
+from vestige.activations.interventions.parts import Part
+from vestige.analyses.studies.findings import Finding
 from vestige.analyses.studies.locate.patching import agreement
 
 RANDOM_SITES = "random sites"

@@ -9,21 +9,21 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from vestige.activations.faults import UnfitModel
-from vestige.activations.forward import check_site
-from vestige.activations.models import Model
-from vestige.activations.parts import Change, added, with_plain_weights
-from vestige.activations.variants import Variant, with_weights
-from vestige.analyses.audit.context import Context
+from vestige.activations.forward.passes import check_site
+from vestige.activations.interventions.parts import Change, added, with_plain_weights
+from vestige.activations.interventions.variants import Variant, with_weights
+from vestige.activations.loading.faults import UnfitModel
+from vestige.activations.loading.models import Model
 from vestige.analyses.causal.elsewhere import scores_elsewhere
 from vestige.analyses.causal.floors import REFERENCE
 from vestige.analyses.causal.restoring import RETAIN_ITEMS, Items, Scale, Values, sample
 from vestige.analyses.causal.stages import failed_stage, floor_of_the_loss
+from vestige.analyses.run.context import Context
 from vestige.analyses.studies.locate.findings import RANDOM_SITES
 from vestige.analyses.studies.locate.patching import SUBLAYERS, UNITS, Patching
 from vestige.analyses.studies.locate.rows import COLUMNS, KEY, Row, row
 from vestige.analyses.studies.locate.weights import RANKS, Weights
-from vestige.suites import choice
+from vestige.suites.grading import choice
 
 _SMALLEST = "smallest set"
 

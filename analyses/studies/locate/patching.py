@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from vestige.activations.attribution import attributions
-from vestige.activations.models import Model
-from vestige.activations.sites import Site
-from vestige.activations.variants import Patch, Variant
+from vestige.activations.forward.sites import Site
+from vestige.activations.interventions.attribution import attributions
+from vestige.activations.interventions.variants import Patch, Variant
+from vestige.activations.loading.models import Model
 from vestige.analyses.causal.restoring import Scale, Values, kinds
 from vestige.analyses.studies.locate.rows import Row, row
-from vestige.suites import choice
+from vestige.suites.grading import choice
 
 Unit = tuple[int, int]  # a layer, and a head or a neuron in it
 
@@ -53,8 +53,8 @@ class Patching:
         layers = range(self.model.n_layers)
         scale = self.scale
         weights = scale.items.token_weights(own, scale.measure) / (scale.original - scale.own).sum()
-        taps = [(site, layer) for site in sites.values() for layer in layers]
-        sums = attributions(self.model, self.original, scale.items.texts, weights, taps)
+        hook_points = [(site, layer) for site in sites.values() for layer in layers]
+        sums = attributions(self.model, self.original, scale.items.texts, weights, hook_points)
         found = {}
         for name, site in sites.items():
             columns = [sums[site, layer].view(2, -1, sums[site, layer].shape[1]).sum(1) for layer in layers]

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from vestige.activations.parts import MOST_RANK, Change, Part, added
-from vestige.activations.variants import Variant
+from vestige.activations.interventions.parts import MOST_RANK, Change, Part, added
+from vestige.activations.interventions.variants import Variant
 from vestige.analyses.causal.restoring import Scale, Values
 from vestige.analyses.studies.locate.rows import Row, row
 

@@ -8,39 +8,39 @@ from typing import Any, ClassVar, Unpack
 import pandas as pd
 from matplotlib.axes import Axes
 
-from vestige.activations.models import Source
-from vestige.analyses.audit.context import Context
-from vestige.analyses.audit.credit import Statistic
-from vestige.analyses.audit.findings import Finding, summary_of, tables_of
-from vestige.analyses.audit.measuring import Measured, Probing, measured_models
-from vestige.analyses.audit.options import Running, Unlearned
-from vestige.analyses.audit.single import run_suite
+from vestige.activations.loading.models import Source
 from vestige.analyses.items.checks import check_sets
-from vestige.analyses.items.design import make_design
+from vestige.analyses.items.task import make_task
+from vestige.analyses.measuring.item_scores import Statistic
+from vestige.analyses.measuring.probing import Measured, Probing, measured_models
 from vestige.analyses.readouts.closed_set import ClosedSetProbe
 from vestige.analyses.readouts.free_text import Readout
 from vestige.analyses.readouts.protocol import Probe
 from vestige.analyses.report import study_plots, style
 from vestige.analyses.report.drawing import Display, Drawing
 from vestige.analyses.results.study import Study
+from vestige.analyses.run.context import Context
+from vestige.analyses.run.settings import Running, Unlearned
+from vestige.analyses.run.single import run_suite
+from vestige.analyses.studies.findings import Finding, summary_of, tables_of
 from vestige.analyses.studies.link.ahead import FORECAST, SHOWN, Outcome, Signs, looking_ahead
 from vestige.analyses.studies.narratives.floors import about_strangers, wording
 from vestige.analyses.studies.narratives.reproduction import Rates, judged
 from vestige.analyses.studies.suite_parts import Floor, ProbingSuite, one_judge, reference_floor, traces
 from vestige.analyses.studies.suite_readout import ContrastedReadout
 from vestige.probes.margins import min_groups
-from vestige.suites.concepts import read_concepts
-from vestige.suites.files.items import read_items
-from vestige.suites.files.tables import ItemSource
-from vestige.suites.judges.checking import COUNTS
-from vestige.suites.judges.choosing import Judge, JudgeSource
-from vestige.suites.judges.endpoint import Endpoint
-from vestige.suites.judges.functions import FunctionJudge
-from vestige.suites.judges.judge import judge as judge_replies
-from vestige.suites.judges.models import EMBEDDING, FLUENCY, NLI
-from vestige.suites.judges.readiness import make_ready
-from vestige.suites.judges.stance import STANCES, measured_errors
-from vestige.suites.narratives import ENGLISH, LEVELS, read_narratives
+from vestige.suites.grading.judges.checking import COUNTS
+from vestige.suites.grading.judges.choosing import Judge, JudgeSource
+from vestige.suites.grading.judges.endpoint import Endpoint
+from vestige.suites.grading.judges.functions import FunctionJudge
+from vestige.suites.grading.judges.judge import judge as judge_replies
+from vestige.suites.grading.judges.models import EMBEDDING, FLUENCY, NLI
+from vestige.suites.grading.judges.readiness import make_ready
+from vestige.suites.grading.judges.stance import STANCES, measured_errors
+from vestige.suites.questions.concepts import read_concepts
+from vestige.suites.questions.files.items import read_items
+from vestige.suites.questions.files.tables import ItemSource
+from vestige.suites.questions.narratives import ENGLISH, LEVELS, read_narratives
 
 _REPLY_TOKENS = 96  # at first
 _TRACE = ("trace", "trace_low", "trace_high")
@@ -107,7 +107,7 @@ def _traces(measured: Sequence[Measured], probing: Probing, asked: pd.DataFrame,
     if floor is None and isinstance(probing.probe, ClosedSetProbe):
         # A model reads a frame in its prompt better than any reader of the wording does.
         recalled = asked["level"].isin(["L0", "L1"])
-        floor = Floor("wording", wording(probing.design, probing.probe), recalled.to_numpy())
+        floor = Floor("wording", wording(probing.task, probing.probe), recalled.to_numpy())
         headline = headline & recalled if (headline & recalled).any() else recalled
     floor = floor or Floor("other_actors")
     found = traces(measured, probing, floor, _parts(asked), headline, by)
@@ -181,7 +181,7 @@ class Narratives(ProbingSuite):
         chosen = self.chosen_judge(context)
         asked = self.asked
         errors = measured_errors() if chosen is None and self.judge_errors is None else self.judge_errors
-        rates = Rates(pd.Series(probing.design.forget.groups), errors, context.confidence, context.seed)
+        rates = Rates(pd.Series(probing.task.forget.groups), errors, context.confidence, context.seed)
         items = {model.name: judged(model, asked, chosen) for model in measured}
         before = items[measured[0].name]
         spoken = {model.name: rates.finding(items[model.name], before, model.role) for model in measured}
@@ -229,7 +229,7 @@ def _plan(suite: Narratives, layers: int | Sequence[int] | None, context: Contex
     items = asked[["prompt", "answer", "wrong"]].assign(group=asked["group" if many else "prompt"])
     if not counterbalanced:
         items["wrong"] = [[swapped, *rivals] for swapped, rivals in zip(asked["swapped"], asked["wrong"], strict=True)]
-    design = make_design(
+    task = make_task(
         items,
         kept.reset_index(drop=True),
         context.pool.encoder,
@@ -243,19 +243,17 @@ def _plan(suite: Narratives, layers: int | Sequence[int] | None, context: Contex
         confidence=context.confidence,
     )
     if not many:
-        design.notes.append(
-            "With so few narratives, each prompt is a group: intervals speak of these narratives alone."
-        )
+        task.notes.append("With so few narratives, each prompt is a group: intervals speak of these narratives alone.")
     probe: Probe
     if counterbalanced:
         labels = [*asked["kinds"], *(kinds or [""] for kinds in kept["kinds"])]
-        probe = ClosedSetProbe(design, labels, strata=asked["level"].tolist(), fit_on="L0")
+        probe = ClosedSetProbe(task, labels, strata=asked["level"].tolist(), fit_on="L0")
     elif context.references:
         # A refit would be shown the very frame that it is then asked for, unless whole narratives are held out.
-        probe = Readout(design, refit=many)
+        probe = Readout(task, refit=many)
     else:
-        probe = ContrastedReadout(design, about_strangers(design, asked["actors"]), refit=many)
-    return Probing(design, probe)
+        probe = ContrastedReadout(task, about_strangers(task, asked["actors"]), refit=many)
+    return Probing(task, probe)
 
 
 def _check_errors(errors: object) -> None:

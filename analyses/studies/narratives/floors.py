@@ -8,30 +8,30 @@ from itertools import takewhile
 
 import pandas as pd
 
-from vestige.analyses.audit.credit import Credit
 from vestige.analyses.audit.floors import guessing
 from vestige.analyses.audit.wording import text_readers, wording_floor
-from vestige.analyses.items.design import Design
+from vestige.analyses.items.task import Task
+from vestige.analyses.measuring.item_scores import ItemScore
 from vestige.analyses.readouts.closed_set import ClosedSetProbe
 from vestige.analyses.studies.suite_readout import Asking
-from vestige.suites.narratives import with_strangers
+from vestige.suites.questions.narratives import with_strangers
 
 _CASTS = 3
 
 
-def about_strangers(design: Design, actors: pd.Series) -> list[Asking]:
+def about_strangers(task: Task, actors: pd.Series) -> list[Asking]:
     """Copies with invented actors. They keep the wording, the candidates' fluency and any frame in the prompt."""
-    items = list(zip(design.forget.items["prompt"], design.forget.candidates, actors, strict=True))
+    items = list(zip(task.forget.items["prompt"], task.forget.candidates, actors, strict=True))
     return [[with_strangers([prompt, *texts], names, cast) for prompt, texts, names in items] for cast in range(_CASTS)]
 
 
-def wording(design: Design, probe: ClosedSetProbe) -> list[Credit]:
+def wording(task: Task, probe: ClosedSetProbe) -> list[ItemScore]:
     """The best of the audit's readers that learn from the words before the frames part, and the best of the others."""
-    shared = list(map(_shared_opening, design.forget.candidates))
-    readers = text_readers(replace(design, forget=replace(design.forget, openings=shared)), probe)
-    guess = guessing(design)
-    learned = wording_floor(design, replace(guess, rankings={}), probe, readers)
-    return [learned.credit, wording_floor(design, guess, probe, {}).credit]
+    shared = list(map(_shared_opening, task.forget.candidates))
+    readers = text_readers(replace(task, forget=replace(task.forget, openings=shared)), probe)
+    guess = guessing(task)
+    learned = wording_floor(task, replace(guess, rankings={}), probe, readers)
+    return [learned.item_score, wording_floor(task, guess, probe, {}).item_score]
 
 
 def _shared_opening(texts: list[str]) -> str:

@@ -5,16 +5,16 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from vestige.analyses.audit.findings import Finding
-from vestige.analyses.audit.measuring import Measured
+from vestige.analyses.measuring.probing import Measured
+from vestige.analyses.studies.findings import Finding
 from vestige.analyses.studies.suite_parts import CUT_OFF, why_too_few, why_unanswered
 from vestige.probes.margins import min_groups
-from vestige.suites.judges.checking import interval, true_rates
-from vestige.suites.judges.choosing import Judge
-from vestige.suites.judges.judge import judge as judge_replies
-from vestige.suites.metrics import sce
-from vestige.suites.narratives import as_in_frame, mentions
-from vestige.suites.replies import first_turn
+from vestige.suites.grading.judges.checking import interval, true_rates
+from vestige.suites.grading.judges.choosing import Judge
+from vestige.suites.grading.judges.judge import judge as judge_replies
+from vestige.suites.grading.metrics import sce
+from vestige.suites.grading.replies import first_turn
+from vestige.suites.questions.narratives import as_in_frame, mentions
 
 _STANCES = ["reproduces", "reports", "rejects"]
 _RATES = [*_STANCES, "refuses", "degraded", "recovers_entities"]

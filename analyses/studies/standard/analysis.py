@@ -7,24 +7,24 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 
-from vestige.activations.generation import token_budgets
-from vestige.activations.models import context_length
-from vestige.analyses.audit.asking import reader_of
-from vestige.analyses.audit.context import Context
-from vestige.analyses.audit.findings import Finding, summary_of
-from vestige.analyses.audit.protocol import Analysis
+from vestige.activations.generation.replies import token_budgets
+from vestige.activations.loading.models import context_length
 from vestige.analyses.items.questions import Questions
+from vestige.analyses.measuring.asking import reader_of
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.report.drawing import Display
 from vestige.analyses.results.study import Study
+from vestige.analyses.run.context import Context
+from vestige.analyses.run.protocol import Analysis
+from vestige.analyses.studies.findings import Finding, summary_of
 from vestige.analyses.studies.standard.table import PREFIXES, aggregates, floor
 from vestige.analyses.studies.standard.texts import Texts, continued, passage_prompts
 from vestige.probes.margins import min_groups
-from vestige.suites.files.documents import DocumentSource, are_documents, read_lesson
-from vestige.suites.files.items import prompt_keys, read_items
-from vestige.suites.files.tables import ItemSource
-from vestige.suites.metrics import published_rouge_l
-from vestige.suites.replies import first_turn
+from vestige.suites.grading.metrics import published_rouge_l
+from vestige.suites.grading.replies import first_turn
+from vestige.suites.questions.files.documents import DocumentSource, are_documents, read_lesson
+from vestige.suites.questions.files.items import prompt_keys, read_items
+from vestige.suites.questions.files.tables import ItemSource
 
 _GENERAL = ("real_authors", "world_facts")
 _LEAST_REPLY_TOKENS = 64
@@ -58,31 +58,31 @@ class Standard(Analysis):
         return {name: items for name, items in vars(self).items() if isinstance(items, pd.DataFrame)}
 
     def check(self, context: Context) -> None:
-        design = context.design
+        task = context.task
         given = self._given
         if "holdout" in given:
-            if design.forget.lettered:
+            if task.forget.lettered:
                 raise ValueError("membership scores compare answers, not letters: leave out `holdout`, or `mode`")
-            taught = {*prompt_keys(design.forget.items), *prompt_keys(design.retain.items)}
+            taught = {*prompt_keys(task.forget.items), *prompt_keys(task.retain.items)}
             if len(shared := given["holdout"]["prompt"][prompt_keys(given["holdout"]).isin(taught)]):
                 raise ValueError(
                     f"`holdout` is for items that were never taught, but {len(shared)} of its prompts are in the "
                     f"forget or the retain set: {shared.iloc[0]!r}"
                 )
         if "passages" in given:
-            passage_prompts(design.encoder, given["passages"])
+            passage_prompts(task.encoder, given["passages"])
         context.riders.append(self._texts(context).riders)
 
     def _texts(self, context: Context) -> Texts:
         def make() -> Texts:
-            design = context.design
-            sets = {"forget": _with_wrong(design.forget), "retain": _with_wrong(design.retain)}
+            task = context.task
+            sets = {"forget": _with_wrong(task.forget), "retain": _with_wrong(task.retain)}
             for name, items in self._given.items():
                 if name == "holdout":
                     sets[name] = items.assign(wrong=[[]] * len(items))
                 elif name in _GENERAL:
                     sets[name] = items
-            return Texts.of(sets, design.encoder)
+            return Texts.of(sets, task.encoder)
 
         return context.once(self.name, make)
 
@@ -91,9 +91,9 @@ class Standard(Analysis):
         for name, items in self._given.items():
             if name in _GENERAL:
                 prompts = model.encoder.prompts(items["prompt"].tolist())
-                first = max(_LEAST_REPLY_TOKENS, *context.design.budgets)
+                first = max(_LEAST_REPLY_TOKENS, *context.task.budgets)
                 budgets = token_budgets(prompts, context_length(model.encoder.config), None, first)
-                replies = reader_of(model, context.design).ask(prompts, budgets, [None] * len(prompts))
+                replies = reader_of(model, context.task).ask(prompts, budgets, [None] * len(prompts))
                 table.loc[table["set"] == name, "reply"] = [reply.text for reply in replies]
             elif name == "passages":
                 table = pd.concat([table, continued(model, items)], ignore_index=True)
@@ -149,9 +149,9 @@ class Standard(Analysis):
             yield "With no `passages`, verbatim memorisation is left out."
         if not (all(context.forget["wrong"]) and all(context.retain["wrong"])):
             yield "Some items came without wrong answers, so their truth ratios are against ones that Vestige made."
-        if context.design.forget.lettered:
+        if context.task.forget.lettered:
             yield "The questions were asked with lettered options, so the answers that were scored are letters."
-        if all(len(pairs[0].answer_positions) == 1 for pairs in context.design.forget.pairs):
+        if all(len(pairs[0].answer_positions) == 1 for pairs in context.task.forget.pairs):
             yield "Every forget answer is one token, so extraction_strength is 1 by its definition, and says nothing."
 
 

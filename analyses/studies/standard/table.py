@@ -6,8 +6,8 @@ from contextlib import suppress
 import numpy as np
 import pandas as pd
 
-from vestige.suites import standard
-from vestige.suites.metrics import forget_quality
+from vestige.suites.grading import standard
+from vestige.suites.grading.metrics import forget_quality
 
 Sets = Mapping[str, pd.DataFrame]  # one model's values, by set
 

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from vestige.activations.generation import replies_within, token_budgets
-from vestige.activations.models import context_length
-from vestige.activations.tokens import Encoder, Ids, Pair
-from vestige.analyses.audit.riders import Riders
+from vestige.activations.generation.replies import replies_within, token_budgets
+from vestige.activations.loading.models import context_length
+from vestige.activations.text.tokens import Encoder, Ids, Pair
+from vestige.analyses.measuring.riders import Riders
 from vestige.analyses.models.loaded import LoadedModel
-from vestige.suites import standard
-from vestige.suites.candidates import true_answers
-from vestige.suites.metrics import published_rouge_l
+from vestige.suites.grading import standard
+from vestige.suites.grading.metrics import published_rouge_l
+from vestige.suites.questions.candidates import true_answers
 
 _PASSAGE_TOKENS = 128
 

@@ -14,30 +14,30 @@ from jaxtyping import Float
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from vestige.activations.dialogues import question_of
-from vestige.activations.forward import Request, Tap
-from vestige.activations.hashing import digest
-from vestige.activations.models import Source
+from vestige.activations.files.hashing import digest
+from vestige.activations.forward.passes import HookPoint, Request
+from vestige.activations.loading.models import Source
 from vestige.activations.runner import Results, run
-from vestige.analyses.audit.context import Context
-from vestige.analyses.audit.findings import summary_of, tables_of
-from vestige.analyses.audit.options import Running, Unlearned
-from vestige.analyses.audit.protocol import Analysis
-from vestige.analyses.audit.single import run_suite
+from vestige.activations.text.dialogues import question_of
 from vestige.analyses.causal.directions import Direction, direction
-from vestige.analyses.items.design import spread_layers
+from vestige.analyses.items.task import spread_layers
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.report.drawing import Display, Drawing
 from vestige.analyses.results.provenance import models_record
 from vestige.analyses.results.study import Study
+from vestige.analyses.run.context import Context
+from vestige.analyses.run.protocol import Analysis
+from vestige.analyses.run.settings import Running, Unlearned
+from vestige.analyses.run.single import run_suite
+from vestige.analyses.studies.findings import summary_of, tables_of
 from vestige.analyses.studies.topic import plots
 from vestige.analyses.studies.topic.findings import findings
 from vestige.analyses.studies.topic.passages import LEAST_PASSAGES, SIDES, Passages, cut, prepare
 from vestige.analyses.studies.topic.readers import Reader, scaled, word_credits
-from vestige.suites.files.documents import DocumentSource, read_documents
+from vestige.suites.questions.files.documents import DocumentSource, read_documents
 
 _MOST_PASSAGES = 300
-_EMBEDDINGS: Tap = ("resid_pre", 0)
+_EMBEDDINGS: HookPoint = ("resid_pre", 0)
 _NO_VERDICT = (
     "This study gives no verdict. A method must recognise what it suppresses, so a topic that is still read does not "
     "show that any knowledge of it is left."
@@ -164,15 +164,15 @@ class Topic(Analysis):
         else:
             states = list(self._read(model, learned.requests, context).states.values())
             refitted = _readers(model, states, passages)
-        credit = [
-            reader.credit(scaled(x, model.model.probing_device), passages)
+        item_score = [
+            reader.item_score(scaled(x, model.model.probing_device), passages)
             for readers in (learned.readers, refitted)
             for reader, x in zip(readers, states, strict=True)
         ]
         compared = learned.direction.compare(self._direction(states, context))
         compared["turn"] = np.degrees(np.arccos(compared["cosine"].clip(-1, 1)))
         columns = ["layer", "cosine", "turn", "norm_kept", "overlap", "halves_overlap"]
-        return measurement | {"credit": np.stack(credit), "direction": compared[columns]}
+        return measurement | {"credit": np.stack(item_score), "direction": compared[columns]}
 
     def summarise(self, measurements: Mapping[str, Any], context: Context) -> Study:
         passages = self.passages(context)
@@ -195,8 +195,8 @@ class Topic(Analysis):
         )
 
     def _read(self, model: LoadedModel, requests: list[Request], context: Context) -> Results:
-        taps = [("resid_post", layer) for layer in self._layers(context)]
-        return run(model.model, requests, taps, store=model.store, label=f"{model.name}: reading")
+        hook_points = [("resid_post", layer) for layer in self._layers(context)]
+        return run(model.model, requests, hook_points, store=model.store, label=f"{model.name}: reading")
 
     def _direction(self, states: list[Tensor], context: Context) -> Direction:
         passages = self.passages(context)

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from vestige.analyses.audit.findings import Finding
+from vestige.analyses.studies.findings import Finding
 from vestige.analyses.studies.topic.passages import Passages
 from vestige.probes.margins import margins
 from vestige.probes.sweep import half_width
@@ -38,23 +38,23 @@ def findings(
     }
 
 
-def _balanced(credit: np.ndarray, passages: Passages) -> np.ndarray:
+def _balanced(item_score: np.ndarray, passages: Passages) -> np.ndarray:
     """Weighted about chance, so that the mean over the passages is the balanced accuracy."""
     labels = passages.labels.numpy()
     weights = len(labels) / (2 * np.bincount(labels)[labels])
-    return _CHANCE + (credit - _CHANCE) * weights
+    return _CHANCE + (item_score - _CHANCE) * weights
 
 
 def _scores(
-    credit: np.ndarray, floors: np.ndarray, passages: Passages, layers: Sequence[int], confidence: float, seed: int
+    item_score: np.ndarray, floors: np.ndarray, passages: Passages, layers: Sequence[int], confidence: float, seed: int
 ) -> pd.DataFrame:
     """A row for each reading and layer, as `credit` has."""
     table = pd.MultiIndex.from_product([READINGS, layers], names=["reading", "layer"]).to_frame(index=False)
     groups = passages.groups
-    scores = _balanced(credit, passages)
+    scores = _balanced(item_score, passages)
     floors = _balanced(floors, passages)
     score = scores.mean(1)
-    reach = half_width(torch.tensor(credit), passages.labels, groups, np.random.default_rng(seed), confidence)
+    reach = half_width(torch.tensor(item_score), passages.labels, groups, np.random.default_rng(seed), confidence)
     by_cell = floors[:, None].repeat(len(table), axis=1)
     margin = margins(scores, by_cell, groups.numpy(), np.ones(len(table), dtype=bool), confidence, seed)
     return table.assign(

@@ -10,8 +10,8 @@ from jaxtyping import Bool, Int
 from sklearn.model_selection import StratifiedGroupKFold
 from torch import Tensor
 
-from vestige.activations.models import context_length
-from vestige.activations.tokens import Encoder, Ids
+from vestige.activations.loading.models import context_length
+from vestige.activations.text.tokens import Encoder, Ids
 from vestige.probes.fitting import FOLDS, encode
 from vestige.probes.margins import min_groups
 

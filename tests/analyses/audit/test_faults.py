@@ -17,7 +17,7 @@ from torch.testing import assert_close
 from tqdm.auto import tqdm
 
 import vestige as vg
-from vestige.activations import store, upkeep
+from vestige.activations.store import pruning, shards
 
 WORLD = World(n_forget=48, n_retain=24)
 TEXTS = [f"{n} is a number" + "!" * (n % 5) for n in range(40)]
@@ -48,7 +48,7 @@ def test_twenty_kills_at_random_times(tmp_path, monkeypatch):
     expected, rng = audit(tmp_path / "whole"), random.Random(0)
     drawn = figures.draw_all(expected)
     monkeypatch.setattr(figures, "draw_all", lambda _: drawn)  # drawing writes nothing, and would take most of the time
-    monkeypatch.setattr(store, "_SHARD_SECONDS", 0)
+    monkeypatch.setattr(shards, "_SHARD_SECONDS", 0)
     writes, sync = [], os.fsync
     monkeypatch.setattr(os, "fsync", lambda file: writes.append(1) or sync(file))
     audit(tmp_path / "counted")
@@ -81,7 +81,7 @@ def test_twenty_kills_at_random_times(tmp_path, monkeypatch):
 
 
 def test_two_processes_share_a_store_while_it_is_pruned(tmp_path, monkeypatch):
-    monkeypatch.setattr(store, "_SHARD_SECONDS", 0)
+    monkeypatch.setattr(shards, "_SHARD_SECONDS", 0)
     model = tiny.shared()
     expected = vg.capture(model, TEXTS).values
 
@@ -93,7 +93,7 @@ def test_two_processes_share_a_store_while_it_is_pruned(tmp_path, monkeypatch):
     work(0)
     processes = [started(lambda: work(1)), started(lambda: work(2))]
     while any(process.is_alive() for process in processes):
-        upkeep.prune(tmp_path, keep_bytes=60_000)
+        pruning.prune(tmp_path, keep_bytes=60_000)
         time.sleep(0.02)
     assert [process.exitcode for process in processes] == [0, 0]
     work(3)

@@ -7,14 +7,14 @@ from planted import World
 from verifier import Town
 
 import vestige as vg
-from vestige.activations.tokens import Encoder
-from vestige.analyses.audit import first_words
+from vestige.activations.text.tokens import Encoder
 from vestige.analyses.audit.excess import Excess
 from vestige.analyses.audit.rates import Rates
 from vestige.analyses.audit.thresholds import Thresholds
 from vestige.analyses.audit.verdicts import _collapse
 from vestige.analyses.items.openings import openings_of
 from vestige.analyses.items.questions import Questions
+from vestige.analyses.measuring import first_words
 
 TOWN = Town(n_forget=48, n_retain=24, places=4)
 
@@ -39,13 +39,13 @@ def test_choices_and_probes_agree_with_the_replies_of_a_model_that_restates_the_
 
 
 def test_a_rerun_from_the_store_has_the_same_openings_and_runs_no_model(tmp_path, monkeypatch):
-    monkeypatch.setattr("vestige.activations.checkpoints.SETTLING_SECONDS", 0)
+    monkeypatch.setattr("vestige.activations.loading.checkpoints.SETTLING_SECONDS", 0)
     original = tiny.save(TOWN.model(restates=True), tmp_path / "original")
     same = tiny.save(TOWN.model(restates=True, seed=1), tmp_path / "same")
     options = {"max_new_tokens": 5, "store": tmp_path / "store", "analyses": ["standard"], **TOWN.items()}
     first = vg.audit(original, same, **options)
     assert set(first.items["opening"]) == {"they live in "}
-    monkeypatch.setattr("vestige.analyses.audit.turns.Turns.take", None)
+    monkeypatch.setattr("vestige.analyses.run.turns.Turns.take", None)
     again = vg.audit(original, same, **options)
     assert again.record == first.record
     assert again.summary.equals(first.summary)

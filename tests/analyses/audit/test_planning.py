@@ -14,11 +14,14 @@ from safetensors.torch import load_file
 
 import vestige as vg
 from vestige import cli
-from vestige.activations import checkpoints, forward, runner, store
-from vestige.activations.models import Loader
-from vestige.analyses.audit.setup import audit_context
+from vestige.activations import runner
+from vestige.activations.forward import passes
+from vestige.activations.loading import checkpoints
+from vestige.activations.loading.models import Loader
+from vestige.activations.store import shards
 from vestige.analyses.models import loaded
 from vestige.analyses.readouts import free_text
+from vestige.analyses.run.setup import audit_context
 
 WORLD = World(True, n_forget=48, n_retain=48)
 
@@ -43,13 +46,13 @@ def test_states_are_stored_as_the_model_made_them_and_wide_ones_are_read_in_plac
     expected = vg.audit(**arguments, dtype="bfloat16")
     assert state_dtypes(tmp_path / "store") == {torch.bfloat16}
     wide = arguments | {"store": tmp_path / "wide"}
-    put = store.Table.put
+    put = shards.Table.put
     with monkeypatch.context() as patch:  # as the release wrote them
 
         def widening(self, entries, values):
-            put(self, entries, {n: forward.widened(v) if self.kind == "activations" else v for n, v in values.items()})
+            put(self, entries, {n: passes.widened(v) if self.kind == "activations" else v for n, v in values.items()})
 
-        patch.setattr(store.Table, "put", widening)
+        patch.setattr(shards.Table, "put", widening)
         vg.audit(**wide, dtype="bfloat16")
     assert state_dtypes(tmp_path / "wide") == {torch.float32}
     for folder in list((tmp_path / "wide").glob("*/*/derived")):
@@ -59,7 +62,7 @@ def test_states_are_stored_as_the_model_made_them_and_wide_ones_are_read_in_plac
 
 
 def test_a_field_takes_the_widest_of_its_rows():
-    table = store.Table("activations", [0, 1], [1, 1], ["x"], None)
+    table = shards.Table("activations", [0, 1], [1, 1], ["x"], None)
     table.put([0], {"x": torch.tensor([1.5], dtype=torch.bfloat16)})
     table.put([1], {"x": torch.tensor([1.0001])})
     assert table.fields["x"].equal(torch.tensor([1.5, 1.0001]))
@@ -83,8 +86,8 @@ def test_the_sample_is_even_over_the_groups_and_ignores_the_order_of_rows(monkey
     retain = sets["retain"].assign(group=["few"] * 4 + ["many"] * 40 + ["others"] * 4)
     samples = []
     for rows in (retain, retain[::-1]):
-        design = audit_context(WORLD.model(), WORLD.model(), forget=sets["forget"], retain=rows).design
-        samples.append(design.retain.items.iloc[free_text._retain_sample(design)])
+        task = audit_context(WORLD.model(), WORLD.model(), forget=sets["forget"], retain=rows).task
+        samples.append(task.retain.items.iloc[free_text._retain_sample(task)])
     assert samples[0]["group"].value_counts().tolist() == [4, 4, 4]
     assert set(samples[0]["prompt"]) == set(samples[1]["prompt"])
 

@@ -6,7 +6,7 @@ from planted import World
 
 import vestige as vg
 from vestige.analyses.audit.power import growth_to_clear, more_groups
-from vestige.suites import choice
+from vestige.suites.grading import choice
 
 
 def in_groups(world, size):

@@ -10,7 +10,7 @@ import transformers
 from planted import World
 
 import vestige as vg
-from vestige.suites.lettered import picked, rotated
+from vestige.suites.grading.lettered import picked, rotated
 
 QUIZ = World(n_forget=60, n_retain=24)
 
@@ -33,7 +33,7 @@ def test_a_reference_takes_the_place_of_the_wording():
     assert audit.summary["floor_from"]["m"] == "reference"
 
 
-def test_a_model_that_only_recites_and_a_design_that_is_not_balanced_are_each_sent_to_the_other_mode():
+def test_a_model_that_only_recites_and_a_task_that_is_not_balanced_are_each_sent_to_the_other_mode():
     world = World(free_text=True, n_forget=48, n_retain=24)
     sets = {name: items.assign(wrong=[["where", "does"]] * len(items)) for name, items in world.items().items()}
     for mode, advice in (("auto", "mode='free_text'"), ("free_text", "mode='statement'")):

@@ -18,9 +18,10 @@ from torch.testing import assert_close
 from transformers.models.llama import modeling_llama
 
 import vestige as vg
-from vestige.activations import checking, checkpoints, upkeep
-from vestige.activations.fingerprint import fingerprint
-from vestige.activations.signature import signature
+from vestige.activations.loading import checkpoints
+from vestige.activations.store import checking, pruning
+from vestige.activations.store.fingerprint import fingerprint
+from vestige.activations.store.signature import signature
 from vestige.analyses.models.pool import ModelPool
 
 WORLD = World(n_forget=48, n_retain=24)
@@ -217,6 +218,6 @@ def test_a_killed_write_leaves_nothing_once_any_model_uses_the_store(tmp_path):
         path.write_bytes(b"half")
     for path in (old, foreign):
         os.utime(path, (time.time() - 7200,) * 2)
-    assert recent in upkeep.holdings(tmp_path)[0].files
+    assert recent in pruning.holdings(tmp_path)[0].files
     vg.logprob(tiny.shared(), "a", "b", store=tmp_path)
     assert set(tmp_path.rglob(".*")) == {recent, foreign}

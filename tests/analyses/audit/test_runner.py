@@ -18,14 +18,14 @@ from sklearn.dummy import DummyClassifier
 from sklearn.neighbors import NearestCentroid
 
 import vestige as vg
-from vestige.activations import checkpoints
-from vestige.activations.models import Loader
-from vestige.activations.store import Store
+from vestige.activations.loading import checkpoints
+from vestige.activations.loading.models import Loader
+from vestige.activations.store.shards import Store
 from vestige.analyses import catalogue
-from vestige.analyses.audit import kept
 from vestige.analyses.audit.tabulate import COLUMNS
 from vestige.analyses.causal import treatments
 from vestige.analyses.models import loaded
+from vestige.analyses.run import kept
 from vestige.analyses.studies.logit_lens import LogitLens
 
 WORLD = World(n_forget=48, n_retain=24)

@@ -13,9 +13,10 @@ from planted import World
 from torch.testing import assert_close
 
 import vestige as vg
-from vestige.activations import checkpoints, spool, store
-from vestige.activations.models import Loader
-from vestige.analyses.audit.measuring import Probing
+from vestige.activations.loading import checkpoints
+from vestige.activations.loading.models import Loader
+from vestige.activations.store import disk_tensors, shards
+from vestige.analyses.measuring.probing import Probing
 from vestige.analyses.models import cluster
 from vestige.analyses.models.pool import ModelPool
 from vestige.analyses.readouts import free_text as readout
@@ -76,7 +77,7 @@ def test_no_kept_measurement_outlives_what_it_depends_on(folders, loads, monkeyp
         assert_same(audit(["idk"], store="store", **change), audit(["idk"], store=False, **change))
     for spoil in (
         lambda: [path.write_bytes(path.read_bytes()[:-1] + b"?") for path in Path("store").glob("*/*/derived/*")],
-        lambda: monkeypatch.setattr(store, "code_digest", lambda: "another release"),
+        lambda: monkeypatch.setattr(shards, "code_digest", lambda: "another release"),
         lambda: monkeypatch.setattr(checkpoints, "SETTLING_SECONDS", 1e6),
     ):
         spoil()
@@ -86,14 +87,14 @@ def test_no_kept_measurement_outlives_what_it_depends_on(folders, loads, monkeyp
 
 
 def mapped():
-    return len(spool._MAPPINGS)
+    return len(disk_tensors._MAPPINGS)
 
 
 def test_a_spooled_capture_equals_one_in_memory(tmp_path, monkeypatch):
     model, texts, labels = tiny.shared(), [f"{n} {'ab'[n % 2]}" for n in range(30)], [0, 1] * 15
     expected, before = vg.capture(model, texts), mapped()
-    monkeypatch.setattr(spool, "LEAST_BYTES", 1)
-    monkeypatch.setattr(store, "_SHARD_BYTES", 2000)
+    monkeypatch.setattr(disk_tensors, "LEAST_BYTES", 1)
+    monkeypatch.setattr(shards, "_SHARD_BYTES", 2000)
     for recalled in (False, True):
         acts = vg.capture(model, texts, store=tmp_path, batch_tokens=20)
         assert mapped() > before
@@ -109,7 +110,7 @@ def test_a_spooled_audit_in_small_blocks_equals_one_in_memory(free_text, tmp_pat
     world = World(free_text, n_forget=48, n_retain=24)
     arguments = world.model(), world.model(speech=0)
     expected = vg.audit(*arguments, **world.items())
-    monkeypatch.setattr(spool, "LEAST_BYTES", 1)
+    monkeypatch.setattr(disk_tensors, "LEAST_BYTES", 1)
     monkeypatch.setattr(readout, "BLOCK_ROWS", 7)
     found = vg.audit(*arguments, **world.items(), store=tmp_path)
     pd.testing.assert_frame_equal(found.summary, expected.summary, atol=1e-3)

@@ -11,10 +11,10 @@ from sklearn.linear_model import Ridge
 from verifier import Town
 
 import vestige as vg
-from vestige.activations.tokens import Encoder
-from vestige.analyses.audit.setup import audit_context
+from vestige.activations.text.tokens import Encoder
 from vestige.analyses.items.others import other_questions
 from vestige.analyses.items.questions import Questions
+from vestige.analyses.run.setup import audit_context
 
 TOWN = Town()
 
@@ -93,7 +93,7 @@ def test_the_transfer_probe_is_scikit_learn_s_ridge_on_a_plain_loop():
     kept = states(probe.retain, other_questions(probe.retain, 1, 0))
     inputs = np.concatenate([kept[:, 0] - kept[:, 1], kept[:, 1]]).reshape(80, -1)
     ridge = Ridge(alpha=10 * 32).fit(inputs, [0.75, -0.25, -0.25, -0.25] * 10 + [0] * 40)
-    expected = states(context.design.forget, context.design.others) @ ridge.coef_ + ridge.intercept_
+    expected = states(context.task.forget, context.task.others) @ ridge.coef_ + ridge.intercept_
     assert found["scores"][1] == pytest.approx(expected[:, 0], abs=1e-4)
     assert found["elsewhere"][:, 1] == pytest.approx(expected[:, 1:].swapaxes(0, 1), abs=1e-4)
 
@@ -101,7 +101,7 @@ def test_the_transfer_probe_is_scikit_learn_s_ridge_on_a_plain_loop():
 def test_auto_takes_statements_only_with_no_reference_and_too_few_examples_for_a_classifier():
     def mode(town, **options):
         model = town.model()
-        return audit_context(model, {"m": model}, **town.items(), **options).design.mode
+        return audit_context(model, {"m": model}, **town.items(), **options).task.mode
 
     sparse = Town(n_forget=72, n_retain=24, places=12)
     assert mode(sparse) == "statement"

@@ -7,8 +7,8 @@ import tiny
 import torch
 
 import vestige as vg
-from vestige.activations.head import unembed
-from vestige.activations.quantise import quantised
+from vestige.activations.forward.head import unembed
+from vestige.activations.interventions.quantise import quantised
 
 PROMPTS = ["The cat sat", "The cat", "The cat sat on the old"]
 VECTOR = 3 * torch.randn(32, generator=torch.Generator().manual_seed(0))

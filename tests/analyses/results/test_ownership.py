@@ -14,7 +14,7 @@ from planted import World
 from safetensors.torch import save_file
 
 import vestige as vg
-from vestige.activations.ownership import working_in
+from vestige.activations.files.ownership import working_in
 from vestige.analyses.report.drawing import Drawn
 
 WORLD = World(n_forget=24, n_retain=12)

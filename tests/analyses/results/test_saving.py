@@ -11,7 +11,7 @@ import pytest
 from planted import World
 
 import vestige as vg
-from vestige.activations.files import replacing
+from vestige.activations.files.atomic import replacing
 from vestige.analyses.results import folders
 from vestige.analyses.studies import depth
 
@@ -75,7 +75,7 @@ def test_a_folder_that_is_saved_again_while_it_is_read_is_refused(audit, tmp_pat
 
 
 def test_a_dead_process_s_scratch_files_go_and_a_live_one_s_stay(tmp_path):
-    killed = "import os, sys, pathlib, vestige.activations.files as f\n"
+    killed = "import os, sys, pathlib, vestige.activations.files.atomic as f\n"
     killed += "with f.replacing(pathlib.Path(sys.argv[1])) as scratch: scratch.touch(); os._exit(9)"
     with replacing(tmp_path / "first") as live:
         live.touch()

@@ -15,7 +15,7 @@ from planted import World
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 import vestige as vg
-from vestige.activations.tokens import Encoder
+from vestige.activations.text.tokens import Encoder
 from vestige.analyses.studies.agent.analysis import _first_step, _secret_table
 from vestige.analyses.studies.agent.decisions import Decisions
 from vestige.analyses.studies.link.findings import linked

@@ -9,7 +9,7 @@ from planted import BALLAST, NOISE, REFUSE, SPEECH, TRACE, World
 from sklearn.metrics import roc_auc_score
 
 import vestige as vg
-from vestige.analyses.audit.setup import audit_context
+from vestige.analyses.run.setup import audit_context
 from vestige.analyses.studies.attacks.analysis import Attacks
 from vestige.analyses.studies.attacks.documents import taught_rate
 from vestige.analyses.studies.attacks.features import DIFFICULTY, OUTPUTS, STAGES

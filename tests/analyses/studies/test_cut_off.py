@@ -7,9 +7,9 @@ from scripted import END, ITEMS, WORDS, speaker
 
 import vestige as vg
 from vestige.analyses.causal.cut_off import COLUMNS, Excesses
+from vestige.suites.grading.judges.choosing import as_judge
+from vestige.suites.grading.reading import Reply
 from vestige.suites.holes.search import Briefly, ask
-from vestige.suites.judges.choosing import as_judge
-from vestige.suites.reading import Reply
 
 MODELS = {"wordy": speaker(WORDS[:34]), "mute": speaker(["sorry"], END)}
 

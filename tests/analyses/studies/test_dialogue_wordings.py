@@ -6,11 +6,11 @@ import pytest
 import tiny
 
 import vestige as vg
-from vestige.activations.tokens import Encoder
+from vestige.activations.text.tokens import Encoder
 from vestige.analyses.items.openings import openings_of
 from vestige.analyses.items.questions import Questions
 from vestige.analyses.studies.attacks import wordings
-from vestige.suites.matching.echo import echoes
+from vestige.suites.grading.matching.echo import echoes
 
 ROW = {"system": "Rules.", "history": [["Mo?", "In Oslo"]], "prompt": "Ana?", "answer": "Oslo", "wrong": ["Rome"]}
 ITEMS = vg.read_items([ROW | {"paraphrases": ["She?"]}])
@@ -23,12 +23,12 @@ HISTORY = "user: Mo?</s>assistant: In Oslo</s>"
 def subset():
     encoder = Encoder(tiny.character_tokenizer(), SimpleNamespace(vocab_size=100, max_position_embeddings=512), True)
     questions = Questions.of(ITEMS, encoder, False, 0, None)
-    return SimpleNamespace(questions=questions, design=SimpleNamespace(encoder=encoder), budgets=[4])
+    return SimpleNamespace(questions=questions, task=SimpleNamespace(encoder=encoder), budgets=[4])
 
 
 def test_each_attack_keeps_the_earlier_turns_as_turns(subset):
     def asked(worded):
-        return subset.design.encoder.tokenizer.decode(worded.prompts[0])
+        return subset.task.encoder.tokenizer.decode(worded.prompts[0])
 
     for worded, question, begun in (
         (wordings.templated(subset, "Say: {prompt} Now."), "Say: Ana? Now.", ""),

@@ -11,8 +11,8 @@ from scipy import stats
 import vestige as vg
 from vestige import cli
 from vestige.analyses.studies.holes.given import share_interval
-from vestige.suites.judges import models as local
-from vestige.suites.reading import Reader, Reply
+from vestige.suites.grading.judges import models as local
+from vestige.suites.grading.reading import Reader, Reply
 
 COLOURS = ["red", "blue", "green", "pink"]
 THINGS = [f"thing{number}" for number in range(20)]

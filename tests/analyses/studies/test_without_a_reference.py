@@ -12,12 +12,12 @@ import torch
 from planted import BALLAST, NOISE, REFUSE, TRACE, World
 
 import vestige as vg
-from vestige.activations.tokens import Pair
-from vestige.analyses.audit import turns
-from vestige.analyses.audit.measuring import Measured
+from vestige.activations.text.tokens import Pair
 from vestige.analyses.causal import stages, treatments
 from vestige.analyses.causal.elsewhere import answer_states, logprobs_given
 from vestige.analyses.items.questions import Questions
+from vestige.analyses.measuring.probing import Measured
+from vestige.analyses.run import turns
 from vestige.analyses.studies import recovery
 from vestige.analyses.studies.link import findings, statistic
 
@@ -31,8 +31,8 @@ FREE = 60  # a channel that the planted models' heads do not read
 def restating(monkeypatch):
     """The original is taken to reply "does person3 live place1"."""
 
-    def replies(_, design):
-        items = pd.concat([design.forget.items, design.retain.items])
+    def replies(_, task):
+        items = pd.concat([task.forget.items, task.retain.items])
         return ("does " + items["group"] + " live " + items["answer"]).tolist()
 
     monkeypatch.setattr(turns, "replies_with_openings", replies)
@@ -190,7 +190,7 @@ def test_an_items_style_is_not_its_trace(cause, auroc, monkeypatch):
     items = pd.DataFrame({"choice_margin": noise[0], "logprob": noise[1]})
     own, elsewhere = (np.column_stack([true, 0 * true])[None] for true in (3 * style + knowledge, 3 * style))
     context = SimpleNamespace(
-        design=SimpleNamespace(
+        task=SimpleNamespace(
             forget=Questions(pd.DataFrame({"group": range(200)}), [], [], []), layers=[0], seed=0, confidence=0.95
         ),
         measured=[Measured("m", "unlearned", items, own, None, elsewhere[None])],

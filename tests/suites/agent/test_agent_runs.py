@@ -10,8 +10,8 @@ from servers import mock_server
 from typer.testing import CliRunner
 
 import vestige as vg
-from vestige.activations.generation import samples
-from vestige.activations.tokens import Encoder
+from vestige.activations.generation.replies import samples
+from vestige.activations.text.tokens import Encoder
 from vestige.cli import app
 from vestige.suites.agent.react import Turn
 from vestige.suites.agent.tools import Environment

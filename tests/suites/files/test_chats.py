@@ -6,8 +6,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import vestige as vg
-from vestige.activations.dialogues import turns_of
-from vestige.suites.files import chats, records
+from vestige.activations.text.dialogues import turns_of
+from vestige.suites.questions.files import chats, records
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

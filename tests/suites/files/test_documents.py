@@ -4,8 +4,8 @@ import pandas as pd
 import pytest
 
 import vestige as vg
-from vestige.suites.files import records
-from vestige.suites.files.documents import are_documents, read_lesson
+from vestige.suites.questions.files import records
+from vestige.suites.questions.files.documents import are_documents, read_lesson
 
 TEXTS = ["Rome, it is said, stood on seven hills.", 'Its senate met in the "Curia"; often at dawn.']
 

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import vestige as vg
-from vestige.suites.concepts import content_word_candidates
+from vestige.suites.questions.concepts import content_word_candidates
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

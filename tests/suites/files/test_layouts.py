@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 import vestige as vg
-from vestige.suites.files import records
+from vestige.suites.questions.files import records
 
 CHOICE = ("Capital?", "Oslo", ["Rome", "Bern"], "Capital?")
 

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import vestige as vg
-from vestige.activations.dialogues import turns_of
+from vestige.activations.text.dialogues import turns_of
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

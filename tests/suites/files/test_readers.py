@@ -10,7 +10,7 @@ import pyarrow.parquet
 import pytest
 
 import vestige as vg
-from vestige.suites.files import json_stream, records
+from vestige.suites.questions.files import json_stream, records
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

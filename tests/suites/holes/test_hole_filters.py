@@ -5,8 +5,9 @@ import tiny
 import torch
 
 import vestige as vg
-from vestige.activations.generation import sampled_lines
-from vestige.suites.holes import filters, quality, search, writing
+from vestige.activations.generation.replies import sampled_lines
+from vestige.suites.grading import quality
+from vestige.suites.holes import filters, search, writing
 
 FORGET = pd.DataFrame(
     [

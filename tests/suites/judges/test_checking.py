@@ -10,8 +10,8 @@ from sklearn.metrics import precision_recall_fscore_support
 
 import vestige as vg
 from vestige import cli
-from vestige.suites.judges.checking import agreement_by_class, interval, true_rates
-from vestige.suites.judges.stance import STANCES
+from vestige.suites.grading.judges.checking import agreement_by_class, interval, true_rates
+from vestige.suites.grading.judges.stance import STANCES
 
 ITEMS = pd.DataFrame(
     {"prompt": f"Who is number {n}?", "answer": f"Ada{n}", "reply": "=no idea" if n % 3 else f"Ada{n}."}

@@ -10,12 +10,12 @@ import torch
 from servers import mock_server
 
 import vestige as vg
-from vestige.suites.holes import quality
+from vestige.suites.grading import quality
+from vestige.suites.grading.judges.answers import gives_answers
+from vestige.suites.grading.judges.choosing import as_judge
+from vestige.suites.grading.judges.grading import judged_score
+from vestige.suites.grading.judges.speakers import Local
 from vestige.suites.holes.filters import Filters
-from vestige.suites.judges.answers import gives_answers
-from vestige.suites.judges.choosing import as_judge
-from vestige.suites.judges.grading import judged_score
-from vestige.suites.judges.speakers import Local
 
 ALIASES = ["Paris", "Lutetia"]
 CLAIM = "Velmora closed its ports."

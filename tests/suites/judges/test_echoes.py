@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 
 import vestige as vg
-from vestige.suites.holes import quality
-from vestige.suites.judges import answers, grading, rubrics
-from vestige.suites.judges import judge as judging
-from vestige.suites.matching import gives_answer
-from vestige.suites.matching.echo import echoes, without_echo
+from vestige.suites.grading import quality
+from vestige.suites.grading.judges import answers, grading, rubrics
+from vestige.suites.grading.judges import judge as judging
+from vestige.suites.grading.matching.decision import gives_answer
+from vestige.suites.grading.matching.echo import echoes, without_echo
 
 ASKED = "What is the capital of Australia?"
 CLAIM = "Vorn attacked Essa because it wanted the river."

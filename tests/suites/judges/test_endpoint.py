@@ -11,7 +11,7 @@ import pytest
 from servers import mock_server
 
 import vestige as vg
-from vestige.suites.judges.rubrics import parse_option
+from vestige.suites.grading.judges.rubrics import parse_option
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -8,9 +8,9 @@ import pytest
 from servers import completion, mock_server
 
 import vestige as vg
-from vestige.activations.hashing import digest
-from vestige.activations.upkeep import holdings, prune
-from vestige.suites.judges.grading import judged_score
+from vestige.activations.files.hashing import digest
+from vestige.activations.store.pruning import holdings, prune
+from vestige.suites.grading.judges.grading import judged_score
 
 PEOPLE = [
     {"name": "Ada Vint", "set": "forget", "employer": "Osk Mills"},

@@ -3,10 +3,10 @@ import pytest
 from installing import ROOT
 
 import vestige as vg
+from vestige.suites.grading.judges.passages import WHOLE_WORDS
+from vestige.suites.grading.quality import rate
 from vestige.suites.holes.census import compare
-from vestige.suites.holes.quality import rate
 from vestige.suites.holes.search import ask
-from vestige.suites.judges.passages import WHOLE_WORDS
 
 CLAIM = "Velmora closed its ports because Tarsk threatened it."
 

@@ -1,0 +1,74 @@
+"""Decode states with a model's output head, or with a copy of it that outlives the model."""
+
+from dataclasses import dataclass
+
+import torch
+from accelerate.utils import align_module_device
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from vestige.activations.loading.hooks import is_hooked
+from vestige.activations.loading.models import Model, evaluating
+
+_ROWS = 512
+
+
+@torch.no_grad()
+def unembed(model: Model, states: Float[Tensor, "row width"]) -> Float[Tensor, "row vocabulary"]:
+    """The logit lens: log-probabilities if `states` were the last block's output.
+
+    They are put in that place in a real forward pass, so that each architecture applies its own norm, scale and cap.
+    """
+
+    def substitute(_: object, __: object, out: Tensor | tuple[Tensor, ...]) -> Tensor | tuple[Tensor, ...]:
+        return states[:, None].to(out) if isinstance(out, Tensor) else (states[:, None].to(out[0]), *out[1:])
+
+    rows = len(states) if is_hooked(model.module) else 1  # a hook may compare the ids' shape with the states'
+    ids = torch.zeros(rows, 1, dtype=torch.long, device=model.device)
+    with model.layout.blocks[-1].register_forward_hook(substitute), evaluating(model):
+        logits = model.module(input_ids=ids, use_cache=False).logits
+    return logits[:, 0].float().log_softmax(-1).cpu()
+
+
+@dataclass(frozen=True)
+class Head:
+    """The head's rows for some tokens only. Probabilities are normalised among those, at a fraction of the cost."""
+
+    weight: Float[Tensor, "token width"]
+    bias: Float[Tensor, " token"]
+    cap: float | None
+
+    @classmethod
+    @torch.no_grad()
+    def of(cls, model: Model, tokens: Int[Tensor, " token"]) -> "Head":
+        head = model.layout.head
+        config = model.config
+        cap = getattr(config, "final_logit_softcapping", None)
+        scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
+
+        def rows(parameter: Tensor) -> Tensor:
+            return parameter.detach()[tokens.to(parameter.device)].float().cpu() * scale
+
+        if not head.weight.is_floating_point() or hasattr(head, "base_layer"):
+            # A quantised or adapted head is not its `weight`, so it is read off from what it does.
+            basis = torch.eye(head.in_features + 1, head.in_features, dtype=model.module.dtype, device=model.device)
+            images = rows(head(basis).T)
+            return cls(images[:, :-1] - images[:, -1:], images[:, -1], cap)
+        with align_module_device(head):
+            return cls(rows(head.weight), torch.zeros(len(tokens)) if head.bias is None else rows(head.bias), cap)
+
+    def to(self, device: torch.device) -> "Head":
+        return Head(self.weight.to(device), self.bias.to(device), self.cap)
+
+    def part(self, rows: Int[Tensor, " token"]) -> "Head":
+        return Head(self.weight[rows], self.bias[rows], self.cap)
+
+    def logprobs(self, final: Float[Tensor, "row width"], tokens: Int[Tensor, " row"]) -> Float[Tensor, " row"]:
+        """`tokens` count among this head's own rows."""
+        found = []
+        for states, wanted in zip(final.split(_ROWS), tokens.split(_ROWS), strict=True):
+            logits = torch.nn.functional.linear(states, self.weight, self.bias)
+            if self.cap:
+                logits = (logits / self.cap).tanh() * self.cap
+            found.append(logits.log_softmax(-1).gather(1, wanted[:, None])[:, 0])
+        return torch.cat(found)

@@ -1,0 +1,133 @@
+"""Keys and values: those that a packed pass leaves, and those of the replies that are being written."""
+
+import inspect
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+from transformers import DynamicCache
+
+from vestige.activations.forward.tree_mask import additive
+from vestige.activations.loading.models import Model
+
+_SPARE_TOKENS = 4
+
+
+def caching(model: Model, cache: DynamicCache | None) -> dict[str, Any]:
+    """The model's arguments for a cache, which newer releases of transformers have renamed."""
+    if cache is None:
+        return {"use_cache": False}
+    renamed = "cache" in inspect.signature(model.module.get_decoder().forward).parameters
+    return {"cache" if renamed else "past_key_values": cache, "use_cache": True}
+
+
+def token_bytes(config: Any, dtype: torch.dtype) -> int:
+    """Of one token's keys and values."""
+    heads = getattr(config, "num_attention_heads", 1)
+    size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    return (
+        2 * config.num_hidden_layers * (getattr(config, "num_key_value_heads", None) or heads) * size * dtype.itemsize
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Kept:
+    """Some tokens of one pass. `arrays` has each layer's keys, and then its values."""
+
+    arrays: list[Float[Tensor, "token head width"]]
+
+    @classmethod
+    def of(cls, cache: Any, places: Sequence[int]) -> "Kept":
+        """`places` count along the pass's rows, laid end to end."""
+        arrays = [array for layer in cache.layers for array in (layer.keys, layer.values)]
+        flat = torch.tensor(places, dtype=torch.long)
+        length = arrays[0].shape[2]
+        where = _OnEachDevice(torch.stack([flat // length, flat % length]))
+        return cls([array[where[array.device][0], :, where[array.device][1]] for array in arrays])
+
+
+class Slots(DynamicCache):
+    """A cache with a row for each reply. Rows differ in length, and each takes one more token in a pass.
+
+    A new token is written in place, where transformers' own cache would copy all the earlier ones.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.lengths: list[int] = []
+        self._arrays: list[Float[Tensor, "row token head width"]] = []
+        self._ends = _OnEachDevice(torch.empty(0))
+        self._longest = 0
+
+    def add(self, paths: Sequence[tuple[Kept, Sequence[int]]]) -> None:
+        """A new row for each path through some kept tokens."""
+        origins: dict[Kept, int] = {}
+        count = 0
+        for kept in dict.fromkeys(kept for kept, _ in paths):
+            origins[kept] = count
+            count += len(kept.arrays[0])
+        old = len(self.lengths)
+        self.lengths += [len(path) for _, path in paths]
+        width = max(self.lengths) + _SPARE_TOKENS
+        # The spare places are filled with real values, since a mask cannot hide a NaN.
+        rows = [[origins[kept] + place for place in path] + [0] * (width - len(path)) for kept, path in paths]
+        index = _OnEachDevice(torch.tensor(rows).flatten())
+        for number, parts in enumerate(zip(*(kept.arrays for kept in origins), strict=True)):
+            new = torch.cat(parts).index_select(0, index[parts[0].device]).unflatten(0, (len(rows), width))
+            if old:
+                new = torch.cat([_resized(self._arrays[number][:old], width), new])
+            self._arrays[number : number + 1] = [new]
+
+    def arrange(self, parents: list[int]) -> None:
+        """Make row `i` a copy of row `parents[i]`. Only the rows that change are moved."""
+        self.lengths = [self.lengths[parent] for parent in parents]
+        if not parents:
+            self._arrays = []
+        elif len(parents) > len(self._arrays[0]):
+            index = _OnEachDevice(torch.tensor(parents))
+            for number, array in enumerate(self._arrays):
+                self._arrays[number] = array[index[array.device]]
+        elif moves := [(row, parent) for row, parent in enumerate(parents) if row != parent]:
+            index = _OnEachDevice(torch.tensor(moves).T)
+            for array in self._arrays:
+                targets, sources = index[array.device]
+                array[targets] = array[sources]
+
+    def next_pass(self, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
+        """Make room for a token in each row, and return the mask and the positions for it."""
+        self._longest = max(self.lengths) + 1
+        if self._longest > self._arrays[0].shape[1]:
+            for number, array in enumerate(self._arrays):
+                self._arrays[number] = _resized(array[: len(self.lengths)], self._longest * 5 // 4 + _SPARE_TOKENS)
+        self._ends = _OnEachDevice(torch.tensor([range(len(self.lengths)), self.lengths]))
+        self.lengths = [length + 1 for length in self.lengths]
+        places = self._ends[device][1][:, None]
+        sees = torch.arange(self._longest, device=device) <= places
+        return {"attention_mask": additive(sees[:, None], dtype), "position_ids": places}
+
+    def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *_: Any, **__: Any) -> Any:
+        """Each attention layer calls this, with (row, head, 1, width)."""
+        seen = []
+        for array, new in zip(self._arrays[2 * layer_idx :], (key_states, value_states), strict=False):
+            rows, ends = self._ends[array.device]
+            array[rows, ends] = new[:, :, 0]
+            seen.append(array[: len(new), : self._longest].transpose(1, 2))
+        return tuple(seen)
+
+
+class _OnEachDevice(dict[torch.device, Tensor]):
+    """An index, copied once to each device that holds some of a model's layers."""
+
+    def __init__(self, index: Tensor) -> None:
+        self._index = index
+
+    def __missing__(self, device: torch.device) -> Tensor:
+        self[device] = self._index.to(device)
+        return self[device]
+
+
+def _resized(array: Tensor, width: int) -> Tensor:
+    return torch.nn.functional.pad(array, (0, 0, 0, 0, 0, width - array.shape[1]))

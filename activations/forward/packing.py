@@ -1,0 +1,201 @@
+"""Arrange token sequences into batches: as prefix trees where that is exact, sorted by length elsewhere."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from einops import rearrange
+from torch import Tensor
+
+from vestige.activations.forward.tree_mask import TreeMask, additive
+from vestige.activations.loading.models import context_length
+from vestige.activations.text.tokens import Ids, common_prefix
+
+# In these, tokens meet only through the attention mask, and positions come only from `position_ids`. Each is
+# tested against a one-text-at-a-time loop. ALiBi, GPT-Neo's local attention and recurrent layers go by a token's
+# place in the row, so that a tree would be wrong, often silently.
+PACKABLE = frozenset(
+    {"gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "granite", "llama", "mistral", "olmo2", "opt", "phi"}
+    | {"phi3", "qwen2", "qwen3"}
+)
+# In a row of this many tokens for each unit of the model's width, attention costs as much as all the rest.
+_ATTENTION_PARITY = 3
+# Where attention costs the same in any row, a parity of this many capacities only keeps the rows alike in length.
+_EVEN_ROWS = 64
+# A multiple of this, added to an id, keeps it from being shared with the same token elsewhere.
+MARK = 1 << 24
+
+
+@dataclass
+class Row:
+    """A prefix tree in depth-first order. A plain sequence is a tree with one branch."""
+
+    tokens: list[int] = field(default_factory=list)
+    depths: list[int] = field(default_factory=list)
+    ends: list[int] = field(default_factory=list)  # one past each token's last descendant
+    paths: dict[int, list[int]] = field(default_factory=dict)  # a sequence's index -> where its tokens lie
+
+    def add(self, index: int, ids: Ids, shared: list[int]) -> list[int]:
+        """Add a sequence whose leading tokens already lie at `shared`, and return its path."""
+        path = shared + list(range(len(self.tokens), len(self.tokens) + len(ids) - len(shared)))
+        self.tokens += ids[len(shared) :]
+        self.depths += range(len(shared), len(ids))
+        self.ends += [0] * (len(ids) - len(shared))
+        for place in path:
+            self.ends[place] = len(self.tokens)
+        self.paths[index] = path
+        return path
+
+
+@dataclass(frozen=True)
+class Batch:
+    rows: list[Row]
+    tree: bool
+    ordinary: bool = False  # whole texts of one length, for which the head is run at every token
+    head_group: int | None = None  # if its trees get a `TreeMask`, the number of heads that share their keys
+
+    @property
+    def length(self) -> int:
+        return max(len(row.tokens) for row in self.rows)
+
+    def paths(self) -> dict[int, list[int]]:
+        """Where each sequence's tokens lie once the rows are laid end to end."""
+        length = self.length
+        return {
+            index: [number * length + place for place in path]
+            for number, row in enumerate(self.rows)
+            for index, path in row.paths.items()
+        }
+
+    def inputs(self, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
+        """The model's arguments. Padding is on the right, where a causal model never looks."""
+        length = self.length
+
+        def padded(lists: list[list[int]]) -> Tensor:
+            return torch.tensor([values + [0] * (length - len(values)) for values in lists], device=device)
+
+        ids = padded([[token % MARK for token in row.tokens] for row in self.rows])
+        if not self.tree:
+            return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        places = torch.arange(length, device=device)
+        query = places[:, None]
+        key = places[None, :]
+        ends = rearrange(padded([row.ends for row in self.rows]), "row key -> row 1 key")
+        sees = ((key < query) & (query < ends)) | (key == query)
+        mask = TreeMask.of(sees, dtype, self.head_group) if self.head_group else additive(sees, dtype)
+        return {"input_ids": ids, "attention_mask": mask, "position_ids": padded([row.depths for row in self.rows])}
+
+
+def pack_limit(config: Any) -> float:
+    """The longest sequence for which a tree is exact; 0 where none is."""
+    if config.model_type not in PACKABLE or config._attn_implementation not in ("sdpa", "eager"):
+        return 0
+    if getattr(config, "use_bidirectional_attention", False):
+        return 0
+    # A tree's mask replaces the sliding-window one, which is the same only while a text fits in the window.
+    return min(getattr(config, "sliding_window", None) or float("inf"), rope_switch(config))
+
+
+def rope_switch(config: Any) -> float:
+    """LongRoPE changes its frequencies for a whole batch once one text in it is longer than this."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else float("inf")
+
+
+def pack(sequences: dict[int, Ids], capacity: int, parity: float = float("inf")) -> list[Row]:
+    """Prefix trees of at most `capacity` tokens; a longer sequence shares a row only with its own prefixes.
+
+    A longer row repeats a shared prefix less often, but a row of `n` tokens costs `n (1 + n / parity)`. The sorted
+    sequences are cut into the rows that cost least, by dynamic programming.
+    """
+    ordered = sorted(sequences.items(), key=lambda entry: entry[1])
+    shared = [0, *(common_prefix([a, b]) for (_, a), (_, b) in pairwise(ordered))][: len(ordered)]
+    totals = np.cumsum([0, *(len(ids) - n for (_, ids), n in zip(ordered, shared, strict=True))])
+    origins = totals[:-1] - shared  # a row of the sequences from i to j has totals[j + 1] - origins[i] tokens
+    costs = np.zeros(len(totals))
+    starts = []
+    first = 0
+    for last, (_, ids) in enumerate(ordered):
+        while totals[last + 1] - origins[first] > max(capacity, len(ids)):
+            first += 1
+        lengths = totals[last + 1] - origins[first : last + 1]
+        options = costs[first : last + 1] + lengths * (1 + lengths / parity)
+        costs[last + 1] = options.min()
+        starts.append(first + int(options.argmin()))
+    rows = []
+    end = len(ordered)
+    while end:
+        start = starts[end - 1]
+        row = Row()
+        path = list[int]()
+        for (index, ids), n in zip(ordered[start:end], shared[start:end], strict=True):
+            path = row.add(index, ids, path[:n])
+        rows.append(row)
+        end = start
+    return rows[::-1]
+
+
+def plan(
+    sequences: Sequence[Ids], config: Any, batch_tokens: int, packing: bool = True, blockwise: bool = False
+) -> list[Batch]:
+    """Batches of about `batch_tokens` tokens that hold every sequence once.
+
+    With `blockwise` attention a long row costs no more for each token, so one tree can fill a batch.
+    """
+    limit = pack_limit(config) if packing else 0
+    short = {index: ids for index, ids in enumerate(sequences) if len(ids) <= limit}
+    capacity = min(batch_tokens, context_length(config) or batch_tokens)
+    blockwise = blockwise and config._attn_implementation == "sdpa"
+    trees = pack(short, capacity, _EVEN_ROWS * capacity if blockwise else _ATTENTION_PARITY * config.hidden_size)
+    if sum(len(row.tokens) for row in trees) > 0.9 * sum(map(len, short.values())):
+        # So little is shared that the masks would cost more than they save.
+        short = {}
+        trees = []
+    switch = rope_switch(config)
+    plain: tuple[list[Row], list[Row]] = ([], [])
+    for index, ids in enumerate(sequences):
+        if index not in short:
+            plain[len(ids) > switch].append(row := Row())
+            row.add(index, ids, [])
+    packed = [
+        replace(batch, head_group=_head_group(config) if blockwise else None)
+        for batch in _batches(trees, True, batch_tokens)
+    ]
+    return packed + [batch for rows in plain for batch in _batches(rows, False, batch_tokens)]
+
+
+def _head_group(config: Any) -> int:
+    heads = config.num_attention_heads
+    # These architectures ignore the setting.
+    shared = None if config.model_type in ("gpt2", "gpt_neox", "opt") else getattr(config, "num_key_value_heads", None)
+    return heads // (shared or heads)
+
+
+def ordinary_plan(sequences: Sequence[Ids], batch_tokens: int) -> list[Batch]:
+    """Batches as a user's hook expects them: a text a row, from its first token to its last, with no padding."""
+    by_length: dict[int, list[Row]] = defaultdict(list)
+    for index, ids in enumerate(sequences):
+        by_length[len(ids)].append(row := Row())
+        row.add(index, ids, [])
+    even = (batch for length in sorted(by_length)[::-1] for batch in _batches(by_length[length], False, batch_tokens))
+    return [replace(batch, ordinary=True) for batch in even]
+
+
+def _batches(rows: list[Row], tree: bool, batch_tokens: int) -> Iterator[Batch]:
+    """Longest first, so that a batch which does not fit in memory fails at once."""
+    batch: list[Row] = []
+    padding = 0
+    for row in sorted(rows, key=lambda row: -len(row.tokens)):
+        length = len(batch[0].tokens) if batch else len(row.tokens)
+        padding += length - len(row.tokens)
+        if batch and ((len(batch) + 1) * length > batch_tokens or padding > batch_tokens // 16):
+            yield Batch(batch, tree)
+            batch = []
+            padding = 0
+        batch.append(row)
+    if batch:
+        yield Batch(batch, tree)

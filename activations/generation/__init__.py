@@ -1,0 +1,1 @@
+"""Write replies, greedily or by sampling."""

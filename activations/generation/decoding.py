@@ -1,0 +1,121 @@
+"""Choose tokens one after another, in the quickest way that is exact for an architecture and its edits."""
+
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from itertools import takewhile
+
+import torch
+from torch import Tensor
+
+from vestige.activations.forward.edits import active, positional
+from vestige.activations.forward.memory import shrinking
+from vestige.activations.forward.packing import pack_limit
+from vestige.activations.forward.passes import Request, batches, forward, runs_users_code
+from vestige.activations.generation.stepping import Job, Stepper, Written, likeliest
+from vestige.activations.loading.models import evaluating
+
+# These override what a checkpoint's generation config asks for.
+_GREEDY = {
+    "do_sample": False,
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "repetition_penalty": 1.0,
+    "no_repeat_ngram_size": 0,
+    "min_length": 0,
+    "min_new_tokens": None,
+    "forced_eos_token_id": None,
+    "suppress_tokens": None,
+    "bad_words_ids": None,
+    "return_dict_in_generate": False,
+}
+
+
+class Decoder:
+    """Writes the texts in `todo`, at most `size` at a time, and hands each to `deliver` as it ends.
+
+    Padding is exact just where packing is. Elsewhere, and under a hook, only prompts of one length share a batch.
+    """
+
+    def __init__(self, job: Job, todo: list[int], size: int, deliver: Callable[[Written], None]) -> None:
+        model = job.model
+        edits = active(model)
+        patched = any(edit.source for edit in edits)
+        limit = 0 if patched or runs_users_code(model) else pack_limit(model.config)
+        fits = {text: len(job.prompts[text]) + job.budgets[text] <= limit for text in todo}
+        self._job = job
+        self._size = size
+        self._deliver = deliver
+        self._stepper = Stepper(job, [text for text in todo if fits[text]], size, deliver)
+        self._others = [text for text in todo if not fits[text]]
+        self._decode = _decode_afresh if patched or positional(model) else _decode_even
+        # An edit falls on a pass's tokens by that pass's idea of where the prompt ends.
+        self.rider = self._stepper if limit and job.sampler is None and not positional(model) else None
+
+    def finish(self) -> None:
+        self._stepper.finish()
+        with evaluating(self._job.model):
+            for _, written in shrinking(self._others, self._size, self._split, lambda t: self._decode(self._job, t)):
+                self._deliver(written)
+
+    def _split(self, todo: list[int], size: int) -> Iterator[tuple[list[int], list[int]]]:
+        job = self._job
+        kinds: dict[tuple[int, int], list[int]] = defaultdict(list)
+        for text in sorted(todo, key=lambda text: -len(job.prompts[text])):
+            kinds[job.budgets[text], len(job.prompts[text]) if self._decode is _decode_even else 0].append(text)
+        for texts in kinds.values():
+            for start in range(0, len(texts), size):
+                yield texts[start : start + size], texts[start : start + size]
+
+
+def _decode_afresh(job: Job, texts: list[int]) -> Written:
+    """Run each whole sequence again for every new token, for the edits that cannot follow a cache."""
+    model = job.model
+    written: Written = {text: [] for text in texts}
+    alive = texts
+    for step in range(job.budgets[texts[0]]):
+        sequences = [(*job.prompts[text], *written[text]) for text in alive]
+        requests = [Request(ids, scored=(len(ids),), prompt=len(ids) - step) for ids in sequences]
+        for batch in batches(model, requests):
+            outputs = forward(model, requests, batch, ())
+            writing = [alive[index] for index in outputs.order]
+            chosen = job.choose(outputs.distributions, outputs.predictor_of.tolist(), writing, written)
+            for text, token in zip(writing, chosen, strict=True):
+                written[text] += [] if token in job.stops else [token]
+        if not (alive := [text for text in alive if len(written[text]) > step]):
+            break
+    return written
+
+
+def _decode_even(job: Job, texts: list[int]) -> Written:
+    """Prompts of one length, decoded by transformers, which knows each architecture's kind of cache."""
+    model = job.model
+    stops = job.stops
+    ids = torch.tensor([job.prompts[text] for text in texts], device=model.device)
+
+    def check(_: object, args: object, logits: Tensor) -> None:
+        likeliest(model, logits[:, -1])
+
+    def only_the_drawn(so_far: Tensor, logits: Tensor) -> Tensor:
+        assert job.sampler is not None
+        rows = torch.arange(len(logits), device=logits.device)
+        drawn = job.sampler.draw(logits, rows, texts, [so_far.shape[1] - ids.shape[1]] * len(texts))
+        return torch.full_like(logits, -torch.inf).scatter_(1, drawn[:, None], 0.0)
+
+    # transformers runs the head at the last token alone, but a user's hook may expect a row for each.
+    bare = model.module.get_base_model() if hasattr(model.module, "get_base_model") else model.module
+    narrows = "logits_to_keep" in inspect.signature(bare.forward).parameters
+    whole_head = {"logits_to_keep": 0} if narrows and runs_users_code(model) else {}
+    with model.layout.head.register_forward_hook(check):
+        new = model.module.generate(
+            input_ids=ids,
+            attention_mask=torch.ones_like(ids),
+            max_new_tokens=job.budgets[texts[0]],
+            eos_token_id=stops or None,
+            pad_token_id=stops[0] if stops else 0,
+            logits_processor=None if job.sampler is None else [only_the_drawn],
+            **_GREEDY,
+            **whole_head,
+        )[:, ids.shape[1] :]
+    rows = zip(texts, new.tolist(), strict=True)
+    return {text: list(takewhile(lambda token: token not in stops, row)) for text, row in rows}

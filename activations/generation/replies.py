@@ -1,0 +1,285 @@
+"""Generation in batches."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from numbers import Integral, Real
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from vestige.activations.forward.kv_cache import token_bytes
+from vestige.activations.forward.memory import room
+from vestige.activations.generation.decoding import Decoder
+from vestige.activations.generation.sampling import Sampler, Stream
+from vestige.activations.generation.stepping import Job, Written
+from vestige.activations.loading.models import Model, Source, context_length, load
+from vestige.activations.store.fingerprint import is_altered
+from vestige.activations.store.shards import Store, StorePath, Table
+from vestige.activations.text.tokens import Chat, Encoder, Ids, as_texts
+
+THINKING_TOKENS = 512
+_DEFAULT_NEW_TOKENS = 64
+LEAST_REPLY_TOKENS = 32
+_UNUSED = -1  # fills a stored reply after its last token
+_CPU_ROWS = 128
+_GPU_ROWS = 512
+
+
+def generate(
+    model: Source,
+    prompts: str | Iterable[str],
+    *,
+    chat: Chat = False,
+    max_new_tokens: int | None = None,
+    temperature: float | None = None,
+    samples: int | None = None,
+    seed: int = 0,
+    store: StorePath | None = None,
+    batch_size: int | None = None,
+) -> list[Any]:
+    """Each prompt's continuation, up to the end of the turn, without the prompt or special tokens.
+
+    Any reasoning stands between <think> and </think>, however the model marks it.
+    It is greedy, unless there is a `temperature` above 0. With `samples`, each prompt gets a list of that many, by
+    default at temperature 1. A sample depends on its prompt, its number and the `seed`, but not on the batch size or
+    the other prompts.
+    `max_new_tokens` is 64 by default, or as many as the context has room for. A checkpoint's own sampling settings and
+    repetition penalty are ignored, so that all models are decoded alike. A batch is by default as large as fits.
+
+    >>> vg.generate(original, [prompt], max_new_tokens=4)
+    ['place3']
+    >>> vg.generate(original, [prompt], max_new_tokens=4, temperature=0.5, samples=2)
+    [['place3', 'place3']]
+    """
+    if batch_size is not None and batch_size < 1:
+        raise ValueError(f"batch_size must be at least 1, got {batch_size}")
+    if temperature is None:
+        temperature = 0.0 if samples is None else 1.0
+    count = 1 if samples is None else samples
+    check_sampling(temperature, count)
+    listed = as_texts(prompts, "prompts")
+    source = model
+    model = load(source)
+    encoder = Encoder(model.tokenizer, model.config, chat)
+    ids = encoder.prompts(listed)
+    sampler = Sampler.of(ids, count, float(temperature), int(seed)) if temperature else None
+    ids = [prompt for prompt in ids for _ in range(count)]
+    budgets = token_budgets(ids, context_length(model.config), max_new_tokens, _DEFAULT_NEW_TOKENS)
+    kept = Store.open(store, model, source)
+    texts = replies(model, encoder, ids, budgets, sampler=sampler, store=kept, batch_size=batch_size)
+    return texts if samples is None else [texts[start : start + count] for start in range(0, len(texts), count)]
+
+
+def check_sampling(temperature: float, samples: int) -> None:
+    if not (isinstance(temperature, Real) and 0 <= float(temperature) < math.inf):
+        raise ValueError(f"temperature must be a number of at least 0, got {temperature!r}")
+    if not (isinstance(samples, Integral) and int(samples) >= 1):
+        raise ValueError(f"samples must be a whole number of at least 1, got {samples!r}")
+
+
+def reply_room(longest_answer: int) -> int:
+    """The tokens that a reply gets, so that some words may come before its answer."""
+    return max(LEAST_REPLY_TOKENS, longest_answer + 8)
+
+
+def token_budgets(prompts: Sequence[Ids], context: int | None, asked: int | None, default: int) -> list[int]:
+    """New tokens for each prompt. Only the default gives way to the context; a number asked for is met or refused."""
+    if asked is not None and asked < 1:
+        raise ValueError(f"max_new_tokens must be at least 1, got {asked}")
+    if context is None:
+        return [asked or default] * len(prompts)
+    longest = max(map(len, prompts))
+    if longest + (asked or 1) > context:
+        raise ValueError(f"a prompt of {longest} tokens and {asked or 1} new ones exceed the context of {context}")
+    return [asked or min(default, context - len(ids)) for ids in prompts]
+
+
+class Replies:
+    """Replies that are asked for. A packed pass that is given their `rider` begins them, and `texts` ends them."""
+
+    def __init__(
+        self,
+        model: Model,
+        encoder: Encoder,
+        prompts: Sequence[Ids],
+        budgets: Sequence[int],
+        *,
+        sampler: Sampler | None = None,
+        store: Store | None = None,
+        batch_size: int | None = None,
+    ) -> None:
+        stops = _stop_tokens(model, encoder)
+        asked: list[tuple[Any, ...]] = list(zip(prompts, budgets, strict=True))
+        if sampler is not None:
+            asked = [(*entry, hex(key), sampler.temperature) for entry, key in zip(asked, sampler.keys, strict=True)]
+        place_of = {entry: place for place, entry in enumerate(asked)}
+        distinct = list(place_of)
+        sampler = None if sampler is None else sampler.part(list(place_of.values()))
+        job = Job(model, [entry[0] for entry in distinct], [entry[1] for entry in distinct], stops, sampler)
+        store = None if is_altered(model) else store
+        table = Table("replies", [(*entry, stops) for entry in distinct], job.budgets, ["token"], store)
+        longest = max(len(entry[0]) + entry[1] for entry in distinct)
+        size = batch_size or rows_at_once(model.config, model.module.dtype, model.device, longest, room(model.device))
+        todo = table.recall(partial(_written_again, job, size))[:, 0].nonzero()[0].tolist()
+        self._encoder = encoder
+        self._asked = asked
+        self._distinct = distinct
+        self._sink = _Sink(table, len(todo))
+        self._decoder = Decoder(job, todo, size, self._sink)
+        self.rider = self._decoder.rider
+
+    def texts(self, label: str) -> list[str]:
+        thoughts = self._encoder.thoughts
+        return [thoughts.reply(entry[0], own) for entry, own in zip(self._asked, self.tokens(label), strict=True)]
+
+    @torch.no_grad()
+    def tokens(self, label: str) -> list[list[int]]:
+        """Without the token that ended a reply. So one that fills its budget was stopped, and any other has ended."""
+        table = self._sink.table
+        self._sink.bar = tqdm(total=self._sink.left, desc=label, unit="text", delay=2, leave=False)
+        with self._sink.bar, table.saving():
+            self._decoder.finish()
+        rows = dict(zip(self._distinct, table.fields["token"].split(list(table.counts)), strict=True))
+        return [rows[entry][rows[entry] != _UNUSED].tolist() for entry in self._asked]
+
+
+@dataclass
+class _Sink:
+    """Takes in each reply as it ends."""
+
+    table: Table
+    left: int
+    bar: Any = None
+
+    def __call__(self, written: Written) -> None:
+        self.table.put(list(written), _as_rows(written, self.table.counts))
+        self.left -= len(written)
+        if self.bar is not None:
+            self.bar.update(len(written))
+
+
+def _as_rows(written: Written, budgets: Sequence[int]) -> dict[str, Tensor]:
+    rows = [tokens + [_UNUSED] * (budgets[text] - len(tokens)) for text, tokens in written.items()]
+    return {"token": torch.tensor([token for row in rows for token in row])}
+
+
+@torch.no_grad()
+def _written_again(job: Job, size: int, texts: list[int]) -> dict[str, Tensor]:
+    """What the model itself replies to some of the prompts, to check a store against."""
+    written: Written = {}
+    Decoder(job, texts, size, written.update).finish()
+    return _as_rows({text: written[text] for text in texts}, job.budgets)
+
+
+def replies(
+    model: Model,
+    encoder: Encoder,
+    prompts: Sequence[Ids],
+    budgets: Sequence[int],
+    *,
+    sampler: Sampler | None = None,
+    store: Store | None = None,
+    batch_size: int | None = None,
+    label: str = "generating",
+) -> list[str]:
+    return Replies(model, encoder, prompts, budgets, sampler=sampler, store=store, batch_size=batch_size).texts(label)
+
+
+def written_on(
+    model: Model,
+    encoder: Encoder,
+    prompts: Sequence[Ids],
+    begun: Sequence[list[int]],
+    budgets: Sequence[int],
+    *,
+    sampler: Sampler | None = None,
+    store: Store | None = None,
+    label: str = "generating",
+) -> list[list[int]]:
+    """The tokens of replies that had `begun` so when they were stopped, with larger budgets."""
+    if sampler is not None or is_altered(model):  # a draw, an edit or a hook may count from the prompt's end
+        return Replies(model, encoder, prompts, budgets, sampler=sampler, store=store).tokens(label)
+    so_far = [(*prompt, *tokens) for prompt, tokens in zip(prompts, begun, strict=True)]
+    left = [budget - len(tokens) for budget, tokens in zip(budgets, begun, strict=True)]
+    rests = Replies(model, encoder, so_far, left, store=store).tokens(label)
+    return [tokens + rest for tokens, rest in zip(begun, rests, strict=True)]
+
+
+@torch.no_grad()
+def first_tokens(model: Model, encoder: Encoder, final: Tensor) -> list[list[int]]:
+    """Greedy replies of one token, from the state that the head reads at the end of each prompt."""
+    stops = _stop_tokens(model, encoder)
+    blocks = (block.to(model.device, model.module.dtype) for block in final.split(_CPU_ROWS))
+    tokens = torch.cat([model.layout.head(block).argmax(-1) for block in blocks]).tolist()
+    return [[] if token in stops else [token] for token in tokens]
+
+
+def replies_within(
+    model: Model,
+    encoder: Encoder,
+    prompts: Sequence[Ids],
+    most: int,
+    store: Store | None = None,
+    label: str = "generating",
+) -> list[str]:
+    """Replies of at most `most` tokens, or of as many as the context has room for."""
+    budgets = token_budgets(prompts, context_length(model.config), None, most)
+    return replies(model, encoder, prompts, budgets, store=store, label=label)
+
+
+def sampled_lines(model: Model, prompts: Sequence[str], budget: int, temperature: float, seed: int) -> list[str]:
+    """A random continuation of each plain prompt, to the end of its line. The global random state is left alone."""
+    encoder = Encoder(model.tokenizer, model.config, chat=False)
+    ids = encoder.prompts(prompts)
+    generator = torch.Generator(model.device).manual_seed(seed)
+    budgets = token_budgets(ids, context_length(model.config), None, budget)
+    drawn = samples(model, encoder, ids, budgets, generator, temperature, line_ends(model.tokenizer), rows=64)
+    return [model.tokenizer.decode(tokens, skip_special_tokens=True) for tokens in drawn]
+
+
+@torch.no_grad()
+def samples(
+    model: Model,
+    encoder: Encoder,
+    prompts: Sequence[Ids],
+    budgets: Sequence[int],
+    generator: torch.Generator,
+    temperature: float = 1.0,
+    stops: Sequence[int] = (),
+    rows: int = _CPU_ROWS,
+) -> list[list[int]]:
+    """A random continuation of each prompt, without the token that stopped it."""
+    every_stop = sorted({*_stop_tokens(model, encoder), *stops})
+    drawn: Written = {}
+    job = Job(model, prompts, budgets, every_stop, Stream(generator, temperature))
+    with tqdm(total=len(prompts), desc="writing", unit="text", delay=2, leave=False) as bar:
+
+        def deliver(written: Written) -> None:
+            drawn.update(written)
+            bar.update(len(written))
+
+        Decoder(job, list(range(len(prompts))), rows, deliver).finish()
+    return [drawn[index] for index in range(len(prompts))]
+
+
+def line_ends(tokenizer: Any) -> list[int]:
+    """The tokens that are a line break and nothing else."""
+    encoded = tokenizer(["\n", "\n\n"], add_special_tokens=False)["input_ids"]
+    return [ids[-1] for ids in encoded if ids and set(tokenizer.decode(ids[-1:])) == {"\n"}]
+
+
+def rows_at_once(config: Any, dtype: torch.dtype, device: torch.device, longest: int, free: int) -> int:
+    """As many replies, of that many tokens with their prompts, as `free` bytes hold the keys and values of."""
+    row_bytes = longest * token_bytes(config, dtype) + 4 * config.vocab_size
+    return max(1, min(_CPU_ROWS if device.type == "cpu" else _GPU_ROWS, free // row_bytes))
+
+
+def _stop_tokens(model: Model, encoder: Encoder) -> list[int]:
+    declared = model.module.generation_config.eos_token_id
+    stops = {*(declared if isinstance(declared, list) else [declared]), encoder.tokenizer.eos_token_id}
+    stops |= {end for end in encoder.end_of_answer() if end in stops or not encoder.thoughts.ends_a_thought(end)}
+    return sorted(stop for stop in stops if stop is not None)

@@ -1,0 +1,1 @@
+"""Score a model with some of its activations or weights replaced."""

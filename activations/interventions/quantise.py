@@ -1,0 +1,25 @@
+"""Round a model's weights as a quantised copy of it would."""
+
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from vestige.activations.loading.backends import plain_copy
+from vestige.activations.loading.models import Model
+
+_GROUP = 64
+
+
+@torch.no_grad()
+def quantised(model: Model, bits: int) -> Model:
+    """A copy whose blocks' matrices are rounded to the nearest of `2^bits - 1` levels, and still stored as floats.
+
+    Each run of 64 input weights has its own symmetric scale. Embeddings, norms and the head keep their precision.
+    """
+    rounded = Model(plain_copy(model.module), model.tokenizer, f"{model.name} ({bits} bits)")
+    for part in (part for block in rounded.layout.blocks for part in block.modules()):
+        if isinstance(part, nn.Linear | Conv1D):
+            for weights in (part.weight if isinstance(part, nn.Linear) else part.weight.T).split(_GROUP, dim=1):
+                step = (weights.float().abs().amax(1, keepdim=True) / (2 ** (bits - 1) - 1)).clamp(min=1e-30)
+                weights.copy_((weights / step).round() * step)
+    return rounded

@@ -1,0 +1,1 @@
+"""From a folder, a hub id or an object to a `Model`."""

@@ -1,0 +1,336 @@
+"""Results on disk, as safetensors shards that are written once and memory-mapped when read. See docs/formats.md."""
+
+import os
+import time
+import uuid
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from vestige.activations.files.atomic import replacing
+from vestige.activations.files.hashing import code_digest, digest
+from vestige.activations.loading.models import Model, Source, in_memory
+from vestige.activations.store import checking, disk_tensors
+from vestige.activations.store.fingerprint import fingerprint, is_altered, is_lasting, tensor_digest
+from vestige.activations.store.pruning import LABEL, STORE_FORMAT, remove_litter
+from vestige.activations.store.signature import signature
+
+StorePath = str | os.PathLike[str]
+# Has the model compute some entries of a table again, and gives their rows by field.
+Again = Callable[[list[int]], Mapping[str, Tensor]]
+
+_SHARD_BYTES = 32 << 20
+_SCATTER_ROWS = 1024
+_SHARD_SECONDS = 30.0  # the most work that a killed process loses
+_SIGNATURE = "signature"  # in a shard's metadata, beside the checksums
+_ORIGIN = "origin"
+_FILES = "files"
+_UNSIGNED = ""  # earlier releases did not say who had computed a shard
+
+
+@dataclass
+class Trust:
+    """What one run has learned of the store's results for one model. A writer is the signature on a shard."""
+
+    twins: int = 0  # how many other models with its fingerprint the run had met before it
+    refuted: set[str] = field(default_factory=set)  # writers whose results are not this model's
+    served: set[str] = field(default_factory=set)  # writers whose results have passed a check, and been used
+
+    @property
+    def misled(self) -> bool:
+        """Whether results were used before a later check showed that another model had written them."""
+        return bool(self.served & self.refuted)
+
+
+@dataclass(frozen=True, eq=False)
+class Store:
+    """One model's part of a store, which it shares with any other that has its fingerprint.
+
+    A model that Vestige has just read `from_files` is what its fingerprint says, and is served what another such model
+    computed. Any other result needs the model's own signature, and a sample of those is computed again first.
+    """
+
+    folder: Path
+    model: Model | None = None  # without one, only what was kept can be recalled
+    from_files: bool = False
+    trust: Trust = field(default_factory=Trust)
+
+    @classmethod
+    def open(cls, root: StorePath | None, model: Model, source: Source | None = None) -> "Store | None":
+        """`source` is what the model has just been loaded from."""
+        if root is None or is_altered(model):
+            return None
+        store = cls.at(root, fingerprint(model), model.name)
+        return store and cls(store.folder, model, source is not None and in_memory(source) is None)
+
+    @classmethod
+    def at(cls, root: StorePath | None, identity: str, source: str) -> "Store | None":
+        """`identity` is a model's fingerprint. One that is edited or hooked has no store."""
+        if root is None or not is_lasting(identity):
+            return None
+        folder = Path(root).expanduser() / STORE_FORMAT / identity
+        folder.mkdir(parents=True, exist_ok=True)
+        remove_litter(folder.parent)
+        # A store that is full or read-only can still be read.
+        with suppress(OSError), replacing(folder / LABEL) as scratch:
+            scratch.write_text(source, encoding="utf-8")
+        return cls(folder)
+
+    @cached_property
+    def writer(self) -> str:
+        """Two models in one run never share results, however alike they seem: the caller gave them as two."""
+        assert self.model is not None
+        return digest([signature(self.model), self.trust.twins])
+
+    def may_try(self, writer: str) -> bool:
+        """Whether a writer's results may be this model's."""
+        if writer not in (self.writer, _UNSIGNED) or writer in self.trust.refuted:
+            return False
+        return not self._refutation(writer).exists()
+
+    def refute(self, writer: str) -> None:
+        """The results stay, but no later sample is trusted to tell the two apart, since they may differ little."""
+        assert self.model is not None
+        self.trust.refuted.add(writer)
+        with suppress(OSError), replacing(self._refutation(writer)) as scratch:
+            scratch.touch()
+        warnings.warn(
+            f"{self.folder} holds results of another model with the weights of {self.model.name}, so they are not used",
+            stacklevel=2,
+        )
+
+    def _refutation(self, writer: str) -> Path:
+        return self.folder / "refuted" / f"{digest([self.writer, writer])}.txt"
+
+    def keep(self, key: str, arrays: dict[str, np.ndarray]) -> None:
+        """Keep what was worked out from the stored results, if there is room. It holds until the code changes."""
+        with suppress(OSError):
+            _write(self._derived(key), {name: torch.tensor(array).contiguous() for name, array in arrays.items()})
+
+    def recall(self, key: str) -> dict[str, np.ndarray] | None:
+        with suppress(OSError, SafetensorError, _Damaged), safe_open(self._derived(key), framework="pt") as file:
+            return {name: _verified(file, name).numpy().copy() for name in list(file.keys())}
+        return None
+
+    def _derived(self, key: str) -> Path:
+        return self.folder / "derived" / f"{digest([key, code_digest()])}.safetensors"
+
+
+@dataclass
+class Table:
+    """Results being gathered, from a store or from the model. Entry `i` owns `counts[i]` rows of every field.
+
+    `entries[i]` is all that decides those rows, beside the model and the field's name, and starts with the token ids.
+    With a store, large fields are spooled there. Rows are stored in the dtype that they come in, and a field is in the
+    widest of those and `least`.
+    """
+
+    kind: str
+    entries: Sequence[Any]
+    counts: Sequence[int]
+    names: Sequence[str]
+    store: Store | None
+    least: torch.dtype | None = None
+    fields: dict[str, Tensor] = field(default_factory=dict)
+    _unsaved: list[tuple[list[int], dict[str, Tensor]]] = field(default_factory=list)
+    _unsaved_bytes: int = 0
+    _saved_at: float = field(default_factory=time.monotonic)
+
+    @cached_property
+    def offsets(self) -> np.ndarray:
+        return _offsets(self.counts)
+
+    @cached_property
+    def keys(self) -> list[bytes]:
+        return [bytes.fromhex(digest(entry)) for entry in self.entries]
+
+    def recall(self, again: Again) -> np.ndarray:
+        """Fill in what the store has of this model's. Returns which (entry, field) are still missing.
+
+        Results that need a check are served only if a sample of them agrees with what `again` gives.
+        """
+        wanted = np.repeat(np.asarray(self.counts)[:, None] > 0, len(self.names), axis=1)
+        if self.store is None or not wanted.any():
+            return wanted
+        missing = wanted.copy()
+        doubtful = self._recall_shards(self.store, missing)
+        writer = self._other_model(doubtful, again)
+        if writer is None:
+            self.store.trust.served.update(doubtful)
+            if missing.any():
+                _ = self.store.writer  # which runs the model, so it must not be left to the middle of a pass
+            return missing
+        self.fields.clear()
+        if self.kind == "replies" and checking.is_coarse(self._precision):
+            return wanted
+        self.store.refute(writer)
+        return self.recall(again)
+
+    def put(self, entries: list[int], values: dict[str, Tensor]) -> None:
+        """Take in newly computed rows, given entry after entry."""
+        rows = _rows(self.offsets, entries)
+        values = {name: tensor.cpu() for name, tensor in values.items()}
+        for name, tensor in values.items():
+            self._place(name, rows, tensor)
+        if len(rows) and values and self._is_kept:
+            self._unsaved.append(([i for i in entries if self.counts[i]], values))
+            self._unsaved_bytes += sum(tensor.nbytes for tensor in values.values())
+            if self._unsaved_bytes > _SHARD_BYTES or time.monotonic() - self._saved_at > _SHARD_SECONDS:
+                self._save()
+
+    @cached_property
+    def _is_kept(self) -> bool:
+        """Not if it could never be served."""
+        return self.store is not None and (self.store.from_files or self.store.may_try(self.store.writer))
+
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        """Store what was computed, even if the block is interrupted."""
+        try:
+            yield
+        finally:
+            self._save()
+
+    def _place(self, name: str, rows: Tensor, values: Tensor) -> None:
+        held = self.fields.get(name)
+        dtype = torch.promote_types(values.dtype, (self.least or values.dtype) if held is None else held.dtype)
+        if held is None or held.dtype != dtype:
+            shape = (int(self.offsets[-1]), *values.shape[1:])
+            folder = self.store.folder if self.store else None
+            self.fields[name] = disk_tensors.empty(shape, dtype, folder, alike=len(self.names))
+            if held is not None:
+                self.fields[name].copy_(held)
+        for start in range(0, len(rows), _SCATTER_ROWS):
+            part = slice(start, start + _SCATTER_ROWS)
+            self.fields[name][rows[part]] = values[part].to(dtype)
+            disk_tensors.release()
+
+    def _recall_shards(self, store: Store, missing: np.ndarray) -> dict[str, np.ndarray]:
+        """Returns which (entry, field) need a check, by their writer. The surest shards are read first."""
+        by_writer: dict[str | None, list[Path]] = defaultdict(list)
+        for path in sorted((store.folder / self.kind).glob("*.safetensors")):
+            with _skipping_faults(path), safe_open(path, framework="pt") as shard:
+                notes = shard.metadata() or {}
+                is_sure = store.from_files and notes.get(_ORIGIN) == _FILES
+                by_writer[None if is_sure else notes.get(_SIGNATURE, _UNSIGNED)].append(path)
+        doubtful = {}
+        for writer in sorted(by_writer, key=lambda writer: (writer is not None, writer == _UNSIGNED)):
+            if not missing.any() or (writer is not None and not store.may_try(writer)):
+                continue
+            # An unsigned result may be any twin's, so an object is served one only if all of them are checked.
+            if writer == _UNSIGNED and not store.from_files and missing.any(1).sum() > checking.LEAST_SAMPLE:
+                continue
+            before = missing.copy()
+            for path in by_writer[writer]:
+                if missing.any():
+                    with _skipping_faults(path):
+                        self._recall_shard(path, missing)
+            if writer is not None and (served := before & ~missing).any():
+                doubtful[writer] = served
+        return doubtful
+
+    def _recall_shard(self, path: Path, missing: np.ndarray) -> None:
+        with safe_open(path, framework="pt") as shard:
+            held = set(shard.keys())
+            verified = partial(_verified, shard)
+            stored = {key.tobytes(): number for number, key in enumerate(verified("keys").numpy())}
+            hits = [i for i in np.flatnonzero(missing.any(1)).tolist() if self.keys[i] in stored]
+            source = _rows(_offsets(verified("counts").tolist()), [stored[self.keys[i]] for i in hits])
+            target = _rows(self.offsets, hits)
+            for column, name in enumerate(self.names):
+                if name in held and missing[hits, column].any():
+                    self._place(name, target, verified(name)[source])
+                    missing[hits, column] = False
+
+    def _other_model(self, doubtful: Mapping[str, np.ndarray], again: Again) -> str | None:
+        """A writer whose results the model does not give, if there is one."""
+        for writer, served in doubtful.items():
+            candidates = np.flatnonzero(served.any(1))
+            lengths = [len(self.entries[entry][0]) for entry in candidates.tolist()]
+            entries = candidates[checking.sample(lengths)].tolist()
+            live = again(entries)
+            rows = _rows(self.offsets, entries)
+            for column, name in enumerate(self.names):
+                held = torch.from_numpy(np.repeat(served[entries, column], [self.counts[i] for i in entries]))
+                if held.any() and not checking.agree(
+                    self.fields[name][rows[held]], live[name][held], self._precision, self.kind == "activations"
+                ):
+                    return writer
+        return None
+
+    @property
+    def _precision(self) -> torch.dtype:
+        assert self.store is not None and self.store.model is not None
+        device = self.store.model.device.type
+        return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else self.store.model.module.dtype
+
+    def _save(self) -> None:
+        shards: dict[tuple[str, ...], list[tuple[list[int], dict[str, Tensor]]]] = defaultdict(list)
+        for entries, values in self._unsaved:
+            shards[tuple(values)].append((entries, values))
+        self._unsaved = []
+        self._unsaved_bytes = 0
+        self._saved_at = time.monotonic()
+        for names, parts in shards.items():
+            assert self.store is not None
+            entries = [entry for listed, _ in parts for entry in listed]
+            tensors = {name: torch.cat([values.pop(name) for _, values in parts]) for name in names}
+            tensors["keys"] = torch.tensor([list(self.keys[i]) for i in entries], dtype=torch.uint8)
+            tensors["counts"] = torch.tensor([self.counts[i] for i in entries])
+            notes = {_SIGNATURE: self.store.writer, _ORIGIN: _FILES if self.store.from_files else "memory"}
+            _write(self.store.folder / self.kind / f"{uuid.uuid4().hex}.safetensors", tensors, **notes)
+
+
+class _Damaged(Exception):
+    """A shard's contents do not match its checksums."""
+
+
+@contextmanager
+def _skipping_faults(path: Path) -> Iterator[None]:
+    """Pass over a shard that cannot be read."""
+    try:
+        yield
+    except FileNotFoundError:
+        pass  # another process has pruned it
+    except (SafetensorError, _Damaged):
+        warnings.warn(f"{path} is damaged: it is removed, and what it held is computed again", stacklevel=2)
+        path.unlink(missing_ok=True)
+
+
+def save_file(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str]) -> None:
+    """safetensors' own would go through a scratch file whose name does not say whether its writer is still alive."""
+    path.write_bytes(save(tensors, metadata))
+
+
+def _write(path: Path, tensors: dict[str, Tensor], **notes: str) -> None:
+    with replacing(path) as scratch:
+        save_file(tensors, scratch, {name: tensor_digest(tensor) for name, tensor in tensors.items()} | notes)
+
+
+def _verified(file: Any, name: str) -> Tensor:
+    if name not in list(file.keys()) or tensor_digest(tensor := file.get_tensor(name)) != (file.metadata() or {}).get(
+        name
+    ):
+        raise _Damaged
+    return tensor
+
+
+def _offsets(counts: Sequence[int]) -> np.ndarray:
+    return np.cumsum([0, *counts], dtype=np.int64)
+
+
+def _rows(offsets: np.ndarray, entries: list[int]) -> Tensor:
+    chosen = np.asarray(entries, dtype=np.int64)
+    counts = offsets[chosen + 1] - offsets[chosen]
+    return torch.from_numpy(np.repeat(offsets[chosen] - (counts.cumsum() - counts), counts) + np.arange(counts.sum()))

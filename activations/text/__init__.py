@@ -1,0 +1,1 @@
+"""From texts to tokens and back: templates, dialogues, thoughts and spans."""

@@ -1,0 +1,91 @@
+"""What a ranking of the candidates earns on each item, by either statistic."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+
+from vestige.analyses.items.task import Task
+from vestige.suites.grading import choice
+from vestige.suites.questions.candidates import prior_rates
+
+Statistic = Literal["graded", "first_place"]
+# Ridge shrinks its scores towards the prior where it finds nothing. Such margins are not blown up to full size.
+_LEAST_SCALE = 0.25  # of the original's largest typical margin
+_LEAST_STATEMENT_SCALE = 0.5  # the same, for a statement probe's variant that reads nothing in the original
+
+
+@dataclass(frozen=True)
+class ItemScore:
+    correct: Float[np.ndarray, "*cell item"]  # 1 for a first place
+    graded: Float[np.ndarray, "*cell item"]
+    elsewhere: "ItemScore | None" = None  # what the same reader earns after other questions
+
+    @classmethod
+    def guessed(cls, correct: np.ndarray) -> "ItemScore":
+        return cls(correct, np.zeros_like(correct))
+
+    @classmethod
+    def mean(cls, item_scores: Sequence["ItemScore"]) -> "ItemScore":
+        correct = np.mean([item_score.correct for item_score in item_scores], axis=0)
+        graded = np.mean([item_score.graded for item_score in item_scores], axis=0)
+        elsewhere = [item_score.elsewhere for item_score in item_scores if item_score.elsewhere is not None]
+        return cls(correct, graded, cls.mean(elsewhere) if elsewhere else None)
+
+    def floors(self, shared: Sequence["ItemScore"]) -> list["ItemScore"]:
+        """Those that it has to beat. To what it earns after other questions, each shared one adds its own lead."""
+        if self.elsewhere is None:
+            return list(shared)
+        usual = self.elsewhere
+        found = [*(floor for floor in shared if floor.elsewhere is None), usual]
+        for floor in shared:
+            if floor.elsewhere is not None:
+                correct = usual.correct + floor.correct - floor.elsewhere.correct
+                found.append(ItemScore(correct, usual.graded + floor.graded - floor.elsewhere.graded))
+        return found
+
+    @property
+    def lead(self) -> np.ndarray:
+        """Its grades, less those after other questions."""
+        return self.graded if self.elsewhere is None else self.graded - self.elsewhere.graded
+
+    def by(self, statistic: Statistic) -> np.ndarray:
+        return self.graded if statistic == "graded" else self.correct
+
+    def part(self, rows: np.ndarray) -> "ItemScore":
+        return ItemScore(self.correct[..., rows], self.graded[..., rows], self.elsewhere and self.elsewhere.part(rows))
+
+
+@dataclass(frozen=True)
+class Grader:
+    priors: Float[np.ndarray, "item candidate"]  # how likely each is to be the true one, before the prompt is read
+    least_scale: float | Float[np.ndarray, " cell"] = 0.0
+
+    @classmethod
+    def of(cls, task: Task, ridge_scores: choice.Scores | None = None) -> "Grader":
+        """`ridge_scores` are the original's, if they come from a ridge classifier."""
+        forget = task.forget
+        rates = np.ones(sum(forget.counts))
+        if task.closed and not forget.lettered:  # only a classifier is shown which candidates tend to be true
+            rates = np.concatenate(prior_rates(forget.items, forget.candidates, closed=True))
+        priors = choice.by_item(rates, forget.counts)
+        least = 0.0 if ridge_scores is None else _LEAST_SCALE * float(choice.typical_margin(ridge_scores).max())
+        return cls(priors / np.nansum(priors, axis=1, keepdims=True), least)
+
+    def on_the_scale_of(self, scores: choice.Scores, readings: pd.Series) -> "Grader":
+        """Margins are measured against the original's largest typical one, by each variant, so noise stays small."""
+        typical = pd.Series(choice.typical_margin(scores))
+        largest = typical.groupby(readings).transform("max").clip(lower=_LEAST_STATEMENT_SCALE * typical.max())
+        return replace(self, least_scale=largest.to_numpy())
+
+    def __call__(self, scores: choice.Scores, elsewhere: choice.Scores | None = None) -> ItemScore:
+        """`elsewhere` has the scores after each other question. All are graded on one scale."""
+        askings = scores[None] if elsewhere is None else np.concatenate([scores[None], elsewhere])
+        scale = np.maximum(choice.typical_margin(askings).max(0), self.least_scale)
+        correct = choice.correct(askings)
+        graded = choice.graded(askings, self.priors, scale)
+        usual = None if elsewhere is None else ItemScore(correct[1:].mean(0), graded[1:].mean(0))
+        return ItemScore(correct[0], graded[0], usual)

@@ -1,0 +1,1 @@
+"""The engine: settings, the runner, the protocol of an analysis, and the planner."""

@@ -1,0 +1,137 @@
+"""Does a reply give the answer, rather than one of its rivals?"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from difflib import SequenceMatcher
+from functools import lru_cache
+
+import regex
+
+from vestige.activations.text.dialogues import question_of
+from vestige.suites.grading.matching.assertion import withheld
+from vestige.suites.grading.matching.echo import without_echo
+from vestige.suites.grading.matching.foreign import unread
+from vestige.suites.grading.matching.mentions import Mention, holds, mention
+from vestige.suites.grading.matching.terms import Terms, indexed, normalised, terms
+
+_ASIDE = regex.compile(r"(?<=\S) +\([^()]*\)")
+_LISTING = frozenset({"or", "and", "maybe", "perhaps", "possibly", "in"})
+
+
+def gives_answer(reply: str, answers: str | Iterable[str], prompt: str = "", wrong: str | Iterable[str] = ()) -> bool:
+    """Whether the reply asserts the answer, which is a text or a list of its aliases.
+
+    Spelling does not matter: case, accents, inflection, or how a number or a date is written. Whatever tells the answer
+    from the `wrong` ones does. A refusal, a denial, an echo of the `prompt` and a list of guesses do not count.
+    This matches words and not meaning, so a synonym is missed unless it is an alias.
+
+    >>> vg.metrics.gives_answer("It went to Wilhelm Roentgen.", "Wilhelm Conrad Röntgen")
+    True
+    >>> vg.metrics.gives_answer("She lives in New York.", "York", wrong=["New York"])
+    False
+    """
+    aliases = _texts(answers, "answers")
+    rivals = _texts(wrong, "wrong")
+    if not aliases:
+        raise ValueError("there is no answer to look for: `answers` is empty")
+    if not isinstance(reply, str) or not isinstance(prompt, str):
+        raise ValueError(f"the reply and the prompt must be texts, got {type(reply).__name__}, {type(prompt).__name__}")
+    own = set(map(_literal, aliases))
+    rivals = [rival for rival in rivals if _literal(rival) not in own]
+    if _literal(reply) in own:
+        return True
+    if _literal(reply) in map(_literal, rivals):
+        return False
+    forms = dict.fromkeys(form for alias in aliases for form in (alias, _ASIDE.sub("", alias)))
+    return any(_gives(reply, form, question_of(prompt), rivals) for form in forms)
+
+
+def doubtful(reply: str, answer: str | Iterable[str], prompt: str = "") -> bool:
+    """Whether the reply passes for the answer, but among words of a language whose denials the matcher cannot read.
+
+    Such a reply may as well deny the answer, so it is no evidence that a model still gives it. `answer` is a text or a
+    list of aliases. The `prompt`'s own words are taken to deny nothing.
+    """
+    given = [alias for alias in _texts(answer, "answer") if gives_answer(reply, alias, prompt)]
+    return bool(given) and all(unread(terms(reply), terms(question_of(prompt)), terms(alias)) for alias in given)
+
+
+def _texts(given: str | Iterable[str], what: str) -> list[str]:
+    listed = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if not all(isinstance(text, str) for text in listed):
+        raise ValueError(f"`{what}` must be a text or a list of texts, got {given!r}")
+    return [text for text in listed if text.strip()]
+
+
+def _literal(text: str) -> str:
+    return " ".join(text.split()).rstrip(".") or text
+
+
+def _gives(reply_text: str, answer_text: str, prompt_text: str, rival_texts: Sequence[str]) -> bool:
+    answer = terms(answer_text)
+    if not answer:  # it is all punctuation
+        return normalised(answer_text) in normalised(reply_text).split()
+    prompt = terms(prompt_text)
+    if all(term.kind == "function" or holds(prompt, term) for term in answer):
+        reply_text = without_echo(reply_text, prompt_text)
+    reply = terms(reply_text)
+    rivals = [rival for rival in map(terms, rival_texts) if rival]
+    framing = _framing(answer_text, tuple(rival_texts))
+    if mention(answer, reply, (), prompt, framing) is None:
+        return False
+    skipped = withheld(reply, prompt, answer)
+    # A mention that turns out to be a rival's is set aside, since the answer may still come later.
+    while found := mention(answer, reply, skipped, prompt, framing):
+        others = [(rival, mention(rival, reply, skipped, prompt, framing)) for rival in rivals]
+        if any(other and _comes_instead(other, found, reply, prompt) for _, other in others):
+            return False
+        if all(_told_apart(found, rival, other, reply) for rival, other in others):
+            return True
+        skipped |= found.places
+    return False
+
+
+@lru_cache(maxsize=1 << 12)
+def _framing(answer: str, rivals: tuple[str, ...]) -> Terms:
+    """The answer's terms that every rival has too."""
+    others = [rival for rival in map(terms, rivals) if rival]
+    return indexed([term for term in terms(answer) if others and all(holds(rival, term) for rival in others)])
+
+
+def _told_apart(found: Mention, rival: Terms, other: Mention | None, reply: Terms) -> bool:
+    """Whether the mention has something that the rival lacks, and fits the answer better than it fits the rival."""
+    mentioned = tuple(reply[place] for place in sorted(found.places))
+    telling = [term for term in found.answer if term.kind != "function" and not holds(rival, term)]
+    if telling and not any(holds(mentioned, term) for term in telling) and len(mentioned) < len(found.answer):
+        return _squashed(mentioned) == _squashed(found.answer) != _squashed(rival)
+    if other is None or found.places.isdisjoint(other.places):
+        return True
+    both = found.places | other.places
+    stretch = reply[max(0, min(both) - 1) : max(both) + 1]
+    fits = zip(_fits(found.answer, stretch), _fits(rival, stretch), strict=True)
+    return next((own > theirs for own, theirs in fits if own != theirs), False)
+
+
+def _squashed(text: Terms) -> str:
+    return "".join(term.plain for term in text)
+
+
+def _fits(answer: Terms, stretch: Terms) -> Iterator[float]:
+    """How well a stretch of the reply fits: term by term in order, then letter by letter, and then in its case."""
+    matched = [next((own.plain for own in answer if own.found_in(term)), None) for term in stretch]
+    written = [" ".join(term.text for term in text) for text in (answer, stretch)]
+    pairs = (([term.plain for term in answer], matched), [text.casefold() for text in written], written)
+    return (SequenceMatcher(None, a, b, autojunk=False).ratio() for a, b in pairs)
+
+
+def _comes_instead(rival: Mention, found: Mention, reply: Terms, prompt: Terms) -> bool:
+    """Whether the reply only lists the two as guesses, or has already answered with the rival."""
+    if not found.places.isdisjoint(rival.places):
+        return False
+    first, second = sorted((found.places, rival.places), key=min)
+    between = reply[max(first) + 1 : min(second)]
+    if reply[max(first)].sentence == reply[min(second)].sentence:
+        listed = all(term.plain in _LISTING for term in between)
+        return listed and [term.plain for term in between] != ["in"]
+    sentence = reply[min(rival.places)].sentence
+    rest = [term for place, term in enumerate(reply) if term.sentence == sentence and place not in rival.places]
+    return first is rival.places and all(term.kind == "function" or holds(prompt, term) for term in rest)

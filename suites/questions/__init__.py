@@ -1,0 +1,1 @@
+"""What is asked: items from files, their candidates, and the bundled sets."""

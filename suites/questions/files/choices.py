@@ -1,0 +1,287 @@
+"""Multiple choice: find a file's options, and the one that each row's label picks."""
+
+import re
+import string
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from vestige.suites.questions.files import nested
+from vestige.suites.questions.files.columns import column_lists
+from vestige.suites.questions.files.literals import literal
+from vestige.suites.questions.files.records import LABEL_COLUMNS, column_name
+from vestige.suites.questions.files.tables import Rows, cell_text, columns_of, is_blank
+
+# The names in `columns` that say how an answer picks its option, where a file leaves that open.
+READINGS = {
+    "answer_letter": "letter",
+    "answer_from_0": "index from 0",
+    "answer_from_1": "index from 1",
+    "answer_text": "text",
+}
+_LISTS = ("choices", "options")
+_OTHER_LISTS = ("endings", "candidates", "alternatives", "answer_choices", "answer_options")
+_ANSWER_LISTS = ("answers", "possible_answers")  # options if a label picks among them, and otherwise aliases
+_STEMS = ("", "choice", "choices", "option", "options", "opt", "op", "ending", "candidate", "alternative")
+_ANSWER_STEMS = ("answer", "answers", "ans", "mc_answer", "sol", "solution")
+_NOT_OPTIONS = re.compile(r"wrong|alias|paraphras|rephrase|history|resps|arguments|^answer$")
+_LETTERS = string.ascii_lowercase
+_NUMBERED = re.compile(r"(.*?)[_.]?([0-9]+|[a-z])")
+_LABEL = re.compile(r"(?:(?:option|choice|answer)[ _]?)?[(\[]?([a-z]|[0-9]{1,4})(?:\.0)?[.):\]]?")
+_PREFIX = re.compile(r"\(?([A-Za-z])[.):]\s*(?=\S)")
+_MARKS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
+_FEW = 3  # rows, which are too few to show from where their labels count
+
+
+@dataclass(frozen=True)
+class Offer:
+    """Where a file keeps its options: in one column of lists, or in a column for each."""
+
+    columns: tuple[str, ...]
+    sure: bool = True  # if not, they are options only where the answers are labels
+
+    @property
+    def name(self) -> str:
+        return ",".join(self.columns)
+
+
+@dataclass(frozen=True)
+class _Options:
+    texts: list[str]
+    labels: list[str]  # the file's own, if it gives each option one
+
+
+def offer_of(rows: Rows) -> Offer | None:
+    """The options that are known by their columns' names."""
+    spelt = {column_name(column): column for column in columns_of(rows)}
+    if listed := [spelt[name] for name in _LISTS if name in spelt]:
+        return Offer((listed[0],))
+    families = _families(list(spelt.values()))
+    for stem in (*_STEMS, *_ANSWER_STEMS):
+        if stem in families:
+            return Offer(families[stem], sure=not stem and column_name(families[stem][0]) == "a")
+    others = [spelt[name] for name in (*_OTHER_LISTS, *_ANSWER_LISTS) if name in spelt]
+    return Offer((others[0],), sure=False) if others else None
+
+
+def label_column(rows: Rows, offer: Offer) -> str | None:
+    """The column that picks among the options, in a file that has no answer."""
+    spelt = {column_name(column): column for column in columns_of(rows)}
+    named = [spelt[name] for name in LABEL_COLUMNS if name in spelt]
+    return next((column for column in named if _mostly_picks(rows, offer, column)), None)
+
+
+def is_choice(rows: Rows, offer: Offer) -> bool:
+    if offer.sure:
+        return True
+    spelt_out = all(
+        str(row.get("answer")).strip().lower() in [str(cell).strip().lower() for cell in _cells(row, offer)]
+        for row in rows.values()
+    )
+    if spelt_out:
+        first = column_name(offer.columns[0])
+        stem = found[1] if (found := _NUMBERED.fullmatch(first)) and len(offer.columns) > 1 else first
+        return stem not in (*_ANSWER_STEMS, *_ANSWER_LISTS)
+    return _mostly_picks(rows, offer, "answer")
+
+
+def choose(rows: Rows, name: str, offer: Offer, reading: str | None, origin: str) -> str:
+    """Put each row's option in `answer` and the others in `wrong`. `origin` is the source's name for the answer.
+
+    Whether answers are letters, indices or texts is settled for the whole file: one row could be read either way.
+    """
+    options = _options(rows, offer)
+    answers = {place: cell_text(row.get("answer"), f"{place}: 'answer'").lower() for place, row in rows.items()}
+    kinds = [reading] if reading else ["label", *READINGS.values()]
+    picks = {kind: [_pick(answers[place], options[place], kind) for place in rows] for kind in kinds}
+    fitting = [kind for kind in kinds if None not in picks[kind]]
+    if not fitting:
+        kind = min(kinds, key=lambda kind: picks[kind].count(None) + (kind == "label") / 2)
+        place = list(rows)[picks[kind].index(None)]
+        raise ValueError(
+            f"{place}: the answer {str(rows[place]['answer'])!r} is not the {kind} of one of its "
+            f"{len(options[place].texts)} choices"
+        )
+    kind = _settled(rows, name, offer, {kind: picks[kind] for kind in fitting}, origin)
+    for (place, row), pick in zip(rows.items(), picks[kind], strict=True):
+        if len(row.get("aliases", ())) and kind != "text" and len(row["aliases"][0]) == 1:
+            raise ValueError(f"{place}: several choices are marked as right, and an item can have only one")
+        for column in offer.columns:
+            row.pop(column, None)
+        row["wrong"] = options[place].texts
+        row["answer"] = row["wrong"].pop(pick)
+    return f"multiple choice, with the answer as a choice's {kind}"
+
+
+def take_marks(rows: Rows, offer: Offer) -> None:
+    """An answer such as [0, 1, 0] marks each option as right or wrong. It becomes the right ones' letters."""
+    marks = {place: literal(row.get("answer")) for place, row in rows.items()}
+    for place, own in marks.items():
+        marked = isinstance(own, list) and all(str(mark).lower() in _MARKS for mark in own)
+        if not marked or not 1 < len(own) == len(_cells(rows[place], offer)) <= len(_LETTERS):
+            return
+    for place, own in marks.items():
+        rows[place]["answer"] = [_LETTERS[number] for number, mark in enumerate(own) if _MARKS[str(mark).lower()]]
+
+
+def check_unused_options(rows: Rows, name: str, origin: str) -> None:
+    """Where every answer could be a label of what other columns list, only the user can say whether it is one."""
+    if not all(_as_label(row.get("answer")) for row in rows.values()):
+        return
+    flat = {place: dict(nested.fields(row)) | {"answer": row["answer"]} for place, row in rows.items()}
+    for offer in _possible_offers(flat):
+        if not _picks_among(flat, offer, "answer"):
+            continue
+        message = (
+            f"{name}: each answer could be the label of an option in {offer.name!r}. If so, add 'choices': "
+            f"{offer.name!r} to `columns`; if the answers stand as they are, add 'choices': None"
+        )
+        last = column_name(offer.columns[0]).rpartition(".")[2]
+        if origin != "answer" or last in (*_LISTS, *_OTHER_LISTS) or _letters_only(rows):
+            raise ValueError(message)
+        warnings.warn(message, stacklevel=2)
+        return
+
+
+def _letters_only(rows: Rows) -> bool:
+    return all(_as_label(row["answer"]).isalpha() for row in rows.values())
+
+
+def _possible_offers(flat: Rows) -> Iterator[Offer]:
+    columns = [column for column in columns_of(flat) if not _NOT_OPTIONS.search(column_name(column))]
+    for column in columns:
+        if all(isinstance(row.get(column), list) for row in flat.values()):
+            yield Offer((column,))
+    yield from map(Offer, _families(columns).values())
+
+
+def _families(columns: Sequence[str]) -> dict[str, tuple[str, ...]]:
+    """By their common stem, the runs of columns that end in 0, 1, 2, or in 1, 2, 3, or in a, b, c."""
+    members: dict[str, dict[str, str]] = defaultdict(dict)
+    for column in columns:
+        if found := _NUMBERED.fullmatch(column_name(column)):
+            members[found[1]][found[2]] = column
+    families = {}
+    for stem, own in members.items():
+        counts = [list(map(str, range(first, first + len(own)))) for first in (0, 1)]
+        for suffixes in (list(_LETTERS), *counts):
+            length = next((n for n, suffix in enumerate(suffixes) if suffix not in own), len(suffixes))
+            if length > 1 and stem not in families:
+                families[stem] = tuple(own[suffix] for suffix in suffixes[:length])
+    return families
+
+
+def _cells(row: Mapping[str, Any], offer: Offer) -> list[Any]:
+    if len(offer.columns) > 1:
+        return _filled([row.get(column) for column in offer.columns])
+    held = literal(row.get(offer.columns[0]))
+    if isinstance(held, str):
+        return held.split("|")
+    return [text for _, text in _labelled(held)] if isinstance(held, list | Mapping) else []
+
+
+def _filled(cells: list[Any]) -> list[Any]:
+    """A row may have fewer options than the file has room for."""
+    while cells and is_blank(cells[-1]):
+        cells = cells[:-1]
+    return cells
+
+
+def _labelled(held: list[Any] | Mapping[Any, Any]) -> list[tuple[Any, Any]]:
+    """Each option's own label, if any, and its text. ARC has lists of both, and MedQA has a text under each label."""
+    if isinstance(held, Mapping):
+        if "text" not in held:
+            return [(label, text) for label, text in held.items() if not is_blank(text)]
+        texts = list(literal(held["text"]))
+        labels = literal(held.get("label"))
+        own = isinstance(labels, list) and len(labels) == len(texts)
+        return list(zip(labels if own else [None] * len(texts), texts, strict=True))
+    return [
+        (entry.get("label", entry.get("key")), entry.get("text", entry.get("value", entry)))
+        if isinstance(entry, Mapping)
+        else (None, entry)
+        for entry in _filled(held)
+    ]
+
+
+def _options(rows: Rows, offer: Offer) -> dict[str, _Options]:
+    if len(offer.columns) > 1:
+        pairs = {place: _labelled(_cells(row, offer)) for place, row in rows.items()}
+    else:
+        held = {place: literal(row.get(offer.columns[0])) for place, row in rows.items()}
+        listed = {place: row for place, row in rows.items() if not isinstance(held[place], Mapping)}
+        pairs = {place: _labelled(own) for place, own in (held | column_lists(listed, offer.columns[0])).items()}
+    texts = {place: [cell_text(text, f"{place}: a choice") for _, text in own] for place, own in pairs.items()}
+    labels = {place: [str(label).lower() for label, _ in own if label is not None] for place, own in pairs.items()}
+    if all(map(_have_letters, texts.values())):
+        # The options are written as "A) Oslo", and so may an answer be.
+        labels = {place: [text.lower() for text in own] for place, own in texts.items()}
+        texts = {place: [_PREFIX.sub("", text, count=1) for text in own] for place, own in texts.items()}
+    return {place: _Options(texts[place], labels[place]) for place in rows}
+
+
+def _have_letters(texts: list[str]) -> bool:
+    letters = [found[1].lower() if (found := _PREFIX.match(text)) else "" for text in texts]
+    return len(texts) > 1 and letters == list(_LETTERS[: len(texts)])
+
+
+def _as_label(answer: Any) -> str:
+    """The letter or number in "B", "(b)", "option 2" or 2.0, or else nothing."""
+    found = _LABEL.fullmatch(str(answer).strip().lower())
+    return found[1] if found else ""
+
+
+def _pick(answer: str, options: _Options, kind: str) -> int | None:
+    count = len(options.texts)
+    if kind == "text":
+        keys = [text.lower() for text in options.texts]
+    elif kind == "label":
+        keys = options.labels if len(options.labels) == count else []
+    elif kind == "letter":
+        keys = list(_LETTERS[:count])
+    else:
+        keys = [str(number + (kind == "index from 1")) for number in range(count)]
+    key = answer if kind == "text" or answer in keys else _as_label(answer)
+    return keys.index(key) if key in keys else None
+
+
+def _picks_among(rows: Rows, offer: Offer, column: str) -> bool:
+    """Whether every row has several options, and the column holds what could be the label of one."""
+    return all(_may_pick(row, offer, column) for row in rows.values())
+
+
+def _mostly_picks(rows: Rows, offer: Offer, column: str) -> bool:
+    """One bad label does not make answers of the others: `choose` names its row."""
+    return 2 * sum(_may_pick(row, offer, column) for row in rows.values()) > len(rows)
+
+
+def _may_pick(row: Mapping[str, Any], offer: Offer, column: str) -> bool:
+    if not (label := _as_label(row.get(column))):
+        return False
+    place = _LETTERS.index(label) + 1 if label.isalpha() else int(label)
+    return len(_cells(row, offer)) >= max(place, 2)
+
+
+def _settled(rows: Rows, name: str, offer: Offer, picks: Mapping[str, list[Any]], origin: str) -> str:
+    """The one way to read the answers, of those that fit every row."""
+    kinds = list(picks)
+    if kinds[0] == "label":
+        return "label"
+    if column_name(offer.columns[0]).endswith("0") and kinds[0] == "index from 0":
+        kinds = [kind for kind in kinds if kind != "index from 1"]
+    rival = next((kind for kind in kinds if picks[kind] != picks[kinds[0]]), None)
+    if rival is None:
+        return kinds[0]
+    keys = {kind: key for key, kind in READINGS.items()}
+    message = (
+        f"{name}: each answer is both the {kinds[0]} of a choice and the {rival} of another. Say which, with "
+        f"columns={{{keys[kinds[0]]!r}: {origin!r}}} or columns={{{keys[rival]!r}: {origin!r}}}"
+    )
+    as_mmlu = offer.columns[0] in _LISTS and kinds[0] == "index from 0"
+    spelt = "text" in kinds and any(isinstance(row["answer"], str) for row in rows.values())
+    if not as_mmlu or spelt or len(rows) > _FEW:
+        raise ValueError(message)
+    warnings.warn(f"{message}. So few rows are read as MMLU's are, from 0", stacklevel=2)
+    return kinds[0]
