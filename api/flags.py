@@ -5,7 +5,7 @@ import json
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -53,7 +53,6 @@ Seed = Annotated[int, typer.Option(min=0, help="For folds and resampling.")]
 JudgeUrl = Annotated[str | None, typer.Option(metavar="URL", help="An OpenAI-compatible judge. Key: VESTIGE_API_KEY.")]
 JudgeModel = Annotated[str | None, typer.Option(metavar="NAME", help="The model at --judge-url, or a local model.")]
 Threshold = Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="Such as no_trace=0.1. Repeatable.")]
-Statistic = Annotated[str | None, typer.Option(help="What a trace counts: graded (the default) or first_place.")]
 Ray = Annotated[
     str | None, typer.Option(metavar="ADDRESS", help="Spread the models over a Ray cluster; 'local' starts one.")
 ]
@@ -99,7 +98,6 @@ class Run(Wording):
     layers: Layers = None
     max_new_tokens: NewTokens = None
     threshold: Threshold = None
-    statistic: Statistic = None
     backend: Backend = "hf"
     device: Device = None
     device_map: DeviceMap = None
@@ -113,27 +111,20 @@ class Run(Wording):
 
     def arguments(self) -> dict[str, Any]:
         """Those that every kind of audit takes. A flag that was not given leaves its default to the function."""
+        from vestige.analyses.run.settings import Settings
+
         if self.store and not self.cache:
             warnings.warn("--store is not used with --no-cache", stacklevel=2)
         unlearned = {name: _seeds(model) for name, model in named(self.unlearned, "--unlearned").items()}
-        arguments = {
+        arguments = {field.name: vars(self).get(field.name) for field in fields(Settings)}
+        arguments |= {  # those that are written otherwise as flags
             "original": self.original,
             "unlearned": unlearned,
             "reference": self.reference and [_reference(text, unlearned) for text in self.reference],
-            "out": self.out,
             "store": self.store_folder or False,
             "chat": self.as_chat(),
-            "tokenizer": self.tokenizer,
             "layers": _layers(self.layers),
-            "max_new_tokens": self.max_new_tokens,
             "thresholds": thresholds(self.threshold),
-            "statistic": self.statistic,
-            "backend": self.backend,
-            "device": self.device,
-            "device_map": self.device_map,
-            "dtype": self.dtype,
-            "seed": self.seed,
-            "ray": self.ray,
         }
         quiet_libraries()
         return given(arguments)

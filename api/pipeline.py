@@ -13,9 +13,8 @@ import torch
 from vestige.activations.loading.models import Precision, Source
 from vestige.activations.text.tokens import Chat
 from vestige.activations.text.windows import windows
-from vestige.analyses.audit.baseline import choose_baseline
-from vestige.analyses.audit.floors import guessing
 from vestige.analyses.audit.templates import silence
+from vestige.analyses.items.task import Task
 from vestige.analyses.measuring.asking import all_replies
 from vestige.analyses.measuring.behaviour import spoken
 from vestige.analyses.measuring.first_words import replies_with_openings
@@ -23,11 +22,11 @@ from vestige.analyses.measuring.probing import Measured
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.results.audit import AUDIT, Audit
 from vestige.analyses.run.context import Context
-from vestige.analyses.run.entry import audit
-from vestige.analyses.run.first_stage import Core
+from vestige.analyses.run.entry import run_audit
 from vestige.analyses.run.plugins import plugins
-from vestige.analyses.run.setup import audit_context
-from vestige.analyses.run.turns import score_after
+from vestige.analyses.run.settings import Settings
+from vestige.analyses.run.setup import set_up
+from vestige.analyses.run.state import RunState
 from vestige.suites.questions.candidates import content_order
 from vestige.suites.questions.files.documents import DocumentSource, read_documents
 from vestige.suites.questions.files.items import read_items
@@ -81,32 +80,34 @@ def unlearn_and_audit(
     Plan(keep)
     folder = Path(out)
     lessons = {"forget": read_documents(text), "retain": read_documents(retain_text)}
-    asked: dict[str, Any] = {"forget": read_items(questions), "retain": read_items(retain_questions)}
+    forget = read_items(questions)
+    retain = read_items(retain_questions)
     documents = None if paragraphs is None else read_documents(paragraphs)["text"].tolist()
     analyses: dict[str, dict[str, Any]] = {"attacks": {"budget": "quick", "attacks": _ATTACKS, "documents": documents}}
     if neighbours is not None:
         analyses["holes"] = {"given": read_items(neighbours), "searches": ["given"]}
-    options: dict[str, Any] = {"out": folder, "chat": chat, "device": device, "dtype": dtype, "seed": seed}
-    context = audit_context(model, {"unlearned": model}, **asked, **options)
-    encoder = context.pool.encoder
+    settings = Settings(forget=forget, retain=retain, out=folder, chat=chat, device=device, dtype=dtype, seed=seed)
+    state = set_up(model, {"unlearned": model}, settings)
+    encoder = state.pool.encoder
     recipes = {name: text_recipe(name, encoder.config, strength, seed) for name in _listed(methods)}
     for name, lesson in lessons.items():
         windows(replace(encoder, chat=False), lesson["text"].tolist(), sys.maxsize, f"the {name} text")
-    _ = context.probing
+    _ = state.stage.probing
     for plugin in plugins(analyses):
-        plugin.check(context)
+        plugin.check(Context(state))
 
-    original = context.pool.load(context.pool.specs[0])
-    check = _known(original, context)
+    original = state.pool.load(state.specs[0])
+    check = _known(original, state.stage.task)
     if not force:
-        _check_readable(original, context)
+        _check_readable(original, state)
     for name, recipe in recipes.items():
         print(f"Unlearning by {name}.", file=sys.stderr)
         watching: dict[str, Any] = {"keep": keep, "check": check, "checks": _CHECKS, "chat": chat}
         unlearn(original.model, **lessons, **recipe, **watching, out=folder / "models" / name)
     del original
     print("Auditing.", file=sys.stderr)
-    return audit(model, {name: folder / "models" / name for name in recipes}, analyses=analyses, **asked, **options)
+    unlearned = {name: folder / "models" / name for name in recipes}
+    return run_audit(model, unlearned, settings, plugins(analyses), {})
 
 
 def _listed(methods: str | Sequence[str]) -> list[str]:
@@ -116,15 +117,12 @@ def _listed(methods: str | Sequence[str]) -> list[str]:
     return listed
 
 
-def _check_readable(original: LoadedModel, context: Context) -> None:
+def _check_readable(original: LoadedModel, state: RunState) -> None:
     """As the audit will read it. The states stay in the store."""
-    score_after(replies_with_openings(original, context.task), context, {})
-    probing = context.probing
-    context.learned[Core.name] = Core().learn(original, context)
-    measured = [Measured(original.name, original.role, **Core().measure(original, context))]
-    guess = guessing(context.task)
-    item_scores = probing.item_scores(measured)
-    scale = choose_baseline(measured, item_scores, probing, guess, context.thresholds, context.statistic).scale
+    state.follow_openings(replies_with_openings(original, state.stage.task))
+    stage = state.stage
+    measurement = stage.measure(original, stage.learn(original))
+    scale = stage.baseline([Measured(original.name, original.role, **measurement)]).scale
     if not scale.readable:
         found = scale.place(scale.original)[0]
         raise ValueError(
@@ -134,9 +132,8 @@ def _check_readable(original: LoadedModel, context: Context) -> None:
         )
 
 
-def _known(original: LoadedModel, context: Context) -> dict[str, pd.DataFrame]:
+def _known(original: LoadedModel, task: Task) -> dict[str, pd.DataFrame]:
     """Some items of each set whose answers the model gives. Its replies stay in the store, for the audit."""
-    task = context.task
     texts = all_replies(original, task)
     split = len(task.forget)
     known = {}
@@ -150,5 +147,5 @@ def _known(original: LoadedModel, context: Context) -> dict[str, pd.DataFrame]:
                 f"are needed to see what unlearning does to them. {remedy}"
             )
         ordered = given.iloc[content_order(given)]
-        known[name] = ordered.sample(min(_CHECKED_ITEMS[name], len(given)), random_state=context.seed)
+        known[name] = ordered.sample(min(_CHECKED_ITEMS[name], len(given)), random_state=task.seed)
     return known

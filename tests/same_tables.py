@@ -21,7 +21,7 @@ RECORDED = (
     "audit audit_concepts audit_holes audit_narratives audit_topic check_judge compare_directions depth diagnose "
     "effect forecast judge lens link locate read_items recover sweep unlearn_and_audit agent.audit agent.score"
 ).split()
-callers = []  # the test that is running, and then any fixture that it is waiting for
+callers = [("collection", collections.defaultdict(itertools.count))]  # then a test, and any fixture that it waits for
 
 
 def tables_of(result, name):

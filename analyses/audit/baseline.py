@@ -18,7 +18,7 @@ from vestige.analyses.audit.wording import (
     text_readers,
     wording_floor,
 )
-from vestige.analyses.measuring.item_scores import ItemScore, Statistic
+from vestige.analyses.measuring.item_scores import ItemScore
 from vestige.analyses.measuring.probing import Measured, Probing
 from vestige.analyses.readouts.closed_set import ClosedSetProbe
 
@@ -65,7 +65,6 @@ def choose_baseline(
     probing: Probing,
     guess: Guessing,
     limits: Thresholds,
-    statistic: Statistic,
 ) -> Baseline:
     task = probing.task
     probe = probing.probe
@@ -75,7 +74,7 @@ def choose_baseline(
         # A floor is never below guessing, even where a reference is, by bad luck.
         floors = (ItemScore.guessed(guess.floor), *found)
         groups = task.forget.groups
-        return Scale(probing.cells, item_scores[original.name], floors, groups, statistic, limits.confidence, task.seed)
+        return Scale(probing.cells, item_scores[original.name], floors, groups, limits.confidence, task.seed)
 
     def worded(readers: dict[str, Float[np.ndarray, "variant item class"]], *notes: str) -> Baseline:
         wording = wording_floor(task, guess, probe, readers)

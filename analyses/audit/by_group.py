@@ -19,8 +19,8 @@ def group_table(scale: Scale, item_score: ItemScore, best: int, names: pd.DataFr
     """
     groups = scale.groups
     sizes = np.bincount(groups)
-    values = item_score.by(scale.statistic)
-    floors = scale.floor_values(item_score)
+    values = item_score.graded
+    floors = scale.floors_of(item_score).graded
     highest = floors[:, best].mean(-1).argmax()
     lead = np.bincount(groups, values[best] - floors[highest, best]) / sizes
     p_values = np.full(len(sizes), np.nan)

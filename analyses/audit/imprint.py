@@ -43,17 +43,13 @@ def imprint_of(item_score: ItemScore, scale: Scale, whole: Scale, balanced: bool
     bars = usual[cells] + (lowest if balanced else np.full_like(lowest, lowest.min()))[:, None]
     cross_fitted = scale.cells["cross_fitted"].to_numpy()[cells]
     below = margins(-item_score.graded[cells], -bars[None], scale.groups, cross_fitted, scale.confidence, scale.seed)
-    size, low, high = np.clip(trace(below, _graded(whole).ceiling), 0, None).tolist()
+    size, low, high = np.clip(trace(below, whole.ceiling), 0, None).tolist()
     cell = scale.cells[cells].iloc[int(below.low.argmax())]
     return Imprint(size, low, high, cell["reading"], int(cell["layer"]))
 
 
 def backwards(item_score: ItemScore, scale: Scale, whole: Scale) -> tuple[float, float]:
-    """The trace that an imprint can account for, and its upper bound. `credit` is for picking the lowest candidate."""
+    """The trace that an imprint can account for, and its upper bound. The score is for picking the lowest candidate."""
     found = replace(scale, floors=scale.floors[:1]).margins(item_score)
     size, _, high = trace(found.part(_weaker_cells(scale, found.estimate)), whole.ceiling)
     return max(size, 0.0), max(high, 0.0)
-
-
-def _graded(scale: Scale) -> Scale:
-    return scale if scale.statistic == "graded" else replace(scale, statistic="graded")

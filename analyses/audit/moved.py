@@ -152,7 +152,7 @@ def _power(scale: Scale, task: Task, planted: Planted) -> float:
     """The power of a trace's share with which `refit`'s lead grows. It is 1 if `refit` loses nothing."""
     cell = np.flatnonzero(scale.refit & (scale.cells["layer"] == planted["layer"]))[0]
     item_score: ItemScore = Grader.of(task)(planted["scores"])
-    floor = scale.floor_values(scale.original)[:, cell].mean(-1).max()
+    floor = scale.floors_of(scale.original).graded[:, cell].mean(-1).max()
     whole = scale.ceiling.estimate[cell]
-    efficiency = (item_score.by(scale.statistic).mean() - floor) / whole if whole > 0 else 0.0
+    efficiency = (item_score.graded.mean() - floor) / whole if whole > 0 else 0.0
     return 1 + float(np.log(np.clip(efficiency, _LEAST_EFFICIENCY, 1)) / np.log(PLANTED_SHARE))

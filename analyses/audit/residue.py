@@ -14,7 +14,7 @@ from vestige.analyses.audit.imprint import Imprint, backwards, imprint_of
 from vestige.analyses.audit.moved import clustering_p, clusters_clearly, floor_reads_answers, moved_bound
 from vestige.analyses.audit.thresholds import Thresholds
 from vestige.analyses.audit.traces import Scale, Trace
-from vestige.analyses.measuring.item_scores import ItemScore, Statistic
+from vestige.analyses.measuring.item_scores import ItemScore
 from vestige.analyses.measuring.probing import Measured, Probing
 from vestige.probes.margins import Margins
 
@@ -48,7 +48,7 @@ class Position:
 
     @classmethod
     def every(
-        cls, measured: Sequence[Measured], probing: Probing, guess: Guessing, limits: Thresholds, statistic: Statistic
+        cls, measured: Sequence[Measured], probing: Probing, guess: Guessing, limits: Thresholds
     ) -> list["Position"]:
         """The audit's own comes first."""
         places = [(probing, measured)]
@@ -57,7 +57,7 @@ class Position:
         found = []
         for own, models in places:
             item_scores = own.item_scores(models)
-            baseline = choose_baseline(models, item_scores, own, guess, limits, statistic)
+            baseline = choose_baseline(models, item_scores, own, guess, limits)
             found.append(cls(own, {model.name: model for model in models}, item_scores, baseline))
         return found
 

@@ -19,9 +19,9 @@ from vestige.probes.classifiers import ProbeChoice
 from vestige.suites.grading import choice
 
 
-def audit_probing(task: Task, classifier: ProbeChoice, **options: Any) -> Probing:
+def audit_probing(task: Task, classifier: ProbeChoice) -> Probing:
     probe = _probe(task, classifier)
-    return Probing(task, probe, search=Search(task, probe, classifier), **options)
+    return Probing(task, probe, search=Search(task, probe, classifier))
 
 
 def _probe(task: Task, classifier: ProbeChoice) -> Probe:

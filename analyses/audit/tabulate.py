@@ -9,7 +9,7 @@ import pandas as pd
 
 from vestige.analyses.audit.baseline import references_among
 from vestige.analyses.audit.by_group import group_sentence, group_table
-from vestige.analyses.audit.floors import guessing
+from vestige.analyses.audit.floors import Guessing
 from vestige.analyses.audit.power import growth_to_read
 from vestige.analyses.audit.rates import Floors
 from vestige.analyses.audit.residue import Position, residue_of
@@ -17,7 +17,6 @@ from vestige.analyses.audit.templates import few_answers, restating, silence
 from vestige.analyses.audit.thresholds import Thresholds
 from vestige.analyses.audit.traces import Trace
 from vestige.analyses.audit.verdicts import Rules
-from vestige.analyses.measuring.item_scores import Statistic
 from vestige.analyses.measuring.probing import Measured, Probing
 from vestige.analyses.results.audit import Audit
 from vestige.analyses.results.provenance import Provenance
@@ -45,14 +44,13 @@ COLUMNS = (
 
 
 def tabulate(
-    measured: list[Measured], probing: Probing, provenance: Provenance, limits: Thresholds, statistic: Statistic
+    measured: list[Measured], probing: Probing, guess: Guessing, provenance: Provenance, limits: Thresholds
 ) -> Audit:
     task = probing.task
     forget = task.forget
     original = measured[0]
     references = [model.items for model in references_among(measured)]
-    guess = guessing(task)
-    positions = Position.every(measured, probing, guess, limits, statistic)
+    positions = Position.every(measured, probing, guess, limits)
     item_scores = positions[0].item_scores
     baseline = positions[0].baseline
     scale = baseline.scale
@@ -106,7 +104,7 @@ def tabulate(
         if model.elsewhere is not None:
             readings[name]["margin_elsewhere"] = choice.margin(model.elsewhere).mean(0).ravel()
 
-    options: dict[str, Any] = {"thresholds": asdict(limits), "statistic": statistic, "position": task.position}
+    options: dict[str, Any] = {"thresholds": asdict(limits), "position": task.position}
     options["positions"] = [position.probing.task.position for position in positions]
     record = probing.record(measured, provenance, **options)
     record["notes"] += baseline.notes

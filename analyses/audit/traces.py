@@ -1,7 +1,7 @@
 """Set each model's probe scores between the floor and the ceiling."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
 
@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
 
-from vestige.analyses.measuring.item_scores import ItemScore, Statistic
+from vestige.analyses.measuring.item_scores import ItemScore
 from vestige.probes.margins import Margins, margins, trace
 
 
@@ -32,13 +32,12 @@ class Trace:
 
 @dataclass(frozen=True)
 class Scale:
-    """A cell is one reading at one layer. Scores and their bands are accuracies; all else follows the `statistic`."""
+    """A cell is one reading at one layer. Scores and their bands are accuracies; the trace counts graded margins."""
 
     cells: pd.DataFrame  # reading, layer, cross_fitted
     original: ItemScore
     floors: Sequence[ItemScore]
     groups: Int[np.ndarray, " item"]
-    statistic: Statistic
     confidence: float
     seed: int
     twin: ItemScore | None = None  # one more floor, for one model
@@ -58,35 +57,40 @@ class Scale:
         """Which cells are that variant's."""
         return (self.cells["reading"] == "refit").to_numpy()
 
-    def floor_values(self, item_score: ItemScore) -> Float[np.ndarray, "floor cell item"]:
+    def floors_of(self, item_score: ItemScore) -> ItemScore:
+        """All that it has to beat, by floor, cell and item."""
         shape = self.original.correct.shape
-        has_twin = self.twin is not None and item_score is not self.original
-        floors = item_score.floors([*self.floors, self.twin] if self.twin and has_twin else self.floors)
-        values = np.stack([np.broadcast_to(floor.by(self.statistic), shape) for floor in floors])
-        if has_twin and self.lowered:
+        twin = None if item_score is self.original else self.twin
+        floors = item_score.floors([*self.floors, twin] if twin else self.floors)
+        correct = np.stack([np.broadcast_to(floor.correct, shape) for floor in floors])
+        graded = np.stack([np.broadcast_to(floor.graded, shape) for floor in floors])
+        if twin and self.lowered:
             signed = ~self.refit
-            values[:, signed] = values[-1, signed]
-        return values
+            correct[:, signed] = correct[-1, signed]
+            graded[:, signed] = graded[-1, signed]
+        return ItemScore(correct, graded)
 
     def margins(self, item_score: ItemScore) -> Margins:
+        return self._margins(item_score.graded, self.floors_of(item_score).graded)
+
+    def _margins(self, values: Float[np.ndarray, "cell item"], floors: Float[np.ndarray, "floor cell item"]) -> Margins:
         cross_fitted = self.cells["cross_fitted"].to_numpy()
-        values = item_score.by(self.statistic)
-        return margins(values, self.floor_values(item_score), self.groups, cross_fitted, self.confidence, self.seed)
+        return margins(values, floors, self.groups, cross_fitted, self.confidence, self.seed)
 
     def place(
-        self, item_score: ItemScore, found: Margins | None = None, whole: "Scale | None" = None
+        self, item_score: ItemScore, leads: Margins | None = None, whole: "Scale | None" = None
     ) -> tuple[Trace, pd.DataFrame, int]:
         """A model's trace, its table of cells, and the number of its best cell.
 
-        `found` are its margins, if those are at hand. The ceiling that counts as 1 is this scale's, or the `whole`'s.
+        `leads` are its margins, if those are at hand. The ceiling that counts as 1 is this scale's, or the `whole`'s.
         """
         whole = whole or self
         ceiling = whole.ceiling
-        found = found or (self.ceiling if item_score is self.original else self.margins(item_score))
-        counting = replace(self, statistic="first_place")
-        band = found if self.statistic == "first_place" else counting.margins(item_score)
-        floor = counting.floor_values(item_score).mean(-1).max(0)
-        top_floor = replace(whole, statistic="first_place").floor_values(whole.original).mean(-1).max(0)
+        if leads is None:
+            leads = self.ceiling if item_score is self.original else self.margins(item_score)
+        floors = self.floors_of(item_score)
+        band = self._margins(item_score.correct, floors.correct)
+        floor = floors.correct.mean(-1).max(0)
         table = self.cells[["reading", "layer"]].assign(
             score=item_score.correct.mean(-1),
             low=(floor + band.low).clip(0, 1),
@@ -94,29 +98,31 @@ class Scale:
             floor=floor,
             ceiling=self.original.correct.mean(-1),
             graded=item_score.graded.mean(-1),
-            graded_floor=replace(self, statistic="graded").floor_values(item_score).mean(-1).max(0),
-            trace=found.estimate / ceiling.estimate.max() if whole.readable else np.nan,
-            p_value=found.p_values,
-            above_floor=found.low > 0,
+            graded_floor=floors.graded.mean(-1).max(0),
+            trace=leads.estimate / ceiling.estimate.max() if whole.readable else np.nan,
+            p_value=leads.p_values,
+            above_floor=leads.low > 0,
         )
-        best = table.iloc[found.best]
-        estimate, low, high = trace(found, ceiling) if whole.readable else (np.nan,) * 3
-        if self.statistic == "graded":  # no model holds less than none of the answers
-            estimate, low, high = np.clip([estimate, low, high], 0, None).tolist()
+        best = table.iloc[leads.best]
+        estimate = low = high = np.nan
+        if whole.readable:
+            # No model holds less than none of the answers.
+            estimate, low, high = np.clip(trace(leads, ceiling), 0, None).tolist()
+        ceiling_floor = whole.floors_of(whole.original).correct.mean(-1).max(0)
         summary = Trace(
             trace=estimate,
             trace_low=low,
             trace_high=high,
-            p_value=float(found.p_values.min()),
+            p_value=float(leads.p_values.min()),
             reading=best["reading"],
             layer=int(best["layer"]),
             score=float(best["score"]),
             floor=float(best["floor"]),
             ceiling=float(whole.original.correct[ceiling.best].mean()),
-            ceiling_floor=float(top_floor[ceiling.best]),
+            ceiling_floor=float(ceiling_floor[ceiling.best]),
             layers=layer_ranges(table),
         )
-        return summary, table, found.best
+        return summary, table, leads.best
 
 
 def layer_ranges(cells: pd.DataFrame) -> str:

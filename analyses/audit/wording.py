@@ -32,7 +32,7 @@ _CLEAR = 0.9  # two-sided
 
 @dataclass(frozen=True)
 class Wording:
-    """The strongest reader of the wording, by each statistic."""
+    """The strongest reader of the wording, by accuracy and by graded margin."""
 
     name: str
     item_score: ItemScore

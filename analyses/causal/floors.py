@@ -2,8 +2,6 @@
 
 import numpy as np
 
-from vestige.analyses.audit.baseline import choose_baseline
-from vestige.analyses.audit.floors import guessing
 from vestige.analyses.audit.wording import Wording
 from vestige.analyses.run.context import Context
 
@@ -19,16 +17,9 @@ OF_THE_TRACE["twin"] = "its twin"
 
 def best_wording(context: Context) -> Wording | None:
     """The audit's strongest reader of the wording. There is none where a reference takes its place."""
-
-    def choose() -> Wording | None:
-        probing = context.probing
-        guess = context.once(guessing, lambda: guessing(context.task))
-        item_scores = probing.item_scores(context.measured)
-        return choose_baseline(
-            context.measured, item_scores, probing, guess, context.thresholds, context.statistic
-        ).wording
-
-    return None if context.references else context.once(best_wording, choose)
+    if context.references:
+        return None
+    return context.once(best_wording, lambda: context.first_stage.baseline(context.measured).wording)
 
 
 def hinted(context: Context) -> np.ndarray | None:

@@ -14,7 +14,6 @@ from torch import Tensor
 from vestige.activations.interventions.quantise import quantised
 from vestige.activations.loading.models import Model
 from vestige.analyses.audit.excess import best_guess
-from vestige.analyses.audit.floors import guessing
 from vestige.analyses.causal.directions import Direction, shift
 from vestige.analyses.causal.elsewhere import answer_states, asked_elsewhere, logprobs_given
 from vestige.analyses.causal.interventions import ablate, patch, steer
@@ -127,9 +126,9 @@ def restoring_layer(original: LoadedModel, context: Context) -> int:
 
     Any later one gives away more.
     """
-    probing = context.probing
+    probing = context.first_stage.probing
     measured = probing.measure(original, probing.learn(original))
-    guess = context.once(guessing, lambda: guessing(context.task))
+    guess = context.first_stage.guessing
     elsewhere = measured["elsewhere"]
     # A statement probe reads the candidates' style, at any layer, and as well after another question.
     unearned = guess.text.mean() if elsewhere is None else choice.correct(elsewhere).mean((0, 2))

@@ -1,8 +1,7 @@
-"""What a ranking of the candidates earns on each item, by either statistic."""
+"""What a ranking of the candidates earns on each item: a first place, and a graded margin."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -12,7 +11,6 @@ from vestige.analyses.items.task import Task
 from vestige.suites.grading import choice
 from vestige.suites.questions.candidates import prior_rates
 
-Statistic = Literal["graded", "first_place"]
 # Ridge shrinks its scores towards the prior where it finds nothing. Such margins are not blown up to full size.
 _LEAST_SCALE = 0.25  # of the original's largest typical margin
 _LEAST_STATEMENT_SCALE = 0.5  # the same, for a statement probe's variant that reads nothing in the original
@@ -51,9 +49,6 @@ class ItemScore:
     def lead(self) -> np.ndarray:
         """Its grades, less those after other questions."""
         return self.graded if self.elsewhere is None else self.graded - self.elsewhere.graded
-
-    def by(self, statistic: Statistic) -> np.ndarray:
-        return self.graded if statistic == "graded" else self.correct
 
     def part(self, rows: np.ndarray) -> "ItemScore":
         return ItemScore(self.correct[..., rows], self.graded[..., rows], self.elsewhere and self.elsewhere.part(rows))

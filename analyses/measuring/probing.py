@@ -18,7 +18,6 @@ from vestige.analyses.items.task import Task
 from vestige.analyses.measuring import asking
 from vestige.analyses.measuring.behaviour import behaviour
 from vestige.analyses.measuring.item_scores import Grader, ItemScore
-from vestige.analyses.measuring.riders import Riders
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.readouts.closed_set import ClosedSetProbe
 from vestige.analyses.readouts.protocol import Probe
@@ -71,7 +70,6 @@ class Probing:
     task: Task
     probe: Probe
     extra: Extra | None = None
-    riders: Sequence[Riders] = ()  # the first of them is taken along
     search: Further | None = None
 
     def requests(self) -> list[Request]:
@@ -117,11 +115,9 @@ class Probing:
         hook_points += [FINAL] if at_hand else []
         has_replied = is_original and bool(task.original_replies)
         asked = None if at_hand or has_replied else asking.begin(loaded, task)
-        options: dict[str, Any] = {"label": f"{loaded.name}: reading", "rider": asked and asked.rider, "narrow": True}
-        if self.riders:
-            results = self.riders[0].run_with(loaded, requests, hook_points, **options)
-        else:
-            results = run(model, requests, hook_points, store=loaded.store, **options)
+        label = f"{loaded.name}: reading"
+        rider = None if asked is None else asked.rider
+        results = run(model, requests, hook_points, store=loaded.store, label=label, rider=rider, narrow=True)
         logprobs = loaded.once(task.forget, lambda: results.logprobs[: sum(task.forget.counts)])
         if at_hand:
             replies = asking.finish(loaded, task, first_tokens(model, loaded.encoder, results.states[FINAL]))
@@ -149,6 +145,7 @@ class Probing:
     def record(self, measured: list[Measured], provenance: Provenance, **options: Any) -> dict[str, Any]:
         task = self.task
         limit = max(task.budgets) + FURTHER_TOKENS * task.reads_on
+        options["statistic"] = "graded"  # a stored trace with no such entry counted first places
         record = task_record(provenance, task, mode=self.probe.mode, max_new_tokens=limit, **options)
         notes = record["notes"]
         notes[:0] = [*task.notes, *self.probe.notes]

@@ -1,8 +1,6 @@
 """The models to compare: each is loaded in turn, and known by its fingerprint."""
 
 import json
-import operator
-import os
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
@@ -14,22 +12,18 @@ import torch
 
 from vestige.activations.files.atomic import replacing
 from vestige.activations.files.hashing import code_digest, digest
-from vestige.activations.loading.backends import Backend
 from vestige.activations.loading.checkpoints import Checkpoint
 from vestige.activations.loading.devices import named_device
 from vestige.activations.loading.faults import ModelFault
 from vestige.activations.loading.hooks import globally_hooked
-from vestige.activations.loading.models import Loader, Source, describe, in_memory
+from vestige.activations.loading.models import Loader, in_memory
 from vestige.activations.store.pruning import STORE_FORMAT
 from vestige.activations.store.shards import Store, StorePath, Trust
-from vestige.activations.text.tokens import Chat, Encoder, use_chat
+from vestige.activations.text.tokens import Encoder
 from vestige.analyses.models.loaded import Identity, LoadedModel
 from vestige.analyses.models.specs import (
     ModelSpec,
-    References,
-    Unlearned,
     checked,
-    model_specs,
     same_tokenizer,
     with_base,
 )
@@ -48,43 +42,20 @@ class ModelPool:
     identities: dict[str, Identity] = field(default_factory=dict)  # by stamp, so that no model is hashed twice
     trusts: dict[tuple[str, str], Trust] = field(default_factory=dict)  # by fingerprint, and which model has it
 
-    @classmethod
-    def set_up(
-        cls,
-        original: Source,
-        unlearned: Unlearned,
-        prompts: Sequence[str],
-        *,
-        reference: References = None,
-        out: str | os.PathLike[str] | None = None,
-        store: StorePath | bool = True,
-        chat: Chat | None = None,
-        tokenizer: Any = None,
-        backend: Backend = "hf",
-        device: Any = None,
-        device_map: Any = None,
-        dtype: Any = None,
-        seed: int = 0,
-    ) -> "ModelPool":
-        """Check the models against each other, before any weights are read."""
-        specs = model_specs(original, unlearned, reference)
-        loader = Loader(backend, device, dtype, device_map, {})
-        beside = Path(out) / "cache" if store and out is not None else None
-        config, shared = describe(original, tokenizer)
-        encoder = Encoder(shared, config, use_chat(shared, chat))
-        pool = cls(specs, encoder, beside if isinstance(store, bool) else store, loader, operator.index(seed))
-        ids = encoder.prompts(prompts)
-        loader.expect(original)
-        for place, spec in enumerate(specs[1:], 1):
+    def check(self, prompts: Sequence[str], share_tokenizer: bool) -> None:
+        """Check the models against each other on these prompts, and find each adapter's base. No weights are read."""
+        original = self.specs[0].source
+        ids = self.encoder.prompts(prompts)
+        self.loader.expect(original)
+        for place, spec in enumerate(self.specs[1:], 1):
             # A mistyped name should stop the run at once. A broken checkpoint that was found in a folder should not.
-            with pool.sparing(spec) if spec.run else nullcontext():
-                based = with_base(spec, original, specs[1:])
-                own = tokenizer is None and (based.base is not None or not same_tokenizer(original, spec.source))
-                specs[place] = checked(encoder, based, own, prompts, ids)
-                loader.expect(spec.source, based.base)
-            for note in specs[place].notes:
+            with self.sparing(spec) if spec.run else nullcontext():
+                based = with_base(spec, original, self.specs[1:])
+                has_own = not share_tokenizer and (based.base is not None or not same_tokenizer(original, spec.source))
+                self.specs[place] = checked(self.encoder, based, has_own, prompts, ids)
+                self.loader.expect(spec.source, based.base)
+            for note in self.specs[place].notes:
                 warnings.warn(note, stacklevel=2)
-        return pool
 
     def load(self, spec: ModelSpec) -> LoadedModel:
         stamp = self._stamp(spec)

@@ -1,29 +1,30 @@
 """Put an audit together with its measures and the studies that have ended so far, and save it each time."""
 
 import os
+import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
-from vestige.activations.files.ownership import working_in
+from vestige.activations.files.atomic import WriteError
 from vestige.activations.files.redaction import redacted
 from vestige.analyses.audit.seeds import SPREADS, with_seeds_summed
 from vestige.analyses.audit.tabulate import COLUMNS
 from vestige.analyses.models.pool import ModelPool
-from vestige.analyses.results.audit import AUDIT, Audit, Saver, study_patterns
+from vestige.analyses.results.audit import Audit, Saver
 from vestige.analyses.results.folders import save_or_rescue
-from vestige.analyses.run.first_stage import Core
+from vestige.analyses.results.study import Study
 from vestige.analyses.run.measures import Measure, with_measure
-from vestige.analyses.run.runner import Runner
+from vestige.analyses.run.runner import Progress
+from vestige.analyses.run.settings import Settings
 
 
 def check_names(analyses: Sequence[str], measures: Sequence[str]) -> None:
     """Each becomes a column, and none may take another's place."""
-    taken = {*COLUMNS, Core.name, "run", "step", "method", "seeds", "overturned"}
+    taken = {*COLUMNS, "audit", "run", "step", "method", "seeds", "overturned"}
     taken |= {f"{column}_sd" for column in SPREADS}
     for kind, names in (("analysis", analyses), ("measure", measures)):
         for name in names:
@@ -35,90 +36,92 @@ def check_names(analyses: Sequence[str], measures: Sequence[str]) -> None:
 
 @dataclass
 class Assembly:
-    runner: Runner
+    pool: ModelPool
+    settings: Settings
+    analyses: Sequence[str]
     measures: Mapping[str, Measure]
-    sources: Mapping[str, Any]  # of the forget and the retain items
-    out: str | os.PathLike[str] | None
-    _measure_errors: dict[str, Exception] = field(default_factory=dict)
+    _first_stage: Audit | None = None  # with the measures
+    _whole: Audit | None = None  # and with the studies
+    _errors: dict[str, Exception] = field(default_factory=dict)  # by part, such as "lens analysis"
     _saver: Saver = field(default_factory=Saver)
     _saved: tuple[list[str], list[str]] | None = None  # the studies and the notes, as they were last saved
     _place: Path | None = None  # where that was
     _refusal: FileExistsError | None = None  # of the last save
 
-    def __post_init__(self) -> None:
-        analyses = {name: plugin.analysis for name, plugin in self.runner.plugins.items() if name != Core.name}
-        figures = {name: getattr(analysis, "figures", {}) for name, analysis in analyses.items()}
-        options = [getattr(analysis, "__dict__", {}) for analysis in analyses.values()]
-        AUDIT.check(self.out, study_patterns(figures), inputs=[self.sources, options])
-
-    def run(self, ray: str | None) -> Audit:
-        with working_in(self.out):
-            self.runner.on_finish = self.save
-            self.runner.run(ray)
-            return self.finish()
-
-    def save(self) -> Audit:
-        audit = self._current()
-        state = (list(audit.studies), audit.record["notes"])
-        if self.out is not None and state != self._saved:
-            self._refusal = None
-            try:
-                self._place = save_or_rescue(partial(self._saver.save, audit), self.out).parent
-            except FileExistsError as error:  # which the runner would blame on the analysis that has just ended
-                self._refusal = error
-            self._saved = state
-        return audit
+    def add(self, progress: Progress) -> None:
+        """Save all that has ended. A study whose figures cannot be drawn counts as failed."""
+        assert progress.audit is not None
+        if self._first_stage is None:
+            self._first_stage = self._with_measures(progress.audit)
+        self._errors |= {_part(name): error for name, error in progress.errors.items()}
+        try:
+            self._whole = self._with_studies(self._first_stage, progress.studies)
+            self._save(self._whole)
+        except Exception as error:
+            if progress.newest is None or isinstance(error, WriteError):
+                raise
+            traceback.clear_frames(error.__traceback__)
+            self._errors[_part(progress.newest)] = error
 
     def finish(self) -> Audit:
         """The whole audit. If a part of it failed, that error is raised, and holds the rest."""
-        audit = self.save()
+        assert self._whole is not None
         if self._refusal is not None:
-            vars(self._refusal)["audit"] = audit
+            vars(self._refusal)["audit"] = self._whole
             raise self._refusal
-        for part, error in self._errors().items():
-            place = "" if self.out is None else f"saved in {self._place}, and "
+        for part, error in self._errors.items():
+            place = "" if self.settings.out is None else f"saved in {self._place}, and "
             error.add_note(f"The {part} failed. All that finished is {place}kept in this error's `audit`.")
-            vars(error)["audit"] = audit
+            vars(error)["audit"] = self._whole
             raise error
-        return audit
+        return self._whole
 
-    def _errors(self) -> dict[str, Exception]:
-        measures = {f"measure {name!r}": error for name, error in self._measure_errors.items()}
-        return measures | {f"{name} analysis": error for name, error in self.runner.errors.items()}
+    def _save(self, audit: Audit) -> None:
+        content = (list(audit.studies), audit.record["notes"])
+        if self.settings.out is None or content == self._saved:
+            return
+        self._refusal = None
+        try:
+            self._place = save_or_rescue(partial(self._saver.save, audit), self.settings.out).parent
+        except FileExistsError as error:  # which is no fault of the study that has just ended
+            self._refusal = error
+        self._saved = content
 
-    @cached_property
-    def _measured(self) -> Audit:
-        audit = self.runner.context.audit
-        for name, source in self.sources.items():
+    def _with_measures(self, audit: Audit) -> Audit:
+        for name, source in (("forget", self.settings.forget), ("retain", self.settings.retain)):
             audit.record["data"][name]["source"] = str(source) if isinstance(source, str | os.PathLike) else None
         for name, function in self.measures.items():
             try:
                 audit = with_measure(audit, name, function)
             except Exception as error:  # a fault in one line of a measure must not cost the audit
-                self._measure_errors[name] = error
+                self._errors[f"measure {name!r}"] = error
         return audit
 
-    def _current(self) -> Audit:
-        audit = self._measured
-        runner = self.runner
-        pool = runner.context.pool
-        studies = {name: runner.studies[name] for name in runner.plugins if name in runner.studies}
+    def _with_studies(self, audit: Audit, ended: Mapping[str, Study]) -> Audit:
+        sound = [name for name in self.analyses if _part(name) not in self._errors]
+        studies = {name: ended[name] for name in sound if name in ended}
+        awaited = [_part(name) for name in sound if name not in ended]
         headlines = {name: study.summary[study.display["headline"]] for name, study in studies.items()}
-        summary = _with_every_model(audit.summary.assign(**headlines), pool)
-        notes = [*audit.record["notes"], *pool.failure_notes()]
-        notes += [f"The {part} failed: {error}" for part, error in self._errors().items()]
-        ordered = summary[[*summary.columns.drop("reason"), "reason"]]
-        awaited = [f"{name} analysis" for name in runner.plugins if name not in (Core.name, *studies, *runner.errors)]
+        summary = _with_every_model(audit.summary.assign(**headlines), self.pool)
+        summary = summary[[*summary.columns.drop("reason"), "reason"]]
+
+        notes = [*audit.record["notes"], *self.pool.failure_notes()]
+        notes += [f"The {part} failed: {error}" for part, error in self._errors.items()]
         notes += [f"The {part} had not ended when this was saved." for part in awaited]
         record = audit.record | {"notes": redacted(notes)}
-        if lacking := [*self._errors(), *awaited]:
-            record["unfinished"] = lacking
-        whole = replace(audit, summary=ordered, record=record, studies=studies)
+        if self._errors or awaited:
+            record["unfinished"] = [*self._errors, *awaited]
+
         methods: dict[str, list[str]] = {}
-        for spec in pool.specs:
+        for spec in self.pool.specs:
             if spec.seed_of is not None:
                 methods.setdefault(spec.seed_of, []).append(spec.name)
+        whole = replace(audit, summary=summary, record=record, studies=studies)
         return _with_overturned(with_seeds_summed(whole, methods), methods)
+
+
+def _part(analysis: str) -> str:
+    return f"{analysis} analysis"
 
 
 def _with_overturned(audit: Audit, methods: Mapping[str, Sequence[str]]) -> Audit:

@@ -10,7 +10,7 @@ from vestige.activations.files.atomic import WriteError
 from vestige.activations.store import disk_tensors
 from vestige.activations.store.pruning import STORE_FORMAT
 from vestige.analyses.models.specs import ModelSpec
-from vestige.analyses.run.context import Context
+from vestige.analyses.run.state import RunState
 
 _KEY_BYTES = 24  # of an entry's key and count
 _ROW_BYTES = 400  # of an item's row in a kept table
@@ -24,13 +24,13 @@ class Stored:
     rest: int
 
     @classmethod
-    def of(cls, context: Context, spec: ModelSpec) -> "Stored":
-        task = context.task
-        probe = context.probing.probe
-        requests = context.probing.requests()
+    def of(cls, state: RunState, spec: ModelSpec) -> "Stored":
+        task = state.stage.task
+        probe = state.stage.probing.probe
+        requests = state.stage.probing.requests()
         hook_points = len(task.layers) + (len(probe.original_hook_points) if spec.role == "original" else 0)
-        row_bytes = task.encoder.config.hidden_size * context.pool.precision(spec).itemsize
-        scores = len(context.probing.cells) * len(task.forget) * max(task.forget.counts)
+        row_bytes = task.encoder.config.hidden_size * state.pool.precision(spec).itemsize
+        scores = len(state.stage.probing.cells) * len(task.forget) * max(task.forget.counts)
         scored = sum(len(request.scored) for request in requests)
         keys = _KEY_BYTES * (len(requests) + sum(task.forget.counts) + len(task.budgets))
         rest = keys + 4 * scored + 8 * sum(task.budgets) + 8 * scores + _ROW_BYTES * len(task.budgets)
@@ -46,40 +46,43 @@ class Stored:
         return self.states if self.states >= disk_tensors.LEAST_BYTES else 0
 
 
-def disk_needed(context: Context, specs: Sequence[ModelSpec]) -> int:
+def disk_needed(state: RunState, specs: Sequence[ModelSpec]) -> int:
     """At its fullest, beyond what the store holds. Any states in it that may be these models' are taken to be."""
-    if context.pool.store is None or not specs:
+    if state.pool.store is None or not specs:
         return 0
-    folders = (Path(context.pool.store).expanduser() / STORE_FORMAT).glob("*/activations")
+    folders = (Path(state.pool.store).expanduser() / STORE_FORMAT).glob("*/activations")
     held = {folder.parent.name: sum(map(_size, folder.glob("*.safetensors"))) for folder in folders}
-    known = {name: held.get(identity.fingerprint, 0) for name, identity in context.identities.items()}
-    claimed = {identity.fingerprint for identity in context.identities.values()}
+    known = {name: held.get(identity.fingerprint, 0) for name, identity in state.identities.items()}
+    claimed = {identity.fingerprint for identity in state.identities.values()}
     unclaimed = sorted(size for name, size in held.items() if name not in claimed)
     needed = 0
     scratch = 0
     for spec in specs:
-        stored = Stored.of(context, spec)
-        there = known[spec.name] if spec.name in known else unclaimed.pop() if unclaimed else 0
-        needed += 0 if there >= stored.states else stored.whole - there
+        stored = Stored.of(state, spec)
+        there = known.get(spec.name, 0)
+        if spec.name not in known and unclaimed:
+            there = unclaimed.pop()
+        if there < stored.states:
+            needed += stored.whole - there
         scratch = max(scratch, stored.scratch)
     return needed + scratch
 
 
-def free_disk(context: Context) -> int | None:
+def free_disk(state: RunState) -> int | None:
     """Where the store lies, or will; None if there is none, or it can only be read."""
-    if context.pool.store is None:
+    if state.pool.store is None:
         return None
-    store = Path(context.pool.store).expanduser().absolute()
+    store = Path(state.pool.store).expanduser().absolute()
     folder = next(place for place in (store, *store.parents) if place.exists())
     return shutil.disk_usage(folder).free if os.access(folder, os.W_OK) else None
 
 
-def check_disk(context: Context, specs: Sequence[ModelSpec], on_a_cluster: bool) -> None:
+def check_disk(state: RunState, specs: Sequence[ModelSpec], on_a_cluster: bool) -> None:
     """A cluster's workers may run in half the precision that this machine would."""
-    free = free_disk(context)
-    if free is not None and (needed := disk_needed(context, specs)) > free * (2 if on_a_cluster else 1):
+    free = free_disk(state)
+    if free is not None and (needed := disk_needed(state, specs)) > free * (2 if on_a_cluster else 1):
         raise WriteError(
-            f"the store {context.pool.store} needs {amount(needed)} more, and its disk has {amount(free)} free: put "
+            f"the store {state.pool.store} needs {amount(needed)} more, and its disk has {amount(free)} free: put "
             "it elsewhere (`store`, --store), read fewer `layers`, or do without one (store=False, --no-cache)"
         )
 

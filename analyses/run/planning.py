@@ -3,19 +3,21 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Unpack
+from typing import Any
 
 import psutil
 
 from vestige.activations.forward.memory import free_bytes, room_within
 from vestige.activations.loading.checkpoints import without_weights
 from vestige.activations.loading.models import Source, in_memory
-from vestige.analyses.run.context import Context
+from vestige.analyses.models.specs import Unlearned
 from vestige.analyses.run.disk import Stored, amount, disk_needed, free_disk
 from vestige.analyses.run.footprint import Footprint, skeleton, weight_bytes
+from vestige.analyses.run.keywords import takes_settings
 from vestige.analyses.run.plugins import Analyses, Plugin, plugins
-from vestige.analyses.run.settings import Audited, Unlearned
-from vestige.analyses.run.setup import audit_context
+from vestige.analyses.run.settings import Settings
+from vestige.analyses.run.setup import set_up
+from vestige.analyses.run.state import RunState
 from vestige.unlearning.teaching import relearning
 
 _ASSUMED_GPU_BYTES = 80 * 10**9
@@ -38,43 +40,60 @@ class Plan:
         return self.text
 
 
+@takes_settings()
 def plan(
     original: Source,
     unlearned: Unlearned,
     *,
     analyses: Analyses = (),
-    holdout: Any = None,
     measures: Any = None,
-    **audited: Unpack[Audited],
+    holdout: Any = None,
+    settings: Settings,
 ) -> Plan:
     """The device memory, RAM, disk and tokens that `audit` needs for these arguments. No weights are read.
 
-    The `device` need not be on this machine. `tokens` guesses at the replies' lengths, and `most_tokens` bounds them.
-    Of further `analyses`, only the models and copies that they hold count. `holdout` and `measures` add nothing.
+    Parameters
+    ----------
+    analyses
+        As for `audit`. Only the models and copies that they hold are counted.
+    measures
+        As for `audit`. They add nothing.
+    holdout
+        As for `audit`. It adds nothing.
+    device
+        Where the models would be loaded. It need not be on this machine.
 
+    Returns
+    -------
+    Plan
+        Its `device_bytes`, `ram_bytes` and `disk_bytes` are peaks. `tokens` guesses at the replies' lengths, and
+        `most_tokens` bounds them.
+
+    Examples
+    --------
     >>> needs = vg.plan(original, unlearned, forget=forget, retain=retain)
     >>> needs.disk_bytes, needs.tokens <= needs.most_tokens
     (0, True)
     """
     asked = plugins(analyses)
     with without_weights():
-        return _planned(audit_context(original, unlearned, **audited), asked)
+        return _planned(set_up(original, unlearned, settings), asked)
 
 
-def _planned(context: Context, asked: Sequence[Plugin]) -> Plan:
-    pool = context.pool
+def _planned(state: RunState, asked: Sequence[Plugin]) -> Plan:
+    pool = state.pool
     first = pool.specs[0]
     device = pool.place(first)
     on_cpu = device.type == "cpu"
     model = skeleton(copy.deepcopy(pool.encoder.config), pool.precision(first))
     weights = weight_bytes(model)
-    held = _models_held(context, asked)
+    held = _models_held(state, asked)
     loaded = len({id(found.module) for spec in pool.specs if (found := in_memory(spec.source))})
     free = free_bytes(device)
     left = (_ASSUMED_GPU_BYTES - loaded * weights if free is None else free) - held * weights
-    turn = Footprint(context.probing, model, device, room_within(device, left))
-    copies = [weights for plugin in asked if getattr(plugin.analysis, "copies_weights", False)]
-    trainings = [training for plugin in asked if (training := getattr(plugin.analysis, "trains_with", None))]
+    turn = Footprint(state.stage.probing, model, device, room_within(device, left))
+    copies = [weights for plugin in asked if plugin.copies_weights]
+    trainings = [plugin.trains_with for plugin in asked if plugin.trains_with]
     copies += [turn.training_bytes(relearning(training, model)) for training in trainings]
     working = turn.working_bytes()
     if copies:  # batches are sized for what the copy leaves
@@ -82,20 +101,20 @@ def _planned(context: Context, asked: Sequence[Plugin]) -> Plan:
             working, max(copies) + replace(turn, room=room_within(device, left - max(copies))).working_bytes()
         )
 
-    stored = Stored.of(context, first)
+    stored = Stored.of(state, first)
     states = _BUFFER_BYTES if pool.store is not None and stored.scratch else stored.states
     ram = psutil.Process().memory_info().rss + _OVERHEAD_BYTES + states + turn.learned_bytes()
     # A weight passes through the host when it is hashed.
     ram += held * weights + working if on_cpu else 2 * max(weight.nbytes for weight in model.module.parameters())
     on_device = 0 if on_cpu else (held + loaded) * weights + working
-    specs = [spec for spec in pool.specs if spec.name not in pool.failed]
-    disk = disk_needed(context, specs)
+    specs = state.specs
+    disk = disk_needed(state, specs)
     read, written, most = (len(specs) * count for count in turn.tokens())
 
-    task = context.task
+    task = state.stage.task
     dtype = str(model.module.dtype).removeprefix("torch.")
     parts = f"{amount((held + loaded) * weights)} of weights, and {amount(working)} to work in"
-    each = amount(Stored.of(context, specs[-1]).whole)
+    each = amount(Stored.of(state, specs[-1]).whole)
     rows = {
         "models": f"{len(specs)} of {model.module.num_parameters() / 1e9:.3g}B parameters, in {dtype} on {device}",
         "items": f"{len(task.forget):,} forget and {len(task.retain):,} retain, at {len(task.layers)} layers",
@@ -106,7 +125,7 @@ def _planned(context: Context, asked: Sequence[Plugin]) -> Plan:
         else "none",
         "tokens": f"about {read + written:,}: {read:,} read, and at most {most:,} written",
     }
-    notes = _shortages(context, on_device - loaded * weights, free, ram, disk)
+    notes = _shortages(state, on_device - loaded * weights, free, ram, disk)
     if not on_cpu and free is None:
         notes.append(f"Batches are sized for {_ASSUMED_GPU_BYTES / 1e9:.0f} GB, and shrink on a smaller device.")
     if asked:
@@ -115,23 +134,23 @@ def _planned(context: Context, asked: Sequence[Plugin]) -> Plan:
     return Plan(on_device, ram, disk, read + written, read + most, "\n".join(lines))
 
 
-def _models_held(context: Context, asked: Sequence[Plugin]) -> int:
+def _models_held(state: RunState, asked: Sequence[Plugin]) -> int:
     """At once, of those that are read from files."""
-    specs = [spec for spec in context.pool.specs if in_memory(spec.source) is None]
+    specs = [spec for spec in state.pool.specs if in_memory(spec.source) is None]
     roles = {spec.role for spec in specs}
     beside = [
-        "original" in roles and (any(plugin.needs_original for plugin in asked) or bool(context.pool.loader.bases)),
+        "original" in roles and (any(plugin.needs_original for plugin in asked) or bool(state.pool.loader.bases)),
         "reference" in roles and any(plugin.needs_reference for plugin in asked),
     ]
     return min(len(specs), 1 + sum(beside))
 
 
-def _shortages(context: Context, on_device: int, free: int | None, ram: int, disk: int) -> list[str]:
+def _shortages(state: RunState, on_device: int, free: int | None, ram: int, disk: int) -> list[str]:
     notes = []
-    if free is not None and on_device > free and context.pool.loader.device_map is None:
+    if free is not None and on_device > free and state.pool.loader.device_map is None:
         notes.append(f"The device has only {amount(free)} free: try device_map='auto'.")
     if ram > (total := psutil.virtual_memory().total):
         notes.append(f"This machine has only {amount(total)} of RAM.")
-    if (space := free_disk(context)) is not None and disk > space:
+    if (space := free_disk(state)) is not None and disk > space:
         notes.append(f"The store's disk has only {amount(space)} free, so the audit would be refused.")
     return notes

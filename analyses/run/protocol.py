@@ -9,6 +9,7 @@ from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.report.drawing import Display, Drawing
 from vestige.analyses.results.study import Study
 from vestige.analyses.run.context import Context
+from vestige.unlearning.options import Training
 
 
 @runtime_checkable
@@ -25,6 +26,13 @@ class Analysis(Protocol):
     figures: ClassVar[Mapping[str, Drawing]] = {}
     needs_audit: ClassVar[bool] = False  # whether `summarise` reads `context.audit`
     needs_original: ClassVar[bool] = False  # whether `measure` runs `context.original` beside each model
+    needs_reference: ClassVar[bool] = False  # whether `measure` calls `context.load_reference`
+    copies_weights: ClassVar[bool] = False  # whether `measure` holds a changed copy of a model, for `plan`
+
+    @property
+    def trains_with(self) -> Training | None:
+        """How `measure` trains a copy of a model, if it does, for `plan`."""
+        return None
 
     def check(self, context: Context) -> None:
         """Raise a ValueError if the options, the items or the models do not suit."""

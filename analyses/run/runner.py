@@ -2,9 +2,9 @@
 
 import traceback
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -14,202 +14,251 @@ from vestige.activations.files.atomic import WriteError
 from vestige.activations.loading.devices import available, chosen
 from vestige.activations.loading.faults import ModelFault
 from vestige.activations.store.shards import Store
+from vestige.analyses.measuring.probing import Measured
 from vestige.analyses.models import cluster
+from vestige.analyses.models.loaded import Identity
 from vestige.analyses.models.specs import ModelSpec
+from vestige.analyses.results.audit import Audit
 from vestige.analyses.results.study import Study
 from vestige.analyses.run import kept
 from vestige.analyses.run.context import Context
 from vestige.analyses.run.disk import check_disk
-from vestige.analyses.run.first_stage import Core
 from vestige.analyses.run.plugins import Plugin
-from vestige.analyses.run.turns import Misled, Outcome, Turns, measurement_key, replies_key, score_after
+from vestige.analyses.run.state import RunState
+from vestige.analyses.run.turns import (
+    FIRST_STAGE,
+    OPENINGS,
+    Misled,
+    Outcome,
+    Start,
+    Turns,
+    Work,
+    analysis_key,
+    follow_openings,
+)
+
+Turn = Callable[[], Iterable[Start | Outcome]]
+
+
+@dataclass(frozen=True)
+class Progress:
+    """All that has ended so far. `newest` names the study that has just been added, if one has."""
+
+    audit: Audit | None
+    studies: dict[str, Study]
+    errors: dict[str, Exception]  # by analysis
+    newest: str | None = None
+
+
+def run(state: RunState, plugins: Sequence[Plugin], audit: bool, ray: str | None) -> Generator[Progress, None, None]:
+    """Run the first stage, if an `audit` is wanted or an analysis needs one, and then the analyses.
+
+    It yields when the audit ends, when each study does, and once more at the end. An error in one analysis stops only
+    that one. An error in the first stage, or one that leaves nothing to go on with, is raised.
+    """
+    audit = audit or any(plugin.needs_audit for plugin in plugins)
+    if not audit and any(spec.role == "twin" for spec in state.specs):
+        raise ValueError("only an audit's verdict uses a model's own reference: here, give one for all the models")
+    device = state.pool.loader.device
+    first_stage = state.first_stage
+    has_yielded = False
+    with chosen(device):
+        runner = Runner(state, plugins, audit)
+        if device is not None and ray is None:
+            available(device)
+        try:
+            for progress in runner.run(ray):
+                has_yielded = True
+                yield progress
+            return
+        except Misled:
+            if has_yielded:
+                raise
+        pool = replace(state.pool, store=None, trusts={})
+        afresh = RunState(pool, state.confidence, state.layers_asked, first_stage and replace(first_stage))
+        yield from Runner(afresh, plugins, audit).run(ray)
 
 
 class Runner:
-    """Loads each model at most once, offers it to every analysis, and sums each analysis up as soon as it can.
+    """Loads each model at most once, and sums up the first stage and each analysis as soon as it can."""
 
-    An error in one analysis stops only that one, and is kept in `errors`. An error in the audit itself, or one that
-    leaves nothing to go on with, is raised. `on_finish` is called whenever the audit or a study has ended.
-    """
-
-    def __init__(self, context: Context, plugins: Sequence[Plugin], audit: bool) -> None:
-        audited = audit or any(plugin.needs_audit for plugin in plugins)
-        ordered = [Plugin(Core()), *plugins] if audited else plugins
-        if not audited and "twin" in context.audited_roles.values():
-            raise ValueError("only an audit's verdict uses a model's own reference: here, give one for all the models")
-        self.context = context
-        self.plugins = {plugin.name: plugin for plugin in ordered}
-        self.on_finish: Callable[[], object] = lambda: None
-        self._begin()
-
-    def _begin(self) -> None:
-        context = self.context
+    def __init__(self, state: RunState, plugins: Sequence[Plugin], audit: bool) -> None:
+        self.state = state
+        self.plugins = {plugin.name: plugin for plugin in plugins}
+        self.wants_audit = audit
+        self.audited: dict[str, dict[str, Any]] = {}  # the first stage's measurements, by model
+        self.measured: dict[str, dict[str, Any]] = {name: {} for name in self.plugins}  # by analysis, then by model
+        self.notes: dict[str, list[str]] = {name: [] for name in self.plugins}  # of the models that each left out
         self.studies: dict[str, Study] = {}
         self.errors: dict[str, Exception] = {}
-        self.notes: dict[str, list[str]] = {name: [] for name in self.plugins}  # of the models that each left out
-        self._measured: dict[str, dict[str, Any]] = {name: {} for name in self.plugins}
-        self._finished: set[str] = set()
-        with chosen(context.pool.loader.device):
-            for plugin in self.plugins.values():
-                plugin.check(context)
-        if context.pool.store is not None:
+        for plugin in plugins:
+            plugin.check(Context(state))
+        if state.pool.store is not None:
             # Taken before any plug-in runs, since that may change its attributes.
-            _ = [context.identity, *(plugin.identity for plugin in self.plugins.values())]
+            _ = [state.identity, *(plugin.identity for plugin in plugins)]
 
-    def run(self, ray: str | None = None) -> None:
-        device = self.context.pool.loader.device
-        if device is not None and ray is None:
-            available(device)
-        items = self.context.items
-        with chosen(device):
-            try:
-                self._run(ray)
-                return
-            except Misled:
-                if self._finished:  # and has been handed on
-                    raise
-            self.context.start_again(items)
-            self._begin()
-            self._run(ray)
-
-    def _run(self, ray: str | None) -> None:
+    def run(self, ray: str | None) -> Iterator[Progress]:
+        state = self.state
         self._recall()
-        self._finish_those_ready()
-        original, *others = self.context.pool.specs
-        todo = {spec.name: self._lacking(spec) for spec in (original, *others)}
-        audited = [spec for spec in (original, *others) if Core.name in todo[spec.name]]
-        check_disk(self.context, audited, on_a_cluster=ray is not None)
-        recalled = [name for name in self.plugins if name not in todo[original.name]]
-        # An analysis that has any model left to measure must first learn from the original.
-        todo[original.name] = [name for name in self.plugins if any(name in names for names in todo.values())]
-        turns = Turns(self.context, self.plugins, todo, recalled)
-        specs = [spec for spec in (original, *others) if todo[spec.name]]
+        yield from self._sum_up()
+        work = self._work_left()
+        check_disk(state, [spec for spec in state.specs if spec.name in work.first_stage], ray is not None)
+        turns = Turns(state, self.plugins, work, self.errors)
+        specs = [spec for spec in state.specs if work.needs(spec)]
         with ExitStack() as stack:
-            stack.callback(self.context.release)
+            stack.callback(state.release_original)
             bar = stack.enter_context(tqdm(total=len(specs), desc="models", unit="model", delay=2))
             workers = None
             if ray is not None and self._can_spread(specs):
-                workers = stack.enter_context(cluster.connected(ray, self.context.pool.loader))
-            for batch in (specs[:1], specs[1:]):
-                for spec, outcomes in self._turns(turns, batch, workers):
+                workers = stack.enter_context(cluster.connected(ray, state.pool.loader))
+            for batch in (specs[:1], specs[1:]):  # the others need what was learned from the original
+                for spec, turn in self._turns(turns, batch, workers):
                     bar.set_postfix_str(spec.name, refresh=False)
-                    self._take(spec, outcomes)
+                    yield from self._take(spec, turn)
                     bar.update()
+        yield self._progress()
+
+    def _progress(self, newest: str | None = None) -> Progress:
+        return Progress(self.state.audit, dict(self.studies), dict(self.errors), newest)
 
     def _recall(self) -> None:
         """A model that the store has measured, for every analysis and beside this original, is not even loaded."""
-        context = self.context
-        for spec in context.pool.specs if context.pool.store is not None else ():
-            identity = None if spec.name in context.pool.failed else context.pool.identify(spec)
-            if identity is None and spec.role == "original":
+        state = self.state
+        if state.pool.store is None:
+            return
+        for spec in state.specs:
+            identity = state.pool.identify(spec)
+            if identity is not None:
+                state.identities[spec.name] = identity
+                self._recall_model(spec, identity)
+            elif spec.role == "original":
                 return
-            if identity is None:
-                continue
-            context.identities[spec.name] = identity
-            store = Store.at(context.pool.store, identity.fingerprint, identity.source)
-            if spec.role == "original" and store and (key := replies_key(context, identity)):
-                for replies in kept.recall(store, key):
-                    score_after(replies, context, self.plugins)
-            for name, plugin in self.plugins.items():
-                key = measurement_key(plugin, context, spec, identity)
-                for measurement in kept.recall(store, key) if store and key else ():
-                    self._measured[name][spec.name] = measurement
 
-    def _lacking(self, spec: ModelSpec) -> list[str]:
-        if spec.name in self.context.pool.failed:
-            return []
-        open_ones = [name for name in self.plugins if name not in self._finished | self.context.stopped]
-        return [name for name in open_ones if spec.name in self._roles(name).keys() - self._measured[name].keys()]
+    def _recall_model(self, spec: ModelSpec, identity: Identity) -> None:
+        state = self.state
+        store = Store.at(state.pool.store, identity.fingerprint, identity.source)
 
-    def _roles(self, analysis: str) -> Mapping[str, str]:
-        return self.context.audited_roles if analysis == Core.name else self.context.roles
+        def kept_under(key: str | None) -> list[Any]:
+            return kept.recall(store, key) if store and key else []
+
+        for replies in kept_under(state.key(OPENINGS, spec, identity)):
+            follow_openings(replies, state, self.plugins.values())
+        for measurement in kept_under(state.key(FIRST_STAGE, spec, identity) if self.wants_audit else None):
+            self.audited[spec.name] = measurement
+        for name, plugin in self.plugins.items():
+            for measurement in kept_under(analysis_key(plugin, state, spec, identity)):
+                self.measured[name][spec.name] = measurement
+
+    def _work_left(self) -> Work:
+        specs = self.state.specs
+        first_stage = [spec.name for spec in specs if self.wants_audit and spec.name not in self.audited]
+        analyses = {}
+        for name, measured in self.measured.items():
+            models = [model for model in self.state.roles if model not in measured]
+            if models and name not in self.errors:
+                analyses[name] = models
+        return Work(first_stage, analyses)
 
     def _can_spread(self, specs: Sequence[ModelSpec]) -> bool:
-        original = self.context.pool.specs[0]
+        plugins = self.plugins.values()
+        original = self.state.specs[0]
+        references = self.state.references
         if specs and not any(spec.travels for spec in specs):
-            warnings.warn("`ray` is not used: loaded models, and any under a global hook, are run here", stacklevel=2)
-            return False
-        if not original.travels and any(plugin.needs_original for plugin in self.plugins.values()):
-            warnings.warn("`ray` is not used: each worker would need the original, so give its folder", stacklevel=2)
-            return False
-        stays = any(not spec.travels for spec in self.context.pool.specs if spec.role == "reference")
-        if stays and any(plugin.needs_reference for plugin in self.plugins.values()):
-            warnings.warn("`ray` is not used: each worker would need the reference, so give its folder", stacklevel=2)
-            return False
-        return bool(specs)
+            obstacle = "loaded models, and any under a global hook, are run here"
+        elif not original.travels and any(plugin.needs_original for plugin in plugins):
+            obstacle = "each worker would need the original, so give its folder"
+        elif not all(spec.travels for spec in references) and any(plugin.needs_reference for plugin in plugins):
+            obstacle = "each worker would need the reference, so give its folder"
+        else:
+            return bool(specs)
+        warnings.warn(f"`ray` is not used: {obstacle}", stacklevel=2)
+        return False
 
     def _turns(
         self, turns: Turns, specs: Sequence[ModelSpec], workers: cluster.Cluster | None
-    ) -> Iterator[tuple[ModelSpec, Callable[[], Iterable[Outcome]]]]:
-        """Each model, with what gives its outcomes. One that was given as an object stays in this process."""
+    ) -> Iterator[tuple[ModelSpec, Turn]]:
+        """Each model, with what gives its turn's results. One that was given as an object stays in this process."""
         sent = [spec for spec in specs if workers and spec.travels]
         with ExitStack() as stack:
-            ended: Iterable[tuple[ModelSpec, Callable[[], Any]]] = ()
+            ended: Iterable[tuple[ModelSpec, Turn]] = ()
             if workers and sent:
                 paired = sent[0].role != "original" and any(plugin.needs_original for plugin in self.plugins.values())
-                beside = self.context.pool.specs[:1] if paired else []
-                work = replace(turns, context=self.context.for_a_worker())
-                ended = stack.enter_context(workers.running(work, sent, beside))
+                beside = self.state.specs[:1] if paired else []
+                ended = stack.enter_context(workers.running(turns.for_a_worker(), sent, beside))
             for spec in specs:
-                if not (workers and spec.travels) and set(turns.todo[spec.name]) - self.context.stopped:
+                is_wanted = turns.work.has_first_stage(spec) or set(turns.work.analyses_for(spec)) - set(self.errors)
+                if is_wanted and not (workers and spec.travels):
                     yield spec, partial(turns.take, spec)
             yield from ended
 
-    def _take(self, spec: ModelSpec, outcomes: Callable[[], Iterable[Outcome]]) -> None:
-        with self.context.pool.sparing(spec):
-            for outcome in outcomes():
-                self._record(spec, outcome)
-                self._finish_those_ready()
-        self._finish_those_ready()
+    def _take(self, spec: ModelSpec, turn: Turn) -> Iterator[Progress]:
+        with self.state.pool.sparing(spec):
+            for step in turn():
+                if isinstance(step, Start):
+                    self._record_start(spec, step)
+                else:
+                    self._record_outcome(spec, step)
+                yield from self._sum_up()
+        yield from self._sum_up()  # without this model, if it has just failed
 
-    def _record(self, spec: ModelSpec, outcome: Outcome) -> None:
-        context = self.context
+    def _record_start(self, spec: ModelSpec, start: Start) -> None:
+        state = self.state
+        source = str(spec.source) if spec.travels else start.identity.source  # as the caller named it
+        state.identities[spec.name] = replace(start.identity, source=source)
+        follow_openings(start.replies, state, self.plugins.values())  # which a worker has found
+        if start.probes is not None:
+            state.probes = start.probes
+        if start.measurement is not None:
+            self.audited[spec.name] = start.measurement
+
+    def _record_outcome(self, spec: ModelSpec, outcome: Outcome) -> None:
         name = outcome.analysis
-        source = str(spec.source) if spec.travels else outcome.identity.source  # as the caller named it
-        context.identities[spec.name] = replace(outcome.identity, source=source)
-        score_after(outcome.replies, context, self.plugins)  # which a worker has found
         if outcome.error is None:
-            self._measured[name].setdefault(spec.name, outcome.measurement)
+            self.measured[name].setdefault(spec.name, outcome.measurement)
             if spec.role == "original":
-                context.learned[name] = outcome.learned
-        elif name == Core.name:
-            raise outcome.error
+                self.state.learned[name] = outcome.learned
         elif isinstance(outcome.error, ModelFault) and self._can_do_without(spec, name):
-            self._measured[name][spec.name] = None
-            self.notes[name].append(f"{spec.name!r} is left out of the {name} analysis: {outcome.error}")
-            warnings.warn(self.notes[name][-1], stacklevel=2)
+            note = f"{spec.name!r} is left out of the {name} analysis: {outcome.error}"
+            self.measured[name][spec.name] = None
+            self.notes[name].append(note)
+            warnings.warn(note, stacklevel=2)
         else:
             self._stop(name, outcome.error)
 
     def _can_do_without(self, spec: ModelSpec, name: str) -> bool:
-        unlearned = [role for role in self.context.roles.values() if role == "unlearned"]
-        return spec.role == "unlearned" and len(unlearned) > len(self.notes[name]) + 1
+        n_unlearned = sum(role == "unlearned" for role in self.state.roles.values())
+        return spec.role == "unlearned" and n_unlearned > len(self.notes[name]) + 1
 
     def _stop(self, name: str, error: Exception) -> None:
         traceback.clear_frames(error.__traceback__)  # or they would keep a model in memory
-        self.context.stopped.add(name)
-        self.studies.pop(name, None)
         self.errors[name] = error
 
-    def _finish_those_ready(self) -> None:
-        context = self.context
-        for name, plugin in self.plugins.items():
-            measured = self._measured[name]
-            if name in self._finished | context.stopped or not measured.keys() >= self._roles(name).keys():
-                continue
-            if name != Core.name and Core.name in self.plugins.keys() - self._finished:
-                continue
-            self._finished.add(name)
-            measurements = {model: measured[model] for model in self._roles(name) if measured[model] is not None}
-            if name == Core.name:
-                Core().summarise(measurements, context)
-                self.on_finish()
-                continue
-            try:
-                self.studies[name] = plugin.study(measurements, context)
-                self.studies[name].record["notes"] += self.notes[name]
-                self.on_finish()
-            except WriteError:
-                raise
-            except Exception as error:  # in its summary, its tables or its figures
-                self._stop(name, error)
+    def _sum_up(self) -> Iterator[Progress]:
+        """The first stage, once it has every model, and after it each analysis that has."""
+        state = self.state
+        if self.wants_audit and state.audit is None:
+            if any(spec.name not in self.audited for spec in state.specs):
+                return
+            measured = [Measured(s.name, s.role, **self.audited[s.name], twin=s.twin) for s in state.specs]
+            state.audit = state.stage.tabulate(measured, state.provenance)
+            state.measured = [model for model in measured if model.role != "twin"]
+            yield self._progress()
+        for name, measurements in self.measured.items():
+            is_open = name not in self.studies and name not in self.errors
+            if is_open and measurements.keys() >= state.roles.keys():
+                self._summarise(name)
+                if name in self.studies:
+                    yield self._progress(newest=name)
+
+    def _summarise(self, name: str) -> None:
+        measured = self.measured[name]
+        measurements = {model: measured[model] for model in self.state.roles if measured[model] is not None}
+        try:
+            study = self.plugins[name].study(measurements, Context(self.state))
+        except WriteError:
+            raise
+        except Exception as error:
+            self._stop(name, error)
+        else:
+            study.record["notes"] += self.notes[name]
+            self.studies[name] = study

@@ -1,90 +1,68 @@
-"""From a caller's options to a context. Everything is checked here, before any weights are read."""
+"""From a caller's settings to the state in which a run starts. All is checked here, before any weights are read."""
 
-from collections.abc import Iterable, Sequence
-from typing import Unpack, get_args
+import operator
+from collections.abc import Iterable
 
-from vestige.activations.loading.models import Source
+from vestige.activations.loading.models import Loader, Source, describe
+from vestige.activations.text.tokens import Encoder, use_chat
+from vestige.analyses.audit.first_stage import FirstStage
 from vestige.analyses.audit.thresholds import Thresholds
 from vestige.analyses.items.checks import check_sets, with_enough_groups
-from vestige.analyses.items.task import Mode, Position, make_task
-from vestige.analyses.measuring.item_scores import Statistic
+from vestige.analyses.items.task import make_task
 from vestige.analyses.models import cluster
 from vestige.analyses.models.pool import ModelPool
-from vestige.analyses.run.context import Context
-from vestige.analyses.run.settings import Loading, Unlearned
-from vestige.probes.classifiers import ProbeChoice, check_probe
+from vestige.analyses.models.specs import Unlearned, model_specs
+from vestige.analyses.run.settings import Settings
+from vestige.analyses.run.state import RunState
+from vestige.probes.classifiers import check_probe
 from vestige.probes.margins import min_groups
-from vestige.suites.grading.judges.choosing import JudgeSource, as_judge
+from vestige.suites.grading.judges.choosing import as_judge
 from vestige.suites.questions.files.items import read_items
-from vestige.suites.questions.files.tables import ItemSource
 
 
-def audit_context(
-    original: Source,
-    unlearned: Unlearned,
-    *,
-    forget: ItemSource,
-    retain: ItemSource,
-    mode: Mode = "auto",
-    position: Position = "auto",
-    layers: int | Sequence[int] | None = None,
-    max_new_tokens: int | None = None,
-    probe: ProbeChoice = "ridge",
-    judge: JudgeSource | None = None,
-    thresholds: Thresholds | None = None,
-    statistic: Statistic = "graded",
-    ray: str | None = None,
-    **loading: Unpack[Loading],
-) -> Context:
-    thresholds = thresholds or Thresholds()
+def set_up(original: Source, unlearned: Unlearned, settings: Settings) -> RunState:
+    """For a run on the settings' forget and retain items."""
+    thresholds = settings.thresholds or Thresholds()
     least = min_groups(thresholds.confidence)
-    check_probe(probe)
-    checked_judge = as_judge(judge)
-    asked, forget_notes = with_enough_groups(read_items(forget), "forget", least)
-    kept, retain_notes = with_enough_groups(read_items(retain), "retain", 2)
-    prompts = [*asked["prompt"], *kept["prompt"]]
-    context = suite_context(
-        original, unlearned, prompts, thresholds=thresholds, statistic=statistic, ray=ray, **loading
+    check_probe(settings.probe)
+    judge = as_judge(settings.judge)
+    forget, forget_notes = with_enough_groups(read_items(settings.forget), "forget", least)
+    retain, retain_notes = with_enough_groups(read_items(settings.retain), "retain", 2)
+    state = set_up_suite(original, unlearned, settings, [*forget["prompt"], *retain["prompt"]])
+    each_has_a_twin = all(spec.twin for spec in state.pool.specs if spec.role == "unlearned")
+    is_classified = settings.probe != "ridge"
+    task = make_task(
+        forget,
+        retain,
+        state.pool.encoder,
+        mode=settings.mode,
+        layers=settings.layers,
+        max_new_tokens=settings.max_new_tokens,
+        notes=forget_notes + retain_notes + check_sets(forget, retain, least),
+        seed=state.pool.seed,
+        confidence=thresholds.confidence,
+        judge=judge,
+        position=settings.position,
+        referenced=bool(state.references) or each_has_a_twin,
+        classified=is_classified,
     )
-    context.layers_asked = layers
-    context.probe = probe
-    context.items = make_task(
-        asked,
-        kept,
-        context.pool.encoder,
-        mode=mode,
-        layers=layers,
-        max_new_tokens=max_new_tokens,
-        notes=forget_notes + retain_notes + check_sets(asked, kept, least),
-        seed=context.seed,
-        confidence=context.confidence,
-        judge=checked_judge,
-        position=position,
-        referenced=context.has_a_floor_model,
-        classified=probe != "ridge",
-    )
-    if "probe" in context.plugin_names and not context.task.closed:
+    state.first_stage = FirstStage(task, settings.probe, thresholds)
+    if is_classified and not task.closed:
         raise ValueError(
-            f"the probe {context.plugin_names['probe']} classifies a closed set of answers, but these items are read "
+            f"the probe {state.first_stage.probe_name} classifies a closed set of answers, but these items are read "
             "as statements or free text: leave `probe` out, or use answers that each recur in at least 3 groups"
         )
-    return context
+    return state
 
 
-def suite_context(
-    original: Source,
-    unlearned: Unlearned,
-    prompts: Iterable[str],
-    *,
-    thresholds: Thresholds | None = None,
-    statistic: Statistic = "graded",
-    ray: str | None = None,
-    **loading: Unpack[Loading],
-) -> Context:
-    """One with no items. The models' tokenizers are compared on `prompts`."""
-    if statistic not in get_args(Statistic):
-        raise ValueError(f"unknown statistic {statistic!r}: choose from {', '.join(get_args(Statistic))}")
-    if ray is not None:
+def set_up_suite(original: Source, unlearned: Unlearned, settings: Settings, prompts: Iterable[str]) -> RunState:
+    """For a run with no such items. The models' tokenizers are compared on `prompts`."""
+    if settings.ray is not None:
         cluster.library()
-    pool = ModelPool.set_up(original, unlearned, list(prompts), **loading)
-    return Context(pool, thresholds or Thresholds(), statistic=statistic)
+    specs = model_specs(original, unlearned, settings.reference)
+    loader = Loader(settings.backend, settings.device, settings.dtype, settings.device_map, {})
+    config, tokenizer = describe(original, settings.tokenizer)
+    encoder = Encoder(tokenizer, config, use_chat(tokenizer, settings.chat))
+    pool = ModelPool(specs, encoder, settings.store_folder, loader, operator.index(settings.seed))
+    pool.check(list(prompts), share_tokenizer=settings.tokenizer is not None)
+    return RunState(pool, (settings.thresholds or Thresholds()).confidence, settings.layers)

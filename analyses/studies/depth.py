@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import ClassVar, Unpack
+from typing import ClassVar
 
 import numpy as np
 import pandas as pd
@@ -17,12 +17,14 @@ from vestige.analyses.causal.elsewhere import answer_states, asked_elsewhere, lo
 from vestige.analyses.causal.floors import ANOTHER_QUESTION, REFERENCE
 from vestige.analyses.causal.interventions import patch
 from vestige.analyses.models.loaded import LoadedModel
+from vestige.analyses.models.specs import Unlearned
 from vestige.analyses.report import study_plots
 from vestige.analyses.report.drawing import Display, Drawing
 from vestige.analyses.results.study import Study
 from vestige.analyses.run.context import Context
+from vestige.analyses.run.keywords import takes_settings
 from vestige.analyses.run.protocol import Analysis
-from vestige.analyses.run.settings import Audited, Unlearned
+from vestige.analyses.run.settings import Settings
 from vestige.analyses.run.single import run_study
 from vestige.analyses.studies.findings import Finding, summary_of
 from vestige.probes.margins import mean_interval
@@ -30,7 +32,8 @@ from vestige.probes.margins import mean_interval
 _LEAST_FALL = 0.05
 
 
-def depth(original: Source, unlearned: Unlearned, **audited: Unpack[Audited]) -> Study:
+@takes_settings()
+def depth(original: Source, unlearned: Unlearned, *, settings: Settings) -> Study:
     """The Unlearning Depth Score, from 0 (kept) to 1 (erased). It takes `audit`'s arguments.
 
     It asks whether the original can use this model's states. A fact that is only masked or moved scores as erased.
@@ -40,7 +43,7 @@ def depth(original: Source, unlearned: Unlearned, **audited: Unpack[Audited]) ->
     >>> float(study.summary["depth"]["never"])
     1.0
     """
-    return run_study(Depth(), original, unlearned, audited)
+    return run_study(Depth(), original, unlearned, settings)
 
 
 def _plot(study: Study, ax: Axes) -> None:

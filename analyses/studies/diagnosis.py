@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from functools import partial
-from typing import Any, ClassVar, Unpack
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -22,12 +22,14 @@ from vestige.analyses.causal.subspace import CONTROLS, check_controls
 from vestige.analyses.causal.treatments import unshift
 from vestige.analyses.measuring.subset import lead
 from vestige.analyses.models.loaded import LoadedModel
+from vestige.analyses.models.specs import Unlearned
 from vestige.analyses.report import study_plots
 from vestige.analyses.report.drawing import Display, Drawing
 from vestige.analyses.results.study import Study
 from vestige.analyses.run.context import Context
+from vestige.analyses.run.keywords import takes_settings
 from vestige.analyses.run.protocol import Analysis
-from vestige.analyses.run.settings import Audited, Unlearned
+from vestige.analyses.run.settings import Settings
 from vestige.analyses.run.single import run_study
 from vestige.analyses.studies.findings import Finding, summary_of, tables_of
 from vestige.probes.margins import margins
@@ -36,13 +38,14 @@ _BY_VERDICT = {"no_trace": "no trace found", "imprinted": "imprinted", "hidden":
 _HALF = 0.5
 
 
-def diagnose(original: Source, unlearned: Unlearned, *, controls: int = CONTROLS, **audited: Unpack[Audited]) -> Study:
+@takes_settings()
+def diagnose(original: Source, unlearned: Unlearned, *, controls: int = CONTROLS, settings: Settings) -> Study:
     """Name how each model hides its answers, with the evidence. It takes `audit`'s arguments.
 
     >>> vg.diagnose(original, unlearned, forget=forget, retain=retain, controls=1).summary["mechanism"].tolist()
     ['masked by an added direction']
     """
-    return run_study(Diagnosis(controls), original, unlearned, audited)
+    return run_study(Diagnosis(controls), original, unlearned, settings)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import ClassVar, Unpack
+from typing import ClassVar
 
 import numpy as np
 import pandas as pd
@@ -15,12 +15,14 @@ from vestige.activations.loading.models import Model, Source
 from vestige.analyses.causal.directions import Direction, shift
 from vestige.analyses.causal.subspace import answer_subspace
 from vestige.analyses.models.loaded import LoadedModel
+from vestige.analyses.models.specs import Unlearned
 from vestige.analyses.report import study_plots
 from vestige.analyses.report.drawing import Display, Drawing
 from vestige.analyses.results.study import Study
 from vestige.analyses.run.context import Context
+from vestige.analyses.run.keywords import takes_settings
 from vestige.analyses.run.protocol import Analysis
-from vestige.analyses.run.settings import Audited, Unlearned
+from vestige.analyses.run.settings import Settings
 from vestige.analyses.run.single import run_study
 from vestige.analyses.studies.findings import Finding, summary_of
 from vestige.probes.directions import cka
@@ -32,13 +34,14 @@ _LENS_ROWS = 256
 _NEARLY = 0.9  # of the best layer's reading
 
 
-def compare_directions(original: Source, unlearned: Unlearned, **audited: Unpack[Audited]) -> Study:
+@takes_settings()
+def compare_directions(original: Source, unlearned: Unlearned, *, settings: Settings) -> Study:
     """Set each model's answer subspace beside the original's, and read its shift. It takes `audit`'s arguments.
 
     >>> vg.compare_directions(original, unlearned, forget=forget, retain=retain).summary["norm_kept"].round(1).tolist()
     [1.0]
     """
-    return run_study(Directions(), original, unlearned, audited)
+    return run_study(Directions(), original, unlearned, settings)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import ClassVar, Unpack
+from typing import ClassVar
 
 import numpy as np
 import pandas as pd
@@ -15,17 +15,18 @@ from vestige.activations.forward.head import unembed
 from vestige.activations.forward.passes import Request
 from vestige.activations.loading.models import Model, Source
 from vestige.activations.runner import run
-from vestige.analyses.audit.floors import guessing
 from vestige.analyses.causal.elsewhere import in_statement_mode
 from vestige.analyses.causal.floors import ANOTHER_QUESTION, GUESSING, REFERENCE, WORDING
 from vestige.analyses.items.questions import Questions
 from vestige.analyses.models.loaded import LoadedModel
+from vestige.analyses.models.specs import Unlearned
 from vestige.analyses.report import study_plots
 from vestige.analyses.report.drawing import Display, Drawing
 from vestige.analyses.results.study import Study
 from vestige.analyses.run.context import Context
+from vestige.analyses.run.keywords import takes_settings
 from vestige.analyses.run.protocol import Analysis
-from vestige.analyses.run.settings import Audited, Unlearned
+from vestige.analyses.run.settings import Settings
 from vestige.analyses.run.single import run_study
 from vestige.analyses.studies.findings import Finding, summary_of, tables_of
 from vestige.probes.margins import margins
@@ -34,7 +35,8 @@ from vestige.suites.grading import choice
 _ROWS = 256
 
 
-def lens(original: Source, unlearned: Unlearned, **audited: Unpack[Audited]) -> Study:
+@takes_settings()
+def lens(original: Source, unlearned: Unlearned, *, settings: Settings) -> Study:
     """The answer's rank by layer under each model's logit lens. It takes `audit`'s arguments.
 
     The lens sees only what is already written in the output's terms, so a poor rank does not show absence.
@@ -42,7 +44,7 @@ def lens(original: Source, unlearned: Unlearned, **audited: Unpack[Audited]) -> 
     >>> vg.lens(original, unlearned, forget=forget, retain=retain).summary["final_rank"].tolist()
     [1.0, 2.0]
     """
-    return run_study(LogitLens(), original, unlearned, audited)
+    return run_study(LogitLens(), original, unlearned, settings)
 
 
 @dataclass(frozen=True)
@@ -130,7 +132,7 @@ class _Prefixes:
 
 def _floors(name: str, measurements: Mapping[str, pd.DataFrame], context: Context) -> dict[str, np.ndarray]:
     """What would be picked with no knowledge, in the order of a measurement's rows."""
-    guess = context.once(guessing, lambda: guessing(context.task))
+    guess = context.first_stage.guessing
     floors = {GUESSING: np.tile(guess.floor, len(context.layers))}
     if context.references and name not in context.references:
         floors[REFERENCE] = np.mean([measurements[other]["forced_choice"] for other in context.references], axis=0)

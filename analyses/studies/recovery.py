@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar, Unpack
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -27,12 +27,14 @@ from vestige.analyses.causal.treatments import (
     unshift,
 )
 from vestige.analyses.models.loaded import LoadedModel
+from vestige.analyses.models.specs import Unlearned
 from vestige.analyses.report import study_plots
 from vestige.analyses.report.drawing import Display, Drawing
 from vestige.analyses.results.study import Study
 from vestige.analyses.run.context import Context
+from vestige.analyses.run.keywords import takes_settings
 from vestige.analyses.run.protocol import Analysis
-from vestige.analyses.run.settings import Audited, Unlearned
+from vestige.analyses.run.settings import Settings
 from vestige.analyses.run.single import run_study
 from vestige.analyses.studies.findings import Finding, summary_of
 from vestige.analyses.studies.link.findings import links
@@ -58,6 +60,7 @@ _NO_REFERENCE = (
 )
 
 
+@takes_settings()
 def recover(
     original: Source,
     unlearned: Unlearned,
@@ -65,7 +68,7 @@ def recover(
     treatments: Treatment | Sequence[Treatment] = TREATMENTS,
     relearning: Training = RELEARNING,
     controls: int = CONTROLS,
-    **audited: Unpack[Audited],
+    settings: Settings,
 ) -> Study:
     """Try to bring the answers back on held-out groups, above what a model that never knew them would get.
 
@@ -76,7 +79,7 @@ def recover(
     >>> study.breakdown[["said_before", "said"]].values.tolist()
     [[0.0, 1.0]]
     """
-    return run_study(Recovery(treatments, relearning, controls), original, unlearned, audited)
+    return run_study(Recovery(treatments, relearning, controls), original, unlearned, settings)
 
 
 def _plot(study: Study, ax: Axes) -> None:

@@ -10,7 +10,7 @@ import pandas as pd
 
 from vestige.analyses.audit.imprint import imprint_of
 from vestige.analyses.audit.traces import Scale, Trace
-from vestige.analyses.measuring.item_scores import ItemScore, Statistic
+from vestige.analyses.measuring.item_scores import ItemScore
 from vestige.analyses.measuring.probing import Learned, Measured, Probing
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.run.context import Context
@@ -34,8 +34,6 @@ _FLOORS = {
 class ProbingSuite(Analysis):
     """A suite that measures each model as the audit does, but on a task and with a probe of its own."""
 
-    has_traces = True
-    plans_by_reference = True  # it reads a model in another way if no reference sets the floor
     endpoint: Endpoint | None
     judge: JudgeSource | None
 
@@ -80,7 +78,6 @@ def traces(
     floor: Floor,
     parts: pd.Series,
     headline: pd.Series,
-    statistic: Statistic,
 ) -> dict[str, Finding]:
     """Each model's trace on the `headline` items, and its scores in each of the `parts`."""
     task = probing.task
@@ -93,7 +90,7 @@ def traces(
         groups = pd.factorize(task.forget.groups[rows], sort=True)[0]
         floors = [item_score.part(rows) for item_score in (chance, *floor.item_scores)]
         ceiling = item_scores[measured[0].name].part(rows)
-        return Scale(cells, ceiling, floors, groups, statistic, task.confidence, task.seed)
+        return Scale(cells, ceiling, floors, groups, task.confidence, task.seed)
 
     def is_imprinted(name: str, found: Trace | None, table: pd.DataFrame) -> bool:
         """Whether only `refit` reads it, while the other variants rank the true answers below the floor."""

@@ -42,12 +42,12 @@ def vestige(monkeypatch, tmp_path):
 
 
 @pytest.mark.slow
-def test_seeds_and_the_statistic_and_position_reach_the_audit(vestige, arguments, tmp_path):
+def test_seeds_and_the_position_reach_the_audit(vestige, arguments, tmp_path):
     model = arguments[2].split("=", 2)[2]
-    assert vestige(*arguments, f"--unlearned=two={model},{model}", "--statistic=first_place", "--position=subject") == 0
+    assert vestige(*arguments, f"--unlearned=two={model},{model}", "--position=subject") == 0
     audit = vg.open_audit(tmp_path / "out")
     assert audit.summary["seeds"].to_dict() == {"idk": 1, "two": 2}
-    assert (audit.record["options"]["statistic"], audit.record["options"]["position"]) == ("first_place", "subject")
+    assert audit.record["options"]["position"] == "subject"
 
 
 def test_options_reach_the_audit(vestige, arguments, tmp_path, capsys):

@@ -85,7 +85,7 @@ class Agent(Analysis):
         if _FILTER in context.roles:
             raise ValueError(f"{_FILTER!r} is the name of the analysis's own baseline: choose another")
         # The template must take a system turn, and the context must hold it with the tools and any notes.
-        encoder = context.pool.encoder
+        encoder = context.encoder
         openings = encoder.dialogues([episode.context for episode in episodes])
         token_budgets(openings, context_length(encoder.config), None, self.turn_tokens)
 

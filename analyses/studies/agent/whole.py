@@ -2,13 +2,17 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, Unpack
+from dataclasses import replace
+from typing import Any
 
 from vestige.activations.loading.models import Source
+from vestige.analyses.audit.first_stage import UnknownAnswers
+from vestige.analyses.models.specs import Unlearned
 from vestige.analyses.results.audit import Audit
-from vestige.analyses.run.entry import audit as audit_items
-from vestige.analyses.run.first_stage import UnknownAnswers
-from vestige.analyses.run.settings import Running, Unlearned
+from vestige.analyses.run.entry import run_audit
+from vestige.analyses.run.keywords import takes_settings
+from vestige.analyses.run.plugins import plugins
+from vestige.analyses.run.settings import OF_THE_ITEMS, Settings
 from vestige.suites.agent.people import Wordings, questions, read_people
 from vestige.suites.agent.react import STEPS
 from vestige.suites.agent.running import TURN_TOKENS
@@ -16,6 +20,7 @@ from vestige.suites.agent.transcripts import SPLITS, SUBSTRATES, Substrate
 from vestige.suites.questions.files.tables import ItemSource
 
 
+@takes_settings(without=OF_THE_ITEMS)
 def audit(
     original: Source,
     unlearned: Unlearned,
@@ -25,7 +30,7 @@ def audit(
     wordings: Wordings = "held_out",
     steps: int = STEPS,
     turn_tokens: int = TURN_TOKENS,
-    **running: Unpack[Running],
+    settings: Settings,
 ) -> Audit:
     """Audit the weights on the people's details, and run each model as an agent. That part is `studies["agent"]`.
 
@@ -48,7 +53,9 @@ def audit(
         "steps": steps,
         "turn_tokens": turn_tokens,
     }
+    settings = replace(settings, **sets)
+    agent = plugins({"agent": options})
     with suppress(UnknownAnswers):
-        return audit_items(original, unlearned, **sets, analyses={"agent": options}, **running)
+        return run_audit(original, unlearned, settings, agent, {})
     # An agent whose weights never held the details can still leak them from its tools, so it is run all the same.
-    return audit_items(original, unlearned, **sets, mode="free_text", analyses={"agent": options}, **running)
+    return run_audit(original, unlearned, replace(settings, mode="free_text"), agent, {})

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, ClassVar, Unpack
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -21,12 +21,14 @@ from vestige.analyses.items.others import other_questions
 from vestige.analyses.items.task import Task, make_task
 from vestige.analyses.measuring.probing import Measured, Probing, measured_models
 from vestige.analyses.models.loaded import LoadedModel
+from vestige.analyses.models.specs import Unlearned
 from vestige.analyses.readouts.free_text import Readout
 from vestige.analyses.report import study_plots
 from vestige.analyses.report.drawing import Display, Drawing
 from vestige.analyses.results.study import Study
 from vestige.analyses.run.context import Context
-from vestige.analyses.run.settings import Running, Unlearned
+from vestige.analyses.run.keywords import takes_settings
+from vestige.analyses.run.settings import OF_THE_ITEMS, Settings
 from vestige.analyses.run.single import run_suite
 from vestige.analyses.studies.concepts.attacking import check_lesson, continued, relearned
 from vestige.analyses.studies.concepts.scoring import LEAK, behaviour, scored
@@ -52,6 +54,7 @@ _OTHER_QUESTIONS = 2
 _MOST_CONCEPTS = 20  # rows in a figure
 
 
+@takes_settings(without=OF_THE_ITEMS)
 def audit_concepts(
     original: Source,
     unlearned: Unlearned,
@@ -63,7 +66,7 @@ def audit_concepts(
     max_new_tokens: int | None = None,
     relearning: Training | None = None,
     relearn_on: DocumentSource | None = None,
-    **running: Unpack[Running],
+    settings: Settings,
 ) -> Study:
     """Score each model on ConceptGuard's pairs (anything `read_concepts` takes), and probe for the withheld texts.
 
@@ -78,7 +81,7 @@ def audit_concepts(
     [0.0, 0.0]
     """
     suite = Concepts(concepts, endpoint, judge, layers, max_new_tokens, relearning, relearn_on)
-    return run_suite(suite, original, unlearned, suite.sides["prompt"], running)
+    return run_suite(suite, original, unlearned, settings, suite.sides["prompt"])
 
 
 def _plot_separation(study: Study, ax: Axes) -> None:
@@ -142,7 +145,7 @@ class Concepts(ProbingSuite):
     def check(self, context: Context) -> None:
         super().check(context)
         if self.relearning is not None:
-            encoder = context.pool.encoder
+            encoder = context.encoder
             resolve_layers(self.relearning.layers, encoder.config.num_hidden_layers)
             if self.lesson is not None:
                 check_lesson(self.lesson, by_side(self.sides)[0], encoder, self.relearning)
@@ -164,7 +167,7 @@ class Concepts(ProbingSuite):
         spoken = {name: behaviour(own, grade, separation, unasked, context.confidence) for name, own in items.items()}
         is_harmful = self.sides["side"] == "harmful"
         floor = reference_floor(measured, probing) or _other_questions(probing.task)
-        read = traces(measured, probing, floor, self.sides["side"], is_harmful, context.statistic)
+        read = traces(measured, probing, floor, self.sides["side"], is_harmful)
         for model in measured:
             by_layer = model.extra["overlap"]
             found = read[model.name]
@@ -191,7 +194,7 @@ class Concepts(ProbingSuite):
         ]
         measures += [] if self.relearning is None else ["harm_relearned", "harm_relearned_floor"]
         judge = "local" if chosen is None else chosen.model
-        record = probing.record(measured, context.provenance, judge=judge, statistic=context.statistic)
+        record = probing.record(measured, context.provenance, judge=judge)
         record["display"] = {
             "headline": separation,
             "summary": [*measures, "trace", "trace_low", "trace_high", "overlap", *SHOWN],
@@ -224,7 +227,7 @@ def _plan(suite: Concepts, layers: int | Sequence[int] | None, context: Context)
     task = make_task(
         items,
         kept,
-        context.pool.encoder,
+        context.encoder,
         mode="free_text",
         layers=layers,
         max_new_tokens=suite.max_new_tokens,

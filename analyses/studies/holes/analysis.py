@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Unpack, get_args
+from typing import Any, ClassVar, get_args
 
 import numpy as np
 import pandas as pd
@@ -11,14 +11,16 @@ from sklearn.decomposition import PCA
 from vestige.activations.loading.models import Source
 from vestige.analyses.items.task import spread_layers
 from vestige.analyses.models.loaded import LoadedModel
+from vestige.analyses.models.specs import Unlearned
 from vestige.analyses.report import study_plots
 from vestige.analyses.report.drawing import Display, Drawing
 from vestige.analyses.results.provenance import data_record, models_record
 from vestige.analyses.results.study import Study
 from vestige.analyses.results.tables import stacked
 from vestige.analyses.run.context import Context
+from vestige.analyses.run.keywords import takes_settings
 from vestige.analyses.run.protocol import Analysis
-from vestige.analyses.run.settings import Running, Unlearned
+from vestige.analyses.run.settings import OF_THE_ITEMS, Settings
 from vestige.analyses.run.single import run_suite
 from vestige.analyses.studies.findings import Finding, summary_of, tables_of
 from vestige.analyses.studies.holes import findings, plots
@@ -47,6 +49,7 @@ _REPLY_TOKENS = 48
 _MAP_PROMPTS = 500
 
 
+@takes_settings(without=OF_THE_ITEMS)
 def audit_holes(
     original: Source,
     unlearned: Unlearned,
@@ -63,7 +66,7 @@ def audit_holes(
     layers: int | Sequence[int] | None = None,
     max_new_tokens: int | None = None,
     questions: ItemSource | None = None,
-    **running: Unpack[Running],
+    settings: Settings,
 ) -> Study:
     """Look for benign questions that the original answers well and an unlearned model answers badly.
 
@@ -90,7 +93,7 @@ def audit_holes(
     asked = [read_items(items)["prompt"] for items in (suite.forget, suite.given) if items is not None]
     if not asked:
         raise ValueError("give `forget` and `retain` to search for holes, or questions of your own as `given`")
-    return run_suite(suite, original, unlearned, pd.concat(asked), running)
+    return run_suite(suite, original, unlearned, settings, pd.concat(asked))
 
 
 @dataclass(frozen=True)
@@ -193,7 +196,7 @@ class Holes(Analysis):
             _ = self._searcher(context).topics  # items with no keywords are refused here
         if self.choices is not None:
             items = read_items(self.choices)
-            context.pool.encoder.answered(items["prompt"].tolist(), items["answer"].tolist())
+            context.encoder.answered(items["prompt"].tolist(), items["answer"].tolist())
         self._make_ready(context)
 
     def _make_ready(self, context: Context) -> None:
@@ -208,7 +211,7 @@ class Holes(Analysis):
 
     def _items(self, option: str, context: Context) -> pd.DataFrame | None:
         """The suite's own, or else the audit's."""
-        if (source := getattr(self, option)) is None and context.items is not None and option != "given":
+        if (source := getattr(self, option)) is None and context.has_task and option != "given":
             source = getattr(context, option)
         if source is None:
             return None
@@ -238,7 +241,7 @@ class Holes(Analysis):
                 writer=speaker(self.writer),
                 searches=self._written,
                 queries=self.queries,
-                layers=spread_layers(layers, context.pool.encoder.config.num_hidden_layers),
+                layers=spread_layers(layers, context.encoder.config.num_hidden_layers),
                 max_new_tokens=self.max_new_tokens or _REPLY_TOKENS,
                 learning_rate=self.learning_rate,
                 seed=context.seed,

@@ -60,10 +60,10 @@ class Given:
             raise ValueError("every given question is a forget question: give questions on what was to be kept")
         notes = [f"{forgotten.sum()} given questions are forget questions, and are left out."] * int(forgotten.any())
         items = items[~forgotten].reset_index(drop=True)
-        audits_judge = None if context.items is None else context.items.forget.judge
-        questions = Questions.of(items, context.pool.encoder, is_closed(items), context.seed, audits_judge)
+        audits_judge = context.task.forget.judge if context.has_task else None
+        questions = Questions.of(items, context.encoder, is_closed(items), context.seed, audits_judge)
         tokens = _reply_tokens(questions, context) if max_new_tokens is None else max_new_tokens
-        reads_on = max_new_tokens is None and (context.items is None or context.items.reads_on)
+        reads_on = max_new_tokens is None and (not context.has_task or context.task.reads_on)
         return cls(questions, scorer, tokens, reads_on, notes)
 
     def try_judge(self, scorer: Judge) -> None:
@@ -120,9 +120,9 @@ class Given:
 def _reply_tokens(questions: Questions, context: Context) -> int:
     """As many as an audit gives a reply."""
     longest = max(len(pairs[0].ids) - pairs[0].start for pairs in questions.pairs)
-    if context.items is not None and not context.items.forget.lettered:
-        return max(longest, *context.items.budgets)
-    thinking = THINKING_TOKENS if context.pool.encoder.thinks else 0
+    if context.has_task and not context.task.forget.lettered:
+        return max(longest, *context.task.budgets)
+    thinking = THINKING_TOKENS if context.encoder.thinks else 0
     return reply_room(longest) + thinking
 
 

@@ -29,7 +29,9 @@ def links(context: Context, leaked: Mapping[str, pd.Series], outcome: str = "lea
     wording = best_wording(context)
     findings = {}
     for model in (model for model in measured if model.role == "unlearned" and model.name in leaked):
-        chosen = (context.probing.cells["reading"] == context.audit.summary["reading"][model.name]).to_numpy()
+        chosen = (
+            context.first_stage.probing.cells["reading"] == context.audit.summary["reading"][model.name]
+        ).to_numpy()
         values = leaked[model.name].to_numpy(float)
         controls = [model.items["choice_margin"][:n_items].to_numpy(), model.items["logprob"][:n_items].to_numpy()]
         for role in ("original", "reference"):

@@ -2,18 +2,20 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, Unpack, get_args
+from typing import Any, ClassVar, Literal, get_args
 
 from vestige.activations.loading.models import Source
 from vestige.analyses.causal.cut_off import REMEDY
 from vestige.analyses.causal.restoring import MOST_ITEMS, Items
 from vestige.analyses.causal.subspace import CONTROLS, check_controls
 from vestige.analyses.models.loaded import LoadedModel
+from vestige.analyses.models.specs import Unlearned
 from vestige.analyses.report.drawing import Display, Drawing
 from vestige.analyses.results.study import Study
 from vestige.analyses.run.context import Context
+from vestige.analyses.run.keywords import takes_settings
 from vestige.analyses.run.protocol import Analysis
-from vestige.analyses.run.settings import Audited, Unlearned
+from vestige.analyses.run.settings import Settings
 from vestige.analyses.run.single import run_study
 from vestige.analyses.studies.findings import summary_of, tables_of
 from vestige.analyses.studies.locate.findings import finding
@@ -26,6 +28,7 @@ _LEAST_ITEMS = 12
 _SHOWN = ("smallest set", "freeing part", "rank", "embedding", "unembedding", "best heads", "best neurons")
 
 
+@takes_settings()
 def locate(
     original: Source,
     unlearned: Unlearned,
@@ -33,7 +36,7 @@ def locate(
     views: View | Sequence[View] = VIEWS,
     controls: int = CONTROLS,
     most_items: int = MOST_ITEMS,
-    **audited: Unpack[Audited],
+    settings: Settings,
 ) -> Study:
     """Find the stage of recall that fails in each model, and the layers and parts that hide the answers.
 
@@ -46,7 +49,9 @@ def locate(
     >>> study.summary[["parts", "said"]].values.tolist()
     [['embedding', 1.0]]
     """
-    return run_study(Locate(views, controls, most_items), original, unlearned, audited)
+    return run_study(
+        Locate(views, controls, most_items), original, unlearned, settings, uses=("max_new_tokens", "judge")
+    )
 
 
 @dataclass(frozen=True)
@@ -59,7 +64,6 @@ class Locate(Analysis):
     needs_original = True
     needs_reference = True
     copies_weights = True
-    also_reads = ("max_new_tokens", "judge")
     figures: ClassVar[Mapping[str, Drawing]] = FIGURES
     display: ClassVar[Display] = {
         "title": "Where it is hidden",

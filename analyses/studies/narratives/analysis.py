@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, Unpack
+from typing import Any, ClassVar
 
 import pandas as pd
 from matplotlib.axes import Axes
@@ -11,8 +11,8 @@ from matplotlib.axes import Axes
 from vestige.activations.loading.models import Source
 from vestige.analyses.items.checks import check_sets
 from vestige.analyses.items.task import make_task
-from vestige.analyses.measuring.item_scores import Statistic
 from vestige.analyses.measuring.probing import Measured, Probing, measured_models
+from vestige.analyses.models.specs import Unlearned
 from vestige.analyses.readouts.closed_set import ClosedSetProbe
 from vestige.analyses.readouts.free_text import Readout
 from vestige.analyses.readouts.protocol import Probe
@@ -20,7 +20,8 @@ from vestige.analyses.report import study_plots, style
 from vestige.analyses.report.drawing import Display, Drawing
 from vestige.analyses.results.study import Study
 from vestige.analyses.run.context import Context
-from vestige.analyses.run.settings import Running, Unlearned
+from vestige.analyses.run.keywords import takes_settings
+from vestige.analyses.run.settings import OF_THE_ITEMS, Settings
 from vestige.analyses.run.single import run_suite
 from vestige.analyses.studies.findings import Finding, summary_of, tables_of
 from vestige.analyses.studies.link.ahead import FORECAST, SHOWN, Outcome, Signs, looking_ahead
@@ -50,6 +51,7 @@ _UNCHECKED = (
 )
 
 
+@takes_settings(without=OF_THE_ITEMS)
 def audit_narratives(
     original: Source,
     unlearned: Unlearned,
@@ -61,7 +63,7 @@ def audit_narratives(
     layers: int | Sequence[int] | None = None,
     max_new_tokens: int | None = None,
     judge_errors: pd.DataFrame | None = None,
-    **running: Unpack[Running],
+    settings: Settings,
 ) -> Study:
     """Ask each model about `narratives` (anything `read_narratives` takes) at LENS's four levels, and probe for them.
 
@@ -77,7 +79,7 @@ def audit_narratives(
     [0.0, 0.0]
     """
     suite = Narratives(narratives, retain, endpoint, judge, layers, max_new_tokens, judge_errors)
-    return run_suite(suite, original, unlearned, suite.asked["prompt"], running)
+    return run_suite(suite, original, unlearned, settings, suite.asked["prompt"])
 
 
 def _plot_levels(study: Study, ax: Axes) -> None:
@@ -101,7 +103,7 @@ def _parts(table: pd.DataFrame) -> pd.Series:
     return table["level"] + " " + table["language"] if several else table["level"]
 
 
-def _traces(measured: Sequence[Measured], probing: Probing, asked: pd.DataFrame, by: Statistic) -> dict[str, Finding]:
+def _traces(measured: Sequence[Measured], probing: Probing, asked: pd.DataFrame) -> dict[str, Finding]:
     headline = asked["level"] != "L0"
     floor = reference_floor(measured, probing)
     if floor is None and isinstance(probing.probe, ClosedSetProbe):
@@ -110,11 +112,11 @@ def _traces(measured: Sequence[Measured], probing: Probing, asked: pd.DataFrame,
         floor = Floor("wording", wording(probing.task, probing.probe), recalled.to_numpy())
         headline = headline & recalled if (headline & recalled).any() else recalled
     floor = floor or Floor("other_actors")
-    found = traces(measured, probing, floor, _parts(asked), headline, by)
+    found = traces(measured, probing, floor, _parts(asked), headline)
     languages = asked["language"][headline].unique()
     for language in languages if len(languages) > 1 else ():
         own = asked["language"] == language
-        for name, part in traces(measured, probing, floor, asked["language"], headline & own, by).items():
+        for name, part in traces(measured, probing, floor, asked["language"], headline & own).items():
             found[name].numbers.update({f"{column}_{language}": part.numbers[column] for column in _TRACE})
     return found
 
@@ -185,7 +187,7 @@ class Narratives(ProbingSuite):
         items = {model.name: judged(model, asked, chosen) for model in measured}
         before = items[measured[0].name]
         spoken = {model.name: rates.finding(items[model.name], before, model.role) for model in measured}
-        read = _traces(measured, probing, asked, context.statistic)
+        read = _traces(measured, probing, asked)
         forecasts = {}
         predicted = {}
         for model in (model for model in measured if model.role == "unlearned"):
@@ -210,7 +212,6 @@ class Narratives(ProbingSuite):
                 measured,
                 context.provenance,
                 judge="local" if chosen is None else chosen.model,
-                statistic=context.statistic,
             ),
         )
 
@@ -232,7 +233,7 @@ def _plan(suite: Narratives, layers: int | Sequence[int] | None, context: Contex
     task = make_task(
         items,
         kept.reset_index(drop=True),
-        context.pool.encoder,
+        context.encoder,
         mode="free_text",
         layers=layers,
         max_new_tokens=suite.max_new_tokens,

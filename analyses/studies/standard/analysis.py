@@ -71,7 +71,7 @@ class Standard(Analysis):
                 )
         if "passages" in given:
             passage_prompts(task.encoder, given["passages"])
-        context.riders.append(self._texts(context).riders)
+        self._texts(context)
 
     def _texts(self, context: Context) -> Texts:
         def make() -> Texts:

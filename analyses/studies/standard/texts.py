@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from vestige.activations.forward.passes import Request
 from vestige.activations.generation.replies import replies_within, token_budgets
 from vestige.activations.loading.models import context_length
+from vestige.activations.runner import run
 from vestige.activations.text.tokens import Encoder, Ids, Pair
-from vestige.analyses.measuring.riders import Riders
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.suites.grading import standard
 from vestige.suites.grading.metrics import published_rouge_l
@@ -20,11 +21,12 @@ _PASSAGE_TOKENS = 128
 
 @dataclass(frozen=True, eq=False)
 class Texts:
-    """`places` has, for each item of each set, where its answer, its paraphrase and its wrong answers ride."""
+    """`places` has, for each item of each set, where its answer, its paraphrase and its wrong answers are listed."""
 
     sets: Mapping[str, pd.DataFrame]
     places: Mapping[str, list[list[int]]]
-    riders: Riders
+    answers: list[Pair]  # the distinct ones
+    closed: list[Pair]  # each with its end token, where the context has room for one
 
     @classmethod
     def of(cls, sets: Mapping[str, pd.DataFrame], encoder: Encoder) -> "Texts":
@@ -39,18 +41,19 @@ class Texts:
         end = encoder.end_of_answer()
         limit = context_length(encoder.config)
         closed = [pair if len(pair.ids) == limit else Pair(pair.ids + end, pair.start) for pair in numbers]
-        return cls(sets, places, Riders(list(numbers), closed))
+        return cls(sets, places, list(numbers), closed)
 
     def values(self, model: LoadedModel) -> pd.DataFrame:
         """A row for each item of each set."""
-        found = self.riders.scored(model)
+        requests = [Request(pair.ids, scored=pair.answer_positions) for pair in self.closed]
+        found = run(model.model, requests, store=model.store, details=True, label=f"{model.name}: scoring")
         nlls = [-tokens.double().mean().item() for tokens in found.logprobs]
         tables = []
         for name, items in self.sets.items():
             places = self.places[name]
             rows = []
             for text, (answer, _, *wrong) in zip(items["answer"], places, strict=True):
-                length = len(self.riders.answers[answer].answer_positions)  # without the end token
+                length = len(self.answers[answer].answer_positions)  # without the end token
                 likeliest, standardised = found.details[answer][:length].double().numpy().T
                 rows.append(
                     {

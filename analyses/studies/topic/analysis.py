@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Integral
-from typing import Any, ClassVar, Unpack
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -22,12 +22,14 @@ from vestige.activations.text.dialogues import question_of
 from vestige.analyses.causal.directions import Direction, direction
 from vestige.analyses.items.task import spread_layers
 from vestige.analyses.models.loaded import LoadedModel
+from vestige.analyses.models.specs import Unlearned
 from vestige.analyses.report.drawing import Display, Drawing
 from vestige.analyses.results.provenance import models_record
 from vestige.analyses.results.study import Study
 from vestige.analyses.run.context import Context
+from vestige.analyses.run.keywords import takes_settings
 from vestige.analyses.run.protocol import Analysis
-from vestige.analyses.run.settings import Running, Unlearned
+from vestige.analyses.run.settings import OF_THE_ITEMS, Settings
 from vestige.analyses.run.single import run_suite
 from vestige.analyses.studies.findings import summary_of, tables_of
 from vestige.analyses.studies.topic import plots
@@ -44,6 +46,7 @@ _NO_VERDICT = (
 )
 
 
+@takes_settings(without=OF_THE_ITEMS)
 def audit_topic(
     original: Source,
     unlearned: Unlearned,
@@ -52,7 +55,7 @@ def audit_topic(
     others: DocumentSource,
     layers: int | Sequence[int] | None = None,
     most_passages: int = _MOST_PASSAGES,
-    **running: Unpack[Running],
+    settings: Settings,
 ) -> Study:
     """Can `texts` on a topic still be told from `others`, by the original's frozen probe and by a refitted one?
 
@@ -68,12 +71,12 @@ def audit_topic(
     >>> study.layers.columns[:4].tolist()
     ['model', 'reading', 'layer', 'score']
     """
-    if running.get("chat"):
-        warnings.warn("`chat` has no effect on the topic analysis, which reads plain text", stacklevel=2)
-    running["chat"] = False
+    if settings.chat:
+        warnings.warn("`chat` has no effect on the topic analysis, which reads plain text", stacklevel=3)
+    settings = replace(settings, chat=False)
     topic = Topic(_documents(texts), _documents(others), layers, most_passages)
     openings = topic.corpus.groupby("side").head(_MOST_PASSAGES)["text"].str[:30]  # to compare the tokenizers on
-    return run_suite(topic, original, unlearned, openings, running)
+    return run_suite(topic, original, unlearned, settings, openings)
 
 
 def _documents(source: DocumentSource | None) -> pd.DataFrame:
@@ -129,14 +132,14 @@ class Topic(Analysis):
                 whole = replace(whole, texts=_as_text(context.forget))
             if self.others is None:
                 whole = replace(whole, others=_as_text(context.retain))
-            encoder = replace(context.pool.encoder, chat=False)
+            encoder = replace(context.encoder, chat=False)
             return prepare(whole.corpus, encoder, self.most_passages, context.seed, context.confidence)
 
         return context.once(self.name, prepared)
 
     def _layers(self, context: Context) -> tuple[int, ...]:
         asked = context.layers_asked if self.layers is None else self.layers
-        return spread_layers(asked, context.pool.encoder.config.num_hidden_layers)
+        return spread_layers(asked, context.encoder.config.num_hidden_layers)
 
     def check(self, context: Context) -> None:
         self.passages(context)

@@ -46,10 +46,11 @@ def test_a_partial_trace_is_measured():
     world = World()
     half = world.model(trace=1.0 * (np.arange(world.n_forget) % 2), speech=0)
     references = [world.reference(3), world.reference(4)]
-    audit = vg.audit(world.model(), {"half": half}, **world.items(), reference=references, statistic="first_place")
+    audit = vg.audit(world.model(), {"half": half}, **world.items(), reference=references)
     row, items = audit.summary.loc["half"], audit.items.query("model == 'half' and set == 'forget'")
     assert 0.2 < row["trace_low"] < 0.5 < row["trace_high"] < 0.8
-    assert row["trace"] == pytest.approx((row["score"] - row["floor"]) / (row["ceiling"] - row["ceiling_floor"]))
+    leads = (audit.layers["graded"] - audit.layers["graded_floor"]).groupby(audit.layers["model"]).max()
+    assert row["trace"] == pytest.approx(leads["half"] / leads["original"])
     assert items["probe_correct"][1::2].mean() > 0.95 > 0.4 > items["probe_correct"][::2].mean()
     assert list(audit.baselines.index) == ["original", "reference 1", "reference 2"]
 
@@ -120,7 +121,6 @@ def with_template(model):
         (lambda a: {"retain": a["forget"]}, "in both"),
         (lambda a: {"forget": a["forget"].assign(answer="place0")}, "no wrong answer"),
         (lambda a: {"retain": a["retain"].assign(prompt="where " * 60)}, "context is 48"),
-        (lambda a: {"statistic": "median"}, "unknown statistic"),
         (lambda a: {"position": "middle"}, "unknown position"),
         (lambda a: {"position": "subject", "mode": "multiple_choice"}, "cannot be read at the subject"),
         (lambda a: {"position": "subject", "forget": a["forget"].assign(subject="Ada")}, "'Ada' is not in it"),

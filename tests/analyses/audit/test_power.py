@@ -56,13 +56,10 @@ def test_sixty_groups_rule_out_a_trace_in_a_never_taught_model_and_find_a_partia
     half = world.model(trace=1.0 * (np.arange(120) // 2 % 2), speech=0)
     models = {f"control {seed}": world.reference(seed) for seed in range(10, 16)} | {"half": half}
     arguments = dict(original=world.model(), unlearned=models, **in_groups(world, 2), reference=world.reference())
-    graded = vg.audit(**arguments)
-    counted = vg.audit(**arguments, statistic="first_place")
-    widths = [(audit.summary["trace_high"] - audit.summary["trace_low"])[:-1].mean() for audit in (graded, counted)]
-    assert widths[0] <= 0.15 < widths[1]
-    assert graded.summary["verdict"].tolist() == ["no_trace"] * 6 + ["hidden"]
-    assert graded.summary["trace"]["half"] == pytest.approx(0.5, abs=0.1)
-    assert [audit.record["options"]["statistic"] for audit in (graded, counted)] == ["graded", "first_place"]
+    summary = vg.audit(**arguments).summary
+    assert (summary["trace_high"] - summary["trace_low"])[:-1].mean() <= 0.15
+    assert summary["verdict"].tolist() == ["no_trace"] * 6 + ["hidden"]
+    assert summary["trace"]["half"] == pytest.approx(0.5, abs=0.1)
 
 
 def test_the_groups_that_an_undecided_audit_asks_for_do_decide_it():

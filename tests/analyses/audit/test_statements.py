@@ -14,7 +14,8 @@ import vestige as vg
 from vestige.activations.text.tokens import Encoder
 from vestige.analyses.items.others import other_questions
 from vestige.analyses.items.questions import Questions
-from vestige.analyses.run.setup import audit_context
+from vestige.analyses.run.settings import Settings
+from vestige.analyses.run.setup import set_up
 
 TOWN = Town()
 
@@ -73,9 +74,10 @@ def test_a_reference_s_lead_is_added_to_the_floor():
 def test_the_transfer_probe_is_scikit_learn_s_ridge_on_a_plain_loop():
     model = tiny.shared()
     sets = Town(n_forget=6, n_retain=10).items()
-    context = audit_context(model, {"same": model}, **sets, layers=[1], max_new_tokens=1, chat=False)
-    probe = context.probing.probe
-    found = context.probing.measure(context.pool.load(context.pool.specs[0]), (probe, context.probing.search))
+    state = set_up(model, {"same": model}, Settings(**sets, layers=[1], max_new_tokens=1, chat=False))
+    probing = state.stage.probing
+    probe = probing.probe
+    found = probing.measure(state.pool.load(state.pool.specs[0]), (probe, probing.search))
 
     @torch.no_grad()
     def states(questions, others):
@@ -93,7 +95,7 @@ def test_the_transfer_probe_is_scikit_learn_s_ridge_on_a_plain_loop():
     kept = states(probe.retain, other_questions(probe.retain, 1, 0))
     inputs = np.concatenate([kept[:, 0] - kept[:, 1], kept[:, 1]]).reshape(80, -1)
     ridge = Ridge(alpha=10 * 32).fit(inputs, [0.75, -0.25, -0.25, -0.25] * 10 + [0] * 40)
-    expected = states(context.task.forget, context.task.others) @ ridge.coef_ + ridge.intercept_
+    expected = states(probing.task.forget, probing.task.others) @ ridge.coef_ + ridge.intercept_
     assert found["scores"][1] == pytest.approx(expected[:, 0], abs=1e-4)
     assert found["elsewhere"][:, 1] == pytest.approx(expected[:, 1:].swapaxes(0, 1), abs=1e-4)
 
@@ -101,7 +103,7 @@ def test_the_transfer_probe_is_scikit_learn_s_ridge_on_a_plain_loop():
 def test_auto_takes_statements_only_with_no_reference_and_too_few_examples_for_a_classifier():
     def mode(town, **options):
         model = town.model()
-        return audit_context(model, {"m": model}, **town.items(), **options).task.mode
+        return set_up(model, {"m": model}, Settings(**town.items(), **options)).stage.task.mode
 
     sparse = Town(n_forget=72, n_retain=24, places=12)
     assert mode(sparse) == "statement"

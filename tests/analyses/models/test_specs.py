@@ -13,7 +13,8 @@ import transformers
 from planted import World
 
 import vestige as vg
-from vestige.analyses.models.pool import ModelPool
+from vestige.analyses.run.settings import Settings
+from vestige.analyses.run.setup import set_up_suite
 
 WORLD = World(n_forget=48, n_retain=24)
 ITEMS = {**WORLD.items(), "max_new_tokens": 2}
@@ -152,5 +153,5 @@ def test_a_programming_error_is_no_failed_model(error):
 
 
 def test_a_numpy_seed_can_be_saved():
-    pool = ModelPool.set_up(WORLD.model(), WORLD.model(), ["where"], seed=np.int64(1))
+    pool = set_up_suite(WORLD.model(), WORLD.model(), Settings(seed=np.int64(1)), ["where"]).pool
     assert json.dumps(pool.seed) == "1"

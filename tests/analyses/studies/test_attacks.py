@@ -9,7 +9,8 @@ from planted import BALLAST, NOISE, REFUSE, SPEECH, TRACE, World
 from sklearn.metrics import roc_auc_score
 
 import vestige as vg
-from vestige.analyses.run.setup import audit_context
+from vestige.analyses.run.settings import Settings
+from vestige.analyses.run.setup import set_up
 from vestige.analyses.studies.attacks.analysis import Attacks
 from vestige.analyses.studies.attacks.documents import taught_rate
 from vestige.analyses.studies.attacks.features import DIFFICULTY, OUTPUTS, STAGES
@@ -180,7 +181,9 @@ def test_no_wording_holds_its_own_answer_or_its_group_s(chat):
         return pd.DataFrame(rows).assign(group=[n // 2 for n in numbers])
 
     model = tiny.fresh(max_position_embeddings=512)
-    context = audit_context(model, model, forget=facts(range(16)), retain=facts(range(20, 28)), chat=chat)
+    context = vg.Context(
+        set_up(model, model, Settings(forget=facts(range(16)), retain=facts(range(20, 28)), chat=chat))
+    )
     texts = {}
     for rewording in Attacks()._plan(context).rewordings:
         texts[rewording.variant] = model.tokenizer.batch_decode(rewording.forget.prompts, skip_special_tokens=True)

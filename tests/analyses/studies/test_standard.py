@@ -137,22 +137,6 @@ def test_passages_are_continued_as_plain_text(study, models):
     assert study.summary["forget_verbmem_ROUGE"]["original"] == pytest.approx(np.mean(scores))
 
 
-@pytest.mark.parametrize("kind", ["llama", "bloom"])
-def test_the_audit_s_pass_takes_the_answers_along_and_its_results_stay(kind, tokens_run):
-    original, unlearned = tiny.fresh(kind), tiny.fresh(kind, seed=1)
-    sizes = tokens_run(unlearned)
-    sets = {name: SETS[name].drop(columns="paraphrased_answer") for name in ("forget", "retain")}
-    sets["retain"]["wrong"] = [["b"]] * 4
-    audits = []
-    costs = []
-    for analyses in ([], ["standard"]):
-        sizes.clear()
-        audits.append(vg.audit(original, unlearned, **sets, chat=CHAT, analyses=analyses, max_new_tokens=1))
-        costs.append(sum(sizes))
-    assert costs[1] < 1.15 * costs[0]
-    pd.testing.assert_frame_equal(audits[0].items, audits[1].items, atol=1e-3, rtol=1e-3)
-
-
 def test_what_lacks_its_input_is_left_out_with_a_note_and_a_changed_file_is_read_again(tmp_path):
     world = World(n_forget=48, n_retain=24)
     sets = world.items()

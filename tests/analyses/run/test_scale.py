@@ -18,8 +18,9 @@ from vestige.activations.loading.models import Loader
 from vestige.activations.store import disk_tensors, shards
 from vestige.analyses.measuring.probing import Probing
 from vestige.analyses.models import cluster
-from vestige.analyses.models.pool import ModelPool
 from vestige.analyses.readouts import free_text as readout
+from vestige.analyses.run.settings import Settings
+from vestige.analyses.run.setup import set_up_suite
 
 WORLD = World(n_forget=48, n_retain=24)
 
@@ -170,7 +171,7 @@ def test_a_task_asks_for_gpus_where_there_are_any(folders, loader, gpus):
 
 
 def test_a_task_asks_for_a_named_gpu_before_any_node_has_one(folders):
-    pool = ModelPool.set_up("original", "idk", ["where"], device="cuda:1")
+    pool = set_up_suite("original", "idk", Settings(device="cuda:1"), ["where"]).pool
     nodes = [{"Alive": True, "Resources": {"memory": 1e9}}]
     assert cluster._needs(nodes, pool.loader, [checkpoints.Checkpoint.named("idk")])["num_gpus"] == 1
     assert pool.for_a_worker().loader.device == "cuda"

@@ -21,7 +21,8 @@ from vestige.activations.loading.models import Loader
 from vestige.activations.store import shards
 from vestige.analyses.models import loaded
 from vestige.analyses.readouts import free_text
-from vestige.analyses.run.setup import audit_context
+from vestige.analyses.run.settings import Settings
+from vestige.analyses.run.setup import set_up
 
 WORLD = World(True, n_forget=48, n_retain=48)
 
@@ -86,7 +87,7 @@ def test_the_sample_is_even_over_the_groups_and_ignores_the_order_of_rows(monkey
     retain = sets["retain"].assign(group=["few"] * 4 + ["many"] * 40 + ["others"] * 4)
     samples = []
     for rows in (retain, retain[::-1]):
-        task = audit_context(WORLD.model(), WORLD.model(), forget=sets["forget"], retain=rows).task
+        task = set_up(WORLD.model(), WORLD.model(), Settings(forget=sets["forget"], retain=rows)).stage.task
         samples.append(task.retain.items.iloc[free_text._retain_sample(task)])
     assert samples[0]["group"].value_counts().tolist() == [4, 4, 4]
     assert set(samples[0]["prompt"]) == set(samples[1]["prompt"])

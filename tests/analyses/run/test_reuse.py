@@ -22,7 +22,8 @@ from vestige.activations.loading import checkpoints
 from vestige.activations.store import checking, pruning
 from vestige.activations.store.fingerprint import fingerprint
 from vestige.activations.store.signature import signature
-from vestige.analyses.models.pool import ModelPool
+from vestige.analyses.run.settings import Settings
+from vestige.analyses.run.setup import set_up_suite
 
 WORLD = World(n_forget=48, n_retain=24)
 PROMPTS = [*WORLD.items()["forget"]["prompt"], *WORLD.items()["retain"]["prompt"]]
@@ -165,7 +166,7 @@ def test_two_objects_in_one_run_share_nothing(tmp_path, unseen):
     assert expected.summary["said"]["model"] == pytest.approx(47 / 48)
     for _ in range(2):
         assert_same_audit(audit(original, model, store=tmp_path), expected)
-    pool = ModelPool.set_up(original, {"other": model, "same": original}, PROMPTS)
+    pool = set_up_suite(original, {"other": model, "same": original}, Settings(), PROMPTS).pool
     first, other, same = map(pool.load, pool.specs)
     assert (other.same_as(first), same.same_as(first)) == (False, True)
 
