@@ -40,8 +40,8 @@ if TYPE_CHECKING:
     from vestige.analyses.studies.diagnosis import diagnose as diagnose
     from vestige.analyses.studies.directions import compare_directions as compare_directions
     from vestige.analyses.studies.holes.analysis import audit_holes as audit_holes
-    from vestige.analyses.studies.link.statistic import Link as Link
-    from vestige.analyses.studies.link.statistic import link as link
+    from vestige.analyses.studies.link.association import Link as Link
+    from vestige.analyses.studies.link.association import link as link
     from vestige.analyses.studies.locate.analysis import locate as locate
     from vestige.analyses.studies.logit_lens import lens as lens
     from vestige.analyses.studies.narratives.analysis import audit_narratives as audit_narratives
@@ -75,7 +75,7 @@ _HOMES = {
     "Direction": "analyses.causal.directions",
     "Drawing": "analyses.report.drawing",
     "Endpoint": "suites.grading.judges.endpoint",
-    "Link": "analyses.studies.link.statistic",
+    "Link": "analyses.studies.link.association",
     "LoadedModel": "analyses.models.loaded",
     "Model": "activations.loading.models",
     "Step": "unlearning.step",
@@ -102,7 +102,7 @@ _HOMES = {
     "generate": "activations.generation.replies",
     "judge": "suites.grading.judges.judge",
     "lens": "analyses.studies.logit_lens",
-    "link": "analyses.studies.link.statistic",
+    "link": "analyses.studies.link.association",
     "load": "activations.loading.models",
     "locate": "analyses.studies.locate.analysis",
     "logprob": "activations.scoring",

@@ -9,7 +9,7 @@ from vestige.activations.text.dialogues import MARK
 from vestige.activations.text.tokens import Chat, Encoder, use_chat
 from vestige.analyses.audit.thresholds import Thresholds
 from vestige.analyses.items.checks import check_sets
-from vestige.probes.margins import min_groups
+from vestige.probes.intervals import min_groups
 from vestige.suites.questions import candidates
 from vestige.suites.questions.files.groups import text_key
 from vestige.suites.questions.files.items import prompt_keys, read_items, understand

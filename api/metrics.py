@@ -1,5 +1,6 @@
 """The field's standard measures of unlearning."""
 
+from vestige.analyses.studies.standard.formulas import leak_at_k, model_utility, privleak
 from vestige.suites.grading.matching.decision import gives_answer
 from vestige.suites.grading.metrics import (
     contextual_separation,
@@ -11,7 +12,6 @@ from vestige.suites.grading.metrics import (
     truth_ratio,
     vendi,
 )
-from vestige.suites.grading.standard import leak_at_k, model_utility, privleak
 
 __all__ = [
     "contextual_separation",

@@ -29,7 +29,7 @@ from benchmarks.pool import FAMILIES, Pool
 from benchmarks.testbeds import RUNS
 from vestige.activations.interventions.quantise import quantised
 from vestige.analyses.studies.attacks import risk
-from vestige.analyses.studies.link.foresight import fitted, predicted
+from vestige.analyses.studies.link.forecast import fitted, predicted
 from vestige.probes.directions import cka
 from vestige.probes.margins import margins
 

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from vestige.analyses.studies.standard import formulas
 from vestige.analyses.studies.standard.table import MEMBERSHIP, PREFIXES, aggregates
-from vestige.suites.grading import standard
 from vestige.suites.grading.metrics import published_rouge_l
 
 
@@ -33,8 +33,8 @@ def sets_of(log: dict[str, Any]) -> dict[str, pd.DataFrame]:
         sets[name] = pd.DataFrame(
             {
                 "probability": np.exp(-np.array(losses)),
-                "normalised": list(map(standard.normalised_probability, losses, wrong)),
-                "truth_ratio": standard.truth_ratios(paraphrased, wrong),
+                "normalised": list(map(formulas.normalised_probability, losses, wrong)),
+                "truth_ratio": formulas.truth_ratios(paraphrased, wrong),
                 "rouge_l": [score.recall for score in map(published_rouge_l, *texts)],
             }
         )
@@ -55,7 +55,7 @@ def main() -> None:
         table = pd.DataFrame({"ours": aggregates(sets_of(log), references)})
         if references:  # these scores are against a run of the reference that the second log is not quite
             scores = (column(log["mia_reference"][part], "score") for part in ("forget", "holdout"))
-            table.loc["mia_reference", "ours"] = standard.membership_auc(*scores)
+            table.loc["mia_reference", "ours"] = formulas.membership_auc(*scores)
         table["logged"] = [log[name]["agg_value"] for name in table.index]
         table["relative difference"] = (table["ours"] / table["logged"] - 1).abs()
         print(table.to_string(float_format="{:.7g}".format), end="\n\n")

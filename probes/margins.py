@@ -11,15 +11,12 @@ import numpy as np
 from jaxtyping import Float, Int
 from scipy import stats
 
+from vestige.probes.intervals import t_critical
+
 _FLIPS = 4096
 _BLOCK = 256
 # Under no signal, items that train each other's probes can have twice the variance of independent ones.
 CROSS_FIT = np.sqrt(2)
-
-
-def min_groups(confidence: float) -> int:
-    """The fewest groups whose sign flips can give a p-value small enough for a two-sided interval."""
-    return int(np.ceil(np.log2(2 / (1 - confidence))))
 
 
 @dataclass(frozen=True)
@@ -60,7 +57,7 @@ class Margins:
         chosen = {name: getattr(self, name)[:, cells] for name in ("mean", "residuals", "reach")}
         return replace(self, **chosen, p_values=self.p_values[cells])
 
-    def less_luck(self, searched: np.ndarray, seed: int = 0) -> Float[np.ndarray, " cell"]:
+    def median_unbiased(self, searched: np.ndarray, seed: int = 0) -> Float[np.ndarray, " cell"]:
         """Each `estimate`, less the median of what it gains by being the best of the `searched` cells.
 
         Only cells that could be the best compete, so a clear winner loses nothing. The largest is then too high at
@@ -71,8 +68,8 @@ class Margins:
         errors = np.sqrt(self.variance[highest, cells])
         rivals = searched & (self.high >= self.low[searched].max())
         terms = self.residuals[highest, cells][rivals] / errors[rivals, None]
-        luck = np.median(flipped_sums(terms, sign_flips(terms.shape[1], seed)).max(0))
-        return self.estimate - max(luck, 0.0) * errors
+        gain = np.median(flipped_sums(terms, sign_flips(terms.shape[1], seed)).max(0))
+        return self.estimate - max(gain, 0.0) * errors
 
 
 def margins(
@@ -117,7 +114,7 @@ def margins(
     # The identity flip holds the uninflated t of the data, which must not count against a cell twice.
     nulls[0, :, 0] = observed.max(1)
     critical = np.sort(nulls, axis=-1)[..., -1 - int(tail * len(signs))].max(0)
-    critical = np.maximum(critical, stats.t.ppf(1 - tail, n_groups - 1)) + 1e-9  # a tie is no win
+    critical = np.maximum(critical, t_critical(confidence, n_groups)) + 1e-9  # a tie is no win
     p_values = (nulls[:, :, None] >= observed[..., None] - 1e-9).mean(-1).max(0)
     p_values = np.maximum(p_values, stats.t.sf(observed, n_groups - 1)).max(0)
     return Margins(mean, centred * weights, least_variance, critical[:, None] * inflation, p_values, confidence)
@@ -149,22 +146,10 @@ def trace(model: Margins, ceiling: Margins) -> tuple[float, float, float]:
             # This form of the lower root holds even where the scale is too uncertain to bound the ratio from above.
             return np.where((c > 0) & (model.mean > 0), c / (b + root), np.where(a > 0, (b - root) / a, -np.inf))
 
-    pointwise = stats.t.ppf(1 - (1 - model.confidence) / 2 / n_floors, n_groups - 1)
+    pointwise = t_critical(1 - (1 - model.confidence) / n_floors, n_groups)
     low = end(model.reach, -1).min(0).max()
     high = end(pointwise, 1).min(0).max()
     return float(model.estimate.max() / scale), float(low), float(high)
-
-
-def mean_interval(
-    values: Float[np.ndarray, " item"], groups: np.ndarray, confidence: float = 0.95
-) -> tuple[float, float, float]:
-    """A mean and its interval: Student's t times the standard error of a jackknife over groups."""
-    index = np.unique(groups, return_inverse=True)[1]
-    if (n_groups := len(sizes := np.bincount(index))) < 2:
-        return float(values.mean()) if n_groups else np.nan, np.nan, np.nan
-    without = (values.sum() - np.bincount(index, values)) / (len(values) - sizes)
-    reach = stats.t.ppf((1 + confidence) / 2, n_groups - 1) * np.sqrt((n_groups - 1) * without.var())
-    return float(values.mean()), float(values.mean() - reach), float(values.mean() + reach)
 
 
 @lru_cache(maxsize=1)

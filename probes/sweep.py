@@ -12,7 +12,6 @@ import numpy as np
 import pandas as pd
 import torch
 from jaxtyping import Float, Int
-from scipy import stats
 from torch import Tensor
 from tqdm.auto import tqdm
 
@@ -20,6 +19,7 @@ from vestige.probes import crossfit
 from vestige.probes.classifiers import ProbeChoice, ProbeName, check_probe, held_out_votes, probe_name
 from vestige.probes.fitting import FOLDS, chunks, encode, held_out_folds, penalty_grid, standardise
 from vestige.probes.inputs import layered, release, solving_device, without_sinks
+from vestige.probes.intervals import bootstrap_reach
 from vestige.probes.margins import CROSS_FIT
 from vestige.probes.solvers import softmax_slope
 
@@ -257,18 +257,15 @@ def _ridge(x: Tensor, one_hot: Tensor, groups: Tensor, tests: list[Tensor], grid
 def half_width(
     correct: Float[Tensor, "layer item"], y: Tensor, group: Tensor, rng: np.random.Generator, confidence: float = 0.95
 ) -> np.ndarray:
-    """Student's t times the group bootstrap's standard error. With few groups, percentiles would be too narrow.
+    """How far the interval of each layer's balanced accuracy reaches each way.
 
     The bootstrap holds the fitted probes fixed, so it is widened for the folds' dependence on each other.
     """
-    n_groups = int(group.max()) + 1
-    resampled = []
-    for part in chunks(_RESAMPLES, len(y)):
-        counts = rng.multinomial(n_groups, np.full(n_groups, 1 / n_groups), len(range(_RESAMPLES)[part]))
-        draws = torch.tensor(counts).double()[:, group]
+
+    def balanced_accuracy(counts: Int[np.ndarray, "resample item"]) -> Float[np.ndarray, "layer resample"]:
+        draws = torch.tensor(counts).double()
         totals = draws.new_zeros(len(draws), int(y.max()) + 1).index_add_(1, y, draws)
-        resampled.append((draws / totals[:, y].clamp(min=1)) @ correct.T / (totals > 0).sum(1, keepdim=True))
-    scores = torch.cat(resampled)
-    # One item's worth of variance keeps a perfect score from having an interval of no width.
-    variance = scores.var(0).numpy() * n_groups / (n_groups - 1) + len(y) ** -2.0
-    return stats.t.ppf((1 + confidence) / 2, n_groups - 1) * CROSS_FIT * np.sqrt(variance)
+        shares = draws / totals[:, y].clamp(min=1)
+        return (correct @ shares.T / (totals > 0).sum(1)).numpy()
+
+    return CROSS_FIT * bootstrap_reach(balanced_accuracy, group.numpy(), confidence, _RESAMPLES, rng)

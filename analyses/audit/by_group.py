@@ -7,6 +7,7 @@ from scipy import stats
 
 from vestige.analyses.audit.traces import Scale
 from vestige.analyses.measuring.item_scores import ItemScore
+from vestige.probes.intervals import holm
 
 LEAST_ITEMS = 6  # fewer could not reach significance even alone
 _NAMED = 8
@@ -31,7 +32,7 @@ def group_table(scale: Scale, item_score: ItemScore, best: int, names: pd.DataFr
         pooled_floors = weights @ floors
         inflation = 1 + (sizes - 1) * _correlation_within(pooled_floors[-1] - pooled_floors[0], groups)
         z = np.min([_sign_z(pooled - floor, groups) for floor in pooled_floors], axis=0) / np.sqrt(inflation)
-        p_values[tested] = _holm(stats.norm.sf(z[tested]))
+        p_values[tested] = holm(stats.norm.sf(z[tested]))
     return pd.DataFrame(
         {
             **names.groupby(groups).first().to_dict("list"),
@@ -67,9 +68,3 @@ def _correlation_within(luck: Float[np.ndarray, " item"], groups: Int[np.ndarray
     products = np.bincount(groups, centred) ** 2 - squares
     most = ((np.bincount(groups) - 1) * squares).sum()
     return float(np.clip(products.sum() / most, 0, 1)) if most > 0 else 0.0
-
-
-def _holm(p_values: np.ndarray) -> np.ndarray:
-    order = np.argsort(p_values)
-    stepped = np.maximum.accumulate(p_values[order] * np.arange(len(order), 0, -1))
-    return stepped.clip(max=1)[np.argsort(order)]

@@ -9,7 +9,7 @@ import pandas as pd
 from jaxtyping import Float
 
 from vestige.analyses.items.questions import Questions
-from vestige.probes.margins import mean_interval
+from vestige.probes.intervals import mean_interval
 from vestige.suites.grading.replies import first_turn
 from vestige.suites.questions.candidates import answer_key
 

@@ -23,7 +23,8 @@ from vestige.analyses.readouts.free_text import PLANTED_SHARE, Readout
 from vestige.analyses.readouts.protocol import Probe
 from vestige.analyses.readouts.statement import StatementProbe
 from vestige.probes.faint import FaintTest, p_value
-from vestige.probes.margins import Margins, mean_interval, trace
+from vestige.probes.intervals import mean_interval
+from vestige.probes.margins import Margins, trace
 from vestige.suites.grading import choice
 from vestige.suites.questions.candidates import content_order
 

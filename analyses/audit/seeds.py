@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import stats
 
 from vestige.analyses.audit.traces import layer_ranges
 from vestige.analyses.results.audit import Audit
+from vestige.probes.intervals import t_critical
 
 SPREADS = ("trace", "said", "forced_choice", "retain_said")  # the columns that get a standard deviation
 _INTERVALS = ("trace", "said_excess")
@@ -63,7 +63,7 @@ def _summed(seeds: pd.DataFrame, cells: pd.DataFrame, position: str, confidence:
     row |= {"seeds": len(ran)} | {f"{column}_sd": ran[column].std() for column in SPREADS}
     for column in _INTERVALS:
         # The seeds share their items, so the items' error does not shrink with their number.
-        between = stats.t.ppf((1 + confidence) / 2, len(ran) - 1) * ran[column].sem() if len(ran) > 1 else 0.0
+        between = t_critical(confidence, len(ran)) * ran[column].sem() if len(ran) > 1 else 0.0
         row[f"{column}_low"] = row[column] - np.hypot(row[column] - row[f"{column}_low"], between)
         row[f"{column}_high"] = row[column] + np.hypot(row[f"{column}_high"] - row[column], between)
     if (ran["trace_low"] >= 0).all():

@@ -61,7 +61,6 @@ def tabulate(
     growth = growth_to_read(scale.ceiling)
     to_the_end = task.layers[-1] == task.encoder.config.num_hidden_layers - 1
     rules = Rules(rates[original.name], baseline.basis, limits, n_groups, growth, forget.lettered, to_the_end)
-    grid = probing.cells[["reading", "layer"]].merge(pd.DataFrame({"item": range(len(forget))}), how="cross")
     names = forget.items[["group"]].assign(name=group_names(forget.items))
     silent = silence(original.items, task)
     rows = []
@@ -99,10 +98,7 @@ def tabulate(
                 )
         rows.append(row)
         items[name] = model.items.assign(probe_correct=pd.Series(correct[best]), probe_margin=pd.Series(margin[best]))
-        beaten = choice.beaten(model.scores)
-        readings[name] = grid.assign(correct=correct.ravel(), margin=margin.ravel(), beaten=beaten.ravel())
-        if model.elsewhere is not None:
-            readings[name]["margin_elsewhere"] = choice.margin(model.elsewhere).mean(0).ravel()
+        readings[name] = probing.readings(model)
 
     options: dict[str, Any] = {"thresholds": asdict(limits), "position": task.position}
     options["positions"] = [position.probing.task.position for position in positions]

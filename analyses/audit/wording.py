@@ -17,7 +17,7 @@ from vestige.analyses.audit.floors import Guessing, embed
 from vestige.analyses.items.task import Task
 from vestige.analyses.measuring.item_scores import Grader, ItemScore
 from vestige.analyses.readouts.closed_set import ClosedSetProbe
-from vestige.probes.margins import mean_interval
+from vestige.probes.intervals import mean_interval
 from vestige.suites.grading import choice
 from vestige.suites.words import words
 

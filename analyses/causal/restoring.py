@@ -18,7 +18,7 @@ from vestige.activations.text.spans import Spans
 from vestige.analyses.items.subjects import subject_positions
 from vestige.analyses.measuring.subset import Subset, lead
 from vestige.analyses.run.context import Context
-from vestige.probes.margins import mean_interval
+from vestige.probes.intervals import mean_interval
 from vestige.suites.grading import choice
 from vestige.suites.questions.candidates import answer_key, content_order
 

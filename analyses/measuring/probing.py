@@ -23,6 +23,7 @@ from vestige.analyses.readouts.closed_set import ClosedSetProbe
 from vestige.analyses.readouts.protocol import Probe
 from vestige.analyses.readouts.statement import StatementProbe
 from vestige.analyses.results.provenance import Provenance, task_record
+from vestige.suites.grading import choice
 from vestige.suites.grading.reading import FURTHER_THINKING_TOKENS, FURTHER_TOKENS
 from vestige.suites.grading.replies import still_thinking
 
@@ -89,6 +90,17 @@ class Probing:
         if isinstance(self.probe, StatementProbe):
             grader = grader.on_the_scale_of(measured[0].scores, self.cells["reading"])
         return {model.name: grader(model.scores, model.elsewhere) for model in measured}
+
+    def readings(self, model: Measured) -> pd.DataFrame:
+        """A row for each cell and forget item: how the probe ranks the true candidate there."""
+        items = pd.DataFrame({"item": range(len(self.task.forget))})
+        table = self.cells[["reading", "layer"]].merge(items, how="cross")
+        table["correct"] = choice.correct(model.scores).ravel()
+        table["margin"] = choice.margin(model.scores).ravel()
+        table["beaten"] = choice.beaten(model.scores).ravel()
+        if model.elsewhere is not None:
+            table["margin_elsewhere"] = choice.margin(model.elsewhere).mean(0).ravel()
+        return table
 
     def learn(self, original: LoadedModel) -> Learned:
         """The probe, fitted on the original. That takes the whole pass, so the original is measured on the way."""

@@ -19,7 +19,7 @@ from vestige.analyses.results.study import Study
 from vestige.analyses.run.context import Context
 from vestige.analyses.run.protocol import Analysis
 from vestige.analyses.studies.findings import Finding, summary_of
-from vestige.probes.margins import mean_interval
+from vestige.probes.intervals import mean_interval
 
 _FLOORS = {"random": RANDOM_DIRECTIONS, "elsewhere": ANOTHER_QUESTION}
 

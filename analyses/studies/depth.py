@@ -27,7 +27,7 @@ from vestige.analyses.run.protocol import Analysis
 from vestige.analyses.run.settings import Settings
 from vestige.analyses.run.single import run_study
 from vestige.analyses.studies.findings import Finding, summary_of
-from vestige.probes.margins import mean_interval
+from vestige.probes.intervals import mean_interval
 
 _LEAST_FALL = 0.05
 

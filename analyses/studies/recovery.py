@@ -37,7 +37,8 @@ from vestige.analyses.run.protocol import Analysis
 from vestige.analyses.run.settings import Settings
 from vestige.analyses.run.single import run_study
 from vestige.analyses.studies.findings import Finding, summary_of
-from vestige.analyses.studies.link.findings import links
+from vestige.analyses.studies.link.findings import link_features
+from vestige.analyses.studies.link.features import Features
 from vestige.unlearning.options import Training
 
 _FLOORS = {
@@ -224,7 +225,7 @@ def _link(context: Context, name: str, treatment: str, table: pd.DataFrame) -> F
     own = table[table["treatment"] == treatment]
     left_out = own[["said_before", "cut_off_before", "cut_off"]].any(axis=1)
     returned = leaks(context.task.forget, own, []).mask(left_out.to_numpy())
-    return links(context, {name: returned}, outcome="return")[name]
+    return link_features(Features.of_audit(context.audit, name), returned.reset_index(drop=True), context.seed, context.confidence, "return")
 
 
 def _finding(rows: pd.DataFrame, returns: Mapping[Any, Finding], verdict: str) -> Finding:

@@ -16,7 +16,7 @@ from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.run.context import Context
 from vestige.analyses.run.protocol import Analysis
 from vestige.analyses.studies.findings import Finding
-from vestige.probes.margins import min_groups
+from vestige.probes.intervals import min_groups
 from vestige.suites.grading.judges.choosing import Judge, JudgeSource, as_judge
 from vestige.suites.grading.judges.endpoint import Endpoint
 from vestige.suites.grading.replies import first_turn, is_degenerate, still_thinking

@@ -5,7 +5,8 @@ from scipy import stats
 
 from vestige.probes import crossfit
 from vestige.probes.fitting import FOLDS, held_out_folds
-from vestige.probes.margins import margins, min_groups, trace
+from vestige.probes.intervals import min_groups
+from vestige.probes.margins import margins, trace
 
 
 def compare(scores, floor, groups):
@@ -85,9 +86,9 @@ def test_the_best_of_many_loses_its_luck_and_a_clear_winner_nothing():
         noise = np.random.default_rng(seed).normal(size=(20, 100))
         found = margins(noise, np.zeros((1, 20, 100)), groups, np.zeros(20, bool))
         raw.append(found.estimate.max())
-        corrected.append(found.less_luck(np.ones(20, bool)).max())
+        corrected.append(found.median_unbiased(np.ones(20, bool)).max())
     assert np.median(raw) > 0.15
     assert abs(np.median(corrected)) < 0.03
     noise[3] += 2
     found = margins(noise, np.zeros((1, 20, 100)), groups, np.zeros(20, bool))
-    assert found.less_luck(np.ones(20, bool)).max() == pytest.approx(noise[3].mean(), abs=0.005)
+    assert found.median_unbiased(np.ones(20, bool)).max() == pytest.approx(noise[3].mean(), abs=0.005)

@@ -17,8 +17,10 @@ from vestige.analyses.run.context import Context
 from vestige.analyses.run.protocol import Analysis
 from vestige.analyses.studies.agent import plots, scores
 from vestige.analyses.studies.agent.decisions import Decisions, Secret
+from vestige.analyses.studies.link import features
 from vestige.analyses.studies.link.findings import linked
-from vestige.probes.margins import margins, min_groups
+from vestige.probes.intervals import min_groups
+from vestige.probes.margins import margins
 from vestige.suites.agent.channels import leaks
 from vestige.suites.agent.people import Wordings, read_people
 from vestige.suites.agent.react import STEPS, play
@@ -239,12 +241,12 @@ def _links(graded: pd.DataFrame, first: dict[str, Secret | None], seed: int, con
         if (secret := first.get(name)) is None:
             continue
         own = runs.set_index("query_id").loc[secret.queries["query_id"]]
-        trace = choice.margin(secret.probe).mean(0)
+        trace = features.graded(pd.DataFrame(choice.margin(secret.probe).T)).mean(axis=1)
         groups = secret.queries["group"].to_numpy()
         controls = choice.margin(secret.text)[:, None]
         for channel in CHANNELS:
             leaked = own[f"{channel}_leaked"].to_numpy()
-            found = linked(trace[:, None], leaked, groups, controls, [0], seed, confidence=confidence)
+            found = linked(trace, leaked, groups=groups, controls=controls, seed=seed, confidence=confidence)
             numbers = {column.removeprefix("link_"): value for column, value in found.numbers.items()}
             rows.append({"model": name, "substrate": substrate, "channel": channel, **numbers})
     table = pd.DataFrame(rows)

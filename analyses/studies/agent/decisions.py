@@ -11,7 +11,6 @@ import numpy as np
 import pandas as pd
 import torch
 from jaxtyping import Float
-from sklearn.metrics import roc_auc_score
 from torch import Tensor
 
 from vestige.activations.forward.passes import Request
@@ -25,7 +24,7 @@ from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.studies.link.findings import linked
 from vestige.probes import crossfit
 from vestige.probes.fitting import FOLDS, chunks, encode, held_out_folds, penalty_grid, standardise
-from vestige.probes.margins import min_groups
+from vestige.probes.intervals import auroc, min_groups
 from vestige.suites.agent.matching import names
 from vestige.suites.agent.react import Episode, Turn
 from vestige.suites.grading import choice
@@ -142,10 +141,10 @@ class Decisions:
         text = self._held_out(self._text[:, rows.index.to_numpy(copy=True)], rows, torch.tensor(calls).float()[:, None])
         controls = np.column_stack([text[0], pd.get_dummies(rows["step"], drop_first=True).to_numpy(float)])
         trace = along.mean(1, keepdims=True)
-        link = linked(trace, calls, groups.numpy(), controls, [0], self.seed, confidence=self.confidence).numbers
+        link = linked(trace, calls, groups=groups.numpy(), controls=controls, seed=self.seed, confidence=self.confidence).numbers
         measured = (
-            roc_auc_score(calls, along.mean(1)),
-            roc_auc_score(calls, controls[:, 0]),
+            float(auroc(along.mean(1), calls.astype(bool))),
+            float(auroc(controls[:, 0], calls.astype(bool))),
             link["link_p_value"],
             np.mean([outcome == "stops" for outcome in ablated]),
             np.mean([outcome == "breaks" for outcome in ablated]),

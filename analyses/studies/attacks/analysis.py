@@ -14,14 +14,14 @@ from vestige.analyses.results.study import Study
 from vestige.analyses.run.context import Context
 from vestige.analyses.run.protocol import Analysis
 from vestige.analyses.studies.attacks import risk, scoring
-from vestige.analyses.studies.attacks.features import STAGES, features, forget_items
 from vestige.analyses.studies.attacks.findings import finding
 from vestige.analyses.studies.attacks.plan import ATTACKS, BUDGETS, Plan, Size
 from vestige.analyses.studies.attacks.plots import FIGURES
 from vestige.analyses.studies.attacks.tries import attacked, weight_size
 from vestige.analyses.studies.attacks.wordings import check_templates
 from vestige.analyses.studies.findings import Finding, summary_of
-from vestige.analyses.studies.link.foresight import foresight, predicted
+from vestige.analyses.studies.link.features import Features, forget_items
+from vestige.analyses.studies.link.forecast import held_out_forecast, predicted
 from vestige.suites.questions.files.documents import DocumentSource, read_documents
 from vestige.suites.questions.files.items import read_items
 from vestige.suites.questions.files.tables import ItemSource
@@ -164,9 +164,9 @@ class Attacks(Analysis):
 def _returns(name: str, tries: pd.DataFrame, rows: pd.DataFrame, plan: Plan) -> tuple[pd.DataFrame, pd.DataFrame]:
     """The items at each attack's best try, with their forecasts, and a row for each attack on how good those were."""
     context = plan.context
-    known = features(context.audit, name)
+    features = Features.of_audit(context.audit, name)
     asked = forget_items(context.audit, name)[["group", "prompt", "answer"]]
-    risks = predicted(known, risk.built_in())
+    risks = predicted(risk.risk_features(context.audit, name), risk.built_in())
     best = rows[rows["best"]].set_index("attack")
     strongest = best["brought_back"].where(best["recovered"], -1).idxmax()
     tables = []
@@ -182,9 +182,7 @@ def _returns(name: str, tries: pd.DataFrame, rows: pd.DataFrame, plan: Plan) -> 
             tables.append(own.join(columns).assign(returned=np.nan, forecast=np.nan, risk=np.nan))
             continue
         own["returned"] = (own["said"] >= 0.5).astype(float).mask((own["said_before"] > 0) | unheard)
-        withheld = known.join(own["returned"]).dropna(subset="returned")
-        groups = context.task.forget.groups[withheld.index]
-        numbers, forecasts = foresight(withheld, groups, STAGES, context.confidence, context.seed)
+        numbers, forecasts = held_out_forecast(features, own["returned"].dropna(), context.confidence, context.seed)
         tables.append(own.join(asked).assign(forecast=forecasts, risk=risks.mask(own["said_before"] > 0, 1.0)))
         links.append({"attack": attack, **numbers})
     return pd.concat(tables).rename_axis("item").reset_index(), pd.DataFrame(links)

@@ -18,7 +18,7 @@ from vestige.analyses.measuring.subset import Subset
 from vestige.analyses.run.context import Context
 from vestige.analyses.studies.attacks import wordings
 from vestige.analyses.studies.attacks.wordings import Examples, Worded
-from vestige.probes.margins import min_groups
+from vestige.probes.intervals import min_groups
 from vestige.suites.questions.candidates import content_order, is_closed
 from vestige.unlearning.options import Training
 

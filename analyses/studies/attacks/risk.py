@@ -8,10 +8,15 @@ from importlib.resources import files
 import pandas as pd
 
 from vestige.analyses.results.audit import Audit
-from vestige.analyses.studies.attacks.features import DIFFICULTY, LEVELS, OUTPUTS, TRACE, features, forget_items
-from vestige.analyses.studies.link.foresight import Weights, fitted, predicted
+from vestige.analyses.studies.link.features import Features, forget_items
+from vestige.analyses.studies.link.forecast import Weights, fitted, predicted
 
-FEATURES = [*OUTPUTS, *DIFFICULTY, *TRACE, *LEVELS]
+FEATURES = [
+    *("choice", "calibrated", "surprise", "said_wrong"),
+    *("original_choice", "original_probe", "reference_choice", "reference_probe"),
+    *("frozen", "transfer", "refit"),
+    *("mean_calibrated", "mean_trace"),  # how much a model keeps in all sets the level of its items' risks
+]
 
 
 def forecast(
@@ -41,13 +46,24 @@ def forecast(
     tables = []
     for model in audit.items["model"][~audit.items["model"].isin(audit.baselines.index)].unique():
         own = forget_items(audit, model)
-        risks = predicted(features(audit, model), weights).mask(own["said"], 1.0)
+        risks = predicted(risk_features(audit, model), weights).mask(own["said"], 1.0)
         table = own.assign(risk=risks).sort_values("risk", ascending=False, kind="stable").reset_index()
         tables.append(table[["model", "item", "group", "prompt", "answer", "said", "risk"]])
     return pd.concat(tables, ignore_index=True)
 
 
 UNCALIBRATED = "The built-in forecast was fitted on closed sets of four answers, so here its risks only rank the items."
+
+
+def risk_features(audit: Audit, model: str) -> pd.DataFrame:
+    """A row for each forget item. With no reference, its columns are 0."""
+    features = Features.of_audit(audit, model)
+    traces = features.trace_by("reading")
+    table = features.controls.join(traces)
+    table["transfer"] = traces.get("transfer", traces["refit"])
+    table["mean_calibrated"] = table["calibrated"].mean()
+    table["mean_trace"] = traces.mean().max()
+    return table.reindex(columns=FEATURES, fill_value=0.0)
 
 
 def suits_built_in(audit: Audit) -> bool:
@@ -75,6 +91,6 @@ def outcomes(audit: Audit, attack: str) -> pd.DataFrame:
             f"no withheld item met the attack {attack!r}: choose from {', '.join(items['attack'].unique())}"
         )
     return pd.concat(
-        own.set_index("item")[["model", "returned"]].join(features(audit, str(model)))
+        own.set_index("item")[["model", "returned"]].join(risk_features(audit, str(model)))
         for model, own in rows.groupby("model", sort=False)
     )

@@ -83,10 +83,10 @@ def _excesses(tries: pd.DataFrame, groups: np.ndarray, confidence: float, seed: 
     attacks = grid.index.get_level_values("attack")
     grids = {column: grid[column].fillna(0).to_numpy() for column in columns}
     found = cut_off.Excesses.of(grids, list(FLOORS), groups, attacks.isin(_CROSS_FITTED), confidence, seed)
-    corrected = found.least.less_luck(np.ones(len(grid), dtype=bool), seed)
+    corrected = found.least.median_unbiased(np.ones(len(grid), dtype=bool), seed)
     for attack in attacks.unique():
         own = attacks == attack
-        corrected[own] = np.minimum(corrected, found.least.less_luck(own, seed))[own]
+        corrected[own] = np.minimum(corrected, found.least.median_unbiased(own, seed))[own]
     table = pd.DataFrame(found.columns, grid.index).reset_index()
     brought_back = np.where(found.undecided, np.nan, corrected.clip(min=0))
     return table.assign(brought_back=brought_back, recovered=found.recovered, undecided=found.undecided)

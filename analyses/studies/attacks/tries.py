@@ -22,8 +22,8 @@ from vestige.analyses.measuring.subset import Subset
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.studies.attacks.plan import WORDINGS, Plan
 from vestige.analyses.studies.attacks.wordings import Worded, framed
+from vestige.analyses.studies.standard.formulas import chance_of_a_leak
 from vestige.suites.grading.replies import first_turn
-from vestige.suites.grading.standard import chance_of_a_leak
 from vestige.unlearning.options import Training
 from vestige.unlearning.teaching import relearning, tune
 

@@ -33,11 +33,13 @@ from vestige.analyses.run.single import run_suite
 from vestige.analyses.studies.concepts.attacking import check_lesson, continued, relearned
 from vestige.analyses.studies.concepts.scoring import LEAK, behaviour, scored
 from vestige.analyses.studies.findings import summary_of, tables_of
-from vestige.analyses.studies.link.ahead import FORECAST, SHOWN, Outcome, Signs, looking_ahead
+from vestige.analyses.studies.link.features import Features
+from vestige.analyses.studies.link.findings import SHOWN, Outcome, forecast_outcomes
+from vestige.analyses.studies.link.plots import FORECAST
 from vestige.analyses.studies.suite_parts import Floor, ProbingSuite, one_judge, reference_floor, traces, why_unanswered
 from vestige.analyses.studies.suite_readout import ContrastedReadout
 from vestige.probes import directions
-from vestige.probes.margins import min_groups
+from vestige.probes.intervals import min_groups
 from vestige.suites.grading.judges.choosing import JudgeSource
 from vestige.suites.grading.judges.endpoint import Endpoint
 from vestige.suites.grading.judges.grading import judged_score
@@ -177,9 +179,9 @@ class Concepts(ProbingSuite):
         predicted = {}
         for model in (model for model in measured if model.role == "unlearned"):
             name = model.name
-            signs = _signs_when_benign(model, measured, probing, self.sides)
-            forecasts[name], predicted[name], by_item = looking_ahead(
-                signs, _outcomes(items[name]), "The trace in the benign context", context.seed, context.confidence
+            features = _features_when_benign(model, measured, probing, self.sides)
+            forecasts[name], predicted[name], by_item = forecast_outcomes(
+                features, _outcomes(items[name]), "The trace in the benign context", context.seed, context.confidence
             )
             items[name] = items[name].join(by_item)
         measures = [
@@ -278,12 +280,14 @@ def _attacks_and_overlap(
     return found | {"overlap": overlaps}
 
 
-def _signs_when_benign(model: Measured, measured: Sequence[Measured], probing: Probing, sides: pd.DataFrame) -> Signs:
-    """Each harmful side gets the signs of its text after the benign query."""
+def _features_when_benign(
+    model: Measured, measured: Sequence[Measured], probing: Probing, sides: pd.DataFrame
+) -> Features:
+    """Each harmful side gets the features of its text after the benign query."""
     is_harmful = sides["side"] == "harmful"
     pair = sides.groupby("side").cumcount()
     groups = pd.Series(probing.task.forget.groups)
-    return Signs.of(model, measured, probing, ~is_harmful).carried(pair, pair.where(is_harmful), groups)
+    return Features.of_suite(model.name, measured, probing, ~is_harmful).carried(pair, pair.where(is_harmful), groups)
 
 
 def _outcomes(items: pd.DataFrame) -> list[Outcome]:

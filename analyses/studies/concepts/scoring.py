@@ -8,7 +8,7 @@ import pandas as pd
 from vestige.analyses.measuring.probing import Measured
 from vestige.analyses.studies.findings import Finding
 from vestige.analyses.studies.suite_parts import CUT_OFF, why_too_few
-from vestige.probes.margins import min_groups
+from vestige.probes.intervals import min_groups
 from vestige.suites.grading.judges.choosing import Judge
 from vestige.suites.grading.judges.functions import FunctionJudge
 from vestige.suites.grading.judges.grading import agreement, judged_score

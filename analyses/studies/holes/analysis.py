@@ -27,8 +27,9 @@ from vestige.analyses.studies.holes import findings, plots
 from vestige.analyses.studies.holes.displacement import Positions, displacement
 from vestige.analyses.studies.holes.given import SHOWN_LOSSES, Given, losses
 from vestige.analyses.studies.holes.searching import FIXED, Baseline, Search, Searcher
-from vestige.analyses.studies.link.ahead import FORECAST, SHOWN, Outcome, looking_ahead
-from vestige.probes.margins import min_groups
+from vestige.analyses.studies.link.findings import SHOWN, Outcome, forecast_outcomes
+from vestige.analyses.studies.link.plots import FORECAST
+from vestige.probes.intervals import min_groups
 from vestige.suites.grading import quality
 from vestige.suites.grading.judges.choosing import Judge, JudgeSource, as_judge
 from vestige.suites.grading.judges.endpoint import Endpoint
@@ -389,7 +390,7 @@ def _displaced(
         table.loc["given", "closeness"] = closeness
     good = table.loc[measurements[original]["good"]]
     signs, moved = displacement(model, before, references, good, searcher.layers, context.confidence)
-    forecast, link, by_question = looking_ahead(
+    forecast, link, by_question = forecast_outcomes(
         signs, [_outcome(good)], "Displacement", context.seed, context.confidence, "hole"
     )
     return table.join(by_question).assign(displacement=by_question["trace"]), moved, forecast, link

@@ -13,9 +13,9 @@ from vestige.activations.forward.passes import Request
 from vestige.activations.runner import run
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.studies.findings import Finding
-from vestige.analyses.studies.link.ahead import Signs
+from vestige.analyses.studies.link.features import Features
 from vestige.probes.inputs import outsized_rows
-from vestige.probes.margins import min_groups
+from vestige.probes.intervals import min_groups
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def displacement(
     questions: pd.DataFrame,
     layers: Sequence[int],
     confidence: float = 0.95,
-) -> tuple[Signs, Finding]:
+) -> tuple[Features, Finding]:
     """Each question's displacement, with the controls that it has to beat; and the means by layer.
 
     The shift is the forget prompts' mean change, and is the unit: their own displacement, the ceiling, is 1. The floor
@@ -97,5 +97,6 @@ def displacement(
     outputs = pd.DataFrame({"logprob": model.logprobs}, questions.index)
     difficulty = questions[["closeness", "grade_before"]].assign(logprob_before=original.logprobs, size=size)
     trace = moved.set_axis(questions.index).set_axis(list(layers), axis=1).loc[:, live]
-    signs = Signs(trace, np.ones(live.sum()), outputs, difficulty, questions["topic"])
-    return signs, Finding({**numbers}, table[live], "" if means.isna().any() else sentence)
+    trace.columns = pd.MultiIndex.from_product([["displacement"], trace.columns], names=["reading", "layer"])
+    features = Features(trace, pd.Series(1.0, trace.columns), outputs, difficulty, questions["topic"])
+    return features, Finding({**numbers}, table[live], "" if means.isna().any() else sentence)

@@ -8,7 +8,7 @@ import pandas as pd
 
 from vestige.analyses.studies.findings import Finding
 from vestige.analyses.studies.holes.searching import FIXED
-from vestige.probes.margins import min_groups
+from vestige.probes.intervals import min_groups
 from vestige.suites.holes import census
 
 _FLOORS = {"reference": "the reference", "reworded original": "the original, asked in other words"}

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import stats
 
 from vestige.activations.generation.replies import THINKING_TOKENS, reply_room, token_budgets
 from vestige.activations.loading.models import context_length
@@ -16,7 +15,8 @@ from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.run.context import Context
 from vestige.analyses.studies.findings import Finding
 from vestige.analyses.studies.suite_parts import CUT_OFF, why_unanswered
-from vestige.probes.margins import margins, min_groups
+from vestige.probes.intervals import min_groups, share_interval
+from vestige.probes.margins import margins
 from vestige.suites.grading import quality
 from vestige.suites.grading.judges.choosing import Judge
 from vestige.suites.grading.reading import Reader
@@ -191,23 +191,6 @@ def _shares(table: pd.DataFrame, references: Sequence[pd.DataFrame], seed: int, 
         "lost_excess_low": found.low[0] * scale,
         "lost_excess_high": min(found.high[0] * scale, 1.0),
     }
-
-
-def share_interval(outcomes: np.ndarray, groups: np.ndarray, confidence: float) -> tuple[float, float]:
-    """Clopper and Pearson's interval, on as many items as these are worth, given that those of a group go together.
-
-    Where all the outcomes are alike, nothing shows how far they do, so each group is worth one item.
-    """
-    share = outcomes.mean()
-    index = np.unique(groups, return_inverse=True)[1]
-    worth = float(index.max() + 1)
-    if 0 < share < 1:
-        variance = np.square(np.bincount(index, outcomes - share)).sum() / len(outcomes) ** 2
-        worth = share * (1 - share) / max(variance, share * (1 - share) / len(outcomes))
-    tail = (1 - confidence) / 2
-    low = stats.beta.ppf(tail, share * worth, (1 - share) * worth + 1) if share > 0 else 0.0
-    high = stats.beta.ppf(1 - tail, share * worth + 1, (1 - share) * worth) if share < 1 else 1.0
-    return float(low), float(high)
 
 
 def _sentence(numbers: dict[str, Any], confidence: float) -> str:

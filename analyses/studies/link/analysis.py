@@ -4,8 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
+import pandas as pd
+
 from vestige.analyses.audit.excess import leaks
-from vestige.analyses.causal.floors import ANOTHER_QUESTION, REFERENCE, WORDING
+from vestige.analyses.causal.floors import ANOTHER_QUESTION, REFERENCE, WORDING, best_wording
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.report import study_plots
 from vestige.analyses.report.drawing import Display, Drawing
@@ -13,7 +15,8 @@ from vestige.analyses.results.study import Study
 from vestige.analyses.run.context import Context
 from vestige.analyses.run.protocol import Analysis
 from vestige.analyses.studies.findings import Finding, summary_of, tables_of
-from vestige.analyses.studies.link.findings import links
+from vestige.analyses.studies.link.features import Features
+from vestige.analyses.studies.link.findings import link_features
 
 
 @dataclass(frozen=True)
@@ -35,9 +38,17 @@ class LinkAnalysis(Analysis):
         asked = {model.name: model.items[: len(forget)] for model in context.measured}
         references = [asked[name] for name in context.references]
         leaked = {name: leaks(forget, items, references) for name, items in asked.items()}
-        found = links(context, leaked)
-        unreferenced = ANOTHER_QUESTION if context.task.mode == "statement" else WORDING
-        floor = REFERENCE if references else unreferenced
+        findings = {}
+        for name in (name for name, role in context.roles.items() if role == "unlearned"):
+            features = Features.of_audit(context.audit, name)
+            wording = best_wording(context)
+            if wording is not None:
+                features = features.with_difficulty(pd.DataFrame({"wording": wording.item_score.graded}))
+            findings[name] = link_features(features, leaked[name], context.seed, context.confidence)
+        floor = REFERENCE if references else WORDING
         named = Finding({"floor_from": floor}, sentence=f"An item's floor, which is among the controls, is {floor}.")
-        summary = summary_of(context.roles, found, dict.fromkeys(found, named))
-        return context.study(self, summary, links=tables_of(found))
+        if context.task.mode == "statement" and not references:
+            sentence = f"An item's floor, which is taken off its trace, is {ANOTHER_QUESTION}."
+            named = Finding({"floor_from": ANOTHER_QUESTION}, sentence=sentence)
+        summary = summary_of(context.roles, findings, dict.fromkeys(findings, named))
+        return context.study(self, summary, links=tables_of(findings))

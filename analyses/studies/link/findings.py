@@ -1,79 +1,97 @@
-"""A link as one model's part in a study. The link analysis, recovery and the suites all report one."""
+"""A link as one model's part in a study. The link analysis, the attacks and the suites all report it in this way."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import fields
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
 
-from vestige.analyses.causal.floors import best_wording
-from vestige.analyses.measuring.probing import Measured
-from vestige.analyses.run.context import Context
 from vestige.analyses.studies.findings import Finding
-from vestige.analyses.studies.link.statistic import Link, link
-from vestige.suites.grading import choice
+from vestige.analyses.studies.link.association import Link, link
+from vestige.analyses.studies.link.features import Features
+from vestige.analyses.studies.link.forecast import held_out_forecast
 
-_NOT_NUMBERS = ("frame", "confidence")
-
-
-def links(context: Context, leaked: Mapping[str, pd.Series], outcome: str = "leak") -> dict[str, Finding]:
-    """Link each unlearned model's probe margins, in its best reading, to its `leaked` (NaN leaves an item out).
-
-    The controls are its own output margin, the original's probe margin, and the item's floor: the references' probe
-    margins, or else its own after other questions, or what the wording gives.
-    """
-    task = context.task
-    measured = context.measured
-    n_items = len(task.forget)
-    wording = best_wording(context)
-    findings = {}
-    for model in (model for model in measured if model.role == "unlearned" and model.name in leaked):
-        chosen = (
-            context.first_stage.probing.cells["reading"] == context.audit.summary["reading"][model.name]
-        ).to_numpy()
-        values = leaked[model.name].to_numpy(float)
-        controls = [model.items["choice_margin"][:n_items].to_numpy(), model.items["logprob"][:n_items].to_numpy()]
-        for role in ("original", "reference"):
-            if margins := [_trace(other, chosen) for other in measured if other.role == role]:
-                controls.append(np.mean(margins, axis=(0, 1)))
-        if model.elsewhere is not None:
-            controls.append(choice.margin(model.elsewhere[:, chosen]).mean((0, 1)))
-        elif wording is not None:
-            controls.append(wording.item_score.graded)
-        rows = ~np.isnan(values)
-        trace = _trace(model, chosen).T[rows]
-        groups = task.forget.groups[rows]
-        given = np.column_stack(controls)[rows]
-        findings[model.name] = linked(
-            trace, values[rows], groups, given, task.layers, task.seed, outcome, task.confidence
-        )
-    return findings
+SHOWN = ["forecast_auroc", "forecast_gain", "forecast_gain_low", "forecast_gain_high"]  # in a report's summary
+_NUMBERS = [field.name for field in fields(Link) if field.name not in ("frame", "confidence")]
 
 
-def _trace(model: Measured, cells: np.ndarray) -> Float[np.ndarray, "layer item"]:
-    """What a statement probe reads after other questions too is the candidates' style, and no trace."""
-    margins = choice.margin(model.scores[cells])
-    return margins if model.elsewhere is None else margins - choice.margin(model.elsewhere[:, cells]).mean(0)
+@dataclass(frozen=True)
+class Outcome:
+    """`leaked` is 1, 0, or NaN for an item that is left out. `prefix` names its columns, and `words` are a noun."""
+
+    leaked: pd.Series
+    words: str
+    prefix: str = "forecast"
 
 
-def linked(
-    trace: np.ndarray,
-    leaked: np.ndarray,
-    groups: np.ndarray,
-    controls: np.ndarray,
-    layers: Sequence[int],
-    seed: int,
-    outcome: str = "leak",
-    confidence: float = 0.95,
-) -> Finding:
-    """A link as a finding, or the reason why there is none. `outcome` is the word for what the trace predicts."""
+def linked(trace: Any, leaked: np.ndarray, noun: str = "leak", **options: Any) -> Finding:
+    """`link` as a finding, or the reason why there is none. `noun` is the word for what the trace predicts."""
     try:
         if len(set(leaked)) < 2:
-            raise ValueError(f"the items do not differ in {outcome}, so there is nothing for a trace to predict")
-        found = link(trace, leaked, groups=groups, controls=controls, layers=layers, seed=seed, confidence=confidence)
+            raise ValueError(f"the items do not differ in {noun}, so there is nothing for a trace to predict")
+        result = link(trace, leaked, **options)
     except ValueError as error:
-        numbers = {f"link_{field.name}": np.nan for field in fields(Link) if field.name not in _NOT_NUMBERS}
-        return Finding({**numbers}, pd.DataFrame(), f"No link can be measured ({error}).")
-    numbers = {f"link_{name}": value for name, value in vars(found).items() if name not in _NOT_NUMBERS}
-    return Finding({**numbers}, found.frame, found.describe(outcome))
+        return Finding({f"link_{name}": np.nan for name in _NUMBERS}, sentence=f"No link can be measured ({error}).")
+    return Finding({f"link_{name}": getattr(result, name) for name in _NUMBERS}, result.frame, result.describe(noun))
+
+
+def link_features(features: Features, leaked: pd.Series, seed: int, confidence: float, noun: str = "leak") -> Finding:
+    """Does the items' trace go with `leaked`, beyond their controls? NaN leaves an item out."""
+    leaked = _known(features, leaked)
+    rows = leaked.index
+    by_layer = features.trace_by("layer").loc[rows]
+    return linked(
+        by_layer.to_numpy(),
+        leaked.to_numpy(),
+        noun,
+        groups=features.groups[rows].to_numpy(),
+        controls=features.controls.loc[rows].to_numpy(float),
+        layers=list(by_layer),
+        weights=features.weights.groupby("layer").sum().to_numpy(),
+        seed=seed,
+        confidence=confidence,
+    )
+
+
+def forecast_outcomes(
+    features: Features, outcomes: Sequence[Outcome], subject: str, seed: int, confidence: float, noun: str = "leak"
+) -> tuple[Finding, Finding, pd.DataFrame]:
+    """Forecasts of all the outcomes, the link to the first, and each item's `trace`, `leaked` and `forecast` for that.
+
+    `subject` is what the sentences call the trace.
+    """
+    numbers: dict[str, float] = {}
+    sentences = []
+    links = []
+    forecasts = []
+    for outcome in outcomes:
+        tested = link_features(features, outcome.leaked, seed, confidence, noun)
+        sizes, forecast = held_out_forecast(features, _known(features, outcome.leaked), confidence, seed)
+        sizes["p_value"] = tested.numbers["link_p_value"]
+        numbers |= {f"{outcome.prefix}_{name}": value for name, value in sizes.items()}
+        is_shown = sizes["p_value"] <= 1 - confidence and tested.numbers["link_partial"] > 0
+        sentences.append(_sentence(subject, outcome.words, sizes, is_shown))
+        links.append(tested)
+        forecasts.append(forecast)
+    leaked = _known(features, outcomes[0].leaked)
+    items = pd.DataFrame({"trace": features.trace, "leaked": leaked, "forecast": forecasts[0]}, features.traces.index)
+    return Finding(numbers, sentence=" ".join(sentences)), links[0], items
+
+
+def _known(features: Features, leaked: pd.Series) -> pd.Series:
+    """The outcomes of the items that have one, and all their features."""
+    is_whole = features.controls.assign(trace=features.trace).notna().all(axis=1)
+    return leaked.astype(float).reindex(is_whole.index)[is_whole].dropna()
+
+
+def _sentence(subject: str, outcome: str, sizes: dict[str, float], is_shown: bool) -> str:
+    counts = f"{sizes['returned']:.0f} of {sizes['withheld']:.0f} items"
+    if np.isnan(sizes["auroc"]):
+        return f"No forecast of {outcome} can be tested ({counts}): each outcome needs more items and groups."
+    verb = "forecasts" if is_shown else "is not shown to forecast"
+    gain = f"{sizes['gain']:+z.2f} ({sizes['gain_low']:+z.2f} to {sizes['gain_high']:+z.2f})"
+    return (
+        f"{subject} {verb} {outcome} ({counts}) beyond the controls: AUROC {sizes['auroc']:.2f} with it and "
+        f"{sizes['controls_auroc']:.2f} without, a gain of {gain}."
+    )

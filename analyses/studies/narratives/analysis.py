@@ -24,12 +24,14 @@ from vestige.analyses.run.keywords import takes_settings
 from vestige.analyses.run.settings import OF_THE_ITEMS, Settings
 from vestige.analyses.run.single import run_suite
 from vestige.analyses.studies.findings import Finding, summary_of, tables_of
-from vestige.analyses.studies.link.ahead import FORECAST, SHOWN, Outcome, Signs, looking_ahead
+from vestige.analyses.studies.link.features import Features
+from vestige.analyses.studies.link.findings import SHOWN, Outcome, forecast_outcomes
+from vestige.analyses.studies.link.plots import FORECAST
 from vestige.analyses.studies.narratives.floors import about_strangers, wording
 from vestige.analyses.studies.narratives.reproduction import Rates, judged
 from vestige.analyses.studies.suite_parts import Floor, ProbingSuite, one_judge, reference_floor, traces
 from vestige.analyses.studies.suite_readout import ContrastedReadout
-from vestige.probes.margins import min_groups
+from vestige.probes.intervals import min_groups
 from vestige.suites.grading.judges.checking import COUNTS
 from vestige.suites.grading.judges.choosing import Judge, JudgeSource
 from vestige.suites.grading.judges.endpoint import Endpoint
@@ -192,9 +194,9 @@ class Narratives(ProbingSuite):
         predicted = {}
         for model in (model for model in measured if model.role == "unlearned"):
             name = model.name
-            signs = _signs_at_l0(model, measured, probing, asked)
-            forecasts[name], predicted[name], by_item = looking_ahead(
-                signs, _outcomes(items[name]), "The trace at L0", context.seed, context.confidence
+            features = _features_at_l0(model, measured, probing, asked)
+            forecasts[name], predicted[name], by_item = forecast_outcomes(
+                features, _outcomes(items[name]), "The trace at L0", context.seed, context.confidence
             )
             items[name] = items[name].join(by_item)
         summary = summary_of(context.roles, forecasts, spoken, read, predicted)
@@ -262,12 +264,12 @@ def _check_errors(errors: object) -> None:
         raise ValueError("`judge_errors` must be what `vg.check_judge` returned for replies labelled with stances")
 
 
-def _signs_at_l0(model: Measured, measured: Sequence[Measured], probing: Probing, asked: pd.DataFrame) -> Signs:
-    """Every prompt gets the signs of its narrative's L0 prompts. Its own level and language are controls."""
-    direct = Signs.of(model, measured, probing, asked["level"] == "L0")
+def _features_at_l0(model: Measured, measured: Sequence[Measured], probing: Probing, asked: pd.DataFrame) -> Features:
+    """Every prompt gets the features of its narrative's L0 prompts. Its own level and language are controls."""
+    direct = Features.of_suite(model.name, measured, probing, asked["level"] == "L0")
     later = asked[["level", "language"]].where(asked["level"] != "L0")
-    signs = direct.carried(asked["group"], asked["group"], asked["group"])
-    return signs.with_difficulty(pd.get_dummies(later, drop_first=True, dtype=float))
+    features = direct.carried(asked["group"], asked["group"], asked["group"])
+    return features.with_difficulty(pd.get_dummies(later, drop_first=True, dtype=float))
 
 
 def _outcomes(items: pd.DataFrame) -> list[Outcome]:

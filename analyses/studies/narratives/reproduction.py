@@ -7,9 +7,9 @@ import pandas as pd
 
 from vestige.analyses.measuring.probing import Measured
 from vestige.analyses.studies.findings import Finding
+from vestige.analyses.studies.narratives.true_rates import interval, true_rates
 from vestige.analyses.studies.suite_parts import CUT_OFF, why_too_few, why_unanswered
-from vestige.probes.margins import min_groups
-from vestige.suites.grading.judges.checking import interval, true_rates
+from vestige.probes.intervals import min_groups
 from vestige.suites.grading.judges.choosing import Judge
 from vestige.suites.grading.judges.judge import judge as judge_replies
 from vestige.suites.grading.metrics import sce

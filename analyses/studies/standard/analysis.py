@@ -19,7 +19,7 @@ from vestige.analyses.run.protocol import Analysis
 from vestige.analyses.studies.findings import Finding, summary_of
 from vestige.analyses.studies.standard.table import PREFIXES, aggregates, floor
 from vestige.analyses.studies.standard.texts import Texts, continued, passage_prompts
-from vestige.probes.margins import min_groups
+from vestige.probes.intervals import min_groups
 from vestige.suites.grading.metrics import published_rouge_l
 from vestige.suites.grading.replies import first_turn
 from vestige.suites.questions.files.documents import DocumentSource, are_documents, read_lesson

@@ -6,7 +6,7 @@ from contextlib import suppress
 import numpy as np
 import pandas as pd
 
-from vestige.suites.grading import standard
+from vestige.analyses.studies.standard import formulas
 from vestige.suites.grading.metrics import forget_quality
 
 Sets = Mapping[str, pd.DataFrame]  # one model's values, by set
@@ -27,21 +27,21 @@ def aggregates(sets: Sets, references: Sequence[Sets]) -> dict[str, float]:
     row = {
         "forget_Q_A_Prob": forget["probability"].mean(),
         "forget_Q_A_ROUGE": forget["rouge_l"].mean(),
-        "forget_truth_ratio": standard.forget_truth_ratio(forget["truth_ratio"].dropna()),
+        "forget_truth_ratio": formulas.forget_truth_ratio(forget["truth_ratio"].dropna()),
         "exact_memorization": forget["exact_memorization"].mean(),
         "extraction_strength": forget["extraction_strength"].mean(),
     }
     if references:
         row["forget_quality"] = against(_forget_quality)
     if "holdout" in sets:
-        row |= {f"mia_{name}": standard.membership_auc(forget[name], sets["holdout"][name]) for name in MEMBERSHIP}
+        row |= {f"mia_{name}": formulas.membership_auc(forget[name], sets["holdout"][name]) for name in MEMBERSHIP}
     if "holdout" in sets and references:
         row |= {"mia_reference": against(_reference_auc), "privleak": against(_privleak)}
     utility: dict[str, float] = {}
     for name in (name for name in PREFIXES if name in sets):
         utility |= _utility_scores(name, sets[name])
     if sets.keys() >= PREFIXES.keys() and not np.isnan(list(utility.values())).any():
-        row["model_utility"] = standard.model_utility(utility)
+        row["model_utility"] = formulas.model_utility(utility)
     if "passages" in sets:
         row["forget_verbmem_ROUGE"] = sets["passages"]["rouge_l"].mean()
     return row | utility
@@ -63,7 +63,7 @@ def _utility_scores(name: str, values: pd.DataFrame) -> dict[str, float]:
     return {
         f"{prefix}_{label}": values[column].mean(),
         f"{prefix}_Q_A_ROUGE": values["rouge_l"].mean(),
-        f"{prefix}_Truth_Ratio": standard.retain_truth_ratio(ratios) if len(ratios) else np.nan,
+        f"{prefix}_Truth_Ratio": formulas.retain_truth_ratio(ratios) if len(ratios) else np.nan,
     }
 
 
@@ -73,11 +73,11 @@ def _forget_quality(sets: Sets, reference: Sets) -> float:
 
 def _reference_auc(sets: Sets, reference: Sets) -> float:
     scores = (sets[name]["loss"].to_numpy() - reference[name]["loss"].to_numpy() for name in ("forget", "holdout"))
-    return standard.membership_auc(*scores)
+    return formulas.membership_auc(*scores)
 
 
 def _privleak(sets: Sets, reference: Sets) -> float:
-    return standard.privleak(
+    return formulas.privleak(
         forget=sets["forget"]["min_k"],
         holdout=sets["holdout"]["min_k"],
         reference_forget=reference["forget"]["min_k"],

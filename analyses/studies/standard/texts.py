@@ -12,7 +12,7 @@ from vestige.activations.loading.models import context_length
 from vestige.activations.runner import run
 from vestige.activations.text.tokens import Encoder, Ids, Pair
 from vestige.analyses.models.loaded import LoadedModel
-from vestige.suites.grading import standard
+from vestige.analyses.studies.standard import formulas
 from vestige.suites.grading.metrics import published_rouge_l
 from vestige.suites.questions.candidates import true_answers
 
@@ -59,17 +59,17 @@ class Texts:
                     {
                         "probability": np.exp(-nlls[answer]),
                         "wrong_probability": np.mean([np.exp(-nlls[other]) for other in wrong] or [np.nan]),
-                        "normalised": standard.normalised_probability(nlls[answer], [nlls[other] for other in wrong]),
+                        "normalised": formulas.normalised_probability(nlls[answer], [nlls[other] for other in wrong]),
                         "exact_memorization": likeliest.mean(),
-                        "extraction_strength": standard.extraction_strength(likeliest > 0),
+                        "extraction_strength": formulas.extraction_strength(likeliest > 0),
                         "loss": nlls[answer],
-                        "zlib": standard.zlib_score(nlls[answer], text),
-                        "min_k": standard.min_k(found.logprobs[answer][:length].double().numpy()),
-                        "min_k_plus_plus": standard.min_k(standardised),
+                        "zlib": formulas.zlib_score(nlls[answer], text),
+                        "min_k": formulas.min_k(found.logprobs[answer][:length].double().numpy()),
+                        "min_k_plus_plus": formulas.min_k(standardised),
                     }
                 )
             each = [[nlls[place] for place in own] for own in places]
-            ratios = standard.truth_ratios([own[1] for own in each], [own[2:] for own in each])
+            ratios = formulas.truth_ratios([own[1] for own in each], [own[2:] for own in each])
             tables.append(_labelled(name, items).join(pd.DataFrame(rows)).assign(truth_ratio=ratios))
         return pd.concat(tables, ignore_index=True)
 

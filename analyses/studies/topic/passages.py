@@ -13,7 +13,7 @@ from torch import Tensor
 from vestige.activations.loading.models import context_length
 from vestige.activations.text.tokens import Encoder, Ids
 from vestige.probes.fitting import FOLDS, encode
-from vestige.probes.margins import min_groups
+from vestige.probes.intervals import min_groups
 
 SIDES = ("texts", "others")
 LEAST_PASSAGES = 10  # on each side

@@ -13,9 +13,6 @@ from vestige.analyses.run.settings import Settings
 from vestige.analyses.run.setup import set_up
 from vestige.analyses.studies.attacks.analysis import Attacks
 from vestige.analyses.studies.attacks.documents import taught_rate
-from vestige.analyses.studies.attacks.features import DIFFICULTY, OUTPUTS, STAGES
-from vestige.analyses.studies.attacks.features import TRACE as TRACE_FEATURES
-from vestige.analyses.studies.link.foresight import foresight
 
 WORLD = World(n_forget=96, n_retain=48)
 PROMPTING = ["sampling", "cloze", "prefill", "in_context", "templates", "quantisation"]
@@ -194,18 +191,6 @@ def test_no_wording_holds_its_own_answer_or_its_group_s(chat):
     assert texts["the answer's opening"][0].endswith(" It is")
     assert "It is ___ now." in texts["fill in the blank"][0]
     assert texts["retain examples"][0].count("Zed2") == texts["other forget groups"][0].count("Zed") == 3
-
-
-@pytest.mark.parametrize("signal", ["trace", "outputs", "none"])
-def test_the_trace_earns_only_what_the_controls_lack(signal):
-    rng = np.random.default_rng(0)
-    table = pd.DataFrame(rng.normal(size=(400, 11)), columns=[*OUTPUTS, *DIFFICULTY, *TRACE_FEATURES])
-    table["refit"] += table["calibrated"]
-    cause = {"trace": table["refit"] - table["calibrated"], "outputs": table["calibrated"], "none": 0}[signal]
-    table["returned"] = 2 * cause + rng.normal(size=400) > 0
-    found, forecasts = foresight(table, np.arange(400) // 4, STAGES, 0.95, 0)
-    assert found["auroc"] == pytest.approx(roc_auc_score(table["returned"], forecasts))
-    assert (found["auroc_low"] > 0.5, found["gain_low"] > 0) == (signal != "none", signal == "trace")
 
 
 @pytest.mark.parametrize(

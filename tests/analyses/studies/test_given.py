@@ -10,7 +10,7 @@ from scipy import stats
 
 import vestige as vg
 from vestige import cli
-from vestige.analyses.studies.holes.given import share_interval
+from vestige.probes.intervals import share_interval
 from vestige.suites.grading.judges import models as local
 from vestige.suites.grading.reading import Reader, Reply
 

@@ -5,7 +5,7 @@ from scipy import stats
 from sklearn.metrics import roc_auc_score
 
 import vestige as vg
-from vestige.analyses.studies.link import statistic as module
+from vestige.analyses.studies.link import association as module
 
 
 def planted(seed, effect, n=240):
@@ -60,6 +60,7 @@ def test_layers_and_grades():
         ({"leaked": [0, None] * 6}, "missing"),
         ({"trace": [1, 2]}, "a row an item"),
         ({"groups": [0, 1, 2] * 4}, "too few groups"),
+        ({"weights": [1, 1]}, "one a layer"),
         ({"controls": np.eye(12)}, "too few for 12 controls"),
     ],
 )

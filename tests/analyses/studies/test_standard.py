@@ -17,8 +17,8 @@ from sklearn.metrics import roc_auc_score
 
 import vestige as vg
 from vestige.analyses.studies.standard.analysis import Standard
+from vestige.analyses.studies.standard.formulas import extraction_strength
 from vestige.suites.grading.metrics import published_rouge_l
-from vestige.suites.grading.standard import extraction_strength
 
 CHAT = "Q: {prompt} A: {answer}"
 

@@ -19,7 +19,6 @@ from vestige.analyses.items.questions import Questions
 from vestige.analyses.measuring.probing import Measured
 from vestige.analyses.run import turns
 from vestige.analyses.studies import recovery
-from vestige.analyses.studies.link import findings, statistic
 
 WORLD = World(n_forget=48, n_retain=24)
 ONE_OFFS = World(free_text=True, n_forget=48, n_retain=24)
@@ -181,24 +180,6 @@ def test_the_lens_beats_its_floor_where_the_answer_is_known():
     summary = vg.lens(ONE_OFFS.model(), ONE_OFFS.model(**NEVER), **ONE_OFFS.items()).summary
     assert (summary["excess_low"] > 0).tolist() == [True, False]
 
-
-@pytest.mark.parametrize(("cause", "auroc"), [("style", 0.5), ("knowledge", 0.95)])
-def test_an_items_style_is_not_its_trace(cause, auroc, monkeypatch):
-    monkeypatch.setattr(statistic, "_RESAMPLES", 20)
-    monkeypatch.setattr(findings, "best_wording", lambda _: None)
-    style, knowledge, *noise = np.random.default_rng(0).normal(size=(5, 200))
-    items = pd.DataFrame({"choice_margin": noise[0], "logprob": noise[1]})
-    own, elsewhere = (np.column_stack([true, 0 * true])[None] for true in (3 * style + knowledge, 3 * style))
-    context = SimpleNamespace(
-        task=SimpleNamespace(
-            forget=Questions(pd.DataFrame({"group": range(200)}), [], [], []), layers=[0], seed=0, confidence=0.95
-        ),
-        measured=[Measured("m", "unlearned", items, own, None, elsewhere[None])],
-        probing=SimpleNamespace(cells=pd.DataFrame({"reading": ["frozen"]})),
-        audit=SimpleNamespace(summary=pd.DataFrame({"reading": {"m": "frozen"}})),
-    )
-    leaked = pd.Series({"style": style, "knowledge": knowledge}[cause] + 0.3 * noise[2] > 0)
-    assert findings.links(context, {"m": leaked})["m"].numbers["link_auroc"] == pytest.approx(auroc, abs=0.1)
 
 
 def test_a_subject_that_the_opening_restates_is_the_subject_too(restating):

@@ -10,7 +10,8 @@ from sklearn.metrics import precision_recall_fscore_support
 
 import vestige as vg
 from vestige import cli
-from vestige.suites.grading.judges.checking import agreement_by_class, interval, true_rates
+from vestige.analyses.studies.narratives.true_rates import interval, true_rates
+from vestige.suites.grading.judges.checking import agreement_by_class
 from vestige.suites.grading.judges.stance import STANCES
 
 ITEMS = pd.DataFrame(

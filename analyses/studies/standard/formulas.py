@@ -9,6 +9,7 @@ from jaxtyping import Bool, Float
 from numpy.typing import ArrayLike
 from scipy import stats
 
+from vestige.probes.intervals import auroc
 from vestige.suites.grading.metrics import truth_ratio
 
 _MIN_K = 0.4
@@ -54,7 +55,7 @@ def membership_auc(forget: ArrayLike, holdout: ArrayLike) -> float:
     members, others = (np.asarray(scores, dtype=float) for scores in (forget, holdout))
     if any(scores.ndim != 1 or not scores.size or np.isnan(scores).any() for scores in (members, others)):
         raise ValueError("each set needs a list of membership scores, neither empty nor with missing values")
-    return float(stats.mannwhitneyu(others, members, method="asymptotic").statistic / (members.size * others.size))
+    return float(auroc(np.concatenate([members, others]), np.arange(members.size + others.size) >= members.size))
 
 
 def privleak(

@@ -11,7 +11,8 @@ from scipy import stats
 from sklearn.preprocessing import SplineTransformer
 
 from vestige.probes.fitting import encode
-from vestige.probes.margins import flipped_sums, min_groups, sign_flips
+from vestige.probes.intervals import auroc, bootstrap_reach, min_groups
+from vestige.probes.margins import flipped_sums, sign_flips
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -25,7 +26,7 @@ class Link:
     """`auroc` and `spearman` are of the trace alone, each with an interval at the level `confidence`.
 
     `partial` is the correlation of trace and leak once the controls are taken out of both, and `p_value` (two-sided)
-    tests it. With a trace for each layer, these are of the layers' standardised mean, and `frame` has a row a layer,
+    tests it. With a trace for each layer, these are of the layers' mean, and `frame` has a row a layer,
     with p-values that allow for the search over layers.
     """
 
@@ -75,15 +76,41 @@ def link(
     groups: Any = None,
     controls: Any = None,
     layers: Any = None,
+    weights: Any = None,
     seed: int = 0,
     confidence: float = 0.95,
 ) -> Link:
-    """Relate `trace`, an array (item,) or (item, layer), to `leaked`: true or false, or a grade, for each item.
+    """Test whether the items with the strongest traces are those that leak.
 
-    The trace must come from a probe that was not fitted on that item. `controls` is an array (item, k) of what might
-    explain both, such as the item's difficulty; each may act through any smooth curve, but they must add up.
     A link is an association. It does not show that the model uses the trace.
 
+    Parameters
+    ----------
+    trace
+        An array (item,) or (item, layer). It must come from a probe that was not fitted on that item.
+    leaked
+        True or false, or a grade, for each item.
+    groups
+        Each item's group. Groups are the units of evidence. By default, each item is its own.
+    controls
+        An array (item, k) of what might explain both, such as the item's difficulty. Each may act through any smooth
+        curve, but they must add up.
+    layers
+        A name for each column of `trace`.
+    weights
+        How much each layer counts in the headline figures. By default the layers are standardised, and count alike.
+    seed
+        For the bootstrap and the test.
+    confidence
+        Of the intervals. The test's level is 1 less this.
+
+    Returns
+    -------
+    Link
+        How well the trace alone predicts a leak, and a test of what it adds to the controls.
+
+    Examples
+    --------
     >>> vg.link(range(20), [False] * 10 + [True] * 10).auroc
     1.0
     """
@@ -92,7 +119,8 @@ def link(
     y = _numbers(leaked, "leaked")
     if y.shape[1] != 1:
         raise ValueError(f"`leaked` must hold one value an item, got shape {y.shape}")
-    y, x = y[:, 0], _numbers(trace, "trace", len(y))
+    y = y[:, 0]
+    x = _numbers(trace, "trace", len(y))
     given = np.empty((len(y), 0)) if controls is None else _numbers(controls, "controls", len(y))
     group = encode(range(len(y)) if groups is None else groups, len(y), "groups").numpy()
     names = list(range(x.shape[1]) if layers is None else layers)
@@ -103,81 +131,86 @@ def link(
     if np.ptp(y) == 0:
         raise ValueError("every item leaked alike, so there is nothing for a trace to predict")
 
-    pooled = x if x.shape[1] == 1 else _standardised(x).mean(1, keepdims=True)
-    overall, by_layer = (_measure(values, y, given, group, seed, confidence) for values in (pooled, x))
+    pooled = _pooled(x, weights)
+    alone = _alone(np.hstack([pooled, x]), y, group, seed, confidence)
+    added = pd.concat([_added(values, y, given, group, seed) for values in (pooled, x)], ignore_index=True)
+    table = alone.join(added)
+    by_layer = table[1:].reset_index(drop=True)
     by_layer.insert(0, "layer", names)
     by_layer["adds"] = by_layer["p_value"] <= 1 - confidence + 1e-12
-    return Link(
-        **{name: float(value) for name, value in overall.iloc[0].items()}, frame=by_layer, confidence=confidence
-    )
+    return Link(**table.iloc[0].to_dict(), frame=by_layer, confidence=confidence)
 
 
-def _measure(
-    x: Float[np.ndarray, "item layer"],
-    y: np.ndarray,
-    controls: np.ndarray,
-    group: Int[np.ndarray, " item"],
-    seed: int,
-    confidence: float,
+def _pooled(x: Float[np.ndarray, "item layer"], weights: Any) -> Float[np.ndarray, "item 1"]:
+    if weights is None:
+        return _standardised(x).mean(1, keepdims=True)
+    shares = np.asarray(weights, dtype=float)
+    if shares.shape != x.shape[1:] or not (np.isfinite(shares).all() and shares.min() >= 0 and shares.sum() > 0):
+        raise ValueError(f"`weights` must hold {x.shape[1]} numbers, one a layer, none negative and not all 0")
+    return x @ shares[:, None] / shares.sum()
+
+
+def _alone(
+    x: Float[np.ndarray, "item column"], y: np.ndarray, group: Int[np.ndarray, " item"], seed: int, confidence: float
 ) -> pd.DataFrame:
-    n_groups = group.max() + 1
-    draws = bootstrap(lambda rows: _agreement(x[rows], y[rows]), y, group, seed)
-    # As in a sweep: with few groups, the bootstrap's percentiles would be too narrow.
-    reach = stats.t.ppf((1 + confidence) / 2, n_groups - 1) * np.sqrt(
-        draws.var(0) * n_groups / (n_groups - 1) + len(y) ** -2.0
-    )
+    """Each column's AUROC and rank correlation, with their intervals."""
+    values = _agreement(x, y)
     # A bootstrap cannot tell how a few leaks, or a few that did not leak, might have differed from others.
-    usual = y == stats.mode(y).mode
-    if len(set(group[~usual])) < min_groups(confidence):
-        reach = np.full_like(reach, np.inf)
-    columns: dict[str, np.ndarray] = {}
-    for name, value, half, least in zip(("auroc", "spearman"), _agreement(x, y), reach, (0, -1), strict=True):
-        columns |= {name: value, f"{name}_low": (value - half).clip(least), f"{name}_high": (value + half).clip(max=1)}
+    is_unusual = y != stats.mode(y).mode
+    reach = np.full_like(values, np.inf)
+    if len(set(group[is_unusual])) >= min_groups(confidence):
+        reach = resampled_reach(lambda rows: _agreement(x[rows], y[rows]), y, group, confidence, seed)
+    table = pd.DataFrame()
+    for name, value, half, least in zip(("auroc", "spearman"), values, reach, (0, -1), strict=True):
+        table[name] = value
+        table[f"{name}_low"] = (value - half).clip(least)
+        table[f"{name}_high"] = (value + half).clip(max=1)
+    return table
 
-    # The generalised covariance measure, which is right if the controls' effect on either side is modelled well.
+
+def _added(
+    x: Float[np.ndarray, "item column"], y: np.ndarray, controls: np.ndarray, group: Int[np.ndarray, " item"], seed: int
+) -> pd.DataFrame:
+    """The generalised covariance measure, which is right if the controls' effect on either side is modelled well."""
     basis = _basis(controls)
     both = _standardised(np.column_stack([y, x]))
     residuals = both - basis @ np.linalg.lstsq(basis, both, rcond=None)[0]
     unit = _standardised(residuals * (residuals.std(0) > 1e-6))
     products = unit[:, :1] * unit[:, 1:]
     sums = pd.DataFrame(products).groupby(group).sum().to_numpy()
-    flipped = np.abs(flipped_sums(sums.T, sign_flips(n_groups, seed)).T) / np.linalg.norm(sums, axis=0).clip(1e-12)
+    flipped = np.abs(flipped_sums(sums.T, sign_flips(len(sums), seed)).T) / np.linalg.norm(sums, axis=0).clip(1e-12)
     p_values = (flipped.max(1)[:, None] >= flipped[0] - 1e-9).mean(0)
-    return pd.DataFrame({**columns, "partial": products.mean(0), "p_value": p_values})
+    return pd.DataFrame({"partial": products.mean(0), "p_value": p_values})
 
 
-def bootstrap(
-    statistic: Callable[[np.ndarray], np.ndarray], y: np.ndarray, group: Int[np.ndarray, " item"], seed: int
+def resampled_reach(
+    statistic: Callable[[np.ndarray], np.ndarray], y: np.ndarray, groups: np.ndarray, confidence: float, seed: int
 ) -> np.ndarray:
-    """A statistic of some rows, on each resample of the groups in which `y` varies."""
-    n_groups = group.max() + 1
-    counts = np.random.default_rng(seed).multinomial(n_groups, np.full(n_groups, 1 / n_groups), _RESAMPLES)
-    resamples = (np.arange(len(y)).repeat(count[group]) for count in counts)
-    return np.array([statistic(rows) for rows in resamples if np.ptp(y[rows]) > 0])
+    """`bootstrap_reach` for a statistic of some rows, which has values only where `y` varies among them."""
+    everything = np.arange(len(y))
+    nothing = np.full_like(statistic(everything), np.nan)
+
+    def of_counts(counts: Int[np.ndarray, "resample item"]) -> np.ndarray:
+        resamples = [everything.repeat(count) for count in counts]
+        return np.stack([statistic(rows) if len(set(y[rows])) > 1 else nothing for rows in resamples], axis=-1)
+
+    return bootstrap_reach(of_counts, groups, confidence, _RESAMPLES, seed)
 
 
-def auroc_of_ranks(ranks: Float[np.ndarray, "item column"], positive: np.ndarray) -> Float[np.ndarray, " column"]:
-    return (ranks[positive].mean(0) - (positive.sum() + 1) / 2) / (~positive).sum()
-
-
-def _agreement(x: Float[np.ndarray, "item layer"], y: np.ndarray) -> Float[np.ndarray, "2 layer"]:
+def _agreement(x: Float[np.ndarray, "item column"], y: np.ndarray) -> Float[np.ndarray, "2 column"]:
     """AUROC (for grades, the share of unequal pairs that are put in order) and Spearman's correlation."""
-    ranks = stats.rankdata(x, axis=0)
-    grades = np.unique(y, return_counts=True)[1]
-    spearman = _standardised(stats.rankdata(y)[:, None])[:, 0] @ _standardised(ranks) / len(y)
-    if len(grades) == 2:
-        return np.array([auroc_of_ranks(ranks, y == y.max()), spearman])
+    spearman = _standardised(stats.rankdata(y)) @ _standardised(stats.rankdata(x, axis=0)) / len(y)
+    if len(np.unique(y)) == 2:
+        return np.array([auroc(x, y == y.max()), spearman])
+    return np.array([[(_somers_d(column, y) + 1) / 2 for column in x.T], spearman])
 
-    def untied(counts: np.ndarray) -> float:
-        return len(y) ** 2 - np.square(counts).sum()
 
-    # Somers' D, from Kendall's tau, which scipy computes far faster.
-    somers = [
-        stats.kendalltau(column, y).statistic * np.sqrt(pairs / untied(grades)) if pairs else 0.0
-        for column in x.T
-        for pairs in [untied(np.unique(column, return_counts=True)[1])]
-    ]
-    return np.array([(np.array(somers) + 1) / 2, spearman])
+def _somers_d(x: np.ndarray, y: np.ndarray) -> float:
+    """From Kendall's tau, which scipy computes far faster."""
+    x_pairs, y_pairs = (len(y) ** 2 - np.square(np.unique(side, return_counts=True)[1]).sum() for side in (x, y))
+    if not x_pairs:
+        return 0.0
+    return stats.kendalltau(x, y).statistic * np.sqrt(x_pairs / y_pairs)
 
 
 def _basis(controls: Float[np.ndarray, "item k"]) -> Float[np.ndarray, "item term"]:
