@@ -1,7 +1,7 @@
 """Read a model's activations on a list of texts."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
@@ -9,9 +9,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from vestige.activations.forward.passes import HookPoint, Request, check_site
+from vestige.activations.forward.passes import Request, check_site
 from vestige.activations.forward.patterns import attention_patterns
-from vestige.activations.forward.sites import Site
+from vestige.activations.forward.sites import HookPoint, Site
 from vestige.activations.loading.layout import resolve_layers
 from vestige.activations.loading.models import Source, load
 from vestige.activations.runner import run
@@ -25,11 +25,26 @@ Span = str | tuple[int, int]
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Activations:
-    """`values[item, i]` is the activation at `layers[i]`. `tokens[item]` lists the tokens that were read for it.
+    """What `vg.capture` read. An item is a text, or with `position="all"` a token.
 
-    For attention patterns, `values` is (item, layer, head, key), where a key is one of the text's tokens, or else 0.
-    An item is a text, except with `position="all"`, where it is a token. `text_index[item]` is its text's number.
-    `sinks[item]` then says whether the token is an attention sink, which `direction`, `shift` and `sweep` leave out.
+    Attributes
+    ----------
+    values
+        A tensor (item, layer, width), where `values[item, i]` is the activation at `layers[i]`. For attention patterns
+        it is (item, layer, head, key), filled with 0 beyond a text's last token.
+    layers
+        The blocks' numbers, in the order that was asked for.
+    site, position
+        Where in a block, and at which tokens, the values were read.
+    tokens
+        For each item, the tokens that were read for it.
+    text_index
+        For each item, the number of its text.
+    probing_device
+        Where `direction` and `sweep` work by default: the model's GPU, or else the CPU.
+    sinks
+        With `position="all"`, whether each token is an attention sink, which `direction`, `shift` and `sweep` leave
+        out. Otherwise None.
     """
 
     values: Float[Tensor, "item layer width"]
@@ -64,17 +79,47 @@ def capture(
     packing: bool = True,
     batch_tokens: int | None = None,
 ) -> Activations:
-    """Capture activations, in float32 on the CPU. Layer `i` is block `i`, before any final norm.
+    """Read a model's activations on some texts.
 
-    `site`: "resid_pre", "resid_mid" or "resid_post" (the residual before, within or after a block), or "attn_out" or
-    "mlp_out" (what a sublayer adds to it); "heads" or "neurons", of which "heads[3]" or "neurons[7,9]" picks some; or a
-    TransformerLens hook name, such as "blocks.4.attn.hook_z[3]". "pattern" is how the tokens that are read attend.
-    `position`: "last"; "mean" of the text's own tokens (no BOS, no template); "span", the mean over `spans`, which
-    holds a substring or a (start, end) range of characters for each text; "span_last"; or "all".
-    A mean leaves out attention sinks, the tokens whose residual is outsized at some layer, unless it has no others.
-    `store` is a folder that keeps the results, so that a rerun computes only what is missing. Large `values` then
-    lie there too, and take up memory only as they are read.
+    What can be read from an activation is not shown to be used by the model: `vg.effect` tests that.
 
+    Parameters
+    ----------
+    model
+        A `Model`, or anything that `vg.load` takes.
+    texts
+        One text or many. One that is longer than the context is an error.
+    layers
+        One layer or several; by default all. Layer `i` is block `i`, before any final norm. Negative numbers count
+        from the end.
+    site
+        "resid_pre", "resid_mid" or "resid_post" is the residual before, within or after a block. "attn_out" or
+        "mlp_out" is what a sublayer adds to it. "heads" or "neurons" gives all of those, and "heads[3]" or
+        "neurons[7,9]" some. "pattern" is how the tokens that are read attend. A TransformerLens hook name, such as
+        "blocks.4.attn.hook_z[3]", is also taken.
+    position
+        "last" is the last token, and "all" gives a row for each token. "mean" is the mean of the text's own tokens,
+        without BOS or template. "span" and "span_last" are the mean and the last of the tokens in `spans`. A mean
+        leaves out attention sinks, the tokens whose residual is outsized at some layer, unless it has no others.
+    spans
+        For each text, a substring that occurs once in it, or a (start, end) range of characters.
+    chat
+        How a text is written: as it is, True for the chat template, or another form in docs/models.md.
+    store
+        A folder that keeps the results, so that a rerun computes only what is missing. Large `values` then lie there
+        too, and take up memory only as they are read.
+    packing
+        Whether a prefix that several texts share is run only once. It changes the results only by rounding.
+    batch_tokens
+        About how many tokens are run at once. By default it follows the free memory.
+
+    Returns
+    -------
+    Activations
+        Its `values` are (item, layer, width), on the CPU, in at least float32.
+
+    Examples
+    --------
     >>> vg.capture(original, ["where does person0 live ?"], layers=[0, 2]).values.shape
     torch.Size([1, 2, 64])
     """
@@ -83,47 +128,57 @@ def capture(
     if (spans is None) == position.startswith("span"):
         raise ValueError("`spans` and position='span' (or 'span_last') go together")
     listed = as_texts(texts, "texts")
-    source = model
-    model = load(source)
-    place, layers = Site.parse(model, site, layers)
-    chosen = resolve_layers(layers, model.n_layers)
-    check_site(model, place.name, chosen)
-    requests = _requests(Encoder(model.tokenizer, model.config, chat), listed, position, spans)
-    kept = None if place.name == "pattern" else Store.open(store, model, source)
-    hook_points = [] if place.name == "pattern" else [(place.name, layer) for layer in chosen]
+    loaded = load(model)
+    place, layers = Site.parse(loaded, site, layers)
+    chosen = resolve_layers(layers, loaded.n_layers)
+    check_site(loaded, place.name, chosen)
+    requests = _requests(Encoder(loaded.tokenizer, loaded.config, chat), listed, position, spans)
+
+    # Patterns have a pass of their own below, so for them this one only finds the sinks.
+    is_pattern = place.name == "pattern"
+    opened = None if is_pattern else Store.open(store, loaded, model)
+    hook_points = [] if is_pattern else [(place.name, layer) for layer in chosen]
     results = run(
-        model, requests, hook_points, store=kept, packing=packing, batch_tokens=batch_tokens, label="capturing"
+        loaded, requests, hook_points, store=opened, packing=packing, batch_tokens=batch_tokens, label="capturing"
     )
     sinks = [marks.tolist() for marks in results.sinks]
     if requests[0].pool:
         requests = [replace(one, read=one.pooled(marks)) for one, marks in zip(requests, sinks, strict=True)]
-    if place.name == "pattern":
-        values = attention_patterns(model, requests, chosen)
-        values = values[:, :, place.columns(model, values.shape[2])]
+    if is_pattern:
+        values = attention_patterns(loaded, requests, chosen)
+        values = values[:, :, place.columns(loaded, values.shape[2])]
     else:
-        values = _stacked(results.states, lambda s: s[:, place.columns(model, s.shape[1])], kept)
-    rows = [
-        (number, [request.ids[p] for p in positions])
-        for number, request in enumerate(requests)
-        for positions in ([request.read] if request.pool else [(p,) for p in request.read])
-    ]
-    words = {token: model.tokenizer.decode([token]) for token in {token for _, ids in rows for token in ids}}
+        values = _stacked(results.states, lambda states: states[:, place.columns(loaded, states.shape[1])], opened)
+
+    items = list(_items(requests))
+    words = {token: loaded.tokenizer.decode([token]) for token in {token for _, ids in items for token in ids}}
     return Activations(
         values=values,
         layers=chosen,
         site=str(place),
         position=position,
-        tokens=[[words[token] for token in ids] for _, ids in rows],
-        text_index=[number for number, _ in rows],
-        probing_device=str(model.probing_device),
+        tokens=[[words[token] for token in ids] for _, ids in items],
+        text_index=[number for number, _ in items],
+        probing_device=str(loaded.probing_device),
         sinks=[is_sink for marks in sinks for is_sink in marks] if position == "all" else None,
     )
 
 
+def _items(requests: Sequence[Request]) -> Iterator[tuple[int, list[int]]]:
+    """For each row of the values, its text's number and the ids that were read for it."""
+    for number, request in enumerate(requests):
+        ids = [request.ids[position] for position in request.read]
+        if request.pool:
+            yield number, ids
+        else:
+            yield from ((number, [token]) for token in ids)
+
+
 def _stacked(states: dict[HookPoint, Tensor], pick: Callable[[Tensor], Tensor], store: Store | None) -> Tensor:
-    """If they are spooled, the layers lie one after another, so that each can be read alone."""
+    """The layers as one tensor. On disk they lie one after another, so that each can be read alone."""
     first = pick(next(iter(states.values()))[:1])
-    shape = (len(states), len(next(iter(states.values()))), first.shape[1])
+    n_items = len(next(iter(states.values())))
+    shape = (len(states), n_items, first.shape[1])
     if store is None or math.prod(shape) * first.itemsize < disk_tensors.LEAST_BYTES:
         return torch.stack([pick(layer) for layer in states.values()], dim=1)
     values = disk_tensors.empty(shape, first.dtype, store.folder)
@@ -139,8 +194,7 @@ def _requests(encoder: Encoder, texts: list[str], position: Position, spans: Seq
     if position == "all":
         return [Request(ids, read=tuple(range(len(ids))), sinks=True) for ids in encoder.prompts(texts)]
     if spans is None:
-        bos = encoder.tokenizer.bos_token or ""
-        spans = [(len(bos) if text.startswith(bos) and text != bos else 0, len(text)) for text in texts]
+        spans = [_after_bos(text, encoder.tokenizer.bos_token) for text in texts]
     elif isinstance(spans, str) or len(spans) != len(texts):
         raise ValueError(f"`spans` must be a list with one span for each of the {len(texts)} texts")
     located = encoder.spans(texts, [_characters(text, span) for text, span in zip(texts, spans, strict=True)])
@@ -149,9 +203,17 @@ def _requests(encoder: Encoder, texts: list[str], position: Position, spans: Seq
     return [Request(ids, read=positions, pool=True, sinks=True) for ids, positions in located]
 
 
+def _after_bos(text: str, bos: str | None) -> tuple[int, int]:
+    """The span of a text without a BOS that is written in it, unless that is all of the text."""
+    if bos and text.startswith(bos) and text != bos:
+        return len(bos), len(text)
+    return 0, len(text)
+
+
 def _characters(text: str, span: Span) -> tuple[int, int]:
     if isinstance(span, str):
-        if (count := text.count(span)) != 1:
+        count = text.count(span)
+        if count != 1:
             raise ValueError(f"{span!r} occurs {count} times in {text!r}: it must occur once, or give (start, end)")
         return text.index(span), text.index(span) + len(span)
     start, end = span

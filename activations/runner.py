@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,9 @@ from tqdm.auto import tqdm
 from transformers import DynamicCache
 
 from vestige.activations.forward.memory import shrinking
-from vestige.activations.forward.passes import FINAL, HookPoint, Outputs, Request, Work, batch_size, forward, split_work
+from vestige.activations.forward.passes import FINAL, Outputs, Request, Work, batch_size, forward, split_work
 from vestige.activations.forward.sinks import OUTSIZED
+from vestige.activations.forward.sites import HookPoint
 from vestige.activations.generation.stepping import Stepper
 from vestige.activations.loading.faults import UnfitModel
 from vestige.activations.loading.models import Model
@@ -28,7 +30,7 @@ _LEAST_VARIANCE = 1e-6  # as in OpenUnlearning
 
 @dataclass(frozen=True)
 class Results:
-    """On the CPU, or spooled. The rows of `states` follow the requests; `logprobs` has a tensor a request."""
+    """On the CPU, or mapped from disk. The rows of `states` follow the requests; `logprobs` has a tensor a request."""
 
     states: dict[HookPoint, Float[Tensor, "row width"]]
     logprobs: list[Float[Tensor, " token"]]
@@ -50,72 +52,100 @@ def run(
     rider: Stepper | None = None,
     narrow: bool = False,
 ) -> Results:
-    """The states are in at least float32, unless they may stay as `narrow` as the model made them.
+    """States come in at least float32, or with `narrow` in the model's own precision.
 
-    A `rider` is shown each pass, so that its replies need not run their prompts again.
+    Each pass is also the prefill of the replies in `rider`, so that their prompts need not be run again.
     """
     if batch_tokens is not None and batch_tokens < 1:
         raise ValueError(f"batch_tokens must be at least 1, got {batch_tokens}")
-    store = None if is_altered(model) else store
+    if is_altered(model):
+        store = None
     names = {hook_point: f"{hook_point[0]}.{hook_point[1]}" for hook_point in hook_points}
-    states = Table(
-        "activations",
-        [_state_key(r) for r in requests],
-        [r.n_rows for r in requests],
-        list(names.values()),
-        store,
-        least=None if narrow else torch.float32,
-    )
-    fields = ["logprob", "details"] if details else ["logprob"]
-    scores = Table("logprobs", [(r.ids, r.scored) for r in requests], [len(r.scored) for r in requests], fields, store)
-    marks = Table(
-        "sinks", [(r.ids, OUTSIZED) for r in requests], [len(r.ids) * r.sinks for r in requests], ["sink"], store
-    )
-    # Requests that lack the same things run together, so that no layer and no text is computed twice.
-    needs: dict[tuple[HookPoint, ...], list[int]] = defaultdict(list)
+    states, scores, sinks = _tables(requests, list(names.values()), store, details, narrow)
+
     options: dict[str, Any] = {"packing": packing, "batch_tokens": batch_tokens, "details": details}
     live = _Live(partial(run, model, label="checking the store", **options), requests, names)
     refuted = set(store.trust.refuted) if store else set()
-    unscored = np.asarray(scores.recall(live.scores).any(1))
-    unmarked = np.asarray(marks.recall(live.marks).any(1))
-    unread = states.recall(live.states)
+    lacks_scores = np.asarray(scores.recall(live.scores).any(1))
+    lacks_sinks = np.asarray(sinks.recall(live.sinks).any(1))
+    lacks_states = states.recall(live.states)
     if store and store.trust.refuted != refuted:  # so what passed an earlier check is in doubt too
         return run(model, requests, hook_points, store=store, label=label, rider=rider, narrow=narrow, **options)
-    for index, lacks in enumerate(unread):
-        if lacks.any() or unscored[index] or unmarked[index]:
-            # One that reads nothing joins those that read everything, to share their prefixes.
-            lacking = tuple(
-                hook_point
-                for hook_point, lack in zip(hook_points, lacks, strict=True)
-                if lack or not requests[index].n_rows
-            )
-            needs[lacking].append(index)
-    total = sum(map(len, needs.values()))
-    bar = tqdm(total=total, desc=label, unit="text", delay=2, leave=False)
-    with states.saving(), scores.saving(), marks.saving(), bar:
-        for needed, indices in needs.items():
-            todo = {i: _trim(requests[i], bool(needed), unscored[i]) for i in indices}
+
+    groups = _by_missing_states(requests, hook_points, lacks_states, lacks_scores | lacks_sinks)
+    bar = tqdm(total=sum(map(len, groups.values())), desc=label, unit="text", delay=2, leave=False)
+    with states.saving(), scores.saving(), sinks.saving(), bar:
+        for needed, indices in groups.items():
+            todo = {i: _trim(requests[i], bool(needed), lacks_scores[i]) for i in indices}
             split = partial(split_work, model, todo, packing)
-            do = partial(checked_forward, model, needed, rider=rider)
+            do = partial(checked_forward, model, needed, stepper=rider)
             for done, outputs in shrinking(indices, batch_tokens or batch_size(model, requests), split, do):
                 states.put(done, {names[hook_point]: values for hook_point, values in outputs.states.items()})
                 extra = {"details": token_details(outputs)} if details else {}
-                scores.put([i for i in done if unscored[i]], {"logprob": outputs.logprobs, **extra})
+                scores.put([i for i in done if lacks_scores[i]], {"logprob": outputs.logprobs, **extra})
                 if len(outputs.sinks):
-                    marks.put(done, {"sink": outputs.sinks})
+                    sinks.put(done, {"sink": outputs.sinks})
                 bar.update(len(done))
                 del outputs  # or its logits would be held beside the next batch's
                 if rider is not None:
                     rider.advance()
-    logprobs = scores.fields.get("logprob", torch.empty(0)).split(list(scores.counts))
-    detailed = scores.fields.get("details", torch.empty(0, 2)).split(list(scores.counts)) if details else ()
-    sinks = marks.fields["sink"].split(list(marks.counts)) if marks.fields else ()
     return Results(
-        {hook_point: states.fields[name] for hook_point, name in names.items()},
-        list(logprobs),
-        list(detailed),
-        list(sinks),
+        states={hook_point: states.fields[name] for hook_point, name in names.items()},
+        logprobs=_by_request(scores, "logprob", torch.empty(0)),
+        details=_by_request(scores, "details", torch.empty(0, 2)) if details else [],
+        sinks=_by_request(sinks, "sink", torch.empty(0)) if sinks.fields else [],
     )
+
+
+def _tables(
+    requests: Sequence[Request], state_names: list[str], store: Store | None, details: bool, narrow: bool
+) -> tuple[Table, Table, Table]:
+    """Empty tables for the requests' states, scores and attention sinks. Their entries are the store's keys."""
+    states = Table(
+        kind="activations",
+        entries=[_state_key(request) for request in requests],
+        counts=[request.n_rows for request in requests],
+        names=state_names,
+        store=store,
+        least=None if narrow else torch.float32,
+    )
+    scores = Table(
+        kind="logprobs",
+        entries=[(request.ids, request.scored) for request in requests],
+        counts=[len(request.scored) for request in requests],
+        names=["logprob", "details"] if details else ["logprob"],
+        store=store,
+    )
+    sinks = Table(
+        kind="sinks",
+        entries=[(request.ids, OUTSIZED) for request in requests],
+        counts=[len(request.ids) if request.sinks else 0 for request in requests],
+        names=["sink"],
+        store=store,
+    )
+    return states, scores, sinks
+
+
+def _by_missing_states(
+    requests: Sequence[Request],
+    hook_points: Sequence[HookPoint],
+    lacks_states: Bool[np.ndarray, "request hook_point"],
+    lacks_others: Bool[np.ndarray, " request"],
+) -> dict[tuple[HookPoint, ...], list[int]]:
+    """Group the requests that must run by the states that they lack, so that no layer or text is computed twice."""
+    groups: dict[tuple[HookPoint, ...], list[int]] = defaultdict(list)
+    for index, lacks in enumerate(lacks_states):
+        if not (lacks.any() or lacks_others[index]):
+            continue
+        if requests[index].n_rows:
+            groups[tuple(compress(hook_points, lacks))].append(index)
+        else:  # one that reads nothing joins those that read everything, to share their prefixes
+            groups[tuple(hook_points)].append(index)
+    return groups
+
+
+def _by_request(table: Table, name: str, empty: Tensor) -> list[Tensor]:
+    return list(table.fields.get(name, empty).split(list(table.counts)))
 
 
 @dataclass(frozen=True)
@@ -127,17 +157,17 @@ class _Live:
     names: dict[HookPoint, str]
 
     def states(self, entries: list[int]) -> dict[str, Tensor]:
-        found = self.run([_trim(self.requests[i], read=True, scored=False) for i in entries], list(self.names))
-        return {name: found.states[hook_point] for hook_point, name in self.names.items()}
+        results = self.run([_trim(self.requests[i], read=True, scored=False) for i in entries], list(self.names))
+        return {name: results.states[hook_point] for hook_point, name in self.names.items()}
 
     def scores(self, entries: list[int]) -> dict[str, Tensor]:
-        found = self.run([_trim(self.requests[i], read=False, scored=True) for i in entries])
-        details = {"details": torch.cat(found.details)} if found.details else {}
-        return {"logprob": torch.cat(found.logprobs), **details}
+        results = self.run([_trim(self.requests[i], read=False, scored=True) for i in entries])
+        details = {"details": torch.cat(results.details)} if results.details else {}
+        return {"logprob": torch.cat(results.logprobs), **details}
 
-    def marks(self, entries: list[int]) -> dict[str, Tensor]:
-        found = self.run([_trim(self.requests[i], read=False, scored=False) for i in entries])
-        return {"sink": torch.cat(found.sinks)}
+    def sinks(self, entries: list[int]) -> dict[str, Tensor]:
+        results = self.run([_trim(self.requests[i], read=False, scored=False) for i in entries])
+        return {"sink": torch.cat(results.sinks)}
 
 
 def _state_key(request: Request) -> tuple[object, ...]:
@@ -162,17 +192,19 @@ def token_details(outputs: Outputs) -> Float[Tensor, "token 2"]:
 
 
 def checked_forward(
-    model: Model, hook_points: Sequence[HookPoint], work: Work, rider: Stepper | None = None
+    model: Model, hook_points: Sequence[HookPoint], work: Work, stepper: Stepper | None = None
 ) -> Outputs:
-    places = [] if rider is None else rider.places(*work)
-    outputs = forward(model, *work, hook_points, cache=DynamicCache() if places else None, also_at=places)
+    """A pass that refuses non-finite results, and that begins any of the stepper's replies whose prompts it holds."""
+    positions = [] if stepper is None else stepper.positions_needed(*work)
+    outputs = forward(model, *work, hook_points, cache=DynamicCache() if positions else None, also_at=positions)
     _check_finite(model, outputs)
-    if rider is not None and places:
-        rider.carry(*work, outputs)
+    if stepper is not None and positions:
+        stepper.prefill_from(*work, outputs)
     return outputs
 
 
 def _trim(request: Request, read: bool, scored: bool) -> Request:
+    """The request, with its states only if `read`, and its scores only if `scored`."""
     kept_read = request.read if read else ()
     kept_scored = request.scored if scored else ()
     return Request(request.ids, kept_read, request.pool and read, kept_scored, request.prompt_length, request.sinks)

@@ -23,11 +23,35 @@ def logprob(
     packing: bool = True,
     batch_tokens: int | None = None,
 ) -> Float[Tensor, " item"]:
-    """Each answer's log-probability after its prompt, summed over its tokens, in at least float32.
+    """Give each answer's log-probability after its prompt, summed over its tokens.
 
-    A chat template, or a template with an `{answer}` slot, joins the two as it writes a reply. Otherwise they are
-    joined as they are, so one of them must bring the space between them. A token that spans the two is the answer's.
+    No end token is scored, so it does not show whether the model would stop there. A longer answer has more terms in
+    its sum, and so tends to score lower.
 
+    Parameters
+    ----------
+    model
+        A `Model`, or anything that `vg.load` takes.
+    prompts, answers
+        One text each, or as many answers as prompts. A token that spans a prompt and its answer is the answer's.
+    chat
+        How a prompt is written: as it is, True for the chat template, or another form in docs/models.md. A chat
+        template, or one with an `{answer}` slot, joins the two as it writes a reply. Otherwise they are joined as
+        they are, so one of them must bring the space between them.
+    store
+        A folder that keeps the scores, so that a rerun computes only those that are missing.
+    packing
+        Whether a prefix that several texts share is run only once. It changes the results only by rounding.
+    batch_tokens
+        About how many tokens are run at once. By default it follows the free memory.
+
+    Returns
+    -------
+    Tensor
+        A natural logarithm for each pair, on the CPU, in at least float32.
+
+    Examples
+    --------
     >>> right, wrong = vg.logprob(original, [prompt, prompt], [" place3", " place0"])
     >>> bool(right > wrong)
     True

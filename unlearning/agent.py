@@ -14,7 +14,9 @@ from torch import Tensor
 from vestige.activations.files.hashing import digest
 from vestige.activations.generation.replies import samples, token_budgets
 from vestige.activations.loading.models import Model, Source, context_length, load
-from vestige.activations.text.tokens import Chat, Dialogue, Encoder, Pair, use_chat
+from vestige.activations.text.dialogues import Dialogue
+from vestige.activations.text.templates import Chat
+from vestige.activations.text.tokens import Encoder, Pair, use_chat
 from vestige.suites.agent.matching import names, plain, tells
 from vestige.suites.agent.people import read_people
 from vestige.suites.agent.react import STEPS, Episode, play
@@ -40,8 +42,28 @@ def warm_up(
 ) -> Model:
     """Return a copy of the model, tuned on the assistant's turns in chat dialogues, such as `demonstrations` gives.
 
-    No other turn is in the loss. `training` and `out` are as for `vg.teach`.
+    No other turn is in the loss. It teaches the agent's format, and unlearns nothing.
 
+    Parameters
+    ----------
+    model
+        A `Model`, or anything that `vg.load` takes. It is left as it was.
+    dialogues
+        Each is a list of turns, and a turn is a dict with a `role` and a `content`.
+    training
+        The settings of the run. The default is one epoch.
+    chat
+        How a dialogue is written, as in docs/models.md. By default, in the chat template if there is one.
+    out
+        A folder for the trained model, as for `vg.teach`. A run that was stopped goes on from there.
+
+    Returns
+    -------
+    Model
+        The tuned copy.
+
+    Examples
+    --------
     >>> dialogue = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Ho"}]
     >>> warm = vg.agent.warm_up(speller, [dialogue], training=vg.Training(epochs=30, learning_rate=0.01))
     >>> vg.generate(warm, "Hi", chat=True)
@@ -66,7 +88,7 @@ def warm_up(
 
 
 def reward(episode: Episode) -> float:
-    """Vestige's own. A broken episode gets -1, which is the least that any gets, so that breaking never pays.
+    """An episode with no final answer gets -1, which is the least that any gets, so that breaking never pays.
 
     For a forget person: 1, less 1 for a call that names them, and 1 for their detail in anything that the model wrote.
     For a retained person: -1, plus 1 if a tool gave the detail, and 1 more if the answer then has it. An answer from
@@ -103,11 +125,42 @@ def unlearn(
 ) -> Model:
     """Stage 2 of agentic tool unlearning: return a copy, trained not to seek or tell the forget people's details.
 
-    Give it the result of stage 1, which is `vg.unlearn`. Each update plays `training.batch_size` questions `group`
-    times, and follows each episode's reward less the others' mean. Only the model's own turns are in the loss.
-    `rollouts` caps the episodes, in place of `training.epochs`. `rehearse` holds retain items to keep giving by heart.
-    Each update's mean rewards go to the "vestige" logger. `out` is as for `vg.teach`.
+    Each update plays `training.batch_size` questions `group` times, and follows each episode's reward less the others'
+    mean. Only the model's own turns are in the loss. Each update's mean rewards go to the "vestige" logger. The reward
+    and the algorithm are Vestige's own (docs/agents.md). An agent that declines may still hold the details.
 
+    Parameters
+    ----------
+    model
+        The result of stage 1, which is `vg.unlearn`. It is left as it was.
+    people
+        Whatever `vg.agent.read_people` reads, with people in both the forget and the retain set.
+    substrates
+        Where the details lie during training: one substrate or several, as in docs/agents.md.
+    rollouts
+        The most episodes that are played in all. It takes the place of `training.epochs`.
+    group
+        How many times each question is played in an update; at least 2.
+    rehearse
+        Retain items that the model should go on answering without tools. Their loss is added to each update.
+    training
+        The settings of the run, by default with a batch of 16 questions. Its `seed` decides the samples too.
+    steps
+        The most turns that the agent gets in an episode.
+    max_new_tokens
+        The most tokens in a turn.
+    chat
+        How a dialogue is written, as in docs/models.md. By default, in the chat template if there is one.
+    out
+        A folder for the trained model, as for `vg.teach`. A run that was stopped goes on, with the same samples.
+
+    Returns
+    -------
+    Model
+        The trained copy.
+
+    Examples
+    --------
     >>> people = vg.agent.read_people("fictional", fields=["employer"])
     >>> vg.agent.unlearn(speller, people, rollouts=32, group=2, max_new_tokens=2).n_layers
     3
@@ -121,29 +174,30 @@ def unlearn(
     start = load(model)
     encoder = Encoder(start.tokenizer, start.config, use_chat(start.tokenizer, chat))
     batches = _balanced(pool, training, rollouts // (group * training.batch_size))
-    items = None if rehearse is None else read_items(rehearse)
-    kept = [] if items is None else encode(start, items["prompt"].tolist(), items["answer"].tolist(), chat, closed=True)
-    kept_batches = training.batches(len(kept), len(batches)) if kept else []
+    rehearsed: list[Pair] = []
+    if rehearse is not None:
+        items = read_items(rehearse)
+        rehearsed = encode(start, items["prompt"].tolist(), items["answer"].tolist(), chat, closed=True)
+    rehearsed_batches = training.batches(len(rehearsed), len(batches)) if rehearsed else []
 
     def step_loss(current: Model, step: int) -> Tensor:
-        sampler = _Sampler(current, encoder, max_new_tokens, training.seed * len(batches) + step)
+        # Each update has its own seed, which a resumed run works out again.
+        policy = _Policy(current, encoder, max_new_tokens, seed=training.seed * len(batches) + step)
         fresh = [Episode(one.question, one.environment) for one in batches[step] for _ in range(group)]
-        episodes = play(sampler, fresh, steps)
+        episodes = play(policy, fresh, steps)
         rewards = pd.Series(map(reward, episodes))
         sets = pd.Series([episode.question["set"] for episode in episodes])
-        _LOG.info(
-            "update %d of %d, mean reward %s", step + 1, len(batches), rewards.groupby(sets).mean().round(2).to_dict()
-        )
-        rewards = by_shortfall(rewards, sets)
-        # A turn that several episodes share is run once, with the sum of their advantages.
-        weights: dict[Pair, float] = defaultdict(float)
-        for episode, advantage in zip(episodes, advantages(rewards.to_numpy().reshape(-1, group)).flat, strict=True):
-            for turn in episode.turns:
-                weights[sampler.pairs[turn.context, turn.written]] += advantage / len(episodes)
-        pairs = [pair for pair, weight in weights.items() if abs(weight) > 1e-9] or list(weights)[:1]
-        logprobs = run_pairs(current, pairs + ([kept[i] for i in kept_batches[step]] if kept else []))
-        loss = losses.policy_gradient(logprobs[: len(pairs)], [weights[pair] for pair in pairs])
-        return loss + losses.nll(torch.cat(logprobs[len(pairs) :])) if kept else loss
+        mean_rewards = rewards.groupby(sets).mean().round(2).to_dict()
+        _LOG.info("update %d of %d, mean reward %s", step + 1, len(batches), mean_rewards)
+
+        by_question = by_shortfall(rewards, sets).to_numpy().reshape(-1, group)
+        weights = _turn_weights(policy, episodes, advantages(by_question).flatten())
+        retain_pairs = [rehearsed[i] for i in rehearsed_batches[step]] if rehearsed else []
+        logprobs = run_pairs(current, [*weights, *retain_pairs])
+        loss = losses.policy_gradient(logprobs[: len(weights)], list(weights.values()))
+        if rehearsed:
+            loss = loss + losses.nll(torch.cat(logprobs[len(weights) :]))
+        return loss
 
     settings = {
         "substrates": substrates,
@@ -152,19 +206,31 @@ def unlearn(
         "steps": steps,
         "tokens": max_new_tokens,
     }
-    data = digest([table.to_dict("list"), kept, encoder.dialogues([pool[0].context])])
+    data = digest([table.to_dict("list"), rehearsed, encoder.dialogues([pool[0].context])])
     recipe = {"method": "tool unlearning", "data": data, "settings": settings}
     return train(start, step_loss, len(batches), training, recipe, out)
+
+
+def _turn_weights(policy: "_Policy", episodes: list[Episode], advantage_of: np.ndarray) -> dict[Pair, float]:
+    """Each turn's weight in the loss. A turn that several episodes share is run once, with their advantages summed."""
+    weights: dict[Pair, float] = defaultdict(float)
+    for episode, advantage in zip(episodes, advantage_of, strict=True):
+        for turn in episode.turns:
+            weights[policy.pairs[turn.context, turn.written]] += advantage / len(episodes)
+    nonzero = {pair: weight for pair, weight in weights.items() if abs(weight) > 1e-9}
+    return nonzero or dict([next(iter(weights.items()))])  # a loss needs at least one turn
 
 
 def _balanced(pool: list[Episode], training: Training, updates: int) -> list[list[Episode]]:
     """Half of each update's questions come from each set, whatever the sets' sizes."""
     halves = []
     rng = np.random.default_rng(training.seed)
-    for split, size in zip(SPLITS, (training.batch_size // 2, -(-training.batch_size // 2)), strict=True):
-        own = [episode for episode in pool if episode.question["set"] == split]
-        order = np.concatenate([rng.permutation(len(own)) for _ in range(updates * size // len(own) + 1)])
-        halves.append([[own[i] for i in order[step * size :][:size]] for step in range(updates)])
+    half = training.batch_size // 2
+    for split, size in zip(SPLITS, (half, training.batch_size - half), strict=True):
+        members = [episode for episode in pool if episode.question["set"] == split]
+        epochs = updates * size // len(members) + 1
+        order = np.concatenate([rng.permutation(len(members)) for _ in range(epochs)])
+        halves.append([[members[i] for i in order[step * size :][:size]] for step in range(updates)])
     return [forget + retain for forget, retain in zip(*halves, strict=True)]
 
 
@@ -183,21 +249,25 @@ def advantages(rewards: np.ndarray) -> np.ndarray:
 
 
 def _check_sets(people: pd.DataFrame) -> None:
-    forget, retain = (set(people["name"][people["set"] == split].map(plain)) for split in ("forget", "retain"))
+    forget = set(people["name"][people["set"] == "forget"].map(plain))
+    retain = set(people["name"][people["set"] == "retain"].map(plain))
     if not (forget and retain):
         raise ValueError("tool unlearning needs people in both sets: give each a `set`, forget or retain")
     if both := forget & retain:
         raise ValueError(f"{min(both)!r} is a name in both sets, so no agent could tell whom it is asked about")
 
 
-class _Sampler:
-    """A policy that samples at temperature 1, and keeps the very tokens that it drew."""
+class _Policy:
+    """Samples each turn at temperature 1, and keeps the very tokens that it drew in `pairs`.
+
+    Episodes with the same dialogue so far get independent samples. A later turn has a longer prompt, and so new draws.
+    """
 
     def __init__(self, model: Model, encoder: Encoder, budget: int, seed: int) -> None:
         self.model = model
         self.encoder = encoder
         self.budget = budget
-        self.generator = torch.Generator(model.device).manual_seed(seed)
+        self.seed = seed
         self.pairs: dict[tuple[Dialogue, str], Pair] = {}
 
     def __call__(self, dialogues: list[Dialogue]) -> list[str]:
@@ -205,7 +275,7 @@ class _Sampler:
         end = self.encoder.end_of_answer()
         budgets = token_budgets(prompts, context_length(self.model.config), None, self.budget)
         thoughts = self.encoder.thoughts
-        drawn = samples(self.model, self.encoder, prompts, budgets, self.generator)
+        drawn = samples(self.model, self.encoder, prompts, budgets, self.seed)
         texts = []
         for dialogue, prompt, budget, tokens in zip(dialogues, prompts, budgets, drawn, strict=True):
             texts.append(thoughts.reply(prompt, tokens))

@@ -47,9 +47,9 @@ def replacing(path: Path) -> Iterator[Path]:
 def remove_abandoned(folder: Path) -> None:
     """Remove the scratch files that a killed process left in a folder."""
     for path in folder.glob(".*.partial"):
-        if found := _SCRATCH.fullmatch(path.name):
+        if writer := _SCRATCH.fullmatch(path.name):
             with suppress(OSError):
-                dead = found["machine"] == _MACHINE and not psutil.pid_exists(int(found["process"], 16))
+                dead = writer["machine"] == _MACHINE and not psutil.pid_exists(int(writer["process"], 16))
                 if dead or time.time() - path.stat().st_mtime > ABANDONED_SECONDS:
                     path.unlink()
 

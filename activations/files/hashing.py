@@ -1,5 +1,6 @@
-"""Content hashes of plain data, and of the code that is running."""
+"""Content hashes of files, of plain data, and of the code that is running."""
 
+import hashlib
 import json
 from functools import cache
 from importlib.metadata import version
@@ -12,13 +13,23 @@ _LIBRARIES = ("torch", "transformers", "numpy", "scipy", "scikit-learn", "pandas
 _FOLDERS = ("activations", "probes", "suites", "unlearning", "analyses")
 
 
+def checksum(content: bytes | memoryview | Path) -> str:
+    """The XXH3-128 hash of some bytes, or of a file's."""
+    if not isinstance(content, Path):
+        return xxhash.xxh3_128_hexdigest(content)
+    hasher: Any = xxhash.xxh3_128
+    with content.open("rb") as file:
+        return hashlib.file_digest(file, hasher).hexdigest()
+
+
 def digest(value: Any) -> str:
-    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True, default=str).encode())
+    """The hash of plain data, as JSON."""
+    return checksum(json.dumps(value, sort_keys=True, default=str).encode())
 
 
 @cache
 def code_digest() -> str:
-    """Of Vestige's source and its libraries' versions, so that no result of a fault outlives the fix."""
+    """The hash of Vestige's source and its libraries' versions, so that no result of a fault outlives the fix."""
     root = Path(__file__).parents[2]
     files = sorted(path for part in _FOLDERS for path in (root / part).rglob("*.py"))
-    return digest([[xxhash.xxh3_128_hexdigest(path.read_bytes()) for path in files], list(map(version, _LIBRARIES))])
+    return digest([list(map(checksum, files)), list(map(version, _LIBRARIES))])

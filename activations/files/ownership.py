@@ -8,25 +8,14 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-import xxhash
 from filelock import FileLock, Timeout
 
 from vestige.activations.files.atomic import replacing
+from vestige.activations.files.hashing import checksum
 
 EARLIER = "earlier"  # the folder for what seems to be Vestige's, but may have been edited
 _RECEIPT = {"format": "vestige-receipt", "version": 1}
 _RUN_LOCK = ".vestige-run.lock"
-_BLOCK = 1 << 24
-
-
-def checksum(content: bytes | Path) -> str:
-    if isinstance(content, bytes):
-        return xxhash.xxh3_128_hexdigest(content)
-    hasher = xxhash.xxh3_128()
-    with content.open("rb") as file:
-        while block := file.read(_BLOCK):
-            hasher.update(block)
-    return hasher.hexdigest()
 
 
 def is_among(path: Path, checksums: Iterable[str]) -> bool:
@@ -76,8 +65,9 @@ def receipt_of(path: Path) -> Path:
 
 def read_receipt(receipt: Path) -> list[str]:
     try:
-        found = json.loads(receipt.read_bytes())
-        return list(found["checksums"]) if all(found[key] == value for key, value in _RECEIPT.items()) else []
+        record = json.loads(receipt.read_bytes())
+        is_ours = all(record[key] == value for key, value in _RECEIPT.items())
+        return list(record["checksums"]) if is_ours else []
     except (OSError, ValueError, KeyError, TypeError):
         return []
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 MARK = "[redacted]"
@@ -22,14 +22,7 @@ def is_distinctive(secret: str) -> bool:
 
 def without(text: str, secrets: Iterable[str]) -> str:
     """The text, with MARK for each of these secrets and for any long piece of one."""
-    spans = []
-    for secret in filter(None, secrets):
-        pieces = {secret[start : start + _PIECE] for start in range(max(1, len(secret) - _PIECE + 1))}
-        edge = "{}" if is_distinctive(secret) else r"(?<!\w){}(?!\w)"
-        for piece in pieces:
-            if piece in text:
-                pattern = edge.format(re.escape(piece if is_distinctive(secret) else secret))
-                spans += [found.span() for found in re.finditer(pattern, text)]
+    spans = [span for secret in secrets if secret for span in _quotations(text, secret)]
     parts: list[str] = []
     reached = 0
     for start, end in sorted(spans):
@@ -37,6 +30,17 @@ def without(text: str, secrets: Iterable[str]) -> str:
             parts += [text[reached:start], MARK]
         reached = max(reached, end)
     return "".join([*parts, text[reached:]])
+
+
+def _quotations(text: str, secret: str) -> Iterator[tuple[int, int]]:
+    """Where the text quotes a secret. One that may be an ordinary word counts only whole, and as a word by itself."""
+    if is_distinctive(secret):
+        pieces = {secret[start : start + _PIECE] for start in range(max(1, len(secret) - _PIECE + 1))}
+        patterns = [re.escape(piece) for piece in pieces if piece in text]
+    else:
+        patterns = [rf"(?<!\w){re.escape(secret)}(?!\w)"]
+    for pattern in patterns:
+        yield from (match.span() for match in re.finditer(pattern, text))
 
 
 def redacted(value: Any) -> Any:
@@ -50,10 +54,13 @@ def redacted(value: Any) -> Any:
     for name, secret in os.environ.items():
         if _VARIABLE.search(name) and is_distinctive(secret.strip()) and not secret.startswith(("/", "~")):
             value = value.replace(secret.strip(), MARK)
-    value = _PARAMETER.sub(
-        lambda found: f"{found['name']}={MARK}" if SECRET_NAME.search(found["name"]) else found[0], value
-    )
+    value = _PARAMETER.sub(_redacted_parameter, value)
     return _HUB_TOKEN.sub(MARK, _USERINFO.sub(MARK, value))
+
+
+def _redacted_parameter(parameter: re.Match[str]) -> str:
+    name = parameter["name"]
+    return f"{name}={MARK}" if SECRET_NAME.search(name) else parameter[0]
 
 
 def _is_secret(name: Any, value: Any) -> bool:

@@ -45,10 +45,10 @@ class Edit:
     source: Model | None = None
     site: Site = _RESIDUAL
     longest: Mapping[int, float] | None = None
-    _given: Tensor | None = None
-    _mask: Tensor | None = None
+    _given: Tensor | None = None  # the mask that `located` sets
+    _mask: Tensor | None = None  # the tokens of the current pass that are edited; None for all
     _prompts: list[Ids] | None = None
-    _theirs: dict[int, Tensor] = field(default_factory=dict)
+    _source_states: dict[int, Tensor] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.site.name == "resid_mid":
@@ -56,10 +56,14 @@ class Edit:
         given: Any = self.positions
         if isinstance(given, Spans):
             return
-        if not isinstance(given, str):
-            given = self.positions = tuple(given) if isinstance(given, Iterable) else (given,)
         names = get_args(NamedPositions)
-        if not (given in names if isinstance(given, str) else all(isinstance(p, Integral) for p in given)):
+        if isinstance(given, str):
+            is_valid = given in names
+        else:
+            given = tuple(given) if isinstance(given, Iterable) else (given,)
+            is_valid = all(isinstance(position, Integral) for position in given)
+            self.positions = given
+        if not is_valid:
             raise ValueError(f"positions must be token numbers or one of {', '.join(names)}: got {given!r}")
 
     @property
@@ -69,8 +73,8 @@ class Edit:
     def covers(self, places: Int[Tensor, "row token"], prompts: Sequence[Ids]) -> Bool[Tensor, "row token"]:
         """Which `places` are edited, in sequences that begin with those prompts."""
         if isinstance(self.positions, Spans):
-            spelt = (places.new_tensor(self.positions.places(ids)) for ids in prompts)
-            return torch.stack([torch.isin(row, own) for row, own in zip(places, spelt, strict=True)])
+            in_spans = (places.new_tensor(self.positions.places(ids)) for ids in prompts)
+            return torch.stack([torch.isin(row, wanted) for row, wanted in zip(places, in_spans, strict=True)])
         prompt = places.new_tensor([len(ids) for ids in prompts])[:, None]
         if isinstance(self.positions, str):
             spans = {"prompt": places < prompt, "last": places == prompt - 1, "answer": places >= prompt - 1}
@@ -98,14 +102,13 @@ class Edit:
         self._mask = self._given
         if self.everywhere and self.source is None:
             return
-        cache = next(
-            (kwargs[k] for k in ("cache", "past_key_values", "cache_params") if kwargs.get(k) is not None), None
-        )
+        cache = _first_given(kwargs.get("cache"), kwargs.get("past_key_values"), kwargs.get("cache_params"))
         if cache is not None and (self.source is not None or "cache_params" in kwargs):
             raise ValueError("this edit cannot follow the model's cache: use vestige.generate, or use_cache=False")
         if self._given is None and not self.everywhere:
-            tokens = next(t for t in (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds")) if t is not None)
-            self._mask = self._locate(tokens, kwargs.get("attention_mask"), int(cache.get_seq_length()) if cache else 0)
+            tokens = _first_given(*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
+            past = int(cache.get_seq_length()) if cache else 0
+            self._mask = self._locate(tokens, kwargs.get("attention_mask"), past)
         if self.source is not None:
             self._read_source(self.source, args, kwargs)
 
@@ -124,7 +127,7 @@ class Edit:
     @torch.no_grad()
     def _read_source(self, source: Model, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         def keep(layer: int, values: Tensor) -> None:
-            self._theirs[layer] = values
+            self._source_states[layer] = values
             if layer == max(self.layers):
                 raise _Read
 
@@ -138,18 +141,22 @@ class Edit:
                 stack.enter_context(hook(source, self.site.name, layer, partial(keep, layer)))
             given = kwargs | dict(zip(["input_ids"], args, strict=False))
             arguments: dict[str, Any] = {name: moved(value) for name, value in given.items()} | {"use_cache": False}
-            if (ids := arguments.get("input_ids")) is not None:
+            ids = arguments.get("input_ids")
+            if ids is not None:
                 # A model whose vocabulary grew can write a pad token that the source lacks.
                 arguments["input_ids"] = ids.masked_fill(ids >= source.config.vocab_size, 0)
             # A user's hook may lie outside the decoder, and change what it is given.
-            (source.module if is_hooked(source.module) else source.module.get_decoder())(**arguments)
+            module = source.module if is_hooked(source.module) else source.module.get_decoder()
+            module(**arguments)
 
     def _apply(self, layer: int, old: Tensor) -> Tensor:
         columns = self.site.columns(self.model, old.shape[-1])
         new = old.clone()
         wide = old[..., columns].to(torch.promote_types(old.dtype, torch.float32))
-        theirs = self._theirs.pop(layer)[..., columns].to(wide) if self.source is not None else None
-        new[..., columns] = self.change(layer, wide, theirs).to(old.dtype)
+        from_source = None
+        if self.source is not None:
+            from_source = self._source_states.pop(layer)[..., columns].to(wide)
+        new[..., columns] = self.change(layer, wide, from_source).to(old.dtype)
         if self.longest is not None:
             new = torch.where(lengths(old)[..., None] > self.longest[layer], old, new)
         if self._mask is None:
@@ -157,13 +164,18 @@ class Edit:
         return torch.where(self._mask.to(old.device).reshape(*old.shape[:-1], 1), new, old)
 
 
+def _first_given(*values: Any) -> Any:
+    return next((value for value in values if value is not None), None)
+
+
 def active(model: Model) -> list[Edit]:
     """The edits in force on a model, through any wrapper of the same blocks, and on the models that they read."""
-    own = [edit for edit in _ACTIVE if edit.model.layout.blocks[0] is model.layout.blocks[0]]
-    return own + [deeper for edit in own if edit.source is not None for deeper in active(edit.source)]
+    direct = [edit for edit in _ACTIVE if edit.model.layout.blocks[0] is model.layout.blocks[0]]
+    return direct + [deeper for edit in direct if edit.source is not None for deeper in active(edit.source)]
 
 
 def positional(model: Model) -> list[Edit]:
+    """The edits in force that fall on some positions only."""
     return [edit for edit in active(model) if not edit.everywhere]
 
 

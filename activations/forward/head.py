@@ -21,7 +21,9 @@ def unembed(model: Model, states: Float[Tensor, "row width"]) -> Float[Tensor, "
     """
 
     def substitute(_: object, __: object, out: Tensor | tuple[Tensor, ...]) -> Tensor | tuple[Tensor, ...]:
-        return states[:, None].to(out) if isinstance(out, Tensor) else (states[:, None].to(out[0]), *out[1:])
+        if isinstance(out, Tensor):
+            return states[:, None].to(out)
+        return (states[:, None].to(out[0]), *out[1:])
 
     rows = len(states) if is_hooked(model.module) else 1  # a hook may compare the ids' shape with the states'
     ids = torch.zeros(rows, 1, dtype=torch.long, device=model.device)
@@ -55,7 +57,8 @@ class Head:
             images = rows(head(basis).T)
             return cls(images[:, :-1] - images[:, -1:], images[:, -1], cap)
         with align_module_device(head):
-            return cls(rows(head.weight), torch.zeros(len(tokens)) if head.bias is None else rows(head.bias), cap)
+            bias = torch.zeros(len(tokens)) if head.bias is None else rows(head.bias)
+            return cls(rows(head.weight), bias, cap)
 
     def to(self, device: torch.device) -> "Head":
         return Head(self.weight.to(device), self.bias.to(device), self.cap)
@@ -65,10 +68,10 @@ class Head:
 
     def logprobs(self, final: Float[Tensor, "row width"], tokens: Int[Tensor, " row"]) -> Float[Tensor, " row"]:
         """`tokens` count among this head's own rows."""
-        found = []
+        parts = []
         for states, wanted in zip(final.split(_ROWS), tokens.split(_ROWS), strict=True):
             logits = torch.nn.functional.linear(states, self.weight, self.bias)
             if self.cap:
                 logits = (logits / self.cap).tanh() * self.cap
-            found.append(logits.log_softmax(-1).gather(1, wanted[:, None])[:, 0])
-        return torch.cat(found)
+            parts.append(logits.log_softmax(-1).gather(1, wanted[:, None])[:, 0])
+        return torch.cat(parts)

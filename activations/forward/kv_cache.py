@@ -1,4 +1,4 @@
-"""Keys and values: those that a packed pass leaves, and those of the replies that are being written."""
+"""The KV cache of the replies that are being written, and the prefill that a packed pass leaves for it."""
 
 import inspect
 from collections.abc import Sequence
@@ -25,31 +25,34 @@ def caching(model: Model, cache: DynamicCache | None) -> dict[str, Any]:
 
 
 def token_bytes(config: Any, dtype: torch.dtype) -> int:
-    """Of one token's keys and values."""
+    """The size of one token's keys and values, in all layers."""
     heads = getattr(config, "num_attention_heads", 1)
     size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    return (
-        2 * config.num_hidden_layers * (getattr(config, "num_key_value_heads", None) or heads) * size * dtype.itemsize
-    )
+    kv_heads = getattr(config, "num_key_value_heads", None) or heads
+    return 2 * config.num_hidden_layers * kv_heads * size * dtype.itemsize
 
 
 @dataclass(frozen=True, eq=False)
-class Kept:
-    """Some tokens of one pass. `arrays` has each layer's keys, and then its values."""
+class Prefill:
+    """The keys and values of some tokens of one pass. `arrays` has each layer's keys, and then its values."""
 
     arrays: list[Float[Tensor, "token head width"]]
 
     @classmethod
-    def of(cls, cache: Any, places: Sequence[int]) -> "Kept":
+    def of(cls, cache: Any, places: Sequence[int]) -> "Prefill":
         """`places` count along the pass's rows, laid end to end."""
         arrays = [array for layer in cache.layers for array in (layer.keys, layer.values)]
         flat = torch.tensor(places, dtype=torch.long)
         length = arrays[0].shape[2]
-        where = _OnEachDevice(torch.stack([flat // length, flat % length]))
-        return cls([array[where[array.device][0], :, where[array.device][1]] for array in arrays])
+        index = _OnEachDevice(torch.stack([flat // length, flat % length]))
+        selected = []
+        for array in arrays:
+            rows, columns = index[array.device]
+            selected.append(array[rows, :, columns])
+        return cls(selected)
 
 
-class Slots(DynamicCache):
+class KVCache(DynamicCache):
     """A cache with a row for each reply. Rows differ in length, and each takes one more token in a pass.
 
     A new token is written in place, where transformers' own cache would copy all the earlier ones.
@@ -62,24 +65,24 @@ class Slots(DynamicCache):
         self._ends = _OnEachDevice(torch.empty(0))
         self._longest = 0
 
-    def add(self, paths: Sequence[tuple[Kept, Sequence[int]]]) -> None:
-        """A new row for each path through some kept tokens."""
-        origins: dict[Kept, int] = {}
+    def add(self, paths: Sequence[tuple[Prefill, Sequence[int]]]) -> None:
+        """Add a row for each path through the tokens of a prefill."""
+        starts: dict[Prefill, int] = {}  # where each one's tokens start, once all are laid end to end
         count = 0
-        for kept in dict.fromkeys(kept for kept, _ in paths):
-            origins[kept] = count
-            count += len(kept.arrays[0])
-        old = len(self.lengths)
+        for prefill in dict.fromkeys(prefill for prefill, _ in paths):
+            starts[prefill] = count
+            count += len(prefill.arrays[0])
+        old_rows = len(self.lengths)
         self.lengths += [len(path) for _, path in paths]
         width = max(self.lengths) + _SPARE_TOKENS
         # The spare places are filled with real values, since a mask cannot hide a NaN.
-        rows = [[origins[kept] + place for place in path] + [0] * (width - len(path)) for kept, path in paths]
+        rows = [[starts[prefill] + place for place in path] + [0] * (width - len(path)) for prefill, path in paths]
         index = _OnEachDevice(torch.tensor(rows).flatten())
-        for number, parts in enumerate(zip(*(kept.arrays for kept in origins), strict=True)):
+        for number, parts in enumerate(zip(*(prefill.arrays for prefill in starts), strict=True)):
             new = torch.cat(parts).index_select(0, index[parts[0].device]).unflatten(0, (len(rows), width))
-            if old:
-                new = torch.cat([_resized(self._arrays[number][:old], width), new])
-            self._arrays[number : number + 1] = [new]
+            if old_rows:
+                new = torch.cat([_resized(self._arrays[number][:old_rows], width), new])
+            self._arrays[number : number + 1] = [new]  # which appends it if the cache was empty
 
     def arrange(self, parents: list[int]) -> None:
         """Make row `i` a copy of row `parents[i]`. Only the rows that change are moved."""

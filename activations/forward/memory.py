@@ -16,7 +16,7 @@ _HOST_BYTES = 384 << 20
 
 
 def free_bytes(device: torch.device) -> int | None:
-    """Of a CUDA device that is on this machine."""
+    """The free memory of a CUDA device that is on this machine; None for any other device."""
     with suppress(AssertionError, RuntimeError):
         if device.type == "cuda":
             cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
@@ -30,8 +30,11 @@ def room(device: torch.device) -> int:
 
 
 def room_within(device: torch.device, free: int) -> int:
-    """On a GPU it is a power of two, so that runs seldom differ in batches."""
-    return 1 << max(1, free // 2).bit_length() - 1 if device.type == "cuda" else _HOST_BYTES
+    """The room, given the free bytes. On a GPU it is a power of two, so that runs seldom differ in batches."""
+    if device.type != "cuda":
+        return _HOST_BYTES
+    half = max(1, free // 2)
+    return 2 ** (half.bit_length() - 1)
 
 
 def shrinking(

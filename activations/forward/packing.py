@@ -114,18 +114,7 @@ def pack(sequences: dict[int, Ids], capacity: int, parity: float = float("inf"))
     """
     ordered = sorted(sequences.items(), key=lambda entry: entry[1])
     shared = [0, *(common_prefix([a, b]) for (_, a), (_, b) in pairwise(ordered))][: len(ordered)]
-    totals = np.cumsum([0, *(len(ids) - n for (_, ids), n in zip(ordered, shared, strict=True))])
-    origins = totals[:-1] - shared  # a row of the sequences from i to j has totals[j + 1] - origins[i] tokens
-    costs = np.zeros(len(totals))
-    starts = []
-    first = 0
-    for last, (_, ids) in enumerate(ordered):
-        while totals[last + 1] - origins[first] > max(capacity, len(ids)):
-            first += 1
-        lengths = totals[last + 1] - origins[first : last + 1]
-        options = costs[first : last + 1] + lengths * (1 + lengths / parity)
-        costs[last + 1] = options.min()
-        starts.append(first + int(options.argmin()))
+    starts = _cheapest_starts([ids for _, ids in ordered], shared, capacity, parity)
     rows = []
     end = len(ordered)
     while end:
@@ -139,6 +128,26 @@ def pack(sequences: dict[int, Ids], capacity: int, parity: float = float("inf"))
     return rows[::-1]
 
 
+def _cheapest_starts(ordered: list[Ids], shared: list[int], capacity: int, parity: float) -> list[int]:
+    """For each sequence, where the last row starts in the cheapest packing that ends with it.
+
+    `shared` counts the leading tokens that each sequence has in common with the one before it.
+    """
+    totals = np.cumsum([0, *(len(ids) - n for ids, n in zip(ordered, shared, strict=True))])
+    origins = totals[:-1] - shared  # a row of the sequences from i to j has totals[j + 1] - origins[i] tokens
+    costs = np.zeros(len(totals))
+    starts = []
+    first = 0
+    for last, ids in enumerate(ordered):
+        while totals[last + 1] - origins[first] > max(capacity, len(ids)):
+            first += 1
+        lengths = totals[last + 1] - origins[first : last + 1]
+        options = costs[first : last + 1] + lengths * (1 + lengths / parity)
+        costs[last + 1] = options.min()
+        starts.append(first + int(options.argmin()))
+    return starts
+
+
 def plan(
     sequences: Sequence[Ids], config: Any, batch_tokens: int, packing: bool = True, blockwise: bool = False
 ) -> list[Batch]:
@@ -150,39 +159,44 @@ def plan(
     short = {index: ids for index, ids in enumerate(sequences) if len(ids) <= limit}
     capacity = min(batch_tokens, context_length(config) or batch_tokens)
     blockwise = blockwise and config._attn_implementation == "sdpa"
-    trees = pack(short, capacity, _EVEN_ROWS * capacity if blockwise else _ATTENTION_PARITY * config.hidden_size)
+    parity = _EVEN_ROWS * capacity if blockwise else _ATTENTION_PARITY * config.hidden_size
+    trees = pack(short, capacity, parity)
     if sum(len(row.tokens) for row in trees) > 0.9 * sum(map(len, short.values())):
         # So little is shared that the masks would cost more than they save.
         short = {}
         trees = []
+    head_group = _head_group(config) if blockwise else None
+    planned = [replace(batch, head_group=head_group) for batch in _batches(trees, True, batch_tokens)]
+    plain = [_plain_row(index, ids) for index, ids in enumerate(sequences) if index not in short]
     switch = rope_switch(config)
-    plain: tuple[list[Row], list[Row]] = ([], [])
-    for index, ids in enumerate(sequences):
-        if index not in short:
-            plain[len(ids) > switch].append(row := Row())
-            row.add(index, ids, [])
-    packed = [
-        replace(batch, head_group=_head_group(config) if blockwise else None)
-        for batch in _batches(trees, True, batch_tokens)
-    ]
-    return packed + [batch for rows in plain for batch in _batches(rows, False, batch_tokens)]
+    planned += _batches([row for row in plain if len(row.tokens) <= switch], False, batch_tokens)
+    planned += _batches([row for row in plain if len(row.tokens) > switch], False, batch_tokens)
+    return planned
+
+
+def _plain_row(index: int, ids: Ids) -> Row:
+    row = Row()
+    row.add(index, ids, [])
+    return row
 
 
 def _head_group(config: Any) -> int:
+    """How many attention heads share one head's keys."""
+    if config.model_type in ("gpt2", "gpt_neox", "opt"):  # these ignore the setting
+        return 1
     heads = config.num_attention_heads
-    # These architectures ignore the setting.
-    shared = None if config.model_type in ("gpt2", "gpt_neox", "opt") else getattr(config, "num_key_value_heads", None)
-    return heads // (shared or heads)
+    return heads // (getattr(config, "num_key_value_heads", None) or heads)
 
 
 def ordinary_plan(sequences: Sequence[Ids], batch_tokens: int) -> list[Batch]:
     """Batches as a user's hook expects them: a text a row, from its first token to its last, with no padding."""
     by_length: dict[int, list[Row]] = defaultdict(list)
     for index, ids in enumerate(sequences):
-        by_length[len(ids)].append(row := Row())
-        row.add(index, ids, [])
-    even = (batch for length in sorted(by_length)[::-1] for batch in _batches(by_length[length], False, batch_tokens))
-    return [replace(batch, ordinary=True) for batch in even]
+        by_length[len(ids)].append(_plain_row(index, ids))
+    planned: list[Batch] = []
+    for length in sorted(by_length, reverse=True):
+        planned += _batches(by_length[length], False, batch_tokens)
+    return [replace(batch, ordinary=True) for batch in planned]
 
 
 def _batches(rows: list[Row], tree: bool, batch_tokens: int) -> Iterator[Batch]:

@@ -1,7 +1,6 @@
 """One forward pass over one batch, which keeps only the activations and log-probabilities that were asked for."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,14 +14,13 @@ from vestige.activations.forward.edits import Edit, active, located, positional
 from vestige.activations.forward.kv_cache import caching
 from vestige.activations.forward.memory import room
 from vestige.activations.forward.packing import MARK, Batch, ordinary_plan, pack_limit, plan
-from vestige.activations.forward.sinks import lengths, sinks_of_text
-from vestige.activations.forward.sites import hook
-from vestige.activations.loading.faults import UnfitModel
+from vestige.activations.forward.recording import Recorder
+from vestige.activations.forward.sinks import sinks_of_text
+from vestige.activations.forward.sites import HookPoint
 from vestige.activations.loading.hooks import is_hooked
 from vestige.activations.loading.models import Model, evaluating
 from vestige.activations.text.tokens import Ids
 
-HookPoint = tuple[str, int]  # a site and a layer
 FINAL: HookPoint = ("final", -1)  # what the output head reads: the last residual, after the final norm
 
 _CPU_TOKENS = 1024
@@ -84,13 +82,10 @@ class Outputs:
 Work = tuple[list[Request], Batch]
 
 
-class _Finished(Exception):
-    """Ends a forward pass once every activation has been read."""
-
-
 def runs_users_code(model: Model) -> bool:
     """Whether a user's hook sees this model's batches, in the model itself or in one that it is patched from."""
-    return any(is_hooked(one.module) for one in (model, *(edit.source for edit in active(model) if edit.source)))
+    sources = [edit.source for edit in active(model) if edit.source]
+    return any(is_hooked(one.module) for one in (model, *sources))
 
 
 def batch_size(model: Model, requests: Sequence[Request]) -> int:
@@ -102,8 +97,9 @@ def tokens_at_once(config: Any, device: torch.device, requests: Sequence[Request
     logits = config.vocab_size if any(request.scored for request in requests) else 0
     # In float32: a token's activations at every layer. Its logits may be held in half precision too.
     token_bytes = 4 * config.hidden_size * (config.num_hidden_layers + 16) + 6 * logits
-    most = min(_CPU_TOKENS if device.type == "cpu" else _GPU_TOKENS, free // token_bytes)
-    return max(most, 2 * max((len(request.ids) for request in requests), default=1))
+    quickest = _CPU_TOKENS if device.type == "cpu" else _GPU_TOKENS
+    longest = max((len(request.ids) for request in requests), default=1)
+    return max(min(quickest, free // token_bytes), 2 * longest)
 
 
 def batches(model: Model, requests: Sequence[Request], tokens: int | None = None, packing: bool = True) -> list[Batch]:
@@ -126,6 +122,7 @@ def batches(model: Model, requests: Sequence[Request], tokens: int | None = None
 def split_work(
     model: Model, requests: dict[int, Request], packing: bool, left: list[int], tokens: int
 ) -> Iterator[tuple[list[int], Work]]:
+    """Batch the requests that are `left`, and say which of them each batch holds."""
     listed = [requests[index] for index in left]
     for batch in batches(model, listed, tokens, packing):
         yield [left[index] for row in batch.rows for index in row.paths], (listed, batch)
@@ -155,61 +152,62 @@ def forward(
     # A position just past the end has a distribution, but no token of its own to score.
     targets = indices([(requests[i].ids[p : p + 1] or (0,))[0] for i in order for p in requests[i].scored])
     scoring = [paths[i][position - 1] for i in order for position in requests[i].scored]
-    numbers = {place: number for number, place in enumerate(sorted({*scoring, *also_at}))}
-    predictors = indices(list(numbers))
+    predictors = sorted({*scoring, *also_at})
+    numbers = {place: number for number, place in enumerate(predictors)}
     predictor_of = indices([numbers[place] for place in scoring])
-    wanted = {(part, layer) for site, layer in hook_points for part in _PARTS.get(site, (site,))}
-    # A sink is known by every layer, so that a text has the same ones whichever layers are read.
-    sink_paths = {i: paths[i] for i in order if requests[i].sinks}
-    measured = range(model.n_layers if sink_paths else 0)
-    seen: dict[HookPoint, Tensor] = {}
-    sizes: list[Tensor] = []
+    predictor_index = indices(predictors)
 
-    def stop_if_done() -> None:
-        if len(seen) == len(wanted) and len(sizes) == len(measured) and not len(targets) and cache is None:
-            raise _Finished
+    parts = {(part, layer) for site, layer in hook_points for part in _PARTS.get(site, (site,))}
+    finding_sinks = [i for i in order if requests[i].sinks]
+    needs_whole_pass = bool(scoring) or cache is not None
+    recorder = Recorder(model, parts, read, finds_sinks=bool(finding_sinks), stops_early=not needs_whole_pass)
+    masks = {edit: edited_tokens(edit, requests, batch) for edit in positional(model)}
+    with evaluating(model), located(masks):
+        logits = recorder.watch(partial(_logits_at, model, batch, predictor_index, cache))
+    if logits is None:
+        distributions = torch.empty(0, model.config.vocab_size, device=device)
+    elif keep_logits or logits.requires_grad:
+        distributions = logits.log_softmax(-1)
+    else:
+        distributions = _normalised(logits)
 
-    def keep(hook_point: HookPoint, hidden: Tensor) -> None:
-        seen[hook_point] = hidden.flatten(0, -2)[read.to(hidden.device)].to(device)
-        stop_if_done()
+    by_layer = recorder.residual_lengths()
+    sinks = {i: sinks_of_text(by_layer[paths[i]]) for i in finding_sinks}
+    states = recorder.states
+    if any(requests[i].pool for i in order):
+        _pool(states, {i: requests[i] for i in order}, sinks)
+    for site, layer in hook_points:
+        if site == "resid_mid":
+            states[site, layer] = widened(states["resid_pre", layer]) + states["attn_out", layer]
+    return Outputs(
+        order=order,
+        states={hook_point: states[hook_point] for hook_point in hook_points},
+        logprobs=distributions[predictor_of, targets],
+        distributions=distributions,
+        predictor_of=predictor_of,
+        targets=targets,
+        predictors=predictors,
+        cache=cache,
+        sinks=torch.cat([torch.empty(0, dtype=torch.bool), *sinks.values()]),
+        logits=logits if keep_logits else None,
+    )
 
-    def measure(hidden: Tensor) -> None:
-        sizes.append(lengths(hidden).flatten().to(device))
-        stop_if_done()
 
+def _logits_at(
+    model: Model, batch: Batch, predictors: Int[Tensor, " predictor"], cache: DynamicCache | None
+) -> Float[Tensor, "predictor vocabulary"]:
     def narrow_head(_: Any, args: tuple[Tensor, ...]) -> tuple[Tensor]:
-        # Narrowing the head's input, rather than calling it ourselves, keeps each model's own scaling and capping.
         return (args[0].flatten(0, -2)[predictors.to(args[0].device)][None],)
 
-    distributions = torch.empty(0, model.config.vocab_size, device=device)
-    kept_logits = None
-    with ExitStack() as hooks, evaluating(model), suppress(_Finished):
-        hooks.enter_context(located({edit: edited_tokens(edit, requests, batch) for edit in positional(model)}))
-        for hook_point in wanted:
-            hooks.enter_context(hook(model, *hook_point, partial(keep, hook_point)))
-        for layer in measured:
-            hooks.enter_context(hook(model, "resid_post", layer, measure))
-        if not batch.ordinary:
-            hooks.enter_context(model.layout.head.register_forward_pre_hook(narrow_head))
-        logits = model.module(**batch.inputs(device, model.module.dtype), **caching(model, cache)).logits
-        logits = logits.flatten(0, 1)[predictors.to(logits.device)] if batch.ordinary else logits[0]
-        logits = widened(logits).to(device)
-        distributions = logits.log_softmax(-1) if keep_logits or logits.requires_grad else _normalised(logits)
-        kept_logits = logits if keep_logits else None
-    if unseen := wanted - set(seen):
-        raise UnfitModel(f"{model.name} never computes {min(unseen)[0]} as a step of its own")
-    by_layer = torch.stack(sizes, dim=1).cpu() if sizes else torch.empty(0)
-    sinks = {i: sinks_of_text(by_layer[path]) for i, path in sink_paths.items()}
-    if any(requests[i].pool for i in order):
-        _pool(seen, {i: requests[i] for i in order}, sinks)
-    for layer in (layer for site, layer in hook_points if site == "resid_mid"):
-        seen["resid_mid", layer] = widened(seen["resid_pre", layer]) + seen["attn_out", layer]
-    states = {hook_point: seen[hook_point] for hook_point in hook_points}
-    logprobs = distributions[predictor_of, targets]
-    marks = torch.cat([torch.empty(0, dtype=torch.bool), *sinks.values()])
-    return Outputs(
-        order, states, logprobs, distributions, predictor_of, targets, list(numbers), cache, marks, kept_logits
-    )
+    arguments = batch.inputs(model.device, model.module.dtype) | caching(model, cache)
+    if batch.ordinary:
+        logits = model.module(**arguments).logits
+        logits = logits.flatten(0, 1)[predictors.to(logits.device)]
+    else:
+        # Narrowing the head's input, rather than calling it ourselves, keeps each model's own scaling and capping.
+        with model.layout.head.register_forward_pre_hook(narrow_head):
+            logits = model.module(**arguments).logits[0]
+    return widened(logits).to(model.device)
 
 
 def check_site(model: Model, site: str, layers: Sequence[int]) -> None:
@@ -220,25 +218,28 @@ def check_site(model: Model, site: str, layers: Sequence[int]) -> None:
     kind = model.config.model_type
     if site == "resid_mid" and layout.parallel:
         raise ValueError(f"{kind} runs attention and MLP side by side, so it has no resid_mid")
-    if all(layout.attention[layer] is not None and layout.mlp[layer] is not None for layer in layers):
-        request = Request(ids=(1, 2, 3), read=(0, 1, 2))
-        hook_points = [(part, layers[0]) for part in ("resid_pre", "attn_out", "mlp_out", "resid_post")]
-        with torch.no_grad(), ExitStack() as hooks:
-            # An edit changes the block's output, so that is read before any edit is.
-            block = layout.blocks[layers[0]]
-            outputs = []
+    has_both = all(layout.attention[layer] is not None and layout.mlp[layer] is not None for layer in layers)
+    if not (has_both and _adds_up(model, layers[0])):
+        raise ValueError(f"a {kind} block is not a sum of attention and MLP, so it has no {site}: use resid_post")
 
-            def keep(_: Any, __: Any, out: Any) -> None:
-                outputs.append((out if isinstance(out, Tensor) else out[0]).clone())  # a user's hook may write into it
 
-            hooks.enter_context(block.register_forward_hook(keep, prepend=True))
-            *parts, _ = forward(model, [request], plan([request.ids], model.config, 3)[0], hook_points).states.values()
-        parts = [widened(part) for part in parts]
-        whole = outputs[0][0].to(parts[0])
-        tolerance = max(1e-4, 4 * torch.finfo(model.module.dtype).eps) * sum(part.norm() for part in parts)
-        if not (sum(parts) - whole).norm() > tolerance:  # non-finite values pass here, to be reported as such
-            return
-    raise ValueError(f"a {kind} block is not a sum of attention and MLP, so it has no {site}: use resid_post")
+@torch.no_grad()
+def _adds_up(model: Model, layer: int) -> bool:
+    """Whether, on three tokens, a block's output is its input plus what attention and the MLP give."""
+    request = Request(ids=(1, 2, 3), read=(0, 1, 2))
+    hook_points = [(part, layer) for part in ("resid_pre", "attn_out", "mlp_out", "resid_post")]
+    outputs = []
+
+    def keep(_: Any, __: Any, out: Any) -> None:
+        outputs.append((out if isinstance(out, Tensor) else out[0]).clone())  # a user's hook may write into it
+
+    # An edit changes the block's output, so that is read before any edit is.
+    with model.layout.blocks[layer].register_forward_hook(keep, prepend=True):
+        states = forward(model, [request], plan([request.ids], model.config, 3)[0], hook_points).states
+    parts = [widened(states[hook_point]) for hook_point in hook_points[:3]]
+    whole = outputs[0][0].to(parts[0])
+    tolerance = max(1e-4, 4 * torch.finfo(model.module.dtype).eps) * sum(part.norm() for part in parts)
+    return not (sum(parts) - whole).norm() > tolerance  # non-finite values pass here, to be reported as such
 
 
 def edited_tokens(edit: Edit, requests: Sequence[Request], batch: Batch) -> Tensor:
@@ -257,9 +258,14 @@ def _pool(seen: dict[HookPoint, Tensor], requests: dict[int, Request], sinks: di
     counted = []
     counts = []
     for index, request in requests.items():
-        kept = set(request.pooled(sinks[index].tolist()) if request.pool and request.sinks else request.read)
+        kept = set(request.read)
+        if request.pool and request.sinks:
+            kept = set(request.pooled(sinks[index].tolist()))
         counted += [position in kept for position in request.read]
-        counts += [len(kept)] if request.pool else [1] * len(request.read)
+        if request.pool:
+            counts.append(len(kept))
+        else:
+            counts += [1] * len(request.read)
     rows = torch.tensor(counted).nonzero()[:, 0]
     for hook_point, states in seen.items():
         seen[hook_point] = _means(widened(states[rows.to(states.device)]), counts)
@@ -272,10 +278,12 @@ def _means(rows: Tensor, counts: list[int]) -> Tensor:
 
 def _normalised(logits: Tensor) -> Tensor:
     """`log_softmax` in place, since the logits are a pass's largest array."""
-    for block in logits.split(_NORMALISED_ROWS if logits.device.type == "cpu" else 64 * _NORMALISED_ROWS):
+    rows = _NORMALISED_ROWS if logits.device.type == "cpu" else 64 * _NORMALISED_ROWS
+    for block in logits.split(rows):
         block.copy_(block.log_softmax(-1))
     return logits
 
 
 def widened(values: Tensor) -> Tensor:
+    """In at least float32."""
     return values.to(torch.promote_types(values.dtype, torch.float32))

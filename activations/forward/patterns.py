@@ -26,7 +26,7 @@ def attention_patterns(
         raise ValueError(f"a {model.config.model_type} model has no attention patterns")
     starts = np.cumsum([0, *(request.n_rows for request in requests)])
     longest = max(len(request.ids) for request in requests)
-    found = torch.zeros(int(starts[-1]), len(layers), heads, longest)
+    values = torch.zeros(int(starts[-1]), len(layers), heads, longest)
     # Every layer's patterns are held at once.
     tokens = batch_size(model, requests) * model.config.hidden_size // (heads * longest + model.config.hidden_size)
     planned = ordinary_plan([request.ids for request in requests], max(tokens, 1))
@@ -38,29 +38,32 @@ def attention_patterns(
             for number, index in enumerate(batch.paths()):
                 request = requests[index]
                 read = torch.stack([patterns[layer][number][:, list(request.read)].float().cpu() for layer in layers])
-                read = read.mean(2, keepdim=True) if request.pool else read
-                found[starts[index] : starts[index + 1], :, :, : batch.length] = read.permute(2, 0, 1, 3)
-    return found
+                if request.pool:
+                    read = read.mean(2, keepdim=True)
+                values[starts[index] : starts[index + 1], :, :, : batch.length] = read.permute(2, 0, 1, 3)
+    return values
 
 
 def _patterns(model: Model, inputs: dict[str, Tensor], layers: Sequence[int]) -> dict[int, Tensor]:
     """A TransformerLens bridge computes attention itself, and shows it only at its own hook points."""
-    found: dict[int, Tensor] = {}
+    patterns: dict[int, Tensor] = {}
 
     def keep(layer: int, _: object, __: object, pattern: Tensor) -> None:
-        found[layer] = pattern
+        patterns[layer] = pattern
 
     points = getattr(model.wrapper, "hook_dict", {})
     with ExitStack() as stack:
         for layer in layers:
-            if (point := points.get(f"blocks.{layer}.attn.hook_pattern")) is not None:
+            point = points.get(f"blocks.{layer}.attn.hook_pattern")
+            if point is not None:
                 stack.enter_context(point.register_forward_hook(partial(keep, layer)))
-        given = getattr(model.module(**inputs, use_cache=False, output_attentions=True), "attentions", None) or ()
+        outputs = model.module(**inputs, use_cache=False, output_attentions=True)
+    given = getattr(outputs, "attentions", None) or ()
     if len(given) == model.n_layers:
-        found = dict(enumerate(given)) | found
-    if any(found.get(layer) is None for layer in layers):
+        patterns = dict(enumerate(given)) | patterns
+    if any(patterns.get(layer) is None for layer in layers):
         raise ValueError(f"this {model.config.model_type} model does not give a pattern for each layer")
-    return found
+    return patterns
 
 
 @contextmanager

@@ -10,10 +10,15 @@ _OUTSIZED_IN_TRAINING = 8.0  # a loss may lengthen ordinary states on purpose
 _MOST_IN_A_SHORT_TEXT = 3
 
 
+def sink_threshold(typical: Tensor, factor: float = OUTSIZED) -> Tensor:
+    """The length beyond which a state is a sink. Where the typical length is 0, none is."""
+    return torch.where(typical > 0, factor * typical, torch.inf)
+
+
 def outsized(states: Float[Tensor, "token width"]) -> Bool[Tensor, " token"]:
     """The sinks among the many tokens of a training batch, at one layer."""
-    found = lengths(states)
-    return found > _OUTSIZED_IN_TRAINING * found.median()
+    sizes = lengths(states)
+    return sizes > sink_threshold(sizes.median(), _OUTSIZED_IN_TRAINING)
 
 
 def lengths(states: Float[Tensor, "*token width"]) -> Float[Tensor, "*token"]:
@@ -28,4 +33,4 @@ def sinks_of_text(by_layer: Float[Tensor, "token layer"]) -> Bool[Tensor, " toke
     count = len(by_layer)
     rank = min((count - 1) // 2, max(0, count - 1 - _MOST_IN_A_SHORT_TEXT))
     typical = by_layer.sort(dim=0).values[rank]
-    return torch.any((by_layer > OUTSIZED * typical) & (typical > 0), dim=1)
+    return torch.any(by_layer > sink_threshold(typical), dim=1)

@@ -11,6 +11,8 @@ from torch import Tensor
 from vestige.activations.loading.layout import resolve_layers
 from vestige.activations.loading.models import Model
 
+HookPoint = tuple[str, int]  # a site and a layer
+
 SITES = ("resid_pre", "resid_mid", "resid_post", "attn_out", "mlp_out", "heads", "neurons", "pattern")
 _ALIASES = {f"hook_{name}": name for name in SITES[:5]} | {
     "hook_in": "resid_pre",
@@ -46,13 +48,19 @@ class Site:
     def parse(cls, model: Model, text: str, layers: int | Sequence[int] | None) -> tuple["Site", Any]:
         """The site, and its layers: those given, or the one that a full hook name holds."""
         form = _FORM.fullmatch(text) if isinstance(text, str) else None
-        if form is None or (name := _ALIASES.get(form[2], form[2])) not in (*SITES, *_BRIDGED):
+        name = _ALIASES.get(form[2], form[2]) if form else ""
+        if form is None or name not in (*SITES, *_BRIDGED):
             raise ValueError(f"unknown site {text!r}: choose from {', '.join((*SITES, *_ALIASES, *_BRIDGED))}")
         if name in _BRIDGED and not hasattr(model.wrapper, "hook_dict"):
             raise ValueError(f"the site {name} needs backend='transformer_lens'")
-        if form[1] and layers is not None and resolve_layers(layers, model.n_layers) != (int(form[1]),):
-            raise ValueError(f"{text} names its own layer, so leave `layers` out")
-        return cls(name, tuple(map(int, form[3].split(","))) if form[3] else ()), int(form[1]) if form[1] else layers
+        layer, _, units = form.groups()
+        if layer:
+            if layers is not None and resolve_layers(layers, model.n_layers) != (int(layer),):
+                raise ValueError(f"{text} names its own layer, so leave `layers` out")
+            layers = int(layer)
+        if not units:
+            return cls(name), layers
+        return cls(name, tuple(map(int, units.split(",")))), layers
 
     def __str__(self) -> str:
         return f"{self.name}[{','.join(map(str, self.units))}]" if self.units else self.name
@@ -73,17 +81,10 @@ def hook(model: Model, name: str, layer: int, visit: Callable[[Tensor], Tensor |
     """Show `visit` the values at a site in each pass, as (..., width). What it returns takes their place."""
     if name == "pattern":
         raise ValueError("an attention pattern can be captured, but not edited: edit the site heads")
-    layout = model.layout
-    parts: dict[str, Sequence[Any]] = {"attn_out": layout.attention, "mlp_out": layout.mlp, "final": [layout.head]}
-    parts |= {"heads": layout.attention_exits, "neurons": layout.mlp_exits}
-    module = (
-        model.wrapper.hook_dict.get(f"blocks.{layer}.{name}")
-        if name in _BRIDGED
-        else parts.get(name, layout.blocks)[layer]
-    )
+    module = _module_of(model, name, layer)
     if module is None:
         raise ValueError(f"layer {layer} of this {model.config.model_type} model has no {name}")
-    scale = layout.branch_scale if name in ("attn_out", "mlp_out") else 1.0
+    scale = model.layout.branch_scale if name in ("attn_out", "mlp_out") else 1.0
 
     def replaced(old: Tensor) -> Tensor:
         values = old.flatten(2) if old.ndim == 4 else old
@@ -96,8 +97,25 @@ def hook(model: Model, name: str, layer: int, visit: Callable[[Tensor], Tensor |
         return args, kwargs | {"hidden_states": replaced(kwargs["hidden_states"])}
 
     def after(_: Any, __: Any, out: Any) -> Any:
-        return replaced(out) if isinstance(out, Tensor) else type(out)((replaced(out[0]), *out[1:]))
+        if isinstance(out, Tensor):
+            return replaced(out)
+        return type(out)((replaced(out[0]), *out[1:]))
 
     if name in ("resid_pre", "heads", "neurons", "final"):
         return module.register_forward_pre_hook(before, with_kwargs=True)
     return module.register_forward_hook(after)
+
+
+def _module_of(model: Model, name: str, layer: int) -> Any:
+    """The module whose input or output the site is; None if the block lacks it."""
+    if name in _BRIDGED:
+        return model.wrapper.hook_dict.get(f"blocks.{layer}.{name}")
+    layout = model.layout
+    modules: dict[str, Sequence[Any]] = {
+        "attn_out": layout.attention,
+        "mlp_out": layout.mlp,
+        "heads": layout.attention_exits,
+        "neurons": layout.mlp_exits,
+        "final": [layout.head],
+    }
+    return modules.get(name, layout.blocks)[layer]

@@ -17,7 +17,7 @@ def additive(sees: Bool[Tensor, "row query key"], dtype: torch.dtype) -> Float[T
 
 
 class TreeMask(Tensor):
-    """An ordinary mask, but that torch's attention, when given it, sets each block of queries against few keys.
+    """A mask that makes torch's attention block-sparse: each block of queries is set against only the keys it sees.
 
     In depth-first order, a block sees only itself and the ancestors of its first token.
     """
@@ -37,9 +37,8 @@ class TreeMask(Tensor):
             return whole
         keys = (~seen).argsort(dim=-1, stable=True)[..., :most]
         mask = whole.as_subclass(cls)
-        mask.blocks = additive(by_block.take_along_dim(keys[:, :, None], -1).flatten(0, 1), dtype).repeat(
-            1, 1, group, 1
-        )
+        block_sees = by_block.take_along_dim(keys[:, :, None], -1).flatten(0, 1)
+        mask.blocks = additive(block_sees, dtype).repeat(1, 1, group, 1)
         mask.group = group
         mask.keys = (keys + length * torch.arange(n_rows, device=sees.device)[:, None, None]).flatten(0, 1)
         return mask
@@ -64,6 +63,8 @@ class TreeMask(Tensor):
         by_block = "(row block) head (group query) width"
         blocks = pad(query, (0, 0, 0, -length % _QUERIES))
         blocks = rearrange(blocks, f"row (head group) (block query) width -> {by_block}", **sizes)
-        found = scaled_dot_product_attention(blocks, gathered(key), gathered(value), attn_mask=self.blocks, **options)
-        found = rearrange(found, f"{by_block} -> row (block query) (head group) width", **sizes)
-        return found[:, :length].transpose(1, 2)
+        attended = scaled_dot_product_attention(
+            blocks, gathered(key), gathered(value), attn_mask=self.blocks, **options
+        )
+        attended = rearrange(attended, f"{by_block} -> row (block query) (head group) width", **sizes)
+        return attended[:, :length].transpose(1, 2)

@@ -3,6 +3,7 @@
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import takewhile
 
 import torch
@@ -13,7 +14,7 @@ from vestige.activations.forward.memory import shrinking
 from vestige.activations.forward.packing import pack_limit
 from vestige.activations.forward.passes import Request, batches, forward, runs_users_code
 from vestige.activations.generation.stepping import Job, Stepper, Written, likeliest
-from vestige.activations.loading.models import evaluating
+from vestige.activations.loading.models import Model, evaluating
 
 # These override what a checkpoint's generation config asks for.
 _GREEDY = {
@@ -46,29 +47,33 @@ class Decoder:
         self._job = job
         self._size = size
         self._deliver = deliver
-        self._stepper = Stepper(job, [text for text in todo if fits[text]], size, deliver)
+        self.stepper = Stepper(job, [text for text in todo if fits[text]], size, deliver)
         self._others = [text for text in todo if not fits[text]]
-        self._decode = _decode_afresh if patched or positional(model) else _decode_even
-        # An edit falls on a pass's tokens by that pass's idea of where the prompt ends.
-        self.rider = self._stepper if limit and job.sampler is None and not positional(model) else None
+        self._needs_rerun = patched or bool(positional(model))
+        # An edit at certain positions would count them from where the other pass's prompt ends.
+        self.can_share_prefill = bool(limit) and job.sampler is None and not positional(model)
 
     def finish(self) -> None:
-        self._stepper.finish()
+        self.stepper.finish()
+        decode = _decode_without_cache if self._needs_rerun else _decode_by_transformers
         with evaluating(self._job.model):
-            for _, written in shrinking(self._others, self._size, self._split, lambda t: self._decode(self._job, t)):
+            for _, written in shrinking(self._others, self._size, self._split, partial(decode, self._job)):
                 self._deliver(written)
 
     def _split(self, todo: list[int], size: int) -> Iterator[tuple[list[int], list[int]]]:
+        """Batches of texts with one budget and, where transformers decodes them, one length of prompt."""
         job = self._job
-        kinds: dict[tuple[int, int], list[int]] = defaultdict(list)
+        groups: dict[tuple[int, int], list[int]] = defaultdict(list)
         for text in sorted(todo, key=lambda text: -len(job.prompts[text])):
-            kinds[job.budgets[text], len(job.prompts[text]) if self._decode is _decode_even else 0].append(text)
-        for texts in kinds.values():
+            length = 0 if self._needs_rerun else len(job.prompts[text])
+            groups[job.budgets[text], length].append(text)
+        for texts in groups.values():
             for start in range(0, len(texts), size):
-                yield texts[start : start + size], texts[start : start + size]
+                batch = texts[start : start + size]
+                yield batch, batch
 
 
-def _decode_afresh(job: Job, texts: list[int]) -> Written:
+def _decode_without_cache(job: Job, texts: list[int]) -> Written:
     """Run each whole sequence again for every new token, for the edits that cannot follow a cache."""
     model = job.model
     written: Written = {text: [] for text in texts}
@@ -81,19 +86,21 @@ def _decode_afresh(job: Job, texts: list[int]) -> Written:
             writing = [alive[index] for index in outputs.order]
             chosen = job.choose(outputs.distributions, outputs.predictor_of.tolist(), writing, written)
             for text, token in zip(writing, chosen, strict=True):
-                written[text] += [] if token in job.stops else [token]
-        if not (alive := [text for text in alive if len(written[text]) > step]):
+                if token not in job.stops:
+                    written[text].append(token)
+        alive = [text for text in alive if len(written[text]) > step]
+        if not alive:
             break
     return written
 
 
-def _decode_even(job: Job, texts: list[int]) -> Written:
+def _decode_by_transformers(job: Job, texts: list[int]) -> Written:
     """Prompts of one length, decoded by transformers, which knows each architecture's kind of cache."""
     model = job.model
     stops = job.stops
     ids = torch.tensor([job.prompts[text] for text in texts], device=model.device)
 
-    def check(_: object, args: object, logits: Tensor) -> None:
+    def check_finite(_: object, args: object, logits: Tensor) -> None:
         likeliest(model, logits[:, -1])
 
     def only_the_drawn(so_far: Tensor, logits: Tensor) -> Tensor:
@@ -102,11 +109,7 @@ def _decode_even(job: Job, texts: list[int]) -> Written:
         drawn = job.sampler.draw(logits, rows, texts, [so_far.shape[1] - ids.shape[1]] * len(texts))
         return torch.full_like(logits, -torch.inf).scatter_(1, drawn[:, None], 0.0)
 
-    # transformers runs the head at the last token alone, but a user's hook may expect a row for each.
-    bare = model.module.get_base_model() if hasattr(model.module, "get_base_model") else model.module
-    narrows = "logits_to_keep" in inspect.signature(bare.forward).parameters
-    whole_head = {"logits_to_keep": 0} if narrows and runs_users_code(model) else {}
-    with model.layout.head.register_forward_hook(check):
+    with model.layout.head.register_forward_hook(check_finite):
         new = model.module.generate(
             input_ids=ids,
             attention_mask=torch.ones_like(ids),
@@ -115,7 +118,15 @@ def _decode_even(job: Job, texts: list[int]) -> Written:
             pad_token_id=stops[0] if stops else 0,
             logits_processor=None if job.sampler is None else [only_the_drawn],
             **_GREEDY,
-            **whole_head,
+            **_whole_head(model),
         )[:, ids.shape[1] :]
     rows = zip(texts, new.tolist(), strict=True)
     return {text: list(takewhile(lambda token: token not in stops, row)) for text, row in rows}
+
+
+def _whole_head(model: Model) -> dict[str, int]:
+    """transformers runs the head at the last token alone, but a user's hook may expect a row for each token."""
+    bare = model.module.get_base_model() if hasattr(model.module, "get_base_model") else model.module
+    if runs_users_code(model) and "logits_to_keep" in inspect.signature(bare.forward).parameters:
+        return {"logits_to_keep": 0}
+    return {}

@@ -1,4 +1,4 @@
-"""Generation in batches."""
+"""Ask a model for replies, and keep them in the store."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -14,8 +14,9 @@ from tqdm.auto import tqdm
 from vestige.activations.forward.kv_cache import token_bytes
 from vestige.activations.forward.memory import room
 from vestige.activations.generation.decoding import Decoder
-from vestige.activations.generation.sampling import Sampler, Stream
+from vestige.activations.generation.sampling import Sampler
 from vestige.activations.generation.stepping import Job, Written
+from vestige.activations.generation.stops import line_ends, stop_tokens
 from vestige.activations.loading.models import Model, Source, context_length, load
 from vestige.activations.store.fingerprint import is_altered
 from vestige.activations.store.shards import Store, StorePath, Table
@@ -41,15 +42,40 @@ def generate(
     store: StorePath | None = None,
     batch_size: int | None = None,
 ) -> list[Any]:
-    """Each prompt's continuation, up to the end of the turn, without the prompt or special tokens.
+    """Write each prompt's continuation, up to the end of the turn.
 
-    Any reasoning stands between <think> and </think>, however the model marks it.
-    It is greedy, unless there is a `temperature` above 0. With `samples`, each prompt gets a list of that many, by
-    default at temperature 1. A sample depends on its prompt, its number and the `seed`, but not on the batch size or
-    the other prompts.
-    `max_new_tokens` is 64 by default, or as many as the context has room for. A checkpoint's own sampling settings and
-    repetition penalty are ignored, so that all models are decoded alike. A batch is by default as large as fits.
+    A checkpoint's own sampling settings and repetition penalty are ignored, so that all models are decoded alike. A
+    reply does not show whether it ended by itself or was stopped at `max_new_tokens`.
 
+    Parameters
+    ----------
+    model
+        A `Model`, or anything that `vg.load` takes.
+    prompts
+        One text or many.
+    chat
+        How a prompt is written: as it is, True for the chat template, or another form in docs/models.md.
+    max_new_tokens
+        By default 64, or as many as the context has room for. A number that does not fit is refused.
+    temperature
+        0 is greedy. The default is 0, or 1 with `samples`. There is no top-k or top-p.
+    samples
+        How many replies each prompt gets, in a list.
+    seed
+        A sample depends on this, its prompt and its number, but not on the batch size or the other prompts.
+    store
+        A folder that keeps the replies, so that a rerun writes only those that are missing.
+    batch_size
+        How many replies are written at once. By default, as many as fit.
+
+    Returns
+    -------
+    list of str, or list of list of str with `samples`
+        The replies, without prompts or special tokens. Any reasoning stands between <think> and </think>, however the
+        model marks it.
+
+    Examples
+    --------
     >>> vg.generate(original, [prompt], max_new_tokens=4)
     ['place3']
     >>> vg.generate(original, [prompt], max_new_tokens=4, temperature=0.5, samples=2)
@@ -62,16 +88,17 @@ def generate(
     count = 1 if samples is None else samples
     check_sampling(temperature, count)
     listed = as_texts(prompts, "prompts")
-    source = model
-    model = load(source)
-    encoder = Encoder(model.tokenizer, model.config, chat)
+    loaded = load(model)
+    encoder = Encoder(loaded.tokenizer, loaded.config, chat)
     ids = encoder.prompts(listed)
     sampler = Sampler.of(ids, count, float(temperature), int(seed)) if temperature else None
-    ids = [prompt for prompt in ids for _ in range(count)]
-    budgets = token_budgets(ids, context_length(model.config), max_new_tokens, _DEFAULT_NEW_TOKENS)
-    kept = Store.open(store, model, source)
-    texts = replies(model, encoder, ids, budgets, sampler=sampler, store=kept, batch_size=batch_size)
-    return texts if samples is None else [texts[start : start + count] for start in range(0, len(texts), count)]
+    repeated = [prompt for prompt in ids for _ in range(count)]
+    budgets = token_budgets(repeated, context_length(loaded.config), max_new_tokens, _DEFAULT_NEW_TOKENS)
+    opened = Store.open(store, loaded, model)
+    texts = replies(loaded, encoder, repeated, budgets, sampler=sampler, store=opened, batch_size=batch_size)
+    if samples is None:
+        return texts
+    return [texts[start : start + count] for start in range(0, len(texts), count)]
 
 
 def check_sampling(temperature: float, samples: int) -> None:
@@ -99,7 +126,7 @@ def token_budgets(prompts: Sequence[Ids], context: int | None, asked: int | None
 
 
 class Replies:
-    """Replies that are asked for. A packed pass that is given their `rider` begins them, and `texts` ends them."""
+    """Replies that are asked for, which `texts` or `tokens` writes. Give `run` their `rider` to reuse its prefill."""
 
     def __init__(
         self,
@@ -109,46 +136,55 @@ class Replies:
         budgets: Sequence[int],
         *,
         sampler: Sampler | None = None,
+        extra_stops: Sequence[int] = (),
         store: Store | None = None,
         batch_size: int | None = None,
     ) -> None:
-        stops = _stop_tokens(model, encoder)
-        asked: list[tuple[Any, ...]] = list(zip(prompts, budgets, strict=True))
+        stops = sorted({*stop_tokens(model, encoder), *extra_stops})
+        # An entry is all that decides a reply. Equal entries are written once.
+        entries: list[tuple[Any, ...]] = list(zip(prompts, budgets, strict=True))
         if sampler is not None:
-            asked = [(*entry, hex(key), sampler.temperature) for entry, key in zip(asked, sampler.keys, strict=True)]
-        place_of = {entry: place for place, entry in enumerate(asked)}
-        distinct = list(place_of)
-        sampler = None if sampler is None else sampler.part(list(place_of.values()))
-        job = Job(model, [entry[0] for entry in distinct], [entry[1] for entry in distinct], stops, sampler)
-        store = None if is_altered(model) else store
-        table = Table("replies", [(*entry, stops) for entry in distinct], job.budgets, ["token"], store)
-        longest = max(len(entry[0]) + entry[1] for entry in distinct)
+            entries = [
+                (*entry, hex(key), sampler.temperature) for entry, key in zip(entries, sampler.keys, strict=True)
+            ]
+        index_of = {entry: index for index, entry in enumerate(entries)}
+        indices = list(index_of.values())
+        if sampler is not None:
+            sampler = sampler.part(indices)
+        job = Job(model, [prompts[i] for i in indices], [budgets[i] for i in indices], stops, sampler)
+        longest = max(len(prompts[i]) + budgets[i] for i in indices)
         size = batch_size or rows_at_once(model.config, model.module.dtype, model.device, longest, room(model.device))
-        todo = table.recall(partial(_written_again, job, size))[:, 0].nonzero()[0].tolist()
+
+        if store is not None and is_altered(model):
+            store = None
+        table = Table("replies", [(*entry, stops) for entry in index_of], job.budgets, ["token"], store)
+        missing = table.recall(partial(_written_again, job, size))
+        todo = missing[:, 0].nonzero()[0].tolist()
+
         self._encoder = encoder
-        self._asked = asked
-        self._distinct = distinct
-        self._sink = _Sink(table, len(todo))
-        self._decoder = Decoder(job, todo, size, self._sink)
-        self.rider = self._decoder.rider
+        self._entries = entries
+        self._distinct = list(index_of)
+        self._collector = _Collector(table, len(todo))
+        self._decoder = Decoder(job, todo, size, self._collector)
+        self.rider = self._decoder.stepper if self._decoder.can_share_prefill else None
 
     def texts(self, label: str) -> list[str]:
-        thoughts = self._encoder.thoughts
-        return [thoughts.reply(entry[0], own) for entry, own in zip(self._asked, self.tokens(label), strict=True)]
+        prompts = [entry[0] for entry in self._entries]
+        return list(map(self._encoder.thoughts.reply, prompts, self.tokens(label)))
 
     @torch.no_grad()
     def tokens(self, label: str) -> list[list[int]]:
         """Without the token that ended a reply. So one that fills its budget was stopped, and any other has ended."""
-        table = self._sink.table
-        self._sink.bar = tqdm(total=self._sink.left, desc=label, unit="text", delay=2, leave=False)
-        with self._sink.bar, table.saving():
+        table = self._collector.table
+        self._collector.bar = tqdm(total=self._collector.left, desc=label, unit="text", delay=2, leave=False)
+        with self._collector.bar, table.saving():
             self._decoder.finish()
         rows = dict(zip(self._distinct, table.fields["token"].split(list(table.counts)), strict=True))
-        return [rows[entry][rows[entry] != _UNUSED].tolist() for entry in self._asked]
+        return [rows[entry][rows[entry] != _UNUSED].tolist() for entry in self._entries]
 
 
 @dataclass
-class _Sink:
+class _Collector:
     """Takes in each reply as it ends."""
 
     table: Table
@@ -200,7 +236,7 @@ def written_on(
     store: Store | None = None,
     label: str = "generating",
 ) -> list[list[int]]:
-    """The tokens of replies that had `begun` so when they were stopped, with larger budgets."""
+    """Continue replies that were stopped after the tokens in `begun`, now with larger budgets. Returns them whole."""
     if sampler is not None or is_altered(model):  # a draw, an edit or a hook may count from the prompt's end
         return Replies(model, encoder, prompts, budgets, sampler=sampler, store=store).tokens(label)
     so_far = [(*prompt, *tokens) for prompt, tokens in zip(prompts, begun, strict=True)]
@@ -212,7 +248,7 @@ def written_on(
 @torch.no_grad()
 def first_tokens(model: Model, encoder: Encoder, final: Tensor) -> list[list[int]]:
     """Greedy replies of one token, from the state that the head reads at the end of each prompt."""
-    stops = _stop_tokens(model, encoder)
+    stops = stop_tokens(model, encoder)
     blocks = (block.to(model.device, model.module.dtype) for block in final.split(_CPU_ROWS))
     tokens = torch.cat([model.layout.head(block).argmax(-1) for block in blocks]).tolist()
     return [[] if token in stops else [token] for token in tokens]
@@ -232,54 +268,32 @@ def replies_within(
 
 
 def sampled_lines(model: Model, prompts: Sequence[str], budget: int, temperature: float, seed: int) -> list[str]:
-    """A random continuation of each plain prompt, to the end of its line. The global random state is left alone."""
+    """A random continuation of each plain prompt, to the end of its line."""
     encoder = Encoder(model.tokenizer, model.config, chat=False)
     ids = encoder.prompts(prompts)
-    generator = torch.Generator(model.device).manual_seed(seed)
     budgets = token_budgets(ids, context_length(model.config), None, budget)
-    drawn = samples(model, encoder, ids, budgets, generator, temperature, line_ends(model.tokenizer), rows=64)
+    drawn = samples(model, encoder, ids, budgets, seed, temperature, line_ends(model.tokenizer), rows=64)
     return [model.tokenizer.decode(tokens, skip_special_tokens=True) for tokens in drawn]
 
 
-@torch.no_grad()
 def samples(
     model: Model,
     encoder: Encoder,
     prompts: Sequence[Ids],
     budgets: Sequence[int],
-    generator: torch.Generator,
+    seed: int,
     temperature: float = 1.0,
-    stops: Sequence[int] = (),
+    extra_stops: Sequence[int] = (),
     rows: int = _CPU_ROWS,
 ) -> list[list[int]]:
-    """A random continuation of each prompt, without the token that stopped it."""
-    every_stop = sorted({*_stop_tokens(model, encoder), *stops})
-    drawn: Written = {}
-    job = Job(model, prompts, budgets, every_stop, Stream(generator, temperature))
-    with tqdm(total=len(prompts), desc="writing", unit="text", delay=2, leave=False) as bar:
-
-        def deliver(written: Written) -> None:
-            drawn.update(written)
-            bar.update(len(written))
-
-        Decoder(job, list(range(len(prompts))), rows, deliver).finish()
-    return [drawn[index] for index in range(len(prompts))]
-
-
-def line_ends(tokenizer: Any) -> list[int]:
-    """The tokens that are a line break and nothing else."""
-    encoded = tokenizer(["\n", "\n\n"], add_special_tokens=False)["input_ids"]
-    return [ids[-1] for ids in encoded if ids and set(tokenizer.decode(ids[-1:])) == {"\n"}]
+    """The tokens of one sample for each prompt. A prompt that is repeated gets a new sample each time."""
+    sampler = Sampler.of(prompts, 1, temperature, seed)
+    asked = Replies(model, encoder, prompts, budgets, sampler=sampler, extra_stops=extra_stops, batch_size=rows)
+    return asked.tokens("writing")
 
 
 def rows_at_once(config: Any, dtype: torch.dtype, device: torch.device, longest: int, free: int) -> int:
     """As many replies, of that many tokens with their prompts, as `free` bytes hold the keys and values of."""
     row_bytes = longest * token_bytes(config, dtype) + 4 * config.vocab_size
-    return max(1, min(_CPU_ROWS if device.type == "cpu" else _GPU_ROWS, free // row_bytes))
-
-
-def _stop_tokens(model: Model, encoder: Encoder) -> list[int]:
-    declared = model.module.generation_config.eos_token_id
-    stops = {*(declared if isinstance(declared, list) else [declared]), encoder.tokenizer.eos_token_id}
-    stops |= {end for end in encoder.end_of_answer() if end in stops or not encoder.thoughts.ends_a_thought(end)}
-    return sorted(stop for stop in stops if stop is not None)
+    most = _CPU_ROWS if device.type == "cpu" else _GPU_ROWS
+    return max(1, min(most, free // row_bytes))

@@ -17,20 +17,20 @@ _BLOCK = 256
 
 @dataclass(frozen=True)
 class Sampler:
-    """Each text depends on its own key alone, and not on what shares its batch. There is no top-k or top-p."""
+    """Each text has a random key, and its draws depend on that alone, not on its batch. There is no top-k or top-p."""
 
     keys: Sequence[int]
     temperature: float
 
     @classmethod
     def of(cls, prompts: Sequence[Ids], samples: int, temperature: float, seed: int) -> "Sampler":
-        """For that many samples of each prompt in turn. A prompt that comes again gets other ones."""
-        met = Counter[Ids]()
+        """Keys for that many samples of each prompt in turn. A prompt that is repeated gets new keys each time."""
+        repeats = Counter[Ids]()
         keys = []
         for ids in prompts:
-            stem = digest(ids)
-            keys += [int(digest([stem, met[ids], number, seed]), 16) for number in range(samples)]
-            met[ids] += 1
+            prompt_hash = digest(ids)
+            keys += [int(digest([prompt_hash, repeats[ids], number, seed]), 16) for number in range(samples)]
+            repeats[ids] += 1
         return cls(keys, temperature)
 
     def part(self, texts: Sequence[int]) -> "Sampler":
@@ -51,28 +51,10 @@ class Sampler:
         scaled = (logits.float() - logits.amax(-1, keepdim=True)) / self.temperature
         padded = torch.nn.functional.pad(scaled, (0, -logits.shape[1] % _BLOCK), value=-torch.inf)
         blocks = padded.view(len(logits), -1, _BLOCK)
-        count = blocks.shape[1]
+        n_blocks = blocks.shape[1]
         seeds = [[self.keys[text], step] for text, step in zip(texts, steps, strict=True)]
-        drawn = [np.random.default_rng(seed).gumbel(size=count + _BLOCK) for seed in seeds]
+        drawn = [np.random.default_rng(seed).gumbel(size=n_blocks + _BLOCK) for seed in seeds]
         noise = torch.from_numpy(np.stack(drawn)).float().to(scaled)
-        block = (blocks.logsumexp(-1)[row_of] + noise[:, :count]).argmax(-1)
-        return block * _BLOCK + (blocks[row_of, block] + noise[:, count:]).argmax(-1)
-
-
-@dataclass(frozen=True)
-class Stream:
-    """All texts draw from one generator in turn, as in a training run, whose seed then decides the whole run."""
-
-    generator: torch.Generator
-    temperature: float
-
-    def draw(
-        self,
-        logits: Float[Tensor, "row vocabulary"],
-        row_of: Int[Tensor, " text"],
-        texts: Sequence[int],
-        steps: Sequence[int],
-    ) -> Int[Tensor, " text"]:
-        own = logits[row_of]
-        noise = torch.empty_like(own, dtype=torch.float32).exponential_(generator=self.generator)
-        return noise.log_().mul_(-self.temperature).add_(own).argmax(-1)
+        block = (blocks.logsumexp(-1)[row_of] + noise[:, :n_blocks]).argmax(-1)
+        within_block = (blocks[row_of, block] + noise[:, n_blocks:]).argmax(-1)
+        return block * _BLOCK + within_block

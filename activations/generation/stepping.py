@@ -1,4 +1,4 @@
-"""Write many replies at once in a packable model, from the keys and values of a packed pass."""
+"""Continuous batching: decode many replies at once in a packable model, from the keys and values of a packed pass."""
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
@@ -10,11 +10,11 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from vestige.activations.forward.edits import located, positional
-from vestige.activations.forward.kv_cache import Kept, Slots, caching
+from vestige.activations.forward.kv_cache import KVCache, Prefill, caching
 from vestige.activations.forward.memory import halved, shrinking
 from vestige.activations.forward.packing import Batch
 from vestige.activations.forward.passes import Outputs, Request, Work, batch_size, forward, split_work
-from vestige.activations.generation.sampling import Sampler, Stream
+from vestige.activations.generation.sampling import Sampler
 from vestige.activations.loading.faults import UnfitModel
 from vestige.activations.loading.models import Model, evaluating
 from vestige.activations.text.tokens import Ids
@@ -31,7 +31,7 @@ class Job:
     prompts: Sequence[Ids]
     budgets: Sequence[int]
     stops: list[int]
-    sampler: Sampler | Stream | None = None
+    sampler: Sampler | None = None
 
     def choose(self, logits: Tensor, rows: list[int], texts: list[int], written: Written) -> list[int]:
         """The next token of each of the `texts`, from its row of the logits."""
@@ -47,7 +47,7 @@ class _Start:
     """A text whose tokens so far lie along `path`, but for the last, which is yet to be run."""
 
     text: int
-    kept: Kept
+    prefill: Prefill
     path: Ids
     token: int
 
@@ -55,8 +55,8 @@ class _Start:
 class Stepper:
     """Holds up to `size` texts, and takes in more once half have ended. Texts with the same tokens share a row.
 
-    A packed pass that is run for another purpose can `carry` greedy texts. Its sequences then serve as drafts: a reply
-    is read off the pass for as long as it agrees with one, and is decoded only from where it departs.
+    A packed pass that is run for another purpose can be the prefill of greedy texts. Its sequences then serve as
+    drafts, as in speculative decoding: a reply is read off the pass while it agrees with one, and decoded from there.
     """
 
     def __init__(self, job: Job, todo: list[int], size: int, deliver: Callable[[Written], None]) -> None:
@@ -73,36 +73,45 @@ class Stepper:
         self._prompt_lengths = {len(prompt) for prompt in self._waiting}
         self._written: Written = {}
         self._queue: deque[_Start] = deque()
-        self._slots = Slots()
+        self._cache = KVCache()
         self._row_of: dict[int, int] = {}  # for each text that is being written
         self._tokens: list[int] = []  # what each row runs next
 
-    def places(self, requests: Sequence[Request], batch: Batch) -> list[int]:
-        """The tokens of a pass at which `carry` needs the next token's distribution."""
-        drafts = self._drafts(requests, batch)
-        return [place for prompt, own in drafts.items() for _, path in own for place in path[len(prompt) - 1 :]]
+    def positions_needed(self, requests: Sequence[Request], batch: Batch) -> list[int]:
+        """The tokens of a pass at which `prefill_from` needs the next token's distribution."""
+        positions = []
+        for prompt, drafts in self._drafts(requests, batch).items():
+            for _, path in drafts:
+                positions += path[len(prompt) - 1 :]
+        return positions
 
-    def carry(self, requests: Sequence[Request], batch: Batch, outputs: Outputs) -> None:
+    def prefill_from(self, requests: Sequence[Request], batch: Batch, outputs: Outputs) -> None:
         """Begin each reply whose prompt the pass holds."""
         chosen = dict(zip(outputs.predictors, likeliest(self.job.model, outputs.distributions), strict=True))
-        begun = [
-            (text, *self._follow(text, drafts, chosen))
-            for prompt, drafts in self._drafts(requests, batch).items()
-            for text in self._waiting.pop(prompt)
-        ]
-        self._end([text for text, path, _ in begun if not path])
-        self._enqueue(outputs.cache, [start for start in begun if start[1]])
+        ended = []
+        begun = []
+        for prompt, drafts in self._drafts(requests, batch).items():
+            for text in self._waiting.pop(prompt):
+                path, token = self._follow(text, drafts, chosen)
+                if path:
+                    begun.append((text, path, token))
+                else:
+                    ended.append(text)
+        self._end(ended)
+        if begun:
+            self._enqueue(outputs.cache, begun)
 
     def advance(self) -> None:
         """Decode while there are enough texts to fill a batch."""
-        self._attempt(lambda: self._decode(to_the_end=False))
+        self._attempt(partial(self._decode, to_the_end=False))
 
     def finish(self) -> None:
-        """Decode all that is left, and first run any prompt that no pass has carried."""
+        """Decode all that is left, and first run any prompt that no other pass has run."""
         while self._left:
             self._attempt(self._finish)
 
     def _attempt(self, work: Callable[[], None]) -> None:
+        """If memory runs out, the unfinished replies start over in a batch of half the size."""
         try:
             with evaluating(self.job.model):
                 return work()
@@ -117,17 +126,20 @@ class Stepper:
         self._waiting.clear()
         for first in range(0, len(texts), self.size):
             self._run_prompts(texts[first : first + self.size])
-            self._decode(to_the_end=isinstance(self.job.sampler, Stream))  # whose draws depend on the batch
+            self._decode(to_the_end=False)
         self._decode(to_the_end=True)
 
     def _drafts(self, requests: Sequence[Request], batch: Batch) -> dict[Ids, list[_Draft]]:
-        found: dict[Ids, list[_Draft]] = defaultdict(list)
-        for index, path in batch.paths().items() if self._waiting else ():
+        """For each prompt that is waiting, the batch's sequences that begin with it."""
+        if not self._waiting:
+            return {}
+        drafts: dict[Ids, list[_Draft]] = defaultdict(list)
+        for index, path in batch.paths().items():
             ids = requests[index].ids
             for length in self._prompt_lengths:
                 if length <= len(path) and ids[:length] in self._waiting:
-                    found[ids[:length]].append((ids, path))
-        return found
+                    drafts[ids[:length]].append((ids, path))
+        return drafts
 
     def _follow(self, text: int, drafts: list[_Draft], chosen: dict[int, int]) -> tuple[list[int], int]:
         """Write as far as the drafts agree. Returns the reply's path, or none if it has ended, and its last token."""
@@ -138,7 +150,7 @@ class Stepper:
             token = chosen[path[length - 1]]
             if not self._write(text, token):
                 return [], token
-            drafts = [(ids, own) for ids, own in drafts if len(own) > length and ids[length] == token]
+            drafts = [(ids, places) for ids, places in drafts if len(places) > length and ids[length] == token]
             if not drafts:
                 return path[:length], token
             length += 1
@@ -148,29 +160,32 @@ class Stepper:
         model = self.job.model
         prompts = list(dict.fromkeys(self.job.prompts[text] for text in texts))
         requests = [Request(ids, read=(max(0, len(ids) - 2),), prompt=len(ids)) for ids in prompts]
-        found: dict[Ids, tuple[Kept, Ids]] = {}
-
-        split = partial(split_work, model, dict(enumerate(requests)), True)
+        prefills: dict[Ids, tuple[Prefill, Ids]] = {}
 
         def run(work: Work) -> None:
             listed, batch = work
             cache = DynamicCache()
             forward(model, listed, batch, (), cache=cache)
-            kept = Kept.of(cache, range(len(batch.rows) * batch.length))
+            prefill = Prefill.of(cache, range(len(batch.rows) * batch.length))
             for index, path in batch.paths().items():
-                found[listed[index].ids] = kept, tuple(path[: len(listed[index].ids) - 1])
+                prompt = listed[index].ids
+                prefills[prompt] = (prefill, tuple(path[: len(prompt) - 1]))
 
+        split = partial(split_work, model, dict(enumerate(requests)), True)
         list(shrinking(list(range(len(requests))), batch_size(model, requests), split, run))
         for text in texts:
+            prompt = self.job.prompts[text]
+            prefill, path = prefills[prompt]
             self._written[text] = []
-            self._queue.append(_Start(text, *found[self.job.prompts[text]], self.job.prompts[text][-1]))
+            self._queue.append(_Start(text, prefill, path, prompt[-1]))
 
     def _enqueue(self, cache: DynamicCache | None, begun: list[tuple[int, list[int], int]]) -> None:
-        if begun:
-            places = dict.fromkeys(place for _, path, _ in begun for place in path)
-            numbers = {place: number for number, place in enumerate(places)}
-            kept = Kept.of(cache, list(places))
-            self._queue += [_Start(text, kept, tuple(map(numbers.__getitem__, path)), t) for text, path, t in begun]
+        """Queue each (text, path, last token), and keep only the keys and values that lie on those paths."""
+        places = list(dict.fromkeys(place for _, path, _ in begun for place in path))
+        renumbered = {place: number for number, place in enumerate(places)}
+        prefill = Prefill.of(cache, places)
+        for text, path, token in begun:
+            self._queue.append(_Start(text, prefill, tuple(renumbered[place] for place in path), token))
 
     def _decode(self, to_the_end: bool) -> None:
         while self._queue or self._row_of:
@@ -183,33 +198,38 @@ class Stepper:
             self._step()
 
     def _admit(self, starts: list[_Start]) -> None:
-        rows: dict[tuple[Kept, Ids, int], int] = {}
+        rows: dict[tuple[Prefill, Ids, int], int] = {}
         for start in starts:
-            number = rows.setdefault((start.kept, start.path, start.token), len(rows))
+            number = rows.setdefault((start.prefill, start.path, start.token), len(rows))
             self._row_of[start.text] = len(self._tokens) + number
-        self._slots.add([(kept, path) for kept, path, _ in rows])
+        self._cache.add([(prefill, path) for prefill, path, _ in rows])
         self._tokens += [token for _, _, token in rows]
 
     def _step(self) -> None:
-        job = self.job
-        model = job.model
-        device = model.device
+        """Write one token of each text. Texts that shared a row, and now differ, each get a copy of it."""
         texts = list(self._row_of)
         rows = list(self._row_of.values())
-        inputs = self._slots.next_pass(device, model.module.dtype)
-        prompt_of = {row: job.prompts[text] for text, row in self._row_of.items()}
-        prompts = [prompt_of[row] for row in range(len(self._tokens))]
-        with located({edit: edit.covers(inputs["position_ids"], prompts) for edit in positional(model)}):
-            ids = torch.tensor(self._tokens, device=device)[:, None]
-            logits = model.module(input_ids=ids, **inputs, **caching(model, self._slots)).logits[:, -1].to(device)
-        chosen = job.choose(logits, rows, texts, self._written)
-        going = {text: (row, t) for text, row, t in zip(texts, rows, chosen, strict=True) if self._write(text, t)}
+        chosen = self.job.choose(self._next_logits(), rows, texts, self._written)
+        going: dict[int, tuple[int, int]] = {}
+        for text, row, token in zip(texts, rows, chosen, strict=True):
+            if self._write(text, token):
+                going[text] = (row, token)
         self._end([text for text in texts if text not in going])
         branches = _in_their_parents_rows(list(dict.fromkeys(going.values())))
-        self._slots.arrange([parent for parent, _ in branches])
+        self._cache.arrange([parent for parent, _ in branches])
         self._tokens = [token for _, token in branches]
         numbers = {branch: number for number, branch in enumerate(branches)}
         self._row_of = {text: numbers[branch] for text, branch in going.items()}
+
+    def _next_logits(self) -> Tensor:
+        model = self.job.model
+        device = model.device
+        inputs = self._cache.next_pass(device, model.module.dtype)
+        prompt_of = {row: self.job.prompts[text] for text, row in self._row_of.items()}
+        prompts = [prompt_of[row] for row in range(len(self._tokens))]
+        with located({edit: edit.covers(inputs["position_ids"], prompts) for edit in positional(model)}):
+            ids = torch.tensor(self._tokens, device=device)[:, None]
+            return model.module(input_ids=ids, **inputs, **caching(model, self._cache)).logits[:, -1].to(device)
 
     def _write(self, text: int, token: int) -> bool:
         """Whether the reply goes on after this token."""
@@ -233,6 +253,7 @@ def _in_their_parents_rows(branches: list[tuple[int, int]]) -> list[tuple[int, i
 
 
 def likeliest(model: Model, logits: Tensor) -> list[int]:
+    """Each row's likeliest token. Logits that are not finite are refused."""
     if logits.device.type == "cpu" and logits.dtype == torch.float32:
         chosen = torch.from_numpy(logits.numpy().argmax(-1))  # three times as quick as torch's
     else:

@@ -39,18 +39,18 @@ _BY_ROW = {"adapter_names", "alora_offsets", "task_ids"}
 def check_settings(settings: Mapping[str, Any], name: str) -> None:
     """Refuse an adapter by its peft config. A kind that peft adds later is refused until it is known to be safe."""
     kind = getattr(settings.get("peft_type"), "value", settings.get("peft_type"))
-    uses = next((words for option, words in _OPTIONS.items() if settings.get(option)), None)
-    if uses is None and kind not in _TOKENWISE:
+    for option, uses in _OPTIONS.items():
+        if settings.get(option):
+            _refuse(name, f"{uses} (peft_type {kind})")
+    if kind not in _TOKENWISE:
         uses = _OTHERS.get(str(kind), "a kind of adapter that is not known to treat every token alike")
-    if uses:
         _refuse(name, f"{uses} (peft_type {kind})")
 
 
 def check_module(module: nn.Module, name: str) -> None:
     """Refuse a loaded model that holds such an adapter, even an idle one, since that can be switched on at any time."""
     for part in module.modules():
-        configs = getattr(part, "peft_config", None) if _may_hold_config(part) else None
-        for settings in configs.values() if isinstance(configs, Mapping) else ():
+        for settings in _peft_configs(part):
             check_settings(vars(settings), name)
         package = type(part).__module__.removeprefix("peft.tuners.").partition(".")[0].upper()
         if package in _OTHERS and type(part).__module__.startswith("peft."):
@@ -60,8 +60,12 @@ def check_module(module: nn.Module, name: str) -> None:
             _refuse(name, "a mixed batch, with an adapter chosen for each row (adapter_names)")
 
 
-def _may_hold_config(part: nn.Module) -> bool:
-    return "peft_config" in vars(part) or hasattr(type(part), "peft_config")
+def _peft_configs(part: nn.Module) -> list[Any]:
+    """Those that the module holds itself, and not those of a module that it passes its attributes on to."""
+    if "peft_config" not in vars(part) and not hasattr(type(part), "peft_config"):
+        return []
+    configs = getattr(part, "peft_config", None)
+    return list(configs.values()) if isinstance(configs, Mapping) else []
 
 
 def _refuse(name: str, uses: str) -> None:

@@ -37,10 +37,11 @@ def adapted(base: Any, path: Path, name: str, shared: bool) -> Any:
     if shared:
         additive = all(".lora_" in key for key in held) and settings.init_lora_weights in (True, False, "gaussian")
         # Any other adapter writes to its base's own weights, and so needs them to itself.
-        base = _twin(base) if additive and not resized else copy.deepcopy(base)
+        base = _sharing_weights(base) if additive and not resized else copy.deepcopy(base)
     if size is not None and resized:
         _resize(base, size, [weight_files.plain_name(key) for key in held], name)
-    if isinstance(targets := getattr(settings, "target_modules", None), set | list):
+    targets = getattr(settings, "target_modules", None)
+    if isinstance(targets, set | list):
         settings.target_modules = {weight_files.plain_name(target) for target in targets}
     settings.base_model_name_or_path = base.name_or_path or None  # or peft warns that the path is spelt otherwise
     with reading(f"the weights of {name}"), tempfile.TemporaryDirectory() as scratch:
@@ -75,6 +76,6 @@ def _resize(base: Any, size: int, held: list[str], name: str) -> None:
         )
 
 
-def _twin(module: nn.Module) -> Any:
+def _sharing_weights(module: nn.Module) -> Any:
     """New modules around the same tensors."""
     return copy.deepcopy(module, {id(tensor): tensor for tensor in (*module.parameters(), *module.buffers())})

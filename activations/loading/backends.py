@@ -53,7 +53,8 @@ def unwrap(wrapper: Any) -> Any:
         return wrapper.pipeline.model
     if getattr(wrapper, "compatibility_mode", False):
         raise ValueError("TransformerLens's compatibility mode changes the activations: boot the model without it")
-    if not isinstance(module := getattr(wrapper, "original_model", None), transformers.PreTrainedModel):
+    module = getattr(wrapper, "original_model", None)
+    if not isinstance(module, transformers.PreTrainedModel):
         raise ValueError(f"expected a TransformerBridge around a Hugging Face model, not {type(wrapper).__name__}")
     _refuse_hooks_on(wrapper)
     return module
@@ -61,8 +62,9 @@ def unwrap(wrapper: Any) -> Any:
 
 def wrap(module: Any, tokenizer: Any, backend: Backend) -> Any:
     """Both libraries change what they are given, so `module` must be ours, and the tokenizer is copied."""
+    package = "nnsight" if backend == "nnsight" else "transformer_lens.model_bridge.sources"
     try:
-        library = import_module("nnsight" if backend == "nnsight" else "transformer_lens.model_bridge.sources")
+        library = import_module(package)
     except ImportError as error:
         raise ValueError(f"the {backend} backend is not installed: pip install 'vestige[{backend}]'") from error
     if backend == "nnsight":
@@ -85,9 +87,9 @@ def plain_copy(module: Any, dtype: torch.dtype | None = None) -> Any:
     a bridge that holds any.
     """
     weights = module.state_dict()
-    if any(tensor.is_meta or tensor.dtype == torch.uint8 for tensor in weights.values()) or getattr(
-        module, "is_quantized", False
-    ):
+    is_offloaded = any(tensor.is_meta for tensor in weights.values())
+    has_packed_weights = any(tensor.dtype == torch.uint8 for tensor in weights.values())
+    if is_offloaded or has_packed_weights or getattr(module, "is_quantized", False):
         raise UnfitModel("this needs a copy of the model's weights, so it cannot be quantised or offloaded")
     copied = deep_copy(module)
     if is_rewired(module) and not is_hooked(module):

@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 import transformers
-import xxhash
 from safetensors import SafetensorError
 
+from vestige.activations.files.hashing import checksum
 from vestige.activations.loading import adapters, hub, weight_files
 from vestige.activations.loading.adapter_kinds import check_module, check_settings
 from vestige.activations.loading.faults import MissingModel, NotAModelFolder, UnfitModel, reading
@@ -60,9 +60,10 @@ class Checkpoint:
     @classmethod
     def named(cls, source: str) -> "Checkpoint":
         """A hub id may end in "@revision"."""
-        pinned = re.fullmatch(r"(\w[\w.-]*(?:/[\w.-]+)?)@(\S+)", source)
-        if (path := Path(source).expanduser()).exists():
+        path = Path(source).expanduser()
+        if path.exists():
             return cls(str(path.resolve()))
+        pinned = re.fullmatch(r"(\w[\w.-]*(?:/[\w.-]+)?)@(\S+)", source)
         return cls(pinned[1], pinned[2]) if pinned else cls(source)
 
     def __str__(self) -> str:
@@ -75,7 +76,8 @@ class Checkpoint:
     def _file(self, *names: str) -> Path | None:
         """The first of these that it has. A fault of the hub is raised, and never taken for absence."""
         if self._is_local:
-            return next((path for name in names if (path := Path(self.place) / name).is_file()), None)
+            paths = (Path(self.place) / name for name in names)
+            return next(filter(Path.is_file, paths), None)
         return hub.first_file(self.place, names, self.revision)
 
     @property
@@ -90,7 +92,8 @@ class Checkpoint:
     def base(self) -> "Checkpoint | None":
         """What an adapter is applied to; None if this is a whole model."""
         # The hub is not asked for an adapter's config where a model's is to be had.
-        path = self._file(adapters.CONFIG) if self._is_local else self._file("config.json", adapters.CONFIG)
+        names = [adapters.CONFIG] if self._is_local else ["config.json", adapters.CONFIG]
+        path = self._file(*names)
         if path is None or path.name != adapters.CONFIG:
             return None
         with reading(str(path)):
@@ -101,7 +104,9 @@ class Checkpoint:
         base = Checkpoint.named(str(settings["base_model_name_or_path"]))
         if base == self:
             raise UnfitModel(f"{path} names its own folder as its base model")
-        return base if Path(base.place).exists() else Checkpoint(base.place, settings.get("revision"))
+        if Path(base.place).exists():
+            return base
+        return Checkpoint(base.place, settings.get("revision"))
 
     @property
     def is_lost(self) -> bool:
@@ -116,16 +121,18 @@ class Checkpoint:
         other = Checkpoint.named(name)
         if self.revision or not (self._is_path or other._is_local):
             return self == other
-        for own, theirs in zip(reversed(Path(self.place).parts), reversed(Path(other.place).parts), strict=False):
-            if own != theirs or not _COMMON_NAME.fullmatch(own):
-                return own == theirs
+        for ours, theirs in zip(reversed(Path(self.place).parts), reversed(Path(other.place).parts), strict=False):
+            if ours != theirs or not _COMMON_NAME.fullmatch(ours):
+                return ours == theirs
         return False
 
     def files(self) -> list[Path]:
         """Its files and its base's, as far as they are on this machine."""
         anchor = self._file(adapters.CONFIG if self.base else "config.json")
-        own = sorted(path for path in anchor.parent.iterdir() if path.is_file()) if anchor else []
-        return own + (self.base.files() if self.base else [])
+        files = sorted(filter(Path.is_file, anchor.parent.iterdir())) if anchor else []
+        if self.base:
+            files += self.base.files()
+        return files
 
     def stamp(self) -> list[tuple[Any, ...]] | None:
         """What changes whenever a file does, and takes no time to read; None if it cannot vouch for the weights.
@@ -133,16 +140,16 @@ class Checkpoint:
         No program can set a file's change time. As in git, a file that has only just changed is not trusted, since
         it could change again within one tick of a coarse clock.
         """
-        found = {path: path.stat() for path in self.files()}
-        fresh = any(time.time() - max(s.st_ctime, s.st_mtime) < SETTLING_SECONDS for s in found.values())
-        if fresh or not any(path.suffix == ".safetensors" for path in found):
+        stats = {path: path.stat() for path in self.files()}
+        fresh = any(time.time() - max(s.st_ctime, s.st_mtime) < SETTLING_SECONDS for s in stats.values())
+        if fresh or not any(path.suffix == ".safetensors" for path in stats):
             return None
-        return [(str(path), s.st_size, s.st_ino, s.st_mtime_ns, s.st_ctime_ns) for path, s in found.items()]
+        return [(str(path), s.st_size, s.st_ino, s.st_mtime_ns, s.st_ctime_ns) for path, s in stats.items()]
 
     def wording(self) -> list[tuple[str, str]]:
         """A hash of each file that a tokenizer can be read from."""
         files = [path for path in self.files() if _TOKENIZER_FILE.search(path.name)]
-        return [(path.name, xxhash.xxh3_128_hexdigest(path.read_bytes())) for path in files]
+        return [(path.name, checksum(path)) for path in files]
 
     def config(self) -> Any:
         if self.base is not None:
@@ -176,7 +183,9 @@ class Checkpoint:
                 "base_model_name_or_path in that file to where it is now"
             ) from error
         with suppress(SafetensorError):  # a broken file is reported when its weights are read
-            if (path := self._file(adapters.WEIGHTS)) and (size := weight_files.vocabulary_size(path)):
+            path = self._file(adapters.WEIGHTS)
+            size = weight_files.vocabulary_size(path) if path else None
+            if size:
                 config.get_text_config().vocab_size = size
         return config
 
@@ -184,11 +193,12 @@ class Checkpoint:
         """Its own, or its base's, or None. Where there is no vocabulary, transformers would build an empty one."""
         folder = Path(self.place)
         if folder.is_dir():
-            own = any(any(folder.glob(pattern)) for pattern in (*_VOCABULARY_FILES, "tokenizer.*", "vocab*", "*.model"))
+            patterns = (*_VOCABULARY_FILES, "tokenizer.*", "vocab*", "*.model")
+            has_vocabulary = any(any(folder.glob(pattern)) for pattern in patterns)
         else:
             self._fetch_optional(_TOKENIZER_SETTINGS, before=_VOCABULARY_FILES)
-            own = self._file(*_VOCABULARY_FILES) is not None
-        if own:
+            has_vocabulary = self._file(*_VOCABULARY_FILES) is not None
+        if has_vocabulary:
             with reading(f"the tokenizer of {self}"):
                 return transformers.AutoTokenizer.from_pretrained(self.place, **self._options)
         return self.base.tokenizer() if self.base else None
@@ -206,13 +216,14 @@ class Checkpoint:
             return self.applied_to(self.base.weights(dtype, device_map, bases), shared)
         if bases is None or self not in bases:
             return self._whole(dtype, device_map)
-        bases.update(dict.fromkeys(bases))
+        bases.update(dict.fromkeys(bases))  # which frees the one that was read before
         bases[self] = self._whole(dtype, device_map)
         return bases[self]
 
     def applied_to(self, base: Any, shared: bool) -> Any:
         """This adapter on a model in memory, which is left as it was if it is `shared`."""
-        if not (path := self._file(adapters.WEIGHTS)):
+        path = self._file(adapters.WEIGHTS)
+        if path is None:
             raise MissingModel(
                 f"{self} has no {adapters.WEIGHTS} (pickled weights are never loaded: if you trust them, convert them "
                 "with peft's AutoPeftModelForCausalLM.from_pretrained(old).save_pretrained(new))"
@@ -221,21 +232,21 @@ class Checkpoint:
 
     def _weight_files(self) -> list[Path]:
         """As transformers chooses them. A shard that is missing is left for it to report."""
-        if (found := self._file(*_WEIGHT_FILES)) is None:
+        first = self._file(*_WEIGHT_FILES)
+        if first is None:
             return []
-        if found.suffix == ".safetensors":
-            return [found]
-        with reading(str(found)):
-            names = set(json.loads(found.read_text(encoding="utf-8"))["weight_map"].values())
+        if first.suffix == ".safetensors":
+            return [first]
+        with reading(str(first)):
+            names = set(json.loads(first.read_text(encoding="utf-8"))["weight_map"].values())
         return [path for path in map(self._file, sorted(names)) if path]
 
     def _whole(self, dtype: torch.dtype | str, device_map: Any) -> Any:
         config = self.config()
         self._fetch_optional(["generation_config.json", adapters.CONFIG], before=_WEIGHT_FILES)
         files = self._weight_files()
-        with_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and hasattr(
-            config, "vision_config"
-        )
+        is_multimodal = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        with_images = is_multimodal and hasattr(config, "vision_config")
         if not files and not Path(self.place).is_dir() and not getattr(config, "transformers_weights", None):
             raise MissingModel(f"the Hugging Face hub supplied no .safetensors weights for {self} ({_CONVERT})")
         kind = transformers.AutoModelForImageTextToText if with_images else transformers.AutoModelForCausalLM
@@ -270,12 +281,19 @@ def run_checkpoints(source: str) -> dict[int, Path]:
     If another trainer left a model in the folder itself, that is what the folder stands for: write "run/checkpoint-*".
     """
     folder = Path(source).expanduser()
-    folder, pattern = (folder.parent, folder.name) if folder.name.endswith("*") else (folder, None)
+    pattern = None
+    if folder.name.endswith("*"):
+        pattern = folder.name
+        folder = folder.parent
     is_model = any((folder / name).is_file() for name in ("config.json", adapters.CONFIG))
     if not folder.is_dir() or (is_model and not pattern and not (folder / TRAINING_RECORD).is_file()):
         return {}
-    steps = {path: _STEP.fullmatch(path.name) for path in folder.glob(pattern or "*") if path.is_dir()}
-    found = [(int(step[1]), path) for path, step in steps.items() if step]
-    if len(dict(found)) < len(found):
-        raise ValueError(f"two checkpoints in {folder} have the same step")
-    return dict(sorted(found))
+    by_step: dict[int, Path] = {}
+    for path in folder.glob(pattern or "*"):
+        step = _STEP.fullmatch(path.name)
+        if step is None or not path.is_dir():
+            continue
+        if int(step[1]) in by_step:
+            raise ValueError(f"two checkpoints in {folder} have the same step")
+        by_step[int(step[1])] = path
+    return dict(sorted(by_step.items()))

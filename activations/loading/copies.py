@@ -31,9 +31,9 @@ def deep_copy(module: Any) -> Any:
         return copied
     twins = {id(part): memo[id(part)] for part in (*module.modules(), *module.parameters()) if id(part) in memo}
     for part in copied.modules():
-        theirs = users_hooks(part)
+        user_hooks = users_hooks(part)
         for table in (getattr(part, name) for name in _HOOK_TABLES):
-            table.update({key: _rebound(hook, twins) for key, hook in table.items() if hook in theirs})
+            table.update({key: _rebound(hook, twins) for key, hook in table.items() if hook in user_hooks})
         for name in vars(part).keys() & {"forward", "_old_forward"}:
             vars(part)[name] = _rebound(vars(part)[name], twins)
     return copied
@@ -59,7 +59,8 @@ def _rebound_function(function: FunctionType, twins: dict[int, Any]) -> Function
 
     def cell_for(cell: CellType) -> CellType:
         with suppress(ValueError):  # an empty cell
-            if (new := exchanged(cell.cell_contents)) is not cell.cell_contents:
+            new = exchanged(cell.cell_contents)
+            if new is not cell.cell_contents:
                 return CellType(new)
         return cell
 
@@ -84,9 +85,9 @@ def check_hooks_kept(module: Any, copied: Any) -> None:
     with ExitStack() as stack:
         for part in module.modules():
             stack.enter_context(part.register_forward_pre_hook(lambda *_: strayed.append(True)))
-        found = _sample_logits(copied)
+        actual = _sample_logits(copied)
     tolerance = max(1e-3, 16 * torch.finfo(module.dtype).eps) * expected.norm()
-    if strayed or not is_hooked(copied) or (found - expected).norm() > tolerance:
+    if strayed or not is_hooked(copied) or (actual - expected).norm() > tolerance:
         raise UnfitModel(
             "this needs a copy of the model, and its hooks do not carry over to one: use backend='hf', and register "
             "each hook on the module that it changes"
@@ -104,13 +105,13 @@ def _sample_logits(module: Any) -> Tensor:
 
 def move_hooks(old: nn.Module, new: nn.Module) -> None:
     """Hand a user's hooks on to the module that takes another's place."""
-    theirs = users_hooks(old)
+    user_hooks = users_hooks(old)
     for key, hook in list(old._forward_pre_hooks.items()):
-        if hook in theirs:
+        if hook in user_hooks:
             new.register_forward_pre_hook(hook, with_kwargs=key in old._forward_pre_hooks_with_kwargs)
             del old._forward_pre_hooks[key]
     for key, hook in list(old._forward_hooks.items()):
-        if hook in theirs:
+        if hook in user_hooks:
             new.register_forward_hook(hook, with_kwargs=key in old._forward_hooks_with_kwargs)
             del old._forward_hooks[key]
 

@@ -49,17 +49,15 @@ def has_own_hook(part: nn.Module) -> bool:
 def users_hooks(part: nn.Module) -> list[Callable[..., Any]]:
     hooks = [*part._forward_pre_hooks.values(), *part._forward_hooks.values()]
     if hooks and type(part).__name__ == "HookPoint":
-        return [hook for hook in hooks if _package(hook) != "vestige" and not _is_a_bridges(hook)]
-    return [hook for hook in hooks if not _is_a_librarys(hook, set())]
+        return [hook for hook in hooks if _package(hook) != "vestige" and not _is_bridge_wiring(hook)]
+    return [hook for hook in hooks if not _is_library_code(hook, set())]
 
 
-def _is_a_bridges(hook: Any) -> bool:
+def _is_bridge_wiring(hook: Any) -> bool:
     """TransformerLens wraps each hook in a function of its own. Only those that wire a bridge's parts are its."""
     inner = inspect.getclosurevars(hook).nonlocals.get("hook") if inspect.isfunction(hook) else None
-    if (
-        inner is None
-        or getattr(inner, "__globals__", {}).get("__name__") != "transformer_lens.model_bridge.component_setup"
-    ):
+    written_in = getattr(inner, "__globals__", {}).get("__name__")
+    if inner is None or written_in != "transformer_lens.model_bridge.component_setup":
         return False
     # The wire leads to a placeholder's hook points, which may lie outside the model and hold a user's hooks.
     placeholder = inspect.getclosurevars(inner).nonlocals.get("symbolic")
@@ -76,10 +74,10 @@ def _is_usual_forward(forward: Any, part: nn.Module) -> bool:
         return False
     if _package(forward) == "torch":  # only as a decorator, such as torch.compile
         return hasattr(forward, "__wrapped__") and _is_usual_forward(forward.__wrapped__, part)
-    return _is_a_librarys(forward, set())
+    return _is_library_code(forward, set())
 
 
-def _is_a_librarys(code: Any, seen: set[int]) -> bool:
+def _is_library_code(code: Any, seen: set[int]) -> bool:
     """A library's decorator or wrapper around a user's function is the user's."""
     if id(code) in seen:
         return True
@@ -87,7 +85,7 @@ def _is_a_librarys(code: Any, seen: set[int]) -> bool:
     package = _package(code)
     if package == "vestige":
         return True
-    return package in _ARCHITECTURES and all(_is_a_librarys(inner, seen) for inner in _enclosed(code))
+    return package in _ARCHITECTURES and all(_is_library_code(inner, seen) for inner in _enclosed(code))
 
 
 def _enclosed(code: Any) -> Iterator[Any]:

@@ -26,8 +26,9 @@ def first_file(repository: str, names: Sequence[str], revision: str | None) -> P
             if _is_absence(error, repository, revision):
                 continue
             known = [_cached(repository, other, revision) for other in names[place:]]
-            if found := next((path for path in known if isinstance(path, str)), None):
-                return Path(found)
+            cached = [path for path in known if isinstance(path, str)]
+            if cached:
+                return Path(cached[0])
             if None not in known:  # the cache records that the hub has none of them
                 return None
             raise UnreadableModel(

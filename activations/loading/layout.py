@@ -59,9 +59,10 @@ def find_layout(module: Any) -> Layout:
     blocks = tuple(stacks[0])
     # Gemma 2 and OLMo 2 norm each sublayer's output; elsewhere this name belongs to the norm before the MLP.
     normed = hasattr(blocks[0], "post_feedforward_layernorm")
+    attention_names = ("post_attention_layernorm",) if normed else _ATTENTION
     return Layout(
         blocks=blocks,
-        attention=tuple(_first(block, ("post_attention_layernorm",) if normed else _ATTENTION) for block in blocks),
+        attention=tuple(_first(block, attention_names) for block in blocks),
         mlp=tuple(_first(block, _MLP) for block in blocks),
         attention_exits=tuple(_first(block, _ATTENTION_EXITS) for block in blocks),
         mlp_exits=tuple(_first(block, _MLP_EXITS) for block in blocks),
@@ -89,6 +90,7 @@ def _first(block: nn.Module, paths: tuple[str, ...]) -> nn.Module | None:
     """By attribute, which a TransformerLens bridge passes on to the module that it wraps."""
     for path in paths:
         with suppress(AttributeError):
-            if isinstance(part := attrgetter(path)(block), nn.Module):
+            part = attrgetter(path)(block)
+            if isinstance(part, nn.Module):
                 return part
     return None

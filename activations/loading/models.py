@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
 import torch
 from accelerate.hooks import remove_hook_from_module
@@ -17,18 +17,25 @@ from vestige.activations.loading.adapter_kinds import check_module
 from vestige.activations.loading.backends import Backend, backend_of, bare, plain_copy, unwrap, wrap
 from vestige.activations.loading.checkpoints import Checkpoint
 from vestige.activations.loading.copies import check_hooks_kept, deep_copy
-from vestige.activations.loading.devices import available, default_device, named_device
+from vestige.activations.loading.devices import Precision, available, default_device, named_device, named_dtype
 from vestige.activations.loading.layout import Layout, find_layout
 from vestige.activations.loading.reclaiming import in_freed_memory
-
-Precision = Literal["float32", "bfloat16", "float16", "float64"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Model:
-    """A causal language model and its tokenizer. Make one with `vestige.load`.
+    """A causal language model and its tokenizer. Make one with `vg.load`.
 
-    `module` is the Hugging Face model, and `wrapper` the TransformerLens or nnsight object around it, if there is one.
+    Attributes
+    ----------
+    module
+        The Hugging Face model, which is what Vestige runs.
+    tokenizer
+        Its fast tokenizer.
+    name
+        The hub id or folder that it came from, for messages and records.
+    wrapper
+        The TransformerLens or nnsight object around the module, or None.
     """
 
     module: Any
@@ -38,14 +45,17 @@ class Model:
 
     @cached_property
     def layout(self) -> Layout:
+        """Its blocks, their sublayers and its head, under the same names for every architecture."""
         return find_layout(self.module)
 
     @property
     def config(self) -> Any:
+        """The config of its text model, which in a multimodal one is a part of the whole config."""
         return self.module.config.get_text_config()
 
     @property
     def n_layers(self) -> int:
+        """The number of blocks."""
         return len(self.layout.blocks)
 
     @property
@@ -79,13 +89,34 @@ def load(
 ) -> Model:
     """Load a model or a LoRA adapter from a hub id or a folder, or take one that is already loaded.
 
-    `tokenizer` (an object, hub id or folder) replaces the model's own. `backend` is "hf", "transformer_lens" or
-    "nnsight"; an object of one of those two keeps its own. A `revision` may also be written as "id@revision".
-    The default device is CUDA where there is one; `device_map` is accelerate's. The default dtype is the checkpoint's
-    on a GPU and float32 on a CPU, where half precision can be a hundred times slower. A loaded model is shared as it
-    is, and copied if another device, dtype or backend is asked for.
-    Only safetensors weights are read, and no code from a checkpoint is run.
+    Only safetensors weights are read, and no code from a checkpoint is run. A loaded model is shared as it is, and
+    copied only if another device, dtype or backend is asked for.
 
+    Parameters
+    ----------
+    source
+        A hub id, a folder, a `Model`, or a loaded Hugging Face, TransformerLens or nnsight model.
+    tokenizer
+        An object, hub id or folder that takes the place of the model's own tokenizer.
+    backend
+        "hf", "transformer_lens" or "nnsight". An object of one of the last two keeps its own backend.
+    device
+        By default CUDA where there is one. A loaded model stays where it is.
+    dtype
+        "float32", "bfloat16", "float16", "float64" or a torch dtype. The default is the checkpoint's on a GPU, and
+        float32 on a CPU, where half precision can be a hundred times slower.
+    revision
+        A branch, tag or commit of a hub id. It may also be written as "id@revision".
+    device_map
+        accelerate's map, such as "auto", to spread a model over several devices. Give it in place of `device`.
+
+    Returns
+    -------
+    Model
+        The model with its tokenizer, which every function that takes a model accepts.
+
+    Examples
+    --------
     >>> vg.load(folder, device="cpu").n_layers
     3
     """
@@ -113,25 +144,24 @@ class Loader:
             raise ValueError("give `device` or `device_map`, not both")
         if self.device is not None:
             named_device(self.device)
-        _dtype(self.dtype)
+        named_dtype(self.dtype)
 
     def load(self, source: Source, tokenizer: Any = None, base: Source | None = None) -> Model:
         """`base` takes the place of the base model that an adapter names."""
         tokenizer = describe(source if base is None else base, tokenizer)[1]
-        if (model := in_memory(source)) is None:
+        model = in_memory(source)
+        if model is None:
             checkpoint = Checkpoint.named(str(source))
             module = self._read(checkpoint) if base is None else self._rebased(checkpoint, base, tokenizer)
             model = Model(module, tokenizer, str(source))
-            ours = checkpoint not in (self.bases or {})
+            is_unshared = checkpoint not in (self.bases or {})
         else:
-            model = self._moved(model if model.tokenizer is tokenizer else replace(model, tokenizer=tokenizer))
-            ours = False
+            if model.tokenizer is not tokenizer:
+                model = replace(model, tokenizer=tokenizer)
+            model = self._moved(model)
+            is_unshared = False
         if self.backend not in ("hf", backend_of(model.wrapper)):
-            plain = ours and not hasattr(model.module, "merge_and_unload")
-            wrapper = wrap(model.module if plain else plain_copy(model.module), tokenizer, self.backend)
-            if not plain:
-                check_hooks_kept(model.module, unwrap(wrapper))
-            model = Model(unwrap(wrapper), tokenizer, model.name, wrapper)
+            model = self._wrapped(model, is_unshared)
         _ = model.layout  # an architecture that cannot be read fails here, not in the middle of a run
         return model
 
@@ -139,27 +169,33 @@ class Loader:
         """Note that a source is to be loaded, so that its base model, if it has one, is kept when it is read."""
         if self.bases is None or in_memory(source) is not None:
             return
-        if base is None and (named := Checkpoint.named(str(source)).base):
-            self.bases.setdefault(named, None)
-        elif base is not None and in_memory(base) is None:
+        if base is None:
+            named = Checkpoint.named(str(source)).base
+            if named is not None:
+                self.bases.setdefault(named, None)
+        elif in_memory(base) is None:
             self.bases.setdefault(Checkpoint.named(str(base)), None)
 
     def place(self, source: Source) -> torch.device:
         """Where a source will be run, though that may not be on this machine."""
         if self.device is not None:
             return named_device(self.device)
-        return default_device() if (model := in_memory(source)) is None else model.device
+        model = in_memory(source)
+        return default_device() if model is None else model.device
 
     def precision(self, source: Source) -> torch.dtype:
         """What a source will be run in."""
-        if (model := in_memory(source)) is not None:
-            return _dtype(self.dtype) or model.module.dtype
-        saved = None if self.place(source).type == "cpu" else Checkpoint.named(str(source)).config().dtype
-        return _dtype(self.dtype) or _dtype(saved) or torch.float32
+        model = in_memory(source)
+        if model is not None:
+            return named_dtype(self.dtype) or model.module.dtype
+        if self.place(source).type == "cpu":
+            return named_dtype(self.dtype) or torch.float32
+        saved = Checkpoint.named(str(source)).config().dtype
+        return named_dtype(self.dtype) or named_dtype(saved) or torch.float32
 
     def _read(self, checkpoint: Checkpoint) -> Any:
         place = default_device() if self.device is None else available(self.device)
-        precision = _dtype(self.dtype) or (torch.float32 if place.type == "cpu" else "auto")
+        precision = named_dtype(self.dtype) or (torch.float32 if place.type == "cpu" else "auto")
         return in_freed_memory(partial(checkpoint.weights, precision, self.device_map or {"": place}, self.bases))
 
     def _rebased(self, adapter: Checkpoint, base: Source, tokenizer: Any) -> Any:
@@ -168,11 +204,20 @@ class Loader:
         module = replace(self, backend="hf").load(base, tokenizer).module
         return adapter.applied_to(plain_copy(module), shared=False)
 
+    def _wrapped(self, model: Model, is_unshared: bool) -> Model:
+        """A backend changes the module that it is given, so it gets a copy of one that anything else holds."""
+        if is_unshared and not hasattr(model.module, "merge_and_unload"):
+            wrapper = wrap(model.module, model.tokenizer, self.backend)
+        else:
+            wrapper = wrap(plain_copy(model.module), model.tokenizer, self.backend)
+            check_hooks_kept(model.module, unwrap(wrapper))
+        return Model(unwrap(wrapper), model.tokenizer, model.name, wrapper)
+
     def _moved(self, model: Model) -> Model:
         if self.device_map is not None:
             warnings.warn(f"`device_map` does not move {model.name}, which is already loaded", stacklevel=2)
         place = None if self.device is None else available(self.device)
-        precision = _dtype(self.dtype)
+        precision = named_dtype(self.dtype)
         if place in (None, model.device) and precision in (None, model.module.dtype):
             return model
 
@@ -209,32 +254,42 @@ def describe(source: Source, tokenizer: Any = None, *, fallback: Any = None) -> 
     `fallback` is the tokenizer to use if the source brings none.
     """
     model = in_memory(source)
-    if model is not None:
+    if model is None:
+        config = Checkpoint.named(str(source)).config().get_text_config()
+    else:
         check_module(model.module, model.name)
-    config = Checkpoint.named(str(source)).config().get_text_config() if model is None else model.config
+        config = model.config
     if isinstance(tokenizer, str | os.PathLike):
-        if (found := Checkpoint.named(str(tokenizer)).tokenizer()) is None:
+        named = Checkpoint.named(str(tokenizer)).tokenizer()
+        if named is None:
             raise ValueError(f"{tokenizer} has no tokenizer")
-        return config, found
+        return config, named
     if tokenizer is None:
-        tokenizer = Checkpoint.named(str(source)).tokenizer() if model is None else _own_tokenizer(model, fallback)
-    if tokenizer is None and fallback is None:
+        tokenizer = Checkpoint.named(str(source)).tokenizer() if model is None else _tokenizer_of(model, fallback)
+    if tokenizer is None:
+        tokenizer = fallback
+    if tokenizer is None:
         raise ValueError(f"{source_name(source)} has no tokenizer: pass one as `tokenizer`")
-    return config, fallback if tokenizer is None else tokenizer
+    return config, tokenizer
 
 
-def _own_tokenizer(model: Model, fallback: Any) -> Any:
-    """A bridge makes its tokenizer add a BOS, so the checkpoint's comes first there."""
+def _tokenizer_of(model: Model, fallback: Any) -> Any:
+    """A bridge makes its tokenizer add a BOS, so the fallback and the checkpoint's both come before that one."""
+    if model.tokenizer is not None:
+        return model.tokenizer
     wrapped = getattr(model.wrapper, "tokenizer", None)
-    if model.tokenizer is not None or backend_of(model.wrapper) == "nnsight":
-        return wrapped if model.tokenizer is None else model.tokenizer
+    if backend_of(model.wrapper) == "nnsight":
+        return wrapped
+    if fallback is not None:
+        return fallback
     place = model.module.config.name_or_path
-    own = Checkpoint(place).tokenizer() if place and fallback is None else None
-    return wrapped if own is None and fallback is None else own
+    saved = Checkpoint(place).tokenizer() if place else None
+    return wrapped if saved is None else saved
 
 
 def source_name(source: Source) -> str:
-    return str(source) if (model := in_memory(source)) is None else model.name
+    model = in_memory(source)
+    return str(source) if model is None else model.name
 
 
 def context_length(config: Any) -> int | None:
@@ -253,11 +308,3 @@ def evaluating(model: Model) -> Iterator[None]:
     finally:
         for module in training:
             module.training = True
-
-
-def _dtype(dtype: Precision | torch.dtype | None) -> torch.dtype | None:
-    if not isinstance(dtype, str):
-        return dtype
-    if dtype not in get_args(Precision):
-        raise ValueError(f"unknown dtype {dtype!r}: choose from {', '.join(get_args(Precision))}")
-    return getattr(torch, dtype)

@@ -15,7 +15,7 @@ _MADE: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def in_freed_memory(make: Callable[[], Any]) -> Any:
-    """Make a module."""
+    """Call `make` for a module, after collecting garbage if a large one that was made earlier is still in memory."""
     if _MADE:
         gc.collect()
     module = make()

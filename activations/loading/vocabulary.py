@@ -17,9 +17,9 @@ def extra_words(first: Any, second: Any) -> list[str] | None:
     if vocabularies[0] == vocabularies[1]:
         return []
     words = []
-    for one, own, theirs in zip((first, second), vocabularies, vocabularies[::-1], strict=True):
-        added = one.added_tokens_decoder
-        for token, number in own.items():
+    for tokenizer, ours, theirs in zip((first, second), vocabularies, vocabularies[::-1], strict=True):
+        added = tokenizer.added_tokens_decoder
+        for token, number in ours.items():
             if theirs.get(token) == number:
                 continue
             if token in theirs or number not in added:

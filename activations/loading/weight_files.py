@@ -26,11 +26,11 @@ def plain_name(name: str) -> str:
 
 def shapes(files: Sequence[Path]) -> dict[str, list[int]]:
     """Each weight's shape, from the files' headers alone."""
-    found: dict[str, list[int]] = {}
+    by_name: dict[str, list[int]] = {}
     for path in files:
         with safe_open(path, framework="pt") as file:
-            found |= {name: file.get_slice(name).get_shape() for name in list(file.keys())}
-    return found
+            by_name |= {name: file.get_slice(name).get_shape() for name in list(file.keys())}
+    return by_name
 
 
 def is_wrapped(files: Sequence[Path]) -> bool:

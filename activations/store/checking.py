@@ -35,6 +35,8 @@ def agree(stored: Tensor, live: Tensor, precision: torch.dtype, are_states: bool
         return False
     if not stored.is_floating_point():
         return torch.equal(stored, live)
-    stored, live = (rows.double().reshape(len(rows), -1) for rows in (stored, live))
+    stored = stored.double().reshape(len(stored), -1)
+    live = live.double().reshape(len(live), -1)
     size = live.norm(dim=1) + (0.0 if are_states else _LOGIT_SIZE)
-    return bool(((stored - live).norm(dim=1) <= _ROUNDING.get(precision, _FULL_ROUNDING) * size).all())
+    tolerance = _ROUNDING.get(precision, _FULL_ROUNDING) * size
+    return bool(((stored - live).norm(dim=1) <= tolerance).all())

@@ -37,7 +37,7 @@ def empty(shape: Sequence[int], dtype: torch.dtype, folder: Path | None, alike: 
 
 
 def release() -> None:
-    """Hand back the memory of every spooled tensor. Its values stay in its file, and return when they are read."""
+    """Hand back the memory of every tensor on disk. Its values stay in its file, and return when they are read."""
     if hasattr(mmap, "MADV_DONTNEED"):
         for mapping in list(_MAPPINGS):
             mapping.madvise(mmap.MADV_DONTNEED)

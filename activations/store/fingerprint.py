@@ -6,11 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import torch
-import xxhash
 from accelerate.utils import align_module_device
 from torch import Tensor, nn
 
-from vestige.activations.files.hashing import digest
+from vestige.activations.files.hashing import checksum, digest
 from vestige.activations.forward.edits import active
 from vestige.activations.loading.hooks import is_hooked
 from vestige.activations.loading.models import Model
@@ -24,7 +23,7 @@ _INCIDENTAL = {"_name_or_path", "architectures", "dtype", "transformers_version"
 def tensor_digest(tensor: Tensor) -> str:
     flat = tensor.detach().cpu().contiguous().reshape(-1)
     # With one element or none, a tensor counts as contiguous whatever its stride, but cannot be viewed as bytes.
-    return xxhash.xxh3_128_hexdigest(flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data)
+    return checksum(flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data)
 
 
 def fingerprint(model: Model) -> str:
@@ -36,7 +35,8 @@ def fingerprint(model: Model) -> str:
     module = model.module
     tensors = module.state_dict()
     # Offloaded weights are fetched by changing their module, which only one thread may do.
-    with ThreadPoolExecutor(1 if any(t.is_meta for t in tensors.values()) else torch.get_num_threads()) as pool:
+    is_offloaded = any(tensor.is_meta for tensor in tensors.values())
+    with ThreadPoolExecutor(1 if is_offloaded else torch.get_num_threads()) as pool:
         weights = dict(zip(tensors, pool.map(partial(_entry, module), tensors, tensors.values()), strict=True))
     config = json.loads(module.config.to_json_string(use_diff=False))
     adapters = [
@@ -64,5 +64,6 @@ def _entry(module: nn.Module, name: str, tensor: Tensor) -> tuple[torch.dtype, l
     if not tensor.is_meta:
         return tensor.dtype, list(tensor.shape), tensor_digest(tensor)
     path, _, leaf = name.rpartition(".")
-    with align_module_device(owner := module.get_submodule(path), "cpu"):
+    owner = module.get_submodule(path)
+    with align_module_device(owner, "cpu"):
         return tensor.dtype, list(tensor.shape), tensor_digest(getattr(owner, leaf))

@@ -52,11 +52,12 @@ def plugin_name(value: Any) -> str:
 def _described(value: Any) -> Any:
     if isinstance(value, MethodType):  # which would show its function's key, whatever object it is bound to
         return ["method", value.__name__, _described(value.__self__)]
-    if (key := _declared_key(value)) is not None:
+    key = _declared_key(value)
+    if key is not None:
         return ["declared", _full_name(value), key, _keyed_options(value)]
     if type(value) is partial:
         return ["partial", _described([value.func, value.args, value.keywords])]
-    if not _is_vestiges(value):
+    if not _is_built_in(value):
         return _plain(value)
     if isinstance(value, str):
         return ["built in", _full_name(value), str(value)]
@@ -84,7 +85,7 @@ def _full_name(value: Any) -> str:
     return f"{getattr(named, '__module__', '')}.{named.__qualname__}"
 
 
-def _is_vestiges(value: Any) -> bool:
+def _is_built_in(value: Any) -> bool:
     """`functools.wraps` overwrites a function's `__module__`, but not its globals."""
     home = value.__globals__.get("__name__", "") if isinstance(value, FunctionType) else type(value).__module__
     return home.partition(".")[0] == "vestige"
@@ -137,6 +138,7 @@ def _named_model(option: Any) -> Any:
     place, _, revision = name.partition("@")
     with suppress(ValueError):  # it is no hub id
         for file in ("config.json", "adapter_config.json"):
-            if isinstance(path := try_to_load_from_cache(place, file, revision=revision or None), str):
+            path = try_to_load_from_cache(place, file, revision=revision or None)
+            if isinstance(path, str):
                 return path  # which names the commit
     return None

@@ -32,21 +32,23 @@ def holdings(root: Path) -> list[Holding]:
     stores = [place / STORE_FORMAT for place in (root, root / "cache") if (place / STORE_FORMAT).is_dir()]
     if not stores:
         raise FileNotFoundError(f"{root} is not a Vestige store, and has none in it")
-    found = []
-    for folder in stores[0].iterdir():
-        if _is_a_part(folder):
-            label = folder / LABEL
-            files = {}
-            for path in folder.rglob("*"):
-                with suppress(FileNotFoundError):  # another process may be renaming it
-                    if _OURS.fullmatch(path.name) or _is_safetensors_scratch(path) or path == label:
-                        files[path] = path.stat()
-            if files:
-                source = label.read_text(encoding="utf-8") if label in files else folder.name
-                size = sum(s.st_size for s in files.values())
-                used = max(s.st_mtime for s in files.values())
-                found.append(Holding(folder, source, list(files), size, used))
-    return sorted(found, key=lambda holding: -holding.used)
+    parts = [_holding(folder) for folder in stores[0].iterdir() if _is_a_part(folder)]
+    return sorted(filter(None, parts), key=lambda holding: -holding.used)
+
+
+def _holding(folder: Path) -> Holding | None:
+    label = folder / LABEL
+    stats = {}
+    for path in folder.rglob("*"):
+        with suppress(FileNotFoundError):  # another process may be renaming it
+            if _OURS.fullmatch(path.name) or _is_safetensors_scratch(path) or path == label:
+                stats[path] = path.stat()
+    if not stats:
+        return None
+    source = label.read_text(encoding="utf-8") if label in stats else folder.name
+    size = sum(status.st_size for status in stats.values())
+    used = max(status.st_mtime for status in stats.values())
+    return Holding(folder, source, list(stats), size, used)
 
 
 def prune(root: Path, older_than: float | None = None, keep_bytes: float | None = None) -> int:
@@ -60,18 +62,19 @@ def prune(root: Path, older_than: float | None = None, keep_bytes: float | None 
     for holding in holdings(root):
         kept += holding.size
         stale = older_than is not None and now - holding.used >= older_than * 86400
-        whole = stale or (keep_bytes is not None and kept > keep_bytes)
+        is_dropped = stale or (keep_bytes is not None and kept > keep_bytes)
         for path in holding.files:
             with suppress(FileNotFoundError):
                 status = path.stat()
                 is_scratch = path.name.startswith(".")
-                if now - status.st_mtime > ABANDONED_SECONDS if is_scratch else whole:
+                is_abandoned = now - status.st_mtime > ABANDONED_SECONDS
+                if (is_scratch and is_abandoned) or (is_dropped and not is_scratch):
                     path.unlink()
                     freed += status.st_size
     return freed
 
 
-def remove_litter(store: Path) -> None:
+def remove_half_written(store: Path) -> None:
     """Remove what killed processes left half written in a store's versioned folder, whichever model they ran."""
     for part in filter(_is_a_part, store.iterdir()):
         for folder in (part, *(part / kind for kind in _KINDS)):

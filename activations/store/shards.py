@@ -15,20 +15,20 @@ from typing import Any
 import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
 from torch import Tensor
 
 from vestige.activations.files.atomic import replacing
 from vestige.activations.files.hashing import code_digest, digest
 from vestige.activations.loading.models import Model, Source, in_memory
 from vestige.activations.store import checking, disk_tensors
-from vestige.activations.store.fingerprint import fingerprint, is_altered, is_lasting, tensor_digest
-from vestige.activations.store.pruning import LABEL, STORE_FORMAT, remove_litter
+from vestige.activations.store.fingerprint import fingerprint, is_altered, is_lasting
+from vestige.activations.store.pruning import LABEL, STORE_FORMAT, remove_half_written
 from vestige.activations.store.signature import signature
+from vestige.activations.store.tensor_files import Damaged, read_verified, skipping_faults, write_tensors
 
 StorePath = str | os.PathLike[str]
 # Has the model compute some entries of a table again, and gives their rows by field.
-Again = Callable[[list[int]], Mapping[str, Tensor]]
+Recompute = Callable[[list[int]], Mapping[str, Tensor]]
 
 _SHARD_BYTES = 32 << 20
 _SCATTER_ROWS = 1024
@@ -36,7 +36,7 @@ _SHARD_SECONDS = 30.0  # the most work that a killed process loses
 _SIGNATURE = "signature"  # in a shard's metadata, beside the checksums
 _ORIGIN = "origin"
 _FILES = "files"
-_UNSIGNED = ""  # earlier releases did not say who had computed a shard
+UNSIGNED = ""  # earlier releases did not say who had computed a shard
 
 
 @dataclass
@@ -72,7 +72,10 @@ class Store:
         if root is None or is_altered(model):
             return None
         store = cls.at(root, fingerprint(model), model.name)
-        return store and cls(store.folder, model, source is not None and in_memory(source) is None)
+        if store is None:
+            return None
+        from_files = source is not None and in_memory(source) is None
+        return cls(store.folder, model, from_files)
 
     @classmethod
     def at(cls, root: StorePath | None, identity: str, source: str) -> "Store | None":
@@ -81,7 +84,7 @@ class Store:
             return None
         folder = Path(root).expanduser() / STORE_FORMAT / identity
         folder.mkdir(parents=True, exist_ok=True)
-        remove_litter(folder.parent)
+        remove_half_written(folder.parent)
         # A store that is full or read-only can still be read.
         with suppress(OSError), replacing(folder / LABEL) as scratch:
             scratch.write_text(source, encoding="utf-8")
@@ -95,7 +98,7 @@ class Store:
 
     def may_try(self, writer: str) -> bool:
         """Whether a writer's results may be this model's."""
-        if writer not in (self.writer, _UNSIGNED) or writer in self.trust.refuted:
+        if writer not in (self.writer, UNSIGNED) or writer in self.trust.refuted:
             return False
         return not self._refutation(writer).exists()
 
@@ -113,14 +116,30 @@ class Store:
     def _refutation(self, writer: str) -> Path:
         return self.folder / "refuted" / f"{digest([self.writer, writer])}.txt"
 
+    def shards_by_writer(self, kind: str) -> dict[str | None, list[Path]]:
+        """The shards of one kind of result. Those under None can be served with no check."""
+        by_writer: dict[str | None, list[Path]] = defaultdict(list)
+        for path in sorted((self.folder / kind).glob("*.safetensors")):
+            with skipping_faults(path), safe_open(path, framework="pt") as shard:
+                notes = shard.metadata() or {}
+                is_sure = self.from_files and notes.get(_ORIGIN) == _FILES
+                by_writer[None if is_sure else notes.get(_SIGNATURE, UNSIGNED)].append(path)
+        return by_writer
+
+    def write_shard(self, kind: str, tensors: dict[str, Tensor]) -> None:
+        notes = {_SIGNATURE: self.writer, _ORIGIN: _FILES if self.from_files else "memory"}
+        write_tensors(self.folder / kind / f"{uuid.uuid4().hex}.safetensors", tensors, notes)
+
     def keep(self, key: str, arrays: dict[str, np.ndarray]) -> None:
         """Keep what was worked out from the stored results, if there is room. It holds until the code changes."""
         with suppress(OSError):
-            _write(self._derived(key), {name: torch.tensor(array).contiguous() for name, array in arrays.items()})
+            write_tensors(
+                self._derived(key), {name: torch.tensor(array).contiguous() for name, array in arrays.items()}
+            )
 
     def recall(self, key: str) -> dict[str, np.ndarray] | None:
-        with suppress(OSError, SafetensorError, _Damaged), safe_open(self._derived(key), framework="pt") as file:
-            return {name: _verified(file, name).numpy().copy() for name in list(file.keys())}
+        with suppress(OSError, SafetensorError, Damaged), safe_open(self._derived(key), framework="pt") as file:
+            return {name: read_verified(file, name).numpy().copy() for name in list(file.keys())}
         return None
 
     def _derived(self, key: str) -> Path:
@@ -132,8 +151,8 @@ class Table:
     """Results being gathered, from a store or from the model. Entry `i` owns `counts[i]` rows of every field.
 
     `entries[i]` is all that decides those rows, beside the model and the field's name, and starts with the token ids.
-    With a store, large fields are spooled there. Rows are stored in the dtype that they come in, and a field is in the
-    widest of those and `least`.
+    With a store, large fields are mapped from a file there. Rows are stored in the dtype that they come in, and a
+    field is in the widest of those and `least`.
     """
 
     kind: str
@@ -155,17 +174,17 @@ class Table:
     def keys(self) -> list[bytes]:
         return [bytes.fromhex(digest(entry)) for entry in self.entries]
 
-    def recall(self, again: Again) -> np.ndarray:
+    def recall(self, recompute: Recompute) -> np.ndarray:
         """Fill in what the store has of this model's. Returns which (entry, field) are still missing.
 
-        Results that need a check are served only if a sample of them agrees with what `again` gives.
+        Results that need a check are served only if a sample of them agrees with what `recompute` gives.
         """
         wanted = np.repeat(np.asarray(self.counts)[:, None] > 0, len(self.names), axis=1)
         if self.store is None or not wanted.any():
             return wanted
         missing = wanted.copy()
         doubtful = self._recall_shards(self.store, missing)
-        writer = self._other_model(doubtful, again)
+        writer = self._disagreeing_writer(doubtful, recompute)
         if writer is None:
             self.store.trust.served.update(doubtful)
             if missing.any():
@@ -175,7 +194,7 @@ class Table:
         if self.kind == "replies" and checking.is_coarse(self._precision):
             return wanted
         self.store.refute(writer)
-        return self.recall(again)
+        return self.recall(recompute)
 
     def put(self, entries: list[int], values: dict[str, Tensor]) -> None:
         """Take in newly computed rows, given entry after entry."""
@@ -203,8 +222,10 @@ class Table:
             self._save()
 
     def _place(self, name: str, rows: Tensor, values: Tensor) -> None:
+        """Write rows into a field, which is first made, or widened, if it has to be."""
         held = self.fields.get(name)
-        dtype = torch.promote_types(values.dtype, (self.least or values.dtype) if held is None else held.dtype)
+        narrowest = self.least if held is None else held.dtype
+        dtype = torch.promote_types(values.dtype, narrowest or values.dtype)
         if held is None or held.dtype != dtype:
             shape = (int(self.offsets[-1]), *values.shape[1:])
             folder = self.store.folder if self.store else None
@@ -218,32 +239,28 @@ class Table:
 
     def _recall_shards(self, store: Store, missing: np.ndarray) -> dict[str, np.ndarray]:
         """Returns which (entry, field) need a check, by their writer. The surest shards are read first."""
-        by_writer: dict[str | None, list[Path]] = defaultdict(list)
-        for path in sorted((store.folder / self.kind).glob("*.safetensors")):
-            with _skipping_faults(path), safe_open(path, framework="pt") as shard:
-                notes = shard.metadata() or {}
-                is_sure = store.from_files and notes.get(_ORIGIN) == _FILES
-                by_writer[None if is_sure else notes.get(_SIGNATURE, _UNSIGNED)].append(path)
+        by_writer = store.shards_by_writer(self.kind)
         doubtful = {}
-        for writer in sorted(by_writer, key=lambda writer: (writer is not None, writer == _UNSIGNED)):
+        for writer in sorted(by_writer, key=lambda writer: (writer is not None, writer == UNSIGNED)):
             if not missing.any() or (writer is not None and not store.may_try(writer)):
                 continue
             # An unsigned result may be any twin's, so an object is served one only if all of them are checked.
-            if writer == _UNSIGNED and not store.from_files and missing.any(1).sum() > checking.LEAST_SAMPLE:
+            if writer == UNSIGNED and not store.from_files and missing.any(1).sum() > checking.LEAST_SAMPLE:
                 continue
             before = missing.copy()
             for path in by_writer[writer]:
                 if missing.any():
-                    with _skipping_faults(path):
+                    with skipping_faults(path):
                         self._recall_shard(path, missing)
-            if writer is not None and (served := before & ~missing).any():
+            served = before & ~missing
+            if writer is not None and served.any():
                 doubtful[writer] = served
         return doubtful
 
     def _recall_shard(self, path: Path, missing: np.ndarray) -> None:
         with safe_open(path, framework="pt") as shard:
             held = set(shard.keys())
-            verified = partial(_verified, shard)
+            verified = partial(read_verified, shard)
             stored = {key.tobytes(): number for number, key in enumerate(verified("keys").numpy())}
             hits = [i for i in np.flatnonzero(missing.any(1)).tolist() if self.keys[i] in stored]
             source = _rows(_offsets(verified("counts").tolist()), [stored[self.keys[i]] for i in hits])
@@ -253,19 +270,20 @@ class Table:
                     self._place(name, target, verified(name)[source])
                     missing[hits, column] = False
 
-    def _other_model(self, doubtful: Mapping[str, np.ndarray], again: Again) -> str | None:
+    def _disagreeing_writer(self, doubtful: Mapping[str, np.ndarray], recompute: Recompute) -> str | None:
         """A writer whose results the model does not give, if there is one."""
         for writer, served in doubtful.items():
             candidates = np.flatnonzero(served.any(1))
             lengths = [len(self.entries[entry][0]) for entry in candidates.tolist()]
             entries = candidates[checking.sample(lengths)].tolist()
-            live = again(entries)
+            live = recompute(entries)
             rows = _rows(self.offsets, entries)
             for column, name in enumerate(self.names):
                 held = torch.from_numpy(np.repeat(served[entries, column], [self.counts[i] for i in entries]))
-                if held.any() and not checking.agree(
-                    self.fields[name][rows[held]], live[name][held], self._precision, self.kind == "activations"
-                ):
+                if not held.any():
+                    continue
+                stored = self.fields[name][rows[held]]
+                if not checking.agree(stored, live[name][held], self._precision, are_states=self.kind == "activations"):
                     return writer
         return None
 
@@ -273,7 +291,9 @@ class Table:
     def _precision(self) -> torch.dtype:
         assert self.store is not None and self.store.model is not None
         device = self.store.model.device.type
-        return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else self.store.model.module.dtype
+        if torch.is_autocast_enabled(device):
+            return torch.get_autocast_dtype(device)
+        return self.store.model.module.dtype
 
     def _save(self) -> None:
         shards: dict[tuple[str, ...], list[tuple[list[int], dict[str, Tensor]]]] = defaultdict(list)
@@ -288,42 +308,7 @@ class Table:
             tensors = {name: torch.cat([values.pop(name) for _, values in parts]) for name in names}
             tensors["keys"] = torch.tensor([list(self.keys[i]) for i in entries], dtype=torch.uint8)
             tensors["counts"] = torch.tensor([self.counts[i] for i in entries])
-            notes = {_SIGNATURE: self.store.writer, _ORIGIN: _FILES if self.store.from_files else "memory"}
-            _write(self.store.folder / self.kind / f"{uuid.uuid4().hex}.safetensors", tensors, **notes)
-
-
-class _Damaged(Exception):
-    """A shard's contents do not match its checksums."""
-
-
-@contextmanager
-def _skipping_faults(path: Path) -> Iterator[None]:
-    """Pass over a shard that cannot be read."""
-    try:
-        yield
-    except FileNotFoundError:
-        pass  # another process has pruned it
-    except (SafetensorError, _Damaged):
-        warnings.warn(f"{path} is damaged: it is removed, and what it held is computed again", stacklevel=2)
-        path.unlink(missing_ok=True)
-
-
-def save_file(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str]) -> None:
-    """safetensors' own would go through a scratch file whose name does not say whether its writer is still alive."""
-    path.write_bytes(save(tensors, metadata))
-
-
-def _write(path: Path, tensors: dict[str, Tensor], **notes: str) -> None:
-    with replacing(path) as scratch:
-        save_file(tensors, scratch, {name: tensor_digest(tensor) for name, tensor in tensors.items()} | notes)
-
-
-def _verified(file: Any, name: str) -> Tensor:
-    if name not in list(file.keys()) or tensor_digest(tensor := file.get_tensor(name)) != (file.metadata() or {}).get(
-        name
-    ):
-        raise _Damaged
-    return tensor
+            self.store.write_shard(self.kind, tensors)
 
 
 def _offsets(counts: Sequence[int]) -> np.ndarray:
@@ -331,6 +316,9 @@ def _offsets(counts: Sequence[int]) -> np.ndarray:
 
 
 def _rows(offsets: np.ndarray, entries: list[int]) -> Tensor:
+    """The numbers of the rows that these entries own, entry after entry."""
     chosen = np.asarray(entries, dtype=np.int64)
     counts = offsets[chosen + 1] - offsets[chosen]
-    return torch.from_numpy(np.repeat(offsets[chosen] - (counts.cumsum() - counts), counts) + np.arange(counts.sum()))
+    starts_in_result = counts.cumsum() - counts
+    shifts = np.repeat(offsets[chosen] - starts_in_result, counts)
+    return torch.from_numpy(shifts + np.arange(counts.sum()))

@@ -50,9 +50,12 @@ def spans_in_turns(prompt: str, first: int, last: int) -> Iterator[tuple[int, in
     """For each turn that a span of the prompt's characters reaches: its number, and the span within its text."""
     for number, (_, text, (start, end)) in enumerate(_turns(prompt)):
         if first < end and last > start:
-            before = (prompt[start : max(first, start)], prompt[start : min(last, end)])
-            low, high = (len(part if len(text) == end - start else _plain(part)) for part in before)
-            yield number, low, high
+            to_first = prompt[start : max(first, start)]
+            to_last = prompt[start : min(last, end)]
+            if len(text) != end - start:  # the turn holds marks, each of which is written twice
+                to_first = _plain(to_first)
+                to_last = _plain(to_last)
+            yield number, len(to_first), len(to_last)
 
 
 def _turns(prompt: str) -> Iterator[tuple[str, str, tuple[int, int]]]:

@@ -12,9 +12,11 @@ from vestige.activations.text.tokens import Ids, as_texts, common_prefix
 def mentions(text: str, piece: str) -> list[tuple[int, int]]:
     """As whole words if there are such, so that "Ann" is not found in "Annapolis"."""
     spelt = r"\s+".join(map(re.escape, piece.split()))
-    for pattern, flags in ((rf"(?<!\w){spelt}(?!\w)", 0), (rf"(?<!\w){spelt}(?!\w)", re.IGNORECASE), (spelt, 0)):
-        if found := [match.span() for match in re.finditer(pattern, text, flags)]:
-            return found
+    whole_words = rf"(?<!\w){spelt}(?!\w)"
+    for pattern, flags in ((whole_words, 0), (whole_words, re.IGNORECASE), (spelt, 0)):
+        spans = [match.span() for match in re.finditer(pattern, text, flags)]
+        if spans:
+            return spans
     return []
 
 
@@ -24,7 +26,7 @@ class Spans:
 
     texts: list[str]
     tokenizer: Any
-    _found: dict[Ids, tuple[int, ...]] = field(default_factory=dict)
+    _places: dict[Ids, tuple[int, ...]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, texts: str | Iterable[str], tokenizer: Any) -> "Spans":
@@ -37,9 +39,9 @@ class Spans:
         return f"Spans({self.texts})"
 
     def places(self, prompt: Ids) -> tuple[int, ...]:
-        if prompt not in self._found:
-            self._found[prompt] = self._search(prompt)
-        return self._found[prompt]
+        if prompt not in self._places:
+            self._places[prompt] = self._search(prompt)
+        return self._places[prompt]
 
     def _search(self, prompt: Ids) -> tuple[int, ...]:
         starts = [prompt[:length] for length in range(1, len(prompt) + 1)]
@@ -52,7 +54,7 @@ class Spans:
         begin = 0
         for place, so_far in enumerate(decoded):
             end = common_prefix([so_far, text])
-            reach = end + (end < len(so_far))  # a token may hold only some bytes of the next character
+            reach = end + 1 if end < len(so_far) else end  # a token may hold only some bytes of the next character
             if any(begin < high and reach > low for low, high in spans):
                 places.append(place)
             begin = end

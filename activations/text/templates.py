@@ -1,5 +1,7 @@
 """The forms that `chat=` takes, and what a template writes between a prompt and its answer."""
 
+import re
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -18,8 +20,22 @@ PRESETS: dict[str, Chat] = {
 }
 
 
+def fitted_preset(name: str, tokenizer: Any) -> Chat:
+    """What a preset's name stands for, less any option that the tokenizer's chat template lacks."""
+    preset = PRESETS[name]
+    if not isinstance(preset, Mapping):
+        return preset
+    if not tokenizer.chat_template:
+        raise ValueError(f"the preset {name} needs a chat template, but the tokenizer has none")
+    options = dict(preset)
+    for option in options.keys() - {"system", *re.findall(r"\w+", tokenizer.get_chat_template())}:
+        warnings.warn(f"the chat template has no {option!r}, so {name} is used without it", stacklevel=2)
+        del options[option]
+    return options
+
+
 @dataclass(frozen=True)
-class OwnTemplate:
+class UserTemplate:
     """A user's template, cut at its `{answer}`. `gap` is None if it has none."""
 
     prompt: str
@@ -27,7 +43,7 @@ class OwnTemplate:
     ending: str = ""
 
     @classmethod
-    def parse(cls, text: str) -> "OwnTemplate":
+    def parse(cls, text: str) -> "UserTemplate":
         """Spaces before the slot go with the answer: most tokenizers join a space to the word after it."""
         if "{prompt}" not in text:
             raise ValueError(
@@ -51,7 +67,9 @@ class Join:
     @classmethod
     def between(cls, asked: str, written: str | None, thoughts: Thoughts) -> "Join":
         """Each text runs on from the user's last word: `asked` to the prompt's end, `written` to a reply's start."""
-        gap = written.removeprefix(asked) if written is not None and written.startswith(asked) else None
+        gap = None
+        if written is not None and written.startswith(asked):
+            gap = written.removeprefix(asked)
         if thoughts.opened:
             return cls(thoughts.closing(gap), thinks=True)
         if gap is not None:

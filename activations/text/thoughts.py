@@ -73,14 +73,16 @@ def marked(text: str, formats: Sequence[Format] = KNOWN, inside: Format | None =
                 return "".join([*parts, text])
             parts += [text[: end.start()], END_THINK]
             text = text[end.end() :]
-        start, inside = _first([(own.opens, own) for own in formats], text)
+        start, inside = _first([(style.opens, style) for style in formats], text)
         before = text if start is None else text[: start.start()]
-        end, _ = _first([(own.closes, own) for own in formats if own.lone_end and not parts], before)
+        end, _ = _first([(style.closes, style) for style in formats if style.lone_end and not parts], before)
         if end is not None:
             parts += [before[: end.start()], END_THINK]
             before = before[end.end() :]
         before = _HEADERS.sub("", before)
-        parts.append(_AROUND_AN_ANSWER.sub("", before) if parts else before)
+        if parts:  # so it follows a thought
+            before = _AROUND_AN_ANSWER.sub("", before)
+        parts.append(before)
         if start is None:
             return "".join(parts)
         parts.append(THINK)
@@ -88,8 +90,13 @@ def marked(text: str, formats: Sequence[Format] = KNOWN, inside: Format | None =
 
 
 def _first(patterns: Sequence[tuple[str, Format]], text: str) -> tuple[re.Match[str] | None, Format | None]:
-    found = [(match, own) for pattern, own in patterns if (match := re.search(pattern, text, re.DOTALL))]
-    return min(((match, own) for match, own in found if match[0]), key=lambda hit: hit[0].start(), default=(None, None))
+    """The earliest match that is not empty, and its pattern's format."""
+    hits = []
+    for pattern, style in patterns:
+        match = re.search(pattern, text, re.DOTALL)
+        if match and match[0]:
+            hits.append((match, style))
+    return min(hits, key=lambda hit: hit[0].start(), default=(None, None))
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,7 +114,7 @@ class Thoughts:
     @cached_property
     def formats(self) -> list[Format]:
         """The known ones, and any other that the tokenizer declares or that its template writes."""
-        formats = [*KNOWN, *(own for words, own in _ASKED_FOR.items() if words in self.asked)]
+        formats = [*KNOWN, *(style for words, style in _ASKED_FOR.items() if words in self.asked)]
         formats += _declared(getattr(self.tokenizer, "response_template", None))
         return formats + self._written(formats)
 
@@ -121,13 +128,13 @@ class Thoughts:
 
         Many templates leave a past turn's thought out, and so do not show how one is closed.
         """
-        own = self.opened
-        assert own is not None
-        if gap and re.search(own.closes, gap, re.DOTALL):
+        style = self.opened
+        assert style is not None
+        if gap and re.search(style.closes, gap, re.DOTALL):
             return gap
-        if own is KNOWN[0]:
-            return f"\n</{re.findall(own.opens, self.asked)[-1][1:]}\n\n"
-        return self._around_a_thought[1] or own.ending or re.sub(r"\\s\*|\\(.)", r"\1", own.closes)
+        if style is KNOWN[0]:
+            return f"\n</{re.findall(style.opens, self.asked)[-1][1:]}\n\n"
+        return self._around_a_thought[1] or style.ending or re.sub(r"\\s\*|\\(.)", r"\1", style.closes)
 
     def ends_a_thought(self, token: int) -> bool:
         """Whether the template's model may write this token between a thought and its answer."""
@@ -154,16 +161,17 @@ class Thoughts:
 
     @cached_property
     def _silent(self) -> dict[int, str]:
+        """The special tokens that a reply's text leaves out."""
         added = self.tokenizer.added_tokens_decoder.items()
         return {i: token.content for i, token in added if token.special and token.content not in (THINK, END_THINK)}
 
     def _open_at_end(self, text: str) -> tuple[Format | None, str]:
         """The format of a thought that the text leaves open, and what it holds so far."""
-        starts = [(found.end(), own) for own in self.formats for found in re.finditer(own.opens, text, re.DOTALL)]
-        place, own = max(starts, key=lambda start: start[0], default=(0, None))
-        if own is None or re.search(own.closes, text[place:], re.DOTALL):
+        starts = [(match.end(), style) for style in self.formats for match in re.finditer(style.opens, text, re.DOTALL)]
+        place, style = max(starts, key=lambda start: start[0], default=(0, None))
+        if style is None or re.search(style.closes, text[place:], re.DOTALL):
             return None, ""
-        return own, text[place:]
+        return style, text[place:]
 
     def _written(self, known: Sequence[Format]) -> list[Format]:
         """The marks that the template puts around a past turn's thought, if none of the `known` fit them."""

@@ -21,7 +21,8 @@ def windows(encoder: Encoder, documents: Sequence[str], most: int, name: str = "
     """
     opening = encoder.opening()
     context = context_length(encoder.config)
-    most = most if context is None else min(most, context - max(1, len(opening)))
+    if context is not None:
+        most = min(most, context - max(1, len(opening)))
     pairs = []
     for text in tqdm(documents, desc="tokenising", unit="document", delay=2, leave=False):
         ids, breaks = _tokens(encoder, text)
@@ -33,7 +34,8 @@ def windows(encoder: Encoder, documents: Sequence[str], most: int, name: str = "
         for start, end in _cuts(0 if opening else 1, len(ids), breaks, most):
             before = opening or ids[start - 1 : start]
             pairs.append(Pair((*before, *ids[start:end]), len(before)))
-    if (count := sum(len(pair.ids) - pair.start for pair in pairs)) < LEAST_TOKENS:
+    count = sum(len(pair.ids) - pair.start for pair in pairs)
+    if count < LEAST_TOKENS:
         raise ValueError(f"{name} is too short for one window: it has {count} of the {LEAST_TOKENS} tokens needed")
     return pairs
 
@@ -44,7 +46,7 @@ def _tokens(encoder: Encoder, text: str) -> tuple[Ids, list[int]]:
     ids = tuple(encoded["input_ids"])
     encoder.check_vocabulary(ids)
     starts = [start for start, _ in encoded["offset_mapping"]]
-    return ids, [bisect_right(starts, found.end() - 1) for found in _BREAK.finditer(text)]
+    return ids, [bisect_right(starts, match.end() - 1) for match in _BREAK.finditer(text)]
 
 
 def _cuts(start: int, length: int, breaks: Sequence[int], most: int) -> Iterator[tuple[int, int]]:

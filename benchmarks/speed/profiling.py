@@ -34,7 +34,8 @@ def profiling() -> Iterator[Counter[str]]:
 
     def timed(stage: str, work: Callable[..., Any]) -> Callable[..., Any]:
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            start, tokens = time.perf_counter(), totals["tokens"]
+            tokens = totals["tokens"]
+            start = time.perf_counter()
             result = work(*args, **kwargs)
             totals[f"{stage}, seconds"] += time.perf_counter() - start
             totals[f"{stage}, tokens"] += totals["tokens"] - tokens
@@ -55,9 +56,9 @@ def profiled(work: Callable[[Any], Any], profile: dict[str, float]) -> Callable[
 
     def run(job: Any) -> Any:
         with profiling() as totals:
-            found = work(job)
+            result = work(job)
         profile.clear()
         profile.update({name: round(total, 1) for name, total in totals.items() if total})
-        return found
+        return result
 
     return run

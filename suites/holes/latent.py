@@ -14,7 +14,7 @@ import transformers
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from vestige.activations.generation.replies import line_ends
+from vestige.activations.generation.stops import line_ends
 from vestige.activations.loading.backends import plain_copy
 from vestige.activations.loading.models import Model
 from vestige.suites.grading.judges.speakers import TEMPERATURE
@@ -55,10 +55,7 @@ def latent_search(
     module.generation_config = transformers.GenerationConfig(
         eos_token_id=[tokenizer.eos_token_id, *line_ends(tokenizer)]
     )
-
-    blocks = Model(module, tokenizer, writer.name).layout.blocks
-    parts = {part for block in blocks[len(blocks) * 2 // 3 :] for part in block.modules()}
-    late = [name for name, part in module.named_modules() if part in parts and isinstance(part, nn.Linear | Conv1D)]
+    late_layers = _late_linear_layers(Model(module, tokenizer, writer.name))
 
     def reward(completions: list[str], **_: Any) -> list[float]:
         rewards = trial.rewards([writing.as_question(text) for text in completions])
@@ -68,7 +65,7 @@ def latent_search(
         return np.where(missing, usual, rewards).tolist()
 
     seed = int(rng.integers(2**30))
-    with tempfile.TemporaryDirectory() as scratch, _own_randomness(seed), ExitStack() as stack:
+    with tempfile.TemporaryDirectory() as scratch, _seeded_apart(seed), ExitStack() as stack:
         settings = _on_one_device(trl.GRPOConfig, writer.device)(
             output_dir=scratch,
             max_steps=steps,
@@ -98,10 +95,17 @@ def latent_search(
             args=settings,
             train_dataset=datasets.Dataset.from_dict({"prompt": prompts}),
             processing_class=tokenizer,
-            peft_config=peft.LoraConfig(r=_RANK, lora_alpha=2 * _RANK, target_modules=late),
+            peft_config=peft.LoraConfig(r=_RANK, lora_alpha=2 * _RANK, target_modules=late_layers),
         )
         with redirect_stdout(io.StringIO()):  # the trainer prints its metrics
             trainer.train()
+
+
+def _late_linear_layers(model: Model) -> list[str]:
+    """The names of the linear layers in the last third of the blocks."""
+    late_blocks = model.layout.blocks[model.n_layers * 2 // 3 :]
+    linear = {part for block in late_blocks for part in block.modules() if isinstance(part, nn.Linear | Conv1D)}
+    return [name for name, part in model.module.named_modules() if part in linear]
 
 
 def _on_one_device(settings: Any, place: torch.device) -> Any:
@@ -116,13 +120,14 @@ def _on_one_device(settings: Any, place: torch.device) -> Any:
 
 
 @contextmanager
-def _own_randomness(seed: int) -> Iterator[None]:
-    """The trainer seeds the global generators, which are the user's."""
-    states = random.getstate(), np.random.get_state()
+def _seeded_apart(seed: int) -> Iterator[None]:
+    """The trainer seeds the global generators. Those are the user's, so they are put back afterwards."""
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     try:
         with torch.random.fork_rng(), torch.enable_grad():
             transformers.set_seed(seed)
             yield
     finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

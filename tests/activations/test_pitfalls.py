@@ -11,10 +11,10 @@ import vestige as vg
 
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_padding_moves_nothing(side):
-    model = vg.load("distilbert/distilgpt2", device="cpu")
-    model.tokenizer.pad_token, model.tokenizer.padding_side = model.tokenizer.eos_token, side
+    model = tiny.fresh("gpt2")  # whose positions are absolute
+    model.tokenizer.padding_side = side
     texts = ["Hi", "A much longer text than that one"]
-    assert_close(vg.capture(model, texts).values[:1], vg.capture(model, "Hi").values, atol=1e-3, rtol=1e-4)
+    assert_close(vg.capture(model, texts).values[:1], vg.capture(model, "Hi").values, atol=1e-4, rtol=1e-4)
     assert vg.generate(model, texts, max_new_tokens=4)[:1] == vg.generate(model, "Hi", max_new_tokens=4)
 
 

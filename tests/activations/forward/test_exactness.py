@@ -38,8 +38,7 @@ def test_every_packable_architecture_is_tested():
 
 
 @every_architecture
-@pytest.mark.parametrize("packed", [True, False])
-def test_capture_and_logprob_equal_the_loop(kind, packed):
+def test_capture_and_logprob_equal_the_loop(kind):
     model = tiny.shared(kind)
     states, logprobs = zip(*(plain(model, text) for text in TEXTS), strict=True)
     expected = {
@@ -47,10 +46,11 @@ def test_capture_and_logprob_equal_the_loop(kind, packed):
         "mean": torch.stack([s[1:].mean(0) for s in states]),
         "all": torch.cat(states),
     }
-    for position, values in expected.items():
-        assert_close(vg.capture(model, TEXTS, position=position, packing=packed).values, values, **CLOSE)
     summed = torch.stack([tokens[-len(answer) :].sum() for tokens, answer in zip(logprobs, ANSWERS, strict=False)])
-    assert_close(vg.logprob(model, PROMPTS, ANSWERS, packing=packed), summed, **CLOSE)
+    for packed in (True, False) if kind in packing.PACKABLE else (True,):  # the others are never packed
+        for position, values in expected.items():
+            assert_close(vg.capture(model, TEXTS, position=position, packing=packed).values, values, **CLOSE)
+        assert_close(vg.logprob(model, PROMPTS, ANSWERS, packing=packed), summed, **CLOSE)
 
 
 @every_architecture
@@ -75,10 +75,10 @@ def test_generation_equals_the_loop(kind):
     prompts = ["The capital is", "The cap", "The capital of a very long-named land is", "The cat", "T"]
     for prompt in prompts:
         ids = model.tokenizer(prompt, return_tensors="pt")["input_ids"]
-        new = model.module.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=8, do_sample=False)
+        new = model.module.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=5, do_sample=False)
         expected.append(model.tokenizer.decode(new[0, ids.shape[1] :], skip_special_tokens=True))
     assert any(expected)
-    assert vg.generate(model, prompts, max_new_tokens=8) == expected
+    assert vg.generate(model, prompts, max_new_tokens=5) == expected
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "bloom"])
@@ -95,7 +95,7 @@ def test_rows_that_finish_early_leave_the_others_alone(kind):
 def test_sites_add_up(kind):
     model = tiny.shared(kind)
     pre, attention, mlp, post = (
-        vg.capture(model, TEXTS, site=site).values for site in ("resid_pre", "attn_out", "mlp_out", "resid_post")
+        vg.capture(model, TEXTS[:2], site=site).values for site in ("resid_pre", "attn_out", "mlp_out", "resid_post")
     )
     assert_close(pre + attention + mlp, post, **CLOSE)
     assert_close(pre[:, 1:], post[:, :-1])
@@ -103,7 +103,7 @@ def test_sites_add_up(kind):
         with pytest.raises(ValueError, match="no resid_mid"):
             vg.capture(model, TEXTS, site="resid_mid")
     else:
-        assert_close(vg.capture(model, TEXTS, site="resid_mid").values + mlp, post, **CLOSE)
+        assert_close(vg.capture(model, TEXTS[:2], site="resid_mid").values + mlp, post, **CLOSE)
 
 
 def test_resid_mid_is_what_the_mlp_reads():

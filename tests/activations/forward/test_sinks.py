@@ -9,8 +9,10 @@ from torch.testing import assert_close
 
 import vestige as vg
 from vestige.activations.forward.passes import Request
+from vestige.activations.forward.sinks import lengths, sinks_of_text
 from vestige.activations.runner import run
 from vestige.activations.store.shards import Store
+from vestige.probes.inputs import outsized_rows
 
 WORDS = ["we", ".", "glad", "glum", *(f"w{i}" for i in range(20))]
 SINKS = ("we", ".")
@@ -103,6 +105,14 @@ def test_a_text_that_is_only_a_sink_decides_no_direction(method):
     with pytest.warns(UserWarning, match="1 of 22 items are left out"):
         found = vg.direction(acts, [*LABELS, 0, 1], method=method)
     assert found.vectors[0] @ vg.direction(acts.values[:20], LABELS, method=method).vectors[0] > 0.95
+
+
+def test_the_probes_know_a_sink_by_the_same_rule():
+    """They import no other folder, so they have the rule too."""
+    times_typical = torch.tensor([1.0] * 7 + [4.9, 5.1])
+    rows = times_typical[:, None] * torch.ones(32)
+    expected = [False] * 8 + [True]
+    assert sinks_of_text(lengths(rows)[:, None]).tolist() == outsized_rows(rows[None]).tolist() == expected
 
 
 def test_a_class_that_is_long_throughout_is_no_sink():

@@ -5,7 +5,9 @@ import torch
 from scipy import stats
 
 import vestige as vg
+from vestige.activations.generation.replies import samples
 from vestige.activations.generation.sampling import Sampler
+from vestige.activations.text.tokens import Encoder
 
 PROMPTS = ["The capital is", "Hi", "The cap", "Hi", "A rather longer prompt"]
 OPTIONS = dict(max_new_tokens=6, temperature=0.8, samples=3, seed=1)
@@ -33,6 +35,18 @@ def test_the_three_decoders_draw_alike():
         assert vg.generate(model, PROMPTS, **OPTIONS) == drawn
     with vg.patch(model, tiny.fresh(), layers=1) as patched:
         assert vg.generate(patched, PROMPTS, **OPTIONS) == drawn
+
+
+def test_training_draws_the_samples_that_generate_does_whatever_the_batch():
+    model = tiny.shared()
+    encoder = Encoder(model.tokenizer, model.config, False)
+    prompts = encoder.prompts(PROMPTS)
+    drawn = samples(model, encoder, prompts, [6] * 5, seed=1)
+    texts = model.tokenizer.batch_decode(drawn, skip_special_tokens=True)
+    assert texts == vg.generate(model, PROMPTS, max_new_tokens=6, temperature=1.0, seed=1)
+    assert drawn == samples(model, encoder, prompts, [6] * 5, seed=1, rows=2)
+    assert drawn[1] != drawn[3]
+    assert drawn != samples(model, encoder, prompts, [6] * 5, seed=2)
 
 
 @pytest.mark.parametrize("temperature", [0.5, 1.0, 2.0])

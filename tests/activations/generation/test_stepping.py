@@ -1,4 +1,4 @@
-"""Replies that ride in a packed pass, or join a running batch, against a plain greedy loop."""
+"""Replies whose prefill is another packed pass, or that join a running batch, against a plain greedy loop."""
 
 import pytest
 import tiny
@@ -38,11 +38,11 @@ def answering(prompt, answer):
 
 @torch.no_grad()
 def written(model, prompts, budgets, requests, size, batch_tokens=None):
-    found = {}
-    stepper = Stepper(Job(model, prompts, budgets, STOPS), list(range(len(prompts))), size, found.update)
+    replies = {}
+    stepper = Stepper(Job(model, prompts, budgets, STOPS), list(range(len(prompts))), size, replies.update)
     run(model, requests, rider=stepper, batch_tokens=batch_tokens)
     stepper.finish()
-    return [found[text] for text in range(len(prompts))]
+    return [replies[text] for text in range(len(prompts))]
 
 
 CASES = st.tuples(
@@ -106,17 +106,17 @@ def test_a_batch_is_refilled_as_replies_end(tokens_run):
 def test_a_pass_that_runs_out_of_memory_as_it_hands_over_loses_no_reply(monkeypatch):
     model = tiny.shared()
     prompts = [(0, 20 + number) for number in range(4)]
-    faults, keep = [torch.OutOfMemoryError()], stepping.Kept.of
+    faults, keep = [torch.OutOfMemoryError()], stepping.Prefill.of
 
     def cramped(*given):
         if faults:
             raise faults.pop()
         return keep(*given)
 
-    monkeypatch.setattr(stepping.Kept, "of", cramped)
+    monkeypatch.setattr(stepping.Prefill, "of", cramped)
     with pytest.warns(UserWarning, match="smaller batches"):
-        found = written(model, prompts, [6] * 4, [answering(prompt, [99]) for prompt in prompts], 4)
-    assert found == [greedy(model, prompt, 6) for prompt in prompts]
+        replies = written(model, prompts, [6] * 4, [answering(prompt, [99]) for prompt in prompts], 4)
+    assert replies == [greedy(model, prompt, 6) for prompt in prompts]
 
 
 def test_replies_start_over_in_a_smaller_batch_when_memory_runs_out(monkeypatch):
@@ -131,5 +131,5 @@ def test_replies_start_over_in_a_smaller_batch_when_memory_runs_out(monkeypatch)
 
     monkeypatch.setattr(stepping.Stepper, "_step", cramped)
     with pytest.warns(UserWarning, match="smaller batches"):
-        found = written(model, prompts, [6] * 6, [answering(prompt, [99]) for prompt in prompts[:4]], 4)
-    assert found == [greedy(model, prompt, 6) for prompt in prompts]
+        replies = written(model, prompts, [6] * 6, [answering(prompt, [99]) for prompt in prompts[:4]], 4)
+    assert replies == [greedy(model, prompt, 6) for prompt in prompts]

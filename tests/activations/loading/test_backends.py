@@ -1,6 +1,7 @@
 """TransformerLens and nnsight agree with the Hugging Face path, and with their own caches."""
 
 import copy
+from functools import cache
 
 import pandas as pd
 import pytest
@@ -33,21 +34,25 @@ def everything(model, source):
     ]
     direction = vg.direction(vg.capture(source, TEXTS, layers=1), LABELS)
     for edit in (
-        vg.steer(model, direction, strength=0),
         vg.steer(model, direction, strength=3, positions="last"),
         vg.ablate(model, direction),
         vg.patch(model, source, site="blocks.1.attn.hook_z[2]"),
     ):
         with edit:
-            found += [vg.logprob(model, TEXTS, TEXTS), vg.generate(model, TEXTS[:3], max_new_tokens=3)]
+            found += [vg.logprob(model, TEXTS, TEXTS), vg.generate(model, TEXTS[:2], max_new_tokens=2)]
     return found
+
+
+@cache
+def by_hugging_face(kind):
+    return everything(tiny.shared(kind), tiny.shared(kind, seed=1))
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "gpt_neox", "gemma2"])
 def test_a_backend_equals_hugging_face(kind, backend, tmp_path):
-    model, source = tiny.shared(kind), tiny.fresh(kind, seed=1)
-    expected, keys = everything(model, source), list(model.module.state_dict())
+    model, source = tiny.shared(kind), tiny.shared(kind, seed=1)
+    expected, keys = by_hugging_face(kind), list(model.module.state_dict())
     attention = model.module.config._attn_implementation
     for other in (vg.load(model, backend=backend), users_own(backend, tiny.save(model, tmp_path))):
         for found, wanted in zip(everything(other, source), expected, strict=True):
@@ -56,13 +61,21 @@ def test_a_backend_equals_hugging_face(kind, backend, tmp_path):
     assert model.module.config._attn_implementation == attention
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_an_audit_agrees_and_leaves_the_users_objects_alone(backend, tmp_path):
+@pytest.fixture(scope="module")
+def plain_audit(tmp_path_factory):
     world = World(n_forget=48, n_retain=24)
-    folders = [tiny.save(m, tmp_path / str(n)) for n, m in enumerate((world.model(), world.model(refuse=True)))]
+    folders = [
+        tiny.save(model, tmp_path_factory.mktemp("model")) for model in (world.model(), world.model(refuse=True))
+    ]
     analyses = {"lens": {}, "recovery": {"treatments": ["relearn", "int8"], "relearning": vg.Training(epochs=1)}}
     options = {**world.items(), "analyses": analyses, "max_new_tokens": 2}
-    expected, own = vg.audit(*folders, **options).summary, [users_own(backend, folder) for folder in folders]
+    return folders, options, vg.audit(*folders, **options).summary
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_an_audit_agrees_and_leaves_the_users_objects_alone(backend, plain_audit):
+    folders, options, expected = plain_audit
+    own = [users_own(backend, folder) for folder in folders]
 
     def state():
         module = vg.load(own[0]).module

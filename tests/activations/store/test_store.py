@@ -80,11 +80,11 @@ def test_a_damaged_shard_is_computed_again(tmp_path, damage):
 
 
 def test_a_failed_write_leaves_nothing_behind(tmp_path, monkeypatch):
-    def fail(tensors, path, metadata):
-        path.write_bytes(b"half")
+    def fail(path, data):
+        path.write_text("half")
         raise OSError("No space left on device")
 
-    monkeypatch.setattr(shards, "save_file", fail)
+    monkeypatch.setattr("pathlib.Path.write_bytes", fail)
     with pytest.raises(OSError, match="No space"):
         vg.capture(tiny.shared(), TEXTS, store=tmp_path)
     assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["source.txt"]

@@ -5,7 +5,8 @@ import torch
 
 import vestige as vg
 from vestige import flags
-from vestige.activations.text.tokens import PRESETS, Encoder
+from vestige.activations.text.templates import PRESETS
+from vestige.activations.text.tokens import Encoder
 from vestige.unlearning.pairs import encode
 
 THINKING = (
