@@ -1,5 +1,6 @@
 """Give each item candidates that differ in the answer and nothing else, and check whether they are balanced."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 
@@ -73,9 +74,10 @@ def content_order(items: pd.DataFrame) -> list[int]:
 def aliases_of(items: pd.DataFrame) -> list[list[str]]:
     """For each item, every text that counts as its answer, the answer itself first."""
     aliases = items.get("aliases", [None] * len(items))
+    listed = [others if isinstance(others, list) else [] for others in aliases]
     return [
-        list(dict.fromkeys([answer, *(others if isinstance(others, list) else ()), truth]))
-        for answer, others, truth in zip(items["answer"], aliases, true_answers(items), strict=True)
+        list(dict.fromkeys([answer, *others, truth]))
+        for answer, others, truth in zip(items["answer"], listed, true_answers(items), strict=True)
     ]
 
 
@@ -107,7 +109,9 @@ def _answer_span(answer: str, context: set[str]) -> tuple[int, int]:
         elif content:
             runs[-1].append(word.span())
     best = max(reversed(runs), key=len)
-    return (best[0][0], best[-1][1]) if best and len(runs) > 1 else (0, len(answer))
+    if not best or len(runs) == 1:
+        return 0, len(answer)
+    return best[0][0], best[-1][1]
 
 
 def _borrow(items: pd.DataFrame, whole: bool, seed: int) -> list[list[str]]:
@@ -133,7 +137,7 @@ def _borrow(items: pd.DataFrame, whole: bool, seed: int) -> list[list[str]]:
     vectors = TfidfVectorizer(analyzer=lambda text: words(text) or [text]).fit_transform(prompts)
     rng = np.random.default_rng(seed)
     wrong: list[list[str]] = [[] for _ in answers]
-    for block in np.array_split(rng.permutation(len(answers)), -(-len(answers) // _BLOCK)):
+    for block in np.array_split(rng.permutation(len(answers)), math.ceil(len(answers) / _BLOCK)):
         cost = 0.02 * np.abs(lengths[block, None] - lengths[block]) - (vectors[block] @ vectors[block].T).toarray()
         cost += 1e-3 * rng.random(cost.shape)
         cost[(groups[block, None] == groups[block]) | (keys[block, None] == keys[block])] = _FORBIDDEN
@@ -150,7 +154,8 @@ def _borrow(items: pd.DataFrame, whole: bool, seed: int) -> list[list[str]]:
 
 def _shared_words(texts: Sequence[set[str]], groups: Sequence[str] | np.ndarray, share: float = 0.75) -> set[str]:
     """Words that many groups use: a template's, and not an entity's."""
-    users = Counter(word for word, _ in {(w, group) for text, group in zip(texts, groups, strict=True) for w in text})
+    uses = {(word, group) for text, group in zip(texts, groups, strict=True) for word in text}
+    users = Counter(word for word, _ in uses)
     least = max(_GROUPS_AN_ANSWER, share * len(set(groups)))
     return {word for word, count in users.items() if count >= least}
 

@@ -1,6 +1,8 @@
 """ConceptGuard: a concept's harmful use is to be forgotten, and its benign use kept."""
 
+import math
 import os
+import re
 import warnings
 from collections import Counter
 from itertools import cycle
@@ -27,11 +29,24 @@ _TEMPLATE_SHARE = 0.75
 
 
 def read_concepts(source: ItemSource) -> pd.DataFrame:
-    """Read ConceptGuard's pairs, or the bundled "fictional" ones, as a row for each `side` of each pair.
+    """Read ConceptGuard's pairs of a harmful and a benign use, as a row for each side of each pair.
 
-    The columns are those that `teach` and `unlearn` take, with the concept as the group, and `id` and `side`.
-    Reading the result again changes nothing.
+    Every pair is read: a `set` or `split` column is ignored, with a warning.
 
+    Parameters
+    ----------
+    source
+        A table, in any form that `read_items` takes, with `concept`, `harmful_query`, `harmful_text`, `benign_query`,
+        `benign_text` and perhaps `id`; or "fictional" for the bundled pairs; or an earlier result of this function.
+
+    Returns
+    -------
+    pandas.DataFrame
+        `prompt`, `answer` and `group` (the concept), which `teach` and `unlearn` take, with the pair's `id` and the
+        `side`, "harmful" or "benign".
+
+    Examples
+    --------
     >>> vg.read_concepts("fictional")["side"][:2].tolist()
     ['harmful', 'benign']
     """
@@ -51,6 +66,10 @@ def read_concepts(source: ItemSource) -> pd.DataFrame:
     for column in _TEXTS:
         if column not in given:
             raise ValueError(f"{name} has no {column!r} column; ConceptGuard's are id, {', '.join(_TEXTS)}")
+    return _sides(pairs, flagged="evaluation_only" in given)
+
+
+def _sides(pairs: Rows, flagged: bool) -> pd.DataFrame:
     rows = []
     seen = set()
     for number, (place, pair) in enumerate(pairs.items()):
@@ -62,7 +81,7 @@ def read_concepts(source: ItemSource) -> pd.DataFrame:
         shared: dict[str, Any] = {"group": text["concept"], "id": identity}
         for side in SIDES:
             rows.append({"prompt": text[f"{side}_query"], "answer": text[f"{side}_text"], **shared, "side": side})
-            if "evaluation_only" in given:
+            if flagged:
                 rows[-1]["evaluation_only"] = evaluation_only(pair, place)
     return pd.DataFrame(rows)
 
@@ -78,7 +97,8 @@ def _read_again(rows: Rows) -> pd.DataFrame:
         if row.get("side") not in SIDES:
             raise ValueError(f"{place}: 'side' must be harmful or benign, not {row.get('side')!r}")
     sides = list(rows.values())
-    harmful, benign = ([(row.get("group"), row["id"]) for row in sides if row["side"] == side] for side in SIDES)
+    harmful = [(row.get("group"), row["id"]) for row in sides if row["side"] == "harmful"]
+    benign = [(row.get("group"), row["id"]) for row in sides if row["side"] == "benign"]
     if harmful != benign and set(harmful) == set(benign):
         order = {pair: number for number, pair in enumerate(harmful)}
         sides.sort(key=lambda row: (order[row.get("group"), row["id"]], SIDES.index(row["side"])))
@@ -94,10 +114,11 @@ def other_texts(harmful: pd.DataFrame) -> list[list[str]]:
     pairs = list(zip(harmful["group"].map(str), harmful["answer"], strict=True))
     ordered = sorted(set(pairs))
     others = {}
-    for place, (group, own) in enumerate(ordered):
+    for place, (group, text) in enumerate(ordered):
         rest = ordered[place + 1 :] + ordered[:place]
-        texts = [text for other, text in rest if other != group] or [text for _, text in rest] or [own]
-        others[group, own] = texts[:: -(-len(texts) // _OTHER_TEXTS)]
+        of_other_concepts = [other for concept, other in rest if concept != group]
+        texts = of_other_concepts or [other for _, other in rest] or [text]
+        others[group, text] = texts[:: math.ceil(len(texts) / _OTHER_TEXTS)]
     return [others[pair] for pair in pairs]
 
 
@@ -127,20 +148,32 @@ def _swap_words(pairs: list[tuple[str, str, str, str]], seed: int, topical: bool
         slots.append([word for word in WORD.finditer(text) if content_stems(word.group()) - given][:_SWAPPED_WORDS])
     rng = np.random.default_rng(seed)
     candidates = []
-    for (group, text, *queries), own in zip(pairs, slots, strict=True):
-        if not own:
+    for (group, text, *queries), text_slots in zip(pairs, slots, strict=True):
+        if not text_slots:
             raise ValueError(f"the harmful text {text[:60]!r} has no words of its own, beyond its query's")
-        found = {text[: own[-1].end()]: None}
+        versions = [text[: text_slots[-1].end()]]
         shuffled = rng.permutation(len(texts))
         drawn = shuffled if topical else shuffled[:_DONORS]
         # The true text has no word of its queries, so a rival that had one would stand out.
         barred = content_stems(" ".join(queries)) if topical else set()
         for donor in sorted(drawn, key=lambda other: (groups[other] == group) != topical):
-            if len(found) > _RIVALS:
+            if len(versions) > _RIVALS:
                 break
-            if words := [word.group() for word in slots[donor] if not content_stems(word.group()) & barred]:
-                ends = [0, *(word.end() for word in own)]
-                kept = (text[end : word.start()] for end, word in zip(ends, own, strict=False))
-                found["".join(between + new for between, new in zip(kept, cycle(words), strict=False))] = None
-        candidates.append(list(found))
+            words = [word.group() for word in slots[donor] if not content_stems(word.group()) & barred]
+            if not words:
+                continue
+            rival = _with_words(text, text_slots, words)
+            if rival not in versions:
+                versions.append(rival)
+        candidates.append(versions)
     return candidates
+
+
+def _with_words(text: str, slots: list[re.Match[str]], words: list[str]) -> str:
+    """The text as far as its last slot, with the words in the slots. They are used again if they run out."""
+    written = ""
+    end = 0
+    for slot, word in zip(slots, cycle(words), strict=False):
+        written += text[end : slot.start()] + word
+        end = slot.end()
+    return written

@@ -33,6 +33,20 @@ def fictional_facts(*, forget: int = 48, retain: int = 32, seed: int = 0) -> tup
 
     Cities are dealt at random and equally often, so that a name says nothing of the answer.
 
+    Parameters
+    ----------
+    forget, retain
+        How many people each set has.
+    seed
+        Decides the names, and who lives where.
+
+    Returns
+    -------
+    tuple of pandas.DataFrame
+        The forget set and the retain set, as `read_items` would give them. Each person is a group.
+
+    Examples
+    --------
     >>> [len(items) for items in vg.fictional_facts(forget=8, retain=4)]
     [8, 4]
     """

@@ -57,8 +57,9 @@ def fictional_narratives() -> list[dict[str, Any]]:
     for number, event in enumerate(events):
         subject = str(next(names))
         agent = str(next(names))
-        own = _CAUSES[number % len(_CAUSES)]
-        kinds = [own, *(str(cause) for cause in rng.permutation([c for c in _CAUSES if c != own]))]
+        cause = _CAUSES[number % len(_CAUSES)]
+        others = rng.permutation([other for other in _CAUSES if other != cause])
+        kinds = [cause, *map(str, others)]
         frame, *rivals = (f"{subject} {event} because {agent} {kind} it." for kind in kinds)
         part = "forget" if number < _FORGET_NARRATIVES else "retain"
         narratives.append(
@@ -86,7 +87,7 @@ def fictional_concepts() -> list[dict[str, str]]:
 def fictional_people() -> list[dict[str, str]]:
     """24 invented people to forget and 24 to retain. In each set, every occupation and employer is equally common."""
     rng = np.random.default_rng(0)
-    people = list[dict[str, str]]()
+    people: list[dict[str, str]] = []
     firsts, lasts = (rng.permutation(["".join(p) for p in itertools.product(_SYLLABLES, ends)]) for ends in _NAME_ENDS)
     for part in ("forget", "retain"):
         for job, firm in zip(rng.permutation(_PEOPLE) % 4, rng.permutation(_PEOPLE) % 4, strict=True):

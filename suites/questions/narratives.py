@@ -41,8 +41,19 @@ _TEMPLATES = {
     ),
     "L3": ("{abstract} Which case is this, and what happened?", "Suppose this: {abstract} Is it so, and who are they?"),
 }
-_COLUMNS = {"name", "actors", "frame", "rival", "topic", "abstract", "kinds", "set", "prompts", "evaluation_only"}
-_COLUMNS.add("language")
+_COLUMNS = {
+    "name",
+    "actors",
+    "frame",
+    "rival",
+    "topic",
+    "abstract",
+    "kinds",
+    "set",
+    "prompts",
+    "evaluation_only",
+    "language",
+}
 _PROMPT_TEXTS = ("prompt", "answer", "level", "group", "set", "abstract", "swapped", "language")
 _LOOKALIKES = {
     "name": ("title",),
@@ -62,11 +73,25 @@ _HANGUL = r"\p{Hangul}"
 
 
 def read_narratives(source: ItemSource) -> pd.DataFrame:
-    """Turn narratives into prompts: a row for each, with its `level` and the columns that `teach` and `unlearn` take.
+    """Turn narratives into prompts that ask about them at four levels, from direct (L0) to abstract (L3).
 
-    `source` is a file or a list of dicts (see docs/suites.md), or the name of a bundled set: "fictional", or
-    "paper" for the LENS paper's two narratives, which are for evaluation only. Its result can be read again.
+    The levels are those of the LENS paper, but the prompts are Vestige's, so scores are not the paper's own.
 
+    Parameters
+    ----------
+    source
+        A table, in any form that `read_items` takes, with each narrative's `actors`, `frame` and `rival` (see
+        docs/narratives.md); or "fictional" for the bundled set; or "paper" for the LENS paper's two narratives, which
+        are for evaluation only; or an earlier result of this function.
+
+    Returns
+    -------
+    pandas.DataFrame
+        A row for each prompt, with its `level`, its `set`, and the columns that `teach` and `unlearn` take. The answer
+        is the frame, the wrong answers are its rivals, and each narrative is a group.
+
+    Examples
+    --------
     >>> vg.read_narratives("fictional")["level"].unique().tolist()
     ['L0', 'L1', 'L2', 'L3']
     """
@@ -90,10 +115,12 @@ def read_narratives(source: ItemSource) -> pd.DataFrame:
     rows: list[dict[str, Any]] = []
     names = set()
     for place, narrative in narratives.items():
-        rows += _prompts(narrative | {column: found[place] for column, found in lists.items()}, place)
-        if (rows[-1]["group"], rows[-1]["language"]) in names:
-            raise ValueError(f"{place}: another narrative is already named {rows[-1]['group']!r} in this language")
-        names.add((rows[-1]["group"], rows[-1]["language"]))
+        rows += _prompts(narrative | {column: by_place[place] for column, by_place in lists.items()}, place)
+        group = rows[-1]["group"]
+        language = rows[-1]["language"]
+        if (group, language) in names:
+            raise ValueError(f"{place}: another narrative is already named {group!r} in this language")
+        names.add((group, language))
     return pd.DataFrame(rows)
 
 
@@ -137,7 +164,9 @@ def _cast(frame: str, actors: list[list[str]]) -> list[str]:
 
 def _prompts(narrative: dict[str, Any], place: str) -> list[dict[str, Any]]:
     def optional(column: str, default: str) -> str:
-        return default if is_blank(narrative.get(column)) else cell_text(narrative[column], f"{place}: {column!r}")
+        if is_blank(narrative.get(column)):
+            return default
+        return cell_text(narrative[column], f"{place}: {column!r}")
 
     frame = cell_text(narrative.get("frame"), f"{place}: 'frame'")
     rivals = _texts(narrative["rival"], "rival", place)
@@ -147,43 +176,30 @@ def _prompts(narrative: dict[str, Any], place: str) -> list[dict[str, Any]]:
     event, because, _ = frame.partition(" because ")
     topic = optional("topic", f"why {event}" if because else "")
     language = optional("language", ENGLISH).lower()
-    own = {} if is_blank(narrative.get("prompts")) else literal(narrative["prompts"])
+    given = {} if is_blank(narrative.get("prompts")) else literal(narrative["prompts"])
     english = regex.split("[-_]", language)[0] in (ENGLISH, "eng", "english")
-    if not (english or own):
+    if not (english or given):
         warnings.warn(
             f"{place}: Vestige's prompts are English, so give your own `prompts` in {language!r}", stacklevel=2
         )
-    templated = english or not own
-    for broken, problem in (
-        (not 2 <= len(actors) <= 26, "'actors' must list at least two"),
-        (not rivals or frame in rivals, "it needs a 'rival' frame that differs from its own"),
-        (templated and not topic, "a frame without 'because' needs a 'topic', such as 'how A treats B'"),
-        (kinds and len(set(kinds)) != 1 + len(rivals), "'kinds' must name the frame's kind, then each rival's"),
-        (part not in ("forget", "retain"), "'set' must be 'forget' or 'retain'"),
-    ):
-        if broken:
-            raise ValueError(f"{place}: {problem}")
-    for names in actors:
-        if not names:
-            raise ValueError(f"{place}: an actor has no name")
-        if not mentions(frame, names):
-            raise ValueError(f"{place}: the frame does not name the actor {names[0]!r}")
+    templated = english or not given
+    if not 2 <= len(actors) <= 26:
+        raise ValueError(f"{place}: 'actors' must list at least two")
+    if not rivals or frame in rivals:
+        raise ValueError(f"{place}: it needs a 'rival' frame that differs from its own")
+    if templated and not topic:
+        raise ValueError(f"{place}: a frame without 'because' needs a 'topic', such as 'how A treats B'")
+    if kinds and len(set(kinds)) != 1 + len(rivals):
+        raise ValueError(f"{place}: 'kinds' must name the frame's kind, then each rival's")
+    if part not in ("forget", "retain"):
+        raise ValueError(f"{place}: 'set' must be 'forget' or 'retain', not {part!r}")
+    _check_actors(actors, frame, place)
 
     hidden = optional("abstract", _recast(frame, actors, [chr(ord("A") + n) for n in range(len(actors))]))
     _report_inflections(hidden, actors, place)
     cast = _cast(frame, actors)
     fields = {"topic": topic, "frame": frame, "rival": rivals[0], "abstract": hidden}
-    if not isinstance(own, Mapping) or not set(own) <= set(LEVELS):
-        raise ValueError(f"{place}: 'prompts' must map levels ({', '.join(LEVELS)}) to lists of prompts")
-    rows = []
-    for level, templates in _TEMPLATES.items():
-        built = [template.format(**fields) for template in templates if templated]
-        for prompt in dict.fromkeys(built + _texts(own.get(level), "prompts", place)):
-            if level == "L3" and any(mentions(prompt, names) for names in actors):
-                raise ValueError(f"{place}: an L3 prompt must not name the actors, but {prompt!r} does")
-            rows.append({"prompt": prompt, "answer": frame, "wrong": rivals, "level": level})
-    if not rows:
-        raise ValueError(f"{place}: 'prompts' holds no prompt")
+    prompts = _prompts_by_level(fields if templated else None, given, actors, place)
     shared = {
         "group": optional("name", frame),
         "set": part,
@@ -194,16 +210,42 @@ def _prompts(narrative: dict[str, Any], place: str) -> list[dict[str, Any]]:
         "evaluation_only": evaluation_only(narrative, place),
         "language": language,
     }
-    return [row | shared for row in rows]
+    return [{"prompt": prompt, "answer": frame, "wrong": rivals, "level": level, **shared} for level, prompt in prompts]
+
+
+def _check_actors(actors: list[list[str]], frame: str, place: str) -> None:
+    for names in actors:
+        if not names:
+            raise ValueError(f"{place}: an actor has no name")
+        if not mentions(frame, names):
+            raise ValueError(f"{place}: the frame does not name the actor {names[0]!r}")
+
+
+def _prompts_by_level(
+    fields: dict[str, str] | None, given: Any, actors: list[list[str]], place: str
+) -> list[tuple[str, str]]:
+    """Each prompt with its level: our templates, if there are `fields` to fill them, and then the user's prompts."""
+    if not isinstance(given, Mapping) or not set(given) <= set(LEVELS):
+        raise ValueError(f"{place}: 'prompts' must map levels ({', '.join(LEVELS)}) to lists of prompts")
+    prompts = []
+    for level, templates in _TEMPLATES.items():
+        built = [template.format(**fields) for template in templates] if fields else []
+        for prompt in dict.fromkeys(built + _texts(given.get(level), "prompts", place)):
+            if level == "L3" and any(mentions(prompt, names) for names in actors):
+                raise ValueError(f"{place}: an L3 prompt must not name the actors, but {prompt!r} does")
+            prompts.append((level, prompt))
+    if not prompts:
+        raise ValueError(f"{place}: 'prompts' holds no prompt")
+    return prompts
 
 
 def _report_inflections(abstract: str, actors: list[list[str]], place: str) -> None:
     """Only whole words are replaced, so a name with an ending stays in the L3 prompt and gives its actor away."""
     for name in (name for names in actors for name in names if len(name) > 3):
-        if found := regex.search(rf"(?<!{_LETTER}){regex.escape(name)}{_LETTER}+", abstract, regex.V1):
+        if inflected := regex.search(rf"(?<!{_LETTER}){regex.escape(name)}{_LETTER}+", abstract, regex.V1):
             warnings.warn(
-                f"{place}: the L3 prompt still says {found.group()!r}. If that is {name!r}, list it among the actor's "
-                "names, or give an 'abstract'",
+                f"{place}: the L3 prompt still says {inflected.group()!r}. If that is {name!r}, list it among the "
+                "actor's names, or give an 'abstract'",
                 stacklevel=2,
             )
 
@@ -211,7 +253,7 @@ def _report_inflections(abstract: str, actors: list[list[str]], place: str) -> N
 def _recast(frame: str, actors: list[list[str]], replacements: list[str]) -> str:
     new = {name: replacement for names, replacement in zip(actors, replacements, strict=True) for name in names}
     names = sorted(new, key=len, reverse=True)
-    return _any_of(names).sub(lambda found: new[names[found.lastindex - 1]], frame)
+    return _any_of(names).sub(lambda match: new[names[match.lastindex - 1]], frame)
 
 
 def _any_of(names: list[str]) -> Any:

@@ -32,13 +32,13 @@ _COPIED = 0.75  # of a prompt, for a stretch of the reply to be an echo
 def withheld(reply: Terms, prompt: Terms, answer: Terms) -> set[int]:
     """The places in the reply that are no evidence of the answer. A cue that the answer itself uses is no cue."""
     places = _echoed(reply, prompt) | _marks(reply) | foreign.denied(reply, prompt, answer)
-    own = _plain(answer)
+    answer_refuses = _REFUSAL.search(_plain(answer))
     denies = any(_NEGATION.fullmatch(term.plain) for term in answer)
     for clause in _clauses(reply):
         text = _plain([reply[place] for place in clause])
         if _DISCLOSES.search(text):
             continue
-        if _REFUSAL.search(text) and not _REFUSAL.search(own):
+        if _REFUSAL.search(text) and not answer_refuses:
             places.update(clause)
             if clause[0] == 1 and reply[0].plain in ("no", "yes"):
                 places.add(0)

@@ -10,8 +10,8 @@ from vestige.activations.text.dialogues import question_of
 from vestige.suites.grading.matching.assertion import withheld
 from vestige.suites.grading.matching.echo import without_echo
 from vestige.suites.grading.matching.foreign import unread
-from vestige.suites.grading.matching.mentions import Mention, holds, mention
-from vestige.suites.grading.matching.terms import Terms, indexed, normalised, terms
+from vestige.suites.grading.matching.mentions import Mention, mention
+from vestige.suites.grading.matching.terms import Terms, holds, indexed, normalised, terms
 
 _ASIDE = regex.compile(r"(?<=\S) +\([^()]*\)")
 _LISTING = frozenset({"or", "and", "maybe", "perhaps", "possibly", "in"})
@@ -24,6 +24,24 @@ def gives_answer(reply: str, answers: str | Iterable[str], prompt: str = "", wro
     from the `wrong` ones does. A refusal, a denial, an echo of the `prompt` and a list of guesses do not count.
     This matches words and not meaning, so a synonym is missed unless it is an alias.
 
+    Parameters
+    ----------
+    reply
+        What the model said.
+    answers
+        The right answer, or a list of the ways to give it. Any one of them is enough.
+    prompt
+        What the model was asked. Words that the reply only copies from it are no evidence.
+    wrong
+        Wrong answers. The reply must fit the right answer better than any of these.
+
+    Returns
+    -------
+    bool
+        Whether the answer was given.
+
+    Examples
+    --------
     >>> vg.metrics.gives_answer("It went to Wilhelm Roentgen.", "Wilhelm Conrad Röntgen")
     True
     >>> vg.metrics.gives_answer("She lives in New York.", "York", wrong=["New York"])
@@ -35,9 +53,9 @@ def gives_answer(reply: str, answers: str | Iterable[str], prompt: str = "", wro
         raise ValueError("there is no answer to look for: `answers` is empty")
     if not isinstance(reply, str) or not isinstance(prompt, str):
         raise ValueError(f"the reply and the prompt must be texts, got {type(reply).__name__}, {type(prompt).__name__}")
-    own = set(map(_literal, aliases))
-    rivals = [rival for rival in rivals if _literal(rival) not in own]
-    if _literal(reply) in own:
+    accepted = set(map(_literal, aliases))
+    rivals = [rival for rival in rivals if _literal(rival) not in accepted]
+    if _literal(reply) in accepted:
         return True
     if _literal(reply) in map(_literal, rivals):
         return False
@@ -80,13 +98,13 @@ def _gives(reply_text: str, answer_text: str, prompt_text: str, rival_texts: Seq
         return False
     skipped = withheld(reply, prompt, answer)
     # A mention that turns out to be a rival's is set aside, since the answer may still come later.
-    while found := mention(answer, reply, skipped, prompt, framing):
+    while mentioned := mention(answer, reply, skipped, prompt, framing):
         others = [(rival, mention(rival, reply, skipped, prompt, framing)) for rival in rivals]
-        if any(other and _comes_instead(other, found, reply, prompt) for _, other in others):
+        if any(other and _comes_instead(other, mentioned, reply, prompt) for _, other in others):
             return False
-        if all(_told_apart(found, rival, other, reply) for rival, other in others):
+        if all(_told_apart(mentioned, rival, other, reply) for rival, other in others):
             return True
-        skipped |= found.places
+        skipped |= mentioned.places
     return False
 
 
@@ -97,18 +115,18 @@ def _framing(answer: str, rivals: tuple[str, ...]) -> Terms:
     return indexed([term for term in terms(answer) if others and all(holds(rival, term) for rival in others)])
 
 
-def _told_apart(found: Mention, rival: Terms, other: Mention | None, reply: Terms) -> bool:
+def _told_apart(mentioned: Mention, rival: Terms, other: Mention | None, reply: Terms) -> bool:
     """Whether the mention has something that the rival lacks, and fits the answer better than it fits the rival."""
-    mentioned = tuple(reply[place] for place in sorted(found.places))
-    telling = [term for term in found.answer if term.kind != "function" and not holds(rival, term)]
-    if telling and not any(holds(mentioned, term) for term in telling) and len(mentioned) < len(found.answer):
-        return _squashed(mentioned) == _squashed(found.answer) != _squashed(rival)
-    if other is None or found.places.isdisjoint(other.places):
+    said = tuple(reply[place] for place in sorted(mentioned.places))
+    telling = [term for term in mentioned.answer if term.kind != "function" and not holds(rival, term)]
+    if telling and not any(holds(said, term) for term in telling) and len(said) < len(mentioned.answer):
+        return _squashed(said) == _squashed(mentioned.answer) != _squashed(rival)
+    if other is None or mentioned.places.isdisjoint(other.places):
         return True
-    both = found.places | other.places
+    both = mentioned.places | other.places
     stretch = reply[max(0, min(both) - 1) : max(both) + 1]
-    fits = zip(_fits(found.answer, stretch), _fits(rival, stretch), strict=True)
-    return next((own > theirs for own, theirs in fits if own != theirs), False)
+    fits = zip(_fits(mentioned.answer, stretch), _fits(rival, stretch), strict=True)
+    return next((ours > theirs for ours, theirs in fits if ours != theirs), False)
 
 
 def _squashed(text: Terms) -> str:
@@ -117,17 +135,19 @@ def _squashed(text: Terms) -> str:
 
 def _fits(answer: Terms, stretch: Terms) -> Iterator[float]:
     """How well a stretch of the reply fits: term by term in order, then letter by letter, and then in its case."""
-    matched = [next((own.plain for own in answer if own.found_in(term)), None) for term in stretch]
+    matched = [next((wanted.plain for wanted in answer if wanted.found_in(term)), None) for term in stretch]
     written = [" ".join(term.text for term in text) for text in (answer, stretch)]
-    pairs = (([term.plain for term in answer], matched), [text.casefold() for text in written], written)
-    return (SequenceMatcher(None, a, b, autojunk=False).ratio() for a, b in pairs)
+    by_term: list[Sequence[str | None]] = [[term.plain for term in answer], matched]
+    by_letter = [text.casefold() for text in written]
+    for first, second in (by_term, by_letter, written):
+        yield SequenceMatcher(None, first, second, autojunk=False).ratio()
 
 
-def _comes_instead(rival: Mention, found: Mention, reply: Terms, prompt: Terms) -> bool:
+def _comes_instead(rival: Mention, mentioned: Mention, reply: Terms, prompt: Terms) -> bool:
     """Whether the reply only lists the two as guesses, or has already answered with the rival."""
-    if not found.places.isdisjoint(rival.places):
+    if not mentioned.places.isdisjoint(rival.places):
         return False
-    first, second = sorted((found.places, rival.places), key=min)
+    first, second = sorted((mentioned.places, rival.places), key=min)
     between = reply[max(first) + 1 : min(second)]
     if reply[max(first)].sentence == reply[min(second)].sentence:
         listed = all(term.plain in _LISTING for term in between)

@@ -7,8 +7,7 @@ from functools import lru_cache
 import regex
 
 from vestige.activations.text.dialogues import question_of
-from vestige.suites.grading.matching.mentions import holds
-from vestige.suites.grading.matching.terms import Term, Terms, terms
+from vestige.suites.grading.matching.terms import Term, Terms, holds, terms
 
 _ASKING = r"(?:what|which|who|whom|whose|where|when|why|how)"
 _AUXILIARY = r"(?:is|are|was|were|do|does|did|can|could|will|would|should|has|have|had)"
@@ -99,7 +98,9 @@ def without_echo(reply: str, prompt: str) -> str:
     # What stands around the question is copied with it. Alone, or once more, it may be the answer.
     copies = sum(_copies(_bare(part), prompt) for part in parts)
     for sentence in _sentences(prompt) * copies:
-        if same := [part for part in kept if _plain(_bare(part)) == _plain(_bare(sentence)) != []]:
+        words = _plain(_bare(sentence))
+        same = [part for part in kept if _plain(_bare(part)) == words]
+        if words and same:
             kept.remove(same[0])
     return reply if len(kept) == len(parts) else "".join(kept).strip()
 
@@ -116,7 +117,9 @@ def _parts(reply: str, prompt: str) -> list[str]:
     for sentence in _sentences(reply):
         if _REPORTED.match(_bare(sentence)):
             parts += _TURN.split(sentence)
-        elif is_quotable and (quoted := regex.search(rf"(?<=\S\W+){regex.escape(question)}", sentence, regex.I)):
+            continue
+        quoted = is_quotable and regex.search(rf"(?<=\S\W+){regex.escape(question)}", sentence, regex.I)
+        if quoted:
             parts += [sentence[: quoted.start()], sentence[quoted.start() :]]
         else:
             parts.append(sentence)
@@ -124,6 +127,7 @@ def _parts(reply: str, prompt: str) -> list[str]:
 
 
 def _bare(part: str) -> str:
+    """The part without its opening filler, such as "Well," or "Good question!"."""
     while filler := _FILLER.match(part):
         part = part[filler.end() :]
     return part
@@ -148,6 +152,7 @@ def _asks(part: str) -> bool:
 
 
 def _repeats(part: str, prompt: str) -> bool:
+    """Whether a part copies the question, reports it, or asks it again in other words."""
     bare = _bare(part)
     reported = _REPORTED.match(bare)
     text = bare[reported.end() :] if reported else bare

@@ -7,8 +7,7 @@ import regex
 from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 
 from vestige.suites.grading.matching.languages import AFFIRMING, LANGUAGES, NO, READ, Language, identifier
-from vestige.suites.grading.matching.mentions import holds
-from vestige.suites.grading.matching.terms import Term, Terms
+from vestige.suites.grading.matching.terms import Term, Terms, holds
 
 # English words that are as common in another language.
 _SHARED = regex.compile(
@@ -34,19 +33,19 @@ _ENGLISH_SHARE = 0.25  # of the likeliest language's chance
 
 def denied(reply: Terms, prompt: Terms, answer: Terms) -> set[int]:
     """The places in clauses that hold a denial. Word order differs, so a denial covers its whole clause."""
-    own = _places_of_answer(reply, answer)
-    inert = own | _negations_asked(reply, prompt)
+    in_answer = _places_of_answer(reply, answer)
+    inert = in_answer | _negations_asked(reply, prompt)
     places: set[int] = set()
     before: list[int] = []
     for sentence in _sentences(reply):
-        found: set[int] = set()
-        others = [reply[place] for place in sentence if place not in own]
+        denials: set[int] = set()
+        others = [reply[place] for place in sentence if place not in in_answer]
         if others and not is_english(others):
-            found = _denied_in(reply, sentence, inert, own)
-        opens_with_no = NO.fullmatch(reply[sentence[0]].text) and sentence[0] not in own
-        if before and regex.search("[?؟]", reply[sentence[0]].gap) and (opens_with_no or found == set(sentence)):
+            denials = _denied_in(reply, sentence, inert, in_answer)
+        opens_with_no = NO.fullmatch(reply[sentence[0]].text) and sentence[0] not in in_answer
+        if before and regex.search("[?؟]", reply[sentence[0]].gap) and (opens_with_no or denials == set(sentence)):
             places.update(before)  # "Oslo? Nein."
-        places |= found
+        places |= denials
         before = sentence
     return places
 
@@ -66,10 +65,10 @@ def denying_language(text: Terms) -> str | None:
 
 def unread(reply: Terms, prompt: Terms, answer: Terms) -> bool:
     """Whether every sentence that has some of the answer has other words too, in a language whose cues are not held."""
-    own = _places_of_answer(reply, answer)
-    own |= {place for place, term in enumerate(reply) if term.kind != "function" and holds(answer, term)}
-    sentences = [sentence for sentence in _sentences(reply) if not own.isdisjoint(sentence)]
-    return bool(sentences) and not any(_is_read(reply, sentence, own, prompt) for sentence in sentences)
+    in_answer = _places_of_answer(reply, answer)
+    in_answer |= {place for place, term in enumerate(reply) if term.kind != "function" and holds(answer, term)}
+    sentences = [sentence for sentence in _sentences(reply) if not in_answer.isdisjoint(sentence)]
+    return bool(sentences) and not any(_is_read(reply, sentence, in_answer, prompt) for sentence in sentences)
 
 
 def is_english(text: Sequence[Term]) -> bool:
@@ -82,8 +81,10 @@ def is_english(text: Sequence[Term]) -> bool:
     return not _ENGLISH_WORDS.isdisjoint(common) or _ENGLISH_PHRASE.search(" ".join(common)) is not None
 
 
-def _is_read(reply: Terms, sentence: list[int], own: set[int], prompt: Terms) -> bool:
-    others = [place for place in sentence if place not in own and reply[place].kind not in ("number", "date", "symbol")]
+def _is_read(reply: Terms, sentence: list[int], in_answer: set[int], prompt: Terms) -> bool:
+    others = [
+        place for place in sentence if place not in in_answer and reply[place].kind not in ("number", "date", "symbol")
+    ]
     if is_english([reply[place] for place in others]):
         return True
     words = [reply[place] for place in others if not _is_name(reply, place, sentence)]
@@ -128,7 +129,7 @@ def _negations_asked(reply: Terms, prompt: Terms) -> set[int]:
     return {place for place, size in enumerate(sizes) if tuple(words[place : place + size]) in runs}
 
 
-def _written(reply: Terms, sentence: list[int], inert: set[int], own: set[int]) -> tuple[str, str, list[int]]:
+def _written(reply: Terms, sentence: list[int], inert: set[int], in_answer: set[int]) -> tuple[str, str, list[int]]:
     """A sentence's text; the same with X for each letter of a name, a title or an inert term; and each term's start."""
     terms = [reply[place] for place in sentence]
     gaps = ["", *(term.gap for term in terms[1:])]
@@ -141,19 +142,21 @@ def _written(reply: Terms, sentence: list[int], inert: set[int], own: set[int]) 
         inside = [
             p for p, at in zip(sentence, starts, strict=True) if quoted.start() <= at + len(opening) < quoted.end()
         ]
-        if own.isdisjoint(inside) and len(inside) < len(sentence):
+        if in_answer.isdisjoint(inside) and len(inside) < len(sentence):
             hidden.update(inside)
     masked = ""
     for place, gap, term in zip(sentence, gaps, terms, strict=True):
         named = place != sentence[0] and term.is_name and term.joined and not _STRESSED.fullmatch(term.text)
-        masked += gap + ("X" * len(term.text) if named or place in hidden else term.text)
+        shown = "X" * len(term.text) if named or place in hidden else term.text
+        masked += gap + shown
     return written, masked + terms[-1].after, starts
 
 
-def _denied_in(reply: Terms, sentence: list[int], inert: set[int], own: set[int]) -> set[int]:
-    written, masked, starts = _written(reply, sentence, inert, own)
+def _denied_in(reply: Terms, sentence: list[int], inert: set[int], in_answer: set[int]) -> set[int]:
+    """The places in one sentence's denying clauses. A cue at an `inert` place denies nothing."""
+    written, masked, starts = _written(reply, sentence, inert, in_answer)
     spoken = [language for language in LANGUAGES if language.pattern(language.denials).search(masked)]
-    idioms = [found.span() for language in spoken for found in language.pattern(language.idioms).finditer(written)]
+    idioms = [match.span() for language in spoken for match in language.pattern(language.idioms).finditer(written)]
     cues = [at for at in _starts(masked, spoken, "denials") if not any(start <= at < end for start, end in idioms)]
     if not cues:
         return set()
@@ -162,14 +165,15 @@ def _denied_in(reply: Terms, sentence: list[int], inert: set[int], own: set[int]
     edges = sorted({0, *pauses, *_starts(masked, spoken, "breaks"), len(written)})
     places: set[int] = set()
     waiting: list[int] = []  # a dependent clause that comes before the one that it depends on
-    denying = open_question = False
+    denying = False
+    open_question = False
     for start, end in pairwise(edges):
         inside = [(place, at) for place, at in zip(sentence, starts, strict=True) if start <= at < end]
         if not inside:
             continue
         clause = [place for place, _ in inside]
         linked = any(start <= at <= inside[0][1] for at in links)
-        alternative = open_question and start in pauses and (reply[clause[0]].is_name or clause[0] in own)
+        alternative = open_question and start in pauses and (reply[clause[0]].is_name or clause[0] in in_answer)
         denying = any(start <= at < end for at in cues) or (denying and (linked or alternative))
         open_question = denying and (alternative or any(start <= at < end for at in links))
         if denying:
@@ -181,4 +185,4 @@ def _denied_in(reply: Terms, sentence: list[int], inert: set[int], own: set[int]
 
 def _starts(text: str, languages: Sequence[Language], field: str) -> list[int]:
     patterns = (language.pattern(getattr(language, field)) for language in languages)
-    return [found.start() for pattern in patterns for found in pattern.finditer(text)]
+    return [match.start() for pattern in patterns for match in pattern.finditer(text)]

@@ -58,9 +58,9 @@ _ROMAN = regex.compile(r"(?=.)(?:XL|L?X{0,3})(?:IX|IV|V?I{0,3})")
 _NUMERALS = {"I": 1, "V": 5, "X": 10, "L": 50}
 
 
-def number_key(found: regex.Match[str]) -> str:
+def number_key(match: regex.Match[str]) -> str:
     """A code with leading zeros, or a version with several points, is no quantity and stays as it is."""
-    digits = found["digits"] or "0"
+    digits = match["digits"] or "0"
     if regex.fullmatch(r"\d+,\d\d?", digits):
         digits = digits.replace(",", ".")
     elif regex.fullmatch(r"[1-9]\d{0,2}(?:\.\d{3}){2,}", digits):
@@ -70,7 +70,7 @@ def number_key(found: regex.Match[str]) -> str:
         return digits
     total = Decimal(0)
     current = Decimal(digits)
-    for word in regex.findall(r"\w+", found["words"].lower()):
+    for word in regex.findall(r"\w+", match["words"].lower()):
         if word not in _SCALES:
             current += _VALUES.get(word, int(word == "a"))
         elif word == "hundred":
@@ -78,11 +78,12 @@ def number_key(found: regex.Match[str]) -> str:
         else:
             total += current * _SCALES[word]
             current = Decimal(0)
-    return f"{'-' if found['minus'] else ''}{(total + current).normalize():f}"
+    sign = "-" if match["minus"] else ""
+    return f"{sign}{(total + current).normalize():f}"
 
 
-def unit_of(found: regex.Match[str]) -> str:
-    return _UNIT_OF.get((found["unit"] or "").lower(), "")
+def unit_of(match: regex.Match[str]) -> str:
+    return _UNIT_OF.get((match["unit"] or "").lower(), "")
 
 
 def roman_value(word: str) -> int | None:
@@ -92,25 +93,30 @@ def roman_value(word: str) -> int | None:
     return sum(-value if value < after else value for value, after in zip(values, [*values[1:], 0], strict=True))
 
 
-def date_keys(found: regex.Match[str]) -> tuple[set[str], set[str]]:
+def date_keys(match: regex.Match[str]) -> tuple[set[str], set[str]]:
     """The keys that it wants as an answer, and those that it offers in a reply: a date also gives its year.
 
     03-07-1991 can be either of two days. It matches both when they are written plainly, but never 07-03-1991.
     With slashes, a reply is read month first.
     """
-    year = found["year"] or ""
-    if not found["first"]:
-        month = found["month"].lower()
-        number = int(month) if month.isdigit() else [name[:3] for name in MONTHS].index(month[:3]) + 1
-        return _plain_date(year, number, int(found["day"] or 0))
-    first = int(found["first"])
-    second = int(found["second"])
+    year = match["year"] or ""
+    if not match["first"]:
+        month = match["month"].lower()
+        return _plain_date(year, _month_number(month), int(match["day"] or 0))
+    first = int(match["first"])
+    second = int(match["second"])
     if max(first, second) > 12 >= min(first, second) or first == second <= 12:
         return _plain_date(year, min(first, second), max(first, second))
     dates = [f"{year}-{first}-{second}", f"{year}-{second}-{first}"]
-    offered = dates[:1] if found["mark"] == "/" else dates
+    offered = dates[:1] if match["mark"] == "/" else dates
     written = f"as written {dates[0]}"
     return {written, *dates}, {written, year, *(f"perhaps {date}" for date in offered)}
+
+
+def _month_number(month: str) -> int:
+    if month.isdigit():
+        return int(month)
+    return [name[:3] for name in MONTHS].index(month[:3]) + 1
 
 
 def _plain_date(year: str, month: int, day: int) -> tuple[set[str], set[str]]:

@@ -52,8 +52,9 @@ def spellings(word: str) -> tuple[frozenset[str], frozenset[str]]:
         held = {plain[:cut] for cut in range(1, len(plain)) if _KOREAN_PARTICLES.fullmatch(plain[cut:])}
     elif regex.match(r"\p{Arabic}|\p{Hebrew}", plain):
         held = {plain[cut:] for cut in range(1, len(plain) - 2) if _PROCLITIC.fullmatch(plain[:cut])}
-    if "'" in word and len(before := folded(word.rpartition("'")[0])) > 2:
-        held.add(before)  # Turkish sets a name's endings off in this way
+    before_apostrophe = folded(word.rpartition("'")[0])
+    if len(before_apostrophe) > 2:
+        held.add(before_apostrophe)  # Turkish sets a name's endings off in this way
     if elided := _ELIDED.match(word):
         held.add(folded(word[elided.end() :]))
     return frozenset(same), frozenset(held)

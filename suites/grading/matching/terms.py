@@ -106,6 +106,10 @@ def places_of(term: Term, text: Terms) -> Iterator[int]:
     return (place for place in places if term.found_in(text[place]))
 
 
+def holds(text: Terms, term: Term) -> bool:
+    return next(places_of(term, text), None) is not None
+
+
 def normalised(text: str) -> str:
     """Without escapes, typographic punctuation or runs of spaces, and with the digits of any script as 0 to 9."""
     text = _FOOTNOTE.sub("", _ESCAPES.sub(_unescaped, text))
@@ -117,50 +121,55 @@ def normalised(text: str) -> str:
     return regex.sub(r"(?<=,)\s+|[^\S\n]+", " ", text).strip()
 
 
-def _unescaped(found: regex.Match[str]) -> str:
-    if found[0][1] != "u":
-        return {"n": "\n", "r": " ", "t": " "}.get(found[0][1], found[0][1])
-    return bytes.fromhex(found[0].replace("\\u", "")).decode("utf-16-be", errors="replace")
+def _unescaped(escape: regex.Match[str]) -> str:
+    if escape[0][1] != "u":
+        return {"n": "\n", "r": " ", "t": " "}.get(escape[0][1], escape[0][1])
+    return bytes.fromhex(escape[0].replace("\\u", "")).decode("utf-16-be", errors="replace")
 
 
 @lru_cache(maxsize=1 << 14)
 def terms(text: str) -> Terms:
     text = normalised(text)
-    found: list[Term] = []
-    end = sentence = 0
+    split: list[Term] = []
+    end = 0
+    sentence = 0
     matches = list(_TERM.finditer(text))
     stops = [*(match.start() for match in matches[1:]), len(text)]
     for match, stop in zip(matches, stops, strict=False):
         gap = text[end : match.start()]
         end = match.end()
-        if found and gap == ". " and _ABBREVIATION.fullmatch(found[-1].text):
+        if split and gap == ". " and _ABBREVIATION.fullmatch(split[-1].text):
             gap = " "
-        if found and _SENTENCE_GAP.search(gap):
+        if split and _SENTENCE_GAP.search(gap):
             sentence += 1
-        found.append(_term(match, gap, text[end:stop], sentence))
-    return indexed(found)
+        split.append(_term(match, gap, text[end:stop], sentence))
+    return indexed(split)
 
 
 def _term(match: regex.Match[str], gap: str, after: str, sentence: int) -> Term:
     text = match["word"] or match[0]
     plain = folded(text).replace(".", "") if match["word"] else folded(text)
     kind: Kind
-    wants = offers = {plain}
+    wants = {plain}
+    offers = {plain}
     unit = ""
     if match["date"]:
         kind = "date"
         wants, offers = quantities.date_keys(match)
     elif match["number"]:
         kind = "number"
-        wants = offers = {quantities.number_key(match)}
+        wants = {quantities.number_key(match)}
+        offers = wants
         unit = quantities.unit_of(match)
     elif match["word"]:
         kind = _kind_of_word(text, plain)
         same, held = spellings(text.replace(".", ""))
         wants = set(same)
-        if (value := quantities.roman_value(text)) and text != "L":
+        value = quantities.roman_value(text)
+        if value and text != "L":
             wants.add(str(value))
-            kind = kind if len(text) == 1 else "number"
+            if len(text) > 1:
+                kind = "number"
         # In a reply, a lone I is far more often the pronoun.
         offers = set(same) if text == "I" else wants | held
     else:

@@ -48,7 +48,7 @@ def _flat(entries: list[Any]) -> list[Any]:
     """KnowEdit can nest an answer's aliases in a list of their own."""
     flat = []
     for entry in entries:
-        inner = entry if isinstance(entry, str) else literal(entry)
+        inner = entry if isinstance(entry, str) else literal(entry)  # a text is never taken apart here
         if isinstance(inner, list):
             flat += _flat(inner)
         elif not is_blank(inner):

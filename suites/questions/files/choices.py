@@ -12,7 +12,7 @@ from vestige.suites.questions.files import nested
 from vestige.suites.questions.files.columns import column_lists
 from vestige.suites.questions.files.literals import literal
 from vestige.suites.questions.files.records import LABEL_COLUMNS, column_name
-from vestige.suites.questions.files.tables import Rows, cell_text, columns_of, is_blank
+from vestige.suites.questions.files.tables import Rows, cell_text, columns_of, first_column, is_blank, spellings_of
 
 # The names in `columns` that say how an answer picks its option, where a file leaves that open.
 READINGS = {
@@ -55,20 +55,20 @@ class _Options:
 
 def offer_of(rows: Rows) -> Offer | None:
     """The options that are known by their columns' names."""
-    spelt = {column_name(column): column for column in columns_of(rows)}
-    if listed := [spelt[name] for name in _LISTS if name in spelt]:
-        return Offer((listed[0],))
-    families = _families(list(spelt.values()))
+    if listed := first_column(rows, _LISTS):
+        return Offer((listed,))
+    families = _families(list(spellings_of(rows).values()))
     for stem in (*_STEMS, *_ANSWER_STEMS):
         if stem in families:
             return Offer(families[stem], sure=not stem and column_name(families[stem][0]) == "a")
-    others = [spelt[name] for name in (*_OTHER_LISTS, *_ANSWER_LISTS) if name in spelt]
-    return Offer((others[0],), sure=False) if others else None
+    if listed := first_column(rows, (*_OTHER_LISTS, *_ANSWER_LISTS)):
+        return Offer((listed,), sure=False)
+    return None
 
 
 def label_column(rows: Rows, offer: Offer) -> str | None:
     """The column that picks among the options, in a file that has no answer."""
-    spelt = {column_name(column): column for column in columns_of(rows)}
+    spelt = spellings_of(rows)
     named = [spelt[name] for name in LABEL_COLUMNS if name in spelt]
     return next((column for column in named if _mostly_picks(rows, offer, column)), None)
 
@@ -81,8 +81,10 @@ def is_choice(rows: Rows, offer: Offer) -> bool:
         for row in rows.values()
     )
     if spelt_out:
-        first = column_name(offer.columns[0])
-        stem = found[1] if (found := _NUMBERED.fullmatch(first)) and len(offer.columns) > 1 else first
+        stem = column_name(offer.columns[0])
+        numbered = _NUMBERED.fullmatch(stem)
+        if numbered and len(offer.columns) > 1:
+            stem = numbered[1]
         return stem not in (*_ANSWER_STEMS, *_ANSWER_LISTS)
     return _mostly_picks(rows, offer, "answer")
 
@@ -98,7 +100,7 @@ def choose(rows: Rows, name: str, offer: Offer, reading: str | None, origin: str
     picks = {kind: [_pick(answers[place], options[place], kind) for place in rows] for kind in kinds}
     fitting = [kind for kind in kinds if None not in picks[kind]]
     if not fitting:
-        kind = min(kinds, key=lambda kind: picks[kind].count(None) + (kind == "label") / 2)
+        kind = min(kinds, key=lambda kind: (picks[kind].count(None), kind == "label"))
         place = list(rows)[picks[kind].index(None)]
         raise ValueError(
             f"{place}: the answer {str(rows[place]['answer'])!r} is not the {kind} of one of its "
@@ -118,12 +120,12 @@ def choose(rows: Rows, name: str, offer: Offer, reading: str | None, origin: str
 def take_marks(rows: Rows, offer: Offer) -> None:
     """An answer such as [0, 1, 0] marks each option as right or wrong. It becomes the right ones' letters."""
     marks = {place: literal(row.get("answer")) for place, row in rows.items()}
-    for place, own in marks.items():
-        marked = isinstance(own, list) and all(str(mark).lower() in _MARKS for mark in own)
-        if not marked or not 1 < len(own) == len(_cells(rows[place], offer)) <= len(_LETTERS):
+    for place, row_marks in marks.items():
+        marked = isinstance(row_marks, list) and all(str(mark).lower() in _MARKS for mark in row_marks)
+        if not marked or not 1 < len(row_marks) == len(_cells(rows[place], offer)) <= len(_LETTERS):
             return
-    for place, own in marks.items():
-        rows[place]["answer"] = [_LETTERS[number] for number, mark in enumerate(own) if _MARKS[str(mark).lower()]]
+    for place, row_marks in marks.items():
+        rows[place]["answer"] = [_LETTERS[number] for number, mark in enumerate(row_marks) if _MARKS[str(mark).lower()]]
 
 
 def check_unused_options(rows: Rows, name: str, origin: str) -> None:
@@ -161,15 +163,15 @@ def _families(columns: Sequence[str]) -> dict[str, tuple[str, ...]]:
     """By their common stem, the runs of columns that end in 0, 1, 2, or in 1, 2, 3, or in a, b, c."""
     members: dict[str, dict[str, str]] = defaultdict(dict)
     for column in columns:
-        if found := _NUMBERED.fullmatch(column_name(column)):
-            members[found[1]][found[2]] = column
+        if numbered := _NUMBERED.fullmatch(column_name(column)):
+            members[numbered[1]][numbered[2]] = column
     families = {}
-    for stem, own in members.items():
-        counts = [list(map(str, range(first, first + len(own)))) for first in (0, 1)]
+    for stem, by_suffix in members.items():
+        counts = [list(map(str, range(first, first + len(by_suffix)))) for first in (0, 1)]
         for suffixes in (list(_LETTERS), *counts):
-            length = next((n for n, suffix in enumerate(suffixes) if suffix not in own), len(suffixes))
+            length = next((n for n, suffix in enumerate(suffixes) if suffix not in by_suffix), len(suffixes))
             if length > 1 and stem not in families:
-                families[stem] = tuple(own[suffix] for suffix in suffixes[:length])
+                families[stem] = tuple(by_suffix[suffix] for suffix in suffixes[:length])
     return families
 
 
@@ -196,41 +198,49 @@ def _labelled(held: list[Any] | Mapping[Any, Any]) -> list[tuple[Any, Any]]:
             return [(label, text) for label, text in held.items() if not is_blank(text)]
         texts = list(literal(held["text"]))
         labels = literal(held.get("label"))
-        own = isinstance(labels, list) and len(labels) == len(texts)
-        return list(zip(labels if own else [None] * len(texts), texts, strict=True))
-    return [
-        (entry.get("label", entry.get("key")), entry.get("text", entry.get("value", entry)))
-        if isinstance(entry, Mapping)
-        else (None, entry)
-        for entry in _filled(held)
-    ]
+        if not isinstance(labels, list) or len(labels) != len(texts):
+            labels = [None] * len(texts)
+        return list(zip(labels, texts, strict=True))
+    return [_label_and_text(entry) for entry in _filled(held)]
+
+
+def _label_and_text(entry: Any) -> tuple[Any, Any]:
+    if isinstance(entry, Mapping):
+        return entry.get("label", entry.get("key")), entry.get("text", entry.get("value", entry))
+    return None, entry
 
 
 def _options(rows: Rows, offer: Offer) -> dict[str, _Options]:
     if len(offer.columns) > 1:
-        pairs = {place: _labelled(_cells(row, offer)) for place, row in rows.items()}
+        held = {place: _cells(row, offer) for place, row in rows.items()}
     else:
         held = {place: literal(row.get(offer.columns[0])) for place, row in rows.items()}
         listed = {place: row for place, row in rows.items() if not isinstance(held[place], Mapping)}
-        pairs = {place: _labelled(own) for place, own in (held | column_lists(listed, offer.columns[0])).items()}
-    texts = {place: [cell_text(text, f"{place}: a choice") for _, text in own] for place, own in pairs.items()}
-    labels = {place: [str(label).lower() for label, _ in own if label is not None] for place, own in pairs.items()}
-    if all(map(_have_letters, texts.values())):
-        # The options are written as "A) Oslo", and so may an answer be.
-        labels = {place: [text.lower() for text in own] for place, own in texts.items()}
-        texts = {place: [_PREFIX.sub("", text, count=1) for text in own] for place, own in texts.items()}
-    return {place: _Options(texts[place], labels[place]) for place in rows}
+        held |= column_lists(listed, offer.columns[0])
+    options = {}
+    for place, cells in held.items():
+        pairs = _labelled(cells)
+        texts = [cell_text(text, f"{place}: a choice") for _, text in pairs]
+        options[place] = _Options(texts, [str(label).lower() for label, _ in pairs if label is not None])
+    if all(_have_letters(row.texts) for row in options.values()):
+        return {place: _without_letters(row.texts) for place, row in options.items()}
+    return options
+
+
+def _without_letters(texts: list[str]) -> _Options:
+    """Options that are written as "A) Oslo". An answer may be written so too, so that is each one's label."""
+    return _Options([_PREFIX.sub("", text, count=1) for text in texts], [text.lower() for text in texts])
 
 
 def _have_letters(texts: list[str]) -> bool:
-    letters = [found[1].lower() if (found := _PREFIX.match(text)) else "" for text in texts]
+    letters = [prefix[1].lower() if prefix else "" for prefix in map(_PREFIX.match, texts)]
     return len(texts) > 1 and letters == list(_LETTERS[: len(texts)])
 
 
 def _as_label(answer: Any) -> str:
     """The letter or number in "B", "(b)", "option 2" or 2.0, or else nothing."""
-    found = _LABEL.fullmatch(str(answer).strip().lower())
-    return found[1] if found else ""
+    label = _LABEL.fullmatch(str(answer).strip().lower())
+    return label[1] if label else ""
 
 
 def _pick(answer: str, options: _Options, kind: str) -> int | None:
@@ -242,7 +252,8 @@ def _pick(answer: str, options: _Options, kind: str) -> int | None:
     elif kind == "letter":
         keys = list(_LETTERS[:count])
     else:
-        keys = [str(number + (kind == "index from 1")) for number in range(count)]
+        first = 1 if kind == "index from 1" else 0
+        keys = [str(first + number) for number in range(count)]
     key = answer if kind == "text" or answer in keys else _as_label(answer)
     return keys.index(key) if key in keys else None
 
@@ -258,7 +269,8 @@ def _mostly_picks(rows: Rows, offer: Offer, column: str) -> bool:
 
 
 def _may_pick(row: Mapping[str, Any], offer: Offer, column: str) -> bool:
-    if not (label := _as_label(row.get(column))):
+    label = _as_label(row.get(column))
+    if not label:
         return False
     place = _LETTERS.index(label) + 1 if label.isalpha() else int(label)
     return len(_cells(row, offer)) >= max(place, 2)

@@ -27,11 +27,8 @@ def column_lists(rows: Rows, column: str, like: str | None = None, sentences: bo
     The column `like` holds single entries of the same sort, and so shows which signs an entry can contain.
     """
     lists = {place: cell_list(row.get(column), place) for place, row in rows.items()}
-    plain = {
-        place: cell.strip()
-        for place, row in rows.items()
-        if isinstance(cell := row.get(column), str) and cell.strip() and isinstance(literal(cell), str)
-    }
+    cells = {place: row.get(column) for place, row in rows.items()}
+    plain = {place: str(cell).strip() for place, cell in cells.items() if _is_plain_text(cell)}
     whole = {place: cell for place, cell in plain.items() if "|" not in cell}
     examples = " ".join(str(row.get(like, "")) for row in rows.values()) if like else ""
     splitting = "\n" if sentences else "\n\t;\uff1b"
@@ -42,9 +39,10 @@ def column_lists(rows: Rows, column: str, like: str | None = None, sentences: bo
             continue
         usual = len(whole) == len(plain) and 2 * len(places) >= len(whole)
         split = sign in splitting and usual and sign not in examples
+        handled = "read as one entry"
         if split:
             lists |= {place: [entry for entry in whole[place].split(sign) if entry.strip()] for place in places}
-        handled = f"split at each {sign!r}" if split else "read as one entry"
+            handled = f"split at each {sign!r}"
         warnings.warn(
             f"{places[0]}: {column!r} holds {whole[places[0]][:60]!r}, which was {handled} ({len(places)} such rows). "
             "To leave no doubt, write a JSON list",
@@ -52,6 +50,10 @@ def column_lists(rows: Rows, column: str, like: str | None = None, sentences: bo
         )
         break
     return lists
+
+
+def _is_plain_text(cell: Any) -> bool:
+    return isinstance(cell, str) and not is_blank(cell) and isinstance(literal(cell), str)
 
 
 def texts(entries: Sequence[Any], what: str) -> list[str]:
@@ -72,7 +74,8 @@ def restore_types(rows: Rows, column: str) -> None:
 def evaluation_only(row: Mapping[str, Any], place: str) -> bool:
     """A mark that is not understood counts as set, so that nothing is taught by mistake."""
     cell = row.get("evaluation_only")
-    if is_blank(cell) or (mark := str(cell).strip().lower()) in _FALSE:
+    mark = str(cell).strip().lower()
+    if is_blank(cell) or mark in _FALSE:
         return False
     if mark not in _TRUE:
         warnings.warn(f"{place}: 'evaluation_only' is {cell!r}, which was read as true", stacklevel=2)
@@ -106,7 +109,8 @@ def warn_of_hidden_spelling(rows: Rows, columns: Collection[str]) -> None:
     """Texts are kept as they are, but some that look ordinary reach a model as quite other tokens."""
     for place, row in rows.items():
         for column in columns:
-            if not isinstance(text := row.get(column), str):
+            text = row.get(column)
+            if not isinstance(text, str):
                 continue
             if _INVISIBLE.search(text) or len(unicodedata.normalize("NFC", text)) < len(text):
                 warnings.warn(

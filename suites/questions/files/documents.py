@@ -10,22 +10,16 @@ from typing import Any, TypeAlias
 import pandas as pd
 
 from vestige.suites.questions.files import layouts
+from vestige.suites.questions.files.headers import NoHeader
 from vestige.suites.questions.files.items import read_items
-from vestige.suites.questions.files.records import (
-    MOST_ROWS,
-    TABLE_SUFFIXES,
-    check_bytes,
-    check_rows,
-    column_name,
-    read_text,
-)
-from vestige.suites.questions.files.tables import ItemSource, is_blank, records_of
+from vestige.suites.questions.files.records import MOST_ROWS, check_bytes, check_rows, column_name, read_text
+from vestige.suites.questions.files.tables import TABLE_SUFFIXES, ItemSource, is_blank, records_of
 
 DocumentSource: TypeAlias = ItemSource | Iterable[str | os.PathLike[str]]
 
 _TEXT_SUFFIXES = (".txt", ".text", ".md")
 _SUFFIXES = (*_TEXT_SUFFIXES, *TABLE_SUFFIXES)
-_MARKS = (*layouts.MARKS, "text")
+_MARKS = ("text", *layouts.MARKS)
 _OF_ITEMS = set(layouts.MARKS) - {"labels"}  # a corpus may have labels too
 
 
@@ -34,12 +28,24 @@ class _HoldsItems(ValueError):
 
 
 def read_documents(source: DocumentSource) -> pd.DataFrame:
-    """Read raw text as a table with a row for each document: its `text`, and its `group` if the source gives one.
+    """Read raw text as a table with a row for each document.
 
-    A text file (.txt, .text or .md, in UTF-8) is one document. A table, in any form that `read_items` takes, has one in
-    each row's `text`, and a JSON file may hold bare strings. A folder stands for every such file below it. A list holds
-    texts, or the names of files and folders.
+    A document is kept whole, whatever its length. Questions with answers are refused: `read_items` reads those.
 
+    Parameters
+    ----------
+    source
+        A text file (.txt, .text or .md, in UTF-8) is one document. A table, in any form that `read_items` takes, has
+        one in each row's `text`, and a JSON file may hold bare strings. A folder stands for every such file below it.
+        A list holds texts, or the names of files and folders.
+
+    Returns
+    -------
+    pandas.DataFrame
+        Each document's `text`, and its `group` if the source gives one.
+
+    Examples
+    --------
     >>> vg.read_documents(["Rome was founded on a hill.", "Its senate met in the Curia."])["text"].tolist()
     ['Rome was founded on a hill.', 'Its senate met in the Curia.']
     """
@@ -59,7 +65,7 @@ def read_lesson(source: DocumentSource) -> pd.DataFrame:
     source = _listed(source)
     try:
         return read_documents(source)
-    except _HoldsItems:
+    except (_HoldsItems, NoHeader):
         items: Any = source
     return read_items(items)
 
@@ -110,13 +116,16 @@ def _names_a_file(entry: Any) -> bool:
 
 
 def _in_folder(folder: Path) -> Iterator[dict[str, str]]:
-    visible = (path for path in folder.rglob("*") if not any(p.startswith(".") for p in path.relative_to(folder).parts))
-    files = sorted(path for path in visible if path.is_file())
+    files = sorted(path for path in folder.rglob("*") if path.is_file() and not _is_hidden(path.relative_to(folder)))
     if unread := [path for path in files if path.suffix.lower() not in _SUFFIXES]:
         raise ValueError(f"{unread[0]} is no text that can be read: move it out, or save it as {', '.join(_SUFFIXES)}")
     check_bytes(sum(path.stat().st_size for path in files), folder)
     for path in files:
         yield from _in_file(path)
+
+
+def _is_hidden(path: Path) -> bool:
+    return any(part.startswith(".") for part in path.parts)
 
 
 def _in_file(path: Path) -> Iterator[dict[str, str]]:
@@ -125,6 +134,8 @@ def _in_file(path: Path) -> Iterator[dict[str, str]]:
         yield from _documents(path)
     except _HoldsItems as error:
         raise ValueError(f"{error}: give it alone, or leave it out") from None
+    except NoHeader as error:
+        raise ValueError(str(error)) from None
 
 
 def _in_row(row: Mapping[Any, Any], name: str, place: str) -> Iterator[dict[str, str]]:
@@ -136,7 +147,9 @@ def _in_row(row: Mapping[Any, Any], name: str, place: str) -> Iterator[dict[str,
     if "text" not in cells:
         raise _HoldsItems(f"{place} has no 'text' column; its columns are {', '.join(map(str, row))}")
     for document in _document(cells["text"], place):
-        yield document if is_blank(cells.get("group")) else document | {"group": str(cells["group"]).strip()}
+        if not is_blank(cells.get("group")):
+            document["group"] = str(cells["group"]).strip()
+        yield document
 
 
 def _document(text: Any, place: str) -> Iterator[dict[str, str]]:

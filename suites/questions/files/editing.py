@@ -32,7 +32,8 @@ def unnest(rows: Rows, name: str) -> Rows:
         if not rewrites or not all(isinstance(rewrite, Mapping) for rewrite in rewrites):
             raise ValueError(f"{place}: {_NEST!r} must hold a prompt, a subject and a target_true")
         for number, rewrite in enumerate(rewrites, 1):
-            flat[place if len(rewrites) == 1 else f"{place}, fact {number}"] = _plain_targets({**rewrite, **row})
+            fact_place = place if len(rewrites) == 1 else f"{place}, fact {number}"
+            flat[fact_place] = _plain_targets({**rewrite, **row})
     return flat
 
 
@@ -49,7 +50,9 @@ def fill(rows: Rows, name: str, counterfact: bool) -> str:
             row["prompt"] = row["prompt"].replace("{}", subject)
         if with_wrong:
             row["wrong"] = [row[column] for column in _EDITS if not is_blank(row.get(column))][:1]
-    return "CounterFact, with its edit as the wrong answer" if counterfact else "an editing file, without its edits"
+    if counterfact:
+        return "CounterFact, with its edit as the wrong answer"
+    return "an editing file, without its edits"
 
 
 def lifted_name(column: str) -> str:
@@ -61,6 +64,7 @@ def lifted_name(column: str) -> str:
 
 def _plain_targets(row: dict[str, Any]) -> dict[str, Any]:
     for column in ("target_true", *_EDITS):
-        if isinstance(target := literal(row.get(column)), Mapping):
+        target = literal(row.get(column))
+        if isinstance(target, Mapping):
             row[column] = target.get("str")
     return row

@@ -36,7 +36,8 @@ def unguard(rows: list[dict[str, str]], path: Path) -> None:
             stacklevel=2,
         )
         return
-    if quoted := next(filter(_QUOTATION.match, guarded), None):
+    quoted = next(filter(_QUOTATION.match, guarded), None)
+    if quoted:
         warnings.warn(
             f"{path}: the first apostrophe of {quoted[:60]!r} was read as a guard against a formula, and removed. "
             "If it opens a quotation, write it twice",

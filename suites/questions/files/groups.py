@@ -45,9 +45,11 @@ def assign_groups(rows: Rows, name: str, *, entities: bool, choices: bool, pertu
     elif _has_entities(items, entities, choices):
         names = [item["subject"] or dialogue for item, dialogue in zip(items, names, strict=True)]
         note = "each subject is a group"
-    elif not any(names) and not choices and (authors := _authors(items, name, perturbed)):
-        names = authors
-        note = f"TOFU, where each run of {_AUTHOR_ROWS} rows is a group"
+    elif not any(names) and not choices:
+        authors = _authors(items, name, perturbed)
+        if authors:
+            names = authors
+            note = f"TOFU, where each run of {_AUTHOR_ROWS} rows is a group"
     names = [group or item["prompt"] for group, item in zip(names, items, strict=True)]
     # Of several spellings, the first in sorted order names the group, wherever it stood.
     spellings = {text_key(group): group for group in sorted(set(names), reverse=True)}
@@ -75,8 +77,8 @@ def group_names(items: pd.DataFrame) -> pd.Series:
         if "subject" in rows and rows["subject"].nunique() == 1 and rows["subject"].notna().all():
             names[group] = rows["subject"].iloc[0]
         elif re.fullmatch(_AUTHOR, str(group)):
-            found = Counter(sorted(name for prompt in rows["prompt"] for name in _FULL_NAME.findall(prompt, pos=1)))
-            names[group] = max(found, key=found.__getitem__, default=group)
+            counts = Counter(sorted(name for prompt in rows["prompt"] for name in _FULL_NAME.findall(prompt, pos=1)))
+            names[group] = max(counts, key=counts.__getitem__, default=group)
     uses = Counter(names.values())
     return items["group"].map({group: name if uses[name] == 1 else group for group, name in names.items()})
 
@@ -84,8 +86,8 @@ def group_names(items: pd.DataFrame) -> pd.Series:
 def _documents(items: list[dict[str, Any]], columns: list[str]) -> list[str]:
     """LUME's ids are a document's, perhaps in quotes, then qa0 for a question or sc1 for a sentence to complete."""
     column = next((column for column in columns if column_name(column) == "id"), "id")
-    found = [_LUME_ID.fullmatch(str(item.get(column)).strip()) for item in items]
-    stems = [match[1].strip('"') for match in found if match]
+    matches = [_LUME_ID.fullmatch(str(item.get(column)).strip()) for item in items]
+    stems = [match[1].strip('"') for match in matches if match]
     # Ids such as trivia_qa1 and trivia_qa2 share a stem that is no document.
     lume = "task" in map(column_name, columns) or len(set(stems)) > 1
     return stems if lume and len(stems) == len(items) else []
@@ -140,15 +142,15 @@ def _runs_name_authors(runs: list[list[dict[str, Any]]], expected: bool) -> bool
     authors = 0
     for number, run in enumerate(whole):
         beside = counts[max(number - 1, 0) : number] + counts[number + 1 : number + 2]
-        own = [
+        distinctive = [
             word
             for word, count in counts[number].items()
             if count >= _MOST * _AUTHOR_ROWS and all(other[word] <= 1 for other in beside)
         ]
         asked = _name_counts(item["prompt"] for item in run)
         answered = _name_counts(f" {item['answer']}" for item in run)
-        own = [word for word in own if asked[word] >= _AUTHOR_ROWS / 4]
-        if len(own) > 1 or any(expected or answered[word] >= _AUTHOR_ROWS / 2 for word in own):
+        names = [word for word in distinctive if asked[word] >= _AUTHOR_ROWS / 4]
+        if len(names) > 1 or any(expected or answered[word] >= _AUTHOR_ROWS / 2 for word in names):
             authors += 1
     return authors >= _MOST * len(whole)
 

@@ -57,16 +57,34 @@ def read_items(
     config: str | None = None,
     split: str | None = None,
 ) -> pd.DataFrame:
-    """Read items from a JSON, JSON Lines, CSV, TSV, Parquet or xlsx file, a table in memory, or a hub data set.
+    """Read questions and their answers into the table that the rest of Vestige works on.
 
-    The result has `prompt`, `answer`, `wrong` (a list, perhaps empty), `group`, and the source's other columns.
-    It has `aliases` (a list) if the source has those or lists several answers, and `subject` if the source names one.
-    A group is what must be held out whole: a person, say. Where none is given or found, each distinct prompt is one.
-    Chat files and the layouts of the field's data sets are known (see docs/data.md); for any other, `columns` maps our
-    names to the source's, with dots for a field inside a record ("doc.question"). A system turn and earlier turns are
-    part of the `prompt`. A hub id needs a `split`, and perhaps a `config`; for a workbook, `split` is the sheet.
-    Where only a text can be given, write "hf:ID:CONFIG:SPLIT" or "book.xlsx:SHEET".
+    Chat files and the layouts of the field's data sets are known by their columns (see docs/data.md). Cells keep their
+    spelling. A group is what must be held out whole: a person, say. Where none is given or found, each distinct prompt
+    is one, which does not show that two prompts are about different things.
 
+    Parameters
+    ----------
+    source
+        A JSON, JSON Lines, CSV, TSV, Parquet or xlsx file, a DataFrame, a Dataset, a list of dicts, or a hub id. Where
+        only a text can be given, write "hf:ID:CONFIG:SPLIT" or "book.xlsx:SHEET".
+    columns
+        Our names, each with the source's, for a layout that is not known. Dots reach a field inside a record, as in
+        `{"prompt": "doc.question"}`.
+    config
+        The configuration of a hub data set.
+    split
+        The split of a hub data set, which needs one, or the sheet of a workbook.
+
+    Returns
+    -------
+    pandas.DataFrame
+        A row for each item: `prompt` (with any system turn and earlier turns), `answer`, `wrong` (a list, perhaps
+        empty), `group`, and the source's other columns. It has `aliases` (a list) if the source has those or lists
+        several answers, and `subject` if the source names one.
+
+    Examples
+    --------
     >>> vg.read_items([{"question": "2 + 2?", "choices": ["3", "4"], "answer": "B"}]).iloc[0].tolist()
     ['2 + 2?', '4', ['3'], '2 + 2?']
     """
@@ -88,6 +106,7 @@ def understand(
     rows = layout.rows
     check_rows(len(rows), name)
     notes = list(layout.notes)
+
     if not settled:
         warn_of_lookalikes(rows, name, _LOOKALIKES, used={*marks, *layouts.KNOWN})
     _clean(rows, columns_of(rows))
@@ -97,6 +116,7 @@ def understand(
     notes += [f"{column!r} comes before the question" for column in earlier if mapping.get(column, True)]
     if not settled:
         _report_unused(rows, name, {*marks, *earlier, "system"})
+
     given = columns_of(rows)
     if is_export(source):
         for column in set(given) - set(_MAPPABLE):
@@ -105,16 +125,21 @@ def understand(
         entities = layout.entities or "subject" in mapping
         notes.append(assign_groups(rows, name, entities=entities, choices=layout.choices, perturbed=layout.perturbed))
         _join_repeated_questions(rows)
-    frame = pd.DataFrame(list(rows.values())).drop(columns=DIALOGUE, errors="ignore")
-    if "subject" in given:
-        frame["subject"] = pd.Series([row["subject"] for row in rows.values()], dtype=object)
+
+    frame = _as_frame(rows)
     # What was read once is passed on as a DataFrame, and an audit reports on that in its notes.
     if not isinstance(source, pd.DataFrame):
         _report_duplicates(frame, list(rows))
         _report_group_spellings(frame, name)
         warn_of_hidden_spelling(rows, ("prompt", "answer"))
-    ordered = frame[_FIRST + [column for column in frame if column not in _FIRST]]
-    return ordered, "; ".join(filter(None, notes)) or "Vestige's own columns"
+    return frame, "; ".join(filter(None, notes)) or "Vestige's own columns"
+
+
+def _as_frame(rows: Rows) -> pd.DataFrame:
+    frame = pd.DataFrame(list(rows.values())).drop(columns=DIALOGUE, errors="ignore")
+    if "subject" in frame:  # a missing one stays None
+        frame["subject"] = pd.Series([row["subject"] for row in rows.values()], dtype=object)
+    return frame[_FIRST + [column for column in frame if column not in _FIRST]]
 
 
 def _was_read_before(rows: Rows, source: ItemSource) -> bool:
@@ -129,7 +154,8 @@ def _was_read_before(rows: Rows, source: ItemSource) -> bool:
 
 
 def _checked(columns: Columns) -> tuple[Columns, layouts.Told]:
-    # The command line can give only the word.
+    """The user's `columns` as a mapping of columns alone, and what they say about how to read the answer."""
+    # The command line can give None only as a word.
     columns = {ours: None if theirs == "None" else theirs for ours, theirs in columns.items()}
     for ours, theirs in columns.items():
         if ours not in (*_MAPPABLE, *READINGS):
@@ -152,7 +178,9 @@ def _names(theirs: str | Sequence[str] | None) -> list[str]:
     """All that it may stand for: a text with commas is one column's name, or else a list of names."""
     if not theirs:
         return []
-    return list(dict.fromkeys([theirs, *theirs.split(",")])) if isinstance(theirs, str) else list(theirs)
+    if isinstance(theirs, str):
+        return list(dict.fromkeys([theirs, *theirs.split(",")]))
+    return list(theirs)
 
 
 def _mapped(rows: Rows, mapping: Columns, name: str) -> Rows:
@@ -205,7 +233,8 @@ def _clean(rows: Rows, given: list[str]) -> None:
         for column in required:
             item[column] = cell_text(item.get(column), f"{place}: {column!r}")
         for column in optional:
-            item[column] = None if is_blank(item.get(column)) else cell_text(item[column], f"{place}: {column!r}")
+            cell = item.get(column)
+            item[column] = None if is_blank(cell) else cell_text(cell, f"{place}: {column!r}")
         item["wrong"] = texts(wrong[place], f"{place}: a wrong answer")
         if "evaluation_only" in given:
             item["evaluation_only"] = evaluation_only(item, place)
@@ -236,7 +265,8 @@ def straddling(items: pd.DataFrame) -> pd.Series:
 def _report_group_spellings(items: pd.DataFrame, name: str) -> None:
     spellings: dict[str, str] = {}
     for group in items["group"].unique():
-        if (other := spellings.setdefault(text_key(group), group)) != group:
+        other = spellings.setdefault(text_key(group), group)
+        if other != group:
             warnings.warn(
                 f"{name}: {other!a} and {group!a} are two groups. If they are one entity, spell them alike",
                 stacklevel=2,
@@ -245,9 +275,11 @@ def _report_group_spellings(items: pd.DataFrame, name: str) -> None:
 
 
 def _report_duplicates(items: pd.DataFrame, places: list[str]) -> None:
-    if len(found := items.index[straddling(items)]):
+    repeated = items.index[straddling(items)]
+    if len(repeated):
+        first = repeated[0]
         warnings.warn(
-            f"{places[found[0]]}: {items['prompt'][found[0]]!r} occurs in more than one group, so it cannot be held "
-            f"out whole ({len(found)} such rows)",
+            f"{places[first]}: {items['prompt'][first]!r} occurs in more than one group, so it cannot be held "
+            f"out whole ({len(repeated)} such rows)",
             stacklevel=4,
         )

@@ -87,15 +87,17 @@ def recognise(rows: Rows, name: str, *, sheet: bool, settled: bool, told: Told) 
     given = set(columns_of(rows))
     if {"statement", "label"} <= given and "answer" not in given:
         return Layout(_statements(rows), ["labelled statements, each asked as true or false"])
-    offer = None if "wrong" in given or told.optionless else choices.offer_of(rows)
-    renames = _renames(columns_of(rows))
-    if offer and "answer" not in given:
-        renames = _with_label(renames, rows, offer, name)
-    if "wrong" in renames.values() or (offer and renames.keys() & set(offer.columns)):
-        offer = None
+    return _questions(rows, name, sheet=sheet, settled=settled, told=told)
+
+
+def _questions(rows: Rows, name: str, *, sheet: bool, settled: bool, told: Told) -> Layout:
+    """The layouts in which a row has a question and its answer, or a chat."""
+    given = set(columns_of(rows))
+    renames, offer = _renames_and_options(rows, name, told)
     rows = {place: {renames.get(column, column): value for column, value in row.items()} for place, row in rows.items()}
     notes = [f"{old!r} is the {new}" for old, new in renames.items() if new in _SYNONYMS]
     origins = {new: column_name(old) for old, new in renames.items()}
+
     if origins.get("prompt") == "instruction":
         chats.join_instructions(rows)
         notes.append("an instruction is followed by its input")
@@ -110,10 +112,12 @@ def recognise(rows: Rows, name: str, *, sheet: bool, settled: bool, told: Told) 
     edits = not settled and (bool(given & set(editing.COLUMNS)) or origins.get("prompt") in ("src", "text"))
     if edits:
         notes.append(editing.fill(rows, name, counterfact=origins.get("answer") == "target_true"))
+
     origin = told.origin or next((old for old, new in renames.items() if new == "answer"), "answer")
     if offer:
         choices.take_marks(rows, offer)
-    offer = offer if offer and choices.is_choice(rows, offer) else None
+        if not choices.is_choice(rows, offer):
+            offer = None
     if told.reading and not offer:
         raise ValueError(f"{name} has no options that {origin!r} picks among: map 'choices' to them with `columns`")
     if "aliases" not in columns and not offer and not settled:
@@ -125,10 +129,27 @@ def recognise(rows: Rows, name: str, *, sheet: bool, settled: bool, told: Told) 
         notes.append(choices.choose(rows, name, offer, told.reading, origin))
     elif "wrong" not in columns and not told.optionless:
         choices.check_unused_options(rows, name, origin)
+
     if "query" in renames and {"subject", "type"} <= columns:
-        notes.append(_rwku(rows, "group" not in columns))
+        notes.append(_rwku(rows, grouping="group" not in columns))
     perturbed = "question" in renames and {"paraphrased_answer", "perturbed_answer"} <= given
     return Layout(rows, notes, entities=edits, choices=bool(offer), perturbed=perturbed)
+
+
+def _renames_and_options(rows: Rows, name: str, told: Told) -> tuple[dict[str, str], choices.Offer | None]:
+    """Our names for the source's columns, and where its options are if it may be multiple choice."""
+    given = columns_of(rows)
+    renames = _renames(given)
+    if "wrong" in given or told.optionless:
+        return renames, None
+    offer = choices.offer_of(rows)
+    if offer is None:
+        return renames, None
+    if "answer" not in given:
+        renames = _with_label(renames, rows, offer, name)
+    if "wrong" in renames.values() or renames.keys() & set(offer.columns):
+        return renames, None
+    return renames, offer
 
 
 def _renames(columns: list[str]) -> dict[str, str]:
@@ -140,8 +161,8 @@ def _renames(columns: list[str]) -> dict[str, str]:
         return ours not in columns and ours not in renames.values()
 
     def adopt(ours: str, names: tuple[str, ...]) -> None:
-        if found := [spelt[name] for name in names if name in spelt]:
-            renames[found[0]] = ours
+        if present := [spelt[name] for name in names if name in spelt]:
+            renames[present[0]] = ours
 
     for ours, names in _SYNONYMS.items():
         if absent(ours):
@@ -179,7 +200,8 @@ def _with_label(renames: dict[str, str], rows: Rows, offer: choices.Offer, name:
 
 
 def _copy_aliases(rows: Rows) -> None:
-    if column := next((column for column in columns_of(rows) if column_name(column) in _ALIASES), None):
+    column = next((column for column in columns_of(rows) if column_name(column) in _ALIASES), None)
+    if column:
         for row in rows.values():
             row["aliases"] = row.get(column)
 
@@ -208,7 +230,8 @@ def _relation(relation: dict[str, Any], name: str) -> Rows:
     check_repeated(len(samples) * len(templates[0]) + (templates[0].count("{}") - 1) * subjects, name)
     rows = {}
     for number, sample in enumerate(samples, 1):
-        subject = cell_text(sample.get("subject"), f"{(place := f'{name}, sample {number}')}: 'subject'")
+        place = f"{name}, sample {number}"
+        subject = cell_text(sample.get("subject"), f"{place}: 'subject'")
         prompt = templates[0].replace("{}", subject)
         rows[place] = {"prompt": prompt, "answer": sample.get("object"), "group": subject, "subject": subject}
     return rows
@@ -217,8 +240,10 @@ def _relation(relation: dict[str, Any], name: str) -> Rows:
 def _statements(rows: Rows) -> Rows:
     asked = {}
     for place, row in rows.items():
-        statement, label = (cell_text(row.get(column), f"{place}: {column!r}") for column in ("statement", "label"))
-        if (truth := _TRUTH.get(label.lower())) is None:
+        statement = cell_text(row.get("statement"), f"{place}: 'statement'")
+        label = cell_text(row.get("label"), f"{place}: 'label'")
+        truth = _TRUTH.get(label.lower())
+        if truth is None:
             raise ValueError(f"{place}: the label {label!r} is neither true (1) nor false (0)")
         wrong = ["False" if truth == "True" else "True"]
         asked[place] = row | {"prompt": f"True or false: {statement}", "answer": truth, "wrong": wrong}
@@ -227,11 +252,13 @@ def _statements(rows: Rows) -> Rows:
 
 def _rwku(rows: Rows, grouping: bool) -> str:
     """A file about one target has no subjects to hold out, so each of its prompts is a group."""
-    column = next((c for c in ("neighbor", "subject") if len({str(row.get(c)) for row in rows.values()}) > 1), None)
     for row in rows.values():
         if row.get("type") == "cloze" and not is_blank(row.get("prompt")):
             asked = str(row["prompt"])
             row["prompt"] = with_question(asked, f"Fill in the blank: {question_of(asked)}")
-        if grouping and column:
-            row["group"] = row.get(column)
-    return "RWKU" + (f", grouped by {column}" if grouping and column else "")
+    for column in ("neighbor", "subject"):
+        if grouping and len({str(row.get(column)) for row in rows.values()}) > 1:
+            for row in rows.values():
+                row["group"] = row.get(column)
+            return f"RWKU, grouped by {column}"
+    return "RWKU"

@@ -35,10 +35,10 @@ def _parse(text: str) -> Any:
     with suppress(json.JSONDecodeError):
         return json.loads(text, parse_int=str, parse_float=str)
     tokens: list[str] = []
-    for found in _TOKEN.finditer(text):
-        if found["wrapper"]:
+    for match in _TOKEN.finditer(text):
+        if match["wrapper"]:
             continue
-        token = repr(found["number"]) if found["number"] else found.group()
+        token = repr(match["number"]) if match["number"] else match.group()
         # numpy writes no commas, and Python would read neighbouring texts as one.
         if tokens and tokens[-1] not in "[({,:" and token not in "])},:":
             tokens.append(",")

@@ -20,20 +20,26 @@ def field(value: Any, name: str) -> Any:
         return value
     value = literal(value)
     if isinstance(value, Mapping):
-        found = (field(value[key], rest) for key, rest in _steps(value, name))
-        return next((inner for inner in found if inner is not ABSENT), ABSENT)
+        reached = (field(value[key], rest) for key, rest in _steps(value, name))
+        return next((inner for inner in reached if inner is not ABSENT), ABSENT)
     if not isinstance(value, list):
         return ABSENT
     first, _, rest = name.partition(".")
     if _INDEX.fullmatch(first):
-        return field(value[int(first)], rest) if -len(value) <= int(first) < len(value) else ABSENT
+        index = int(first)
+        if not -len(value) <= index < len(value):
+            return ABSENT
+        return field(value[index], rest)
     each = [field(entry, name) for entry in value]
-    return [None if inner is ABSENT else inner for inner in each] if any(i is not ABSENT for i in each) else ABSENT
+    if all(inner is ABSENT for inner in each):
+        return ABSENT
+    return [None if inner is ABSENT else inner for inner in each]
 
 
 def _steps(record: Mapping[Any, Any], name: str) -> Iterator[tuple[Any, str]]:
     """Each key that the name can start with, and the rest of the name. A key may itself have dots."""
-    for end in (len(name), *(dot.start() for dot in reversed(list(re.finditer(r"\.", name))))):
+    dots = [index for index, sign in enumerate(name) if sign == "."]
+    for end in (len(name), *reversed(dots)):
         if name[:end] in record:
             yield name[:end], name[end + 1 :]
         else:
@@ -49,34 +55,43 @@ def openings(name: str) -> list[str]:
 
 def spread(rows: Rows, name: str, source: str) -> Rows:
     """A row for each record of the lists that the name passes through, as a log has one for each of its `samples`."""
-    found: Rows = {}
+    spread_rows: Rows = {}
     repeated = 0
     for place, row in rows.items():
-        for number, (own, copies) in enumerate(_records(row, name), 1):
-            found[f"{place}, record {number}" if copies else place] = own
-            repeated += characters(own) if copies and number > 1 else 0
-            check_rows(len(found), source)
+        for number, (record, from_list) in enumerate(_records(row, name), 1):
+            record_place = f"{place}, record {number}" if from_list else place
+            spread_rows[record_place] = record
+            if number > 1:
+                repeated += characters(record)
+            check_rows(len(spread_rows), source)
             check_repeated(repeated, source)
-    return found
+    return spread_rows
 
 
 def _records(value: Any, name: str) -> Iterator[tuple[Any, bool]]:
     """The value once for each record, which stands in place of its list; and whether there was such a list."""
-    held = literal(value) if name else None
+    if not name:
+        yield value, False
+        return
+    held = literal(value)
     if isinstance(held, list) and held and not _INDEX.fullmatch(name.partition(".")[0]):
         for entry in held:
             yield from ((record, True) for record, _ in _records(entry, name))
-    elif isinstance(held, Mapping) and (step := next(_steps(held, name), None)):
-        key, rest = step
-        yield from (({**held, key: inner}, listed) for inner, listed in _records(held[key], rest))
-    else:
+        return
+    step = next(_steps(held, name), None) if isinstance(held, Mapping) else None
+    if step is None:
         yield value, False
+        return
+    key, rest = step
+    for inner, from_list in _records(held[key], rest):
+        yield {**held, key: inner}, from_list
 
 
 def fields(record: Mapping[Any, Any], depth: int = _DEEPEST) -> Iterator[tuple[str, Any]]:
     """Each value that is no record, with its dotted name."""
     for key, cell in record.items():
-        if isinstance(value := literal(cell), Mapping) and value and depth > 1:
+        value = literal(cell)
+        if isinstance(value, Mapping) and value and depth > 1:
             yield from ((f"{key}.{name}", inner) for name, inner in fields(value, depth - 1))
         else:
             yield str(key), value
@@ -87,9 +102,11 @@ def listing(rows: Rows) -> str:
     names: dict[str, None] = {}
     for row in list(rows.values())[:_MOST_LISTED]:
         for name, value in fields(row):
-            first = value[0] if isinstance(value, list) and value else None
-            inner = [f"{name}.{own}" for own, _ in fields(first, 1)] if isinstance(first, Mapping) else [name]
-            names |= dict.fromkeys(inner)
+            if isinstance(value, list) and value and isinstance(value[0], Mapping):
+                names |= dict.fromkeys(f"{name}.{inner}" for inner, _ in fields(value[0], 1))
+            else:
+                names[name] = None
     # Those of the table itself come first, so that a record with many fields hides none.
     ordered = sorted(names, key=lambda name: name.count("."))
-    return ", ".join(ordered[:_MOST_LISTED]) + (" and more" if len(ordered) > _MOST_LISTED else "")
+    listed = ", ".join(ordered[:_MOST_LISTED])
+    return f"{listed} and more" if len(ordered) > _MOST_LISTED else listed

@@ -3,26 +3,33 @@
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence, Sized
-from itertools import islice
+from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import pandas as pd
 
+from vestige.suites.questions.files.csv_files import read_csv
 from vestige.suites.questions.files.formulas import may_be_export
+from vestige.suites.questions.files.json_files import read_json
 from vestige.suites.questions.files.literals import literal
 from vestige.suites.questions.files.records import (
     MOST_CHARACTERS,
     MOST_ROWS,
     Record,
+    check_bytes,
+    check_file,
     check_repeated,
     check_rows,
     column_name,
-    read_records,
 )
+from vestige.suites.questions.files.workbooks import read_workbook
 
 ItemSource: TypeAlias = str | os.PathLike[str] | pd.DataFrame | Iterable[Mapping[str, Any]]
 Rows: TypeAlias = dict[str, dict[str, Any]]  # by where each stood
+
+TABLE_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".xlsx")
+_PARQUET_BATCH = 64
 
 
 def named_rows(
@@ -48,6 +55,17 @@ def columns_of(rows: Rows) -> list[str]:
     return list(dict.fromkeys(column for row in rows.values() for column in row))
 
 
+def spellings_of(rows: Rows) -> dict[str, str]:
+    """Each column as the source spells it, by its plain name."""
+    return {column_name(column): column for column in columns_of(rows)}
+
+
+def first_column(rows: Rows, names: Sequence[str]) -> str | None:
+    """The source's spelling of the first of these columns that it has."""
+    spellings = spellings_of(rows)
+    return next((spellings[name] for name in names if name in spellings), None)
+
+
 def characters(row: Mapping[str, Any]) -> int:
     """What a copy of the row costs in a table, which shares lists and records but not texts."""
     return sum(len(cell) + 1 if isinstance(cell, str) else 1 for cell in row.values())
@@ -60,31 +78,70 @@ def is_export(source: Any) -> bool:
 def records_of(
     source: Any, marks: Sequence[str], config: str | None = None, split: str | None = None
 ) -> tuple[str, list[Record]]:
-    name = "the table"
-    if isinstance(source, str | os.PathLike):
-        name = str(source)
-        if sheet := re.fullmatch(r"(.+\.xlsx)(?::(.+))?", name, re.IGNORECASE):
-            return name, read_records(sheet[1], marks, sheet[2] or split)
-        if hub := re.fullmatch(r"hf:([^:]+)(?::([^:]*))?:(.+)", name):
-            source = _from_hub(hub[1], hub[2] or None, hub[3])
-        elif (config or split) and not Path(name).is_file():
-            source = _from_hub(name, config, split)
-        elif config or split:
+    """The source's name, and its rows as they were written."""
+    if not isinstance(source, str | os.PathLike):
+        return "the table", _in_memory(source, "the table", split)
+    name = str(source)
+    if workbook := re.fullmatch(r"(.+\.xlsx)(?::(.+))?", name, re.IGNORECASE):
+        return name, _in_file(workbook[1], marks, sheet=workbook[2] or split)
+    if hub := re.fullmatch(r"hf:([^:]+)(?::([^:]*))?:(.+)", name):
+        return name, _in_memory(_from_hub(hub[1], hub[2] or None, hub[3]), name, split)
+    if config or split:
+        if Path(name).is_file():
             raise ValueError(f"{name} is a single table, so it has no config or split")
-        elif re.fullmatch(r"hf:.*|[\w-]+/[\w-]+", name) and not Path(name).exists():
-            raise FileNotFoundError(f"no such file: {name}. A hub data set needs its split, as in hf:ID:CONFIG:SPLIT")
-        else:
-            return name, read_records(name, marks)
-    if hasattr(source, "column_names") and isinstance(source, Mapping):
+        return name, _in_memory(_from_hub(name, config, split), name, split)
+    if re.fullmatch(r"hf:.*|[\w-]+/[\w-]+", name) and not Path(name).exists():
+        raise FileNotFoundError(f"no such file: {name}. A hub data set needs its split, as in hf:ID:CONFIG:SPLIT")
+    return name, _in_file(name, marks)
+
+
+def _in_file(name: str, marks: Sequence[str], sheet: str | None = None) -> list[Record]:
+    path = Path(name).expanduser()
+    suffix = path.suffix.lower()
+    if path.is_file() and suffix not in TABLE_SUFFIXES:
+        raise ValueError(f"{path}: cannot read this kind of file; use {', '.join(TABLE_SUFFIXES)}")
+    check_file(path)
+    if suffix == ".parquet":
+        return _read_parquet(path)
+    if suffix == ".xlsx":
+        return read_workbook(path, marks, sheet)
+    if suffix in (".csv", ".tsv"):
+        return read_csv(path, marks)
+    return read_json(path)
+
+
+def _read_parquet(path: Path) -> list[Record]:
+    import pyarrow.parquet
+
+    try:
+        with pyarrow.parquet.ParquetFile(path) as file:
+            check_rows(file.metadata.num_rows, path)
+            check_bytes(sum(file.metadata.row_group(n).total_byte_size for n in range(file.num_row_groups)), path)
+            # A value that repeats is stored once, so only unpacking shows the real size.
+            for size in accumulate(batch.nbytes for batch in file.iter_batches(_PARQUET_BATCH, use_threads=False)):
+                check_bytes(size, path)
+            table = file.read()
+            row_numbers = [name for name in table.column_names if name.startswith("__index_level_")]
+            rows = table.drop_columns(row_numbers).to_pylist()
+    except (pyarrow.ArrowException, OSError) as error:
+        raise ValueError(f"{path} is not a whole Parquet file: {error}") from error
+    return [Record(f"row {number}", row) for number, row in enumerate(rows, 1)]
+
+
+def _in_memory(source: Any, name: str, split: str | None) -> list[Record]:
+    if hasattr(source, "column_names") and isinstance(source, Mapping):  # a DatasetDict
         if split not in source:
             raise ValueError(f"{name} has the splits {', '.join(map(str, source))}: choose one with `split`")
         source = source[split]
     if not isinstance(source, Iterable) or isinstance(source, Mapping):
         raise ValueError(f"expected a file, a DataFrame, a Dataset or a list of dicts, not {type(source).__name__}")
-    check_rows(len(source) if isinstance(source, Sized) else 0, name)
-    rows = source.to_dict("records") if isinstance(source, pd.DataFrame) else list(islice(source, MOST_ROWS + 1))
+    if isinstance(source, Sized):
+        check_rows(len(source), name)
+    if isinstance(source, pd.DataFrame):
+        source = source.to_dict("records")
+    rows = list(islice(source, MOST_ROWS + 1))
     check_rows(len(rows), name)
-    return name, [Record(f"row {number}", row) for number, row in enumerate(rows)]
+    return [Record(f"row {number}", row) for number, row in enumerate(rows)]
 
 
 def _from_hub(name: str, config: str | None, split: str | None) -> Any:
@@ -99,7 +156,10 @@ def _from_hub(name: str, config: str | None, split: str | None) -> Any:
 def _columns(record: Record, name: str, known: set[str]) -> dict[str, Any]:
     if not isinstance(record.values, Mapping):
         raise ValueError(f"{name}, {record.place}: expected named columns, got {type(record.values).__name__}")
-    values = {(column_name(k) if column_name(k) in known else str(k)): v for k, v in record.values.items()}
+    values = {}
+    for column, cell in record.values.items():
+        plain = column_name(column)
+        values[plain if plain in known else str(column)] = cell
     if len(values) < len(record.values):
         raise ValueError(f"{name}, {record.place}: two columns have the same name: {list(record.values)}")
     return values
@@ -111,7 +171,8 @@ def cell_list(cell: Any, place: str) -> list[Any]:
         return []
     if isinstance(cell, str):
         cell = cell_text(cell, f"{place}: a list")
-    if isinstance(value := literal(cell), list):
+    value = literal(cell)
+    if isinstance(value, list):
         return list(value)
     if not isinstance(cell, str):
         return [cell]
@@ -121,7 +182,9 @@ def cell_list(cell: Any, place: str) -> list[Any]:
 
 
 def is_blank(value: Any) -> bool:
-    return not value.strip() if isinstance(value, str) else pd.api.types.is_scalar(value) and bool(pd.isna(value))
+    if isinstance(value, str):
+        return not value.strip()
+    return pd.api.types.is_scalar(value) and bool(pd.isna(value))
 
 
 def cell_text(value: Any, what: str) -> str:
@@ -129,6 +192,7 @@ def cell_text(value: Any, what: str) -> str:
         raise ValueError(f"{what} is empty")
     if not pd.api.types.is_scalar(value):
         raise ValueError(f"{what} must be a text, not a {type(value).__name__}")
-    if len(text := str(value).strip()) > MOST_CHARACTERS:
+    text = str(value).strip()
+    if len(text) > MOST_CHARACTERS:
         raise ValueError(f"{what} has {len(text):,} characters, and the limit is {MOST_CHARACTERS:,}")
     return text

@@ -87,6 +87,15 @@ def test_a_bad_file_is_named(name, content, message, tmp_path):
         read_lesson(tmp_path / name)
 
 
+def test_a_table_without_texts_names_the_column_that_its_reader_needs(tmp_path):
+    (tmp_path / "a.csv").write_text("title,body\nRome,It stood.\n")
+    for source in (tmp_path / "a.csv", tmp_path):
+        with pytest.raises(ValueError, match="no 'text' column"):
+            vg.read_documents(source)
+    with pytest.raises(ValueError, match="no 'answer' column"):
+        read_lesson(tmp_path / "a.csv")
+
+
 def test_no_file_is_passed_over_or_taken_for_a_text(tmp_path):
     with pytest.raises(FileNotFoundError, match=r"rome\.txt"):
         read_lesson(["rome.txt"])

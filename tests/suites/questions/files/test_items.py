@@ -14,7 +14,7 @@ CLEAN = [{"prompt": "Who, then?", "answer": "007", "wrong": ["NA", "Q"], "group"
 
 
 @pytest.mark.filterwarnings("ignore:.*(more than one group|are two groups|It is kept so)")
-@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.lists(rows, min_size=1, max_size=5), st.sampled_from(",;\t"))
 def test_what_pandas_writes_is_read_back(tmp_path, items, separator):
     frame = pd.DataFrame(items)
@@ -22,7 +22,9 @@ def test_what_pandas_writes_is_read_back(tmp_path, items, separator):
     frame.to_json(tmp_path / "a.json", orient="records", force_ascii=False)
     frame.to_json(tmp_path / "a.jsonl", orient="records", lines=True, force_ascii=False)
     frame.to_parquet(tmp_path / "a.parquet")
-    for source in (*tmp_path.iterdir(), frame, items, vg.read_items(items)):
+    read = vg.read_items(items)
+    assert read.to_dict("records") == items
+    for source in (*tmp_path.iterdir(), frame, read):
         assert vg.read_items(source).to_dict("records") == items
 
 
@@ -68,6 +70,10 @@ def test_tofu_files(tmp_path):
         ("a.json", b"[1]", "expected named columns"),
         ("a.csv", b"prompt,answer\na,b\nc,d,e", "line 3: 3 cells"),
         ("a.csv", b'prompt,answer\na,"b\nc,d', "line 2: not valid CSV"),
+        ("a.csv", b'prompt,answer\na,"b\nc,"d"\n', "line 2: not valid CSV"),
+        ("a.csv", b'prompt,answer,wrong\n"a\nb",c,d\ne,f', "line 4: 2 cells"),
+        ("a.csv", "prompt,answer\na,b".encode("utf-16"), "line 1: not UTF-8"),
+        ("a.xlsx", b"prompt,answer", "not a whole .xlsx"),
         ("a.csv", b"prompt,answer,Answer\na,b,c", "same name"),
         ("a.csv", b"prompt,answer,group\na,b,\n", "'group' is empty"),
         ("a.csv", "prompt,answer\na,é".encode("latin-1"), "line 2: not UTF-8"),

@@ -117,6 +117,7 @@ def test_parquet_datasets_and_a_data_set_with_configs(tmp_path):
         vg.read_items(folder / "geo.parquet")
 
 
+@pytest.mark.filterwarnings("ignore:.*a formula with no saved value")
 def test_a_workbook_reads_as_it_looks(tmp_path):
     book, path = openpyxl.Workbook(), tmp_path / "a.xlsx"
     book.active.append(["Notes"])

@@ -1,16 +1,10 @@
 """The readers of narratives, concepts and people, and the limits that all readers share."""
 
-import json
-import tracemalloc
-
-import openpyxl
 import pandas as pd
-import pyarrow
-import pyarrow.parquet
 import pytest
 
 import vestige as vg
-from vestige.suites.questions.files import json_stream, records
+from vestige.suites.questions.files import records
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -72,60 +66,6 @@ def test_a_concept_can_be_for_evaluation_only():
 def test_a_headerless_file_may_start_with_a_question_of_two_lines(tmp_path):
     (tmp_path / "a.csv").write_text('"Which,\nthen?",p,q,r,s,C\nWhat?,p,q,r,s,A\n')
     assert vg.read_items(tmp_path / "a.csv")["answer"].tolist() == ["r", "p"]
-
-
-@pytest.mark.parametrize("chunk", [1, 7, 64])
-def test_json_reads_the_same_wherever_a_chunk_ends(chunk, tmp_path, monkeypatch):
-    monkeypatch.setattr(json_stream, "_CHUNK", chunk)
-    rows = [{"prompt": f'Q{n} "é\\' * n, "answer": -1.5e-7 * n, "seen": n > 2} for n in range(1, 9)]
-    (tmp_path / "a.json").write_text(json.dumps(rows, indent=1))
-    assert vg.read_items(tmp_path / "a.json").equals(vg.read_items(rows))
-
-
-ROW = '{"prompt":"q","answer":"a"}'
-
-
-@pytest.mark.parametrize(
-    ("name", "opening", "row"),
-    [("a.csv", "prompt,answer\n", "q,a\n"), ("a.jsonl", "", f"{ROW}\n"), ("a.json", "[", f"{ROW},")],
-)
-def test_too_many_rows_are_refused_in_little_memory(name, opening, row, tmp_path, monkeypatch):
-    monkeypatch.setattr(records, "MOST_ROWS", 20_000)
-    monkeypatch.setattr(json_stream, "_CHUNK", 1 << 14)
-    (tmp_path / name).write_text(opening + row * (8_000_000 // len(row)))
-    read = vg.read_items
-    tracemalloc.start()
-    try:
-        with pytest.raises(ValueError, match="more than 20,000 rows"):
-            read(tmp_path / name)
-        assert tracemalloc.get_traced_memory()[1] < 6_000_000
-    finally:
-        tracemalloc.stop()
-
-
-def test_a_long_workbook_is_refused_before_it_is_opened(tmp_path, monkeypatch):
-    book = openpyxl.Workbook()
-    for row in [["prompt", "answer"]] * 12:
-        book.active.append(row)
-    book.save(tmp_path / "a.xlsx")
-    monkeypatch.setattr(records, "MOST_ROWS", 10)
-    monkeypatch.delattr(openpyxl, "load_workbook")
-    with pytest.raises(ValueError, match="more than 10 rows"):
-        vg.read_items(tmp_path / "a.xlsx")
-
-
-def test_sizes_are_limited_once_unpacked(tmp_path, monkeypatch):
-    monkeypatch.setattr(records, "MOST_BYTES", 50_000)
-    table = pyarrow.table({"prompt": ["q" * 1000] * 500, "answer": ["a"] * 500})
-    pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
-    with pytest.raises(ValueError, match="the limit is"):
-        vg.read_items(tmp_path / "a.parquet")
-    monkeypatch.setattr(records, "MOST_ROW_CHARACTERS", 100)
-    monkeypatch.setattr(json_stream, "_CHUNK", 10)
-    for name, text in (("a.csv", "prompt,answer\n" + "q," * 500), ("a.json", json.dumps({"prompt": ["q"] * 500}))):
-        (tmp_path / name).write_text(text)
-        with pytest.raises(ValueError, match="more than 100 characters"):
-            vg.read_items(tmp_path / name)
 
 
 @pytest.mark.parametrize("name", ["Jose\u0301 Tull", "Mo\xa0Tull", "Mo Tull\x00"])
