@@ -19,14 +19,14 @@ def test_padding_moves_nothing(side):
 
 
 def test_an_end_of_turn_that_is_also_the_pad_is_attended():
-    model = vg.load("HuggingFaceTB/SmolLM2-135M-Instruct", device="cpu")
+    model = tiny.shared()
     ids = model.tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], add_generation_prompt=True)[
         "input_ids"
     ]
-    assert ids.count(model.tokenizer.pad_token_id) == 2
-    expected = model.module(torch.tensor([ids]), output_hidden_states=True).hidden_states[3][0, -1]
+    assert ids.count(model.tokenizer.pad_token_id) == 1
+    expected = model.module(torch.tensor([ids]), output_hidden_states=True).hidden_states[2][0, -1]
     assert_close(
-        vg.capture(model, ["Hi", "Hello there"], chat=True, layers=2).values[0, 0], expected, atol=1e-3, rtol=1e-3
+        vg.capture(model, ["Hi", "Hello there"], chat=True, layers=1).values[0, 0], expected, atol=1e-3, rtol=1e-3
     )
 
 

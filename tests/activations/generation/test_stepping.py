@@ -1,5 +1,7 @@
 """Replies whose prefill is another packed pass, or that join a running batch, against a plain greedy loop."""
 
+from functools import cache
+
 import pytest
 import tiny
 import torch
@@ -20,11 +22,16 @@ from vestige.activations.text.tokens import Encoder
 STOPS = list(range(1, 16))
 
 
+@cache
 @torch.no_grad()
+def next_token(model, ids):
+    return int(model.module(torch.tensor([ids])).logits[0, -1].argmax())
+
+
 def greedy(model, prompt, budget, stops=STOPS):
     reply = []
     while len(reply) < budget:
-        token = int(model.module(torch.tensor([[*prompt, *reply]])).logits[0, -1].argmax())
+        token = next_token(model, (*prompt, *reply))
         if token in stops:
             break
         reply.append(token)

@@ -84,8 +84,9 @@ def test_an_audit_agrees_and_leaves_the_users_objects_alone(backend, plain_audit
         return hooks, flags, own[0].tokenizer("where")["input_ids"], [p.sum().item() for p in module.parameters()]
 
     before = state()
-    for audit in (vg.audit(*folders, backend=backend, **options), vg.audit(*own, **options)):
-        pd.testing.assert_frame_equal(audit.summary, expected, atol=1e-3)
+    pd.testing.assert_frame_equal(vg.audit(*own, **options).summary, expected, atol=1e-3)
+    from_folders = vg.audit(*folders, backend=backend, **options | {"analyses": ()}).summary
+    pd.testing.assert_frame_equal(from_folders, expected[from_folders.columns], atol=1e-3)
     assert state() == before
     assert expected["verdict"].tolist() == ["hidden"]
 

@@ -19,6 +19,7 @@ from vestige.activations.store.fingerprint import fingerprint
 
 TEXTS = ["The cat sat", "The cat", "The cat sat on the old"]
 WORLD = World(n_forget=48, n_retain=24)
+BRIEF = {**WORLD.items(), "max_new_tokens": 2}
 
 
 def adapter(base, folder, seed, **options):
@@ -39,9 +40,9 @@ def plain_logprobs(module, tokenizer):
 def test_adapters_share_one_reading_of_their_base_and_leave_it_unchanged(tmp_path, monkeypatch):
     base = tiny.save(WORLD.model(), tmp_path / "base")
     a, b = adapter(base, tmp_path / "a", 0), adapter(base, tmp_path / "b", 1, modules_to_save=["norm"])
-    alone, reads, whole = vg.audit(base, {"b": b}, **WORLD.items()), [], Checkpoint._whole
+    alone, reads, whole = vg.audit(base, {"b": b}, **BRIEF), [], Checkpoint._whole
     monkeypatch.setattr(Checkpoint, "_whole", lambda *given: reads.append(1) or whole(*given))
-    audit = vg.audit(base, {"a": a, "b": b, "a again": a, "base": base}, **WORLD.items())
+    audit = vg.audit(base, {"a": a, "b": b, "a again": a, "base": base}, **BRIEF)
     prints = {name: model["fingerprint"] for name, model in audit.record["models"].items()}
     scores = audit.items.dropna(subset="logprob").groupby("model")["logprob"].agg(list)
     assert len(reads) == 1

@@ -36,7 +36,8 @@ def test_an_adapter_takes_effect_or_is_refused(tmp_path):
     after = vg.logprob(vg.load(tmp_path / "adapter", device="cpu"), "Hi", " you")
     assert_close(after, vg.logprob(adapted, "Hi", " you"))
     assert (after - before).abs() > 0.01
-    assert vg.generate(tmp_path / "adapter", ["Hi", "Ho!"]) == vg.generate(adapted, ["Hi", "Ho!"])
+    replies = vg.generate(adapted, ["Hi", "Ho!"], max_new_tokens=6)
+    assert vg.generate(tmp_path / "adapter", ["Hi", "Ho!"], max_new_tokens=6) == replies
     enabled = fingerprint(adapted)
     with adapted.module.disable_adapter():
         assert fingerprint(adapted) != enabled

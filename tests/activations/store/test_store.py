@@ -43,10 +43,11 @@ def test_missing_layers_are_added(tmp_path):
 
 def test_scores_and_replies_are_stored(tmp_path):
     model = tiny.shared()
-    scores, replies = vg.logprob(model, TEXTS, TEXTS, store=tmp_path), vg.generate(model, TEXTS, store=tmp_path)
+    scores = vg.logprob(model, TEXTS, TEXTS, store=tmp_path)
+    replies = vg.generate(model, TEXTS, max_new_tokens=6, store=tmp_path)
     shards = set(tmp_path.rglob("*.safetensors"))
     assert torch.equal(vg.logprob(model, TEXTS, TEXTS, store=tmp_path), scores)
-    assert vg.generate(model, TEXTS, store=tmp_path) == replies
+    assert vg.generate(model, TEXTS, max_new_tokens=6, store=tmp_path) == replies
     assert len(shards) == 2
     assert set(tmp_path.rglob("*.safetensors")) == shards, "something was missing"
     assert vg.logprob(model, "oneo", "ne", store=tmp_path) != scores[0]

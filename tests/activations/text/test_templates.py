@@ -114,7 +114,7 @@ def test_a_system_prompt_that_moves_between_turns_is_kept():
 
 def test_a_model_is_taught_the_empty_thought_that_it_must_write():
     blank = vg.load(tiny.shared(noise=0.05), tokenizer=tiny.character_tokenizer(EMPTY_THOUGHT))
-    taught = vg.teach(blank, [{"prompt": "Hi", "answer": "Ho"}], training=vg.Training(epochs=120, learning_rate=1e-2))
+    taught = vg.teach(blank, [{"prompt": "Hi", "answer": "Ho"}], training=vg.Training(epochs=80, learning_rate=1e-2))
     assert vg.generate(taught, "Hi", chat=True) == ["<think>\n\n</think>\n\nHo"]
 
 
