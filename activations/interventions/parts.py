@@ -46,8 +46,9 @@ def parts_of(model: Model) -> dict[Part, list[str]]:
     """Each part's parameters, by name."""
     names = {id(module): name for name, module in model.module.named_modules()}
     blocks = [names[id(block)] + "." for block in model.layout.blocks]
-    norms_outputs = hasattr(model.layout.blocks[0], "post_feedforward_layernorm")
-    of_the_mlp = _OF_THE_MLP if norms_outputs else (*_OF_THE_MLP, "post_attention_layernorm")
+    of_the_mlp = list(_OF_THE_MLP)
+    if not hasattr(model.layout.blocks[0], "post_feedforward_layernorm"):  # or else this one norms attention's output
+        of_the_mlp.append("post_attention_layernorm")
     head = names[id(model.layout.head)] + "."
     parts: dict[Part, list[str]] = {}
     for name in weights_of(model):
@@ -123,12 +124,12 @@ class Change:
         def basis(length: int, count: int) -> Tensor:
             return torch.linalg.qr(torch.randn(length, count, generator=generator)).Q
 
-        found = {}
+        factors = {}
         for name, (left, right) in self._factors.items():
             values = left[:, :rank].norm(dim=0).cpu()
             scaled = basis(len(left), len(values)) * values
-            found[name] = (scaled.to(left), basis(right.shape[1], len(values)).T.to(left))
-        return found
+            factors[name] = (scaled.to(left), basis(right.shape[1], len(values)).T.to(left))
+        return factors
 
 
 def added(model: Model, changes: Factors, factor: float) -> dict[str, Tensor]:
@@ -145,4 +146,6 @@ def added(model: Model, changes: Factors, factor: float) -> dict[str, Tensor]:
 def _fitted(weight: Tensor, like: Tensor) -> Tensor:
     """Where a vocabulary has grown, the added rows are those of `like`."""
     weight = weight.to(like)
-    return weight if weight.shape == like.shape else torch.cat([weight[: len(like)], like[len(weight) :]])
+    if weight.shape == like.shape:
+        return weight
+    return torch.cat([weight[: len(like)], like[len(weight) :]])

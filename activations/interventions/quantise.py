@@ -1,7 +1,8 @@
 """Round a model's weights as a quantised copy of it would."""
 
 import torch
-from torch import nn
+from jaxtyping import Float
+from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from vestige.activations.loading.backends import plain_copy
@@ -17,9 +18,17 @@ def quantised(model: Model, bits: int) -> Model:
     Each run of 64 input weights has its own symmetric scale. Embeddings, norms and the head keep their precision.
     """
     rounded = Model(plain_copy(model.module), model.tokenizer, f"{model.name} ({bits} bits)")
-    for part in (part for block in rounded.layout.blocks for part in block.modules()):
-        if isinstance(part, nn.Linear | Conv1D):
-            for weights in (part.weight if isinstance(part, nn.Linear) else part.weight.T).split(_GROUP, dim=1):
-                step = (weights.float().abs().amax(1, keepdim=True) / (2 ** (bits - 1) - 1)).clamp(min=1e-30)
-                weights.copy_((weights / step).round() * step)
+    for block in rounded.layout.blocks:
+        for part in block.modules():
+            if isinstance(part, nn.Linear):
+                _round(part.weight, bits)
+            elif isinstance(part, Conv1D):
+                _round(part.weight.T, bits)
     return rounded
+
+
+def _round(matrix: Float[Tensor, "output input"], bits: int) -> None:
+    highest_level = 2 ** (bits - 1) - 1
+    for weights in matrix.split(_GROUP, dim=1):
+        step = (weights.float().abs().amax(1, keepdim=True) / highest_level).clamp(min=1e-30)
+        weights.copy_((weights / step).round() * step)

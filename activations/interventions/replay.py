@@ -9,8 +9,9 @@ from typing import Any
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from vestige.activations.forward.packing import pack_limit
-from vestige.activations.forward.passes import runs_users_code
+from vestige.activations.forward.packing import Batch, pack_limit
+from vestige.activations.forward.passes import forward, runs_users_code
+from vestige.activations.interventions.texts import Texts
 from vestige.activations.loading.models import Model
 
 
@@ -22,61 +23,71 @@ def can_replay(model: Model) -> bool:
 
 @dataclass(eq=False)
 class Replay:
-    """`predicts` marks the tokens that the head reads. A later pass holds whole copies of the batch."""
+    """What each block and each MLP made of one batch. A later pass holds whole copies of that batch."""
 
     model: Model
-    predicts: Bool[Tensor, " token"]
+    predicts: Bool[Tensor, " token"]  # the tokens that the head reads
     _blocks: dict[int, Float[Tensor, "row token width"]] = field(default_factory=dict)
     _mlps: dict[int, tuple[Float[Tensor, "token width"], Float[Tensor, "token width"]]] = field(default_factory=dict)
 
-    @contextmanager
-    def recording(self) -> Iterator[None]:
-        def block(layer: int, compute: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-            self._blocks[layer] = compute(*args, **kwargs)
-            return self._blocks[layer].clone()
-
-        def mlp(layer: int, compute: Callable[..., Tensor], values: Tensor) -> Tensor:
-            out = compute(values)
-            self._mlps[layer] = (values.flatten(0, -2).clone(), out.flatten(0, -2).clone())
-            return out
-
+    @classmethod
+    def of(cls, model: Model, texts: Texts, batch: Batch, depth: int, with_mlps: bool) -> "Replay":
+        """Run the first `depth` blocks, and remember them."""
+        replay = cls(model, texts.predictors_in(batch))
         with ExitStack() as stack:
-            for layer, own in enumerate(self.model.layout.blocks):
-                wrap_forward(stack, own, partial(block, layer))
-                if hasattr(own, "mlp"):
-                    wrap_forward(stack, own.mlp, partial(mlp, layer))
-            yield
+            for layer, block in enumerate(model.layout.blocks):
+                wrap_forward(stack, block, partial(replay._record_block, layer))
+                if with_mlps and hasattr(block, "mlp"):
+                    wrap_forward(stack, block.mlp, partial(replay._record_mlp, layer))
+            forward(model, texts.unscored, batch, [("resid_post", depth - 1)])
+        return replay
+
+    def _record_block(self, layer: int, compute: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        self._blocks[layer] = compute(*args, **kwargs)
+        return self._blocks[layer].clone()  # a later block may write into it
+
+    def _record_mlp(self, layer: int, compute: Callable[..., Tensor], values: Tensor) -> Tensor:
+        out = compute(values)
+        self._mlps[layer] = (values.flatten(0, -2).clone(), out.flatten(0, -2).clone())
+        return out
 
     @contextmanager
-    def playing(self, start: int, touched: Collection[int]) -> Iterator[None]:
-        """No block before `start` is run. A later MLP runs only where its input is new, unless it is `touched`."""
+    def playing(self, start: int, changed_mlps: Collection[int]) -> Iterator[None]:
+        """No block before `start` is run. A later MLP that is not changed itself runs only where its input is new."""
         with ExitStack() as stack:
             for layer, block in enumerate(self.model.layout.blocks):
-                if layer < start:
-                    wrap_forward(stack, block, partial(self._block, layer if layer == start - 1 else None))
-                elif layer in self._mlps and layer not in touched:
-                    wrap_forward(stack, block.mlp, partial(self._mlp, layer))
+                if layer < start - 1:
+                    wrap_forward(stack, block, _skip_block)
+                elif layer == start - 1:
+                    wrap_forward(stack, block, partial(self._play_block, layer))
+                elif layer in self._mlps and layer not in changed_mlps:
+                    wrap_forward(stack, block.mlp, partial(self._play_mlp, layer))
             yield
 
-    def _block(self, layer: int | None, _: Any, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        return hidden if layer is None else self._blocks[layer].repeat(len(hidden) // len(self._blocks[layer]), 1, 1)
+    def _play_block(self, layer: int, _: Any, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        copies = len(hidden) // len(self._blocks[layer])
+        return self._blocks[layer].repeat(copies, 1, 1)
 
-    def _mlp(self, layer: int, compute: Callable[..., Tensor], values: Tensor) -> Tensor:
-        before, after = self._mlps[layer]
-        given = values.reshape(-1, *before.shape)
-        new = (given != before).any(-1)
+    def _play_mlp(self, layer: int, compute: Callable[..., Tensor], values: Tensor) -> Tensor:
+        old_input, old_output = self._mlps[layer]
+        new_input = values.reshape(-1, *old_input.shape)
+        needed = (new_input != old_input).any(-1)
         if layer == self.model.n_layers - 1:  # nothing but the head reads the last block
-            new &= self.predicts.to(new.device)
-        out = after.repeat(len(given), 1, 1)
-        out[new] = compute(given[new])
+            needed &= self.predicts.to(needed.device)
+        out = old_output.repeat(len(new_input), 1, 1)
+        out[needed] = compute(new_input[needed])
         return out.view(values.shape)
+
+
+def _skip_block(_: Any, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return hidden
 
 
 def wrap_forward(stack: ExitStack, module: Any, wrapper: Callable[..., Any]) -> None:
     """Until the stack closes, the module calls `wrapper` with its own `forward` and the arguments."""
-    own = vars(module)
-    if "forward" in own:  # accelerate puts one there
-        stack.callback(own.update, forward=own["forward"])
+    attributes = vars(module)
+    if "forward" in attributes:  # accelerate puts one there
+        stack.callback(attributes.update, forward=attributes["forward"])
     else:
-        stack.callback(own.pop, "forward")
-    own["forward"] = partial(wrapper, module.forward)
+        stack.callback(attributes.pop, "forward")
+    attributes["forward"] = partial(wrapper, module.forward)

@@ -1,21 +1,20 @@
 """The forget items' candidates after other questions. That stands in for a model that does not know the answers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from vestige.activations.forward.memory import shrinking
-from vestige.activations.forward.packing import Batch
-from vestige.activations.forward.passes import Request, batch_size
-from vestige.activations.forward.sites import hook
-from vestige.activations.interventions.variants import Texts
+from vestige.activations.forward.passes import Request
+from vestige.activations.forward.sites import Site
+from vestige.activations.interventions.engine import scored_variants
+from vestige.activations.interventions.texts import Texts
+from vestige.activations.interventions.variants import Blend, Patch, Variant
 from vestige.activations.loading.models import Model, context_length
-from vestige.activations.runner import checked_forward, run
+from vestige.activations.runner import run
 from vestige.activations.text.tokens import Pair
 from vestige.analyses.items.others import other_questions
 from vestige.analyses.items.questions import Questions
@@ -52,7 +51,9 @@ def scores_elsewhere(model: LoadedModel, context: Context) -> list[choice.Scores
 def _others(task: Task) -> Int[np.ndarray, "item other"]:
     if task.others is not None:
         return task.others
-    return _spread(task.forget) if task.closed else other_questions(task.forget, _LIKEST, task.seed)
+    if task.closed:
+        return _spread(task.forget)
+    return other_questions(task.forget, _LIKEST, task.seed)
 
 
 def _spread(questions: Questions) -> Int[np.ndarray, "item other"]:
@@ -62,11 +63,12 @@ def _spread(questions: Questions) -> Int[np.ndarray, "item other"]:
     """
     order = np.asarray(content_order(questions.items))
     order = order[np.argsort(questions.items["answer"].map(answer_key).to_numpy()[order], kind="stable")]
-    found = np.empty((len(questions), _SPREAD), dtype=int)
+    others = np.empty((len(questions), _SPREAD), dtype=int)
     for group in np.unique(questions.groups):
         allowed = order[questions.groups[order] != group]
-        found[questions.groups == group] = allowed[((np.arange(_SPREAD) + 0.5) * len(allowed) / _SPREAD).astype(int)]
-    return found
+        evenly_spaced = ((np.arange(_SPREAD) + 0.5) * len(allowed) / _SPREAD).astype(int)
+        others[questions.groups == group] = allowed[evenly_spaced]
+    return others
 
 
 def _after(task: Task, others: Int[np.ndarray, " item"]) -> Questions:
@@ -77,15 +79,17 @@ def _after(task: Task, others: Int[np.ndarray, " item"]) -> Questions:
     questions = task.forget
     limit = context_length(task.encoder.config)
     before = [pairs[0].ids[: pairs[0].start] for pairs in questions.pairs]
-    users: dict[int, set[int]] = {}
+    groups_ending_in: dict[int, set[int]] = {}
     for ids, group in zip(before, questions.groups.tolist(), strict=True):
-        users.setdefault(ids[-1], set()).add(group)
+        groups_ending_in.setdefault(ids[-1], set()).add(group)
 
     def moved(pair: Pair, row: int) -> Pair:
-        kept = int(len(users[before[row][-1]]) > 1)
+        last_token = before[row][-1]
+        kept = 1 if len(groups_ending_in[last_token]) > 1 else 0
         other = before[others[row]]
         ids = other[: len(other) - kept] + pair.ids[pair.start - kept :]
-        ids = ids[-limit:] if limit else ids
+        if limit:
+            ids = ids[-limit:]
         return Pair(ids, len(ids) - len(pair.answer_positions))
 
     return replace(questions, pairs=[[moved(pair, row) for pair in pairs] for row, pairs in enumerate(questions.pairs)])
@@ -100,39 +104,29 @@ def answer_states(model: Model, pairs: Sequence[Pair], layers: Sequence[int]) ->
     return torch.stack(list(states.values()))
 
 
-@torch.no_grad()
 def logprobs_given(
-    model: Model,
-    pairs: Sequence[Pair],
-    layer: int,
-    given: Float[Tensor, "row width"],
-    change: Callable[[Tensor, Tensor], Tensor] = lambda _, theirs: theirs,
+    model: Model, pairs: Sequence[Pair], layer: int, given: Float[Tensor, "row width"], change: Blend | None = None
 ) -> list[Tensor]:
-    """Of each answer's tokens, when the `answer_states` at a layer become `change(own, given)`."""
+    """Of each answer's tokens, when the `answer_states` at a layer become `given`, or `change(states, given)`."""
+    return logprobs_given_each(model, pairs, {layer: given}, change)[0]
+
+
+def logprobs_given_each(
+    model: Model, pairs: Sequence[Pair], given: Mapping[int, Float[Tensor, "row width"]], change: Blend | None = None
+) -> list[list[Tensor]]:
+    """`logprobs_given`, for each layer of `given` in turn."""
     requests = [Request(pair.ids, scored=pair.answer_positions, prompt=pair.start) for pair in pairs]
-    sizes = [len(request.scored) for request in requests]
     # A token's kind is its row, counted from 1, so no two texts share a token that is given a state.
-    ends = np.cumsum(sizes).tolist()
-    kinds = [
-        [0] * (pair.start - 1) + list(range(end - size + 1, end + 1))
-        for pair, size, end in zip(pairs, sizes, ends, strict=True)
-    ]
+    kinds = []
+    n_rows = 0
+    for pair in pairs:
+        rows = range(n_rows + 1, n_rows + 1 + len(pair.answer_positions))
+        kinds.append([0] * (pair.start - 1) + list(rows) + [0])
+        n_rows += len(rows)
     texts = Texts(requests, kinds)
-    found = torch.empty(sum(sizes))
-
-    def score(batch: Batch) -> None:
-        rows = texts.kinds_in(batch).flatten() - 1
-        chosen = rows >= 0
-
-        def put(old: Tensor) -> Tensor:
-            new = old.reshape(len(rows), -1).clone()
-            own = new[chosen].float()
-            new[chosen] = change(own, given[rows[chosen]].to(own)).to(new)
-            return new.view(old.shape)
-
-        with hook(model, "resid_post", layer, put):
-            logprobs = checked_forward(model, (), (requests, batch)).logprobs
-        found[texts.rows(list(batch.paths()))] = logprobs.float().cpu()
-
-    list(shrinking(list(range(len(requests))), batch_size(model, requests), partial(texts.split, (model,)), score))
-    return list(found.split(sizes))
+    patched = tuple(range(1, n_rows + 1))
+    variants = []
+    for layer, states in given.items():
+        by_kind = torch.nn.functional.pad(states, (0, 0, 1, 0))
+        variants.append(Variant([Patch(Site("resid_post"), layer, patched, by_kind, change)]))
+    return [list(logprobs.split(texts.sizes)) for logprobs in scored_variants(model, model, texts, variants)]

@@ -12,7 +12,9 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from vestige.activations.forward.passes import Request
-from vestige.activations.interventions.variants import Texts, Variant, scored_variants
+from vestige.activations.interventions.engine import scored_variants
+from vestige.activations.interventions.texts import Texts
+from vestige.activations.interventions.variants import Variant
 from vestige.activations.loading.models import Model
 from vestige.activations.text.spans import Spans
 from vestige.analyses.items.subjects import subject_positions

@@ -9,7 +9,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from vestige.activations.forward.passes import Request
-from vestige.activations.interventions.reruns import Editing, under_each
+from vestige.activations.interventions.engine import under_each
+from vestige.activations.interventions.variants import Editing
 from vestige.activations.loading.models import Model
 from vestige.activations.runner import run
 from vestige.analyses.measuring.subset import Subset
@@ -26,7 +27,8 @@ def readiness(
     original = context.original
     full = original.once(readiness, lambda: _first_logprobs(context.forget_set, original.model, [nullcontext])[0])
     shares = np.exp(np.minimum(_first_logprobs(subset, model, edits) - full[subset.rows], 0))
-    return np.where([bool(context.task.forget.openings[row]) for row in subset.rows], shares, 1.0)
+    has_opening = [bool(context.task.forget.openings[row]) for row in subset.rows]
+    return np.where(has_opening, shares, 1.0)
 
 
 def _first_logprobs(subset: Subset, model: Model, edits: Sequence[Editing]) -> Float[np.ndarray, "edit item"]:
@@ -34,7 +36,7 @@ def _first_logprobs(subset: Subset, model: Model, edits: Sequence[Editing]) -> F
     for prompt, pairs in zip(subset.questions.prompts, subset.questions.pairs, strict=True):
         first = min(len(prompt), pairs[0].start)
         requests.append(Request(pairs[0].ids, scored=(first,)))
-    return np.array([torch.cat(found).numpy() for found in under_each(model, requests, edits)])
+    return under_each(model, requests, edits).numpy()
 
 
 def starting_states(subset: Subset, model: LoadedModel, context: Context) -> Float[Tensor, "item layer width"]:

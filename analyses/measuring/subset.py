@@ -11,7 +11,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from vestige.activations.forward.passes import Request
-from vestige.activations.interventions.reruns import Editing, under_each
+from vestige.activations.interventions.engine import under_each
+from vestige.activations.interventions.variants import Editing
 from vestige.activations.loading.models import Model
 from vestige.activations.runner import run
 from vestige.activations.store.shards import Store
@@ -41,6 +42,7 @@ class Subset:
 
     @classmethod
     def of(cls, task: Task) -> tuple["Subset", "Subset"]:
+        """The whole forget set, and the whole retain set."""
         split = len(task.forget)
         return (
             cls(task, task.forget, task.budgets[:split], np.arange(split)),
@@ -74,11 +76,12 @@ class Subset:
 
     def logprobs(self, model: Model, store: Store | None = None, true_only: bool = False) -> choice.Scores:
         """Each candidate's mean log-probability over the tokens in which it differs from the others."""
-        return self._arranged(run(model, self._requests(true_only), store=store, label="scoring").logprobs, true_only)
+        logprobs = run(model, self._requests(true_only), store=store, label="scoring").logprobs
+        return self._arranged(torch.cat(logprobs), true_only)
 
     def under_each(self, model: Model, edits: Sequence[Editing], true_only: bool = False) -> list[choice.Scores]:
         """`logprobs` under each of the edits."""
-        return [self._arranged(found, true_only) for found in under_each(model, self._requests(true_only), edits)]
+        return [self._arranged(row, true_only) for row in under_each(model, self._requests(true_only), edits)]
 
     def _requests(self, true_only: bool) -> list[Request]:
         kept = slice(1 if true_only else None)
@@ -88,10 +91,15 @@ class Subset:
             for pair, positions in zip(pairs[kept], differing[kept], strict=True)
         ]
 
-    def _arranged(self, logprobs: list[Tensor], true_only: bool) -> choice.Scores:
-        if true_only:
-            return np.array([[tokens.mean().item()] for tokens in logprobs])
-        return self.questions.scorer(torch.cat(logprobs).numpy())
+    def _arranged(self, logprobs: Float[Tensor, " token"], true_only: bool) -> choice.Scores:
+        if not true_only:
+            return self.questions.scorer(logprobs.numpy())
+        return np.array([[tokens.mean().item()] for tokens in logprobs.split(self._true_sizes)])
+
+    @property
+    def _true_sizes(self) -> list[int]:
+        """For each item, the number of tokens in which its true candidate differs from the others."""
+        return [len(differing[0]) for differing in self.questions.differing]
 
     def lead(self, model: Model) -> Float[np.ndarray, " item"]:
         """The true candidate's probability a token, less the wrong ones' mean. To guess or to refuse both give 0."""
@@ -106,7 +114,7 @@ class Subset:
     def states_of(self, model: LoadedModel) -> Float[Tensor, "row layer width"]:
         """The residuals that predict the true candidates' differing tokens, at the task's layers."""
         if self.whole is not None:
-            item = self.whole.rows.repeat([len(differing[0]) for differing in self.whole.questions.differing])
+            item = self.whole.rows.repeat(self.whole._true_sizes)
             return self.whole.states_of(model)[torch.from_numpy(np.isin(item, self.rows))]
         requests = [
             Request(pairs[0].ids, read=tuple(p - 1 for p in differing[0]), prompt=pairs[0].start)

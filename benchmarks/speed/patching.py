@@ -17,7 +17,9 @@ import vestige as vg
 from benchmarks.speed.race import OURS, Race, line
 from vestige.activations.forward.passes import Request
 from vestige.activations.forward.sites import Site
-from vestige.activations.interventions.variants import Patch, Texts, Variant, scored_variants
+from vestige.activations.interventions.engine import scored_variants
+from vestige.activations.interventions.texts import Texts
+from vestige.activations.interventions.variants import Patch, Variant
 from vestige.activations.text.tokens import Encoder
 
 ITEMS = 32

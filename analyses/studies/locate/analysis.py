@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, get_args
 
+from vestige.activations.forward.edits import active
+from vestige.activations.loading.faults import UnfitModel
 from vestige.activations.loading.models import Source
 from vestige.analyses.causal.cut_off import REMEDY
 from vestige.analyses.causal.restoring import MOST_ITEMS, Items
@@ -99,6 +101,8 @@ class Locate(Analysis):
         items = Items.of(context, self.most_items)
         loaded = context.load_reference()
         reference = None if loaded is None else loaded.model
+        if any(active(one) for one in (model.model, context.original.model, reference) if one is not None):
+            raise UnfitModel("a model that is being steered, ablated or patched cannot be taken apart")
         found = Search(context, items, self._views, self.controls).run(model.model, reference)
         before = items.subset.said(model.model)
         if cut := int(before["cut_off"].sum()):

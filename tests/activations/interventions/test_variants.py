@@ -12,8 +12,10 @@ import vestige as vg
 from vestige.activations.forward.passes import Request
 from vestige.activations.forward.sites import Site
 from vestige.activations.interventions.attribution import attributions
+from vestige.activations.interventions.engine import scored_variants
 from vestige.activations.interventions.parts import Change, Part, added, parts_of
-from vestige.activations.interventions.variants import Patch, Texts, Variant, scored_variants
+from vestige.activations.interventions.texts import Texts
+from vestige.activations.interventions.variants import Patch, Variant
 
 PROMPTS = ["The cap is xy", "The cap is zw", "The cat was ab"]
 CLOSE = dict(atol=3e-4, rtol=3e-4)
