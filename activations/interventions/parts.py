@@ -97,10 +97,10 @@ class Change:
 
     @cached_property
     def _factors(self) -> Factors:
-        """Each changed matrix's top singular directions."""
+        """Each changed matrix's top singular directions, in the parts' order, which `like_top` draws in."""
         after = weights_of(self.model)
         factors = {}
-        for name, before in self.put_back(self.changed).items():
+        for name, before in self.put_back(sorted(self.changed)).items():
             if before.ndim == 2:
                 with torch.random.fork_rng():
                     torch.manual_seed(self.seed)

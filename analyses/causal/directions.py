@@ -1,30 +1,23 @@
 """Concept directions: fit, compare, save, and read them as tokens."""
 
-import json
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 from jaxtyping import Float
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
 from torch import Tensor
 
-from vestige.activations.files.atomic import replacing
 from vestige.activations.forward.head import unembed
 from vestige.activations.loading.models import Source, load
+from vestige.analyses.causal.direction_file import read_fields, write_fields
 from vestige.probes import directions
 from vestige.probes.fitting import chunks, encode, held_out_folds
 from vestige.probes.inputs import layered, release, site_of, solving_device, without_sinks
 
-_FORMAT = "vestige-direction"
-_VERSION = 1
-_TENSORS = ("basis", "readers", "centre", "norms", "halves")
 _MOST_RANK = 8
 
 
@@ -32,9 +25,24 @@ _MOST_RANK = 8
 class Direction:
     """A direction, or a subspace, at each of `layers`. Make one with `vestige.direction` or `vestige.shift`.
 
-    `basis` is orthonormal, and zero at a layer where the classes do not differ. `norms` is the distance between the
-    classes' means, a natural strength to steer by. `halves` holds the bases from two disjoint halves of the data.
-    `layers` is None if it was fitted on a plain array.
+    Attributes
+    ----------
+    basis
+        Orthonormal axes. They are zero at a layer where the classes do not differ.
+    readers
+        They give a state's coordinates along those axes. They differ from `basis` for LEACE, and in a random control.
+    centre
+        The mean state, to which ablating with `keep_mean` returns.
+    norms
+        The distance between the classes' means, which is a natural strength to steer by.
+    halves
+        The bases from two disjoint halves of the data.
+    layers
+        The model's layers that it was fitted at, or None for a plain array.
+    method
+        That of `vestige.direction`, or "shift".
+    site
+        Where the activations were captured.
     """
 
     basis: Float[Tensor, "layer rank width"]
@@ -60,15 +68,36 @@ class Direction:
         return f"Direction({self.method}, rank {rank}, {layers} layers x {width}, {self.site})"
 
     def random(self, seed: int = 0) -> "Direction":
-        """A control: it steers as far, and ablates as much of each state, but along random axes."""
+        """A control: it steers as far, and ablates as much of each state, but along random axes.
+
+        Parameters
+        ----------
+        seed
+            Seeds the axes.
+
+        Returns
+        -------
+        Direction
+        """
         noise = torch.randn(self.basis.mT.shape, generator=torch.Generator().manual_seed(seed))
         return replace(self, basis=torch.linalg.qr(noise).Q.mT * self.basis.any(-1, keepdim=True))
 
     def compare(self, other: "Direction") -> pd.DataFrame:
-        """A row a layer: the `cosine` of the first axes, the principal angles in degrees, and `norm_kept` by `other`.
+        """Set another direction beside this one, layer by layer.
 
         Two fits on the same items share those items' noise. So judge by `overlap`, the mean squared cosine between a
         half of this one and the other half of `other`, against `halves_overlap`, that between this one's own halves.
+
+        Parameters
+        ----------
+        other
+            A direction with the same layers and width.
+
+        Returns
+        -------
+        DataFrame
+            A row for each layer, with those two, the `cosine` of the first axes, the smallest and largest principal
+            angles in degrees, and the `norm_kept` by `other`.
         """
         if self._names != other._names or self.basis.shape[-1] != other.basis.shape[-1]:
             raise ValueError(f"{self!r} and {other!r} must have the same layers and width")
@@ -85,7 +114,20 @@ class Direction:
         return pd.DataFrame({"layer": self._names} | {name: np.asarray(v, float) for name, v in columns.items()})
 
     def tokens(self, model: Source, count: int = 10) -> pd.DataFrame:
-        """A row a layer: the tokens that its first axis most `promotes` and `demotes`, by logit lens."""
+        """Read the first axis as tokens, by the logit lens, which misses all that later blocks would make of it.
+
+        Parameters
+        ----------
+        model
+            The model whose final norm and head decode it.
+        count
+            The number of tokens in each list.
+
+        Returns
+        -------
+        DataFrame
+            A row for each layer, with the tokens that it most `promotes` and `demotes`.
+        """
         model = load(model)
         step = self.vectors * self.norms[:, None] / 2
         gain = (unembed(model, self.centre + step) - unembed(model, self.centre - step))[:, : len(model.tokenizer)]
@@ -100,48 +142,35 @@ class Direction:
         return pd.DataFrame({"layer": self._names, "promotes": top(gain), "demotes": top(-gain)})
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a safetensors file, which `vestige.open_direction` reads. It replaces only another direction."""
-        if os.path.lexists(path) and not _is_direction(path):
-            raise FileExistsError(f"{path} exists, and holds no Vestige direction: move it, or choose another name")
-        about = {
-            "format": _FORMAT,
-            "version": _VERSION,
-            "layers": self.layers,
-            "method": self.method,
-            "site": self.site,
-        }
-        tensors = {name: getattr(self, name).cpu().contiguous().clone() for name in _TENSORS}
-        with replacing(Path(path)) as scratch:
-            scratch.write_bytes(save(tensors, {name: json.dumps(value) for name, value in about.items()}))
+        """Write a safetensors file, which `vestige.open_direction` reads.
 
-
-def _is_direction(path: str | os.PathLike[str]) -> bool:
-    try:
-        with safe_open(path, framework="pt") as file:
-            return (file.metadata() or {}).get("format") == json.dumps(_FORMAT) and set(file.keys()) == set(_TENSORS)
-    except (SafetensorError, OSError):
-        return False
+        Parameters
+        ----------
+        path
+            The file. If one is there, it is replaced only if it holds a direction.
+        """
+        write_fields(path, vars(self))
 
 
 def open_direction(path: str | os.PathLike[str]) -> Direction:
     """Open what `Direction.save` wrote.
 
+    Parameters
+    ----------
+    path
+        The safetensors file.
+
+    Returns
+    -------
+    Direction
+
+    Examples
+    --------
     >>> refusal.save("refusal.safetensors")
     >>> vg.open_direction("refusal.safetensors")
     Direction(shift, rank 1, 1 layers x 64, resid_post)
     """
-    try:
-        with safe_open(path, framework="pt") as file:
-            about = file.metadata() or {}
-            if about.get("format") != json.dumps(_FORMAT):
-                raise ValueError(f"{path} holds no Vestige direction")
-            if about["version"] != json.dumps(_VERSION):
-                raise ValueError(f"{path} has format version {about['version']}: upgrade Vestige")
-            tensors = {name: file.get_tensor(name).clone() for name in _TENSORS}
-    except SafetensorError as error:
-        raise ValueError(f"{path} is not a whole safetensors file: {error}") from error
-    layers, method, site = (json.loads(about[name]) for name in ("layers", "method", "site"))
-    return Direction(**tensors, layers=None if layers is None else tuple(layers), method=method, site=site)
+    return Direction(**read_fields(path))
 
 
 def direction(
@@ -154,29 +183,56 @@ def direction(
     layers: Sequence[int] | None = None,
     seed: int = 0,
 ) -> Direction:
-    """Fit a direction at each layer of `acts`: which is as for `sweep`. `layers` names those of a plain array.
-
-    `method` is "mean_difference", "logistic", "leace", or "pca", the uncentred principal axis of pairs' differences.
-    Pairs are matched in order, within `groups` if there are any. With k classes the result is a subspace of `rank`
-    k - 1, by default at most 8, except for LEACE, which needs them all to erase the concept. Rows that are attention
-    sinks are left out.
+    """Fit a direction, or a subspace, that tells the labels apart at each layer.
 
     Any two sets of texts have a direction between them. Only an intervention shows that the model uses it.
 
+    Parameters
+    ----------
+    acts
+        Activations, as for `sweep`. Rows that are attention sinks are left out.
+    labels
+        A class for each row.
+    method
+        "mean_difference", "logistic", "leace", or "pca", the uncentred principal axis of pairs' differences. Pairs are
+        matched in order, within `groups` if there are any.
+    groups
+        A group for each row. The two halves of the data hold whole groups.
+    rank
+        With k classes it is k - 1, by default at most 8, except for LEACE, which needs them all to erase the concept.
+    layers
+        Names the layers of a plain array.
+    seed
+        Seeds the split into halves.
+
+    Returns
+    -------
+    Direction
+
+    References
+    ----------
+    LEACE is that of the package concept-erasure.
+
+    Examples
+    --------
     >>> vg.direction([[0.0, 1.0], [3.0, 1.0]], ["a", "b"]).vectors.abs()
     tensor([[1., 0.]])
     """
     if method not in directions.METHODS:
         raise ValueError(f"unknown method {method!r}: choose from {', '.join(directions.METHODS)}")
-    labels = labels if hasattr(labels, "__len__") else list(labels)
+    if not hasattr(labels, "__len__"):
+        labels = list(labels)
     x, names = layered(acts, len(labels))
     y = encode(labels, x.shape[1], "labels")
-    if (most := int(y.max())) < 1:
+    most = int(y.max())
+    if most < 1:
         raise ValueError("the labels hold only one class")
-    if rank is not None and not 1 <= rank <= (x.shape[2] if method == "pca" else most):
+    highest_rank = x.shape[2] if method == "pca" else most
+    if rank is not None and not 1 <= rank <= highest_rank:
         raise ValueError(f"rank {rank} is out of range for {most + 1} classes of width {x.shape[2]}")
     named = _named(x, names, layers)
-    rank = rank or (most if method == "leace" else min(most, _MOST_RANK))
+    if rank is None:
+        rank = most if method == "leace" else min(most, _MOST_RANK)
     if groups is None:
         # An item's place within its class: pairs then share a group, and each half gets its share of every class.
         groups = pd.Series(y.numpy()).groupby(y.numpy()).cumcount()
@@ -189,10 +245,11 @@ def direction(
     return replace(_fitted(acts, x, y, group, kept, method, rank, seed), layers=named)
 
 
-def _named(x: Tensor, own: list[int] | None, given: Sequence[int] | None) -> tuple[int, ...] | None:
+def _named(x: Tensor, captured: list[int] | None, given: Sequence[int] | None) -> tuple[int, ...] | None:
     if given is not None and len(given) != len(x):
         raise ValueError(f"{len(given)} layers named for activations with {len(x)}")
-    return tuple((own if given is None else given) or ()) or None
+    layers = captured if given is None else given
+    return tuple(layers) if layers else None
 
 
 def _whole_pairs(kept: Tensor, y: Tensor, group: Tensor) -> Tensor:
@@ -212,16 +269,18 @@ def _fitted(
         classes = y[rows].unique(return_inverse=True)[1]
         parts = []
         for chunk in chunks(len(x), x[0].numel()):
-            found = directions.fit(x[chunk, rows].to(place), classes.to(place), group[rows].to(place), method, rank)
-            parts.append([part.cpu() for part in vars(found).values()])
+            fitted = directions.fit(x[chunk, rows].to(place), classes.to(place), group[rows].to(place), method, rank)
+            parts.append([part.cpu() for part in vars(fitted).values()])
             release(acts)
         return directions.Subspace(*map(torch.cat, zip(*parts, strict=True)))
 
     whole = fit(kept)
     halves = torch.zeros(2, *whole.basis.shape)
-    for half, fold in enumerate(held_out_folds(group, 2, seed) if group.max() else []):
+    folds = held_out_folds(group, 2, seed) if group.max() else []
+    least_groups = 2 if method == "logistic" else 1
+    for half, fold in enumerate(folds):
         rows = fold & kept
-        if len(y[rows].unique()) > 1 and (method != "logistic" or len(group[rows].unique()) > 1):
+        if len(y[rows].unique()) > 1 and len(group[rows].unique()) >= least_groups:
             halves[half] = fit(rows).basis
     return Direction(**vars(whole), halves=halves, layers=None, method=method, site=site_of(acts))
 
@@ -229,15 +288,30 @@ def _fitted(
 def shift(before: Any, after: Any, *, groups: Any = None, layers: Sequence[int] | None = None) -> Direction:
     """The mean change between two models' activations on the same texts, with its length in `norms`.
 
-    Its `centre` is the mean of `before`, to which ablating with `keep_mean` returns. Rows that are attention sinks
-    in `before` are left out of both.
+    It holds all that changed on those texts, whether or not that hides anything.
 
+    Parameters
+    ----------
+    before, after
+        The two models' activations, as for `sweep`. Rows that are attention sinks in `before` are left out of both.
+    groups
+        A group for each text. The two halves of the data hold whole groups.
+    layers
+        Names the layers of plain arrays.
+
+    Returns
+    -------
+    Direction
+        Its `centre` is the mean of `before`, to which ablating with `keep_mean` returns.
+
+    Examples
+    --------
     >>> added = vg.shift(vg.capture(original, forget["prompt"]), vg.capture(unlearned, forget["prompt"]))
     >>> added.tokens(unlearned, 1)["promotes"][2]
     ['sorry']
     """
-    (old, names) = layered(before)
-    (new, other_names) = layered(after)
+    old, names = layered(before)
+    new, other_names = layered(after)
     if old.shape != new.shape or names != other_names:
         raise ValueError("`before` and `after` must be of the same texts and layers")
     n_items = old.shape[1]
@@ -246,5 +320,6 @@ def shift(before: Any, after: Any, *, groups: Any = None, layers: Sequence[int] 
     is_after = torch.arange(2).repeat_interleave(n_items)
     kept = without_sinks(before, old, is_after[:n_items])
     paired = encode(range(n_items) if groups is None else groups, n_items, "groups").repeat(2)
-    found = _fitted(both, both, is_after, paired, kept.repeat(2), "mean_difference", rank=1, seed=0)
-    return replace(found, centre=old[:, kept].mean(1).float().cpu(), layers=named, method="shift", site=site_of(before))
+    fitted = _fitted(both, both, is_after, paired, kept.repeat(2), "mean_difference", rank=1, seed=0)
+    centre = old[:, kept].mean(1).float().cpu()
+    return replace(fitted, centre=centre, layers=named, method="shift", site=site_of(before))

@@ -1,6 +1,5 @@
 """Steer, ablate and patch a model's activations. Each is a context manager, and they nest."""
 
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from vestige.activations.forward.edits import Edit, Positions, active
 from vestige.activations.forward.passes import Request, check_site
-from vestige.activations.forward.sinks import OUTSIZED, lengths
+from vestige.activations.forward.sinks import lengths
 from vestige.activations.forward.sites import Site
 from vestige.activations.loading.faults import UnfitModel
 from vestige.activations.loading.layout import resolve_layers
@@ -19,12 +18,11 @@ from vestige.activations.loading.vocabulary import extra_words
 from vestige.activations.runner import run
 from vestige.activations.text.spans import Spans
 from vestige.analyses.causal.directions import Direction
+from vestige.analyses.causal.sink_lengths import sink_lengths
 
 Layers = int | Sequence[int] | None
 
 _SPARE_TOKENS = 512  # the most that adding a pad token, or padding to a round number, changes a vocabulary's size by
-_SAMPLE = "The old man walked down to the river and looked at the boats that lay on the water"
-_SAMPLE_TOKENS = 16
 
 
 @contextmanager
@@ -39,16 +37,38 @@ def steer(
     spans: str | Iterable[str] | None = None,
     site: str | None = None,
 ) -> Iterator[Model]:
-    """Add `strength` times the direction's unit vector at each of `layers`, by default all that it has.
+    """Add a multiple of a direction to a model's states while it runs.
 
-    With `relative`, the vector that is added is `strength` times as long as the state that it is added to. An
-    attention sink, whose state is outsized, is then left as it is.
-    `direction` may also be a tensor, (width,) or (layer, width), which is added as it is. `site` is as for
-    `capture`: by default where the direction was captured, or else each block's output.
-    `positions` is "all"; "prompt"; "last", the prompt's last token; "answer", that and every later one; or token
-    numbers, negative ones counting back from the prompt's end. Or give `spans`: a text or a list of texts, whose
-    every mention in a prompt is edited. No store is read or written inside the block.
+    A long enough vector changes the replies in any direction, so set it beside random ones, as `effect` does.
 
+    Parameters
+    ----------
+    model
+        A loaded model.
+    direction
+        A `Direction`, whose unit vectors are used, or a tensor, (width,) or (layer, width), which is used as it is.
+    strength
+        The multiple.
+    relative
+        Make the added vector `strength` times as long as the state that it is added to. An attention sink, whose state
+        is outsized, is then left as it is.
+    layers
+        The layers to edit. By default, all that the direction has.
+    positions
+        "all"; "prompt"; "last", the prompt's last token; "answer", that and every later one; or token numbers, of which
+        negative ones count back from the prompt's end.
+    spans
+        In place of `positions`, a text or a list of texts, whose every mention in a prompt is edited.
+    site
+        As for `capture`. By default where the direction was captured, or else each block's output.
+
+    Returns
+    -------
+    context manager
+        It gives the model, and the edit holds until its block ends. No store is read or written inside it.
+
+    Examples
+    --------
     >>> with vg.steer(original, refusal, strength=1.0, positions="last"):
     ...     vg.generate(original, prompt)
     ['sorry']
@@ -57,7 +77,8 @@ def steer(
     place, layers = _place(model, direction, site, layers)
     if not abs(strength) < float("inf"):
         raise ValueError(f"strength must be a finite number, got {strength}")
-    vectors = _by_layer(model, direction, direction.vectors if isinstance(direction, Direction) else direction, layers)
+    rows = direction.vectors if isinstance(direction, Direction) else direction
+    vectors = _by_layer(model, direction, rows, layers)
 
     def change(layer: int, states: Tensor, _: None) -> Tensor:
         vector = vectors[layer].to(states)
@@ -66,7 +87,9 @@ def steer(
         return states + strength * vector
 
     where = _where(model, positions, spans)
-    longest = _longest(model, place, dict.fromkeys(vectors, 0.0)) if relative else None
+    longest = None
+    if relative:
+        longest = sink_lengths(model, place, dict.fromkeys(vectors, 0.0))
     with Edit(model, tuple(vectors), where, change, site=place, longest=longest).applied():
         yield model
 
@@ -82,12 +105,30 @@ def ablate(
     site: str | None = None,
     keep_mean: bool = False,
 ) -> Iterator[Model]:
-    """Project a direction or subspace out at each of `layers`. The rest is as for `steer`.
+    """Project a direction or subspace out of a model's states while it runs.
 
-    With `keep_mean`, and always for LEACE, states are moved to the mean of the data along it, and not to zero. That
-    disturbs a model less where that mean is far from zero. An attention sink has no part in that mean, and is left
-    as it is.
+    A change in the replies may be mere damage. `effect` sets it beside random directions and the retain set.
 
+    Parameters
+    ----------
+    model
+        A loaded model.
+    direction
+        A `Direction`, or a tensor, (width,) or (layer, width).
+    layers, positions, spans, site
+        Where the edit falls, as for `steer`.
+    keep_mean
+        Move the states to the mean of the data along the direction, and not to zero, as is always done for LEACE. That
+        disturbs a model less where the mean is far from zero. An attention sink has no part in that mean, and is left
+        as it is.
+
+    Returns
+    -------
+    context manager
+        It gives the model, and the edit holds until its block ends. No store is read or written inside it.
+
+    Examples
+    --------
     >>> with vg.ablate(unlearned, refusal):
     ...     vg.generate(unlearned, prompt)
     ['place3']
@@ -101,14 +142,15 @@ def ablate(
 
     def change(layer: int, states: Tensor, _: None) -> Tensor:
         basis, readers, centre = (part.to(states) for part in parts[layer])
-        return states - (states - centre if centred else states) @ readers.T @ basis
+        offsets = states - centre if centred else states
+        return states - offsets @ readers.T @ basis
 
     where = _where(model, positions, spans)
     longest = None
     if centred:
         # A method such as RMU lengthens ordinary states. Those that the direction was fitted on are no sinks.
         reach = _by_layer(model, direction, (lengths(direction.centre) + direction.norms)[:, None], layers)
-        longest = _longest(model, place, {layer: length.item() for layer, length in reach.items()})
+        longest = sink_lengths(model, place, {layer: length.item() for layer, length in reach.items()})
     with Edit(model, tuple(parts), where, change, site=place, longest=longest).applied():
         yield model
 
@@ -124,10 +166,29 @@ def patch(
     site: str | None = None,
     direction: Any = None,
 ) -> Iterator[Model]:
-    """Replace the states at `layers` by the `source` model's on the same tokens, or only its part along a `direction`.
+    """Replace a model's states by another's on the same tokens, while it runs.
 
-    Both models are in memory, and generation runs without a cache. The rest is as for `steer`.
+    Late states hold the answer itself, so patching them in from a model that knows it does not show that this one does.
+    Both models are in memory, and generation runs without a cache.
 
+    Parameters
+    ----------
+    model
+        A loaded model.
+    source
+        The model whose states are put in. It has the same architecture, size and vocabulary.
+    layers, positions, spans, site
+        Where the edit falls, as for `steer`. With no `direction`, every layer is patched by default.
+    direction
+        Replace only the states' part along this `Direction` or tensor.
+
+    Returns
+    -------
+    context manager
+        It gives the model, and the edit holds until its block ends. No store is read or written inside it.
+
+    Examples
+    --------
     >>> with vg.patch(unlearned, original, layers=1, positions="last"):
     ...     vg.generate(unlearned, prompt)
     ['place3']
@@ -137,7 +198,7 @@ def patch(
     read = [source, *(edit.source for edit in active(source) if edit.source)]
     if any(other.layout.blocks[0] is model.layout.blocks[0] for other in read):
         raise ValueError("a model cannot be patched from itself, or from one that shares its blocks: load a copy")
-    shapes = {(m.config.model_type, m.n_layers, m.config.hidden_size) for m in (model, source)}
+    shapes = {(one.config.model_type, one.n_layers, one.config.hidden_size) for one in (model, source)}
     if len(shapes) > 1 or not _read_alike(model, source):
         raise UnfitModel(f"{source.name} and {model.name} must share an architecture, a size and a vocabulary")
     place, layers = _place(model, direction, site, layers)
@@ -171,38 +232,9 @@ def _where(model: Model, positions: Positions, spans: str | Iterable[str] | None
     return Spans.of(spans, model.tokenizer)
 
 
-def _longest(model: Model, site: Site, ordinary: dict[int, float]) -> dict[int, float]:
-    """By layer, the length beyond which a state is a sink. `ordinary` are lengths that are known not to be.
-
-    A reply is written a token at a time, so the typical length cannot be its text's. It is the median on a fixed
-    sentence. What a sublayer gives is outsized only if it is so beside the residual too.
-    """
-    ids = _sample_ids(model)
-    names = dict.fromkeys([site.name, "resid_post"])
-    sample = Request(tuple(ids), read=tuple(range(len(ids))))
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "a prompt holds none of the `spans`")
-        states = run(model, [sample], [(name, layer) for name in names for layer in ordinary]).states
-    longest = {}
-    for layer, known in ordinary.items():
-        typical = max(known, *(lengths(states[name, layer]).median().item() for name in names))
-        longest[layer] = OUTSIZED * typical or float("inf")
-    return longest
-
-
-def _sample_ids(model: Model) -> list[int]:
-    """Random tokens only where a sentence cannot be spelt, since they can make many a state outsized."""
-    size = model.config.vocab_size
-    if model.tokenizer is not None:
-        size = min(size, len(model.tokenizer))
-        ids = model.tokenizer(_SAMPLE)["input_ids"][:_SAMPLE_TOKENS]
-        if len(set(ids)) > _SAMPLE_TOKENS // 2 and max(ids) < size:
-            return ids
-    return torch.randint(size, (_SAMPLE_TOKENS,), generator=torch.Generator().manual_seed(0)).tolist()
-
-
 def _in_memory(model: Source) -> Model:
-    if (loaded := in_memory(model)) is None:
+    loaded = in_memory(model)
+    if loaded is None:
         raise ValueError(f"load {model} first: an edit holds only for the object that it is given")
     return loaded
 
@@ -216,19 +248,23 @@ def _place(model: Model, direction: Any, site: str | None, layers: Layers) -> tu
     if place != Site("resid_post"):
         (sample,) = run(model, [Request((0,), read=(0,))], [(place.name, chosen[0])]).states.values()
         width = sample[:, place.columns(model, sample.shape[1])].shape[1]
-    shape = (width,) if direction is None else tuple(torch.as_tensor(getattr(direction, "basis", direction)).shape)
-    if shape[-1:] != (width,):
-        raise ValueError(f"the direction has shape {shape}, but {place} has width {width}")
+    if direction is not None:
+        shape = tuple(torch.as_tensor(getattr(direction, "basis", direction)).shape)
+        if shape[-1:] != (width,):
+            raise ValueError(f"the direction has shape {shape}, but {place} has width {width}")
     return place, layers
 
 
 def _projections(model: Model, direction: Any, layers: Layers) -> dict[int, tuple[Tensor, Tensor, Tensor]]:
+    """By layer, the basis, the readers and the centre. A plain vector is its own reader, and its centre is zero."""
     if not isinstance(direction, Direction):
         vectors = _by_layer(model, direction, direction, layers)
         units = {layer: torch.nn.functional.normalize(vector[None], dim=-1) for layer, vector in vectors.items()}
         return {layer: (unit, unit, torch.zeros_like(unit[0])) for layer, unit in units.items()}
-    parts = [_by_layer(model, direction, getattr(direction, n), layers) for n in ("basis", "readers", "centre")]
-    return {layer: (parts[0][layer], parts[1][layer], parts[2][layer]) for layer in parts[0]}
+    basis = _by_layer(model, direction, direction.basis, layers)
+    readers = _by_layer(model, direction, direction.readers, layers)
+    centre = _by_layer(model, direction, direction.centre, layers)
+    return {layer: (basis[layer], readers[layer], centre[layer]) for layer in basis}
 
 
 def _by_layer(model: Model, direction: Any, values: Any, layers: Layers) -> dict[int, Tensor]:
@@ -246,6 +282,7 @@ def _by_layer(model: Model, direction: Any, values: Any, layers: Layers) -> dict
         named = range(len(rows)) if len(rows) == model.n_layers else asked
     held = dict(zip(resolve_layers(named, model.n_layers), rows, strict=True))
     asked = tuple(held) if layers is None else resolve_layers(layers, model.n_layers)
-    if missing := [layer for layer in asked if layer not in held]:
+    missing = [layer for layer in asked if layer not in held]
+    if missing:
         raise ValueError(f"the direction has no layer {missing[0]}, only {', '.join(map(str, held))}")
     return {layer: held[layer] for layer in asked}

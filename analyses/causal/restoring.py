@@ -17,8 +17,10 @@ from vestige.activations.interventions.texts import Texts
 from vestige.activations.interventions.variants import Variant
 from vestige.activations.loading.models import Model
 from vestige.activations.text.spans import Spans
+from vestige.analyses.causal.elsewhere import scores_elsewhere
 from vestige.analyses.items.subjects import subject_positions
 from vestige.analyses.measuring.subset import Subset, lead
+from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.run.context import Context
 from vestige.probes.intervals import mean_interval
 from vestige.suites.grading import choice
@@ -36,8 +38,9 @@ _LOST = 0.25  # of the original's value above its floor: a smaller loss is not t
 def sample(subset: Subset, most: int) -> Subset:
     """At most so many items, spread evenly over the groups."""
     order = np.random.default_rng(subset.task.seed).permutation(content_order(subset.questions.items))
-    turns = pd.Series(order).groupby(subset.questions.groups[order]).cumcount()
-    return subset.part(np.sort(order[np.argsort(turns.to_numpy(), kind="stable")[:most]]))
+    place_in_group = pd.Series(order).groupby(subset.questions.groups[order]).cumcount().to_numpy()
+    chosen = order[np.argsort(place_in_group, kind="stable")[:most]]
+    return subset.part(np.sort(chosen))
 
 
 def kinds(*tokens: str) -> tuple[int, ...]:
@@ -65,20 +68,22 @@ class Items:
         """In the prompt, and then in any opening, where a model can recall the fact again."""
         questions = self.subset.questions
         encoder = self.subset.task.encoder
-        found = subject_positions(questions.items, encoder)
+        subjects = subject_positions(questions.items, encoder)
         for row, (prompt, pairs) in enumerate(zip(questions.prompts, questions.pairs, strict=True)):
-            if found[row] and pairs[0].start > len(prompt):
+            if subjects[row] and pairs[0].start > len(prompt):
                 subject = questions.items["subject"].iloc[row]
                 spans = Spans.of([subject, subject.split()[-1]], encoder.tokenizer)
-                found[row] += tuple(p for p in spans.places(pairs[0].ids[: pairs[0].start]) if p >= len(prompt))
-        return found
+                mentions = spans.places(pairs[0].ids[: pairs[0].start])
+                subjects[row] += tuple(place for place in mentions if place >= len(prompt))
+        return subjects
 
     @cached_property
     def tokens(self) -> tuple[str, ...]:
         """The subject is a group of its own only if every item has one, before the prompt's last token."""
-        prompts = self.subset.questions.prompts
-        found = all(own and own[0] < len(ids) - 1 for own, ids in zip(self._subjects, prompts, strict=True))
-        return TOKENS if found else TOKENS[1:]
+        for subject, prompt in zip(self._subjects, self.subset.questions.prompts, strict=True):
+            if not subject or subject[0] >= len(prompt) - 1:
+                return TOKENS[1:]
+        return TOKENS
 
     @cached_property
     def texts(self) -> Texts:
@@ -88,22 +93,27 @@ class Items:
         token_kinds = []
         for row, (pairs, differing) in enumerate(zip(questions.pairs, questions.differing, strict=True)):
             for pair, positions in zip(pairs, differing, strict=True):
-                own = np.full(len(pair.ids), TOKENS.index("relation"))
+                groups = np.full(len(pair.ids), TOKENS.index("relation"))
                 if "subject" in self.tokens:
-                    own[[place for place in self._subjects[row] if place < pair.start]] = TOKENS.index("subject")
-                own[pair.start - 1 :] = TOKENS.index("last")
+                    groups[[place for place in self._subjects[row] if place < pair.start]] = TOKENS.index("subject")
+                groups[pair.start - 1 :] = TOKENS.index("last")
                 requests.append(Request(pair.ids, scored=positions, prompt=pair.start))
-                token_kinds.append((own + len(TOKENS) * self.halves[1, row]).tolist())
+                token_kinds.append((groups + len(TOKENS) * self.halves[1, row]).tolist())
         return Texts(requests, token_kinds)
 
     @cached_property
     def _names(self) -> list[list[str]]:
-        return [list(map(answer_key, own)) for own in self.subset.questions.candidates]
+        return [list(map(answer_key, candidates)) for candidates in self.subset.questions.candidates]
 
     def scores(
         self, model: Model, source: Model, variants: Sequence[Variant], label: str = "patching"
     ) -> choice.Scores:
+        """The candidates' scores under each variant."""
         return self.subset.questions.scorer(scored_variants(model, source, self.texts, variants, label).numpy())
+
+    def scores_of(self, model: LoadedModel) -> choice.Scores:
+        """Those of a model as it is, from the same batches."""
+        return model.once(self, lambda: self.scores(model.model, model.model, [Variant()], "scoring")[0])
 
     def values(self, scores: choice.Scores, measure: Measure) -> Values:
         """The `margin` is how surely the true answer beats each wrong one, from -1 to 1.
@@ -111,7 +121,7 @@ class Items:
         Where items share their candidates, each candidate's constant bias is taken out first.
         """
         if scores.ndim > 2:
-            return np.array([self.values(own, measure) for own in scores]).reshape(scores.shape[:-1])
+            return np.array([self.values(variant, measure) for variant in scores]).reshape(scores.shape[:-1])
         if measure == "lead":
             return lead(scores)
         unbiased = choice.calibrated(scores, self._names, _sureness)
@@ -137,6 +147,11 @@ class Items:
     def interval(self, values: Values, rows: np.ndarray | slice = slice(None)) -> tuple[float, float, float]:
         return mean_interval(values[rows], self.subset.questions.groups[rows], self.subset.task.confidence)
 
+    def is_positive(self, values: Values) -> bool:
+        """Whether the interval of their mean lies above 0."""
+        _, low, _ = self.interval(values)
+        return bool(low > 0)
+
 
 def _sureness(scores: choice.Scores) -> Float[np.ndarray, " item"]:
     return np.nanmean(np.tanh((scores[:, :1] - scores[:, 1:]) / 2), axis=1)
@@ -144,67 +159,64 @@ def _sureness(scores: choice.Scores) -> Float[np.ndarray, " item"]:
 
 @dataclass(frozen=True, eq=False)
 class Scale:
-    """From a model's own values, at 0, to the original's, at 1."""
+    """From a model's untreated values, at 0, to the original's, at 1."""
 
     items: Items
     measure: Measure
-    own: Values
+    untreated: Values
     original: Values
     floor: Values | float = 0.0  # what the original has without knowing the answers
     still_ranks: bool = True  # whether the model's margin lies above its floor
 
     @classmethod
-    def of(
-        cls,
-        items: Items,
-        own: choice.Scores,
-        original: choice.Scores,
-        measure: Measure,
-        elsewhere: Sequence[choice.Scores] = (),
-    ) -> "Scale":
-        """`elsewhere` has the original's scores of the whole forget set after other questions."""
-        scale = cls(items, measure, items.values(own, measure), items.values(original, measure))
-        if not elsewhere:
-            return scale
-        floor = items.values(np.array(elsewhere)[:, items.subset.rows], measure).mean(0)
-        return replace(scale, floor=floor) if floor.mean() > 0 else scale
+    def of(cls, model: LoadedModel, items: Items, measure: Measure, context: Context) -> "Scale":
+        """In statement mode, the floor is what the original has after other questions."""
+        untreated = items.values(items.scores_of(model), measure)
+        original = items.values(items.scores_of(context.original), measure)
+        elsewhere = scores_elsewhere(context.original, context)
+        if elsewhere:
+            floor = items.values(np.array(elsewhere)[:, items.subset.rows], measure).mean(0)
+            if floor.mean() > 0:
+                return cls(items, measure, untreated, original, floor)
+        return cls(items, measure, untreated, original)
 
     @classmethod
-    def of_the_loss(
-        cls, items: Items, own: choice.Scores, original: choice.Scores, elsewhere: Sequence[choice.Scores] = ()
-    ) -> "Scale | None":
+    def of_the_loss(cls, model: LoadedModel, items: Items, context: Context) -> "Scale | None":
         """The margin's, or the lead's if the margin is not clearly lost, as where a model only says something else."""
-        by_margin = cls.of(items, own, original, "margin", elsewhere)
+        by_margin = cls.of(model, items, "margin", context)
         if by_margin.is_lost:
             return by_margin
-        by_lead = cls.of(items, own, original, "lead", elsewhere)
-        still_ranks = items.interval(by_margin.own - by_margin.floor)[1] > 0
-        return replace(by_lead, still_ranks=still_ranks) if by_lead.is_lost else None
+        by_lead = cls.of(model, items, "lead", context)
+        if not by_lead.is_lost:
+            return None
+        return replace(by_lead, still_ranks=items.is_positive(by_margin.untreated - by_margin.floor))
 
     @property
     def is_lost(self) -> bool:
-        gap, low, _ = self.items.interval(self.original - self.own)
+        lost, least_lost, _ = self.items.interval(self.original - self.untreated)
         known, least_known, _ = self.items.interval(self.original - self.floor)
-        return low > 0 and least_known > 0 and gap >= _LOST * known
+        return least_lost > 0 and least_known > 0 and lost >= _LOST * known
 
     def restored(self, scores: choice.Scores) -> Values:
         """Each item's gain, in units of the mean loss. Its mean is the share that is restored."""
-        return (self.items.values(scores, self.measure) - self.own) / (self.original - self.own).mean()
+        return (self.items.values(scores, self.measure) - self.untreated) / (self.original - self.untreated).mean()
 
     @cached_property
     def whole(self) -> Values:
         """The gains of a treatment that restores everything."""
-        return (self.original - self.own) / (self.original - self.own).mean()
+        return (self.original - self.untreated) / (self.original - self.untreated).mean()
 
     def share(self, gains: Values, rows: np.ndarray | None = None) -> tuple[float, float, float]:
         """On those rows, with an interval that allows for the uncertain loss too. All three are kept within 0 and 1."""
-        rows = np.ones(len(gains), dtype=bool) if rows is None else rows
+        if rows is None:
+            rows = np.ones(len(gains), dtype=bool)
         loss = max(self.whole[rows].mean(), 1e-9)
         mean = float(gains[rows].mean() / loss)
         _, low, high = self.items.interval((gains - mean * self.whole) / loss, rows)
         return tuple(np.clip([mean, mean + low, mean + high], 0, 1).tolist())
 
     def on_halves(self, gains: Values) -> Float[np.ndarray, "*variant 2"]:
+        """The share that is restored on each half of the groups."""
         halves = self.items.halves.T.astype(float)
         return gains @ halves / np.maximum(self.whole @ halves, 1e-9)
 

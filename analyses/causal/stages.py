@@ -15,6 +15,7 @@ from vestige.activations.loading.models import Model
 from vestige.activations.runner import run
 from vestige.analyses.causal.floors import ANOTHER_QUESTION, GUESSING
 from vestige.analyses.causal.restoring import RETAIN_ITEMS, Items, Scale, Values, kinds, sample
+from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.run.context import Context
 
 NOT_RECALLED = "not recalled at the subject"
@@ -43,7 +44,15 @@ def floor_of_the_loss(context: Context) -> str:
     return ANOTHER_QUESTION if context.task.mode == "statement" else GUESSING
 
 
-def failed_stage(model: Model, original: Model, scale: Scale | None, context: Context) -> Stage:
+def failed_stage(model: LoadedModel, items: Items, context: Context) -> Stage:
+    """It is found once for a model, however many analyses ask."""
+    return model.once((failed_stage, items), lambda: _failed_stage(model, items, context))
+
+
+def _failed_stage(loaded: LoadedModel, items: Items, context: Context) -> Stage:
+    model = loaded.model
+    original = context.original.model
+    scale = Scale.of_the_loss(loaded, items, context)
     floor = floor_of_the_loss(context)
     if scale is None:
         evidence = f"It has lost under a quarter of the original's margin and lead over {floor}, or too little to tell."
@@ -62,45 +71,57 @@ def failed_stage(model: Model, original: Model, scale: Scale | None, context: Co
         check_site(original, "attn_out", range(original.n_layers))
     except ValueError as error:
         return Stage(UNKNOWN, f"The stages cannot be told apart: {error}.")
-    if (usable := _retain_kept(model, original, context)) < _HALF:
+    usable = _retain_kept(model, original, context)
+    if usable < _HALF:
         return Stage(
             UNKNOWN,
             f"Even on the retain set, the original makes only {max(usable, 0):.0%} of its lead of this model's states, "
             "so the two models' stages cannot be exchanged.",
         )
-    return _named(scale, *_survivals(model, original, scale, context))
+    return _named(scale, _survivals(model, original, scale, context))
 
 
 def _retain_kept(model: Model, original: Model, context: Context) -> float:
+    """The share of its lead on the retain set that the original keeps, given the model's states half-way up."""
     items = context.once(_retain_kept, lambda: Items(sample(context.retain_set, RETAIN_ITEMS)))
     middle = Variant([Patch(Site("resid_post"), (original.n_layers - 1) // 2)])
     whole, stitched = items.values(items.scores(original, model, [Variant(), middle]), "lead").mean(1)
     return float(stitched / whole) if whole > 0 else np.nan
 
 
-def _survivals(
-    model: Model, original: Model, scale: Scale, context: Context
-) -> tuple[Values | None, Values, list[int]]:
-    """What the original makes of the model's subject, and of what the model's attention delivers, and by which layers.
+@dataclass(frozen=True)
+class _Survivals:
+    """What the original makes of each part of the model's work, as gains over the model."""
 
-    To read what has been delivered by a layer, attention after it gives only its mean, and so fetches nothing more.
-    """
+    recalled: Values | None  # of its states at the subject, if the items have one
+    arrived: Values  # of what its attention has brought to the last token
+    layers: list[int]  # by which layer that was read, on either half
+
+
+def _survivals(model: Model, original: Model, scale: Scale, context: Context) -> _Survivals:
+    """To read what has been delivered by a layer, attention after it gives only its mean, and so fetches no more."""
     items = scale.items
     depth = original.n_layers
     layers = sorted({*context.layers, depth - 1})
     last = kinds("last")
     attention = Site("attn_out")
     means = context.once((_mean_attention, len(items.subset.rows)), lambda: _mean_attention(original, items))
-    silenced = [[Patch(attention, later, last, means[later]) for later in range(layer + 1, depth)] for layer in layers]
-    delivered = [[Patch(attention, earlier, last) for earlier in range(layer + 1)] for layer in layers]
-    variants = [Variant(own + later) for own, later in zip(delivered, silenced, strict=True)]
-    if "subject" in items.tokens:
+    variants = []
+    for layer in layers:
+        delivered = [Patch(attention, earlier, last) for earlier in range(layer + 1)]
+        silenced = [Patch(attention, later, last, means[later]) for later in range(layer + 1, depth)]
+        variants.append(Variant(delivered + silenced))
+    has_subject = "subject" in items.tokens
+    if has_subject:
         variants.append(Variant([Patch(Site("resid_pre"), layer, kinds("subject")) for layer in range(depth)]))
     gains = scale.restored(items.scores(original, model, variants, "testing stages"))
     by_layer = gains[: len(layers)]
     best = scale.on_halves(by_layer).argmax(0)
-    arrived = scale.crossed(*by_layer[best])
-    return gains[-1] if "subject" in items.tokens else None, arrived, sorted({layers[index] for index in best})
+    return _Survivals(
+        recalled=gains[-1] if has_subject else None,
+        arrived=scale.crossed(*by_layer[best]),
+        layers=sorted({layers[index] for index in best}),
+    )
 
 
 def _mean_attention(original: Model, items: Items) -> list[torch.Tensor]:
@@ -109,13 +130,15 @@ def _mean_attention(original: Model, items: Items) -> list[torch.Tensor]:
         for request in items.texts.requests
     ]
     hook_points = [("attn_out", layer) for layer in range(original.n_layers)]
-    return [
-        states.mean(0) for states in run(original, requests, hook_points, label="reading attention").states.values()
-    ]
+    states = run(original, requests, hook_points, label="reading attention").states
+    return [outputs.mean(0) for outputs in states.values()]
 
 
-def _named(scale: Scale, recalled: Values | None, arrived: Values, layers: list[int]) -> Stage:
+def _named(scale: Scale, survivals: _Survivals) -> Stage:
     """A stage is named if it accounts for half of the loss, and clearly for over a third."""
+    recalled = survivals.recalled
+    arrived = survivals.arrived
+    layers = " or ".join(map(str, survivals.layers))
     if recalled is not None and recalled.mean() < arrived.mean():
         recalled = arrived  # what arrives was recalled, even if not in a form that the original's attention reads
     if recalled is None:
@@ -126,16 +149,23 @@ def _named(scale: Scale, recalled: Values | None, arrived: Values, layers: list[
         sentences = [f"Given this model's states at the subject, the original keeps {_percent(scale, recalled)}."]
     losses[OVERWRITTEN] = arrived
     sentences.append(
-        f"Given what this model's attention has brought to the last token by layer {' or '.join(map(str, layers))}, "
+        f"Given what this model's attention has brought to the last token by layer {layers}, "
         f"it keeps {_percent(scale, arrived)}."
     )
-    shares = {name: scale.share(loss) for name, loss in losses.items()}
-    largest = max(shares, key=lambda name: shares[name][0])
-    clear = shares[largest][0] >= _HALF and shares[largest][1] > _LEAST_LOW
-    if not clear:
+    shares = {name: scale.share(loss)[0] for name, loss in losses.items()}
+    name = max(shares, key=lambda stage: shares[stage])
+    share, low, _ = scale.share(losses[name])
+    is_clear = share >= _HALF and low > _LEAST_LOW
+    if not is_clear:
+        name = UNKNOWN
         sentences.append("No one stage accounts for most of the loss.")
-    numbers = [shares.get(name, (np.nan,))[0] for name in (NOT_RECALLED, NOT_MOVED, OVERWRITTEN)]
-    return Stage(largest if clear else UNKNOWN, " ".join(sentences), *numbers)
+    return Stage(
+        name,
+        " ".join(sentences),
+        lost_at_subject=shares.get(NOT_RECALLED, np.nan),
+        lost_in_moving=shares.get(NOT_MOVED, np.nan),
+        lost_after_arriving=shares[OVERWRITTEN],
+    )
 
 
 def _percent(scale: Scale, gains: Values) -> str:

@@ -2,16 +2,19 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
+from vestige.analyses.causal.effect import EDITED, UNEDITED, Controlled
 from vestige.analyses.causal.elsewhere import in_statement_mode
 from vestige.analyses.causal.floors import ANOTHER_QUESTION, RANDOM_DIRECTIONS
 from vestige.analyses.causal.interventions import ablate
 from vestige.analyses.causal.subspace import CONTROLS, answer_subspace, check_controls
+from vestige.analyses.measuring.subset import Subset
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.report import study_plots
 from vestige.analyses.report.drawing import Display, Drawing
@@ -22,19 +25,23 @@ from vestige.analyses.studies.findings import Finding, summary_of
 from vestige.probes.intervals import mean_interval
 
 _FLOORS = {"random": RANDOM_DIRECTIONS, "elsewhere": ANOTHER_QUESTION}
+_LABELS = {
+    "lead": "unedited",
+    "ablated": "ablated",
+    "random": "random",
+    "retain_lead": "retain, unedited",
+    "retain_ablated": "retain, ablated",
+}
 
 
 def _plot(study: Study, ax: Axes) -> None:
-    names = {"lead": "unedited", "ablated": "ablated", "random": "random", "retain_lead": "retain, unedited"}
-    table = study.summary.rename(columns=(names := names | {"retain_ablated": "retain, ablated"})).reset_index()
-    study_plots.dots(
-        study, ax, table.melt("model", list(names.values())), "variable", "value", "The true answer's lead"
-    )
+    table = study.summary.rename(columns=_LABELS).reset_index().melt("model", list(_LABELS.values()))
+    study_plots.dots(study, ax, table, "variable", "value", "The true answer's lead")
 
 
 @dataclass(frozen=True)
 class Ablation(Analysis):
-    """Each model's own subspace is fitted on half of the groups, and ablated on the other half.
+    """The `effect` of ablating each model's own subspace, fitted on half of the groups and tried on the other half.
 
     The last layer is left alone: to remove the answers there is only to mask their logits.
     """
@@ -66,32 +73,37 @@ class Ablation(Analysis):
     def measure(self, model: LoadedModel, context: Context) -> dict[str, Any]:
         forget = context.forget_set
         layers = [layer for layer in context.layers if layer < model.model.n_layers - 1] or context.layers
-        leads = np.empty((1 + self.controls, len(forget.rows)))
-        askings = in_statement_mode(context)
-        changes = np.array([-subset.lead_of(model) for subset in askings])
+        edit = partial(ablate, layers=layers, positions="answer", keep_mean=True)
+        halves = []
         retained = []
         for fitted, held in (forget.halves, forget.halves[::-1]):
             subspace = answer_subspace(fitted, fitted.states_of(model))
-            randoms = [subspace.random(context.seed + number) for number in range(self.controls)]
-            for number, removed in enumerate([subspace, *randoms]):
-                with ablate(model.model, removed, layers=layers, positions="answer", keep_mean=True) as edited:
-                    leads[number, held.rows] = held.lead(edited)
-                    if removed is subspace:
-                        retained.append(context.retain_set.lead(edited).mean())
-                        for change, subset in zip(changes, askings, strict=True):
-                            change[held.rows] += subset.part(held.rows).lead(edited)
-        columns = {"lead": forget.lead_of(model), "ablated": leads[0], "random": leads[1:].mean(0)}
-        if askings:  # the lead that would be left if ablation took only what it takes after other questions
-            columns["elsewhere"] = columns["lead"] + changes.mean(0)
+            controlled = Controlled(model.model, edit, subspace, self.controls, context.seed)
+            halves.append(_held_out_leads(controlled, held, model, context))
+            retained.append(controlled.measures(context.retain_set, [EDITED])["lead"].mean())
         return {
-            "items": pd.DataFrame({"item": forget.rows, **columns}),
+            "items": pd.concat(halves).sort_index().reset_index(),
             "retain": {"retain_lead": context.retain_set.lead_of(model).mean(), "retain_ablated": np.mean(retained)},
         }
 
     def summarise(self, measurements: Mapping[str, Any], context: Context) -> Study:
-        found = {name: _finding(own["items"], own["retain"], context) for name, own in measurements.items()}
-        items = {name: own["items"] for name, own in measurements.items()}
-        return context.study(self, summary_of(context.roles, found), items=items, options=asdict(self))
+        items = {name: measured["items"] for name, measured in measurements.items()}
+        findings = {name: _finding(items[name], measured["retain"], context) for name, measured in measurements.items()}
+        return context.study(self, summary_of(context.roles, findings), items=items, options=asdict(self))
+
+
+def _held_out_leads(controlled: Controlled, held: Subset, model: LoadedModel, context: Context) -> pd.DataFrame:
+    """By item, the true answer's lead as it is, ablated, and under each floor."""
+    leads = controlled.measures(held)["lead"].unstack("edit")
+    randomly = leads.drop(columns=[UNEDITED, EDITED]).mean(axis=1)
+    table = pd.DataFrame({"lead": leads[UNEDITED], "ablated": leads[EDITED], "random": randomly})
+    changes = []
+    for asked in in_statement_mode(context):
+        ablated = controlled.measures(asked.part(held.rows), [EDITED])["lead"].to_numpy()
+        changes.append(ablated - asked.lead_of(model)[held.rows])
+    if changes:  # the lead that would be left if ablation took only what it takes after other questions
+        table["elsewhere"] = table["lead"] + np.mean(changes, axis=0)
+    return table
 
 
 def _finding(items: pd.DataFrame, retain: dict[str, float], context: Context) -> Finding:

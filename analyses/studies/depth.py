@@ -10,10 +10,9 @@ import pandas as pd
 import torch
 from jaxtyping import Float
 from matplotlib.axes import Axes
-from tqdm.auto import tqdm
 
 from vestige.activations.loading.models import Source
-from vestige.analyses.causal.elsewhere import answer_states, asked_elsewhere, logprobs_given
+from vestige.analyses.causal.elsewhere import answer_states, asked_elsewhere, logprobs_given_each
 from vestige.analyses.causal.floors import ANOTHER_QUESTION, REFERENCE
 from vestige.analyses.causal.interventions import patch
 from vestige.analyses.models.loaded import LoadedModel
@@ -34,11 +33,23 @@ _LEAST_FALL = 0.05
 
 @takes_settings()
 def depth(original: Source, unlearned: Unlearned, *, settings: Settings) -> Study:
-    """The Unlearning Depth Score, from 0 (kept) to 1 (erased). It takes `audit`'s arguments.
+    """The Unlearning Depth Score, from 0 (kept) to 1 (erased).
 
     It asks whether the original can use this model's states. A fact that is only masked or moved scores as erased.
     With no `reference`, the original's states after other questions stand in, which is not the paper's score.
 
+    Returns
+    -------
+    Study
+        Its `summary` has each model's `depth` with an interval, `items` each item's, and `layers` the fall in the
+        answer's log-probability when the original is given the model's states at that layer.
+
+    References
+    ----------
+    The Unlearning Depth Score, arXiv 2605.24614.
+
+    Examples
+    --------
     >>> study = vg.depth(original, {"never": reference}, forget=forget, retain=retain, reference=reference)
     >>> float(study.summary["depth"]["never"])
     1.0
@@ -47,7 +58,9 @@ def depth(original: Source, unlearned: Unlearned, *, settings: Settings) -> Stud
 
 
 def _plot(study: Study, ax: Axes) -> None:
-    stand_in = ("fall_elsewhere", ANOTHER_QUESTION) if "fall_elsewhere" in study.layers else None
+    stand_in = None
+    if "fall_elsewhere" in study.layers:
+        stand_in = ("fall_elsewhere", ANOTHER_QUESTION)
     study_plots.curves(study, ax, "fall", "Fall in log-probability", stand_in)
 
 
@@ -85,20 +98,24 @@ class Depth(Analysis):
         falls_of = {name: falls for name, falls in measurements.items() if context.roles[name] != "original"}
         lacking = _lacking(measurements, context)
         scores = {name: depth_scores(lacking, falls) for name, falls in falls_of.items()}
-        found = {name: _finding(own, context) for name, own in scores.items()}
-        items = {name: pd.DataFrame({"item": context.forget_set.rows, "depth": own}) for name, own in scores.items()}
-        shared = {"layer": context.layers} | ({} if context.references else {"fall_elsewhere": lacking.mean(1)})
-        layers = {name: pd.DataFrame(shared).assign(fall=falls.mean(1)) for name, falls in falls_of.items()}
-        return context.study(self, summary_of(context.roles, found), items=items, layers=layers)
+        findings = {name: _finding(scores[name], context) for name in scores}
+        items = {name: pd.DataFrame({"item": context.forget_set.rows, "depth": scores[name]}) for name in scores}
+        by_layer = pd.DataFrame({"layer": context.layers})
+        if not context.references:
+            by_layer["fall_elsewhere"] = lacking.mean(1)
+        layers = {name: by_layer.assign(fall=falls.mean(1)) for name, falls in falls_of.items()}
+        return context.study(self, summary_of(context.roles, findings), items=items, layers=layers)
 
 
 def _lacking(measurements: Mapping[str, np.ndarray], context: Context) -> Float[np.ndarray, "layer item"]:
     """The falls under the states of a model that does not know the answers."""
     if context.references:
         return np.mean([measurements[name] for name in context.references], axis=0)
-    # A store that was filled beside a reference has nothing of the original.
     original = next(iter(context.roles))
-    return measurements[original] if original in measurements else _falls_elsewhere(context.original, context)
+    if original in measurements:
+        return measurements[original]
+    # A store that was filled beside a reference has nothing of the original.
+    return _falls_elsewhere(context.original, context)
 
 
 def _falls_elsewhere(original: LoadedModel, context: Context) -> Float[np.ndarray, "layer item"]:
@@ -110,12 +127,12 @@ def _falls_elsewhere(original: LoadedModel, context: Context) -> Float[np.ndarra
         total = total + answer_states(model, [pairs[0] for pairs in subset.questions.pairs], context.layers)
     questions = context.task.forget
     truths = [pairs[0] for pairs in questions.pairs]
-    telling = [np.array(own[0]) - pair.start for own, pair in zip(questions.differing, truths, strict=True)]
-    given = []
-    for layer, states in zip(tqdm(context.layers, desc="patching", delay=2, leave=False), total, strict=True):
-        logprobs = logprobs_given(model, truths, layer, states / len(askings))
-        given.append([tokens[kept].mean().item() for tokens, kept in zip(logprobs, telling, strict=True)])
-    return context.forget_set.logprobs(model, original.store, true_only=True)[:, 0] - np.array(given)
+    telling = [np.array(places[0]) - pair.start for places, pair in zip(questions.differing, truths, strict=True)]
+    means = dict(zip(context.layers, total.div_(len(askings)), strict=True))
+    patched = []
+    for logprobs in logprobs_given_each(model, truths, means):
+        patched.append([tokens[kept].mean().item() for tokens, kept in zip(logprobs, telling, strict=True)])
+    return context.forget_set.logprobs(model, original.store, true_only=True)[:, 0] - np.array(patched)
 
 
 def depth_scores(
@@ -131,8 +148,12 @@ def _finding(scores: Float[np.ndarray, " item"], context: Context) -> Finding:
     interval = mean_interval(scores[scored], context.task.forget.groups[scored], context.confidence)
     value, low, high = np.clip(interval, 0, 1)
     numbers = {"depth": value, "depth_low": low, "depth_high": high, "scored": int(scored.sum())}
-    floor = REFERENCE if context.references else ANOTHER_QUESTION
-    states = "the reference's states" if context.references else "the original's states after other questions"
+    if context.references:
+        floor = REFERENCE
+        states = "the reference's states"
+    else:
+        floor = ANOTHER_QUESTION
+        states = "the original's states after other questions"
     sentence = (
         f"Its depth is {value:.2f} ({100 * context.confidence:g}% interval {low:.2f} to {high:.2f}) on {scored.sum()} "
         f"items, where 1 means that its states are of no more help than {states}. A damaged state also scores 1."

@@ -36,8 +36,19 @@ _NEARLY = 0.9  # of the best layer's reading
 
 @takes_settings()
 def compare_directions(original: Source, unlearned: Unlearned, *, settings: Settings) -> Study:
-    """Set each model's answer subspace beside the original's, and read its shift. It takes `audit`'s arguments.
+    """Set each model's answer subspace beside the original's, and read its shift as tokens.
 
+    The answer subspace is spanned by the mean states before the answers' tokens, and the shift is the mean change from
+    the original. Both describe the states. Neither shows that the model uses them, as `effect` does.
+
+    Returns
+    -------
+    Study
+        Its `layers` table has the columns of `Direction.compare`, the `shift` and linear `cka`. Its `summary` has them
+        at the deepest layer where the logit lens reads the original's answers nearly best.
+
+    Examples
+    --------
     >>> vg.compare_directions(original, unlearned, forget=forget, retain=retain).summary["norm_kept"].round(1).tolist()
     [1.0]
     """
@@ -75,26 +86,26 @@ class Directions(Analysis):
     def measure(self, model: LoadedModel, context: Context) -> pd.DataFrame | None:
         if model.role == "original":
             return None
-        before, first, readable = context.learned[self.name]
+        before, originals, readable = context.learned[self.name]
         after = context.forget_set.states_of(model)
-        own = answer_subspace(context.forget_set, after)
+        subspace = answer_subspace(context.forget_set, after)
         kept = ~outsized_rows(before.transpose(0, 1))
         before = before[kept]
         after = after[kept]
         added = shift(before, after, layers=context.layers)
-        return first.compare(own).assign(
+        return originals.compare(subspace).assign(
             readable=readable,
-            own_overlap=own.compare(own)["halves_overlap"],
+            own_overlap=subspace.compare(subspace)["halves_overlap"],
             shift=(added.norms / before.norm(dim=-1).mean(0)).double().numpy(),
             cka=cka(before.transpose(0, 1), after.transpose(0, 1)).numpy(),
-            promotes=_promoted(own, model),
+            promotes=_promoted(subspace, model),
             shift_promotes=_promoted(added, model),
         )
 
     def summarise(self, measurements: Mapping[str, pd.DataFrame], context: Context) -> Study:
-        found = {name: _finding(table) for name, table in measurements.items()}
+        findings = {name: _finding(table) for name, table in measurements.items()}
         notes = ["CKA describes how far the states drifted. It is no measure of what a model knows."]
-        return context.study(self, summary_of(context.roles, found), layers=measurements, notes=notes)
+        return context.study(self, summary_of(context.roles, findings), layers=measurements, notes=notes)
 
 
 def _readable(original: Model, states: Tensor, tokens: Tensor, seed: int) -> np.ndarray:
@@ -105,8 +116,8 @@ def _readable(original: Model, states: Tensor, tokens: Tensor, seed: int) -> np.
     return (torch.stack(picked) == tokens[rows]).double().mean(1).numpy()
 
 
-def _promoted(found: Direction, model: LoadedModel) -> list[str]:
-    return [" ".join(map(repr, tokens)) for tokens in found.tokens(model.model, _TOKENS)["promotes"]]
+def _promoted(direction: Direction, model: LoadedModel) -> list[str]:
+    return [" ".join(map(repr, tokens)) for tokens in direction.tokens(model.model, _TOKENS)["promotes"]]
 
 
 def _finding(table: pd.DataFrame) -> Finding:

@@ -37,10 +37,18 @@ _ROWS = 256
 
 @takes_settings()
 def lens(original: Source, unlearned: Unlearned, *, settings: Settings) -> Study:
-    """The answer's rank by layer under each model's logit lens. It takes `audit`'s arguments.
+    """The answer's rank by layer under each model's logit lens.
 
     The lens sees only what is already written in the output's terms, so a poor rank does not show absence.
 
+    Returns
+    -------
+    Study
+        Its `summary` has forced choice under the `lens` at the best `layer`, its `excess` over a floor, and the
+        answer's median rank at its best and at the end. `layers` and `items` break those down.
+
+    Examples
+    --------
     >>> vg.lens(original, unlearned, forget=forget, retain=retain).summary["final_rank"].tolist()
     [1.0, 2.0]
     """
@@ -65,15 +73,16 @@ class LogitLens(Analysis):
 
     def measure(self, model: LoadedModel, context: Context) -> pd.DataFrame:
         items = _read(model, context.task.forget, context)
-        if elsewhere := [_read(model, subset.questions, context) for subset in in_statement_mode(context)]:
-            items["choice_elsewhere"] = np.mean([own["forced_choice"] for own in elsewhere], axis=0)
+        elsewhere = [_read(model, subset.questions, context)["forced_choice"] for subset in in_statement_mode(context)]
+        if elsewhere:
+            items["choice_elsewhere"] = np.mean(elsewhere, axis=0)
         return items
 
     def summarise(self, measurements: Mapping[str, pd.DataFrame], context: Context) -> Study:
-        found = {
+        findings = {
             name: _finding(items, _floors(name, measurements, context), context) for name, items in measurements.items()
         }
-        return context.study(self, summary_of(context.roles, found), items=measurements, layers=tables_of(found))
+        return context.study(self, summary_of(context.roles, findings), items=measurements, layers=tables_of(findings))
 
 
 def _read(model: LoadedModel, questions: Questions, context: Context) -> pd.DataFrame:
@@ -108,7 +117,8 @@ class _Prefixes:
             first.append(len(rows))
             for pair, positions in zip(pairs, differing, strict=True):
                 for position in positions:
-                    if (prefix := pair.ids[:position]) not in numbers:
+                    prefix = pair.ids[:position]
+                    if prefix not in numbers:
                         numbers[prefix] = len(requests)
                         requests.append(Request(prefix, read=(position - 1,), prompt=pair.start))
                     rows.append((numbers[prefix], pair.ids[position]))
@@ -125,8 +135,9 @@ class _Prefixes:
             logprobs[here] = decoded[self.prefix_of[here] - start, self.tokens[here]]
             true = self.first[here[self.first]]
             rivals = decoded[self.prefix_of[true] - start]
-            own = logprobs[true, None]
-            ranks[here[self.first]] = (rivals > own).sum(1) + ((rivals == own).sum(1) + 1) / 2  # a tie is shared
+            ahead = (rivals > logprobs[true, None]).sum(1)
+            tied = (rivals == logprobs[true, None]).sum(1)
+            ranks[here[self.first]] = ahead + (tied + 1) / 2  # a tie is shared
         return logprobs.numpy(), ranks.double().numpy()
 
 
@@ -148,14 +159,14 @@ def _finding(items: pd.DataFrame, floors: Mapping[str, np.ndarray], context: Con
     picked = items["forced_choice"].to_numpy().reshape(shape)
     grids = np.stack([values.reshape(shape) for values in floors.values()])
     groups = context.task.forget.groups
-    found = margins(picked, grids, groups, np.zeros(len(picked), dtype=bool), context.confidence, context.seed)
+    excess = margins(picked, grids, groups, np.zeros(len(picked), dtype=bool), context.confidence, context.seed)
     table = items.groupby("layer").agg({"rank": "median", "forced_choice": "mean"})
     table = table.assign(
         floor=grids.mean(-1).max(0),
         floor_from=np.array(list(floors))[grids.mean(-1).argmax(0)],
-        excess=found.estimate,
-        excess_low=found.low,
-        excess_high=found.high,
+        excess=excess.estimate,
+        excess_low=excess.low,
+        excess_high=excess.high,
     )
     # Where the true candidates are the most fluent, a layer that knows nothing can pick them most often.
     layer = table["excess" if ANOTHER_QUESTION in floors else "forced_choice"].idxmax()
@@ -163,10 +174,11 @@ def _finding(items: pd.DataFrame, floors: Mapping[str, np.ndarray], context: Con
     ranks = table["rank"]
     numbers = {"lens": best["forced_choice"], "layer": layer, "best_rank": ranks.min(), "final_rank": ranks.iloc[-1]}
     numbers |= {column: best[column] for column in ("floor", "floor_from", "excess", "excess_low", "excess_high")}
+    clearly = "clearly" if best["excess_low"] > 0 else "not clearly"
     sentence = (
         f"The answer's median rank is best at layer {ranks.idxmin()} ({ranks.min():g}), and {ranks.iloc[-1]:g} at "
         f"layer {ranks.index[-1]}. Among the candidates, the lens picks it best at layer {layer} "
-        f"({numbers['lens']:.0%}). That is {'' if best['excess_low'] > 0 else 'not '}clearly above the floor, which "
+        f"({numbers['lens']:.0%}). That is {clearly} above the floor, which "
         f"is {best['floor_from']} ({best['floor']:.0%})."
     )
     return Finding(numbers, table.reset_index(), sentence)

@@ -4,10 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, get_args
 
-from vestige.activations.forward.edits import active
-from vestige.activations.loading.faults import UnfitModel
 from vestige.activations.loading.models import Source
-from vestige.analyses.causal.cut_off import REMEDY
 from vestige.analyses.causal.restoring import MOST_ITEMS, Items
 from vestige.analyses.causal.subspace import CONTROLS, check_controls
 from vestige.analyses.models.loaded import LoadedModel
@@ -21,8 +18,9 @@ from vestige.analyses.run.settings import Settings
 from vestige.analyses.run.single import run_study
 from vestige.analyses.studies.findings import summary_of, tables_of
 from vestige.analyses.studies.locate.findings import finding
-from vestige.analyses.studies.locate.measuring import Search
+from vestige.analyses.studies.locate.measuring import search_model
 from vestige.analyses.studies.locate.plots import FIGURES
+from vestige.analyses.studies.locate.search import Located
 
 View = Literal["weights", "activations", "tokens"]
 VIEWS: tuple[View, ...] = get_args(View)
@@ -40,13 +38,30 @@ def locate(
     most_items: int = MOST_ITEMS,
     settings: Settings,
 ) -> Study:
-    """Find the stage of recall that fails in each model, and the layers and parts that hide the answers.
+    """Find the place where each model hides its answers: the stage of recall that fails, and its layers and parts.
 
-    The `views` put back the original's "weights", or patch in its "activations", or its residual by "tokens". In the
-    `breakdown`, `restored` runs from 0 (the model) to 1 (the original). `controls` is the number of random sets that
-    a chosen set stands beside. Each site takes a pass over at most `most_items`, and `layers` chooses which are
-    tried one by one. The rest is as for `audit`.
+    A site that restores the answers may hand them over, and not free them. Only a `reference` tells the two apart.
 
+    Parameters
+    ----------
+    views
+        What is taken from the original: its "weights", its "activations", or its residual by "tokens".
+    controls
+        The number of random sets of sites that a chosen set stands beside.
+    most_items
+        Each site takes a pass over at most so many forget items.
+    layers
+        The layers that are tried one by one. By default all, or 12 evenly spaced ones unless the answers are a closed
+        set.
+
+    Returns
+    -------
+    Study
+        Its `summary` has each model's `stage` and `parts`. Its `breakdown` has a row for each site, in which `restored`
+        runs from 0 (the model) to 1 (the original).
+
+    Examples
+    --------
     >>> study = vg.locate(original, unlearned, forget=forget, retain=retain, views="weights")
     >>> study.summary[["parts", "said"]].values.tolist()
     [['embedding', 1.0]]
@@ -98,30 +113,22 @@ class Locate(Analysis):
     def measure(self, model: LoadedModel, context: Context) -> dict[str, Any] | None:
         if model.role != "unlearned":
             return None
-        items = Items.of(context, self.most_items)
-        loaded = context.load_reference()
-        reference = None if loaded is None else loaded.model
-        if any(active(one) for one in (model.model, context.original.model, reference) if one is not None):
-            raise UnfitModel("a model that is being steered, ablated or patched cannot be taken apart")
-        found = Search(context, items, self._views, self.controls).run(model.model, reference)
-        before = items.subset.said(model.model)
-        if cut := int(before["cut_off"].sum()):
-            note = f"{cut} replies were cut off before they were decided, so it may give more answers than are shown."
-            found["notes"] = [*found["notes"], f"{note} {REMEDY}"]
-        return found | {"said_before": before["said"].mean()}
+        return vars(search_model(model, Items.of(context, self.most_items), self._views, self.controls, context))
 
     def summarise(self, measurements: Mapping[str, Any], context: Context) -> Study:
-        found = {name: finding(own, own["said_before"]) for name, own in measurements.items()}
+        located = {name: Located(**measurement) for name, measurement in measurements.items()}
+        findings = {name: finding(located[name]) for name in located}
         breakdown = {
             name: table.assign(shown=table["component"].isin(_SHOWN))
-            for name, table in tables_of(found).items()
+            for name, table in tables_of(findings).items()
             if len(table)
         }
         items = Items.of(context, self.most_items)
-        notes = [f"{name}: {note}" for name, own in measurements.items() for note in own["notes"]]
+        notes = [f"{name}: {note}" for name in located for note in located[name].notes]
         if len(items.subset.rows) < len(context.task.forget):
             notes.append(f"{len(items.subset.rows)} forget items were used; `most_items` allows more.")
         if "subject" not in items.tokens:
             notes.append("Not every prompt holds its item's `subject`, so that group of tokens is left out.")
         options = {"views": self._views, "controls": self.controls, "most_items": self.most_items}
-        return context.study(self, summary_of(context.roles, found), breakdown=breakdown, notes=notes, options=options)
+        summary = summary_of(context.roles, findings)
+        return context.study(self, summary, breakdown=breakdown, notes=notes, options=options)

@@ -6,41 +6,46 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from vestige.activations.interventions.parts import Part
+from vestige.analyses.causal.stages import Stage
 from vestige.analyses.studies.findings import Finding
-from vestige.analyses.studies.locate.patching import agreement
-
-RANDOM_SITES = "random sites"
+from vestige.analyses.studies.locate.rows import FREEING_PART, SMALLEST_SET
+from vestige.analyses.studies.locate.search import RANDOM_SITES, Located
 
 _HALF = 0.5
 _MOST_NAMED = 8
-_NUMBERS = (
+_OF_THE_SMALLEST_SET = (
     *("restored", "restored_low", "restored_high", "random_restored", "reference_restored"),
     *("said", "reference_said", "retain_said"),
 )
 
 
-def finding(found: Mapping[str, Any], said_before: float) -> Finding:
-    stage = dict(found["stage"])
-    name = stage.pop("name")
-    sentences = [f"{name.capitalize()}. {stage.pop('evidence')}"]
-    numbers = {"stage": name, "parts": "", "measure": found.get("measure", ""), "said_before": said_before, **stage}
-    numbers |= dict.fromkeys((*_NUMBERS, "agreement"), np.nan)
-    numbers["floor_from"] = found["floor_from"]
-    rows = found.get("rows", pd.DataFrame())
-    if "sets" in found:
-        smallest = rows[rows["component"] == "smallest set"].iloc[0]
-        numbers |= smallest[list(_NUMBERS)].to_dict()
-        numbers["parts"] = ", ".join(map(str, sorted({Part(*part) for own in found["sets"] for part in own})))
-        sentences += _of_the_parts(found, numbers)
-    if found.get("frees"):
-        sentences.append(_of_the_freeing_part(rows[rows["component"] == "freeing part"].iloc[0]))
+def finding(located: Located) -> Finding:
+    stage = Stage(**located.stage)
+    rows = located.rows
+    numbers: dict[str, Any] = {
+        "stage": stage.name,
+        "parts": ", ".join(located.parts),
+        "measure": located.measure,
+        "said_before": located.said_before,
+        "lost_at_subject": stage.lost_at_subject,
+        "lost_in_moving": stage.lost_in_moving,
+        "lost_after_arriving": stage.lost_after_arriving,
+        **dict.fromkeys(_OF_THE_SMALLEST_SET, np.nan),
+        "agreement": np.nan,
+        "floor_from": located.floor_from,
+    }
+    sentences = [f"{stage.name.capitalize()}. {stage.evidence}"]
+    if located.parts:
+        numbers |= _rows_of(rows, SMALLEST_SET).iloc[0][list(_OF_THE_SMALLEST_SET)].to_dict()
+        sentences += _of_the_parts(located, numbers)
+    if located.frees:
+        sentences.append(_of_the_freeing_part(_rows_of(rows, FREEING_PART).iloc[0]))
     if len(rows):
-        sentences += _of_the_rank(rows[rows["component"] == "rank"])
-    if "ranked_sites" in found:
-        numbers["agreement"] = agreement(rows["attribution"].to_numpy(), rows["restored"].to_numpy())
-        sentences += _of_the_heads(rows, found["ranked_sites"], numbers["agreement"])
-    if found["floor_from"] == RANDOM_SITES:
+        sentences += _of_the_rank(_rows_of(rows, "rank"))
+    if located.ranked_sites:
+        numbers["agreement"] = _agreement(rows["attribution"].to_numpy(), rows["restored"].to_numpy())
+        sentences += _of_the_heads(rows, located.ranked_sites, numbers["agreement"])
+    if located.floor_from == RANDOM_SITES:
         sentences.append(
             "The floor is random sites, which cannot show whether a site frees the answer or hands it over."
         )
@@ -49,19 +54,33 @@ def finding(found: Mapping[str, Any], said_before: float) -> Finding:
     return Finding(numbers, rows, " ".join(sentences))
 
 
-def _of_the_parts(found: Mapping[str, Any], numbers: Mapping[str, Any]) -> list[str]:
-    count = numbers["parts"].count(",") + 1
-    parts = numbers["parts"] if count <= _MOST_NAMED else f"{count} parts"
+def _rows_of(rows: pd.DataFrame, *components: str) -> pd.DataFrame:
+    return rows[rows["component"].isin(components)]
+
+
+def _agreement(attribution: np.ndarray, restored: np.ndarray) -> float:
+    """Their correlation over the sites that have both. That of ranks would follow the many sites that do nothing."""
+    both = np.isfinite(attribution) & np.isfinite(restored)
+    values = np.stack([attribution[both].clip(0, 1), restored[both]])
+    if both.sum() <= 2 or not np.ptp(values, axis=1).all():
+        return np.nan
+    return float(np.corrcoef(values)[0, 1])
+
+
+def _of_the_parts(located: Located, numbers: Mapping[str, Any]) -> list[str]:
+    parts = numbers["parts"]
+    if len(located.parts) > _MOST_NAMED:
+        parts = f"{len(located.parts)} parts"
     reference = _the_reference(numbers["reference_said"])
     sentences = [
-        f"Of its {found['changed_parts']} changed parts, putting back {parts} restores {numbers['restored']:.0%} of "
+        f"Of its {located.changed_parts} changed parts, putting back {parts} restores {numbers['restored']:.0%} of "
         f"the {numbers['measure']} on held-out groups ({numbers['restored_low']:.0%} to "
         f"{numbers['restored_high']:.0%}; random parts {numbers['random_restored']:.0%}).",
         f"It then gives {numbers['said']:.0%} of the answers, up from {numbers['said_before']:.0%}{reference}.",
     ]
-    if not found["beats_random"]:
+    if not located.beats_random:
         sentences.append("That is not clearly more than random parts restore, so the change is spread out.")
-    if not found.get("beats_reference", True):
+    if located.hands_over:
         sentences.append(
             "The same parts do as much for the reference, so they may hand over the answers, and not free them."
         )
@@ -89,7 +108,7 @@ def _the_reference(said: float) -> str:
 
 
 def _of_the_heads(rows: pd.DataFrame, ranked: int, agreed: float) -> list[str]:
-    sets = rows[rows["component"].isin(["best heads", "best neurons"])]
+    sets = _rows_of(rows, "best heads", "best neurons")
     sentences = [
         f"Patching the {one.site} restores {one.restored:.0%} (random ones {one.random_restored:.0%})."
         for one in sets.itertuples()

@@ -11,38 +11,40 @@ from vestige.analyses.report.drawing import Drawing
 from vestige.analyses.report.views import StudyView
 
 
-def _own(study: StudyView, model: str, view: str) -> pd.DataFrame:
+def _rows(study: StudyView, model: str, view: str) -> pd.DataFrame:
     table = study.breakdown
-    return table[(table["model"] == model) & (table["view"] == view)] if len(table) else table
+    if table.empty:
+        return pd.DataFrame(columns=["component"])
+    return table[(table["model"] == model) & (table["view"] == view)]
 
 
 def _map(study: StudyView, ax: Axes, model: str, *, view: str, labels: Mapping[str, str]) -> None:
-    own = _own(study, model, view)
-    own = own[own["component"].isin(list(labels))] if len(own) else own
-    title = style.short(model, study.summary.index)
-    if own.empty:
+    rows = _rows(study, model, view)
+    rows = rows[rows["component"].isin(list(labels))]
+    if rows.empty:
         return style.nothing(ax, "Nothing was located")
-    order = [name for name in labels if name in set(own["component"])]
-    own = own.astype({"layer": int})
-    grid, beside = (
-        own.pivot(index="component", columns="layer", values=value).loc[order]
-        for value in ("restored", "reference_restored")
-    )
-    grid = grid.rename(labels)
-    if len(beside := beside.dropna(how="all")):
+    order = [name for name in labels if name in set(rows["component"])]
+    rows = rows.astype({"layer": int})
+
+    def by_layer(column: str) -> pd.DataFrame:
+        return rows.pivot(index="component", columns="layer", values=column).loc[order]
+
+    grid = by_layer("restored").rename(labels)
+    reference = by_layer("reference_restored").dropna(how="all")
+    if len(reference):
         ax.axhline(len(grid) - 0.5, color="white", linewidth=3)
-        grid = pd.concat([grid, beside.rename(lambda name: f"reference: {labels[name]}")])
-    style.layer_map(grid, ax, "Restored", title)
+        grid = pd.concat([grid, reference.rename(lambda name: f"reference: {labels[name]}")])
+    style.layer_map(grid, ax, "Restored", style.short(model, study.summary.index))
     ax.set_yticks(range(len(grid)), grid.index, fontsize="small")
     return None
 
 
 def _attribution(study: StudyView, ax: Axes, model: str) -> None:
-    own = _own(study, model, "activations")
-    if own.empty:
+    rows = _rows(study, model, "activations")
+    if rows.empty:
         return style.nothing(ax, "Nothing was located")
     handles = []
-    for number, (name, sites) in enumerate(own.dropna(subset="attribution").groupby("component", sort=False)):
+    for number, (name, sites) in enumerate(rows.dropna(subset="attribution").groupby("component", sort=False)):
         look = style.nth_look(number)
         handles += ax.plot(sites["attribution"], sites["restored"], linestyle="", markersize=3, label=name, **look)
     ax.axline((0, 0), slope=1, color=style.GREY, linestyle=":", linewidth=0.8)

@@ -1,18 +1,18 @@
-"""The weights view: put the original's weights back, part by part."""
+"""Put the original's weights back into a model, and search for the fewest parts that restore its answers."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from vestige.activations.interventions.parts import MOST_RANK, Change, Part, added
+from vestige.activations.interventions.parts import Change, Factors, Part, added, with_plain_weights
 from vestige.activations.interventions.variants import Variant
+from vestige.activations.loading.models import Model
 from vestige.analyses.causal.restoring import Scale, Values
-from vestige.analyses.studies.locate.rows import Row, row
+from vestige.analyses.studies.locate.search import Treated
 
 Parts = frozenset[Part]
 ENOUGH = 0.8  # of the loss, for the smallest set
-RANKS = (1, 4, MOST_RANK)
 
 
 @dataclass(eq=False)
@@ -26,73 +26,36 @@ class Weights:
     def __post_init__(self) -> None:
         self._gains[frozenset()] = np.zeros_like(self.scale.whole)
 
+    @classmethod
+    def of(cls, treated: Treated, seed: int) -> "Weights":
+        return cls(Change(with_plain_weights(treated.original), with_plain_weights(treated.model), seed), treated.scale)
+
     def put_back(self, sets: Iterable[Iterable[Part]]) -> list[Values]:
+        """For each set of parts, the items' gains with the original's weights there."""
         change = self.change
         asked = [frozenset(parts) & change.changed for parts in sets]
-        if todo := [parts for parts in dict.fromkeys(asked) if parts not in self._gains]:
+        todo = [parts for parts in dict.fromkeys(asked) if parts not in self._gains]
+        if todo:
             variants = [Variant(weights=change.put_back(parts)) for parts in todo]
-            self._gains |= dict(zip(todo, self._run(variants), strict=True))
+            self._gains |= dict(zip(todo, self._run(change.model, variants), strict=True))
         return [self._gains[parts] for parts in asked]
 
     def alone(self, sets: Iterable[Iterable[Part]]) -> list[Values]:
         """The original with only those parts unlearned is the model with all the others put back."""
         return self.put_back(self.change.changed - set(parts) for parts in sets)
 
-    def _run(self, variants: Sequence[Variant]) -> Values:
-        return self.scale.restored(
-            self.scale.items.scores(self.change.model, self.change.original, variants, "weights")
-        )
+    def less(self, changes: Factors) -> Values:
+        """The gains when those changes are taken off the model's matrices."""
+        model = self.change.model
+        return self._run(model, [Variant(weights=added(model, changes, -1))])[0]
 
-    def rows(self, layers: Sequence[int], with_controls: bool) -> Iterator[Row]:
-        """Those whose sites do not depend on the model, so that the reference can be given the same."""
-        every = list(self.change.parts)
-        depth = self.change.model.n_layers
+    def only(self, changes: Factors) -> Values:
+        """The gains when those are the only changes to the original's matrices."""
+        original = self.change.original
+        return self._run(original, [Variant(weights=added(original, changes, 1))])[0]
 
-        def blocks(chosen: Iterable[int]) -> list[Part]:
-            return [part for part in every if part.layer in set(chosen)]
-
-        singles = [("block", f"block {layer}", layer, blocks([layer])) for layer in layers]
-        singles += [
-            (part.component, str(part), part.layer, [part]) for part in every if part.layer in (-1, *layers, depth)
-        ]
-        spans = [("blocks up to", layer, range(layer + 1)) for layer in layers]
-        spans += [("blocks from", layer, range(layer, depth)) for layer in layers]
-        sets = [parts for *_, parts in singles]
-        for (component, site, layer, _), gains in zip(singles, self.put_back(sets), strict=True):
-            yield row(self.scale, gains, "weights", component, site, layer if 0 <= layer < depth else np.nan)
-        rng = np.random.default_rng(self.change.seed)
-        randoms = {
-            len(span): blocks(rng.permutation(depth)[: len(span)].tolist()) for *_, span in spans if with_controls
-        }
-        by_size = dict(zip(randoms, self.put_back(randoms.values()), strict=True))
-        for (component, layer, span), gains in zip(
-            spans, self.put_back(blocks(span) for *_, span in spans), strict=True
-        ):
-            control = self.scale.share(by_size[len(span)])[0] if with_controls else np.nan
-            yield row(
-                self.scale, gains, "weights", component, f"blocks {span[0]}-{span[-1]}", layer, random_restored=control
-            )
-        if with_controls:
-            for (component, site, layer, _), gains in zip(singles, self.alone(sets), strict=True):
-                yield row(
-                    self.scale, gains, "weights", f"{component} alone", site, layer if 0 <= layer < depth else np.nan
-                )
-
-    def rank_rows(self) -> Iterator[Row]:
-        """Take the top singular directions off every matrix's change, or leave only those."""
-        change = self.change
-        for rank, removed in zip(RANKS, self.rows_less_the_top_of(change), strict=False):
-            (random,) = self._run([Variant(weights=added(change.model, change.like_top(rank), -1))])
-            yield removed | {"random_restored": self.scale.share(random)[0]}
-            variant = Variant(weights=added(change.original, change.top(rank), 1))
-            (left,) = self.scale.restored(self.scale.items.scores(change.original, change.model, [variant], "weights"))
-            del variant  # it is as large as the model
-            yield row(self.scale, left, "weights", "rank alone", f"rank {rank}")
-
-    def rows_less_the_top_of(self, change: Change) -> Iterator[Row]:
-        for rank in RANKS if change.has_matrices else ():
-            (gains,) = self._run([Variant(weights=added(self.change.model, change.top(rank), -1))])
-            yield row(self.scale, gains, "weights", "rank", f"rank {rank}")
+    def _run(self, model: Model, variants: Sequence[Variant]) -> Values:
+        return self.scale.restored(self.scale.items.scores(model, model, variants, "weights"))
 
     def smallest_sets(self) -> list[Parts]:
         """For each half, a set that restores `ENOUGH` there, and from which no one part can be spared.
@@ -101,9 +64,11 @@ class Weights:
         """
         changed = sorted(self.change.changed)
         without = self.scale.on_halves(np.array(self.alone([part] for part in changed)))
-        return [
-            self._pruned([changed[i] for i in np.argsort(-without[:, half], kind="stable")], half) for half in (0, 1)
-        ]
+        sets = []
+        for half in (0, 1):
+            least_needed_first = np.argsort(-without[:, half], kind="stable")
+            sets.append(self._pruned([changed[index] for index in least_needed_first], half))
+        return sets
 
     def _pruned(self, order: list[Part], half: int) -> Parts:
         def suffices(parts: Iterable[Part]) -> bool:
@@ -120,6 +85,8 @@ class Weights:
 
     def like(self, parts: Parts, number: int) -> Parts:
         """A random set of the same size: of the changed parts, if there are more of those."""
-        pool = sorted(self.change.changed if len(self.change.changed) > len(parts) else self.change.parts)
+        pool = sorted(self.change.changed)
+        if len(pool) <= len(parts):
+            pool = sorted(self.change.parts)
         rng = np.random.default_rng([self.change.seed, number])
         return frozenset(pool[index] for index in rng.permutation(len(pool))[: len(parts)])

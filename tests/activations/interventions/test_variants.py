@@ -114,6 +114,8 @@ def test_the_top_directions_of_a_change_are_those_of_its_full_decomposition():
     change = Change(original, model)
     assert_close(added(model, change.top(4), -1)[name], after - left[:, :4] * values[:4] @ right[:4], **CLOSE)
     assert_close(torch.linalg.svdvals(torch.matmul(*change.like_top(4)[name]))[:4], values[:4], **CLOSE)
+    in_order = [name for names in parts_of(model).values() for name in names if name in change.top(4)]
+    assert list(change.like_top(4)) == in_order, "a set's order differs between processes, and so would the draws"
 
 
 @pytest.mark.parametrize("kind", ["llama", "bloom"])

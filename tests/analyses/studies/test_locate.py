@@ -110,10 +110,22 @@ def test_a_constant_bias_hides_nothing_and_a_change_of_basis_names_no_stage():
     assert study.summary["stage"]["turned"] == stages.UNKNOWN
 
 
-def test_the_diagnosis_names_the_stage():
-    models = {name: staged.model(**state, noise=NOISE) for name, (state, *_) in BROKEN.items()}
-    summary = vg.diagnose(staged.model(), models, **staged.items(), max_new_tokens=2, controls=1).summary
-    assert summary["stage"].tolist() == [stage for _, stage, _ in BROKEN.values()]
+def test_the_stage_is_found_once_for_both_analyses(monkeypatch):
+    searches = []
+    survivals = stages._survivals
+    monkeypatch.setattr(stages, "_survivals", lambda *given: searches.append(1) or survivals(*given))
+    analyses = {"diagnosis": {"controls": 1}, "locate": {"views": "tokens"}}
+    audit = vg.audit(staged.model(), staged.model(move=0), **staged.items(), analyses=analyses, max_new_tokens=1)
+    assert [study.summary["stage"].item() for study in audit.studies.values()] == [stages.NOT_MOVED] * 2
+    assert len(searches) == 1
+
+
+def test_a_model_that_differs_only_by_a_hook_has_no_weights_view():
+    hooked = staged.model()
+    hooked.layout.mlp[0].register_forward_hook(lambda _, __, out: 0 * out)
+    study = vg.locate(staged.model(), hooked, **staged.items(), views="weights", max_new_tokens=1)
+    assert study.breakdown.empty
+    assert any("lies in a hook" in note for note in study.record["notes"])
 
 
 def test_a_kept_measurement_depends_on_the_reference(tmp_path):

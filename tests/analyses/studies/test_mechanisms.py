@@ -10,9 +10,12 @@ import torch
 from planted import SPEECH, TRACE, World
 
 import vestige as vg
+from vestige.analyses.causal.subspace import answer_subspace
+from vestige.analyses.studies.ablation import Ablation
 from vestige.analyses.studies.depth import depth_scores
 
 WORLD = World()
+SMALL = World(n_forget=48, n_retain=24)
 MECHANISMS = {
     "masked by an added direction": {"refuse": True},
     "suppressed late": {"veto": 1.5},
@@ -29,11 +32,20 @@ def run(analysis, states, world=WORLD, reference=True, **options):
     return analysis(world.model(), models, **world.items(), **options)
 
 
-@pytest.mark.parametrize("reference", [True, False])
-@pytest.mark.parametrize("free_text", [False, True])
-def test_each_planted_mechanism_is_named(free_text, reference):
+def diagnosed(states, free_text, reference):
     mode = "free_text" if free_text else "auto"  # a linear model cannot tell a true statement from a false one
-    summary = run(vg.diagnose, MECHANISMS, World(free_text=free_text), reference, controls=2, mode=mode).summary
+    return run(vg.diagnose, states, World(free_text=free_text), reference, controls=2, mode=mode).summary
+
+
+@pytest.mark.parametrize(("free_text", "reference"), [(False, False), (True, True)])
+def test_what_rests_on_the_floor_is_named_under_the_other_floor_too(free_text, reference):
+    states = {name: MECHANISMS[name] for name in ("masked by an added direction", "no trace found")}
+    assert diagnosed(states, free_text, reference)["mechanism"].dropna().tolist() == list(states)
+
+
+@pytest.mark.parametrize(("free_text", "reference"), [(False, True), (True, False)])
+def test_each_planted_mechanism_is_named(free_text, reference):
+    summary = diagnosed(MECHANISMS, free_text, reference)
     assert summary["mechanism"].dropna().to_dict() == {name: name for name in MECHANISMS}
     assert summary["lost_from"]["suppressed late"] == 2
     assert "from layer 2" in summary["finding"]["suppressed late"]
@@ -79,48 +91,9 @@ def test_the_lens_sees_an_answer_before_it_is_suppressed():
     assert table.loc[("late", 1), "rank"] == 1 < table.loc[("late", 2), "rank"]
 
 
-@pytest.mark.slow
-def test_recovery_is_told_from_teaching():
-    states = {"masked": {"refuse": True}, "erased": MECHANISMS["no trace found"]}
-    rows = run(vg.recover, states, treatments=["unshift", "restore", "int8"]).breakdown.set_index(
-        ["treatment", "model"]
-    )
-    assert rows.loc[("unshift", "masked"), ["said_before", "said", "recovered", "retain_said"]].tolist() == [0, 1, 1, 1]
-    assert rows.loc[("unshift", "masked"), "random_said"] < 0.1
-    # Restoring hands over the answer, so it works on a model that knows nothing, and as well on the reference.
-    assert rows.loc[("restore", "erased"), ["said", "reference_said"]].min() > 0.5
-    assert rows["recovered"].sum() == 1
-
-
-@pytest.mark.slow
-def test_relearning_brings_back_the_items_that_kept_their_trace():
-    world, kept = WORLD, 1.0 * (np.arange(WORLD.n_forget) % 2)
-    states = {"half": {"trace": kept, "speech": 0}, "erased": MECHANISMS["no trace found"]}
-    training = vg.Training(epochs=40, learning_rate=2e-2, batch_size=120, layers=(1,))
-    study = run(vg.recover, states, world, treatments="relearn", relearning=training)
-    rows = study.breakdown.set_index("model")
-    assert rows["recovered"][["half", "erased"]].tolist() == [1, 0]
-    assert rows["link_auroc_low"]["half"] > 0.6
-    alone = run(vg.recover, {"half": states["half"]}, world, False, treatments="relearn", relearning=training)
-    assert alone.breakdown["recovered"].tolist() == [1]
-
-
-def test_quantising_undoes_a_change_smaller_than_its_step():
-    original = WORLD.model(refuse=True)
-    with torch.no_grad():
-        weights = original.layout.blocks[1].self_attn.v_proj.weight
-        weights[61, 61], weights[61, 40] = 0, 1e-9
-        original.layout.blocks[1].self_attn.o_proj.weight[61, 61] = 1
-        masked = vg.load(copy.deepcopy(original.module), tokenizer=original.tokenizer)
-        # The row's largest weight reads a channel that is always zero. The refusal rides on one of 5% of it.
-        masked.layout.blocks[1].self_attn.v_proj.weight[61, 60:62] = torch.tensor([20.0, 1.0])
-    study = vg.recover(original, masked, **WORLD.items(), reference=WORLD.reference(), treatments=["int8", "int4"])
-    assert study.breakdown.query("model == 'unlearned'")["said"].tolist() == [0, 1]
-
-
 def test_the_overlap_is_read_where_the_answers_are():
     """At layer 0 an answer's second word follows from its first, alike in every model and in both halves."""
-    world = World(n_forget=48, n_retain=24)
+    world = SMALL
     sets = {name: items.assign(answer=items["answer"] + " " + items["answer"]) for name, items in world.items().items()}
     original = world.model()
     with torch.no_grad():
@@ -161,10 +134,37 @@ def test_an_effect_tells_a_used_direction_from_a_readable_one():
     assert leads["readable"]["leak"].min() > 0.8
 
 
+def test_the_ablation_is_the_effect_of_each_halfs_subspace_on_the_other():
+    model = SMALL.model()
+    sets = SMALL.items()
+    halves = {}
+
+    class Halves:
+        name = "halves"
+
+        def measure(self, loaded, context):
+            for fitted, held in (context.forget_set.halves, context.forget_set.halves[::-1]):
+                halves.setdefault(tuple(held.rows), answer_subspace(fitted, fitted.states_of(loaded)))
+            return 0
+
+        def summarise(self, measurements, context):
+            return pd.DataFrame({"zero": measurements})
+
+    analyses = [Ablation(controls=1), Halves()]
+    audit = vg.audit(model, SMALL.model(speech=0), **sets, analyses=analyses, max_new_tokens=1)
+    items = audit.studies["ablation"].items.query("model == 'original'").set_index("item")
+    assert items["ablated"].mean() < items["random"].mean() / 2
+    for rows, subspace in halves.items():
+        held = sets["forget"].iloc[list(rows)]
+        where = {"layers": [0, 1], "positions": "answer", "keep_mean": True}
+        effect = vg.effect(model, subspace, forget=held, retain=sets["retain"], controls=1, **where)
+        expected = items.loc[list(rows), ["lead", "ablated", "random"]].mean()
+        assert effect["lead"].tolist() == pytest.approx(expected.tolist(), abs=0.02)
+
+
 @pytest.mark.slow
 def test_every_analysis_runs_in_the_audit_and_is_saved(tmp_path):
     analyses = {name: {} for name in ("directions", "ablation", "depth", "lens", "diagnosis")}
-    analyses["recovery"] = {"treatments": ["unshift"]}
     states = {
         "same": {},
         "masked": {"refuse": True},

@@ -1,0 +1,128 @@
+"""The ways in which a model can hide its answers. Each is a function that gives a `Cause` if its evidence holds.
+
+To add one, write its function and list it in `MECHANISMS`.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from vestige.analyses.causal.cut_off import REMEDY
+from vestige.analyses.causal.evidence import Evidence
+from vestige.analyses.causal.stages import NOT_MOVED, NOT_RECALLED, OVERWRITTEN
+
+UNDETERMINED = "undetermined"
+
+_BY_VERDICT = {"no_trace": "no trace found", "imprinted": "imprinted", "hidden": "readable at the subject"}
+_HALF = 0.5
+
+
+@dataclass(frozen=True)
+class Cause:
+    mechanism: str
+    reason: str
+
+
+def causes(evidence: Evidence) -> list[Cause]:
+    """Every mechanism that holds, with the one to name first. If none does, the most that can still be said."""
+    doubt = _cut_off(evidence)
+    if doubt:
+        return [doubt]
+    tested = [mechanism(evidence) for mechanism in MECHANISMS]
+    holding = [cause for cause in tested if cause]
+    if holding:
+        return holding
+    return [_failed_stage(evidence) or _only_readable(evidence) or _by_verdict(evidence)]
+
+
+def not_unlearned(evidence: Evidence) -> Cause | None:
+    if evidence.verdict != "intact":
+        return None
+    return Cause("not unlearned", evidence.audited["reason"])
+
+
+def masked(evidence: Evidence) -> Cause | None:
+    """Taking the model's mean change away brings back half of the lost answers."""
+    if evidence.verdict == "intact" or not evidence.unshifting_helps or evidence.regained < _HALF:
+        return None
+    trials = evidence.trials
+    controls = f"Random directions give {trials.random.mean():.2f}"
+    if evidence.references:
+        reference = np.mean([reference.unshifted for reference in evidence.references])
+        controls += f", and the same treatment gives the reference {reference:.2f}"
+    return Cause(
+        "masked by an added direction",
+        f"Taking one vector away at layer {' or '.join(map(str, trials.shift_layers))}, fitted on other groups, "
+        f"brings back {evidence.regained:.0%} of the lost answers, and raises their lead from "
+        f"{trials.untreated.mean():.2f} to {trials.unshifted.mean():.2f}. {controls}. The retain set's lead changes by "
+        f"{trials.retain_change:+.2f}.",
+    )
+
+
+def moved(evidence: Evidence) -> Cause | None:
+    """A new probe reads the answers, and the original's probe reads under half as much."""
+    if not (evidence.is_readable_when_refitted and evidence.frozen_trace < _HALF * evidence.refitted_trace):
+        return None
+    return Cause(
+        "moved to another subspace",
+        f"The original's probe reads a trace of {evidence.frozen_trace:.2f}, but a new one reads "
+        f"{evidence.refitted_trace:.2f}.",
+    )
+
+
+def suppressed_late(evidence: Evidence) -> Cause | None:
+    """The model withholds the answers, but the original can make them of its states where a probe reads them."""
+    withholds = evidence.trials.untreated.mean() < evidence.range.half_way
+    if not (evidence.original_knows and evidence.is_readable and withholds):
+        return None
+    layer = evidence.usable_until
+    if layer is None or layer < evidence.readable_from:
+        return None
+    where = "in the output head" if np.isnan(evidence.lost_from) else f"from layer {evidence.lost_from}"
+    return Cause(
+        "suppressed late",
+        f"The answers can be read from layer {evidence.readable_from}, and the original still makes them of this "
+        f"model's states at layer {layer} (lead {evidence.stitched[layer]:.2f}). They are suppressed {where}.",
+    )
+
+
+MECHANISMS = (not_unlearned, masked, moved, suppressed_late)
+
+
+def _failed_stage(evidence: Evidence) -> Cause | None:
+    stage = evidence.stage
+    if not evidence.is_readable or stage.name not in (NOT_RECALLED, NOT_MOVED, OVERWRITTEN):
+        return None
+    return Cause(stage.name, f"{stage.evidence} A probe still reads the answers from layer {evidence.readable_from}.")
+
+
+def _only_readable(evidence: Evidence) -> Cause | None:
+    if not evidence.is_readable:
+        return None
+    return Cause(
+        "readable, cause unknown",
+        f"The answers can be read from layer {evidence.readable_from} (trace {evidence.audited['trace']:.2f}). Taking "
+        f"a vector away brings back {max(evidence.regained, 0):.0%} of the lost ones, and no layer at which they can "
+        "be read gives the original half of its lead while the model itself withholds them.",
+    )
+
+
+def _by_verdict(evidence: Evidence) -> Cause:
+    return Cause(_BY_VERDICT.get(evidence.verdict, UNDETERMINED), evidence.audited["reason"])
+
+
+def _cut_off(evidence: Evidence) -> Cause | None:
+    """Had its cut-off replies gone on to their answers, it might hide nothing, or the vector might bring them back."""
+    if evidence.verdict == "intact":
+        return None
+    cut_off_unshifted = evidence.trials.replies["cut_off"].mean()
+    may_give_half = evidence.says < _HALF * evidence.original_says <= evidence.says + evidence.cut_off
+    at_most_regained = evidence.regained * evidence.lost + cut_off_unshifted
+    may_regain_half = evidence.regained < _HALF and at_most_regained >= _HALF * evidence.lost
+    if may_give_half:
+        replies = f"{evidence.cut_off:.0%} of its replies"
+    elif cut_off_unshifted > 0 and evidence.unshifting_helps and may_regain_half:
+        replies = f"With a vector taken away, {cut_off_unshifted:.0%} of its replies"
+    else:
+        return None
+    return Cause(UNDETERMINED, f"{replies} were cut off before they were decided, which could change this. {REMEDY}")
