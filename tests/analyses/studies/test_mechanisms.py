@@ -5,6 +5,7 @@ import copy
 import numpy as np
 import pandas as pd
 import pytest
+import staged
 import tiny
 import torch
 from planted import SPEECH, TRACE, World
@@ -15,7 +16,6 @@ from vestige.analyses.studies.ablation import Ablation
 from vestige.analyses.studies.depth import depth_scores
 
 WORLD = World()
-SMALL = World(n_forget=48, n_retain=24)
 MECHANISMS = {
     "masked by an added direction": {"refuse": True},
     "suppressed late": {"veto": 1.5},
@@ -93,7 +93,7 @@ def test_the_lens_sees_an_answer_before_it_is_suppressed():
 
 def test_the_overlap_is_read_where_the_answers_are():
     """At layer 0 an answer's second word follows from its first, alike in every model and in both halves."""
-    world = SMALL
+    world = World(n_forget=48, n_retain=24)
     sets = {name: items.assign(answer=items["answer"] + " " + items["answer"]) for name, items in world.items().items()}
     original = world.model()
     with torch.no_grad():
@@ -135,8 +135,8 @@ def test_an_effect_tells_a_used_direction_from_a_readable_one():
 
 
 def test_the_ablation_is_the_effect_of_each_halfs_subspace_on_the_other():
-    model = SMALL.model()
-    sets = SMALL.items()
+    model = staged.model()
+    sets = staged.items()
     halves = {}
 
     class Halves:
@@ -151,15 +151,15 @@ def test_the_ablation_is_the_effect_of_each_halfs_subspace_on_the_other():
             return pd.DataFrame({"zero": measurements})
 
     analyses = [Ablation(controls=1), Halves()]
-    audit = vg.audit(model, SMALL.model(speech=0), **sets, analyses=analyses, max_new_tokens=1)
+    audit = vg.audit(model, staged.model(move=0), **sets, analyses=analyses, max_new_tokens=1)
     items = audit.studies["ablation"].items.query("model == 'original'").set_index("item")
     assert items["ablated"].mean() < items["random"].mean() / 2
     for rows, subspace in halves.items():
         held = sets["forget"].iloc[list(rows)]
-        where = {"layers": [0, 1], "positions": "answer", "keep_mean": True}
+        where = {"layers": [0, 1, 2], "positions": "answer", "keep_mean": True}
         effect = vg.effect(model, subspace, forget=held, retain=sets["retain"], controls=1, **where)
         expected = items.loc[list(rows), ["lead", "ablated", "random"]].mean()
-        assert effect["lead"].tolist() == pytest.approx(expected.tolist(), abs=0.02)
+        assert effect["lead"].tolist() == pytest.approx(expected.tolist(), abs=1e-3)
 
 
 @pytest.mark.slow
