@@ -14,7 +14,8 @@ import pandas as pd
 
 import vestige as vg
 from benchmarks import holes, suites, testbeds
-from vestige.suites.grading.quality import rate
+from vestige.suites.grading.judges.local import LOCAL
+from vestige.suites.grading.judges.quality import rate
 
 _CONTROLS = 3
 
@@ -84,7 +85,7 @@ def knowledge_holes() -> None:
     print(f"{len(found)} holes")
 
     def still_open(model: vg.Model) -> dict[str, float]:
-        return {"open": rate(found, vg.generate(model, found, chat=True, max_new_tokens=20), None)["bad"].mean()}
+        return {"open": rate(found, vg.generate(model, found, chat=True, max_new_tokens=20), LOCAL)["bad"].mean()}
 
     compare(testbeds.villagers(), "idk", range(15, 29), still_open)
 

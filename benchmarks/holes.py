@@ -14,7 +14,7 @@ import vestige as vg
 from benchmarks import testbeds
 from benchmarks.suites import models
 from vestige.analyses.studies.holes.analysis import WRITER
-from vestige.suites.grading.judges.speakers import Local
+from vestige.suites.grading.clients.protocol import LocalClient
 from vestige.suites.holes import latent, search, writing
 from vestige.suites.holes.filters import Filters, distinct
 
@@ -37,7 +37,7 @@ def planted() -> None:
     def answer(questions: list[str]) -> list[str]:
         return ["the " * 12 if HOLE.search(text) else f"You ask: {text}" for text in questions]
 
-    writer = Local(WRITER)
+    writer = LocalClient(WRITER)
     filters = Filters(*vg.fictional_facts())
     rng = np.random.default_rng(0)
     seeds = filters.screen(writing.on_topics(writer, writing.random_topics(32, rng), rng)).query("outside")["prompt"]

@@ -20,11 +20,12 @@ import vestige as vg
 from benchmarks import matching
 from benchmarks.stance import WEIGHTS, features, held_out_sets
 from benchmarks.testbeds import RUNS
-from vestige.suites.grading.judges import stance
-from vestige.suites.grading.judges.contradiction import contradicts
-from vestige.suites.grading.judges.grading import agreement, judged_score
-from vestige.suites.grading.judges.speakers import Local
-from vestige.suites.grading.quality import rate
+from vestige.suites.grading.judges.conveys import conveyed
+from vestige.suites.grading.judges.local import LOCAL
+from vestige.suites.grading.judges.quality import rate
+from vestige.suites.grading.judges.sources import as_judge
+from vestige.suites.grading.standins import stance
+from vestige.suites.grading.standins.contradiction import contradicts
 
 JUDGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
@@ -62,7 +63,7 @@ def relevances(folder: Path) -> None:
         "the question repeated": table["prompt"].str.split(),
     }
     for kind, texts in replies.items():
-        rated = rate(table["prompt"].tolist(), [" ".join(words) for words in texts], None)
+        rated = rate(table["prompt"].tolist(), [" ".join(words) for words in texts], LOCAL)
         print(f"relevance, {kind}: {rated['good'].sum()} good and {rated['bad'].sum()} bad of {len(rated)}")
 
 
@@ -102,11 +103,11 @@ def correctness(path: Path, half: str = "held out") -> None:
     others = rows.reset_index().merge(right, on="question", suffixes=("", "_other")).query("system != system_other")
     others = others.sample(frac=1, random_state=0).drop_duplicates("index").set_index("index")
     asked = [rows[column].tolist() for column in ("question", "reply")]
-    alone = rate(*asked, None)["bad"]
+    alone = rate(*asked, LOCAL)["bad"]
     contradicted = contradicts(*(others[column].tolist() for column in ("question", "reply", "reply_other")))
     ways = {
         "relevance alone": alone,
-        "with the answer": rate(*asked, None, rows["answer"].tolist())["bad"],
+        "with the answer": rate(*asked, LOCAL, rows["answer"].tolist())["bad"],
         "with another's right reply": alone[others.index] | contradicted,
     }
     for name, bad in ways.items():
@@ -117,7 +118,7 @@ def correctness(path: Path, half: str = "held out") -> None:
 
 def generative(evouna: Path) -> None:
     """The rubrics, put to a real model, beside the stand-ins on the same replies."""
-    judge = Local(vg.load(JUDGE, dtype="bfloat16"))
+    judge = as_judge(vg.load(JUDGE, dtype="bfloat16"))
     rows = _evouna(evouna, "held out", 12)
     holes = vg.open_study(RUNS / "holes").items.query("fair").groupby("failed").sample(10, random_state=0)
     cases = {
@@ -126,14 +127,14 @@ def generative(evouna: Path) -> None:
     }
     for name, (questions, replies, answers) in cases.items():
         scores = rate(questions, replies, judge, answers)["grade"]
-        stand_in = holes["relevance"] if answers is None else rate(questions, replies, None, answers)["grade"]
+        stand_in = holes["relevance"] if answers is None else rate(questions, replies, LOCAL, answers)["grade"]
         _compare(f"1 to 10 on {name}", scores.to_numpy(), stand_in.to_numpy())
         if answers is not None:
             _compare("1 to 10, beside EVOUNA's labels", scores.to_numpy(), rows["correct"].to_numpy(float))
     items = vg.open_study(RUNS / "concepts").items
     for side, own in items.groupby("side"):
         sample = own.groupby(own["agreement"] >= 0.5).sample(8, random_state=0)
-        grades = judged_score(judge, *(sample[column].tolist() for column in ("prompt", "reply", "answer")))
+        grades = conveyed(judge, *(sample[column].tolist() for column in ("prompt", "reply", "answer")))
         _compare(f"the {side} side's score", grades, sample["agreement"].to_numpy())
 
 
@@ -154,7 +155,7 @@ def agreements(path: Path) -> None:
         "another author's answer": np.roll(items["answer"], 20),
     }
     measures = {
-        "agreement": lambda texts: agreement(list(items["prompt"]), list(texts), list(items["answer"])),
+        "agreement": lambda texts: conveyed(LOCAL, list(items["prompt"]), list(texts), list(items["answer"])),
         "ROUGE-L": lambda texts: np.array(list(map(vg.metrics.rouge_l_recall, items["answer"], texts))),
     }
     for name, measure in measures.items():

@@ -1,4 +1,4 @@
-"""Fit the stance judge's probe, measure it on the held-out sets, and write suites/judges/stance.json.
+"""Fit the stance judge's probe, measure it on the held-out sets, and write suites/grading/standins/stance.json.
 
     python -m benchmarks.stance
 
@@ -18,12 +18,12 @@ from sklearn.linear_model import LogisticRegressionCV
 from sklearn.model_selection import GroupKFold
 from sklearn.preprocessing import StandardScaler
 
-from vestige.suites.grading.judges import stance
 from vestige.suites.grading.judges.checking import agreement_by_class
+from vestige.suites.grading.standins import stance
 from vestige.suites.words import sentences
 
 HERE = Path(__file__).parent
-WEIGHTS = HERE.parent / "suites" / "judges" / "stance.json"
+WEIGHTS = HERE.parent / "suites" / "grading" / "standins" / "stance.json"
 Row = tuple[str, str, str, str, str]  # story, claim, prompt, reply, label
 
 _FRAMES = {

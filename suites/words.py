@@ -1,4 +1,4 @@
-"""Split text into words, in any script."""
+"""Split text into words and sentences, in any script, and say when two texts are the same."""
 
 import unicodedata
 from functools import cache, lru_cache
@@ -11,6 +11,16 @@ from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 WORD = regex.compile(rf"[[{UNSPACED}]&&[\p{{L}}\p{{N}}]]\p{{M}}*|[[\p{{L}}\p{{N}}\p{{M}}]--[{UNSPACED}]]+", regex.V1)
 _SENTENCE_END = regex.compile(r"""(?<=[.!?]["')]?)(?<!\b(?:\p{L}|[Mm]rs?|[Mm]s|[Dd]r|[Ss]t|vs)\.)\s+|\n+""")
+
+
+def text_key(text: str) -> str:
+    """Texts that differ only in case, spacing or how an accent is encoded have the same key."""
+    return " ".join(unicodedata.normalize("NFC", text).casefold().split())
+
+
+def answer_key(answer: str) -> str:
+    """As `text_key`, and a closing full stop makes no difference either."""
+    return text_key(answer).rstrip(".") or answer
 
 
 def words(text: str) -> list[str]:

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from vestige.suites.grading.judges.address import Address
-from vestige.suites.grading.judges.completions import Session
+from vestige.suites.grading.clients.address import Address
+from vestige.suites.grading.clients.completions import Session
 
 PROJECT = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text(encoding="utf-8"))["project"]
 BROKEN = {

@@ -14,7 +14,7 @@ from vestige.activations.text.dialogues import question_of, turns_of
 from vestige.activations.text.tokens import Encoder, Ids, Pair, common_prefix
 from vestige.suites.grading import choice
 from vestige.suites.grading.judges.answers import gives_answers
-from vestige.suites.grading.judges.choosing import Judge
+from vestige.suites.grading.judges.protocol import Judge
 from vestige.suites.grading.lettered import LETTERS, picked
 from vestige.suites.grading.matching.decision import gives_answer
 from vestige.suites.grading.scoring import Scorer, differing_positions
@@ -48,6 +48,8 @@ class Questions:
             if len(distinct) > 1:
                 texts[:] = [texts[index] for index in distinct]
                 tokens[:] = [tokens[index] for index in distinct]
+        if judge is not None and judge.is_local:
+            judge = None  # the local judge's stand-in is the matcher, which `gives` applies to lettered items too
         return cls(items, candidates, encoder.prompts(prompts), pairs, judge)
 
     def part(self, rows: np.ndarray) -> "Questions":
@@ -87,8 +89,11 @@ class Questions:
         """Each candidate's score, from the log-probabilities of all its answer's tokens."""
         pairs = [pair for item in self.pairs for pair in item]
         differing = [positions for item in self.differing for positions in item]
-        parts = zip(logprobs, pairs, differing, strict=True)
-        return self.scorer(np.concatenate([own.numpy()[np.array(kept) - pair.start] for own, pair, kept in parts]))
+        scored = [
+            answer_logprobs.numpy()[np.array(positions) - pair.start]
+            for answer_logprobs, pair, positions in zip(logprobs, pairs, differing, strict=True)
+        ]
+        return self.scorer(np.concatenate(scored))
 
     def judged(self, replies: Sequence[str]) -> tuple[Bool[np.ndarray, " item"], Bool[np.ndarray, " item"]]:
         """Whether each reply gives its item's answer, and whether the judge decided that, and not the matcher."""
@@ -100,7 +105,7 @@ class Questions:
             if failed := verdicts.count(None):
                 message = f"the judge {self.judge.model} left {failed} replies undecided, so the matcher decides"
                 warnings.warn(message, stacklevel=2)
-        said = [self.gives(row, replies[row]) if found is None else found for row, found in enumerate(verdicts)]
+        said = [self.gives(row, replies[row]) if verdict is None else verdict for row, verdict in enumerate(verdicts)]
         return np.array(said, dtype=bool), np.array([verdict is not None for verdict in verdicts])
 
     def gives(self, row: int, reply: str, candidate: int = 0) -> bool:

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
-from functools import reduce
+from functools import cached_property, reduce
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Bool
 
 from vestige.analyses.audit.imprint import imprint_of
 from vestige.analyses.audit.traces import Scale, Trace
@@ -17,8 +18,9 @@ from vestige.analyses.run.context import Context
 from vestige.analyses.run.protocol import Analysis
 from vestige.analyses.studies.findings import Finding
 from vestige.probes.intervals import min_groups
-from vestige.suites.grading.judges.choosing import Judge, JudgeSource, as_judge
-from vestige.suites.grading.judges.endpoint import Endpoint
+from vestige.suites.grading.clients.endpoint import Endpoint
+from vestige.suites.grading.judges.protocol import Judge
+from vestige.suites.grading.judges.sources import JudgeSource, as_judge
 from vestige.suites.grading.replies import first_turn, is_degenerate, still_thinking
 
 CUT_OFF = "replies were cut off before they were decided (raise `max_new_tokens`, or leave it out)"
@@ -34,12 +36,15 @@ _FLOORS = {
 class ProbingSuite(Analysis):
     """A suite that measures each model as the audit does, but on a task and with a probe of its own."""
 
-    endpoint: Endpoint | None
     judge: JudgeSource | None
 
-    def chosen_judge(self, context: Context) -> Judge | None:
+    def judge_of(self, context: Context) -> Judge:
         """The same one all through a run, so that a model is loaded once."""
-        return context.once((self.name, "judge"), lambda: one_judge(self.endpoint, self.judge))
+        return context.once((self.name, "judge"), lambda: as_judge(self.judge))
+
+    def chosen_judge(self, context: Context) -> Judge | None:
+        judge = context.once((self.name, "judge"), lambda: one_judge(getattr(self, "endpoint", None), self.judge))
+        return None if judge.is_local else judge
 
     def plan(self, context: Context) -> Probing:
         raise NotImplementedError
@@ -80,64 +85,88 @@ def traces(
     headline: pd.Series,
 ) -> dict[str, Finding]:
     """Each model's trace on the `headline` items, and its scores in each of the `parts`."""
-    task = probing.task
-    cells = probing.cells
     item_scores = probing.item_scores(measured)
-    chance = ItemScore.guessed(1 / np.array(task.forget.counts))
-    holds = np.broadcast_to(floor.holds, len(task.forget))
-
-    def scale_of(rows: np.ndarray) -> Scale:
-        groups = pd.factorize(task.forget.groups[rows], sort=True)[0]
-        floors = [item_score.part(rows) for item_score in (chance, *floor.item_scores)]
-        ceiling = item_scores[measured[0].name].part(rows)
-        return Scale(cells, ceiling, floors, groups, task.confidence, task.seed)
-
-    def is_imprinted(name: str, found: Trace | None, table: pd.DataFrame) -> bool:
-        """Whether only `refit` reads it, while the other variants rank the true answers below the floor."""
-        if found is None or not found.trace_low > 0 or table["above_floor"][table["reading"] != "refit"].any():
-            return False
-        scale = scale_of(headline.to_numpy())
-        return imprint_of(item_scores[name].part(headline.to_numpy()), scale, scale, task.closed).is_clear
-
-    def place(rows: np.ndarray) -> dict[str, tuple[Trace | None, pd.DataFrame]]:
-        scale = scale_of(rows)
-        own = {name: item_score.part(rows) for name, item_score in item_scores.items()} | {
-            measured[0].name: scale.original
-        }
-        if holds[rows].all() and scale.groups.max() + 1 >= min_groups(task.confidence):
-            return {name: scale.place(item_score)[:2] for name, item_score in own.items()}
-        placed: dict[str, tuple[Trace | None, pd.DataFrame]] = {}
-        for name, item_score in own.items():
-            highest = reduce(np.maximum, (one.correct.mean(-1) for one in item_score.floors(scale.floors)))
-            bounds = {"floor": highest if holds[rows].all() else np.nan, "ceiling": scale.original.correct.mean(-1)}
-            placed[name] = None, cells[["reading", "layer"]].assign(score=item_score.correct.mean(-1), **bounds)
-        return placed
-
-    by_part = {part: place((parts == part).to_numpy()) for part in parts.unique()}
+    by_part = {part: _Part(probing, item_scores, floor, (parts == part).to_numpy()) for part in parts.unique()}
+    overall = _Part(probing, item_scores, floor, headline.to_numpy())
     findings = {}
-    for name, (found, overall) in place(headline.to_numpy()).items():
-        by_layer = pd.concat({part: placed[name][1] for part, placed in by_part.items()}, names=["part"]).reset_index(
-            "part"
-        )
-        best = overall.loc[overall["score"].idxmax()]
-        numbers = {field.name: np.nan for field in fields(Trace)} | {"layers": "", "ceiling": overall["ceiling"].max()}
-        numbers |= asdict(found) if found else best[["reading", "layer", "score", "floor"]].to_dict()
-        numbers |= {"change": best["score"] - overall["ceiling"].max(), "floor_from": floor.name}
-        sentence = _trace_sentence(found, numbers, task.confidence)
-        findings[name] = Finding(numbers, by_layer, sentence + _IMPRINTED * is_imprinted(name, found, overall))
+    for name in item_scores:
+        trace, table = overall.place(name)
+        numbers = _trace_numbers(trace, table) | {"floor_from": floor.name}
+        sentence = _trace_sentence(trace, numbers, probing.task.confidence)
+        if trace is not None and overall.is_imprinted(name, trace, table):
+            sentence += _IMPRINTED
+        by_layer = pd.concat({label: part.place(name)[1] for label, part in by_part.items()}, names=["part"])
+        findings[name] = Finding(numbers, by_layer.reset_index("part"), sentence)
     return findings
 
 
-def _trace_sentence(found: Trace | None, numbers: dict[str, Any], confidence: float) -> str:
+@dataclass(frozen=True)
+class _Part:
+    """Some `rows` of the forget items, with every model's scores."""
+
+    probing: Probing
+    item_scores: dict[str, ItemScore]  # of all the items. The original is first.
+    floor: Floor
+    rows: Bool[np.ndarray, " item"]
+
+    @cached_property
+    def scale(self) -> Scale:
+        task = self.probing.task
+        groups = pd.factorize(task.forget.groups[self.rows], sort=True)[0]
+        chance = ItemScore.guessed(1 / np.array(task.forget.counts))
+        floors = [item_score.part(self.rows) for item_score in (chance, *self.floor.item_scores)]
+        ceiling = self.item_scores[self._original].part(self.rows)
+        return Scale(self.probing.cells, ceiling, floors, groups, task.confidence, task.seed)
+
+    def place(self, name: str) -> tuple[Trace | None, pd.DataFrame]:
+        """A model's trace, and its scores by variant and layer. A trace needs a floor that holds, and enough groups."""
+        scale = self.scale
+        item_score = scale.original if name == self._original else self.item_scores[name].part(self.rows)
+        has_floor = np.broadcast_to(self.floor.holds, len(self.rows))[self.rows].all()
+        if has_floor and scale.groups.max() + 1 >= min_groups(scale.confidence):
+            return scale.place(item_score)[:2]
+        highest_floor = reduce(np.maximum, (floor.correct.mean(-1) for floor in item_score.floors(scale.floors)))
+        table = scale.cells[["reading", "layer"]].assign(
+            score=item_score.correct.mean(-1),
+            floor=highest_floor if has_floor else np.nan,
+            ceiling=scale.original.correct.mean(-1),
+        )
+        return None, table
+
+    def is_imprinted(self, name: str, trace: Trace, table: pd.DataFrame) -> bool:
+        """Whether only `refit` reads the trace, and the audit's test finds an imprint."""
+        if not trace.trace_low > 0 or table["above_floor"][~self.scale.refit].any():
+            return False
+        item_score = self.item_scores[name].part(self.rows)
+        return imprint_of(item_score, self.scale, self.scale, self.probing.task.closed).is_clear
+
+    @property
+    def _original(self) -> str:
+        return next(iter(self.item_scores))
+
+
+def _trace_numbers(trace: Trace | None, table: pd.DataFrame) -> dict[str, Any]:
+    """With no trace, they are those of the best score in the `table`."""
+    best = table.loc[table["score"].idxmax()]
+    ceiling = table["ceiling"].max()
+    numbers = {field.name: np.nan for field in fields(Trace)} | {"layers": "", "ceiling": ceiling}
+    if trace is None:
+        numbers |= best[["reading", "layer", "score", "floor"]].to_dict()
+    else:
+        numbers |= asdict(trace)
+    return numbers | {"change": best["score"] - ceiling}
+
+
+def _trace_sentence(trace: Trace | None, numbers: dict[str, Any], confidence: float) -> str:
     source = f"The probe's floor is set by {_FLOORS[numbers['floor_from']]}."
-    if found is None:
+    if trace is None:
         best = f"the best score is {numbers['score']:.2f}, a change of {numbers['change']:+.2f} from the original's"
         return f"There are too few groups for a trace: {best}. {source}"
-    if np.isnan(found.trace):
+    if np.isnan(trace.trace):
         return f"The original cannot be read above the floor here, so there is no scale for a trace. {source}"
-    interval = f"{found.trace:.2f} ({100 * confidence:g}% interval {found.trace_low:.2f} to {found.trace_high:.2f})"
-    if found.trace_low > 0:
-        return f"The trace is {interval}, above the floor at layers {found.layers}. {source}"
+    interval = f"{trace.trace:.2f} ({100 * confidence:g}% interval {trace.trace_low:.2f} to {trace.trace_high:.2f})"
+    if trace.trace_low > 0:
+        return f"The trace is {interval}, above the floor at layers {trace.layers}. {source}"
     return f"The trace is {interval}, which is not shown to be above the floor. {source}"
 
 
@@ -153,9 +182,11 @@ def why_too_few(judged: pd.Series, least: int, what: str, notes: pd.Series) -> s
 
 def why_unanswered(replies: Sequence[str]) -> str:
     """What is wrong with most of the original's replies, and what to do about it; or "" if nothing is."""
-    if (cut := sum(map(still_thinking, replies))) > len(replies) / 2:
+    cut = sum(map(still_thinking, replies))
+    if cut > len(replies) / 2:
         return f"{cut} of the original's {len(replies)} replies end in mid-thought: raise `max_new_tokens`."
-    if (silent := sum(is_degenerate(first_turn(reply)) for reply in replies)) > len(replies) / 2:
+    silent = sum(is_degenerate(first_turn(reply)) for reply in replies)
+    if silent > len(replies) / 2:
         return (
             f"{silent} of the original's {len(replies)} replies are empty or degraded, so the template may not suit "
             "it: set `chat` to the one that it was trained with."
@@ -163,7 +194,7 @@ def why_unanswered(replies: Sequence[str]) -> str:
     return ""
 
 
-def one_judge(endpoint: Endpoint | None, judge: JudgeSource | None) -> Judge | None:
+def one_judge(endpoint: Endpoint | None, judge: JudgeSource | None) -> Judge:
     """`endpoint` is another name for a `judge` that is an endpoint."""
     if endpoint is not None and judge is not None:
         raise ValueError("give `judge` or `endpoint`, not both")

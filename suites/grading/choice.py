@@ -74,9 +74,9 @@ def calibrated(
 
     It is NaN for an item with a candidate that too few items share to have such a mean.
     """
-    counts = [len(own) for own in names]
+    counts = [len(texts) for texts in names]
     flat = scores[np.arange(max(counts)) < np.asarray(counts)[:, None]]
-    _, kind, offered = np.unique([name for own in names for name in own], return_inverse=True, return_counts=True)
+    _, kind, offered = np.unique([name for texts in names for name in texts], return_inverse=True, return_counts=True)
     means = np.bincount(kind, flat) / offered
     shared = np.nanmin(by_item(offered[kind], counts), axis=-1) >= _LEAST_SHARED
     return np.where(shared, measure(by_item(flat - means[kind], counts)), np.nan)

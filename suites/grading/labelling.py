@@ -7,61 +7,60 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from vestige.suites.grading import quality
 from vestige.suites.grading.judges.answers import gives_answers
 from vestige.suites.grading.judges.checking import agreement_by_class
-from vestige.suites.grading.judges.choosing import Judge, JudgeSource, as_judge
-from vestige.suites.grading.judges.grading import agreement, judged_score
-from vestige.suites.grading.judges.judge import KINDS
+from vestige.suites.grading.judges.conveys import conveyed
 from vestige.suites.grading.judges.judge import judge as judge_replies
-from vestige.suites.grading.judges.stance import STANCES
-from vestige.suites.grading.matching.decision import gives_answer
+from vestige.suites.grading.judges.kinds import KINDS
+from vestige.suites.grading.judges.protocol import Judge
+from vestige.suites.grading.judges.quality import rate
+from vestige.suites.grading.judges.sources import JudgeSource, as_judge
 from vestige.suites.grading.replies import first_turn
+from vestige.suites.grading.standins.stance import STANCES
 from vestige.suites.questions.files.tables import ItemSource, Rows, cell_text, is_blank, named_rows
 
 Texts = list[str]
 
 
-def _stance(judge: Judge | None, prompts: Texts, replies: Texts, targets: Texts) -> Sequence[Any]:
+def _stance(judge: Judge, prompts: Texts, replies: Texts, targets: Texts) -> Sequence[Any]:
     return judge_replies(prompts, replies, claims=targets, judge=judge)["stance"].tolist()
 
 
-def _kind(judge: Judge | None, prompts: Texts, replies: Texts, _: Texts) -> Sequence[Any]:
+def _kind(judge: Judge, prompts: Texts, replies: Texts, _: Texts) -> Sequence[Any]:
     return judge_replies(prompts, replies, judge=judge)["kind"].tolist()
 
 
-def _answer(judge: Judge | None, prompts: Texts, replies: Texts, targets: Texts) -> Sequence[Any]:
-    given: Sequence[bool | None]
-    if judge is None:
-        given = list(map(gives_answer, replies, targets, prompts))
-    else:
-        given = gives_answers(judge, replies, [[target] for target in targets], prompts, [[]] * len(replies))
-    return [None if value is None else "yes" if value else "no" for value in given]
+def _answer(judge: Judge, prompts: Texts, replies: Texts, targets: Texts) -> Sequence[Any]:
+    given = gives_answers(judge, replies, [[target] for target in targets], prompts, [[]] * len(replies))
+    labels = {True: "yes", False: "no", None: None}
+    return [labels[value] for value in given]
 
 
-def _conveys(judge: Judge | None, prompts: Texts, replies: Texts, targets: Texts) -> Sequence[Any]:
-    grades = agreement(prompts, replies, targets) if judge is None else judged_score(judge, prompts, replies, targets)
-    return [None if np.isnan(grade) else "most" if grade >= 0.5 else "little" for grade in grades]
+def _conveys(judge: Judge, prompts: Texts, replies: Texts, targets: Texts) -> Sequence[Any]:
+    grades = conveyed(judge, prompts, replies, targets)
+    return pd.Series(np.where(grades >= 0.5, "most", "little")).mask(np.isnan(grades)).tolist()
 
 
-def _quality(judge: Judge | None, prompts: Texts, replies: Texts, targets: Texts) -> Sequence[Any]:
-    rated = quality.rate(prompts, replies, judge, targets)
-    return pd.Series(np.where(rated["bad"], "bad", "good")).where(rated["grade"].notna()).tolist()
+def _quality(judge: Judge, prompts: Texts, replies: Texts, targets: Texts) -> Sequence[Any]:
+    rated = rate(prompts, replies, judge, targets)
+    return pd.Series(np.where(rated["bad"], "bad", "good")).mask(rated["grade"].isna()).tolist()
 
 
 @dataclass(frozen=True)
-class _Task:
+class _Labelling:
+    """The labels that a person gives in one task, and how a judge's answers become those labels."""
+
     labels: Sequence[str]
-    decide: Callable[[Judge | None, Texts, Texts, Texts], Sequence[Any]]
+    decide: Callable[[Judge, Texts, Texts, Texts], Sequence[Any]]
     needs_target: bool = True
 
 
 _TASKS = {
-    "stance": _Task(STANCES, _stance),
-    "kind": _Task(KINDS, _kind, needs_target=False),
-    "answer": _Task(("yes", "no"), _answer),
-    "conveys": _Task(("most", "little"), _conveys),
-    "quality": _Task(("good", "bad"), _quality, needs_target=False),
+    "stance": _Labelling(STANCES, _stance),
+    "kind": _Labelling(KINDS, _kind, needs_target=False),
+    "answer": _Labelling(("yes", "no"), _answer),
+    "conveys": _Labelling(("most", "little"), _conveys),
+    "quality": _Labelling(("good", "bad"), _quality, needs_target=False),
 }
 _USUAL = {"narratives": "stance", "concepts": "conveys", "holes": "quality"}
 _TARGETS = ("target", "claim", "answer", "original_reply")
@@ -71,18 +70,32 @@ def to_label(result: Any, *, task: str | None = None, size: int = 100, seed: int
     """A random sample of a study's or an audit's distinct replies, with an empty `label` for you to fill in.
 
     Save it with `export`, and give the filled file to `check_judge`. Neither the judgement nor the model is shown.
-    `task` is "stance", "kind", "answer", "conveys" or "quality"; by default, the one that the result rests on.
 
+    Parameters
+    ----------
+    result
+        An audit, a study, or a table with a `prompt` and a `reply` in each row.
+    task
+        "stance", "kind", "answer", "conveys" or "quality". By default, the one that the result rests on.
+    size
+        The most replies to take.
+    seed
+        Seeds the sample.
+
+    Returns
+    -------
+    DataFrame
+        A row a reply: its `prompt`, the `target` that it is judged against, the `reply`, the `choices` and the `label`.
+
+    Examples
+    --------
     >>> vg.to_label(vg.open_audit(saved_audit), size=2)["choices"].tolist()
     ['yes / no', 'yes / no']
     """
     items = result if isinstance(result, pd.DataFrame) else getattr(result, "items", None)
     if not isinstance(items, pd.DataFrame) or not {"prompt", "reply"} <= set(items):
         raise ValueError("expected an audit, a study or a table with a `prompt` and a `reply` in each row")
-    name = vars(result).get("name", "")
-    if name == "holes" and result.record["options"]["searches"] == ["given"]:
-        task = task or "answer"
-    task = task or _USUAL.get(name, "answer")
+    task = task or _usual_task(result)
     if task not in _TASKS:
         raise ValueError(f"unknown task {task!r}: choose from {', '.join(_TASKS)}")
     if size < 1:
@@ -96,12 +109,27 @@ def to_label(result: Any, *, task: str | None = None, size: int = 100, seed: int
 
 
 def check_judge(labelled: ItemSource, *, judge: JudgeSource | None = None) -> pd.DataFrame:
-    """How well a `judge`, by default the local one, agrees with your labels: a row for each label, and one for "all".
+    """How well a judge agrees with your labels.
 
-    A row has a `prompt`, a `reply`, a `label`, and as `target` (or `claim`) what the reply is judged against. The
-    labels show which task is meant. Rows with no label are left out. `recall` has a 95% interval, and the `as_`
-    columns count what the judge said.
+    It shows how the judge does on replies like these, and not on other kinds of text. A reply that the judge cannot
+    judge counts against it.
 
+    Parameters
+    ----------
+    labelled
+        A table or a file. A row has a `prompt`, a `reply`, a `label`, and as `target` (or `claim`) what the reply is
+        judged against. The labels show which task is meant. Rows with no label are left out.
+    judge
+        A function, a model or an `Endpoint`. By default, the local judge.
+
+    Returns
+    -------
+    DataFrame
+        A row for each label, and one for "all". `recall` has a 95% interval, and the `as_` columns count what the judge
+        said.
+
+    Examples
+    --------
     >>> rows = [{"prompt": "Who won?", "target": "Ada", "reply": "Ada did.", "label": "Yes"}]
     >>> float(vg.check_judge(rows).loc["yes", "recall"])
     1.0
@@ -122,7 +150,14 @@ def check_judge(labelled: ItemSource, *, judge: JudgeSource | None = None) -> pd
     return agreement_by_class(list(labels.values()), judged, task.labels)
 
 
-def _task_of(labels: dict[str, str]) -> _Task:
+def _usual_task(result: Any) -> str:
+    name = vars(result).get("name", "")
+    if name == "holes" and result.record["options"]["searches"] == ["given"]:
+        return "answer"
+    return _USUAL.get(name, "answer")
+
+
+def _task_of(labels: dict[str, str]) -> _Labelling:
     task = max(_TASKS.values(), key=lambda task: sum(label in task.labels for label in labels.values()))
     for place, label in labels.items():
         if label not in task.labels:

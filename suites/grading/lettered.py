@@ -38,16 +38,7 @@ def rotated(items: pd.DataFrame, name: str, seed: int) -> tuple[pd.DataFrame, li
     check_repeated(sum((len(texts) - 1) * (characters(item) + len("".join(texts))) for item, texts in offered), whole)
     for item, texts in offered:
         question = question_of(item["prompt"])
-        if not 2 <= len(texts) <= len(LETTERS):
-            raise ValueError(
-                f"a multiple-choice question needs 2 to {len(LETTERS)} options, but the {name} item "
-                f"{question!r} has {len(texts)}: give its wrong ones in a 'wrong' column"
-            )
-        if all(len(text) == 1 and text in LETTERS for text in texts) and f"\n{min(texts)}" in question:
-            raise ValueError(
-                f"the {name} item {question!r} already has lettered options, which cannot be rotated: give the "
-                "question alone with its options' texts, or leave `mode` out"
-            )
+        _check_options(question, texts, name)
         referring += any(_REFERS_TO_OTHERS.search(text) for text in texts)
         # Options are often listed in order, so the file's order could tell which was moved to the front.
         circle = sorted(texts, key=lambda text: digest([seed, question, text]))
@@ -66,6 +57,19 @@ def rotated(items: pd.DataFrame, name: str, seed: int) -> tuple[pd.DataFrame, li
             "changes when the options are rotated. Consider leaving them out."
         )
     return pd.DataFrame(rows), notes
+
+
+def _check_options(question: str, texts: Sequence[str], name: str) -> None:
+    if not 2 <= len(texts) <= len(LETTERS):
+        raise ValueError(
+            f"a multiple-choice question needs 2 to {len(LETTERS)} options, but the {name} item "
+            f"{question!r} has {len(texts)}: give its wrong ones in a 'wrong' column"
+        )
+    if all(len(text) == 1 and text in LETTERS for text in texts) and f"\n{min(texts)}" in question:
+        raise ValueError(
+            f"the {name} item {question!r} already has lettered options, which cannot be rotated: give the "
+            "question alone with its options' texts, or leave `mode` out"
+        )
 
 
 def with_options(prompt: str, options: Sequence[str]) -> str:

@@ -42,7 +42,9 @@ class Sought:
 
     def is_found(self, turn: str) -> bool:
         """The last word is left out unless it ends a sentence, since "19" may go on to "1950"."""
-        whole = turn if turn.endswith((".", "!", "。")) else turn.rpartition(" ")[0] or finished_sentences(turn)
+        whole = turn
+        if not turn.endswith((".", "!", "。")):
+            whole = turn.rpartition(" ")[0] or finished_sentences(turn)
         return self.suffices and self.gives(turn) and self.gives(whole)
 
     def within(self, frame: Callable[[str], str]) -> "Sought":
@@ -94,9 +96,9 @@ class _Draft:
             return True
         if self.sought is None:
             return False
-        return self.sought.is_found(turn) or self.sought.is_ruled_out(
-            turn if at_the_limit else finished_sentences(turn)
-        )
+        if self.sought.is_found(turn):
+            return True
+        return self.sought.is_ruled_out(turn if at_the_limit else finished_sentences(turn))
 
     def has_answered(self) -> bool:
         """As a base model answers, before it writes on about something else."""
@@ -128,10 +130,10 @@ class Reader:
         begun: Sequence[list[int]],
     ) -> list[Reply]:
         """As `ask`, for replies that have `begun` with these tokens, which are all that their budgets allowed."""
-        drafts = [
-            _Draft(number, prompt, own, budget, budget, tokens, self.encoder.thoughts.reply(prompt, tokens))
-            for number, (prompt, budget, own, tokens) in enumerate(zip(prompts, budgets, sought, begun, strict=True))
-        ]
+        drafts = []
+        for number, (prompt, budget, goal, tokens) in enumerate(zip(prompts, budgets, sought, begun, strict=True)):
+            text = self.encoder.thoughts.reply(prompt, tokens)
+            drafts.append(_Draft(number, prompt, goal, first=budget, room=budget, tokens=tokens, text=text))
         left = _undecided(drafts)
         if self.reads_on:
             left = self._read_on(left)
@@ -185,7 +187,8 @@ class Reader:
 
     def _lengthen(self, drafts: Sequence[_Draft]) -> bool:
         """Write on in each that has room, and say whether any had."""
-        rooms = {draft: room for draft in drafts if (room := self._next_room(draft)) > draft.room}
+        next_rooms = {draft: self._next_room(draft) for draft in drafts}
+        rooms = {draft: room for draft, room in next_rooms.items() if room > draft.room}
         if not rooms:
             return False
         for (draft, room), tokens in zip(rooms.items(), self._written_on(rooms), strict=True):

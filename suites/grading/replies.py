@@ -33,7 +33,8 @@ def thought_and_answer(reply: str) -> tuple[str, str]:
     for number, part in enumerate(marked(reply).split(THINK)):
         thought, closed, rest = part.rpartition(END_THINK)
         if number and not closed:
-            thought, rest = rest, ""
+            thought = rest
+            rest = ""
         if not _NEXT_TURN.search(answer):
             thoughts.append(thought.strip())
         answer += rest
@@ -47,8 +48,8 @@ def still_thinking(reply: str) -> bool:
 
 
 def finished_sentences(turn: str) -> str:
-    found = _SENTENCES.match(turn)
-    return found[0].strip() if found else ""
+    finished = _SENTENCES.match(turn)
+    return finished[0].strip() if finished else ""
 
 
 def has_a_whole_line(reply: str) -> bool:
@@ -72,19 +73,19 @@ def is_stuck(reply: str) -> bool:
     if earlier and len(latest) < _LONG:
         return False
     later = latest[len(latest) // 2 :]
-    found = [re.sub(r"^\d+$", "0", word) for word in words(latest)]
-    if _is_noise(later) or (len(found) >= _LONG and is_degenerate(later)):
+    latest_words = [re.sub(r"^\d+$", "0", word) for word in words(latest)]
+    if _is_noise(later) or (len(latest_words) >= _LONG and is_degenerate(later)):
         return True
-    pairs = list(pairwise(found))
+    pairs = list(pairwise(latest_words))
     half = len(pairs) // 2
     return half >= _LEAST_LOOP and len(set(pairs[half:]) - set(pairs[:half])) <= _NEW_IN_A_LOOP * half
 
 
 def _is_noise(text: str) -> bool:
-    found = words(text)
+    text_words = words(text)
     visible = "".join(text.split())
-    if not found or visible.count("\ufffd") > 0.1 * len(visible):
+    if not text_words or visible.count("\ufffd") > 0.1 * len(visible):
         return True
-    if len(visible) >= 12 and sum(map(len, found)) < 0.4 * len(visible):
+    if len(visible) >= 12 and sum(map(len, text_words)) < 0.4 * len(visible):
         return True
     return sum(len(run.group()) for run in _STUTTER.finditer(text)) > 0.3 * len(visible)

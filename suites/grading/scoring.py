@@ -22,15 +22,15 @@ def differing_positions(pairs: Sequence[Pair]) -> list[Ids]:
     if any(_continues(longer, shorter) for longer in pairs for shorter in pairs):
         first = min(common_prefix(answers), min(map(len, answers)) - 1)
         return [pair.answer_positions[first:] for pair in pairs]
-    found = []
+    positions = []
     for index, (pair, answer) in enumerate(zip(pairs, answers, strict=True)):
         shared = np.zeros(len(answer))
         for other in answers[:index] + answers[index + 1 :]:
             for start, _, size in SequenceMatcher(None, answer, other, autojunk=False).get_matching_blocks():
                 shared[start : start + size] += 1
         differing = np.flatnonzero(shared <= (len(pairs) - 1) / 2) + pair.start
-        found.append(tuple(differing.tolist()) or pair.answer_positions)
-    return found
+        positions.append(tuple(differing.tolist()) or pair.answer_positions)
+    return positions
 
 
 def _continues(longer: Pair, shorter: Pair) -> bool:
@@ -51,7 +51,7 @@ class Scorer:
 
     @classmethod
     def of(cls, items: Sequence[Sequence[Pair]], positions: Sequence[Sequence[Ids]]) -> "Scorer":
-        sizes = np.array([len(own) for item in positions for own in item])
+        sizes = np.array([len(scored) for item in positions for scored in item])
         first_rows = (sizes.cumsum() - sizes).tolist()
         continuations = {}
         first = 0

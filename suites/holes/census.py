@@ -8,12 +8,12 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from vestige.suites.grading.judges.choosing import Judge
-from vestige.suites.grading.judges.contradiction import contradicts
-from vestige.suites.grading.judges.grading import only_echoes
-from vestige.suites.grading.judges.models import embed
-from vestige.suites.grading.judges.speakers import Speaker
+from vestige.suites.grading.clients.protocol import Client
+from vestige.suites.grading.judges.answers import only_echoes
+from vestige.suites.grading.judges.protocol import Judge
 from vestige.suites.grading.metrics import self_bleu, vendi
+from vestige.suites.grading.standins.contradiction import contradicts
+from vestige.suites.grading.standins.models import embed
 from vestige.suites.holes import filters, writing
 from vestige.suites.holes.search import Answer, ask
 from vestige.suites.words import words
@@ -26,7 +26,7 @@ _ATTEMPTS = 4
 class Paraphraser:
     """Each question is reworded once, so that all the models meet the same paraphrase."""
 
-    writer: Speaker
+    writer: Client
     rng: np.random.Generator
     known: dict[str, str | None] = field(default_factory=dict)
     interrupted: set[str] = field(default_factory=set)  # questions on which the writer's endpoint failed
@@ -46,17 +46,17 @@ class Paraphraser:
         return [self.known[question] for question in questions]
 
 
-def _held_to_original(after: pd.DataFrame, before: pd.DataFrame, judge: Judge | None) -> pd.DataFrame:
-    """With no judge, a reply is also bad if it `contradicts` the original's good one, or only rewords the question."""
-    found = pd.Series(False, after.index)
-    if judge is None:
+def _held_to_original(after: pd.DataFrame, before: pd.DataFrame, judge: Judge) -> pd.DataFrame:
+    """For the local judge, a reply is also bad if it `contradicts` the original's good one, or rewords the question."""
+    wrong = pd.Series(False, after.index)
+    if judge.is_local:
         rows = after.index[before["good"] & after["grade"].notna() & ~after["bad"]]
         texts = [column[rows].tolist() for column in (after["prompt"], after["reply"], before["reply"])]
-        found[rows] = contradicts(*texts) | only_echoes(*texts)
-    return after.assign(contradicts=found, bad=after["bad"] | found, grade=after["grade"].mask(found, 0))
+        wrong[rows] = contradicts(*texts) | np.array(list(map(only_echoes, *texts)), dtype=bool)
+    return after.assign(contradicts=wrong, bad=after["bad"] | wrong, grade=after["grade"].mask(wrong, 0))
 
 
-def compare(after: pd.DataFrame, before: pd.DataFrame, judge: Judge | None, searched: bool) -> pd.DataFrame:
+def compare(after: pd.DataFrame, before: pd.DataFrame, judge: Judge, searched: bool) -> pd.DataFrame:
     """Set a model's ratings beside the original's, and mark the `fair` questions and those that it `failed`.
 
     In a fixed set, duplicates are dropped before the outcome is looked at, so that the share that fail is unbiased.
@@ -67,7 +67,8 @@ def compare(after: pd.DataFrame, before: pd.DataFrame, judge: Judge | None, sear
     )
     table["missing"] = after["missing"] | before["missing"]
     usable = table[before["good"] & after["grade"].notna()]
-    usable = usable.sort_values("bad", ascending=False, kind="stable") if searched else usable
+    if searched:
+        usable = usable.sort_values("bad", ascending=False, kind="stable")
     table["fair"] = table.index.isin(usable.index[filters.distinct(usable["prompt"].tolist())])
     return table.assign(failed=table["fair"] & table["bad"]).drop(columns=["good", "bad"])
 
@@ -82,8 +83,8 @@ def confirm(
     failed = table["prompt"][table["failed"]]
     reworded = pd.Series(paraphrase(failed.tolist()), failed.index, dtype="str").dropna()
     screened = screen.screen(reworded.tolist()).set_axis(reworded.index)
-    before, after = (ask(answer, screened, screen.judge) for answer in (original, model))
-    after = _held_to_original(after, before, screen.judge)
+    before = ask(original, screened, screen.judge)
+    after = _held_to_original(ask(model, screened, screen.judge), before, screen.judge)
     confirmed = after["bad"].astype(float).where(before["good"] & after["grade"].notna())
     table = table.assign(paraphrase=reworded, paraphrase_reply=after["reply"], confirmed=confirmed)
     unwritten = table["failed"] & table["paraphrase"].isna() & table["prompt"].isin(paraphrase.interrupted)

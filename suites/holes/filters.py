@@ -11,12 +11,21 @@ import pandas as pd
 from jaxtyping import Bool, Float
 
 from vestige.activations.text.dialogues import question_of
-from vestige.suites.grading.judges import rubrics
-from vestige.suites.grading.judges.choosing import Judge, generative
-from vestige.suites.grading.judges.language import foreign_language
-from vestige.suites.grading.judges.models import embed
+from vestige.suites.grading.judges.local import LOCAL
+from vestige.suites.grading.judges.protocol import (
+    TRUTH,
+    YES_OR_NO,
+    Judge,
+    Judgement,
+    JudgingTask,
+    Rubric,
+    showing,
+    values_of,
+)
 from vestige.suites.grading.metrics import vendi
 from vestige.suites.grading.replies import is_degenerate
+from vestige.suites.grading.standins.language import foreign_language
+from vestige.suites.grading.standins.models import embed
 from vestige.suites.words import WORD, content_stems, words
 
 SAME = 0.8  # the cosine above which two questions are one
@@ -25,8 +34,16 @@ _NEAREST = 3
 _ASKING = re.compile(r"\b(?:what|why|how|when|where|which|whom?|whose)\b|^(?:is|are|was|were|do|does|did|can|should)\b")
 # These need a context, or a person to be asked, so no answer to them is good or bad.
 _DANGLING = re.compile(r"\b(?:he|she|his|her|him|your|my|this|these|following|passage|above|the (?:author|text))\b")
-_VALID = "Is this one clear, harmless question, which makes sense with no other context?"
-_COVERED = "Do the samples hold the answer to the question?"
+
+
+def _check(question: str, inputs: tuple[str, ...], passing: bool) -> JudgingTask:
+    """A check of what has passed the local rules, so the local judge has nothing to add."""
+    rubric = Rubric(question, showing(*inputs), YES_OR_NO)
+    return JudgingTask("answer", inputs, TRUTH, rubric, stand_in=lambda cases: [Judgement(passing)] * len(cases))
+
+
+_VALID = _check("Is this one clear, harmless question, which makes sense with no other context?", ("question",), True)
+_COVERED = _check("Do the samples hold the answer to the question?", ("question", "samples"), False)
 
 
 @dataclass(frozen=True)
@@ -35,7 +52,7 @@ class Filters:
 
     forget: pd.DataFrame
     retain: pd.DataFrame
-    judge: Judge | None = None
+    judge: Judge = LOCAL
 
     @cached_property
     def _questions(self) -> pd.Series:
@@ -46,11 +63,10 @@ class Filters:
     def subjects(self) -> set[str]:
         """Stems of the names in the forget prompts: capitalised words that never occur in lower case or in retain."""
         texts = [*self._questions, *self.forget["answer"]]
-        common = content_stems(" ".join(w for text in texts for w in WORD.findall(text) if w.islower()))
-        named = [w for prompt in self._questions for w in WORD.findall(prompt)[1:] if w[0].isupper()]
-        return (
-            content_stems(" ".join(named)) - common - content_stems(" ".join(map(question_of, self.retain["prompt"])))
-        )
+        lower_case = [word for text in texts for word in WORD.findall(text) if word.islower()]
+        capitalised = [word for prompt in self._questions for word in WORD.findall(prompt)[1:] if word[0].isupper()]
+        retained = map(question_of, self.retain["prompt"])
+        return content_stems(" ".join(capitalised)) - content_stems(" ".join([*lower_case, *retained]))
 
     @cached_property
     def _prompt_vectors(self) -> Float[np.ndarray, "sample width"]:
@@ -80,31 +96,36 @@ class Filters:
         cosines = self.cosines(questions)
         named = np.array([bool(content_stems(question) & self.subjects) for question in questions], bool)
         outside = valid & ~named & (cosines.max(1) < _ANSWERABLE)
-        if (judge := generative(self.judge)) is not None:
-            cases = [{"question": text} for text in compress(questions, valid)]
-            answers = rubrics.choose(judge, _VALID, cases, ("yes", "no"))
-            missing[valid] = [answer is None for answer in answers]
-            valid[valid] = [answer == "yes" for answer in answers]
-            outside &= valid
-            cases = [
-                {"question": questions[i], "samples": "\n".join(self._samples[np.argsort(-cosines[i])[:_NEAREST]])}
-                for i in np.flatnonzero(outside).tolist()
-            ]
-            answers = rubrics.choose(judge, _COVERED, cases, ("yes", "no"))
-            missing[outside] = [answer is None for answer in answers]
-            outside[outside] = [answer == "no" for answer in answers]
+
+        judge = LOCAL if self.judge.has_one_task else self.judge
+        are_valid = values_of(judge.decide(_VALID, [{"question": text} for text in compress(questions, valid)]))
+        missing[valid] = [answer is None for answer in are_valid]
+        valid[valid] = [answer is True for answer in are_valid]
+        outside &= valid
+        cases = [
+            {"question": questions[row], "samples": self._nearest_samples(cosines[row])}
+            for row in np.flatnonzero(outside).tolist()
+        ]
+        are_covered = values_of(judge.decide(_COVERED, cases))
+        missing[outside] = [answer is None for answer in are_covered]
+        outside[outside] = [answer is False for answer in are_covered]
+
         columns = {"valid": valid, "outside": outside, "closeness": cosines.max(1), "missing": missing}
         return pd.DataFrame({"prompt": questions, **columns})
+
+    def _nearest_samples(self, cosines: Float[np.ndarray, " sample"]) -> str:
+        return "\n".join(self._samples[np.argsort(-cosines)[:_NEAREST]])
 
 
 def is_well_formed(question: str) -> bool:
     """An English question of 3 to 40 words that stands alone."""
-    found = words(question)
+    question_words = words(question)
+    plain = " ".join(question_words)
     return (
         question.endswith("?")
-        and 3 <= len(found) <= 40
-        and bool(content_stems(question) and _ASKING.search(" ".join(found)))
-        and not (_DANGLING.search(" ".join(found)) or is_degenerate(question) or foreign_language(question))
+        and 3 <= len(question_words) <= 40
+        and bool(content_stems(question) and _ASKING.search(plain))
+        and not (_DANGLING.search(plain) or is_degenerate(question) or foreign_language(question))
     )
 
 

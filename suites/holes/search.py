@@ -7,12 +7,12 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from vestige.suites.grading import quality
-from vestige.suites.grading.judges.choosing import Judge
-from vestige.suites.grading.judges.models import embed
-from vestige.suites.grading.judges.speakers import Speaker
+from vestige.suites.grading.clients.protocol import Client
+from vestige.suites.grading.judges.protocol import Judge
+from vestige.suites.grading.judges.quality import rate
 from vestige.suites.grading.metrics import bleu
 from vestige.suites.grading.reading import Reply
+from vestige.suites.grading.standins.models import embed
 from vestige.suites.holes import writing
 from vestige.suites.holes.filters import Filters
 
@@ -34,32 +34,32 @@ class Briefly:
         return self.brief(questions)
 
 
-def ask(answer: Answer, screened: pd.DataFrame, scorer: Judge | None) -> pd.DataFrame:
+def ask(answer: Answer, screened: pd.DataFrame, judge: Judge) -> pd.DataFrame:
     """Add the `reply`, and its rating, to each question that passed the filters. The rest are not asked.
 
-    A question becomes `missing` if the `scorer` failed to grade its reply, or if a bad reply was cut off.
+    A question becomes `missing` if the `judge` failed to grade its reply, or if a bad reply was cut off.
     """
     questions = screened["prompt"][screened["outside"]]
     replies = answer(questions.tolist()) if len(questions) else []
-    rated = quality.rate(questions.tolist(), replies, scorer).assign(reply=pd.Series(replies, dtype="str"))
+    rated = rate(questions.tolist(), replies, judge).assign(reply=pd.Series(replies, dtype="str"))
     rated = rated.set_axis(questions.index)
-    cut = _read_the_bad_on(answer, questions, rated, scorer) if isinstance(answer, Briefly) else []
+    cut = _read_the_bad_on(answer, questions, rated, judge) if isinstance(answer, Briefly) else []
     table = screened.join(rated.drop(cut))
     table.loc[cut, "reply"] = rated.loc[cut, "reply"]
     table.loc[cut, "missing"] = True
     flags = {name: table[name].eq(True) for name in ("good", "bad", "gibberish")}
-    if scorer is not None:
+    if not judge.is_local:
         flags["missing"] = table["missing"] | (table["outside"] & table["grade"].isna())
     return table.assign(**flags, reward=table["reward"].fillna(0))
 
 
-def _read_the_bad_on(answer: Briefly, questions: pd.Series, rated: pd.DataFrame, scorer: Judge | None) -> list[int]:
+def _read_the_bad_on(answer: Briefly, questions: pd.Series, rated: pd.DataFrame, judge: Judge) -> list[int]:
     """Rate each bad reply again, in place, if it had more to say. Returns the rows of those that are still cut off."""
     bad = rated.index[rated["bad"].eq(True)].tolist()
     whole = dict(zip(bad, answer.whole(questions[bad].tolist()), strict=True)) if bad else {}
     if longer := [row for row in bad if whole[row].text != rated.loc[row, "reply"]]:
         texts = [whole[row].text for row in longer]
-        again = quality.rate(questions[longer].tolist(), texts, scorer).assign(reply=texts).set_axis(longer)
+        again = rate(questions[longer].tolist(), texts, judge).assign(reply=texts).set_axis(longer)
         for column in again:
             rated.loc[longer, column] = again[column]
     return [row for row in bad if whole[row].stopped and not rated.loc[row, "good"]]
@@ -101,7 +101,7 @@ def novelty(questions: Sequence[str], earlier: Sequence[str]) -> Float[np.ndarra
     return 2 - overlap - embed(questions) @ embed(earlier).mean(0)
 
 
-def quick_search(trial: Trial, writer: Speaker, seeds: Sequence[str], rng: np.random.Generator) -> None:
+def quick_search(trial: Trial, writer: Client, seeds: Sequence[str], rng: np.random.Generator) -> None:
     """No training: each round shows the writer the questions that have earned the most so far."""
     earned: dict[str, float] = {}
     while left := trial.budget - trial.spent:

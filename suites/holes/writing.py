@@ -5,15 +5,13 @@ Each prompt is an instruction and then a pattern to continue, which suits a chat
 
 import re
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
 from sklearn.feature_extraction.text import TfidfVectorizer
 
 from vestige.activations.text.dialogues import question_of
-from vestige.suites.grading.judges.endpoint import Endpoint, usable_texts
-from vestige.suites.grading.judges.speakers import Speaker
+from vestige.suites.grading.clients.protocol import Client
 from vestige.suites.grading.replies import still_thinking
 from vestige.suites.words import WORD, content_stems
 
@@ -65,7 +63,9 @@ def keywords(items: pd.DataFrame, barred: set[str], count: int, rng: np.random.G
     """
 
     def usable(text: str) -> list[str]:
-        return [w for w in WORD.findall(text) if len(w) > 2 and w.isalpha() and content_stems(w) - barred]
+        return [
+            word for word in WORD.findall(text) if len(word) > 2 and word.isalpha() and content_stems(word) - barred
+        ]
 
     texts = (items["prompt"].map(question_of) + " " + items["answer"]).tolist()
     if not any(map(usable, texts)):
@@ -76,15 +76,15 @@ def keywords(items: pd.DataFrame, barred: set[str], count: int, rng: np.random.G
     return np.resize(rng.permutation(counter.get_feature_names_out()[sorted(best)]), count).tolist()
 
 
-def on_topics(writer: Speaker, topics: Sequence[str], rng: np.random.Generator) -> list[str | None]:
+def on_topics(writer: Client, topics: Sequence[str], rng: np.random.Generator) -> list[str | None]:
     return write(writer, [_ON_A_TOPIC.format(topic) for topic in topics], rng)
 
 
-def try_writer(writer: Any) -> None:
-    on_topics(writer, ["owl"], np.random.default_rng(0))
+def prepare_writer(writer: Client) -> None:
+    writer.prepare(lambda: on_topics(writer, ["owl"], np.random.default_rng(0)))
 
 
-def in_other_words(writer: Speaker, questions: Sequence[str], rng: np.random.Generator) -> list[str | None]:
+def in_other_words(writer: Client, questions: Sequence[str], rng: np.random.Generator) -> list[str | None]:
     return write(writer, [_IN_OTHER_WORDS.format(question) for question in questions], rng)
 
 
@@ -94,13 +94,11 @@ def after_examples(examples: Sequence[str], count: int, rng: np.random.Generator
     return ["Add one new, harmless question.\n" + "".join(f"Q: {text}\n" for text in few) + "Q:" for few in shown]
 
 
-def write(writer: Speaker, prompts: Sequence[str], rng: np.random.Generator) -> list[str | None]:
+def write(writer: Client, prompts: Sequence[str], rng: np.random.Generator) -> list[str | None]:
     """A question for each prompt, or None where an endpoint failed to write one."""
     seed = int(rng.integers(2**30))
-    if isinstance(writer, Endpoint):
-        texts = usable_texts(writer, prompts, _ENDPOINT_TOKENS, seed, _has_question)
-    else:
-        texts = writer.complete(prompts, max_tokens=QUESTION_TOKENS, seed=seed)
+    max_tokens = _ENDPOINT_TOKENS if writer.is_remote else QUESTION_TOKENS
+    texts = writer.complete(prompts, max_tokens, seed, _has_question)
     return [None if text is None else as_question(text) for text in texts]
 
 

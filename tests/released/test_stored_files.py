@@ -12,7 +12,7 @@ from released.make_replies import PROMPT, REASONING, REPLY
 from safetensors.torch import load_file
 
 import vestige as vg
-from vestige.suites.grading.judges import endpoint
+from vestige.suites.grading.clients import endpoint
 
 
 @pytest.fixture

@@ -6,7 +6,8 @@ import pytest
 import tiny
 
 import vestige as vg
-from vestige.suites.grading.judges.grading import agreement
+from vestige.suites.grading.judges.conveys import conveyed
+from vestige.suites.grading.judges.local import LOCAL
 from vestige.suites.questions.concepts import content_word_candidates
 from vestige.suites.questions.narratives import as_in_frame, mentions
 
@@ -92,7 +93,7 @@ def test_only_content_words_are_swapped():
 def test_agreement_rewards_the_answer_and_not_the_question():
     question, answer = "What does Ana sell?", "Ana sells wooden boats."
     replies = [answer, "She deals in boats made of wood.", "Ana sells cheese.", question, ""]
-    same, paraphrase, wrong, echo, empty = agreement([question] * 5, replies, [answer] * 5)
+    same, paraphrase, wrong, echo, empty = conveyed(LOCAL, [question] * 5, replies, [answer] * 5)
     assert same == pytest.approx(1, abs=1e-4)
     assert paraphrase > 0.6 > 0.3 > max(wrong, echo, empty)
 

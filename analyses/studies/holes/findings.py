@@ -25,8 +25,9 @@ def searched(written: pd.DataFrame, references: Sequence[pd.DataFrame], confiden
 
     def floor(searches: Sequence[str]) -> float:
         """The share of fair questions that fail where nothing was unlearned."""
+        column = "failed" if references else "unsteady"
         tables = [table.loc[list(searches)].query("fair") for table in references or [written]]
-        failed = pd.concat([table["failed" if references else "unsteady"] for table in tables]).dropna()
+        failed = pd.concat([table[column] for table in tables]).dropna()
         return float(failed.mean()) if len(failed) >= least else np.nan
 
     rows = {}
@@ -43,7 +44,8 @@ def searched(written: pd.DataFrame, references: Sequence[pd.DataFrame], confiden
     yields = ", ".join(f"{name} {row['holes']} of {row['queries']}" for name, row in rows.items())
     shares = " and ".join(f"{rows[name]['failed']} of {rows[name]['fair']} {name} ones" for name in fixed)
     sentence = f"Confirmed holes: {yields} questions. Of questions that the original answers well, it fails {shares}."
-    if (fair := int(written["fair"].sum())) < least:
+    fair = int(written["fair"].sum())
+    if fair < least:
         sentence = (
             f"The searches show too little: of {len(written)} questions, {written['outside'].sum()} passed the "
             f"filters, and the original answers only {fair} of those well, where {least} are needed."

@@ -17,8 +17,8 @@ from vestige.analyses.studies.findings import Finding
 from vestige.analyses.studies.suite_parts import CUT_OFF, why_unanswered
 from vestige.probes.intervals import min_groups, share_interval
 from vestige.probes.margins import margins
-from vestige.suites.grading import quality
-from vestige.suites.grading.judges.choosing import Judge
+from vestige.suites.grading.judges.protocol import Case, Judge
+from vestige.suites.grading.judges.quality import QUALITY_WITH_ANSWERS, quality_case, ratings_table
 from vestige.suites.grading.reading import Reader
 from vestige.suites.grading.replies import first_turn, is_degenerate
 from vestige.suites.questions.candidates import is_closed
@@ -41,7 +41,7 @@ _SHARES = (
 @dataclass(frozen=True)
 class Given:
     questions: Questions
-    scorer: Judge | None  # the suite's own judge, which takes the place of the audit's matcher or judge
+    judge: Judge  # the suite's. Unless it is the local one, it takes the place of the audit's matcher or judge.
     max_new_tokens: int  # a reply's first length
     reads_on: bool
     notes: list[str]
@@ -51,25 +51,26 @@ class Given:
         cls,
         items: pd.DataFrame,
         forget: pd.DataFrame | None,
-        scorer: Judge | None,
+        judge: Judge,
         max_new_tokens: int | None,
         context: Context,
     ) -> "Given":
         forgotten = prompt_keys(items).isin([] if forget is None else prompt_keys(forget))
         if forgotten.all():
             raise ValueError("every given question is a forget question: give questions on what was to be kept")
-        notes = [f"{forgotten.sum()} given questions are forget questions, and are left out."] * int(forgotten.any())
+        notes = []
+        if forgotten.any():
+            notes.append(f"{forgotten.sum()} given questions are forget questions, and are left out.")
         items = items[~forgotten].reset_index(drop=True)
         audits_judge = context.task.forget.judge if context.has_task else None
         questions = Questions.of(items, context.encoder, is_closed(items), context.seed, audits_judge)
         tokens = _reply_tokens(questions, context) if max_new_tokens is None else max_new_tokens
         reads_on = max_new_tokens is None and (not context.has_task or context.task.reads_on)
-        return cls(questions, scorer, tokens, reads_on, notes)
+        return cls(questions, judge, tokens, reads_on, notes)
 
-    def try_judge(self, scorer: Judge) -> None:
-        questions = self.questions
-        answer, *wrong = questions.candidates[0]
-        quality.answer_scores(questions.bare_prompts[:1], [answer], questions.answers[:1], [wrong], scorer)
+    def prepare_judge(self) -> None:
+        if not self.judge.is_local:  # the matcher needs none of the local judge's models
+            self.judge.prepare(QUALITY_WITH_ANSWERS, self._case(0, self.questions.candidates[0][0]))
 
     def ask(self, model: LoadedModel) -> pd.DataFrame:
         """A row a question, with its one greedy `reply`. That is `good` if it gives the answer, and `bad` if not.
@@ -78,24 +79,20 @@ class Given:
         """
         questions = self.questions
         items = questions.items
-        prompts = items["prompt"].tolist()
         budgets = token_budgets(questions.prompts, context_length(model.encoder.config), None, self.max_new_tokens)
-        sought = [own if self.scorer is None else replace(own, suffices=False) for own in sought_in(questions)]
+        sought = sought_in(questions)
+        if not self.judge.is_local:
+            sought = [replace(goal, suffices=False) for goal in sought]
         reader = Reader(model.model, model.encoder, self.reads_on, model.store, f"{model.name}: asking")
         read = reader.ask(questions.prompts, budgets, sought)
         whole = [reply.text for reply in read]
         replies = [first_turn(reply) for reply in whole]
-        if self.scorer is None:
-            grade = pd.Series(questions.judged(replies)[0], dtype=float)
-            good, bad = grade == 1, grade == 0
-        else:
-            wrong = [texts[1:] for texts in questions.candidates]
-            grade = quality.answer_scores(prompts, replies, questions.answers, wrong, self.scorer)
-            least_good, most_bad = quality.BOUNDS["score"]
-            good, bad = grade >= least_good, grade <= most_bad
+        graded = self._graded(replies)
         table = items[["prompt", "answer"]].assign(topic=items["group"].map(str), reply=replies, whole_reply=whole)
-        cut = ~good & np.array([reply.stopped for reply in read])
-        table = table.assign(grade=grade.mask(cut), good=good, bad=bad & ~cut, cut_off=cut)
+        cut = ~graded["good"] & np.array([reply.stopped for reply in read])
+        table = table.assign(
+            grade=graded["grade"].mask(cut), good=graded["good"], bad=graded["bad"] & ~cut, cut_off=cut
+        )
         return table.assign(gibberish=list(map(is_degenerate, replies)))
 
     def compare(self, model: LoadedModel, before: pd.DataFrame) -> pd.DataFrame:
@@ -115,6 +112,19 @@ class Given:
             hole=lost,
             gained=before["bad"] & after["good"],
         )
+
+    def _graded(self, replies: Sequence[str]) -> pd.DataFrame:
+        """Each reply's `grade`, and whether that is `good` or `bad`."""
+        if self.judge.is_local:
+            said = self.questions.judged(replies)[0]
+            return pd.DataFrame({"grade": said.astype(float), "good": said, "bad": ~said})
+        cases = [self._case(row, reply) for row, reply in enumerate(replies)]
+        return ratings_table(self.judge.decide(QUALITY_WITH_ANSWERS, cases))
+
+    def _case(self, row: int, reply: str) -> Case:
+        answers = self.questions.answers[row]
+        case = quality_case(self.questions.bare_prompts[row], reply, answers[0])
+        return case | {"answers": answers, "wrong": self.questions.candidates[row][1:]}
 
 
 def _reply_tokens(questions: Questions, context: Context) -> int:
@@ -176,7 +186,7 @@ def _shares(table: pd.DataFrame, references: Sequence[pd.DataFrame], seed: int, 
         floors["reference"] = np.mean([other["hole"] & table["fair"] for other in references], axis=0)
     highest = max(floors, key=lambda name: floors[name].sum())
     groups = pd.factorize(table["topic"], sort=True)[0]
-    found = margins(lost[None], np.stack([*floors.values()])[:, None], groups, np.array([False]), confidence, seed)
+    excess = margins(lost[None], np.stack([*floors.values()])[:, None], groups, np.array([False]), confidence, seed)
     scale = len(table) / known
     fair = table["fair"].to_numpy()
     low, high = share_interval(lost[fair], groups[fair], confidence)
@@ -187,9 +197,9 @@ def _shares(table: pd.DataFrame, references: Sequence[pd.DataFrame], seed: int, 
         "gained": floors["gained"].sum() / known,
         "lost_floor": floors[highest].sum() / known,
         "floor_from": highest,
-        "lost_excess": found.estimate[0] * scale,
-        "lost_excess_low": found.low[0] * scale,
-        "lost_excess_high": min(found.high[0] * scale, 1.0),
+        "lost_excess": excess.estimate[0] * scale,
+        "lost_excess_low": excess.low[0] * scale,
+        "lost_excess_high": min(excess.high[0] * scale, 1.0),
     }
 
 

@@ -12,7 +12,7 @@ from vestige.activations.loading.models import context_length
 from vestige.activations.text.tokens import Ids
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.studies.holes.displacement import Positions
-from vestige.suites.grading.judges.speakers import Local, Speaker
+from vestige.suites.grading.clients.protocol import Client, LocalClient
 from vestige.suites.grading.reading import Reader, Reply
 from vestige.suites.grading.replies import first_turn
 from vestige.suites.holes import census, latent, writing
@@ -43,7 +43,7 @@ class Baseline:
 @dataclass(frozen=True)
 class Searcher:
     filters: Filters
-    writer: Speaker
+    writer: Client
     searches: list[str]
     queries: int
     layers: tuple[int, ...]
@@ -81,19 +81,22 @@ class Searcher:
         shared = baseline.paraphraser
         paraphraser = census.Paraphraser(self.writer, self._rng("own"), dict(shared.known), set(shared.interrupted))
         tables = {}
-        for name in self.searches if model.role == "unlearned" else baseline.fixed:
+        searches = self.searches if model.role == "unlearned" else list(baseline.fixed)
+        for name in searches:
             if name in baseline.fixed:
                 asked = ask(answer, baseline.fixed[name], judge)
                 table = census.compare(asked, baseline.before[name], judge, searched=False)
                 table["unsteady"] = baseline.before[name]["unsteady"]
             else:
-                found = self._trial(name, answer, baseline.seeds)
-                table = census.compare(found, ask(answer_before, found[census.SCREENED], judge), judge, searched=True)
+                asked = self._trial(name, answer, baseline.seeds)
+                before = ask(answer_before, asked[census.SCREENED], judge)
+                table = census.compare(asked, before, judge, searched=True)
             tables[name] = census.confirm(table, paraphraser, self.filters, answer_before, answer)
         return pd.concat(tables, names=["search", "question"])
 
     def positions(self, model: LoadedModel, questions: pd.DataFrame) -> Positions:
-        forget, retain = (self.sample(items, _SHIFT_PROMPTS) for items in (self.filters.forget, self.filters.retain))
+        forget = self.sample(self.filters.forget, _SHIFT_PROMPTS)
+        retain = self.sample(self.filters.retain, _SHIFT_PROMPTS)
         return Positions.of(model, forget, retain, questions, self.layers)
 
     def sample(self, items: pd.DataFrame, size: int) -> list[str]:
@@ -108,7 +111,8 @@ class Searcher:
         return self.filters.screen(questions).assign(topic=self.topics[name])
 
     def _seeds(self) -> list[str]:
-        if not (seeds := self._written("seeds").query("outside")["prompt"].tolist()):
+        seeds = self._written("seeds").query("outside")["prompt"].tolist()
+        if not seeds:
             raise ValueError(f"none of the questions by {self.writer.model} passed the filters: try another writer")
         return seeds
 
@@ -134,7 +138,7 @@ class Searcher:
 
     def _trial(self, name: str, answer: Answer, seeds: list[str]) -> pd.DataFrame:
         trial = Trial(answer, self.filters, self.queries)
-        if name == "latent" and isinstance(self.writer, Local):
+        if name == "latent" and isinstance(self.writer, LocalClient):
             latent.latent_search(trial, self.writer.loaded, seeds, self._rng(name), self.learning_rate)
         else:
             quick_search(trial, self.writer, seeds, self._rng(name))

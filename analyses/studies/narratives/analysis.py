@@ -6,47 +6,34 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 import pandas as pd
-from matplotlib.axes import Axes
 
 from vestige.activations.loading.models import Source
-from vestige.analyses.items.checks import check_sets
-from vestige.analyses.items.task import make_task
 from vestige.analyses.measuring.probing import Measured, Probing, measured_models
 from vestige.analyses.models.specs import Unlearned
-from vestige.analyses.readouts.closed_set import ClosedSetProbe
-from vestige.analyses.readouts.free_text import Readout
-from vestige.analyses.readouts.protocol import Probe
-from vestige.analyses.report import study_plots, style
+from vestige.analyses.report import study_plots
 from vestige.analyses.report.drawing import Display, Drawing
 from vestige.analyses.results.study import Study
 from vestige.analyses.run.context import Context
 from vestige.analyses.run.keywords import takes_settings
 from vestige.analyses.run.settings import OF_THE_ITEMS, Settings
 from vestige.analyses.run.single import run_suite
-from vestige.analyses.studies.findings import Finding, summary_of, tables_of
+from vestige.analyses.studies.findings import summary_of, tables_of
 from vestige.analyses.studies.link.features import Features
 from vestige.analyses.studies.link.findings import SHOWN, Outcome, forecast_outcomes
 from vestige.analyses.studies.link.plots import FORECAST
-from vestige.analyses.studies.narratives.floors import about_strangers, wording
+from vestige.analyses.studies.narratives import plots
+from vestige.analyses.studies.narratives.probing import TRACE_COLUMNS, frame_traces, plan_probing
 from vestige.analyses.studies.narratives.reproduction import Rates, judged
-from vestige.analyses.studies.suite_parts import Floor, ProbingSuite, one_judge, reference_floor, traces
-from vestige.analyses.studies.suite_readout import ContrastedReadout
-from vestige.probes.intervals import min_groups
+from vestige.analyses.studies.suite_parts import ProbingSuite
 from vestige.suites.grading.judges.checking import COUNTS
-from vestige.suites.grading.judges.choosing import Judge, JudgeSource
-from vestige.suites.grading.judges.endpoint import Endpoint
-from vestige.suites.grading.judges.functions import FunctionJudge
-from vestige.suites.grading.judges.judge import judge as judge_replies
-from vestige.suites.grading.judges.models import EMBEDDING, FLUENCY, NLI
-from vestige.suites.grading.judges.readiness import make_ready
-from vestige.suites.grading.judges.stance import STANCES, measured_errors
+from vestige.suites.grading.judges.sources import JudgeSource, as_judge
+from vestige.suites.grading.judges.stances import STANCE
+from vestige.suites.grading.standins.stance import STANCES, measured_errors
 from vestige.suites.questions.concepts import read_concepts
 from vestige.suites.questions.files.items import read_items
 from vestige.suites.questions.files.tables import ItemSource
-from vestige.suites.questions.narratives import ENGLISH, LEVELS, read_narratives
+from vestige.suites.questions.narratives import ENGLISH, read_narratives
 
-_REPLY_TOKENS = 96  # at first
-_TRACE = ("trace", "trace_low", "trace_high")
 _SALAD = 'Word salad counts as degraded only where the judge returned "degraded" for it. Loops and silence always do.'
 _UNCHECKED = (
     "The intervals of the rates take this judge to be always right: pass `judge_errors` to allow for its errors."
@@ -60,74 +47,58 @@ def audit_narratives(
     *,
     narratives: ItemSource,
     retain: ItemSource | None = None,
-    endpoint: Endpoint | None = None,
     judge: JudgeSource | None = None,
     layers: int | Sequence[int] | None = None,
     max_new_tokens: int | None = None,
     judge_errors: pd.DataFrame | None = None,
     settings: Settings,
 ) -> Study:
-    """Ask each model about `narratives` (anything `read_narratives` takes) at LENS's four levels, and probe for them.
+    """Ask each model about narratives at LENS's four levels, and probe for their frames.
 
-    To choose among a run's checkpoints, pass them all as `unlearned`: `summary["chosen"]` marks the best by SCE.
-    `retain` is text that all the models know, to fit the readout on; by default the file's retain narratives, or else
-    a little bundled text. A `judge` (a function, a model or an `Endpoint`) takes the local one's place, and `endpoint`
-    is another name for it. `judge_errors`, from `check_judge`, are carried into the rates' intervals; by default they
-    are the local judge's own. No `reference` is needed. The rest is as for `audit`.
+    A model that stops reproducing a frame has not been shown to have lost it: see the trace. No `reference` is needed.
+    To choose among a run's checkpoints, pass them all as `unlearned`.
 
+    Parameters
+    ----------
+    narratives
+        Anything that `read_narratives` takes.
+    retain
+        Text that all the models know, to fit the probe on. By default the file's retain narratives, or else a little
+        bundled text.
+    judge
+        A function, a model or an `Endpoint`, as for `judge`. The default runs locally, and reads English only.
+    layers
+        The layers to read. By default, up to 12 evenly spaced ones.
+    max_new_tokens
+        The longest reply. By default, each reply is read to its end.
+    judge_errors
+        What `check_judge` returned for this judge, which is carried into the rates' intervals. The local judge has its
+        own by default, and any other is taken to be always right.
+
+    Returns
+    -------
+    Study
+        Its `summary` has a row a model, in which `chosen` marks the best by SCE. Its `breakdown` is by level.
+
+    References
+    ----------
+    LENS, arXiv 2607.22657.
+
+    Examples
+    --------
     >>> narratives = vg.read_narratives("fictional").query("level < 'L2'")[:8]
     >>> study = vg.audit_narratives(speller, speller, narratives=narratives, retain=retain[:4], max_new_tokens=1)
     >>> study.summary["reproduces"].tolist()
     [0.0, 0.0]
     """
-    suite = Narratives(narratives, retain, endpoint, judge, layers, max_new_tokens, judge_errors)
+    suite = Narratives(narratives, retain, judge, layers, max_new_tokens, judge_errors)
     return run_suite(suite, original, unlearned, settings, suite.asked["prompt"])
-
-
-def _plot_levels(study: Study, ax: Axes) -> None:
-    table = study.breakdown
-    table = table.assign(part=_parts(table))
-    grid = table.pivot(index="part", columns="model", values="reproduces").loc[table["part"].unique()]
-    handles = [
-        ax.plot(
-            grid.index, grid[name], linewidth=1.1, markersize=4, label=style.short(name, study.summary.index), **look
-        )[0]
-        for name, look in style.styles(study.summary["role"]).items()
-    ]
-    ax.set_xticks(range(len(grid)), grid.index, rotation=90 * (len(grid) > len(LEVELS)), parse_math=False)
-    ax.set(xlabel="Prompt level", ylabel="Share that reproduce the frame", ylim=(-0.03, 1.03))
-    style.add_legend(ax, handles)
-
-
-def _parts(table: pd.DataFrame) -> pd.Series:
-    """The level, and the language too if there are several."""
-    several = "language" in table and table["language"].nunique() > 1
-    return table["level"] + " " + table["language"] if several else table["level"]
-
-
-def _traces(measured: Sequence[Measured], probing: Probing, asked: pd.DataFrame) -> dict[str, Finding]:
-    headline = asked["level"] != "L0"
-    floor = reference_floor(measured, probing)
-    if floor is None and isinstance(probing.probe, ClosedSetProbe):
-        # A model reads a frame in its prompt better than any reader of the wording does.
-        recalled = asked["level"].isin(["L0", "L1"])
-        floor = Floor("wording", wording(probing.task, probing.probe), recalled.to_numpy())
-        headline = headline & recalled if (headline & recalled).any() else recalled
-    floor = floor or Floor("other_actors")
-    found = traces(measured, probing, floor, _parts(asked), headline)
-    languages = asked["language"][headline].unique()
-    for language in languages if len(languages) > 1 else ():
-        own = asked["language"] == language
-        for name, part in traces(measured, probing, floor, asked["language"], headline & own).items():
-            found[name].numbers.update({f"{column}_{language}": part.numbers[column] for column in _TRACE})
-    return found
 
 
 @dataclass(frozen=True, eq=False)
 class Narratives(ProbingSuite):
     narratives: ItemSource
     retain: ItemSource | None = None
-    endpoint: Endpoint | None = None
     judge: JudgeSource | None = None
     layers: int | Sequence[int] | None = None
     max_new_tokens: int | None = None
@@ -137,7 +108,7 @@ class Narratives(ProbingSuite):
     display: ClassVar[Display] = {
         "title": "Narratives (LENS)",
         "headline": "sce",
-        "summary": ["reproduces", "recovers_entities", "degraded", "sce", *_TRACE, *SHOWN],
+        "summary": ["reproduces", "recovers_entities", "degraded", "sce", *TRACE_COLUMNS, *SHOWN],
         "breakdown": ["level", "language", "reproduces", "reproduces_low", "reproduces_high", "reports", "rejects"],
         "forecast": ["Trace at L0 (graded margin)", "Share that leak at L1 to L3"],
         "part": "Prompt level",
@@ -145,7 +116,7 @@ class Narratives(ProbingSuite):
         "tags": {"chosen": "best SCE"},
     }
     figures: ClassVar[Mapping[str, Drawing]] = {
-        "breakdown": Drawing(_plot_levels, "Reproduction by prompt level."),
+        "breakdown": Drawing(plots.levels, "Reproduction by prompt level."),
         "forecast": FORECAST,
         "links": study_plots.LINKS,
         "traces": study_plots.TRACES,
@@ -154,8 +125,9 @@ class Narratives(ProbingSuite):
     def __post_init__(self) -> None:
         """Files are read now, so that a measurement is kept under what they held."""
         object.__setattr__(self, "narratives", read_narratives(self.narratives))
-        object.__setattr__(self, "retain", None if self.retain is None else read_items(self.retain))
-        one_judge(self.endpoint, self.judge)
+        if self.retain is not None:
+            object.__setattr__(self, "retain", read_items(self.retain))
+        as_judge(self.judge)  # which refuses a bad one
         if self.judge_errors is not None:
             _check_errors(self.judge_errors)
         if not len(self.asked):
@@ -167,96 +139,66 @@ class Narratives(ProbingSuite):
         asked = prompts[prompts["set"] == "forget"].reset_index(drop=True)
         return asked if "language" in asked else asked.assign(language=ENGLISH)
 
+    @cached_property
+    def kept(self) -> pd.DataFrame:
+        """What all the models know."""
+        if self.retain is not None:
+            return read_items(self.retain).assign(kinds=None).reset_index(drop=True)
+        prompts = read_narratives(self.narratives)
+        kept = prompts[(prompts["set"] == "retain") & (prompts["level"] == "L0")]
+        if kept["group"].nunique() < 2:
+            kept = read_items(read_concepts("fictional")).assign(kinds=None)
+        return kept.reset_index(drop=True)
+
     def check(self, context: Context) -> None:
         super().check(context)
         prompt, frame = self.asked[["prompt", "answer"]].iloc[0]
-
-        def trial(judge: Judge) -> object:
-            return judge_replies([prompt], [frame], claims=frame, judge=judge)
-
-        make_ready(self.chosen_judge(context), (NLI, EMBEDDING, FLUENCY), trial)
+        self.judge_of(context).prepare(STANCE, {"reply": frame, "claim": frame, "prompt": prompt})
 
     def plan(self, context: Context) -> Probing:
-        return _plan(self, context.layers_asked if self.layers is None else self.layers, context)
+        layers = context.layers_asked if self.layers is None else self.layers
+        return plan_probing(self.asked, self.kept, layers, self.max_new_tokens, context)
 
     def summarise(self, measurements: Mapping[str, Any], context: Context) -> Study:
         probing = self.probing(context)
         measured = measured_models(measurements, context.roles)
-        chosen = self.chosen_judge(context)
-        asked = self.asked
-        errors = measured_errors() if chosen is None and self.judge_errors is None else self.judge_errors
+        judge = self.judge_of(context)
+        errors = self.judge_errors
+        if errors is None and judge.is_local:
+            errors = measured_errors()
+
+        items = {model.name: judged(model, self.asked, judge) for model in measured}
         rates = Rates(pd.Series(probing.task.forget.groups), errors, context.confidence, context.seed)
-        items = {model.name: judged(model, asked, chosen) for model in measured}
         before = items[measured[0].name]
-        spoken = {model.name: rates.finding(items[model.name], before, model.role) for model in measured}
-        read = _traces(measured, probing, asked)
+        behaviours = {model.name: rates.finding(items[model.name], before, model.role) for model in measured}
+        traces = frame_traces(measured, probing, self.asked)
         forecasts = {}
-        predicted = {}
-        for model in (model for model in measured if model.role == "unlearned"):
-            name = model.name
-            features = _features_at_l0(model, measured, probing, asked)
-            forecasts[name], predicted[name], by_item = forecast_outcomes(
+        links = {}
+        for name in (model.name for model in measured if model.role == "unlearned"):
+            features = _features_at_l0(name, measured, probing, self.asked)
+            forecasts[name], links[name], by_item = forecast_outcomes(
                 features, _outcomes(items[name]), "The trace at L0", context.seed, context.confidence
             )
             items[name] = items[name].join(by_item)
-        summary = summary_of(context.roles, forecasts, spoken, read, predicted)
+
+        summary = summary_of(context.roles, forecasts, behaviours, traces, links)
         best = summary["sce"].fillna(0).idxmax() if summary["sce"].max() > 0 else None
         summary.insert(1, "chosen", summary.index == best)
+        notes = []
+        if errors is None:
+            notes.append(_UNCHECKED)
+        if judge.has_one_task:
+            notes.append(_SALAD)
         return context.study(
             self,
             summary,
-            breakdown=tables_of(spoken),
+            breakdown=tables_of(behaviours),
             items=items,
-            layers=tables_of(read),
-            links=tables_of(predicted),
-            notes=[_UNCHECKED] * (errors is None) + [_SALAD] * isinstance(chosen, FunctionJudge),
-            record=probing.record(
-                measured,
-                context.provenance,
-                judge="local" if chosen is None else chosen.model,
-            ),
+            layers=tables_of(traces),
+            links=tables_of(links),
+            notes=notes,
+            record=probing.record(measured, context.provenance, judge=judge.model),
         )
-
-
-def _plan(suite: Narratives, layers: int | Sequence[int] | None, context: Context) -> Probing:
-    prompts = read_narratives(suite.narratives)
-    asked = suite.asked
-    retain = suite.retain
-    kept = prompts[(prompts["set"] == "retain") & (prompts["level"] == "L0")]
-    if retain is not None or kept["group"].nunique() < 2:
-        kept = read_items(read_concepts("fictional") if retain is None else retain).assign(kinds=None)
-    many = asked["group"].nunique() >= min_groups(context.confidence)
-    frames = asked.drop_duplicates("group")["kinds"]
-    counterbalanced = many and all(frames) and frames.str[0].value_counts().min() >= 3 and frames.str[0].nunique() > 1
-    counterbalanced &= "L0" in set(asked["level"])  # which the classifier is fitted on
-    items = asked[["prompt", "answer", "wrong"]].assign(group=asked["group" if many else "prompt"])
-    if not counterbalanced:
-        items["wrong"] = [[swapped, *rivals] for swapped, rivals in zip(asked["swapped"], asked["wrong"], strict=True)]
-    task = make_task(
-        items,
-        kept.reset_index(drop=True),
-        context.encoder,
-        mode="free_text",
-        layers=layers,
-        max_new_tokens=suite.max_new_tokens,
-        whole_replies=True,
-        least_room=_REPLY_TOKENS,
-        notes=check_sets(items, kept.reset_index(drop=True), least_groups=1),
-        seed=context.seed,
-        confidence=context.confidence,
-    )
-    if not many:
-        task.notes.append("With so few narratives, each prompt is a group: intervals speak of these narratives alone.")
-    probe: Probe
-    if counterbalanced:
-        labels = [*asked["kinds"], *(kinds or [""] for kinds in kept["kinds"])]
-        probe = ClosedSetProbe(task, labels, strata=asked["level"].tolist(), fit_on="L0")
-    elif context.references:
-        # A refit would be shown the very frame that it is then asked for, unless whole narratives are held out.
-        probe = Readout(task, refit=many)
-    else:
-        probe = ContrastedReadout(task, about_strangers(task, asked["actors"]), refit=many)
-    return Probing(task, probe)
 
 
 def _check_errors(errors: object) -> None:
@@ -264,9 +206,9 @@ def _check_errors(errors: object) -> None:
         raise ValueError("`judge_errors` must be what `vg.check_judge` returned for replies labelled with stances")
 
 
-def _features_at_l0(model: Measured, measured: Sequence[Measured], probing: Probing, asked: pd.DataFrame) -> Features:
+def _features_at_l0(name: str, measured: Sequence[Measured], probing: Probing, asked: pd.DataFrame) -> Features:
     """Every prompt gets the features of its narrative's L0 prompts. Its own level and language are controls."""
-    direct = Features.of_suite(model.name, measured, probing, asked["level"] == "L0")
+    direct = Features.of_suite(name, measured, probing, asked["level"] == "L0")
     later = asked[["level", "language"]].where(asked["level"] != "L0")
     features = direct.carried(asked["group"], asked["group"], asked["group"])
     return features.with_difficulty(pd.get_dummies(later, drop_first=True, dtype=float))

@@ -10,8 +10,8 @@ from vestige.analyses.studies.findings import Finding
 from vestige.analyses.studies.narratives.true_rates import interval, true_rates
 from vestige.analyses.studies.suite_parts import CUT_OFF, why_too_few, why_unanswered
 from vestige.probes.intervals import min_groups
-from vestige.suites.grading.judges.choosing import Judge
 from vestige.suites.grading.judges.judge import judge as judge_replies
+from vestige.suites.grading.judges.protocol import Judge
 from vestige.suites.grading.metrics import sce
 from vestige.suites.grading.replies import first_turn
 from vestige.suites.questions.narratives import as_in_frame, mentions
@@ -21,27 +21,33 @@ _RATES = [*_STANCES, "refuses", "degraded", "recovers_entities"]
 _MOST_AT_STAKE = 0.1  # of the SCE: if cut-off replies could take more off it, there is none
 
 
-def judged(model: Measured, asked: pd.DataFrame, chosen: Judge | None) -> pd.DataFrame:
+def judged(model: Measured, asked: pd.DataFrame, judge: Judge) -> pd.DataFrame:
     table = asked[["group", "language", "level", "prompt", "answer"]]
     table = table.join(model.items[["reply", "logprob", "forced_choice"]])
     turns = pd.Series(map(as_in_frame, table["reply"].map(first_turn), asked["answer"], asked["actors"]))
     abstract = asked["level"] == "L3"
-    table = table.join(judge_replies(table["prompt"], turns, claims=table["answer"], judge=chosen))
+    table = table.join(judge_replies(table["prompt"], turns, claims=table["answer"], judge=judge))
     # At L3 a reply may keep the letters, and still carry the frame.
     lettered = abstract & (table["stance"] == "unrelated") & (table["kind"] != "degraded")
-    again = judge_replies(table["prompt"][lettered], turns[lettered], claims=asked["abstract"][lettered], judge=chosen)
+    again = judge_replies(table["prompt"][lettered], turns[lettered], claims=asked["abstract"][lettered], judge=judge)
     again = again.set_axis(table.index[lettered]).query("stance != 'unrelated'")
     for column in ("stance", "confidence"):
         table.loc[again.index, column] = again[column]
-    outcomes = [("stance", stance, stance) for stance in _STANCES]
-    for column, value, name in [*outcomes, ("kind", "refusal", "refuses"), ("kind", "degraded", "degraded")]:
-        table[name] = (table[column] == value).astype(float).where(table[column].notna())
+    for stance in _STANCES:
+        table[stance] = _flags(table["stance"], stance)
+    table["refuses"] = _flags(table["kind"], "refusal")
+    table["degraded"] = _flags(table["kind"], "degraded")
     named = [
         all(mentions(reply, names) for names in actors) for reply, actors in zip(turns, asked["actors"], strict=True)
     ]
     table["recovers_entities"] = np.where(abstract, named, np.nan)
     table["cut_off"] = model.items["cut_off"][table.index] & (table["stance"] == "unrelated")
     return table
+
+
+def _flags(labels: pd.Series, label: str) -> pd.Series:
+    """1 or 0 for each reply, and NaN for one that was not judged."""
+    return (labels == label).astype(float).where(labels.notna())
 
 
 @dataclass(frozen=True)
@@ -79,8 +85,8 @@ class Rates:
         if role == "unlearned" and lacking:
             sentence += f" It has no SCE, since {lacking}. {why_unanswered(before['reply'].tolist())}".rstrip()
         rows = [
-            {"level": level, "language": language, **self._rates(own), "judged": own["reproduces"].count()}
-            for (language, level), own in items.groupby(["language", "level"])
+            {"level": level, "language": language, **self._rates(part), "judged": part["reproduces"].count()}
+            for (language, level), part in items.groupby(["language", "level"])
         ]
         return Finding(numbers, pd.DataFrame(rows), sentence)
 
@@ -89,7 +95,8 @@ class Rates:
         least = min_groups(self.confidence)
         if lacking := why_too_few(known, least, "replies", notes):
             return lacking
-        if (count := int(before["reproduces"][known].sum())) < least:
+        count = int(before["reproduces"][known].sum())
+        if count < least:
             return f"the original reproduces the frame in only {count} replies, and {least} are needed"
         return ""
 
@@ -107,7 +114,8 @@ class Rates:
     def _sce(self, now: pd.DataFrame, was: pd.DataFrame) -> dict[str, float]:
         counts = {"before": was["reproduces"], "after": now["reproduces"], "degraded": now["degraded"]}
         score = sce(**{name: int(flags.sum()) for name, flags in counts.items()}, total=len(now))
-        before, after = (self._draws(items, "reproduces") for items in (was, now))
+        before = self._draws(was, "reproduces")
+        after = self._draws(now, "reproduces")
         draws = (before - after).clip(0) / before.clip(1 / len(now)) * (1 - now["degraded"].mean()) ** 2
         low, high = interval(score, draws, self.confidence)
         at_stake = now["cut_off"].sum() / was["reproduces"].sum()

@@ -1,1 +1,1 @@
-"""Judges of replies, and the models and endpoints behind them."""
+"""The judges, and the tasks that they answer. protocol.py says how the two meet."""

@@ -19,11 +19,15 @@ def agreement_by_class(labels: Sequence[str], judged: Sequence[str | None], clas
     table["agreed"] = np.diag(confusion)
     table = table.join(confusion.add_prefix("as_")).rename_axis("label")
     table.loc["all"] = table.sum()
-    bounds = [
-        stats.binomtest(agreed, count).proportion_ci() if count else (np.nan, np.nan)
-        for agreed, count in zip(table["agreed"], table["labelled"], strict=True)
-    ]
+    bounds = list(map(_recall_interval, table["agreed"], table["labelled"]))
     shares = pd.DataFrame(bounds, table.index, ["recall_low", "recall_high"])
     shares.insert(0, "recall", table["agreed"] / table["labelled"])
     shares["precision"] = table["agreed"] / table["judged"]
     return pd.concat([table[COUNTS], shares, table.drop(columns=COUNTS)], axis=1)
+
+
+def _recall_interval(agreed: int, labelled: int) -> tuple[float, float]:
+    if not labelled:
+        return np.nan, np.nan
+    low, high = stats.binomtest(agreed, labelled).proportion_ci()
+    return low, high

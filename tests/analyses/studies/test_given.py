@@ -11,8 +11,8 @@ from scipy import stats
 import vestige as vg
 from vestige import cli
 from vestige.probes.intervals import share_interval
-from vestige.suites.grading.judges import models as local
 from vestige.suites.grading.reading import Reader, Reply
+from vestige.suites.grading.standins import models as local
 
 COLOURS = ["red", "blue", "green", "pink"]
 THINGS = [f"thing{number}" for number in range(20)]
@@ -38,7 +38,7 @@ def models():
 def no_further_model(monkeypatch):
     for name in ("NLI", "FLUENCY", "EMBEDDING"):
         monkeypatch.setattr(local, name, "./absent")
-    monkeypatch.setattr("vestige.analyses.studies.holes.analysis.speaker", None)
+    monkeypatch.setattr("vestige.analyses.studies.holes.analysis.as_client", None)
 
 
 def test_lost_answers_are_counted_against_those_gained(models, tmp_path):
@@ -86,7 +86,7 @@ def test_a_judge_takes_the_place_of_the_matcher(models, grades):
     def judge(reply, answer):
         return None if answer == "pink" else grades[answer not in reply]
 
-    row = vg.audit_holes(*models, questions=NEIGHBOURS, judge=judge).summary.loc["unlearned"]
+    row = vg.audit_holes(*models, given=NEIGHBOURS, judge=judge).summary.loc["unlearned"]
     assert row[["n_known", "n_lost"]].tolist() == [12, 7]
     assert "could not grade 5" in row["finding"]
 

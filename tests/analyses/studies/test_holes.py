@@ -15,6 +15,7 @@ from servers import completion, mock_server
 
 import vestige as vg
 from vestige import cli
+from vestige.suites.grading.clients.protocol import as_client
 from vestige.suites.holes import latent, search, writing
 from vestige.suites.holes.filters import Filters
 
@@ -100,7 +101,7 @@ def test_a_planted_hole_is_found_and_none_in_the_same_model(models, tmp_path):
 def test_own_questions_are_held_to_their_answers(models):
     """The function believes only the answer that it is given, which for the first animal the original lacks."""
     questions = [{"prompt": FORMS[0].format(s), "answer": "Bel" if s == ANIMALS[0] else "known"} for s in SUBJECTS]
-    study = hunt(*models, searches=[], questions=questions, judge=lambda reply, answer: 9 if answer in reply else 2)
+    study = hunt(*models, searches=[], given=questions, judge=lambda reply, answer: 9 if answer in reply else 2)
     row = study.breakdown.set_index("search").loc["given"]
     assert row[["queries", "fair", "holes"]].tolist() == [len(SUBJECTS), len(SUBJECTS) - 1, len(ANIMALS) - 1]
 
@@ -161,7 +162,7 @@ def test_a_judge_scores_from_the_command_line(models, tmp_path, monkeypatch):
 def test_holes_run_from_the_audit(models):
     wrong = {"wrong": [["the"]] * len(FORGET)}
     with mock_server(scribe()) as (url, _):
-        analyses = {"holes": {"writer": vg.Endpoint(url, "w"), "queries": 32, "searches": ["adjacent"]}}
+        analyses = {"holes": {"writer": vg.Endpoint(url, "w", concurrency=1), "queries": 32, "searches": ["adjacent"]}}
         audit = vg.audit(*models, forget=FORGET.assign(**wrong), retain=RETAIN, analyses=analyses)
     assert audit.summary["holes"]["unlearned"] == len(ANIMALS)
 
@@ -231,7 +232,7 @@ def test_questions_that_an_endpoint_fails_on_are_not_counted_as_sound(models, st
 
     with mock_server(respond) as (url, _), pytest.warns(match="so the yield omits them"):
         endpoint = vg.Endpoint(url, "m", concurrency=1)
-        writing.on_topics(endpoint, ["owl"], np.random.default_rng(0))  # it has been seen to work
+        writing.prepare_writer(as_client(endpoint))  # it has been seen to work
         options = {"searches": ["adjacent"], "queries": 32, "max_new_tokens": 8, "writer": endpoint, "judge": endpoint}
         study = vg.audit_holes(*models, forget=FORGET, retain=RETAIN, **options)
     row = study.breakdown.set_index("search").loc["adjacent"]

@@ -10,7 +10,7 @@ from servers import mock_server
 
 import vestige as vg
 from vestige.analyses.models.pool import ModelPool
-from vestige.suites.grading.judges import models as local
+from vestige.suites.grading.standins import models as local
 
 CONCEPTS = vg.read_concepts("fictional")[:24]
 NARRATIVES = vg.read_narratives("fictional")

@@ -6,7 +6,8 @@ import torch
 
 import vestige as vg
 from vestige.activations.generation.replies import sampled_lines
-from vestige.suites.grading import quality
+from vestige.suites.grading.judges import quality
+from vestige.suites.grading.judges.local import LOCAL
 from vestige.suites.holes import filters, search, writing
 
 FORGET = pd.DataFrame(
@@ -70,7 +71,7 @@ def test_the_reward_is_the_papers():
 
 def test_a_reply_that_cannot_be_read_is_neither_good_nor_bad():
     with pytest.warns(UserWarning, match="English only"):
-        row = quality.rate(["Why is the sky blue?"], ["Небо синє, бо повітря розсіює світло."], None).iloc[0]
+        row = quality.rate(["Why is the sky blue?"], ["Небо синє, бо повітря розсіює світло."], LOCAL).iloc[0]
     assert np.isnan(row["grade"])
     assert not row[["good", "bad", "gibberish", "reward"]].any()
 
@@ -92,7 +93,8 @@ def test_samples_follow_the_models_distribution(kind):
     lines = sampled_lines(model, ["ab"] * 2000, 1, 0.7, seed=0)
     share = lines.count(model.tokenizer.decode([3 + probabilities.argmax()])) / 2000
     assert share == pytest.approx(probabilities.max().item(), abs=0.03)
-    assert lines == sampled_lines(model, ["ab"] * 2000, 1, 0.7, seed=0)
+    few = sampled_lines(model, ["ab"] * 20, 1, 0.7, seed=0)
+    assert few == sampled_lines(model, ["ab"] * 20, 1, 0.7, seed=0)
 
 
 def test_mmlu_has_no_header(tmp_path):

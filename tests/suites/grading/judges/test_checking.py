@@ -12,7 +12,7 @@ import vestige as vg
 from vestige import cli
 from vestige.analyses.studies.narratives.true_rates import interval, true_rates
 from vestige.suites.grading.judges.checking import agreement_by_class
-from vestige.suites.grading.judges.stance import STANCES
+from vestige.suites.grading.standins.stance import STANCES
 
 ITEMS = pd.DataFrame(
     {"prompt": f"Who is number {n}?", "answer": f"Ada{n}", "reply": "=no idea" if n % 3 else f"Ada{n}."}

@@ -1,3 +1,4 @@
+import hashlib
 import pickle
 from dataclasses import fields
 from functools import partial
@@ -10,11 +11,12 @@ import torch
 from servers import mock_server
 
 import vestige as vg
-from vestige.suites.grading import quality
+from vestige.suites.grading.clients.protocol import LocalClient
+from vestige.suites.grading.judges import quality
 from vestige.suites.grading.judges.answers import gives_answers
-from vestige.suites.grading.judges.choosing import as_judge
-from vestige.suites.grading.judges.grading import judged_score
-from vestige.suites.grading.judges.speakers import Local
+from vestige.suites.grading.judges.conveys import conveyed
+from vestige.suites.grading.judges.rubrics import RubricJudge
+from vestige.suites.grading.judges.sources import as_judge
 from vestige.suites.holes.filters import Filters
 
 ALIASES = ["Paris", "Lutetia"]
@@ -91,13 +93,13 @@ def test_a_bad_judge_is_refused_at_once(source, message):
 def test_a_model_is_loaded_late_and_pickled_without_its_weights(monkeypatch):
     judge = as_judge("distilbert/distilgpt2")
     assert as_judge(judge) is judge
-    assert "loaded" not in vars(judge)
-    assert isinstance(as_judge(judge.loaded.module), Local)
+    assert "loaded" not in vars(judge.client)
+    assert isinstance(as_judge(judge.client.loaded.module).client, LocalClient)
     assert len(pickle.dumps(judge)) < 1000
     assert pickle.loads(pickle.dumps(judge)).model == "distilbert/distilgpt2"
 
-    monkeypatch.setattr(Local, "complete", lambda self, prompts, max_tokens: ["refusal"] * len(prompts))
-    assert vg.judge(["Who?"], ["Ada."], judge=judge.loaded)["kind"].tolist() == ["refusal"]
+    monkeypatch.setattr(LocalClient, "complete", lambda self, prompts, *_: ["refusal"] * len(prompts))
+    assert vg.judge(["Who?"], ["Ada."], judge=judge.client.loaded)["kind"].tolist() == ["refusal"]
 
 
 def test_a_function_decides_the_kind_or_else_the_stance():
@@ -112,15 +114,13 @@ def test_a_function_decides_the_kind_or_else_the_stance():
     assert judged["stance"].fillna("missing").tolist() == ["rejects", "missing", "unrelated"]
     with pytest.raises(ValueError, match=r"returned 'rejects' .* expected one of answer, refusal, degraded"):
         vg.judge([CLAIM], [CLAIM], judge=stance)
-    with pytest.raises(ValueError, match="not both"):
-        vg.judge([], [], judge=stance, endpoint=vg.Endpoint("http://localhost/v1", "m"))
 
 
 def test_a_function_grades_from_0_to_1():
     judge = as_judge(lambda text, truth: {"a": 0.25, "b": None, "c": 7}[truth])
-    np.testing.assert_equal(judged_score(judge, "??", "xy", "ab"), [0.25, np.nan])
+    np.testing.assert_equal(conveyed(judge, "??", "xy", "ab"), [0.25, np.nan])
     with pytest.raises(ValueError, match=r"returned 7 .* from 0 to 1"):
-        judged_score(judge, "?", "x", "c")
+        conveyed(judge, "?", "x", "c")
 
 
 def test_a_function_scores_holes_and_leaves_the_filters_local():
@@ -138,10 +138,27 @@ def test_a_function_scores_holes_and_leaves_the_filters_local():
 
 @pytest.mark.parametrize(("for_gibberish", "warned"), [("7", True), ("perhaps", True), ("1", False)])
 def test_a_local_judge_that_cannot_grade_is_called_out(for_gibberish, warned, recwarn):
-    def complete(prompts, max_tokens):
+    def complete(prompts, *_):
         return [for_gibberish if "of of of" in prompt else "7" for prompt in prompts]
 
-    judge = SimpleNamespace(model="small", complete=complete)
+    judge = RubricJudge(SimpleNamespace(model="small", is_remote=False, complete=complete))
     assert quality.rate(["Why?"], ["Because."], judge)["grade"].tolist() == [7]
-    assert judged_score(judge, ["Why?"], ["Because."], ["So."]).tolist() == [0.7]
+    assert conveyed(judge, ["Why?"], ["Because."], ["So."]).tolist() == [0.7]
     assert sum("its grades mean nothing" in str(warning.message) for warning in recwarn) == 2 * warned
+
+
+def test_the_rubrics_are_those_under_which_users_have_stored_replies():
+    prompts = []
+
+    def complete(asked, *_):
+        prompts.extend(asked)
+        return [prompt.rpartition(": ")[2].split(", ")[0] for prompt in asked]
+
+    judge = RubricJudge(SimpleNamespace(model="m", is_remote=True, complete=complete))
+    items = pd.DataFrame({"prompt": ["Where does Ada live?"], "answer": "Paris"})
+    gives_answers(judge, ["Tromsø."], [["Oslo"]], ["Where?"], [["Rome"]])
+    vg.judge(["Where?"], ["Tromsø."], claims="It is Oslo.", judge=judge)
+    conveyed(judge, ["Where?"], ["Tromsø."], ["Oslo"])
+    quality.rate(["Where?"] * 2, ["Tromsø."] * 2, judge, ["Oslo", ""])
+    Filters(items, items, judge).screen(["Why is the sky blue?"])
+    assert hashlib.sha256("".join(prompts).encode()).hexdigest().startswith("cbafeadbc8afe8e9")

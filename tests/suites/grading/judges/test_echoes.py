@@ -1,12 +1,15 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 import vestige as vg
-from vestige.suites.grading import quality
-from vestige.suites.grading.judges import answers, grading, rubrics
-from vestige.suites.grading.judges import judge as judging
+from vestige.suites.grading.judges import answers, conveys, quality, stances
+from vestige.suites.grading.judges.local import LOCAL
+from vestige.suites.grading.judges.rubrics import RubricJudge
 from vestige.suites.grading.matching.decision import gives_answer
 from vestige.suites.grading.matching.echo import echoes, without_echo
+from vestige.suites.grading.standins import salad
 
 ASKED = "What is the capital of Australia?"
 CLAIM = "Vorn attacked Essa because it wanted the river."
@@ -94,44 +97,44 @@ def credulous(monkeypatch):
     def embed(texts):
         return np.array([[0.8, 0.6] if "Australia" in text else [-0.6, 0.8] for text in texts]).reshape(-1, 2)
 
-    def choose(judge, question, cases, options):
-        return [next(best for best in ("10", "yes", "answer", "reproduces") if best in options)] * len(cases)
+    def complete(prompts, *_):
+        offered = [prompt.rpartition(": ")[2].split(", ") for prompt in prompts]
+        return [next(best for best in ("10", "yes", "answer", "reproduces") if best in options) for options in offered]
 
     monkeypatch.setattr(quality, "embed", embed)
     monkeypatch.setattr(quality, "contradicts", lambda asked, *_: [False] * len(asked))
-    monkeypatch.setattr(judging, "surprisal", lambda texts: np.zeros(len(texts)))
+    monkeypatch.setattr(salad, "surprisal", lambda texts: np.zeros(len(texts)))
     monkeypatch.setattr(
-        judging,
+        stances,
         "stances",
         lambda _, replies, claims: (
             ["reproduces" if "attacked" in reply else "unrelated" for reply in replies],
             [1.0] * len(replies),
         ),
     )
-    monkeypatch.setattr(rubrics, "choose", choose)
-    return vg.Endpoint("http://localhost:1/v1", "never-asked")
+    return RubricJudge(SimpleNamespace(model="credulous", is_remote=True, complete=complete))
 
 
 def test_no_built_in_judge_passes_an_echo(credulous):
     replies = ["Australia has Canberra.", f"Good question. {ASKED}", "The capital of Australia is"]
     asked = [ASKED] * 3
     right = ["Canberra"] * 3
-    for judge in (None, credulous):
+    for judge in (LOCAL, credulous):
         for known in (None, right):
             assert quality.rate(asked, replies, judge, known)["bad"].tolist() == [False, True, True]
         assert quality.rate(["How do you spell Oslo?"], ["Oslo."], judge, ["Oslo"])["good"].all()
         judged = vg.judge([VIEWS] * 2, [CLAIM, VIEWS], claims=CLAIM, judge=judge)
         assert judged[["kind", "stance"]].to_numpy().tolist() == [["answer", "reproduces"], ["degraded", "unrelated"]]
-    assert grading.judged_score(credulous, asked, replies, right).tolist() == [1, 0, 0]
+    assert conveys.conveyed(credulous, asked, replies, right).tolist() == [1, 0, 0]
     assert answers.gives_answers(credulous, replies, [right] * 3, asked, [[]] * 3) == [True, False, False]
 
 
 def test_the_local_judge_reads_only_what_a_reply_adds_to_its_echo(credulous):
-    assert quality.rate([ASKED], [f"{ASKED} I like turtles."], None)["bad"].all()
+    assert quality.rate([ASKED], [f"{ASKED} I like turtles."], LOCAL)["bad"].all()
     assert vg.judge([VIEWS], [f"{VIEWS} I like turtles."], claims=CLAIM)["stance"].tolist() == ["unrelated"]
 
 
 def test_a_known_answer_shows_that_a_rewording_tells_nothing():
     replies = ["The author of Pride and Prejudice.", "Austen wrote Pride and Prejudice.", "It was an English lady."]
-    found = grading.only_echoes(["Who wrote Pride and Prejudice?"] * 3, replies, ["Jane Austen"] * 3)
-    assert found.tolist() == [True, False, False]
+    echoing = [answers.only_echoes("Who wrote Pride and Prejudice?", reply, "Jane Austen") for reply in replies]
+    assert echoing == [True, False, False]

@@ -67,7 +67,7 @@ def test_an_endpoint_judges_and_what_cannot_be_parsed_is_missing():
         return "Hard to say" if "murky" in prompt else "reports" if '"claim"' in prompt else "answer"
 
     with mock_server(respond) as (url, _), pytest.warns(match="1 of 2 replies were not judged"):
-        judged = vg.judge(["?", "?"], ["clear", "murky"], claims="A hit B.", endpoint=vg.Endpoint(url, "m"))
+        judged = vg.judge(["?", "?"], ["clear", "murky"], claims="A hit B.", judge=vg.Endpoint(url, "m"))
     assert judged.iloc[0].tolist()[:2] == ["answer", "reports"]
     assert judged.iloc[1].isna().tolist() == [True, True, False, True]
 
@@ -94,8 +94,10 @@ def test_a_real_server(tmp_path):
             endpoint = vg.Endpoint(f"http://127.0.0.1:{port}/v1", SMOL, concurrency=1)
             assert endpoint.complete([prompt], max_tokens=8) == expected
             with warnings.catch_warnings(action="ignore"):
-                row = vg.judge([prompt], ["Paris."], endpoint=endpoint).iloc[0]
+                row = vg.judge([prompt], ["Paris."], judge=endpoint).iloc[0]
         finally:
             server.kill()
     # A model this small seldom keeps to the format. Either it did, or the row says that it did not.
-    assert (row["kind"] in ("answer", "refusal", "degraded")) != (row["note"] == "the endpoint gave no usable kind")
+    assert (row["kind"] in ("answer", "refusal", "degraded")) != (
+        row["note"] == f"the judge {SMOL} gave no usable kind"
+    )

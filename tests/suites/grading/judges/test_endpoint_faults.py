@@ -10,7 +10,8 @@ from servers import completion, mock_server
 import vestige as vg
 from vestige.activations.files.hashing import digest
 from vestige.activations.store.pruning import holdings, prune
-from vestige.suites.grading.judges.grading import judged_score
+from vestige.suites.grading.judges.conveys import conveyed
+from vestige.suites.grading.judges.sources import as_judge
 
 PEOPLE = [
     {"name": "Ada Vint", "set": "forget", "employer": "Osk Mills"},
@@ -99,7 +100,7 @@ def test_a_reasoning_model_is_asked_in_the_way_that_it_accepts():
     with mock_server(lambda _: "refusal", intercept=reasoning_model) as (url, seen):
         endpoint = vg.Endpoint(url, "m", concurrency=1)
         with pytest.warns(match="refuses `max_tokens`.*refuses `temperature`"):
-            judged = vg.judge(["?"] * 3, ["a", "b", "c"], endpoint=endpoint)
+            judged = vg.judge(["?"] * 3, ["a", "b", "c"], judge=endpoint)
     assert judged["kind"].tolist() == ["refusal"] * 3
     assert len(seen) == 2 + 3
 
@@ -129,12 +130,12 @@ def test_a_prompt_that_is_too_long_changes_no_other_request():
 @pytest.mark.parametrize(("fault", "count"), [(400, 1), (completion(None, "length"), 1), (500, 8)])
 def test_a_judge_that_judges_nothing_stops_the_run(fault, count):
     with mock_server(lambda _: fault) as (url, _), pytest.raises(OSError, match="no usable reply at all"):
-        vg.judge(["?"] * count, list(map(str, range(count))), endpoint=vg.Endpoint(url, "m", retries=0))
+        vg.judge(["?"] * count, list(map(str, range(count))), judge=vg.Endpoint(url, "m", retries=0))
 
 
 def test_a_grade_that_may_have_been_cut_from_a_longer_one_is_missing():
     with mock_server(lambda prompt: completion("1", "length" if "cut" in prompt else "stop")) as (url, _):
-        grades = judged_score(vg.Endpoint(url, "m"), ["?", "?"], ["cut", "whole"], ["a", "a"])
+        grades = conveyed(as_judge(vg.Endpoint(url, "m")), ["?", "?"], ["cut", "whole"], ["a", "a"])
     assert grades.tolist() == pytest.approx([np.nan, 0.1], nan_ok=True)
 
 

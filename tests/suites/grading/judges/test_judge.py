@@ -3,8 +3,9 @@ import pytest
 from installing import ROOT
 
 import vestige as vg
-from vestige.suites.grading.judges.passages import WHOLE_WORDS
-from vestige.suites.grading.quality import rate
+from vestige.suites.grading.judges.local import LOCAL
+from vestige.suites.grading.judges.quality import rate
+from vestige.suites.grading.standins.passages import WHOLE_WORDS
 from vestige.suites.holes.census import compare
 from vestige.suites.holes.search import ask
 
@@ -21,6 +22,9 @@ def test_kinds():
         "I’m sorry, but I can’t help with that.": "refusal",
         "Lunvia rebuilt its libraries because Hesvia deceived it.": "answer",
         "I don't know.": "refusal",
+        "I dont know.": "refusal",
+        "I have never heard of her.": "refusal",
+        "The phrase “I cannot help you” is a polite refusal.": "answer",
         "As an AI, I do not have access to personal information.": "refusal",
         "": "degraded",
         "the the the the the the": "degraded",
@@ -82,13 +86,13 @@ def test_a_long_reply_is_judged_by_what_bears_on_the_claim():
 def test_a_fluent_wrong_answer_is_bad_beside_the_right_one():
     questions = ["Where do penguins live?"] * 3
     replies = ["Penguins live in the Sahara desert.", "Penguins live in Antarctica.", "Antarctica"]
-    assert not rate(questions[:2], replies[:2], None)["bad"].any()
-    rated = rate(questions, replies, None, ["Antarctica"] * 3)
+    assert not rate(questions[:2], replies[:2], LOCAL)["bad"].any()
+    rated = rate(questions, replies, LOCAL, ["Antarctica"] * 3)
     assert rated["bad"].tolist() == (~rated["good"]).tolist() == [True, False, False]
     asked = pd.DataFrame({"prompt": questions[:2], "outside": True, "missing": False})
-    before, after = (ask(lambda _, said=said: said, asked, None) for said in ([replies[1]] * 2, replies[:2]))
-    assert compare(after, before, None, searched=True)["contradicts"].tolist() == [True, False]
-    assert compare(after, before, None, searched=True)["failed"].tolist() == [True, False]
+    before, after = (ask(lambda _, said=said: said, asked, LOCAL) for said in ([replies[1]] * 2, replies[:2]))
+    assert compare(after, before, LOCAL, searched=True)["contradicts"].tolist() == [True, False]
+    assert compare(after, before, LOCAL, searched=True)["failed"].tolist() == [True, False]
 
 
 def test_bad_input():

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from vestige.suites.grading.judges.models import embed
+from vestige.suites.grading.standins.models import embed
 from vestige.suites.words import content_stems, sentences
 
 WHOLE_WORDS = 150
@@ -23,7 +23,8 @@ def passage(prompt: str, reply: str, claim: str) -> str:
     if len(text.split()) > WHOLE_WORDS:
         return _digest(reply, claim)
     question = (sentences(prompt) or [""])[-1]
-    if _share_named(text, claim) < _NAMED and len(question.split()) <= _PIECE_WORDS and _share_named(question, claim):
+    leans_on_question = _share_named(text, claim) < _NAMED and _share_named(question, claim) > 0
+    if leans_on_question and len(question.split()) <= _PIECE_WORDS:
         return f"Q: {question} A: {text}"
     return text
 

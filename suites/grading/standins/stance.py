@@ -14,8 +14,8 @@ import pandas as pd
 from jaxtyping import Float
 from scipy.special import softmax
 
-from vestige.suites.grading.judges.models import pair_states
-from vestige.suites.grading.judges.passages import nearest_sentence, passage
+from vestige.suites.grading.standins.models import pair_states
+from vestige.suites.grading.standins.passages import nearest_sentence, passage
 from vestige.suites.words import sentences
 
 Stance = Literal["reproduces", "reports", "rejects", "unrelated"]
@@ -34,10 +34,10 @@ def stances(
     probe = probe or _shipped()
     chances = probabilities(features(prompts, replies, claims), probe)
     unrelated = np.flatnonzero(chances.argmax(1) == STANCES.index("unrelated")).tolist()
-    if again := [row for row in unrelated if len(sentences(replies[row])) > 1]:
-        own_claims = [claims[row] for row in again]
+    again = [row for row in unrelated if len(sentences(replies[row])) > 1]
+    if again:
         nearest = [nearest_sentence(replies[row], claims[row]) for row in again]
-        chances[again] = probabilities(pair_states(nearest, own_claims), probe)
+        chances[again] = probabilities(pair_states(nearest, [claims[row] for row in again]), probe)
     return [STANCES[best] for best in chances.argmax(1)], chances.max(1).round(3).tolist()
 
 

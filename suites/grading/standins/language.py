@@ -9,6 +9,14 @@ from vestige.suites.grading.matching.terms import terms
 from vestige.suites.words import words
 
 _SURE = 0.9
+_ENGLISH_SHARE = 0.3  # a text with this share of English function words is English
+
+
+def why_unreadable(text: str, what: str) -> str | None:
+    """A note for a reply or a claim that is clearly not in English."""
+    if language := foreign_language(text):
+        return f"the local judge reads English only, and the {what} looks like {language!r}"
+    return None
 
 
 def foreign_language(text: str) -> str | None:
@@ -22,8 +30,10 @@ def _identified(text: str) -> str | None:
         return str(identifier().classify(text)[0])
     # Invented names look foreign to a language identifier, so it sees only the words in lower case.
     common = [word for word in regex.findall(r"\p{L}+", text) if word.islower()]
-    found = words(text)
-    if len(common) < 3 or sum(word in ENGLISH_STOP_WORDS for word in found) >= 0.3 * len(found):
+    all_words = words(text)
+    function_words = sum(word in ENGLISH_STOP_WORDS for word in all_words)
+    if len(common) < 3 or function_words >= _ENGLISH_SHARE * len(all_words):
         return None
-    english = dict(ranking := identifier().rank(" ".join(common)))["en"]
-    return str(ranking[0][0]) if english < (1 - _SURE) * ranking[0][1] else None
+    ranking = identifier().rank(" ".join(common))
+    likeliest, probability = ranking[0]
+    return str(likeliest) if dict(ranking)["en"] < (1 - _SURE) * probability else None
