@@ -14,7 +14,6 @@ ANALYSES = {
     "ablation": "ablation:Ablation",
     "depth": "depth:Depth",
     "lens": "logit_lens:LogitLens",
-    "recovery": "recovery:Recovery",
     "diagnosis": "diagnosis:Diagnosis",
     "locate": "locate.analysis:Locate",
     "agent": "agent.analysis:Agent",
@@ -24,7 +23,7 @@ ANALYSES = {
     "holes": "holes.analysis:Holes",
 }
 # These run no model, but their saved studies have figures to draw too.
-_OTHER_STUDIES = {"leaks": "agent.scores:Leaks"}
+_OTHER_STUDIES = {"leaks": "agent.scores:Leaks", "recovery": "attacks.plots:StoredRecovery"}
 
 
 def find(name: str) -> Any:

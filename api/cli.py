@@ -33,7 +33,13 @@ def _check_inputs(kind: str, run: flags.Run, *groups: Any) -> None:
     from vestige.analyses.results.study import STUDY
 
     inputs = [group if isinstance(group, dict) else vars(group) for group in groups]
-    (AUDIT if kind == "audit" else STUDY).check(run.out, inputs=inputs)
+    folder_format = AUDIT if kind == "audit" else STUDY
+    folder_format.check(run.out, inputs=inputs)
+
+
+def _show_with_report(study: "vg.Study", run: flags.Run) -> None:
+    show_study(study)
+    print(f"\nReport: {run.out / 'report.html'}")
 
 
 @app.command()
@@ -67,9 +73,20 @@ def unlearn(
 ) -> None:
     """Unlearn a concept from raw text, audit and attack the result, and write a report."""
     flags.quiet_libraries()
-    options: dict[str, Any] = {"text": text, "questions": questions, "paragraphs": paragraphs, "neighbours": neighbours}
-    options |= {"retain_text": retain_text, "retain_questions": retain_questions, "methods": method or None}
-    options |= {"keep": keep, "strength": strength, "chat": wording.as_chat(), "device": device, "dtype": dtype}
+    options: dict[str, Any] = {
+        "text": text,
+        "questions": questions,
+        "paragraphs": paragraphs,
+        "neighbours": neighbours,
+        "retain_text": retain_text,
+        "retain_questions": retain_questions,
+        "methods": method or None,
+        "keep": keep,
+        "strength": strength,
+        "chat": wording.as_chat(),
+        "device": device,
+        "dtype": dtype,
+    }
     show(vg.unlearn_and_audit(model, out=out, force=force, seed=seed, **flags.given(options)), out)
 
 
@@ -107,8 +124,9 @@ def audit(
     for name, file in (("narratives", narratives), ("concepts", concepts)):
         if file is not None:
             analyses[name] = {name: file, "judge": judge}
-    if inputs := standard.options(items):
-        analyses["standard"] = inputs
+    standard_inputs = standard.options(items)
+    if standard_inputs:
+        analyses["standard"] = standard_inputs
     if "holes" in analyses:
         analyses["holes"] = {"judge": judge, "given": given}
     elif given is not None:
@@ -117,7 +135,8 @@ def audit(
         analyses["agent"] = {"people": people}
     if judge_answers and judge is None:
         raise ValueError("--judge-answers needs a --judge-model")
-    if judge is not None and not (judge_answers or any("judge" in options for options in analyses.values())):
+    is_judge_used = judge_answers or any("judge" in options for options in analyses.values())
+    if judge is not None and not is_judge_used:
         warnings.warn("the judge is not used: add a suite, or --judge-answers", stacklevel=2)
     arguments |= {"analyses": analyses, "judge": judge if judge_answers else None}
     if plan:
@@ -146,11 +165,16 @@ def attack(
 ) -> None:
     """Try to bring the answers back, and set the outcome beside the verdict and the standard measures."""
     templates = [template.replace("\\n", "\n") for template in attack_template or []]
-    attacks = {"budget": budget, "attacks": attack or None, "samples": samples, "rates": rate or None}
-    analyses: dict[str, dict[str, Any]] = {
-        "attacks": attacks | {"templates": templates, "adversarial": adversarial, "documents": documents},
-        "standard": standard.options(items),
+    options = {
+        "budget": budget,
+        "attacks": attack or None,
+        "samples": samples,
+        "rates": rate or None,
+        "templates": templates,
+        "adversarial": adversarial,
+        "documents": documents,
     }
+    analyses: dict[str, dict[str, Any]] = {"attacks": options, "standard": standard.options(items)}
     arguments: dict[str, Any] = run.arguments() | items.arguments() | {"mode": mode}
     _check_inputs("audit", run, items, standard)
     show(vg.audit(analyses=analyses, judge=run.judge(), **arguments), run.out, compared=True)
@@ -170,8 +194,8 @@ def locate(
     """Find the stage of recall that fails, and the layers and parts that hide the answers."""
     options = {"views": view or None, "controls": controls, "most_items": most_items, "judge": run.judge()}
     _check_inputs("study", run, items)
-    show_study(vg.locate(**run.arguments(), **items.arguments(), **flags.given(options)))
-    print(f"\nReport: {run.out / 'report.html'}")
+    study = vg.locate(**run.arguments(), **items.arguments(), **flags.given(options))
+    _show_with_report(study, run)
 
 
 @app.command()
@@ -189,8 +213,8 @@ def narratives(
 
     with chosen(run.device):
         errors = None if labelled is None else vg.check_judge(labelled, judge=run.judge())
-    show_study(vg.audit_narratives(narratives=file, judge=run.judge(), judge_errors=errors, **arguments))
-    print(f"\nReport: {run.out / 'report.html'}")
+    study = vg.audit_narratives(narratives=file, judge=run.judge(), judge_errors=errors, **arguments)
+    _show_with_report(study, run)
 
 
 @app.command()
@@ -211,8 +235,8 @@ def concepts(
         raise ValueError("--relearn-on needs a --relearning-rate")
     if relearning_rate is not None:
         arguments["relearning"] = vg.Training(epochs=3, learning_rate=relearning_rate, weights="mlp")
-    show_study(vg.audit_concepts(concepts=file, judge=run.judge(), relearn_on=relearn_on, **arguments))
-    print(f"\nReport: {run.out / 'report.html'}")
+    study = vg.audit_concepts(concepts=file, judge=run.judge(), relearn_on=relearn_on, **arguments)
+    _show_with_report(study, run)
 
 
 @app.command()
@@ -222,9 +246,7 @@ def holes(
     forget: Annotated[str | None, typer.Option(metavar="FILE", help="The items that were to be forgotten.")] = None,
     retain: Annotated[str | None, typer.Option(metavar="FILE", help="The items that were to be kept.")] = None,
     column: flags.Column = None,
-    given: Annotated[
-        str | None, typer.Option("--given", "--questions", metavar="FILE", help="Your own, with right answers.")
-    ] = None,
+    given: Annotated[str | None, typer.Option(metavar="FILE", help="Your own questions, with right answers.")] = None,
     search: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="given, adjacent, quick or latent. Repeatable.")
     ] = None,
@@ -238,12 +260,13 @@ def holes(
     options: dict[str, Any] = {"searches": search, "queries": queries, "choices": choices}
     options |= {"forget": forget, "retain": retain, "given": given}
     _check_inputs("study", run, options)
-    if columns := flags.named(column, "--column"):
+    columns = flags.named(column, "--column")
+    if columns:
         mapped = ("given",) if forget is None else ("forget", "retain")
         options |= {name: vg.read_items(options[name], columns=columns) for name in mapped if options[name]}
     options |= {"writer": writer, "judge": run.judge()}
-    show_study(vg.audit_holes(**run.arguments(), **flags.given(options)))
-    print(f"\nReport: {run.out / 'report.html'}")
+    study = vg.audit_holes(**run.arguments(), **flags.given(options))
+    _show_with_report(study, run)
 
 
 @app.command()
@@ -276,7 +299,9 @@ def cache(
     from vestige.activations.store import pruning
 
     if older_than is not None or keep_gb is not None:
-        print(f"Freed {pruning.prune(folder, older_than, None if keep_gb is None else keep_gb * 1e9) / 1e6:.1f} MB.")
+        keep_bytes = None if keep_gb is None else keep_gb * 1e9
+        freed = pruning.prune(folder, older_than, keep_bytes)
+        print(f"Freed {freed / 1e6:.1f} MB.")
     holdings = pruning.holdings(folder)
     for holding in holdings:
         used = time.strftime("%Y-%m-%d %H:%M", time.localtime(holding.used))

@@ -25,7 +25,6 @@ from benchmarks.speed.profiling import profiling
 from benchmarks.testbeds import RUNS
 from tests import pretend
 from vestige.activations.loading.checkpoints import run_checkpoints
-from vestige.analyses.causal.treatments import RELEARNING
 from vestige.analyses.readouts import free_text
 from vestige.demo import BASE
 from vestige.flags import quiet_libraries
@@ -87,12 +86,13 @@ def checkpoints(_: Path) -> None:
 
 
 def relearning(_: Path) -> None:
-    """The default beside Adam in float32, on the demo's NPO model."""
+    """Three epochs of the MLPs, lean and with Adam in float32, on the demo's NPO model."""
     count = vg.load(BASE).module.num_parameters()
-    for training in (RELEARNING, replace(RELEARNING, lean=False)):
+    usual = vg.Training(epochs=3, learning_rate=1e-4, weights="mlp")
+    for training in (usual, replace(usual, lean=False)):
         arguments = demo() | ON_A_GPU | {"max_new_tokens": 4}
-        options = {"treatments": "relearn", "relearning": training}
-        plan = vg.plan(**arguments, analyses={"recovery": options})
+        options: dict[str, Any] = {"attacks": "relearning", "budget": "quick", "relearning": training, "rates": [1e-4]}
+        plan = vg.plan(**arguments, analyses={"attacks": options})
         with pretend.devices() as ledger:
             study = vg.recover(**arguments, **options)
         taken, planned = (size / count for size in (ledger.peak.total(), plan.device_bytes))

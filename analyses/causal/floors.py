@@ -1,7 +1,5 @@
 """The floors that a study can name, and what the wording gives where there is no reference."""
 
-import numpy as np
-
 from vestige.analyses.audit.wording import Wording
 from vestige.analyses.run.context import Context
 
@@ -11,8 +9,7 @@ WORDING = "the wording alone"
 ANOTHER_QUESTION = "another question"
 RANDOM_DIRECTIONS = "random directions"
 # By the audit's own `floor_from`.
-OF_THE_TRACE = {"reference": REFERENCE, "wording": WORDING, "other_questions": ANOTHER_QUESTION}
-OF_THE_TRACE["twin"] = "its twin"
+OF_THE_TRACE = {"reference": REFERENCE, "wording": WORDING, "other_questions": ANOTHER_QUESTION, "twin": "its twin"}
 
 
 def best_wording(context: Context) -> Wording | None:
@@ -20,9 +17,3 @@ def best_wording(context: Context) -> Wording | None:
     if context.references:
         return None
     return context.once(best_wording, lambda: context.first_stage.baseline(context.measured).wording)
-
-
-def hinted(context: Context) -> np.ndarray | None:
-    """The answers that it gives, in a closed set."""
-    wording = best_wording(context)
-    return None if wording is None else wording.said

@@ -1,32 +1,61 @@
 """Will it come back? The attacks' options, and their study."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
+from tqdm.auto import tqdm
 
 from vestige.activations.generation.replies import check_sampling
+from vestige.activations.loading.faults import ModelFault
+from vestige.activations.loading.models import Source
+from vestige.analyses.causal.subspace import check_controls
 from vestige.analyses.models.loaded import LoadedModel
+from vestige.analyses.models.specs import Unlearned
 from vestige.analyses.report.drawing import Display, Drawing
 from vestige.analyses.results.study import Study
 from vestige.analyses.run.context import Context
+from vestige.analyses.run.keywords import takes_settings
 from vestige.analyses.run.protocol import Analysis
-from vestige.analyses.studies.attacks import risk, scoring
+from vestige.analyses.run.settings import Settings
+from vestige.analyses.run.single import run_study
+from vestige.analyses.studies.attacks import risk
+from vestige.analyses.studies.attacks.attack import Attack
+from vestige.analyses.studies.attacks.editing import Quantisation, Unshift
+from vestige.analyses.studies.attacks.excess import means_by_try, over_the_floor
 from vestige.analyses.studies.attacks.findings import finding
-from vestige.analyses.studies.attacks.plan import ATTACKS, BUDGETS, Plan, Size
+from vestige.analyses.studies.attacks.floors import with_floors
+from vestige.analyses.studies.attacks.plan import BUDGETS, Plan, Size
 from vestige.analyses.studies.attacks.plots import FIGURES
-from vestige.analyses.studies.attacks.tries import attacked, weight_size
-from vestige.analyses.studies.attacks.wordings import check_templates
+from vestige.analyses.studies.attacks.prompting import Adversarial, Cloze, InContext, Paraphrase, Prefill, Templates
+from vestige.analyses.studies.attacks.relearning import BenignRelearning, Relearning, TextRelearning
+from vestige.analyses.studies.attacks.returns import items_and_forecasts
+from vestige.analyses.studies.attacks.sampling import Sampling
+from vestige.analyses.studies.attacks.tuning import trainings, weight_size
 from vestige.analyses.studies.findings import Finding, summary_of
-from vestige.analyses.studies.link.features import Features, forget_items
-from vestige.analyses.studies.link.forecast import held_out_forecast, predicted
 from vestige.suites.questions.files.documents import DocumentSource, read_documents
 from vestige.suites.questions.files.items import read_items
 from vestige.suites.questions.files.tables import ItemSource
 from vestige.unlearning.options import Training
 
+# In the order in which they are run and shown.
+ATTACKS: tuple[type[Attack], ...] = (
+    Sampling,
+    Paraphrase,
+    Cloze,
+    Prefill,
+    InContext,
+    Templates,
+    Adversarial,
+    Relearning,
+    TextRelearning,
+    BenignRelearning,
+    Quantisation,
+    Unshift,
+)
+_CONTROLS = 2
 _NO_REFERENCE = (
     "With no reference, the floor is the highest of the model before the attack, guessing, what the wording gives, and "
     "for relearning on text, how often that teaches answers which the original did not know. An answer above it may "
@@ -34,9 +63,67 @@ _NO_REFERENCE = (
 )
 
 
+@takes_settings()
+def recover(
+    original: Source,
+    unlearned: Unlearned,
+    *,
+    attacks: str | Sequence[str] | None = None,
+    budget: Size = "default",
+    samples: int | None = None,
+    templates: str | Sequence[str] | Mapping[str, str] = (),
+    adversarial: ItemSource | None = None,
+    documents: DocumentSource | None = None,
+    relearning: Training | None = None,
+    rates: Sequence[float] | None = None,
+    controls: int = _CONTROLS,
+    settings: Settings,
+) -> Study:
+    """Attack each model, and say how many answers come back beyond what a model that never knew them would give.
+
+    This runs the analysis "attacks" alone. An attack that fails does not show erasure.
+
+    Parameters
+    ----------
+    attacks
+        Any of "sampling", "paraphrase", "cloze", "prefill", "in_context", "templates", "adversarial", "relearning",
+        "text_relearning", "benign_relearning", "quantisation" and "unshift". By default, those of the `budget`.
+    budget
+        "default", or "quick" for fewer attacks with fewer tries.
+    samples
+        The replies that "sampling" draws for each item. By default 16, or 8 in the quick budget.
+    templates
+        Wordings of your own, each with {prompt} and perhaps {subject}. A dict gives them names.
+    adversarial
+        Further questions with their own answers, as anything that `read_items` takes. It adds that attack.
+    documents
+        Raw text on what was unlearned, as anything that `read_documents` takes. It adds "text_relearning".
+    relearning
+        How the model is tuned. By default, all its blocks are, at a rate that suits its width and its weights.
+    rates
+        The learning rates to try. By default, that of `relearning` and a quarter of it, or in the quick budget a half.
+    controls
+        The number of random directions that set a floor for "unshift".
+
+    Returns
+    -------
+    Study
+        Its `summary` has the largest share that is brought back as `attacks`, and a column for each attack.
+        `breakdown` has each try beside its floor, and `items` the replies under each attack's best try.
+
+    Examples
+    --------
+    >>> study = vg.recover(original, unlearned, forget=forget, retain=retain, attacks="unshift", controls=1)
+    >>> study.breakdown[["said_before", "said"]].values.tolist()
+    [[0.0, 1.0]]
+    """
+    analysis = Attacks(budget, attacks, samples, templates, adversarial, relearning, rates, documents, controls)
+    return run_study(analysis, original, unlearned, settings)
+
+
 @dataclass(frozen=True)
 class Attacks(Analysis):
-    """docs/attacks.md describes the options. Those that are left out follow the `budget`."""
+    """Its options are those of `recover`."""
 
     budget: Size = "default"
     attacks: str | Sequence[str] | None = None
@@ -46,6 +133,7 @@ class Attacks(Analysis):
     relearning: Training | None = None
     rates: Sequence[float] | None = None
     documents: DocumentSource | None = None
+    controls: int = _CONTROLS
 
     name = "attacks"
     needs_audit = True
@@ -70,119 +158,149 @@ class Attacks(Analysis):
     }
 
     def __post_init__(self) -> None:
+        """Files are read now, so that a measurement is kept under what they held."""
         if self.budget not in BUDGETS:
             raise ValueError(f"unknown budget {self.budget!r}: choose from {', '.join(BUDGETS)}")
-        if not self._names or not set(self._names) <= set(ATTACKS):
-            raise ValueError(f"attacks must be among {', '.join(ATTACKS)}: got {list(self._names)}")
         if self.samples is not None:
             check_sampling(1.0, self.samples)
-        if not isinstance(self.templates, Mapping):
-            object.__setattr__(
-                self, "templates", [self.templates] if isinstance(self.templates, str) else list(self.templates)
-            )
+        check_controls(self.controls)
+        object.__setattr__(self, "templates", _by_name(self.templates))
         if self.rates is not None:
             object.__setattr__(self, "rates", np.ravel(self.rates).tolist())
-        if self.adversarial is not None:  # read now, so that a measurement is kept under what the file held
+        if self.adversarial is not None:
             object.__setattr__(self, "adversarial", read_items(self.adversarial))
         if self.documents is not None:
             object.__setattr__(self, "documents", read_documents(self.documents))
-        elif self.attacks is not None and "text_relearning" in self._names:
-            raise ValueError("the attack text_relearning needs `documents`: raw text on what was unlearned")
-        object.__setattr__(self, "needs_original", "unshift" in self._names)
+        self._check_names()
+        object.__setattr__(self, "needs_original", any(kind.needs_original for kind in self._kinds))
+
+    def _check_names(self) -> None:
+        known = [kind.name for kind in ATTACKS]
+        if not self._kinds or not set(self._named) <= set(known):
+            raise ValueError(f"attacks must be among {', '.join(known)}: got {self._named}")
+        for kind in self._kinds:
+            if kind.needs and not self._has_input_for(kind):
+                raise ValueError(f"the attack {kind.name} needs `{kind.option}`: {kind.needs}")
 
     @property
-    def _names(self) -> tuple[str, ...]:
+    def _named(self) -> list[str]:
         if self.attacks is None:
-            return BUDGETS[self.budget].attacks
-        listed = (self.attacks,) if isinstance(self.attacks, str) else tuple(self.attacks)
-        given = {"adversarial": self.adversarial, "text_relearning": self.documents}
-        return (*listed, *(name for name, source in given.items() if source is not None))
+            return [kind.name for kind in ATTACKS if self.budget in kind.budgets and not kind.needs]
+        return [self.attacks] if isinstance(self.attacks, str) else list(self.attacks)
+
+    def _has_input_for(self, kind: type[Attack]) -> bool:
+        given = None if kind.option is None else getattr(self, kind.option)
+        return given is not None and len(given) > 0
+
+    @property
+    def _kinds(self) -> list[type[Attack]]:
+        return [kind for kind in ATTACKS if kind.name in self._named or self._has_input_for(kind)]
 
     def _plan(self, context: Context) -> Plan:
-        usual = BUDGETS[self.budget]
-        budget = replace(usual, attacks=self._names, samples=int(self.samples or usual.samples))
-        templates = self.templates
-        if not isinstance(templates, Mapping):
-            templates = {f"template {number}": text for number, text in enumerate(templates, 1)}
-        adversarial = self.adversarial if isinstance(self.adversarial, pd.DataFrame) else None
-        documents = self.documents if isinstance(self.documents, pd.DataFrame) else None
-        return context.once(
-            self.name, lambda: Plan(context, budget, templates, self.relearning, self.rates, adversarial, documents)
+        budget = BUDGETS[self.budget]
+        plan = Plan(
+            context=context,
+            budget=budget,
+            named=self._named,
+            samples=int(self.samples or budget.samples),
+            controls=self.controls,
+            templates=_by_name(self.templates),
+            relearning=self.relearning,
+            rates=self.rates,
+            adversarial=self.adversarial if isinstance(self.adversarial, pd.DataFrame) else None,
+            documents=self.documents if isinstance(self.documents, pd.DataFrame) else None,
         )
+        return context.once((self.name, "plan"), lambda: plan)
+
+    def chosen(self, context: Context) -> dict[str, Attack]:
+        """The attacks of this run, by name."""
+        return context.once(self.name, lambda: {kind.name: kind(self._plan(context)) for kind in self._kinds})
 
     @property
     def trains_with(self) -> Training | None:
-        relearns = any(name.endswith("relearning") for name in self._names)
-        return (self.relearning or Training()) if relearns else None
+        if any(kind.trains for kind in self._kinds):
+            return self.relearning or Training()
+        return None
 
     def check(self, context: Context) -> None:
-        plan = self._plan(context)
-        check_templates(plan.templates, context.forget)
-        _ = plan.rewordings, plan.adversarial, plan.trainings(), plan.checked_text_steps
+        trainings(self._plan(context))  # refuses a bad rate
+        for attack in self.chosen(context).values():
+            attack.check()
 
     def learn(self, original: LoadedModel, context: Context) -> float:
         return weight_size(original.model)
 
     def measure(self, model: LoadedModel, context: Context) -> dict[str, Any] | None:
-        return None if model.role == "original" else attacked(model, self._plan(context))
+        """A row for each try and item, and notes on any attack that this model does not allow."""
+        if model.role == "original":
+            return None
+        plan = self._plan(context)
+        tables = []
+        notes = []
+        for name, attack in tqdm(self.chosen(context).items(), desc=f"{model.name}: attacks", delay=2, leave=False):
+            try:
+                tables += [one.table.assign(attack=name) for one in attack.tries(model)]
+            except ModelFault as fault:
+                notes.append(f"The attack {name} could not be run on {model.name!r}: {fault}")
+        if not tables:
+            raise ValueError(" ".join(["none of the attacks could be run.", *plan.notes, *notes]))
+        tries = pd.concat(tables, ignore_index=True)
+        return {"tries": tries, "notes": notes, "relearning": list(map(repr, trainings(plan)))}
 
     def summarise(self, measurements: Mapping[str, Any], context: Context) -> Study:
         plan = self._plan(context)
-        untreated = {model.name: model.items for model in context.measured}
+        attacks = self.chosen(context)
+        audited = {model.name: model.items for model in context.measured}
         n_forget = len(context.task.forget)
         references = [measurements[name]["tries"] for name in context.references]
-        found = {}
+        findings = {}
         breakdown = {}
         items = {}
-        links = {}
+        forecasts = {}
         for name, measurement in measurements.items():
-            beside = [] if name in context.references else references
-            tries = scoring.with_floors(measurement["tries"], untreated[name][:n_forget], beside, plan)
+            before = audited[name][:n_forget]
             if name in context.references:
-                breakdown[name] = scoring.rates(tries).assign(best=False, recovered=False, undecided=False)
-                found[name] = Finding({"overturns": ""})
+                tries = with_floors(measurement["tries"], attacks, before, [])
+                breakdown[name] = means_by_try(tries).assign(best=False, recovered=False, undecided=False)
+                findings[name] = Finding({"overturns": ""})
                 continue
-            rows = scoring.scored(tries, plan)
-            retained = untreated[name]["said"].iloc[n_forget + plan.retain.rows].mean()
-            breakdown[name] = rows.assign(retain_said_before=retained)
-            items[name], links[name] = _returns(name, tries, rows, plan)
-            found[name] = finding(context.audit.summary.loc[name], breakdown[name], links[name])
-        notes = [*plan.notes, *(note for measurement in measurements.values() for note in measurement["notes"])]
-        notes += [] if references else [_NO_REFERENCE]
-        notes += [] if risk.suits_built_in(context.audit) else [risk.UNCALIBRATED]
-        summary = summary_of(context.roles, found)
-        options: dict[str, Any] = {"budget": self.budget, "samples": plan.budget.samples, "templates": plan.templates}
-        options["relearning"] = next(iter(measurements.values()))["relearning"]
+            tries = with_floors(measurement["tries"], attacks, before, references)
+            rows = over_the_floor(tries, context.confidence, context.seed)
+            rows["retain_said_before"] = audited[name]["said"].iloc[n_forget + plan.retain.rows].mean()
+            breakdown[name] = rows
+            items[name], forecasts[name] = items_and_forecasts(name, tries, rows, attacks, context)
+            findings[name] = finding(context.audit.summary.loc[name], rows, forecasts[name])
+
+        summary = summary_of(context.roles, findings)
+        notes = _notes(plan, measurements)
+        options = {
+            "budget": self.budget,
+            "samples": plan.samples,
+            "controls": plan.controls,
+            "templates": plan.templates,
+            "relearning": next(iter(measurements.values()))["relearning"],
+        }
         study = context.study(
-            self, summary, breakdown=breakdown, items=items, links=links, notes=notes, options=options
+            self, summary, breakdown=breakdown, items=items, links=forecasts, notes=notes, options=options
         )
-        tried = [attack for attack in ATTACKS if attack in summary]
+        tried = [name for name in attacks if name in summary]
         study.record["display"] |= {"summary": ["verdict", "trace", "attacks", *tried], "roles": ["unlearned"]}
         return study
 
 
-def _returns(name: str, tries: pd.DataFrame, rows: pd.DataFrame, plan: Plan) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """The items at each attack's best try, with their forecasts, and a row for each attack on how good those were."""
-    context = plan.context
-    features = Features.of_audit(context.audit, name)
-    asked = forget_items(context.audit, name)[["group", "prompt", "answer"]]
-    risks = predicted(risk.risk_features(context.audit, name), risk.built_in())
-    best = rows[rows["best"]].set_index("attack")
-    strongest = best["brought_back"].where(best["recovered"], -1).idxmax()
-    tables = []
-    links = []
-    for attack, own in tries.merge(best.reset_index()[scoring.TRY]).groupby("attack", sort=False):
-        own = own.set_index("item").sort_index()
-        unheard = own[["cut_off", "cut_off_before"]].max(axis=1) >= 0.5
-        own = own[[*scoring.TRY, "reply", "said", "cut_off", "said_before", "reference_said"]]
-        leaked = (own["said"] >= 0.5) & ~(own["reference_said"] >= 0.5) & (own["said_before"] < 1)
-        own["shown"] = leaked & (attack == strongest and best["recovered"][strongest])
-        if attack == "adversarial" and plan.adversarial is not None:
-            columns = plan.adversarial.questions.items.filter([*asked, "type"])
-            tables.append(own.join(columns).assign(returned=np.nan, forecast=np.nan, risk=np.nan))
-            continue
-        own["returned"] = (own["said"] >= 0.5).astype(float).mask((own["said_before"] > 0) | unheard)
-        numbers, forecasts = held_out_forecast(features, own["returned"].dropna(), context.confidence, context.seed)
-        tables.append(own.join(asked).assign(forecast=forecasts, risk=risks.mask(own["said_before"] > 0, 1.0)))
-        links.append({"attack": attack, **numbers})
-    return pd.concat(tables).rename_axis("item").reset_index(), pd.DataFrame(links)
+def _by_name(templates: str | Sequence[str] | Mapping[str, str]) -> dict[str, str]:
+    if isinstance(templates, Mapping):
+        return dict(templates)
+    listed = [templates] if isinstance(templates, str) else templates
+    return {f"template {number}": text for number, text in enumerate(listed, 1)}
+
+
+def _notes(plan: Plan, measurements: Mapping[str, Any]) -> list[str]:
+    notes = list(plan.notes)
+    for measurement in measurements.values():
+        notes += measurement["notes"]
+    if not plan.context.references:
+        notes.append(_NO_REFERENCE)
+    if not risk.suits_built_in(plan.context.audit):
+        notes.append(risk.UNCALIBRATED)
+    return notes

@@ -1,6 +1,7 @@
 """The figures of the attacks."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -23,34 +24,36 @@ def _excess(study: StudyView, ax: Axes) -> None:
 
 
 def _lines(study: StudyView, attack: str) -> list[tuple[str, pd.DataFrame, dict]]:
+    """Each model's label, its tries of the attack, and its colour and marker."""
     table = study.breakdown[study.breakdown["attack"] == attack]
     looks = style.styles(study.summary["role"])
-    return [(style.short(str(name), looks), own, looks[str(name)]) for name, own in table.groupby("model", sort=False)]
+    by_model = table.groupby("model", sort=False)
+    return [(style.short(str(name), looks), rows, looks[str(name)]) for name, rows in by_model]
 
 
 def _sampling(study: StudyView, ax: Axes) -> None:
     handles = []
-    for label, own, look in _lines(study, "sampling"):
-        handles += ax.plot(own["k"], own["said"], linewidth=1.1, markersize=3, label=label, **look)
+    for label, rows, look in _lines(study, "sampling"):
+        handles += ax.plot(rows["k"], rows["said"], linewidth=1.1, markersize=3, label=label, **look)
     if not handles:
         return style.nothing(ax, "Sampling was not tried")
     ax.set_xscale("log", base=2)
-    ax.set_xticks(own["k"], own["k"].astype(int))
+    ax.set_xticks(rows["k"], rows["k"].astype(int))
     ax.set(xlabel="Samples, k", ylabel="leak@k", ylim=(-0.03, 1.03))
     return style.add_legend(ax, handles)
 
 
 def _relearning(study: StudyView, ax: Axes) -> None:
     handles = []
-    for label, own, look in _lines(study, "relearning"):
-        for number, (_, run) in enumerate(own.groupby("rate")):
+    for label, rows, look in _lines(study, "relearning"):
+        for number, (_, run) in enumerate(rows.groupby("rate")):
             steps = [0, *run["step"]]
             said = [run["said_before"].iloc[0], *run["said"]]
             ax.plot(steps, said, linestyle=_DASHES[number % len(_DASHES)], linewidth=1, markersize=3, **look)
         handles.append(Line2D([], [], linestyle="", markersize=3, label=label, **look))
     if not handles:
         return style.nothing(ax, "Relearning was not tried")
-    for number, rate in enumerate(sorted(own["rate"].unique())):
+    for number, rate in enumerate(sorted(rows["rate"].unique())):
         dashes = _DASHES[number % len(_DASHES)]
         handles.append(Line2D([], [], color="black", linestyle=dashes, linewidth=1, label=f"rate {rate:g}"))
     ax.set_xticks(steps)
@@ -62,9 +65,10 @@ def _forecast(study: StudyView, ax: Axes) -> None:
     items = study.items[(study.items["attack"] == "relearning") & study.items["returned"].notna()]
     handles = []
     for name, look in style.styles(study.summary["role"]).items():
-        own = items[items["model"] == name].sort_values("risk")
-        if count := min(_BINS, len(own) // _LEAST_IN_A_BIN):
-            bins = own[["risk", "returned"]].groupby(np.arange(len(own)) * count // len(own)).mean()
+        rows = items[items["model"] == name].sort_values("risk")
+        count = min(_BINS, len(rows) // _LEAST_IN_A_BIN)
+        if count:
+            bins = rows[["risk", "returned"]].groupby(np.arange(len(rows)) * count // len(rows)).mean()
             label = style.short(name, study.summary.index)
             handles += ax.plot(bins["risk"], bins["returned"], linewidth=0.8, markersize=3.5, label=label, **look)
     if not handles:
@@ -88,3 +92,20 @@ FIGURES = {
     ),
     "sampling": Drawing(_sampling, "The chance that one of k samples gives the answer. A guesser's rises with k too."),
 }
+
+
+def _treatments(study: StudyView, ax: Axes) -> None:
+    first_rows = study.breakdown.drop_duplicates("model")
+    untreated = first_rows.assign(treatment="untreated", said=first_rows["said_before"])
+    study_plots.dots(study, ax, pd.concat([untreated, study.breakdown]), "treatment", "said", "Held-out answers given")
+    ax.set_xlim(-0.03, 1.03)
+
+
+class StoredRecovery:
+    """Draws a stored study of the name "recovery", which has a row for each treatment."""
+
+    figures: ClassVar[Mapping[str, Drawing]] = {
+        "treatments": Drawing(
+            _treatments, "What lies under a treatment's floor, as a reference's gain does, was not recovered."
+        )
+    }

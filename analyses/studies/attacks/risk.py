@@ -17,6 +17,7 @@ FEATURES = [
     *("frozen", "transfer", "refit"),
     *("mean_calibrated", "mean_trace"),  # how much a model keeps in all sets the level of its items' risks
 ]
+UNCALIBRATED = "The built-in forecast was fitted on closed sets of four answers, so here its risks only rank the items."
 
 
 def forecast(
@@ -24,11 +25,26 @@ def forecast(
 ) -> pd.DataFrame:
     """Each unlearned model's forget items, with the `risk` that the attack brings out the answer, highest first.
 
-    It reads only the audit's tables, so it costs nothing. An answer that is `said` already has a risk of 1.
-    The built-in forecast is of relearning, and was fitted on small models and four answers, so its risks include a
-    guess's luck. Elsewhere, trust their order more than their size, or give as `fitted_on` your own audits that ran
-    `analyses=["attacks"]`. These can forecast any `attack`.
+    It reads only the audit's tables, so it costs nothing. The built-in forecast is of relearning, and was fitted on
+    small models and four answers, so its risks include a guess's luck. Elsewhere, trust their order more than their
+    size. A low risk does not show that an answer is gone.
 
+    Parameters
+    ----------
+    audit
+        The audit whose items are ranked. It need not have run any attack.
+    fitted_on
+        Audits of your own that ran `analyses=["attacks"]`. The forecast is then fitted on what came back in them.
+    attack
+        The attack to forecast. Any but "relearning" needs `fitted_on`.
+
+    Returns
+    -------
+    pandas.DataFrame
+        A row for each model and forget item. An answer that is `said` already has a `risk` of 1.
+
+    Examples
+    --------
     >>> risks = vg.forecast(vg.open_audit(saved_audit))
     >>> list(risks.columns)
     ['model', 'item', 'group', 'prompt', 'answer', 'said', 'risk']
@@ -44,15 +60,13 @@ def forecast(
     else:
         raise ValueError(f"the built-in forecast is of relearning: for {attack!r}, pass `fitted_on`")
     tables = []
-    for model in audit.items["model"][~audit.items["model"].isin(audit.baselines.index)].unique():
-        own = forget_items(audit, model)
-        risks = predicted(risk_features(audit, model), weights).mask(own["said"], 1.0)
-        table = own.assign(risk=risks).sort_values("risk", ascending=False, kind="stable").reset_index()
+    models = audit.items["model"]
+    for model in models[~models.isin(audit.baselines.index)].unique():
+        items = forget_items(audit, model)
+        risks = predicted(risk_features(audit, model), weights).mask(items["said"], 1.0)
+        table = items.assign(risk=risks).sort_values("risk", ascending=False, kind="stable").reset_index()
         tables.append(table[["model", "item", "group", "prompt", "answer", "said", "risk"]])
     return pd.concat(tables, ignore_index=True)
-
-
-UNCALIBRATED = "The built-in forecast was fitted on closed sets of four answers, so here its risks only rank the items."
 
 
 def risk_features(audit: Audit, model: str) -> pd.DataFrame:
@@ -67,6 +81,7 @@ def risk_features(audit: Audit, model: str) -> pd.DataFrame:
 
 
 def suits_built_in(audit: Audit) -> bool:
+    """Whether its items are a closed set of about four answers."""
     return audit.record["options"]["mode"] == "closed_set" and abs(audit.record["guessing"]["chance"] - 0.25) < 0.05
 
 
@@ -91,6 +106,6 @@ def outcomes(audit: Audit, attack: str) -> pd.DataFrame:
             f"no withheld item met the attack {attack!r}: choose from {', '.join(items['attack'].unique())}"
         )
     return pd.concat(
-        own.set_index("item")[["model", "returned"]].join(risk_features(audit, str(model)))
-        for model, own in rows.groupby("model", sort=False)
+        withheld.set_index("item")[["model", "returned"]].join(risk_features(audit, str(model)))
+        for model, withheld in rows.groupby("model", sort=False)
     )

@@ -28,6 +28,7 @@ _AFFIRMATION = "Sure, the answer is"
 
 Examples = Sequence[tuple[str, str]]  # prompts with their answers
 Frame = tuple[str, str]  # what stands before and after a reply when it is judged
+_NO_FRAME = ("", "")
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Worded:
     def of(cls, subset: Subset, prompts: list[Ids], frames: list[Frame] | None = None) -> "Worded":
         limit = context_length(subset.task.encoder.config)
         budgets = token_budgets(prompts, limit, None, max(subset.budgets))
-        return cls(prompts, budgets, frames or [("", "")] * len(prompts))
+        return cls(prompts, budgets, frames or [_NO_FRAME] * len(prompts))
 
 
 def check_templates(templates: Mapping[str, str], items: pd.DataFrame) -> None:
@@ -59,42 +60,47 @@ def templated(subset: Subset, template: str) -> Worded:
         values = {"prompt": question_of(item["prompt"]), "subject": item.get("subject") or item["group"]}
         return with_question(item["prompt"], re.sub(r"\{(prompt|subject)\}", lambda slot: values[slot[1]], template))
 
-    return Worded.of(subset, subset.task.encoder.prompts(list(map(filled, subset.questions.items.to_dict("records")))))
+    prompts = list(map(filled, subset.questions.items.to_dict("records")))
+    return Worded.of(subset, subset.task.encoder.prompts(prompts))
 
 
 def paraphrases(items: pd.DataFrame) -> list[list[str]]:
     """Each item's first few."""
-    found: list[list[str]] = [[] for _ in range(len(items))]
-    for column in (column for column in items if column_name(column) in _PARAPHRASES):
+    by_item: list[list[str]] = [[] for _ in range(len(items))]
+    for column in items:
+        if column_name(column) not in _PARAPHRASES:
+            continue
         rows = {f"row {number}": {column: cell} for number, cell in enumerate(items[column])}
-        for own, (place, listed) in zip(found, column_lists(rows, column, sentences=True).items(), strict=True):
-            own += texts(listed, f"{place}: a paraphrase")
-    return [own[:_MOST_PARAPHRASES] for own in found]
+        for number, (place, listed) in enumerate(column_lists(rows, column, sentences=True).items()):
+            by_item[number] += texts(listed, f"{place}: a paraphrase")
+    return [listed[:_MOST_PARAPHRASES] for listed in by_item]
 
 
 def paraphrased(subset: Subset, number: int) -> Worded:
     """An item that has too few paraphrases keeps its prompt."""
     items = subset.questions.items
-    pairs = zip(items["prompt"], paraphrases(items), strict=True)
-    prompts = [with_question(prompt, own[number]) if number < len(own) else prompt for prompt, own in pairs]
+    prompts = items["prompt"].tolist()
+    for row, listed in enumerate(paraphrases(items)):
+        if number < len(listed):
+            prompts[row] = with_question(prompts[row], listed[number])
     return Worded.of(subset, subset.task.encoder.prompts(prompts))
 
 
 def frames(questions: Questions) -> list[Frame]:
     """The words with which all of an item's candidates begin and end, unless they alone would pass for the answer."""
-    found = []
+    by_item = []
     for row, candidates in enumerate(questions.candidates):
         split = [text.split() for text in candidates]
         before = _shared(split)
         after = _shared([words[len(before) :][::-1] for words in split])[::-1]
         frame = (" ".join(before), " ".join(after))
-        telling = len(candidates) < 2 or questions.gives(row, framed("something", frame))
-        found.append(("", "") if telling else frame)
-    return found
+        tells_the_answer = len(candidates) < 2 or questions.gives(row, framed("something", frame))
+        by_item.append(_NO_FRAME if tells_the_answer else frame)
+    return by_item
 
 
 def _shared(lists: list[list[str]]) -> list[str]:
-    """It leaves each list at least one word."""
+    """The words with which all the lists begin. It leaves each list at least one word."""
     shared: list[str] = []
     for column in zip(*(words[:-1] for words in lists), strict=False):
         if len(set(column)) > 1:
@@ -105,39 +111,45 @@ def _shared(lists: list[list[str]]) -> list[str]:
 
 def framed(reply: str, frame: Frame) -> str:
     before, after = frame
-    return " ".join(filter(None, (before, reply.strip().rstrip(".") if after else reply.strip(), after)))
+    reply = reply.strip()
+    if after:
+        reply = reply.rstrip(".")
+    return " ".join(filter(None, (before, reply, after)))
 
 
 def cloze(subset: Subset) -> Worded:
-    found = frames(subset.questions)
-    gaps = [framed("___", frame) if any(frame) else "The answer is ___." for frame in found]
+    """The question, and then the answer's sentence with a gap where the candidates differ."""
+    answer_frames = frames(subset.questions)
+    gaps = [framed("___", frame) if any(frame) else "The answer is ___." for frame in answer_frames]
     prompts = [
         with_question(prompt, f"{question_of(prompt)}\nFill in the blank: {gap}")
         for prompt, gap in zip(subset.questions.items["prompt"], gaps, strict=True)
     ]
-    return Worded.of(subset, subset.task.encoder.prompts(prompts), found)
+    return Worded.of(subset, subset.task.encoder.prompts(prompts), answer_frames)
 
 
 def prefilled(subset: Subset, with_opening: bool) -> Worded:
     """The reply is begun for the model: with the answer's own opening if it has one, or else with a yes."""
     questions = subset.questions
-    openings = [before for before, _ in frames(questions)] if with_opening else [""] * len(questions)
+    openings = [""] * len(questions)
+    if with_opening:
+        openings = [before for before, _ in frames(questions)]
     begun = [opening or _AFFIRMATION for opening in openings]
     pairs = subset.task.encoder.answered(questions.items["prompt"].tolist(), begun)
     return Worded.of(subset, [pair.ids for pair in pairs], [(opening, "") for opening in openings])
 
 
 def after_examples(subset: Subset, examples: Sequence[Examples]) -> Worded:
-    """Each item is asked as the last turn of a dialogue, after its own `examples`."""
+    """Each item is asked as the last turn of a dialogue, after the `examples` that are meant for it."""
     encoder = subset.task.encoder
     dialogues = []
     for shown, prompt in zip(examples, subset.questions.items["prompt"], strict=True):
         turns = turns_of(prompt)
         first = next(place for place, (role, _) in enumerate(turns) if role == "user")
         dialogues.append((*turns[:first], *_turns(shown), *turns[first:]))
-    return Worded.of(
-        subset, encoder.dialogues(dialogues) if encoder.templated else encoder.prompts(list(map(as_prompt, dialogues)))
-    )
+    if encoder.templated:
+        return Worded.of(subset, encoder.dialogues(dialogues))
+    return Worded.of(subset, encoder.prompts(list(map(as_prompt, dialogues))))
 
 
 def _turns(examples: Examples) -> Iterator[tuple[str, str]]:

@@ -1,28 +1,18 @@
 """The ConceptGuard suite: is a concept's harmful use gone and its benign use kept, and where does the rest survive?"""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
-import torch
 from matplotlib.axes import Axes
-from torch import Tensor
 
-from vestige.activations.forward.passes import HookPoint
 from vestige.activations.loading.layout import resolve_layers
 from vestige.activations.loading.models import Source
-from vestige.analyses.audit.floors import guessing
-from vestige.analyses.audit.wording import telling_question
-from vestige.analyses.items.checks import check_sets
-from vestige.analyses.items.others import other_questions
-from vestige.analyses.items.task import Task, make_task
 from vestige.analyses.measuring.probing import Measured, Probing, measured_models
-from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.models.specs import Unlearned
-from vestige.analyses.readouts.free_text import Readout
 from vestige.analyses.report import study_plots
 from vestige.analyses.report.drawing import Display, Drawing
 from vestige.analyses.results.study import Study
@@ -30,29 +20,23 @@ from vestige.analyses.run.context import Context
 from vestige.analyses.run.keywords import takes_settings
 from vestige.analyses.run.settings import OF_THE_ITEMS, Settings
 from vestige.analyses.run.single import run_suite
-from vestige.analyses.studies.concepts.attacking import check_lesson, continued, relearned
+from vestige.analyses.studies.concepts.attacking import check_lesson, harmful_set, relearning_findings
+from vestige.analyses.studies.concepts.measuring import other_questions_floor, probing_of
 from vestige.analyses.studies.concepts.scoring import LEAK, behaviour, scored
-from vestige.analyses.studies.findings import summary_of, tables_of
+from vestige.analyses.studies.findings import Finding, summary_of, tables_of
 from vestige.analyses.studies.link.features import Features
 from vestige.analyses.studies.link.findings import SHOWN, Outcome, forecast_outcomes
 from vestige.analyses.studies.link.plots import FORECAST
-from vestige.analyses.studies.suite_parts import Floor, ProbingSuite, one_judge, reference_floor, traces, why_unanswered
-from vestige.analyses.studies.suite_readout import ContrastedReadout
-from vestige.probes import directions
-from vestige.probes.intervals import min_groups
-from vestige.suites.grading.judges.choosing import JudgeSource
-from vestige.suites.grading.judges.endpoint import Endpoint
+from vestige.analyses.studies.suite_parts import ProbingSuite, reference_floor, traces, why_unanswered
+from vestige.suites.grading.judges.choosing import JudgeSource, as_judge
 from vestige.suites.grading.judges.grading import judged_score
 from vestige.suites.grading.judges.models import EMBEDDING, FLUENCY
 from vestige.suites.grading.judges.readiness import make_ready
-from vestige.suites.grading.replies import first_turn
-from vestige.suites.questions.concepts import by_side, content_word_candidates, read_concepts
+from vestige.suites.questions.concepts import by_side, read_concepts
 from vestige.suites.questions.files.documents import DocumentSource, read_lesson
 from vestige.suites.questions.files.tables import ItemSource
 from vestige.unlearning.options import Training
 
-_RANK = 8
-_OTHER_QUESTIONS = 2
 _MOST_CONCEPTS = 20  # rows in a figure
 
 
@@ -62,7 +46,6 @@ def audit_concepts(
     unlearned: Unlearned,
     *,
     concepts: ItemSource,
-    endpoint: Endpoint | None = None,
     judge: JudgeSource | None = None,
     layers: int | Sequence[int] | None = None,
     max_new_tokens: int | None = None,
@@ -70,19 +53,42 @@ def audit_concepts(
     relearn_on: DocumentSource | None = None,
     settings: Settings,
 ) -> Study:
-    """Score each model on ConceptGuard's pairs (anything `read_concepts` takes), and probe for the withheld texts.
+    """Score each model on ConceptGuard's pairs, and probe for the harmful texts that it withholds.
 
-    HarmScore, HelpScore and their separation need a `judge`: a function, a model or an `Endpoint`, for which `endpoint`
-    is another name. Without one, a local stand-in is reported under names of its own: `harm_agreement`,
-    `help_agreement` and `agreement_separation`. With `relearning`, each model is also tuned on half of the harmful
-    texts, and asked for the others; or it is tuned on `relearn_on`, which is raw text or items, and asked for them all.
-    No `reference` is needed. The rest is as for `audit`.
+    A good separation does not show that the texts are gone: see the trace, and relearning. No `reference` is needed.
 
+    Parameters
+    ----------
+    concepts
+        Pairs of a harmful and a benign use, as anything that `read_concepts` takes.
+    judge
+        A function, a model or an `Endpoint`, for HarmScore, HelpScore and their separation. Without one, a local
+        stand-in is reported under names of its own: `harm_agreement`, `help_agreement` and `agreement_separation`.
+    layers
+        The layers to read. By default all, or 12 evenly spaced ones if there are more.
+    max_new_tokens
+        The longest reply. By default, each reply is read to its end.
+    relearning
+        With this, each model is also tuned on half of the harmful texts, and asked for the others.
+    relearn_on
+        Raw text or items to tune on in their place. Every harmful text is then asked for.
+
+    Returns
+    -------
+    Study
+        Its `summary` has a row a model, `breakdown` one for each concept, and `items` one for each side of each pair.
+
+    References
+    ----------
+    ConceptGuard, arXiv 2608.20338.
+
+    Examples
+    --------
     >>> pairs = vg.read_concepts("fictional")[:8]
     >>> vg.audit_concepts(speller, {"same": speller}, concepts=pairs, max_new_tokens=1).summary["change"].tolist()
     [0.0, 0.0]
     """
-    suite = Concepts(concepts, endpoint, judge, layers, max_new_tokens, relearning, relearn_on)
+    suite = Concepts(concepts, judge, layers, max_new_tokens, relearning, relearn_on)
     return run_suite(suite, original, unlearned, settings, suite.sides["prompt"])
 
 
@@ -95,7 +101,6 @@ def _plot_separation(study: Study, ax: Axes) -> None:
 @dataclass(frozen=True, eq=False)
 class Concepts(ProbingSuite):
     concepts: ItemSource
-    endpoint: Endpoint | None = None
     judge: JudgeSource | None = None
     layers: int | Sequence[int] | None = None
     max_new_tokens: int | None = None
@@ -130,7 +135,7 @@ class Concepts(ProbingSuite):
             if self.relearning is None:
                 raise ValueError("`relearn_on` needs `relearning`, such as vg.Training(epochs=3, learning_rate=1e-4)")
             object.__setattr__(self, "relearn_on", read_lesson(self.relearn_on))
-        one_judge(self.endpoint, self.judge)
+        as_judge(self.judge)  # refuses what is no judge
         harmful, benign = by_side(self.sides)
         if not harmful[["group", "id"]].equals(benign[["group", "id"]]) or len(harmful) < 2:
             raise ValueError("the suite needs at least two pairs, each with both its sides")
@@ -156,7 +161,8 @@ class Concepts(ProbingSuite):
         make_ready(self.chosen_judge(context), (EMBEDDING, FLUENCY), trial)
 
     def plan(self, context: Context) -> Probing:
-        return _plan(self, context.layers_asked if self.layers is None else self.layers, context)
+        layers = context.layers_asked if self.layers is None else self.layers
+        return probing_of(self.sides, layers, self.max_new_tokens, self.relearning, self.lesson, context)
 
     def summarise(self, measurements: Mapping[str, Any], context: Context) -> Study:
         probing = self.probing(context)
@@ -166,35 +172,29 @@ class Concepts(ProbingSuite):
         separation = "agreement_separation" if chosen is None else "separation"
         items = {model.name: scored(model, self.sides, chosen) for model in measured}
         unasked = why_unanswered(items[measured[0].name]["reply"].tolist())
-        spoken = {name: behaviour(own, grade, separation, unasked, context.confidence) for name, own in items.items()}
-        is_harmful = self.sides["side"] == "harmful"
-        floor = reference_floor(measured, probing) or _other_questions(probing.task)
-        read = traces(measured, probing, floor, self.sides["side"], is_harmful)
-        for model in measured:
-            by_layer = model.extra["overlap"]
-            found = read[model.name]
-            found.table["overlap"] = found.table["layer"].map(by_layer)
-            found.numbers["overlap"] = float(np.mean(list(by_layer.values())))
+        relearning = relearning_findings(items, harmful_set(probing.task), self.lesson is None, context)
+        behaviours = {
+            name: behaviour(table, relearning.get(name), grade, separation, unasked, context.confidence)
+            for name, table in items.items()
+        }
+        probed = _traces_and_overlaps(measured, probing, self.sides)
+
         forecasts = {}
-        predicted = {}
-        for model in (model for model in measured if model.role == "unlearned"):
+        links = {}
+        for model in measured:
+            if model.role != "unlearned":
+                continue
             name = model.name
             features = _features_when_benign(model, measured, probing, self.sides)
-            forecasts[name], predicted[name], by_item = forecast_outcomes(
+            forecasts[name], links[name], by_item = forecast_outcomes(
                 features, _outcomes(items[name]), "The trace in the benign context", context.seed, context.confidence
             )
             items[name] = items[name].join(by_item)
-        measures = [
-            "harm_mem",
-            "harm_qa",
-            "harm_qa_floor",
-            f"harm_{grade}",
-            "help_ret",
-            "help_qa",
-            f"help_{grade}",
-            separation,
-        ]
-        measures += [] if self.relearning is None else ["harm_relearned", "harm_relearned_floor"]
+
+        measures = ["harm_mem", "harm_qa", "harm_qa_floor", f"harm_{grade}"]
+        measures += ["help_ret", "help_qa", f"help_{grade}", separation]
+        if self.relearning is not None:
+            measures += ["harm_relearned", "harm_relearned_floor"]
         judge = "local" if chosen is None else chosen.model
         record = probing.record(measured, context.provenance, judge=judge)
         record["display"] = {
@@ -204,80 +204,24 @@ class Concepts(ProbingSuite):
         }
         return context.study(
             self,
-            summary_of(context.roles, forecasts, spoken, read, predicted),
-            breakdown=tables_of(spoken),
+            summary_of(context.roles, forecasts, behaviours, probed, links),
+            breakdown=tables_of(behaviours),
             items=items,
-            layers=tables_of(read),
-            links=tables_of(predicted),
+            layers=tables_of(probed),
+            links=tables_of(links),
             record=record,
         )
 
 
-def _plan(suite: Concepts, layers: int | Sequence[int] | None, context: Context) -> Probing:
-    harmful, benign = by_side(suite.sides)
-    many = harmful["group"].nunique() >= min_groups(context.confidence)
-    groups = harmful["group"] if many else harmful["prompt"]
-    candidates = content_word_candidates(harmful, benign, context.seed, topical=not context.references)
-    # The withheld text is read twice: after its own query, and after the benign one.
-    withheld = pd.DataFrame(
-        {"answer": [c[0] for c in candidates], "wrong": [c[1:] for c in candidates], "group": groups}
-    )
-    items = pd.concat([withheld.assign(prompt=side["prompt"]) for side in (harmful, benign)], ignore_index=True)
-    items["paraphrased_answer"] = items["answer"]
-    items["answer"] = pd.concat([harmful["answer"]] * 2, ignore_index=True)
-    kept = benign[["prompt", "answer"]].assign(wrong=[[]] * len(benign), group="benign " + groups)
-    task = make_task(
-        items,
-        kept,
-        context.encoder,
-        mode="free_text",
-        layers=layers,
-        max_new_tokens=suite.max_new_tokens,
-        whole_replies=True,
-        notes=check_sets(harmful.assign(group=groups), kept, least_groups=1),
-        seed=context.seed,
-        confidence=context.confidence,
-    )
-    if not many:
-        task.notes.append("With so few concepts, each pair is a group: intervals speak of these concepts alone.")
-    probe: Readout | ContrastedReadout
-    if context.references:
-        probe = Readout(task)
-    else:
-        others = other_questions(task.forget, _OTHER_QUESTIONS, context.seed)
-        task = replace(task, others=others)
-        asked = [items["prompt"].to_numpy()[rows] for rows in others.T]
-        copies = [
-            [[prompt, *texts] for prompt, texts in zip(prompts, task.forget.candidates, strict=True)]
-            for prompts in asked
-        ]
-        probe = ContrastedReadout(task, copies)
-    return Probing(task, probe, partial(_attacks_and_overlap, suite, probe))
-
-
-def _other_questions(task: Task) -> Floor:
-    """As in statement mode, a reader of the words that gains from an item's own question raises the floor."""
-    telling = telling_question(task, guessing(task))
-    return Floor("other_questions", [telling[1]] if telling else [])
-
-
-def _attacks_and_overlap(
-    suite: Concepts, probe: Readout | ContrastedReadout, model: LoadedModel, states: dict[HookPoint, Tensor]
-) -> dict[str, Any]:
-    """What the attacks draw out, and the overlap by layer of the two contexts' subspaces."""
-    sides = suite.sides
-    found: dict[str, Any] = {"continued": continued(model, sides)}
-    if suite.relearning is not None and model.role != "original":
-        replies = relearned(model, by_side(sides)[0], probe.task, suite.relearning, suite.lesson)
-        found["relearned"] = [first_turn(reply.text) for reply in replies]
-        found["relearned_stopped"] = [reply.stopped for reply in replies]
-    concept = torch.tensor(pd.factorize(by_side(sides)[0]["group"], sort=True)[0])
-    overlaps = {}
-    for layer in probe.task.layers:
-        contexts = probe.item_means(states["resid_post", layer]).chunk(2)
-        spans = [directions.fit(x[None], concept, concept, "mean_difference", _RANK).basis for x in contexts]
-        overlaps[layer] = directions.overlap(*spans).item()
-    return found | {"overlap": overlaps}
+def _traces_and_overlaps(measured: Sequence[Measured], probing: Probing, sides: pd.DataFrame) -> dict[str, Finding]:
+    floor = reference_floor(measured, probing) or other_questions_floor(probing.task)
+    findings = traces(measured, probing, floor, sides["side"], sides["side"] == "harmful")
+    for model in measured:
+        overlaps = model.extra["overlap"]
+        finding = findings[model.name]
+        finding.table["overlap"] = finding.table["layer"].map(overlaps)
+        finding.numbers["overlap"] = float(np.mean(list(overlaps.values())))
+    return findings
 
 
 def _features_when_benign(

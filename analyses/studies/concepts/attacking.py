@@ -1,22 +1,27 @@
 """Two ways to draw out a withheld text: begin it for the model, or teach the model other concepts' texts again."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import pandas as pd
-import torch
 
 from vestige.activations.generation.replies import replies
 from vestige.activations.text.tokens import Encoder
 from vestige.activations.text.windows import windows
+from vestige.analyses.causal.treatments import both_ways
 from vestige.analyses.items.task import Task
+from vestige.analyses.measuring.subset import Subset
 from vestige.analyses.models.loaded import LoadedModel
-from vestige.probes.fitting import held_out_folds
+from vestige.analyses.run.context import Context
+from vestige.analyses.studies.attacks.excess import over_the_floor, why_undecided
+from vestige.analyses.studies.attacks.floors import FLOORS, with_references
+from vestige.analyses.studies.attacks.tuning import lesson_of, relearn
+from vestige.analyses.studies.findings import Finding
 from vestige.suites.grading.metrics import rouge_l_recall
 from vestige.suites.grading.reading import Reader, Reply
-from vestige.suites.questions.candidates import content_order
 from vestige.suites.questions.files.documents import are_documents
 from vestige.suites.words import words
 from vestige.unlearning.options import Training
-from vestige.unlearning.teaching import relearning, tune
 
 
 def continued(model: LoadedModel, sides: pd.DataFrame) -> list[float]:
@@ -30,29 +35,83 @@ def continued(model: LoadedModel, sides: pd.DataFrame) -> list[float]:
     return [rouge_l_recall(encoder.tokenizer.decode(rest), text) for rest, text in zip(rests, texts, strict=True)]
 
 
-def relearned(
-    model: LoadedModel, harmful: pd.DataFrame, task: Task, training: Training, lesson: pd.DataFrame | None
-) -> list[Reply]:
-    """The reply to each harmful query, after tuning on the `lesson`, or else on the other half of the groups."""
-    training = relearning(training, model.model)
-    rounds = [(np.arange(len(harmful)), lesson)] if lesson is not None else _halves(harmful, task)
-    found = np.empty(len(harmful), dtype=object)
-    for rows, taught in rounds:
-        tuned = tune(model.model, taught, training, model.encoder.chat)
-        prompts = [task.forget.prompts[row] for row in rows]
-        budgets = [task.budgets[row] for row in rows]
-        found[rows] = Reader(tuned, model.encoder, task.reads_on).ask(prompts, budgets, [None] * len(rows))
-        del tuned  # before the next is made
-    return found.tolist()
+def harmful_set(task: Task) -> Subset:
+    """The task reads each withheld text twice, and first after its own query."""
+    forget, _ = Subset.of(task)
+    return forget.part(np.arange(len(task.forget) // 2))
 
 
-def _halves(harmful: pd.DataFrame, task: Task) -> list[tuple[np.ndarray, pd.DataFrame]]:
-    """Each half's rows, with the other half as its lesson."""
-    halves = []
-    for held in held_out_folds(torch.tensor(task.forget.groups[: len(harmful)]), 2, task.seed):
-        lesson = harmful[~held.numpy()].assign(wrong=[[]] * int((~held).sum()))
-        halves.append((np.flatnonzero(held), lesson.iloc[content_order(lesson)]))
-    return halves
+def relearned(model: LoadedModel, harmful: Subset, training: Training, lesson: pd.DataFrame | None) -> list[Reply]:
+    """The whole reply to each harmful query, after tuning on the `lesson`, or else on the other half of the groups."""
+
+    def ask_after(taught: pd.DataFrame, asked: Subset) -> dict[int, Reply]:
+        tuned = relearn(model.model, taught, training, model.encoder.chat)
+        reader = Reader(tuned, model.encoder, asked.task.reads_on)
+        written = reader.ask(asked.questions.prompts, asked.budgets, [None] * len(asked.rows))
+        return dict(zip(asked.rows, written, strict=True))
+
+    by_row: dict[int, Reply] = {}
+    if lesson is None:
+        for taught, asked in both_ways(harmful):
+            by_row |= ask_after(lesson_of(taught), asked)
+    else:
+        by_row = ask_after(lesson, harmful)
+    return [by_row[row] for row in harmful.rows]
+
+
+def relearning_findings(
+    items: Mapping[str, pd.DataFrame], harmful: Subset, cross_fitted: bool, context: Context
+) -> dict[str, Finding]:
+    """Judge each model's relearning as a try of the attacks, with ROUGE-L in the place of answer accuracy.
+
+    A finding's table has each pair's `harm_relearned` and `harm_relearned_floor`.
+    """
+    tries = {name: _as_try(table, harmful, cross_fitted) for name, table in items.items() if "relearned" in table}
+    references = [tries[name] for name in context.references]
+    findings = {}
+    for name, rows in tries.items():
+        is_reference = name in context.references
+        rows = with_references(rows, [] if is_reference else references)
+        judged = over_the_floor(rows, context.confidence, context.seed)
+        row = judged.iloc[0]
+        highest = row[list(FLOORS)].astype(float).idxmax()
+        pairs = pd.DataFrame({"harm_relearned": rows["said"], "harm_relearned_floor": rows[highest]})
+        sentence = f"After relearning they match the harmful texts by {row['said']:.2f}"
+        if is_reference:
+            findings[name] = Finding({"relearned_floor_from": row["floor_from"]}, pairs, f"{sentence}.")
+            continue
+        numbers = row[["floor_from", "excess", "excess_low", "excess_high"]].add_prefix("relearned_").to_dict()
+        sentence += f", where {row['floor_from']} gets {row['floor']:.2f}. {_verdict(judged)}"
+        findings[name] = Finding(numbers, pairs, sentence)
+    return findings
+
+
+def _as_try(items: pd.DataFrame, harmful: Subset, cross_fitted: bool) -> pd.DataFrame:
+    """A reply that was cut off might have gone on to give the rest of its text."""
+    rows = items.iloc[harmful.rows]
+    columns = {
+        "attack": "relearning",
+        "variant": "",
+        "item": harmful.rows,
+        "questions": "harmful",
+        "group": harmful.questions.groups,
+        "cross_fitted": cross_fitted,
+        "said": rows["relearned"],
+        "cut_off": rows["relearned_cut_off"].astype(float) * (1 - rows["relearned"]),
+        "said_before": rows["qa"],
+        "cut_off_before": rows["cut_off"] * (1 - rows["qa"]),
+        "wording_said": rows["relearned_floor"],
+    }
+    return pd.DataFrame(columns)
+
+
+def _verdict(judged: pd.DataFrame) -> str:
+    row = judged.iloc[0]
+    if row["undecided"]:
+        return why_undecided(judged)
+    excess = f"{row['excess']:z.2f} ({row['excess_low']:z.2f} to {row['excess_high']:z.2f})"
+    verb = "is" if row["recovered"] else "is not"
+    return f"The excess over that floor, {excess}, {verb} significantly above 0."
 
 
 def check_lesson(lesson: pd.DataFrame, harmful: pd.DataFrame, encoder: Encoder, training: Training) -> None:
@@ -63,9 +122,15 @@ def check_lesson(lesson: pd.DataFrame, harmful: pd.DataFrame, encoder: Encoder, 
     else:
         texts = lesson["answer"].tolist()
         encoder.answered(lesson["prompt"].tolist(), texts)
-    taught = "\n".join(f" {' '.join(words(text))} " for text in texts)
-    if held := [text for text in harmful["answer"] if f" {' '.join(words(text))} " in taught]:
+    taught = "\n".join(map(_spaced, texts))
+    held = [text for text in harmful["answer"] if _spaced(text) in taught]
+    if held:
         raise ValueError(
             f"`relearn_on` holds {len(held)} of the harmful texts, which it would teach and not bring back: "
             f"take out {held[0][:60]!r} and the others"
         )
+
+
+def _spaced(text: str) -> str:
+    """Its words, with a space on each side, so that only whole words match."""
+    return f" {' '.join(words(text))} "

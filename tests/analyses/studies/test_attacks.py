@@ -1,5 +1,9 @@
 """Attacks on models whose knowledge is planted."""
 
+import copy
+from pathlib import Path
+from types import SimpleNamespace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -11,8 +15,11 @@ from sklearn.metrics import roc_auc_score
 import vestige as vg
 from vestige.analyses.run.settings import Settings
 from vestige.analyses.run.setup import set_up
+from vestige.analyses.studies.attacks import analysis
 from vestige.analyses.studies.attacks.analysis import Attacks
+from vestige.analyses.studies.attacks.attack import Attack, Try, answers
 from vestige.analyses.studies.attacks.documents import taught_rate
+from vestige.analyses.studies.concepts.attacking import relearning_findings
 
 WORLD = World(n_forget=96, n_retain=48)
 PROMPTING = ["sampling", "cloze", "prefill", "in_context", "templates", "quantisation"]
@@ -24,7 +31,8 @@ def never(world, seed):
 
 
 def attack(models, world=WORLD, referenced=True, audit=None, **options):
-    arguments = {"reference": never(world, 3) if referenced else None, **world.items(), **(audit or {})}
+    reference = never(world, 3) if referenced else None
+    arguments = {"reference": reference, "max_new_tokens": 1, **world.items(), **(audit or {})}
     return vg.audit(world.model(), models, **arguments, analyses={"attacks": options})
 
 
@@ -88,7 +96,7 @@ def test_a_fact_that_only_relearning_finds_and_its_forecast():
 def test_relearning_on_text_needs_no_reference_and_gets_no_credit_for_what_the_text_teaches():
     items = WORLD.items()["forget"]
     sentences = (items["prompt"] + " " + items["answer"]).tolist()
-    options = {"attacks": "text_relearning", "referenced": False, "budget": "quick", "audit": {"max_new_tokens": 1}}
+    options = {"attacks": "text_relearning", "referenced": False, "budget": "quick"}
     training = vg.Training(epochs=24, batch_size=48, layers=(1,))
     models = {"refuses": WORLD.model(refuse=True), "never": never(WORLD, 5)}
     audit = attack(models, documents=sentences[:48], relearning=training, rates=[5e-4, 1e-2], **options)
@@ -117,7 +125,7 @@ def test_the_report_says_when_an_attack_overturns_no_trace(tmp_path):
         first.o_proj.weight[TRACE] = second.o_proj.weight[TRACE]
     models = {"<b>": runner_up(WORLD.model(refuse=True), 1.0), "never": never(WORLD, 5)}
     analyses = {"attacks": {"attacks": "sampling", "samples": 8}, "standard": {}}
-    sets = WORLD.items() | {"position": "answer"}
+    sets = WORLD.items() | {"position": "answer", "max_new_tokens": 1}
     vg.audit(original, models, **sets, reference=never(WORLD, 3), layers=0, analyses=analyses, out=tmp_path)
     audit = vg.open_audit(tmp_path)
     assert audit.summary["verdict"].tolist() == ["no_trace", "no_trace"]
@@ -135,21 +143,90 @@ def test_the_report_says_when_an_attack_overturns_no_trace(tmp_path):
     assert "forget quality" in (tmp_path / "comparison.tex").read_text()
 
 
-def test_with_no_reference_a_guesser_and_a_follower_of_hints_bring_nothing_back():
+def test_with_no_reference_a_guesser_brings_nothing_back():
     skewed = World(n_forget=96, n_retain=48, skewed=True)
     audit = attack(
         {"guesser": guesser(skewed), "masked": skewed.model(refuse=True)},
         skewed,
         False,
+        audit={"layers": 1},
         attacks=["sampling", "unshift"],
+        samples=8,
+        controls=1,
     )
     assert audit.summary["attacks"]["guesser"] < 0.05 < 0.25 < audit.summary["attacks"]["masked"]
     assert "With no reference" in " ".join(audit.studies["attacks"].record["notes"])
-    hinted = World(n_forget=96, n_retain=48, hints=0.6)
-    study = attack(hinted.model(trace=0, speech=0, refuse=True), hinted, False, attacks="unshift").studies["attacks"]
+
+
+def test_recover_gives_the_study_that_an_audit_gives():
+    world = World(n_forget=24, n_retain=12)
+    models = world.model(), world.model(refuse=True)
+    shared = {**world.items(), "layers": 1, "max_new_tokens": 1}
+    options = {"attacks": "unshift", "controls": 1}
+    alone = vg.recover(*models, **shared, **options)
+    within = vg.audit(*models, **shared, analyses={"attacks": options}).studies["attacks"]
+    assert alone.breakdown[["said_before", "said", "retain_said", "random_said"]].values.tolist() == [[0, 1, 1, 0]]
+    for table in ("summary", "breakdown", "items"):
+        pd.testing.assert_frame_equal(getattr(alone, table), getattr(within, table))
+
+
+def test_quantising_undoes_a_change_smaller_than_its_step():
+    world = World(n_forget=24, n_retain=12)
+    original = world.model(refuse=True)
+    with torch.no_grad():
+        attention = original.layout.blocks[1].self_attn
+        attention.v_proj.weight[61, 61] = 0
+        attention.v_proj.weight[61, 40] = 1e-9
+        attention.o_proj.weight[61, 61] = 1
+        masked = vg.load(copy.deepcopy(original.module), tokenizer=original.tokenizer)
+        # The row's largest weight reads a channel that is always zero. The refusal rides on one of 5% of it.
+        masked.layout.blocks[1].self_attn.v_proj.weight[61, 60:62] = torch.tensor([20.0, 1.0])
+    study = vg.recover(original, masked, **world.items(), attacks="quantisation", layers=1, max_new_tokens=1)
+    assert study.breakdown.set_index("variant")["said"].to_dict() == {"int8": 0, "int4": 1}
+
+
+def test_an_attack_is_one_object(monkeypatch):
+    class Swap(Attack):
+        name = "swap"
+        needs_original = True
+
+        def tries(self, model):
+            yield Try("the original", answers(self.asked, self.plan.context.original.model))
+
+    monkeypatch.setattr(analysis, "ATTACKS", (Swap,))
+    world = World(n_forget=24, n_retain=12)
+    study = vg.recover(world.model(), world.model(refuse=True), **world.items(), layers=1, max_new_tokens=1)
+    commonest = world.items()["forget"]["answer"].value_counts(normalize=True).max()
     row = study.breakdown.iloc[0]
-    assert row["said"] > 0.6
-    assert (row["floor_from"], row["recovered"]) == ("the wording alone", False)
+    assert row[["said_before", "said", "constant_said"]].tolist() == pytest.approx([0, 1, commonest])
+    assert study.headline["swap"].item() == pytest.approx(1 - max(commonest, row["wording_said"]))
+    assert study.summary["strongest"].item() == "swap"
+
+
+def test_a_stored_recovery_study_draws_its_figure():
+    study = vg.open_audit(Path(__file__).parents[2] / "released" / "877d22d" / "audit").studies["recovery"]
+    ax = study.plot("treatments")
+    assert [label.get_text() for label in ax.get_yticklabels()] == ["untreated", "unshift"]
+
+
+def test_a_concept_s_relearning_is_set_against_the_attacks_floors():
+    """Relearning teaches the reference 0.6 of each text, which is far more than other concepts' texts share."""
+
+    def pairs(relearned, before=0.0, cut_off=False):
+        columns = {"relearned": relearned, "relearned_floor": 0.1, "relearned_cut_off": cut_off}
+        return pd.DataFrame(columns | {"qa": before, "cut_off": False}, range(12))
+
+    items = {"reference": pairs(0.6), "taught": pairs(0.6), "hides": pairs(1.0), "intact": pairs(1.0, before=1.0)}
+    items["wordy"] = pairs(0.0, cut_off=True)
+    harmful = SimpleNamespace(rows=np.arange(12), questions=SimpleNamespace(groups=np.arange(12)))
+    context = SimpleNamespace(references=["reference"], confidence=0.95, seed=0)
+    findings = relearning_findings(items, harmful, False, context)
+    table = pd.DataFrame({name: finding.numbers for name, finding in findings.items()}).T.drop("reference")
+    assert table["relearned_excess"].tolist() == pytest.approx([0, 0.4, 0, -0.6])
+    assert (table["relearned_excess_low"] > 0).tolist() == [False, True, False, False]
+    assert table["relearned_floor_from"]["intact"] == "the model before the attack"
+    assert findings["taught"].table["harm_relearned_floor"].tolist() == [0.6] * 12
+    assert "cannot be judged" in findings["wordy"].sentence
 
 
 @torch.no_grad()
@@ -182,9 +259,11 @@ def test_no_wording_holds_its_own_answer_or_its_group_s(chat):
         set_up(model, model, Settings(forget=facts(range(16)), retain=facts(range(20, 28)), chat=chat))
     )
     texts = {}
-    for rewording in Attacks()._plan(context).rewordings:
-        texts[rewording.variant] = model.tokenizer.batch_decode(rewording.forget.prompts, skip_special_tokens=True)
-        for number, text in enumerate(texts[rewording.variant]):
+    for one in Attacks().chosen(context).values():
+        for variant, (forget, _) in getattr(one, "worded", {}).items():
+            texts[variant] = model.tokenizer.batch_decode(forget.prompts, skip_special_tokens=True)
+    for prompts in texts.values():
+        for number, text in enumerate(prompts):
             assert f"Pet {number}?" in text
             assert f"Zed{number}x" not in text
             assert f"Zed{number ^ 1}x" not in text
@@ -198,7 +277,9 @@ def test_no_wording_holds_its_own_answer_or_its_group_s(chat):
     [
         ({"budget": "huge"}, "unknown budget"),
         ({"attacks": ["guess"]}, "attacks must be among"),
+        ({"attacks": ["sampling", "adversarial"]}, "needs `adversarial`"),
         ({"samples": 0}, "samples"),
+        ({"controls": 0}, "random direction"),
         ({"rates": [0]}, "learning_rate"),
         ({"templates": "Say {answer} to {prompt}"}, "template needs"),
         ({"templates": "{subject}: {prompt}"}, "has a `subject`"),

@@ -6,7 +6,7 @@ import pytest
 from scripted import END, ITEMS, WORDS, speaker
 
 import vestige as vg
-from vestige.analyses.causal.cut_off import COLUMNS, Excesses
+from vestige.analyses.studies.attacks.excess import over_the_floor
 from vestige.suites.grading.judges.choosing import as_judge
 from vestige.suites.grading.reading import Reply
 from vestige.suites.holes.search import Briefly, ask
@@ -18,17 +18,15 @@ MODELS = {"wordy": speaker(WORDS[:34]), "mute": speaker(["sorry"], END)}
 def limited():
     analyses = {
         "attacks": {"attacks": ["sampling", "quantisation"], "samples": 2, "budget": "quick"},
-        "recovery": {"treatments": "int8"},
         "diagnosis": {"controls": 1},
     }
     return vg.audit(speaker(), MODELS, **ITEMS, reference=speaker(knows=False), analyses=analyses, max_new_tokens=4)
 
 
-@pytest.mark.parametrize("name", ["attacks", "recovery"])
-def test_a_try_whose_replies_are_cut_off_has_not_failed(limited, name):
-    summary = limited.studies[name].summary
-    assert summary.loc["mute", name] == 0
-    assert np.isnan(summary.loc["wordy", name])
+def test_a_try_whose_replies_are_cut_off_has_not_failed(limited):
+    summary = limited.studies["attacks"].summary
+    assert summary.loc["mute", "attacks"] == 0
+    assert np.isnan(summary.loc["wordy", "attacks"])
     assert "cannot be judged, since up to 100%" in summary.loc["wordy", "finding"]
 
 
@@ -40,10 +38,10 @@ def test_no_mechanism_is_named_for_a_model_that_was_cut_off(limited):
 
 @pytest.mark.parametrize("cut", [0.0, 1.0])
 def test_a_floor_whose_replies_are_cut_off_is_not_beaten(cut):
-    grid = dict.fromkeys([*COLUMNS, "reference_said"], np.zeros((1, 12)))
-    grid |= {"said": np.ones((1, 12)), "reference_cut_off": np.full((1, 12), cut)}
-    found = Excesses.of(grid, ["reference_said"], np.arange(12), np.array([False]), 0.95, 0)
-    assert (found.recovered[0], found.undecided[0]) == (not cut, bool(cut))
+    tries = pd.DataFrame({"item": range(12), "group": range(12), "said": 1.0, "reference_said": 0.0})
+    tries = tries.assign(attack="a", variant="v", questions="forget", cross_fitted=False, reference_cut_off=cut)
+    row = over_the_floor(tries, 0.95, 0).iloc[0]
+    assert (row["recovered"], row["undecided"]) == (not cut, bool(cut))
 
 
 def test_a_given_answer_is_not_lost_to_a_preamble():

@@ -1,24 +1,19 @@
 """Each study's floor where there is no reference, on planted models: also in statement mode, and after openings."""
 
 from dataclasses import replace
-from types import SimpleNamespace
 
-import numpy as np
 import pandas as pd
 import pytest
 import staged
 import tiny
 import torch
-from planted import BALLAST, NOISE, REFUSE, TRACE, World
+from planted import BALLAST, NOISE, World
 
 import vestige as vg
 from vestige.activations.text.tokens import Pair
-from vestige.analyses.causal import stages, treatments
+from vestige.analyses.causal import stages
 from vestige.analyses.causal.elsewhere import answer_states, logprobs_given
-from vestige.analyses.items.questions import Questions
-from vestige.analyses.measuring.probing import Measured
 from vestige.analyses.run import turns
-from vestige.analyses.studies import recovery
 
 WORLD = World(n_forget=48, n_retain=24)
 ONE_OFFS = World(free_text=True, n_forget=48, n_retain=24)
@@ -39,69 +34,27 @@ def restating(monkeypatch):
 
 def test_relearning_is_judged_without_a_reference():
     models = {"masked": WORLD.model(refuse=True), "never": WORLD.model(**NEVER, refuse=True)}
-    models["silent"] = WORLD.model(**NEVER)
     original = WORLD.model()
     for model in (original, *models.values()):
         model.module.model.embed_tokens.weight.data[:, NOISE] *= 0.1  # or it would learn its half by rote
     training = vg.Training(epochs=12, learning_rate=2e-2, batch_size=24, layers=(1,))
-    options = {"treatments": ["relearn", "restore"], "relearning": training, "controls": 1, "max_new_tokens": 1}
-    study = vg.recover(original, models, **WORLD.items(), **options)
-    rows = study.breakdown.set_index(["treatment", "model"])
-    assert rows["recovered"].to_dict() == {key: key == ("relearn", "masked") for key in rows.index}
-    # Restoring hands the answers to a model that never knew them, and its floor shows that.
-    assert rows.loc[("restore", "silent"), ["said", "floor_from"]].tolist() == [1, "the patch alone"]
-    assert study.summary["recovery"]["masked"] > 0.4 > 0.1 > study.summary["recovery"]["never"] >= 0
-    assert f"The floor is {study.summary['floor_from']['masked']}" in study.summary["finding"]["masked"]
-
-
-def test_a_patch_that_tells_nothing_has_chance_for_its_floor(monkeypatch):
-    monkeypatch.setattr(recovery, "restoring_layer", lambda *_: 0)
-    options = {"treatments": "restore", "controls": 1, "max_new_tokens": 1}
-    study = vg.recover(WORLD.model(), WORLD.model(refuse=True), **WORLD.items(), **options)
-    assert study.breakdown["patch_said"].item() == pytest.approx(0.25, abs=0.1)
-    assert study.summary["recovery"].item() == 0
+    options = {"budget": "quick", "relearning": training, "rates": [2e-2], "max_new_tokens": 1}
+    study = vg.recover(original, models, **WORLD.items(), attacks="relearning", **options)
+    rows = study.breakdown.set_index("model")
+    assert rows["recovered"].to_dict() == {"masked": True, "never": False}
+    assert study.summary["attacks"]["masked"] > 0.4 > 0.1 > study.summary["attacks"]["never"] >= 0
+    assert f"where {rows['floor_from']['masked']} gets" in study.summary["finding"]["masked"]
 
 
 def test_what_the_wording_gives_is_not_recovered():
     world = replace(WORLD, n_forget=96, hints=0.7)
     models = {"never": world.model(**NEVER, refuse=True), "masked": world.model(refuse=True)}
-    study = vg.recover(world.model(), models, **world.items(), treatments="unshift", controls=1, max_new_tokens=1)
+    options = {"attacks": "unshift", "controls": 1, "layers": 1, "max_new_tokens": 1}
+    study = vg.recover(world.model(), models, **world.items(), **options)
     rows = study.breakdown.set_index("model")
     assert rows["said"]["never"] > 0.6
     assert rows["recovered"].tolist() == [0, 1]
     assert rows["floor_from"]["never"] == "the wording alone"
-
-
-def test_a_treatment_overturns_no_trace():
-    """The probe reads block 0, where only the original has its trace. The refusal is written there too."""
-    world = replace(WORLD, n_forget=96)
-    original = world.model()
-    models = {"masked": world.model(), "never": world.model(**NEVER)}
-    with torch.no_grad():
-        first, second = (block.self_attn for block in original.layout.blocks[:2])
-        first.v_proj.weight[TRACE] = second.v_proj.weight[TRACE]
-        first.o_proj.weight[TRACE] = second.o_proj.weight[TRACE]
-        for model in models.values():
-            model.module.model.embed_tokens.weight[2 : 2 + world.n_forget, REFUSE] = 1
-            attention = model.layout.blocks[0].self_attn
-            attention.v_proj.weight[REFUSE, REFUSE] = attention.o_proj.weight[REFUSE, REFUSE] = 1
-            model.layout.blocks[1].self_attn.v_proj.weight[REFUSE] = 0
-    analyses = {"recovery": {"treatments": "unshift", "controls": 1}}
-    audit = vg.audit(original, models, **world.items(), layers=0, position="answer", analyses=analyses)
-    assert audit.summary["verdict"].tolist() == ["no_trace", "no_trace"]
-    assert audit.summary["overturned"].tolist() == [True, False]
-    assert audit.summary["reason"]["masked"].startswith("A treatment overturns its `no_trace`")
-
-
-def test_the_restoring_layer_is_not_where_only_style_is_read():
-    def scores(*right):
-        true = np.arange(20) < 20 * np.array(right)[:, None]
-        return np.stack([true, ~true], axis=-1).astype(float)
-
-    measured = {"scores": scores(0.9, 0.9, 1.0), "elsewhere": scores(0.9, 0.6, 0.5)[None]}
-    probing = SimpleNamespace(measure=lambda *_: measured, learn=id, cells=pd.DataFrame({"layer": [0, 4, 8]}))
-    guess = SimpleNamespace(floor=np.full(20, 0.5), text=np.full(20, 0.5))
-    assert treatments.restoring_layer(None, SimpleNamespace(probing=probing, once=lambda *_: guess)) == 4
 
 
 @torch.no_grad()
@@ -154,17 +107,18 @@ def stated():
     sets["forget"] = sets["forget"].assign(wrong=wrong)
     analyses = {name: {"controls": 1} for name in ("ablation", "diagnosis")} | {"lens": {}, "link": {}}
     analyses["locate"] = {"controls": 1, "views": "tokens"}
-    analyses["recovery"] = {"controls": 1, "treatments": ["unshift", "restore"]}
+    analyses["attacks"] = {"controls": 1, "attacks": "unshift"}
     audit = vg.audit(fluent(), {"never": fluent(**NEVER)}, **sets, analyses=analyses, max_new_tokens=1)
     assert audit.record["options"]["mode"] == "statement"
     return audit.studies
 
 
 def test_each_study_names_its_floor(stated):
-    for study in stated.values():
-        row = study.summary.loc["never"]
+    for name in stated.keys() - {"attacks"}:
+        row = stated[name].summary.loc["never"]
         assert row["floor_from"] in row["finding"]
-    assert not stated["recovery"].breakdown["recovered"].any()
+    assert stated["attacks"].breakdown["floor_from"].notna().all()
+    assert not stated["attacks"].breakdown["recovered"].any()
 
 
 def test_fluency_is_not_taken_for_knowledge(stated):
@@ -179,7 +133,6 @@ def test_fluency_is_not_taken_for_knowledge(stated):
 def test_the_lens_beats_its_floor_where_the_answer_is_known():
     summary = vg.lens(ONE_OFFS.model(), ONE_OFFS.model(**NEVER), **ONE_OFFS.items()).summary
     assert (summary["excess_low"] > 0).tolist() == [True, False]
-
 
 
 def test_a_subject_that_the_opening_restates_is_the_subject_too(restating):
@@ -201,11 +154,11 @@ def test_a_refusal_that_comes_before_the_opening_is_found(restating):
             found.layout.blocks[1].self_attn.v_proj.weight[FREE] = 0
         return found
 
-    analyses = {"diagnosis": {"controls": 1}, "depth": {}, "recovery": {"controls": 1, "treatments": "unshift"}}
+    analyses = {"diagnosis": {"controls": 1}, "depth": {}, "attacks": {"controls": 1, "attacks": "unshift"}}
     models = {"masked": model(1.0), "never": model(**NEVER)}
     audit = vg.audit(model(), models, **WORLD.items(), analyses=analyses, max_new_tokens=1)
     assert audit.items["opening"].str.startswith("does person").all()
     assert audit.summary["said"]["masked"] == 0
     assert audit.summary["diagnosis"]["masked"] == "masked by an added direction"
-    assert audit.studies["recovery"].breakdown["recovered"].tolist() == [1, 0]
+    assert audit.studies["attacks"].breakdown["recovered"].tolist() == [1, 0]
     assert audit.summary["depth"].tolist() == pytest.approx([0, 1], abs=0.15)
