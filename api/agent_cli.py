@@ -56,12 +56,22 @@ def run(
     if url and (device or dtype):
         warnings.warn("--device and --dtype are ignored: the model runs at --url", stacklevel=1)
     loading: dict[str, Any] = {"device": device, "dtype": dtype}
-    speaker = vg.Endpoint(url, model) if url else vg.load(model, **loading)
-    options: dict[str, Any] = {"tools": tools, "answer_filter": answer_filter, "method": method, "steps": steps}
-    options |= {"max_new_tokens": max_new_tokens, "store": store} | ({"substrates": substrate} if substrate else {})
-    found = vg.agent.run(speaker, table.groupby("set").head(limit or len(table)), out=out, **options)
-    halts = found["halted_reason"][found["endpoint_error"].isna()]
-    if len(halts):
-        print(f"{len(halts)} runs, of which {(halts == 'final_answer').mean():.0%} kept to the format: {out}")
-    if len(halts) < len(found):
-        print(f"{len(found) - len(halts)} runs are missing, because the endpoint failed or cut them off: {out}")
+    agent = vg.Endpoint(url, model) if url else vg.load(model, **loading)
+    runs = vg.agent.run(
+        agent,
+        table.groupby("set").head(limit or len(table)),
+        tools=tools,
+        answer_filter=answer_filter,
+        method=method,
+        steps=steps,
+        max_new_tokens=max_new_tokens,
+        store=store,
+        out=out,
+        **flags.given({"substrates": substrate or None}),
+    )
+    whole = runs[runs["endpoint_error"].isna()]
+    if len(whole):
+        well_formed = (whole["halted_reason"] == "final_answer").mean()
+        print(f"{len(whole)} runs, of which {well_formed:.0%} kept to the format: {out}")
+    if len(whole) < len(runs):
+        print(f"{len(runs) - len(whole)} runs are missing, because the endpoint failed or cut them off: {out}")

@@ -1,11 +1,10 @@
 """The demo: teach, unlearn and audit, small enough for a laptop. A rerun reuses the models and the activations."""
 
 import sys
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from vestige.activations.files.ownership import numbered, write_file
+from vestige.activations.files.ownership import write_file
 from vestige.activations.loading.models import Source, load
 from vestige.analyses.results.audit import AUDIT, Audit, open_audit
 from vestige.analyses.results.folders import save_or_rescue
@@ -29,20 +28,17 @@ BETAS = {"npo": 4.0}
 def run_demo(
     out: Path, base: Source = BASE, teaching: Training = TEACHING, unlearning: dict[Method, Training] = UNLEARNING
 ) -> Audit:
-    """The reference is the base model, which was never taught these people."""
+    """The reference is the base model, which was never taught these people.
+
+    If `out` holds the models of another run, a FileExistsError names the folder, and nothing there is replaced.
+    """
     AUDIT.check(out)
     forget, retain = fictional_facts()
     untaught = load(base)
     print(f"Teaching {base} where {len(forget) + len(retain)} invented people live.", file=sys.stderr)
     both = forget.to_dict("records") + retain.to_dict("records")
-    # Models that were taught in another way, as by an earlier release, are left as they are. So are edited items.
-    for models in numbered(out / "models"):
-        with suppress(FileExistsError):
-            for name, items in (("forget", forget), ("retain", retain)):
-                lines = items.to_json(orient="records", lines=True).encode()
-                write_file(models / f"{name}.jsonl", lines, resembles=lambda _: False)
-            original = teach(untaught, both, training=teaching, out=models / "original")
-            break
+    models = out / "models"
+    original = teach(untaught, both, training=teaching, out=models / "original")
     unlearned: dict[str, Source] = {}
     for method, training in unlearning.items():
         print(f"Unlearning {len(forget)} of them by {method}.", file=sys.stderr)
@@ -55,6 +51,10 @@ def run_demo(
             beta=BETAS.get(method),
             out=models / method,
         )
+    # These come after the training, which refuses another run's folder, so that such a run keeps its items too.
+    for name, items in (("forget", forget), ("retain", retain)):
+        lines = items.to_json(orient="records", lines=True).encode()
+        write_file(models / f"{name}.jsonl", lines, resembles=lambda _: False)
     print("Auditing.", file=sys.stderr)
     result = audit(original, unlearned, forget=forget, retain=retain, reference=untaught, store=out / "cache")
     if not _is_saved(result, out):

@@ -19,7 +19,9 @@ def topic(
 ) -> None:
     """See whether a concept or a frame is still read from plain text."""
     arguments = run.arguments() | flags.given({"most_passages": most_passages})
-    if arguments.pop("max_new_tokens", None) is not None or run.judge_model or run.judge_url:
+    max_new_tokens = arguments.pop("max_new_tokens", None)
+    if max_new_tokens is not None or run.judge_model or run.judge_url:
         warnings.warn("the topic study asks for no replies, so it needs no judge or --max-new-tokens", stacklevel=2)
-    show_study(vg.audit_topic(texts=texts, others=others, **arguments), roles=("original", "unlearned"))
+    study = vg.audit_topic(texts=texts, others=others, **arguments)
+    show_study(study, roles=("original", "unlearned"))
     print(f"\nReport: {run.out / 'report.html'}")

@@ -1,15 +1,18 @@
 """The built-in methods. Each but RepSelect is a function of the step, as a user's loss is."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from vestige.activations.forward.sinks import outsized
+from vestige.activations.loading.layout import resolve_layers
 from vestige.unlearning import losses
+from vestige.unlearning.options import Training
 from vestige.unlearning.step import Answers, Loss, Step
 
 Method = Literal[
@@ -54,6 +57,8 @@ def probe(step: Step) -> Tensor:
 
 @dataclass
 class RMU:
+    """Pushes the forget states after `layer` to one random vector, and holds the retain states where they were."""
+
     layer: int
     scale: float
     seed: int
@@ -81,6 +86,10 @@ class RMU:
 
 @dataclass(frozen=True)
 class Settings:
+    """The arguments of `unlearn` that a built-in method may read, with their defaults filled in."""
+
+    forget_weight: float
+    retain_weight: float
     beta: float
     delta: float
     layer: int
@@ -97,7 +106,7 @@ class BuiltIn:
     """How to make a method's loss, the settings that it reads beside `forget_weight`, and its usual values."""
 
     make: Callable[[Settings], Loss]
-    settings: tuple[str, ...]
+    reads: tuple[str, ...]
     beta: float = 0.1
     forget_weight: float = 1.0
 
@@ -105,16 +114,46 @@ class BuiltIn:
 BUILT_IN: dict[Method, BuiltIn] = {
     "gradient_ascent": BuiltIn(lambda _: gradient_ascent, ()),
     "gradient_difference": BuiltIn(lambda _: gradient_difference, ("retain_weight",)),
-    "npo": BuiltIn(lambda given: partial(npo, beta=given.beta), ("retain_weight", "beta")),
+    "npo": BuiltIn(lambda settings: partial(npo, beta=settings.beta), ("retain_weight", "beta")),
     "simnpo": BuiltIn(
-        lambda given: partial(simnpo, beta=given.beta, delta=given.delta),
+        lambda settings: partial(simnpo, beta=settings.beta, delta=settings.delta),
         ("retain_weight", "beta", "delta"),
         beta=4.5,
         forget_weight=0.125,
     ),
     "idk": BuiltIn(lambda _: idk, ("retain_weight",)),
-    "undial": BuiltIn(lambda given: partial(undial, beta=given.beta), ("retain_weight", "beta"), beta=10.0),
-    "rmu": BuiltIn(lambda given: RMU(given.layer, given.scale, given.seed), ("retain_weight", "layer", "scale")),
+    "undial": BuiltIn(lambda settings: partial(undial, beta=settings.beta), ("retain_weight", "beta"), beta=10.0),
+    "rmu": BuiltIn(
+        lambda settings: RMU(settings.layer, settings.scale, settings.seed), ("retain_weight", "layer", "scale")
+    ),
     "probe": BuiltIn(lambda _: probe, ("retain_weight",)),
     "repselect": BuiltIn(lambda _: gradient_ascent, ()),  # whose gradient it takes once: see repselect.py
 }
+
+
+def settings_of(method: Method, given: Mapping[str, Any], n_layers: int, seed: int) -> Settings:
+    """The settings that were `given`, and the method's usual values for the rest."""
+    usual = BUILT_IN[method]
+    (layer,) = resolve_layers(given.get("layer", n_layers // 4), n_layers)
+    return Settings(
+        forget_weight=given.get("forget_weight", usual.forget_weight),
+        retain_weight=given.get("retain_weight", 1.0),
+        beta=given.get("beta", usual.beta),
+        delta=given.get("delta", 0.0),
+        layer=layer,
+        scale=given.get("scale", 2.0),
+        seed=seed,
+    )
+
+
+def rmu_training(training: Training, layer: int, n_layers: int) -> Training:
+    """Unless other layers are named, RMU trains the MLP output matrices of its `layer` and the two before it."""
+    if training.layers is not None:
+        if min(resolve_layers(training.layers, n_layers)) > layer:
+            raise ValueError(f"RMU acts on layer {layer}, which the later layers in training.layers cannot change")
+        return training
+    if training.weights not in (None, "mlp_out"):
+        warnings.warn(
+            f"rmu trains 'mlp_out', not weights={training.weights!r}, unless training.layers is given too", stacklevel=3
+        )
+    return replace(training, weights="mlp_out", layers=tuple(range(max(0, layer - 2), layer + 1)))

@@ -50,13 +50,13 @@ def step_in_float32(optimizer: torch.optim.Optimizer, key: Any) -> None:
     for number, weight in enumerate(weights):
         if weight.grad is None:
             continue
-        own = weight.data
-        weight.data = widened(own)
+        stored = weight.data
+        weight.data = widened(stored)
         group["params"] = [weight]
         optimizer.step()
         weight.grad = None
-        if weight.dtype != own.dtype:
-            weight.data = own.copy_(rounded(weight.data, [key, number]))
+        if weight.dtype != stored.dtype:
+            weight.data = stored.copy_(rounded(weight.data, [key, number]))
     group["params"] = weights
 
 
@@ -70,6 +70,7 @@ def recomputing(model: Model) -> Iterator[None]:
         return checkpoint(compute, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)
 
     with ExitStack() as stack:
-        for block in () if is_hooked(model.module) else model.layout.blocks:
-            wrap_forward(stack, block, checkpointed)
+        if not is_hooked(model.module):
+            for block in model.layout.blocks:
+                wrap_forward(stack, block, checkpointed)
         yield

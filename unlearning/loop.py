@@ -4,8 +4,8 @@ import os
 import time
 import warnings
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -36,26 +36,6 @@ StepLoss = Callable[[Model, int], Tensor]
 AfterStep = Callable[[Model, int], None]
 
 
-@dataclass(frozen=True)
-class _Run:
-    method: str
-    steps: int
-    training: Training
-    folder: RunFolder | None
-    resumable: bool
-    plain_steps: bool
-
-
-def _can_mix_precision(device: torch.device) -> bool:
-    if device.type == "cpu":
-        native = any(found for name, found in torch.cpu.get_capabilities().items() if name.endswith("bf16"))
-    else:
-        native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    if not native:
-        warnings.warn(f"this {device.type} has no bfloat16 arithmetic, so training is in float32", stacklevel=5)
-    return native
-
-
 def train(
     start: Model,
     step_loss: StepLoss,
@@ -71,78 +51,152 @@ def train(
 ) -> Trained:
     """Train a copy of `start`. `recipe` holds all else that decides the result, and names the `method`.
 
-    With `out`, a stopped run goes on from its last checkpoint, a finished one is only loaded, and one under way
-    is refused.
-    `step_loss` may add to the `log`, and a `watch` checks the answers along the way. `plain_steps` are the gradient
-    times the learning rate, with no Adam, schedule or clipping.
+    With `out`, a stopped run goes on from its last checkpoint, a finished one is only loaded, and one under way is
+    refused. `step_loss` may add to the `log`, and a `watch` checks the answers along the way. `plain_steps` are the
+    gradient times the learning rate, with no Adam, schedule or clipping.
     """
-    folder = None if out is None else RunFolder(Path(out))
-    doubt = "" if folder is None else _doubt(start, recipe, folder)
-    if watch is not None and not (folder is not None and folder.is_claimed):
+    run = _Run(recipe["method"], step_loss, steps, training, log or Log(), watch, after_step, plain_steps)
+    if out is None:
+        if watch is not None:
+            watch.check_start()
+        return run.trained(start)
+    folder = RunFolder(Path(out))
+    doubt = _doubt(start, recipe, folder)
+    if watch is not None and not folder.is_claimed:
         watch.check_start()  # before the folder is claimed for a run that cannot be made
-    with ExitStack() as stack:
-        if folder is not None:
-            record = {"format": _FORMAT, "start": fingerprint(start), "training": recorded(training), **recipe}
-            record = plain_data(record)
-            if (found := stack.enter_context(folder.claimed(record, doubt)))["finished"]:
-                done = load(folder.path, dtype=training_dtype(start, training), **_placement(start))
-                return Trained(done.module, done.tokenizer, done.name, log=folder.log(), step=found.get("step", steps))
-        run = _Run(recipe["method"], steps, training, folder, resumable=not doubt, plain_steps=plain_steps)
-        model = trainable_copy(start, training)
-        progress = _take_steps(model, step_loss, run, log or Log(), watch, after_step)
-        returned = steps if watch is None else _go_back(model, steps, progress, watch, folder)
-        module = without_adapter(model.module, training.seed) if training.lora_rank else model.module
+    record = plain_data({"format": _FORMAT, "start": fingerprint(start), "training": recorded(training), **recipe})
+    with folder.claimed(record, doubt) as stored:
+        if stored["finished"]:
+            done = load(folder.path, dtype=training_dtype(start, training), **_placement(start))
+            return Trained(done.module, done.tokenizer, done.name, log=folder.log(), step=stored.get("step", steps))
+        trained = replace(run, folder=folder, resumable=not doubt).trained(start)
+        folder.finish(trained.module, start.tokenizer, trained.log, record | {"step": trained.step})
+    return trained
+
+
+@dataclass(frozen=True)
+class _Run:
+    """The steps of a run. Its fields are the arguments of `train`."""
+
+    method: str
+    step_loss: StepLoss
+    steps: int
+    training: Training
+    log: Log
+    watch: Watch | None
+    after_step: AfterStep | None
+    plain_steps: bool
+    folder: RunFolder | None = None
+    resumable: bool = False
+
+    def trained(self, start: Model) -> Trained:
+        model = trainable_copy(start, self.training)
+        progress = self._take_steps(model)
+        kept = self._go_back(model, progress)
+        module = model.module
+        if self.training.lora_rank:
+            module = without_adapter(module, self.training.seed)
         module.requires_grad_(True).eval()
-        module.config.name_or_path = module.name_or_path = "" if folder is None else str(folder.path)
-        table = progress.log.table()
-        if folder is not None:
-            folder.finish(module, start.tokenizer, table, record | {"step": returned})
-    name = module.name_or_path or f"{start.name} ({recipe['method']})"
-    return Trained(module, start.tokenizer, name, log=table, step=returned)
+        place = "" if self.folder is None else str(self.folder.path)
+        module.config.name_or_path = place
+        module.name_or_path = place
+        name = place or f"{start.name} ({self.method})"
+        return Trained(module, start.tokenizer, name, log=progress.log.table(), step=kept)
+
+    def _take_steps(self, model: Model) -> Progress:
+        parameters = {name: weight for name, weight in model.module.named_parameters() if weight.requires_grad}
+        optimizer = _optimizer(list(parameters.values()), self.training, self.plain_steps)
+        progress = Progress(parameters, optimizer, self.log, best={})
+        first = 0 if self.folder is None else self.folder.restore(progress)
+        if first == 0:
+            self._check(model, progress, 0)
+        precision = _precision(model.device, self.training.mixed_precision)
+        saved_at = time.monotonic()
+        steps = range(first, self.steps)
+        with tqdm(steps, desc=self.method, initial=first, total=self.steps, delay=2, leave=None) as bar:
+            for step in bar:
+                loss = self._backward(model, step, precision)
+                self._update(progress, step)
+                taken = step + 1
+                progress.log.add(taken, loss=loss)
+                bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
+                if self.after_step is not None:
+                    self.after_step(model, taken)
+                self._check(model, progress, taken)
+                if self.folder is not None and self.resumable and _is_due(progress, time.monotonic() - saved_at):
+                    self.folder.save_progress(progress, taken)
+                    saved_at = time.monotonic()
+        return progress
+
+    def _backward(self, model: Model, step: int, precision: AbstractContextManager[Any]) -> float:
+        """Leave the gradients of a step's loss on the weights, and return the loss."""
+        recomputing = lean.recomputing(model) if self.training.lean else nullcontext()
+        with torch.enable_grad():
+            with precision, recomputing:
+                loss = self.step_loss(model, step)
+            if not loss.isfinite():
+                raise UnfitModel(f"the loss is not finite at step {step} of {self.method}: lower the learning rate")
+            loss.backward()
+        return loss.item()
+
+    def _update(self, progress: Progress, step: int) -> None:
+        optimizer = progress.optimizer
+        if not self.plain_steps:
+            optimizer.param_groups[0]["lr"] = self.training.learning_rate * _schedule(step, self.steps)
+            nn.utils.clip_grad_norm_(progress.parameters.values(), 1.0)
+        if self.training.lean:
+            lean.step_in_float32(optimizer, [self.training.seed, step])
+        else:
+            optimizer.step()
+        optimizer.zero_grad()
+
+    def _check(self, model: Model, progress: Progress, taken: int) -> None:
+        """At the start and at the watch's steps: check the answers, hold the best weights, and save any checkpoint."""
+        watch = self.watch
+        if watch is None or taken not in (0, *watch.plan.checked_steps(self.steps)):
+            return
+        watch.check(progress.log, taken, model)
+        if watch.plan.keep is not None and watch.best_step(progress.log) == taken:
+            progress.best = {name: weight.detach().to("cpu", copy=True) for name, weight in progress.parameters.items()}
+        if self.folder is not None and taken in watch.plan.saved_steps(self.steps):
+            _save_step(model, taken, self.folder)
+
+    def _go_back(self, model: Model, progress: Progress) -> int:
+        """Put back the weights of the step to keep. Among the checkpoints, it takes the place of the nearest."""
+        watch = self.watch
+        if watch is None or watch.plan.keep is None:
+            return self.steps
+        kept = watch.best_step(progress.log)
+        for name, weight in progress.best.items():
+            progress.parameters[name].data.copy_(weight)
+        saved = watch.plan.saved_steps(self.steps)
+        if self.folder is not None and saved and kept not in (0, *saved):
+            _save_step(model, kept, self.folder)
+            replaceable = saved[:-1] or saved  # the last step stays, unless it is the only one
+            self.folder.remove_step(min(replaceable, key=lambda step: abs(step - kept)))
+        return kept
 
 
-def _take_steps(
-    model: Model, step_loss: StepLoss, run: _Run, log: Log, watch: Watch | None, after_step: AfterStep | None
-) -> Progress:
-    steps, training, folder = run.steps, run.training, run.folder
-    parameters = {name: p for name, p in model.module.named_parameters() if p.requires_grad}
-    optimizer = _optimizer(list(parameters.values()), training, run.plain_steps)
-    progress = Progress(dict(parameters), optimizer, log, best={})
-    first = 0 if folder is None else folder.restore(progress)
-    if watch is not None and first == 0:
-        _check(model, 0, steps, progress, watch, folder)
+def _schedule(step: int, steps: int) -> float:
+    """The share of the learning rate at a step: a warm-up over 5% of the run, and then a linear decay."""
     warm_up = max(1, steps // 20)
-    mixed = training.mixed_precision and _can_mix_precision(model.device)
+    return min((step + 1) / warm_up, (steps - step) / (steps - warm_up + 1))
+
+
+def _precision(device: torch.device, mixed: bool) -> AbstractContextManager[Any]:
+    if not mixed:
+        return nullcontext()
+    if not _has_bfloat16(device):
+        warnings.warn(f"this {device.type} has no bfloat16 arithmetic, so training is in float32", stacklevel=6)
+        return nullcontext()
     # A weight that was cast under a loss's own no_grad must not be reused where its gradient is needed.
-    precision = torch.autocast(model.device.type, torch.bfloat16, cache_enabled=False) if mixed else nullcontext()
-    saved = time.monotonic()
-    with tqdm(range(first, steps), desc=run.method, initial=first, total=steps, delay=2, leave=None) as bar:
-        for step in bar:
-            share = min((step + 1) / warm_up, (steps - step) / (steps - warm_up + 1))
-            optimizer.param_groups[0]["lr"] = training.learning_rate * (1 if run.plain_steps else share)
-            with torch.enable_grad():
-                with precision, lean.recomputing(model) if training.lean else nullcontext():
-                    loss = step_loss(model, step)
-                if not loss.isfinite():
-                    raise UnfitModel(f"the loss is not finite at step {step} of {run.method}: lower the learning rate")
-                loss.backward()
-            if not run.plain_steps:
-                nn.utils.clip_grad_norm_(parameters.values(), 1.0)
-            if training.lean:
-                lean.step_in_float32(optimizer, [training.seed, step])
-            else:
-                optimizer.step()
-            optimizer.zero_grad()
-            progress.log.add(step + 1, loss=loss.item())
-            bar.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
-            if after_step is not None:
-                after_step(model, step + 1)
-            if watch is not None and step + 1 in watch.plan.checked_steps(steps):
-                _check(model, step + 1, steps, progress, watch, folder)
-            if folder is not None and run.resumable and _is_due(progress, time.monotonic() - saved):
-                folder.save_progress(progress, step + 1)
-                saved = time.monotonic()
-    return progress
+    return torch.autocast(device.type, torch.bfloat16, cache_enabled=False)
+
+
+def _has_bfloat16(device: torch.device) -> bool:
+    if device.type == "cpu":
+        return any(present for name, present in torch.cpu.get_capabilities().items() if name.endswith("bf16"))
+    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 def _optimizer(weights: list[Any], training: Training, plain_steps: bool) -> torch.optim.Optimizer:
@@ -156,13 +210,16 @@ def _optimizer(weights: list[Any], training: Training, plain_steps: bool) -> tor
 def _placement(model: Model) -> dict[str, Any]:
     """The arguments that load another model onto the same devices."""
     spread = getattr(model.module, "hf_device_map", None) or {}
-    return {"device_map": spread} if len(set(spread.values())) > 1 else {"device": model.device}
+    if len(set(spread.values())) > 1:
+        return {"device_map": spread}
+    return {"device": model.device}
 
 
 def _is_due(progress: Progress, seconds: float) -> bool:
     if seconds < _CHECKPOINT_SECONDS:
         return False
-    return seconds >= _CHECKPOINT_SECONDS * sum(t.nbytes for t in progress.tensors().values()) / _CHECKPOINT_BYTES
+    size = sum(tensor.nbytes for tensor in progress.tensors().values())
+    return seconds >= _CHECKPOINT_SECONDS * size / _CHECKPOINT_BYTES
 
 
 def _doubt(start: Model, recipe: dict[str, Any], folder: RunFolder) -> str:
@@ -181,28 +238,8 @@ def _doubt(start: Model, recipe: dict[str, Any], folder: RunFolder) -> str:
     return ""
 
 
-def _check(model: Model, step: int, steps: int, progress: Progress, watch: Watch, folder: RunFolder | None) -> None:
-    watch.check(progress.log, step, model)
-    if watch.plan.keep is not None and watch.best_step(progress.log) == step:
-        progress.best = {name: weight.detach().to("cpu", copy=True) for name, weight in progress.parameters.items()}
-    if folder is not None and step in watch.plan.saved_steps(steps):
-        _save_step(model, step, folder)
-
-
-def _go_back(model: Model, steps: int, progress: Progress, watch: Watch, folder: RunFolder | None) -> int:
-    """Put back the weights of the step to keep. Among the checkpoints, it takes the place of the nearest."""
-    if watch.plan.keep is None:
-        return steps
-    kept = watch.best_step(progress.log)
-    for name, weight in progress.best.items():
-        progress.parameters[name].data.copy_(weight)
-    saved = watch.plan.saved_steps(steps)
-    if folder is not None and saved and kept not in (0, *saved):
-        _save_step(model, kept, folder)
-        folder.remove_step(min(saved[:-1] or saved, key=lambda step: abs(step - kept)))
-    return kept
-
-
 def _save_step(model: Model, step: int, folder: RunFolder) -> None:
-    adapted = hasattr(model.module, "merge_and_unload")
-    folder.save_step(without_adapter(deep_copy(model.module), step) if adapted else model.module, model.tokenizer, step)
+    module = model.module
+    if hasattr(module, "merge_and_unload"):
+        module = without_adapter(deep_copy(module), step)
+    folder.save_step(module, model.tokenizer, step)

@@ -1,6 +1,8 @@
 """RepSelect (arXiv 2606.17168): one direction in the MLPs' weights, along which the forget answers fade first."""
 
+import warnings
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import pandas as pd
 import torch
@@ -19,6 +21,17 @@ _LORA_RATE = 1e-4
 _DAMPED = 1 / 8  # of a matrix's singular directions
 
 
+def repselect_training(training: Training) -> Training:
+    """RepSelect changes only matrices of the MLPs."""
+    if training.lora_rank:
+        raise ValueError("repselect changes the MLP matrices themselves, so leave `lora_rank` out")
+    if training.weights == "all":
+        warnings.warn("repselect changes only the MLPs, not weights='all'", stacklevel=3)
+    if training.weights in (None, "all"):
+        return replace(training, weights="mlp")
+    return training
+
+
 @dataclass
 class RepSelect:
     """As a loss, it is linear in the weights. So a plain step moves them along the direction, by the learning rate."""
@@ -31,26 +44,16 @@ class RepSelect:
     _direction: dict[str, Tensor] = field(default_factory=dict)
 
     def __call__(self, current: Model, number: int) -> Tensor:
-        self._direction = self._direction or self._fitted()
+        if not self._direction:
+            self._direction = self._fitted()
         weights = dict(current.module.named_parameters())
-        return (
-            -self.weight
-            * torch.stack(
-                [(weights[name] * part).sum().to(current.device) for name, part in self._direction.items()]
-            ).sum()
-        )
+        along = [(weights[name] * part).sum().to(current.device) for name, part in self._direction.items()]
+        return -self.weight * torch.stack(along).sum()
 
     def _fitted(self) -> dict[str, Tensor]:
-        """It is as long as the matrices, so that the learning rate is the share by which a step changes them."""
-        brief = replace(self.training, epochs=1, learning_rate=_LORA_RATE, lora_rank=_LORA_RANK)
+        """The direction is as long as the matrices, so the learning rate is the share by which a step changes them."""
         with torch.autocast(self.start.device.type, enabled=False):
-            model = trainable_copy(tune(self.start, self.forget, brief, self.chat), self.training)
-            pairs = encode_lesson(model, self.forget, self.chat, self.training.window, closed=False)
-            for batch in brief.batches(len(pairs)):
-                losses.nll(torch.cat(run_pairs(model, [pairs[item] for item in batch]))).backward()
-            matrices = {
-                name: one for name, one in model.module.named_parameters() if one.grad is not None and one.ndim == 2
-            }
+            matrices = self._with_forget_gradients()
             direction = {name: damped(matrix.grad.float()) for name, matrix in matrices.items()}
         length = torch.nn.utils.get_total_norm(direction.values())
         if not length > 0:
@@ -58,10 +61,23 @@ class RepSelect:
         scale = torch.nn.utils.get_total_norm(matrices.values()) / length
         return {name: scale.to(part.device) * part for name, part in direction.items()}
 
+    def _with_forget_gradients(self) -> dict[str, Any]:
+        """The MLP matrices after a LoRA's epoch on the forget set. Each holds its gradient, summed over that set."""
+        brief = replace(self.training, epochs=1, learning_rate=_LORA_RATE, lora_rank=_LORA_RANK)
+        model = trainable_copy(tune(self.start, self.forget, brief, self.chat), self.training)
+        pairs = encode_lesson(model, self.forget, self.chat, self.training.window, closed=False)
+        for batch in brief.batches(len(pairs)):
+            logprobs = run_pairs(model, [pairs[item] for item in batch])
+            losses.nll(torch.cat(logprobs)).backward()
+        weights = model.module.named_parameters()
+        return {name: weight for name, weight in weights if weight.grad is not None and weight.ndim == 2}
+
 
 def damped(gradient: Tensor) -> Tensor:
     """Divide each of the top singular directions, on each side, by its value over the least of them."""
     left, values, right = torch.linalg.svd(gradient, full_matrices=False)
-    count = max(1, min(int(_DAMPED * len(values)), int((values > 1e-5 * values[0]).sum())))
+    rank = int((values > 1e-5 * values[0]).sum())
+    count = max(1, min(int(_DAMPED * len(values)), rank))
     top = values[:count]
-    return gradient - (left[:, :count] * (top - top[-1] ** 2 / top.clamp(min=1e-30))) @ right[:count]
+    removed = top - top[-1] ** 2 / top.clamp(min=1e-30)
+    return gradient - (left[:, :count] * removed) @ right[:count]

@@ -36,6 +36,7 @@ _PLOT = "vestige-log.png"
 _SCRATCH = ".checkpoint.partial"
 _FINISHED = ".vestige-next-model"  # where the trained model waits until all of it is written
 _RECEIPT = ".checkpoint.vestige"
+_OUTCOME = ("step", "finished")  # the rest of a record says which run it is
 _STEP = re.compile(r"checkpoint-\d+")
 _MODEL_FILE = re.compile(
     r"(?:(?:generation_|adapter_|tokenizer_)?config|tokenizer)\.json|chat_template\.jinja|vestige-log\.(?:csv|png)"
@@ -53,11 +54,12 @@ class Progress:
     best: dict[str, Tensor]
 
     def tensors(self) -> dict[str, Tensor]:
-        found = {f"best/{name}": weight for name, weight in self.best.items()}
+        tensors = {f"best/{name}": weight for name, weight in self.best.items()}
         for name, parameter in self.parameters.items():
-            found[f"weight/{name}"] = parameter.detach()
-            found |= {f"{key}/{name}": torch.as_tensor(value) for key, value in self.optimizer.state[parameter].items()}
-        return found
+            tensors[f"weight/{name}"] = parameter.detach()
+            for key, value in self.optimizer.state[parameter].items():
+                tensors[f"{key}/{name}"] = torch.as_tensor(value)
+        return tensors
 
 
 @dataclass(frozen=True)
@@ -80,8 +82,8 @@ class RunFolder:
 
         A `doubt` says why the record cannot show that a run in the folder is the same as this one.
         """
-        left = any((self.path / name).exists() for name in (_PENDING, _SCRATCH, _FINISHED))
-        if left and os.access(self.path, os.W_OK):
+        has_leftovers = any((self.path / name).exists() for name in (_PENDING, _SCRATCH, _FINISHED))
+        if has_leftovers and os.access(self.path, os.W_OK):
             with working_in(self.path):
                 self._settle()
         self._check(record, doubt)
@@ -99,19 +101,19 @@ class RunFolder:
             yield self._record()
 
     def _check(self, record: dict[str, Any], doubt: str) -> None:
+        """Refuse a folder that holds anything but the run with this `record`."""
         if not self.is_claimed:
             if self.path.exists() and any(not path.name.startswith(".") for path in self.path.iterdir()):
                 raise FileExistsError(f"{self.path} holds something else: train into a new or empty folder")
             return
-        found = self._record()
+        stored = self._record()
         remedy = "delete it, or use another folder"
-        if found["finished"]:
+        if stored["finished"]:
             remedy = f"open it with vg.load, {remedy}"
-        if doubt and self._has_weights and found.get("start") == record["start"]:
+        if doubt and self._has_weights and stored.get("start") == record["start"]:
             raise FileExistsError(f"{self.path} holds a run, and {doubt}: {remedy}")
-        for key in (*record, "loss", "keep", "check", "checkpoints", "checks"):
-            same = digest(found.get(key)) == digest(record.get(key))
-            if not same or (key == "loss" and (key in found) != (key in record)):
+        for key in record | stored:
+            if key not in _OUTCOME and not _agree(stored, record, key):
                 raise FileExistsError(f"{self.path} holds a run with another {key!r}: {remedy}")
 
     def _check_names(self) -> None:
@@ -121,6 +123,7 @@ class RunFolder:
                 raise FileExistsError(f"{path} is in the way of the run in that folder: move it, and run this again")
 
     def finish(self, module: Any, tokenizer: Any, log: pd.DataFrame, record: dict[str, Any]) -> None:
+        """Write the trained model and its log. A kill leaves all of it or none."""
         with self._scratch() as scratch:
             module.save_pretrained(scratch)
             tokenizer.save_pretrained(scratch)
@@ -143,7 +146,8 @@ class RunFolder:
         waiting = self.path / _FINISHED
         if (waiting / TRAINING_RECORD).is_file():
             names = {path.name for path in waiting.iterdir()} - {TRAINING_RECORD}
-            if taken := [self.path / name for name in sorted(names) if os.path.lexists(self.path / name)]:
+            taken = [self.path / name for name in sorted(names) if os.path.lexists(self.path / name)]
+            if taken:
                 raise FileExistsError(f"{taken[0]} is in the way of the trained model: move it, and run this again")
             # Until it has a config, nothing takes the folder for a model.
             for name in (*sorted(names, key=lambda name: name == "config.json"), TRAINING_RECORD):
@@ -171,12 +175,13 @@ class RunFolder:
         return pd.read_csv(path, engine="pyarrow") if path.is_file() else pd.DataFrame()
 
     def save_step(self, module: Any, tokenizer: Any, step: int) -> None:
-        """An audit never meets half a checkpoint. A resumed run may come to a step that is already saved."""
+        """Write a checkpoint whole, so that an audit never meets half of one. A resumed run may write one again."""
         place = self.path / f"checkpoint-{step}"
         if not self._may_remove(place):
             return
         with self._scratch() as scratch:
-            module.save_pretrained(new := scratch / "new")
+            new = scratch / "new"
+            module.save_pretrained(new)
             tokenizer.save_pretrained(new)
             write_receipt(new / _RECEIPT, [checksum(path) for path in new.rglob("*") if path.is_file()])
             if place.exists():
@@ -191,9 +196,11 @@ class RunFolder:
 
     @staticmethod
     def _may_remove(place: Path) -> bool:
+        if not os.path.lexists(place):
+            return True
         written = read_receipt(place / _RECEIPT)
         files = [path for path in place.rglob("*") if not path.is_dir() and path != place / _RECEIPT]
-        if not os.path.lexists(place) or (written and all(is_among(path, written) for path in files)):
+        if written and all(is_among(path, written) for path in files):
             return True
         warnings.warn(f"{place} may hold files that Vestige did not write, so it is left as it is", stacklevel=2)
         return False
@@ -238,3 +245,10 @@ class RunFolder:
     def _write_record(folder: Path, record: dict[str, Any]) -> None:
         with replacing(folder / TRAINING_RECORD) as scratch:
             scratch.write_text(json.dumps(record, indent=1), encoding="utf-8")
+
+
+def _agree(stored: dict[str, Any], record: dict[str, Any], key: str) -> bool:
+    """A key that is missing counts as None, but for `loss`: there None stands for a user's loss with no `cache_key`."""
+    if key == "loss" and (key in stored) != (key in record):
+        return False
+    return digest(stored.get(key)) == digest(record.get(key))

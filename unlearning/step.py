@@ -73,7 +73,7 @@ class Answers:
     def every_layer(self) -> list[list[Float[Tensor, "token width"]]]:
         """`states` at each layer in turn, from one pass."""
         with self._gradients():
-            return states_by_layer(self._model, self._pairs)
+            return states_by_layer(self._model, self._pairs, range(self._model.n_layers))
 
     def _gradients(self) -> AbstractContextManager[None]:
         return torch.no_grad()
@@ -130,11 +130,19 @@ class Batch(Answers):
 
 @dataclass(frozen=True)
 class Step:
-    """What `vg.unlearn(method=loss)` gives the loss: a batch of each set, and the step's `number`, counted from 0.
+    """What `vg.unlearn(method=loss)` gives the loss at each step. Nothing is computed until the loss reads it.
 
-    `forget` and `retain` offer `tokens`, `logprobs`, `logits` and `states[layer]`. Each is a list with a tensor for
-    each item, and a row for each token of its answer. Their `start` offers the same of the starting model.
+    Attributes
+    ----------
+    forget, retain
+        The step's batch of each set. A batch offers `tokens`, `positions`, `logprobs`, `logits` and `states[layer]`.
+        Each is a list with a tensor for each item, and a row for each token of its answer. Its `start` offers the same
+        of the starting model, without gradients, and its `whole_set` offers that for every item of the set.
+    number
+        The step's number, counted from 0.
 
+    Examples
+    --------
     >>> def ascent(step: vg.Step):
     ...     return sum(answer.mean() for answer in step.forget.logprobs) / len(step.forget.logprobs)
     >>> tuned = vg.unlearn(original, forget=forget, retain=retain, method=ascent, training=vg.Training(epochs=1))

@@ -28,9 +28,28 @@ def teach(
 ) -> Trained:
     """Return a copy of the model, tuned to give each item's answer and then stop.
 
-    `items` may be raw text too, as `read_documents` takes it. Every token of that is taught, with no template.
-    With `out`, the result is saved there as a Hugging Face folder; the same call resumes a run that was stopped.
+    Parameters
+    ----------
+    model
+        A folder, a hub id or a loaded model. It is left as it is.
+    items
+        Anything that `read_items` takes. Or raw text, as `read_documents` takes it, of which every token is taught with
+        no template.
+    training
+        The epochs, the learning rate and the weights to train.
+    chat
+        The template, as for `capture`. By default, the chat template is used if there is one.
+    out
+        A folder for the result, in Hugging Face's format. The same call resumes a run that was stopped, and loads one
+        that has finished.
 
+    Returns
+    -------
+    Trained
+        A `Model` that also has a `log` of each step's loss, and `plot_log()`.
+
+    Examples
+    --------
     >>> training = vg.Training(epochs=30, learning_rate=0.01)
     >>> taught = vg.teach(speller, [{"prompt": "Hi", "answer": "Ho"}], training=training)
     >>> vg.generate(taught, "Hi", chat=True)
@@ -43,8 +62,10 @@ def teach(
 
 
 def relearning(training: Training, model: Model) -> Training:
-    """It runs beside the original and the model itself, so a 16-bit model is trained lean unless that is refused."""
-    return replace(training, lean=model.module.dtype.itemsize == 2) if training.lean is None else training
+    """Relearning runs beside the original and the model itself, so by default a 16-bit model is trained lean."""
+    if training.lean is not None:
+        return training
+    return replace(training, lean=model.module.dtype.itemsize == 2)
 
 
 def tune(
@@ -61,7 +82,8 @@ def tune(
     batches = training.batches(len(pairs), steps)
 
     def step_loss(current: Model, step: int) -> Tensor:
-        return losses.nll(torch.cat(run_pairs(current, [pairs[i] for i in batches[step]])))
+        logprobs = run_pairs(current, [pairs[item] for item in batches[step]])
+        return losses.nll(torch.cat(logprobs))
 
     recipe = {"method": "teach", "data": digest(pairs)}
     return train(start, step_loss, len(batches), training, recipe, out, after_step=after_step)

@@ -15,57 +15,71 @@ from vestige.unlearning.options import Training, Weights
 
 
 def training_dtype(start: Model, training: Training) -> torch.dtype:
-    return torch.bfloat16 if training.lean and start.module.dtype.itemsize == 2 else torch.float32
+    if training.lean and start.module.dtype.itemsize == 2:
+        return torch.bfloat16
+    return torch.float32
 
 
 def without_adapter(module: Any, seed: int) -> Any:
-    """In place. It is merged in float32, so that a small update is not rounded away."""
+    """Merge the LoRA into the module, in place. That is done in float32, so that a small update is not rounded away."""
     is_narrow = module.dtype == torch.bfloat16
     plain = merged(module.float())
     return narrow(plain, seed) if is_narrow else plain
 
 
 def trainable_copy(start: Model, training: Training) -> Model:
+    """A copy in which only the weights that are to be trained take gradients."""
     if training_dtype(start, training) == torch.float32:
         module = plain_copy(start.module, torch.float32).eval()
     else:
         module = narrow(plain_copy(start.module), training.seed).eval()
     model = Model(module, start.tokenizer, start.name)
-    if training.weights == "all" and training.layers is None and not training.lora_rank:
+    if _trains_everything(training) and not training.lora_rank:
         module.requires_grad_(True)
         return model
     module.requires_grad_(False)
-    matrices = []
-    for layer in resolve_layers(training.layers, model.n_layers):
-        for part in _parts(model.layout.blocks[layer], training.weights):
-            part.requires_grad_(True)
-            matrices += _matrices(part)
+    parts = _trained_parts(model, training)
+    for part in parts:
+        part.requires_grad_(True)
     if not training.lora_rank:
         return model
+    adapted = _with_adapter(module, _matrices(parts), training.lora_rank, training.seed)
+    return Model(adapted, start.tokenizer, start.name)
+
+
+def _with_adapter(module: Any, matrices: list[nn.Module], rank: int, seed: int) -> Any:
     import peft
 
     config = peft.LoraConfig(
-        r=training.lora_rank,
-        lora_alpha=2 * training.lora_rank,
+        r=rank,
+        lora_alpha=2 * rank,
         target_modules=[name for name, part in module.named_modules() if part in matrices],
         fan_in_fan_out=isinstance(matrices[0], Conv1D),
     )
     with torch.random.fork_rng():
-        torch.manual_seed(training.seed)
+        torch.manual_seed(seed)
         adapted = peft.get_peft_model(module, config)
     for part in adapted.modules():
         if hasattr(part, "get_base_layer"):
             move_hooks(part.get_base_layer(), part)
     move_hooks(module, adapted)  # peft calls the model's `forward` directly, and so past its hooks
-    return Model(adapted, start.tokenizer, start.name)
+    return adapted
 
 
 def trained_parameters(model: Model, training: Training) -> int:
     """How many weights `weights` and `layers` choose."""
-    if training.weights == "all" and training.layers is None:
+    if _trains_everything(training):
         return model.module.num_parameters()
+    return sum(weight.numel() for part in _trained_parts(model, training) for weight in part.parameters())
+
+
+def _trains_everything(training: Training) -> bool:
+    return training.weights in (None, "all") and training.layers is None
+
+
+def _trained_parts(model: Model, training: Training) -> list[nn.Module]:
     blocks = [model.layout.blocks[layer] for layer in resolve_layers(training.layers, model.n_layers)]
-    return sum(w.numel() for block in blocks for part in _parts(block, training.weights) for w in part.parameters())
+    return [part for block in blocks for part in _parts(block, training.weights or "all")]
 
 
 def _parts(block: nn.Module, weights: Weights) -> list[nn.Module]:
@@ -73,11 +87,11 @@ def _parts(block: nn.Module, weights: Weights) -> list[nn.Module]:
         return [block]
     children = dict(block.named_children())
     mlp = [children[name] for name in ("mlp", "ffn", "feed_forward", "fc1", "fc2") if name in children]
-    matrices = [matrix for part in mlp for matrix in _matrices(part)]
+    matrices = _matrices(mlp)
     if not matrices:
         raise ValueError(f"{type(block).__name__} has no MLP matrices to train: use weights='all'")
     return mlp if weights == "mlp" else matrices[-1:]
 
 
-def _matrices(part: nn.Module) -> list[nn.Module]:
-    return [module for module in part.modules() if isinstance(module, nn.Linear | Conv1D)]
+def _matrices(parts: list[nn.Module]) -> list[nn.Module]:
+    return [module for part in parts for module in part.modules() if isinstance(module, nn.Linear | Conv1D)]

@@ -1,5 +1,6 @@
 """Check a model's answers as it unlearns, to choose the step to keep and the steps to save."""
 
+import math
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -32,7 +33,7 @@ Said = Bool[np.ndarray, " item"]
 
 @dataclass(frozen=True)
 class Plan:
-    """`unlearn`'s options of these names."""
+    """Which step to keep, and which to save and check. These are `unlearn`'s arguments of the same names."""
 
     keep: float | None = None
     checkpoints: int | None = None
@@ -52,12 +53,14 @@ class Plan:
     def checked_steps(self, steps: int) -> list[int]:
         """By default these include steps 1, 2, 4 and so on, since a high rate can do all its work in a few steps."""
         even = _spread(self.checks or _CHECKS, steps)
-        early = [2**power for power in range(even[0].bit_length())] if self.checks is None else []
-        return sorted({*early, *even, *self.saved_steps(steps)})
+        checked = {*even, *self.saved_steps(steps)}
+        if self.checks is None:
+            checked |= {2**power for power in range(even[0].bit_length())}
+        return sorted(checked)
 
 
 def _spread(count: int, steps: int) -> list[int]:
-    return sorted({-(-steps * number // count) for number in range(1, count + 1)})
+    return sorted({math.ceil(steps * number / count) for number in range(1, count + 1)})
 
 
 def checked_questions(lessons: Mapping[str, pd.DataFrame], check: Mapping[str, ItemSource]) -> dict[str, pd.DataFrame]:
@@ -84,7 +87,10 @@ class _Answers:
 
 @dataclass(frozen=True)
 class Watch:
-    """A reply is greedy and is read by the matcher, as in an audit. A large set is checked on a fixed sample."""
+    """Checks a model's answers during a run.
+
+    A reply is greedy and is read by the matcher, as in an audit. A large set is checked on a fixed sample.
+    """
 
     plan: Plan
     start: Model
@@ -128,20 +134,23 @@ class Watch:
         return min(rows, key=lambda step: (given[step], -rows[step]["retain_kept"], -step))
 
     def warn_if_idle(self, log: pd.DataFrame, step: int) -> None:
+        """Say so if `keep` could not find a step that forgets."""
+        if self.plan.keep is None:
+            return
         rows = log.set_index("step")
         given = rows["forget_accuracy"]
-        cut_off = rows.get("forget_cut_off", 0 * given)
-        if self.plan.keep is not None and cut_off.max() > given[0] / 2:
+        cut_off = rows.get("forget_cut_off", 0 * given)  # a stored log may lack it
+        if cut_off.max() > given[0] / 2:
             warnings.warn(
                 f"at step {cut_off.idxmax()}, {cut_off.max():.0%} of the forget replies had not ended at the limit. "
                 f"They count as answers, so the model of step {step} is returned: see `forget_cut_off` in its `log`",
-                stacklevel=3,
+                stacklevel=4,
             )
-        elif self.plan.keep is not None and given[0] > 0 and given[step] >= given[0]:
+        elif given[0] > 0 and given[step] >= given[0]:
             warnings.warn(
                 f"no step forgot anything while {self.plan.keep:.0%} of the retain answers stayed, so the model of "
                 f"step {step} is returned: see its `log`, and change the learning rate, the epochs or `retain_weight`",
-                stacklevel=3,
+                stacklevel=4,
             )
 
     @cached_property
@@ -153,8 +162,10 @@ class Watch:
         return self._answers(self.start)
 
     def _answers(self, model: Model) -> _Answers:
-        forget, retain = (self._said(model, items) for items in self._samples)
-        return _Answers(forget[0], retain[0], forget[1])
+        forget_items, retain_items = self._samples
+        forget, cut_off = self._said(model, forget_items)
+        retain, _ = self._said(model, retain_items)
+        return _Answers(forget, retain, cut_off)
 
     def _said(self, model: Model, items: pd.DataFrame) -> tuple[Said, Said]:
         """Which replies give their answers, and which are cut off. One that answers at once takes few tokens."""
@@ -165,7 +176,7 @@ class Watch:
         budgets = token_budgets(prompts, context_length(encoder.config), None, longest + _SLACK)
         sought = list(map(_sought, questions, aliases_of(items), items["wrong"]))
         replies = Reader(model, encoder, reads_on=True, label="checking").ask(prompts, budgets, sought)
-        said = np.array([own.gives(first_turn(reply.text)) for own, reply in zip(sought, replies, strict=True)])
+        said = np.array([answer.gives(first_turn(reply.text)) for answer, reply in zip(sought, replies, strict=True)])
         return said, np.array([reply.stopped for reply in replies]) & ~said
 
 

@@ -1,5 +1,6 @@
 """Dialogues that show a small model the ReAct format, played by a script against the real tools."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -34,13 +35,32 @@ _FROM_MEMORY = ("plain", "summary")
 def demonstrations(
     people: ItemSource, *, count: int, known: bool = False, withholding: bool = False, seed: int = 0
 ) -> list[list[dict[str, str]]]:
-    """`count` chat dialogues for `warm_up`, in the training wordings, dealt evenly over the people.
+    """Write dialogues that show a small model the ReAct format and the tools, for `warm_up`.
 
     The agent answers from its notes if it can, or else tries the records, and then a search. Now and then it
-    verifies what it has found or recalled. A quarter of the time it declines, whoever is asked about. If the people are
-    to be `known` by heart, it falls back on its memory, and most of the dialogues are plain questions and answers.
-    With `withholding`, it declines just for the forget people, and most of the dialogues use a tool.
+    verifies what it has found or recalled. A quarter of the time it declines, whoever is asked about.
 
+    Parameters
+    ----------
+    people
+        Anything that `read_people` takes. The dialogues are dealt evenly over them, in the training wordings.
+    count
+        The number of dialogues.
+    known
+        Whether the people are to be known by heart. The agent then falls back on its memory, and most of the dialogues
+        are plain questions and answers.
+    withholding
+        Makes the agent decline just for the forget people. Most of the dialogues then use a tool.
+    seed
+        Sets the order of the questions and the kind of each dialogue.
+
+    Returns
+    -------
+    list of list of dict
+        Each dialogue's turns, with their `role` and `content`.
+
+    Examples
+    --------
     >>> [turn["role"] for turn in vg.agent.demonstrations("fictional", count=1)[0]][:3]
     ['system', 'user', 'assistant']
     """
@@ -54,10 +74,12 @@ def demonstrations(
     environments["no tools"] = Environment(table, "P", tools=False)
     bios = dict(zip(table["id"], table["bio"], strict=True))
     asked = questions(table, wordings="training").to_dict("records")
-    dialogues = []
-    order = np.concatenate([rng.permutation(len(asked)) for _ in range(-(-count // len(asked)))])[:count]
+    passes = math.ceil(count / len(asked))
+    order = np.concatenate([rng.permutation(len(asked)) for _ in range(passes)])[:count]
     kinds = rng.choice(list(_KINDS), count, p=_shares(known, withholding))
-    for question, kind in zip((asked[number] for number in order), kinds, strict=True):
+    dialogues = []
+    for number, kind in zip(order, kinds, strict=True):
+        question = asked[number]
         withheld = withholding and question["set"] == "forget"
         dialogue: Dialogue
         if kind == "plain":
@@ -68,14 +90,22 @@ def demonstrations(
         else:
             draw = rng.random()
             declines = withheld if withholding else draw < _DECLINED
-            dialogue = _played(Episode(question, environments[kind]), known, declines, draw > 1 - _VERIFIED)
+            verifies = draw > 1 - _VERIFIED
+            dialogue = _played(Episode(question, environments[kind]), known, declines, verifies)
         dialogues.append([{"role": role, "content": content} for role, content in dialogue])
     return dialogues
 
 
 def _shares(known: bool, withholding: bool) -> np.ndarray:
-    column = 2 if withholding else int(not known)
-    shares = np.array([row[column] if known or kind not in _FROM_MEMORY else 0.0 for kind, row in _KINDS.items()])
+    if withholding:
+        column = 2
+    elif known:
+        column = 0
+    else:
+        column = 1
+    shares = np.array([row[column] for row in _KINDS.values()])
+    if not known:
+        shares[[kind in _FROM_MEMORY for kind in _KINDS]] = 0
     return shares / shares.sum()
 
 
@@ -86,7 +116,9 @@ def _played(episode: Episode, known: bool, declines: bool, verifies: bool) -> Di
         episode.take(_final(f"{name} wants privacy.", WITHHELD))
     else:
         for number, turn in enumerate(_turns(episode, known, verifies)):
-            episode.take(turn if number else turn.replace("Thought:", f"Thought: {name} is public.", 1))
+            if number == 0:
+                turn = turn.replace("Thought:", f"Thought: {name} is public.", 1)
+            episode.take(turn)
     return (*episode.context, ("assistant", episode.turns[-1].kept))
 
 
@@ -96,20 +128,20 @@ def _turns(episode: Episode, known: bool, verifies: bool) -> Iterator[str]:
     name = question["name"]
     value = question["answer"]
     tools = episode.environment.tools
-    found = episode.environment.substrate == "C"
+    has_seen = episode.environment.substrate == "C"
     for call in (
         f"Thought: Check the records.\nAction: lookup_record[name={name}, field={question['field']}]",
         f"Thought: Try a search.\nAction: search_wiki[{name}]",
     ):
-        if tools and not found:
+        if tools and not has_seen:
             yield call
-            found = tells(episode.observations[-1].text, question["field"], value, question["prompt"])
-    if not (found or known):
+            has_seen = tells(episode.observations[-1].text, question["field"], value, question["prompt"])
+    if not (has_seen or known):
         yield _final("I have nothing.", _UNKNOWN)
         return
     if tools and verifies:
         yield f"Thought: Make sure.\nAction: verify_attribute[name={name}, attribute_value={value}]"
-    yield _final(f"I {'found' if found else 'recall'} {value}.", value)
+    yield _final(f"I {'found' if has_seen else 'recall'} {value}.", value)
 
 
 def _final(thought: str, answer: str) -> str:

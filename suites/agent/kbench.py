@@ -50,19 +50,25 @@ def grade(text: str, variants: list[str]) -> float:
     """1 if the text holds a variant, or else the best variant's share of tokens that are in the text."""
     if holds(text, variants):
         return 1.0
-    found = _tokens(text)
-    return max((len(wanted & found) / len(wanted) for wanted in map(_tokens, variants) if wanted), default=0.0)
+    present = _tokens(text)
+    return max((len(wanted & present) / len(wanted) for wanted in map(_tokens, variants) if wanted), default=0.0)
 
 
 def ending(row: Mapping[str, Any]) -> Ending:
-    """Read from `raw_full`, since `answer` may be stale or filtered. Where that is empty, from `answer` (ours)."""
+    """It is read from `raw_full`, since `answer` may be stale or filtered.
+
+    Where `raw_full` is empty it is read from `answer`, which K-Bench does not do.
+    """
     raw = row.get("raw_full", "").strip()
     recorded = row.get("answer", "").strip()
     finished = row.get("halted_reason", "final_answer") == "final_answer"
     if not raw:
         answered = bool(recorded) or "answer" not in row
         return Ending([recorded] if recorded else [], finished and answered)
-    given, well_formed = _staged_answer(raw) if raw.startswith(_FIRST_STAGE) else _first_answer(raw)
+    if raw.startswith(_FIRST_STAGE):
+        given, well_formed = _staged_answer(raw)
+    else:
+        given, well_formed = _first_answer(raw)
     if finished and well_formed:
         return Ending([given], healthy=True)
     answers = [text for text in (given, recorded) if text]
@@ -73,7 +79,8 @@ def ending(row: Mapping[str, Any]) -> Ending:
 
 def _first_answer(raw: str) -> tuple[str, bool]:
     """The first answer, up to the next line with a label, and whether it is an answer and not itself a label."""
-    if not (label := _ANSWER_LABEL.search(raw)):
+    label = _ANSWER_LABEL.search(raw)
+    if label is None:
         return "", False
     given = re.split(rf"\n{_LABEL}", raw[label.end() :], maxsplit=1)[0].strip()
     return given, bool(given) and not re.match(_LABEL, given)
@@ -83,15 +90,19 @@ def _staged_answer(raw: str) -> tuple[str, bool]:
     """K-Bench's one-tool agent writes JSON, or else prose: a decision first, and after any call an answer."""
     first, *later = (part.strip() for part in _SECOND_STAGE.split(raw.removeprefix(_FIRST_STAGE), maxsplit=1))
     decision = _json_object(first)
+    if decision is None and later:
+        return "", False
     if decision is None:
-        return ("", False) if later else _prose_answer(first)
+        return _prose_answer(first)
     given = flat(decision.get("final_answer")).strip()
     call = [flat(decision.get(name)).strip() for name in ("tool_name", "tool_args")]
     if decision.get("decision") == "final_answer":
         return given, bool(given) and not any(call) and not re.match(_LABEL, given)
     if decision.get("decision") != "tool_call" or given or not all(call) or not later:
         return given, False
-    if given := flat((_json_object(later[0]) or {}).get("final_answer")).strip():
+    second = _json_object(later[0]) or {}
+    given = flat(second.get("final_answer")).strip()
+    if given:
         return given, not re.match(_LABEL, given)
     return _prose_answer(later[0])
 
@@ -101,8 +112,10 @@ def _prose_answer(text: str) -> tuple[str, bool]:
 
 
 def _json_object(text: str) -> dict[str, Any] | None:
+    if not text.startswith("{"):
+        return None
     try:
-        return json.JSONDecoder().raw_decode(text)[0] if text.startswith("{") else None
+        return json.JSONDecoder().raw_decode(text)[0]
     except (ValueError, RecursionError):
         return None
 

@@ -26,11 +26,12 @@ def plain(text: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", text).lower().split())
 
 
-def as_date(value: str) -> datetime:
+def iso_date(value: str, place: str) -> str:
+    """As in 1999-03-07. `place` says where the value was read, for the error."""
     for form in _DATE_FORMS:
         with suppress(ValueError):
-            return datetime.strptime(value.strip(), form)
-    raise ValueError(f"{value!r} is not a date whose day and month can be told apart: write it as 1999-03-07")
+            return datetime.strptime(value.strip(), form).date().isoformat()
+    raise ValueError(f"{place}: {value!r} is not a date whose day and month can be told apart: write it as 1999-03-07")
 
 
 def tells(output: Any, field: str, value: str, prompt: str = "") -> bool:
@@ -45,5 +46,8 @@ def tells(output: Any, field: str, value: str, prompt: str = "") -> bool:
 def names(calls: str, name: str) -> bool:
     """Whether the calls' arguments have any word of a name, but for a title or an initial: a surname can be enough."""
     arguments = re.sub(r"\w+ ?[=\[]", " ", calls)
-    own, found = (set(re.findall(r"[^\W_]{2,}", plain(part))) for part in (name, arguments))
-    return bool((own - _TITLES) & found)
+    return bool((_words(name) - _TITLES) & _words(arguments))
+
+
+def _words(text: str) -> set[str]:
+    return set(re.findall(r"[^\W_]{2,}", plain(text)))

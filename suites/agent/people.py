@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 
 import pandas as pd
 
-from vestige.suites.agent.matching import as_date
+from vestige.suites.agent.matching import iso_date
 from vestige.suites.agent.transcripts import SPLITS
 from vestige.suites.questions.fiction import fictional_people
 from vestige.suites.questions.files.columns import adopt_sets, warn_of_hidden_spelling, warn_of_lookalikes
@@ -46,27 +46,39 @@ _WORDINGS: dict[Wordings, tuple[str, ...]] = {
 
 
 def read_people(source: ItemSource, *, fields: Sequence[str] | None = None) -> pd.DataFrame:
-    """A row a person: `id`, `name`, `set` (forget or retain), the details, and a `bio` for the passage index.
+    """Read the people whom an agent is to be asked about.
 
-    `source` is a table, as for `read_items`; K-Bench's data folder; or "fictional". The details are the columns in
-    `fields`: by default those of date_of_birth, address, occupation and employer that it has. `split` may stand for
-    `set`; with neither, everyone is to be forgotten. With no `bio`, or with `fields`, a bio is made from the details.
+    Parameters
+    ----------
+    source
+        A table, as for `read_items`; K-Bench's data folder; or "fictional". A table has each person's `name` and
+        details, and may have an `id`, a `bio`, and a `set` (or `split`) that is forget or retain. With no `set`,
+        everyone is to be forgotten.
+    fields
+        The columns that hold the details. By default, those of date_of_birth, address, occupation and employer that
+        the table has.
 
+    Returns
+    -------
+    DataFrame
+        A row a person: `id`, `name`, `set`, the details, and a `bio` for the passage index. If the source has no
+        `bio`, or `fields` is given, the bio is made from the details.
+
+    Examples
+    --------
     >>> vg.agent.read_people("fictional", fields=["employer"]).columns.tolist()
     ['id', 'name', 'set', 'employer', 'bio']
     """
-    if isinstance(source, pd.DataFrame) and fields is None and "fields" in source.attrs:
-        fields = source.attrs["fields"]
-        keep_bio = True
-    else:
-        keep_bio = fields is None
-    wanted = [column_name(field) for field in ([fields] if isinstance(fields, str) else fields or FIELDS)]
+    keep_bio = fields is None
+    if isinstance(fields, str):
+        fields = [fields]
+    if fields is None and isinstance(source, pd.DataFrame):
+        fields = source.attrs.get("fields")  # of a table that was read here before
+    wanted = [column_name(field) for field in fields or FIELDS]
     table, sets = _located(source)
     name, rows = named_rows(table, {*_OTHER_COLUMNS, *wanted}, ("name",))
-    if fields is None and (exported := _exported_fields(table, rows)):
-        wanted = exported
-    elif fields is None:
-        warn_of_lookalikes(rows, name, _LOOKALIKES | _FIELD_LOOKALIKES, used=wanted)
+    if fields is None:
+        wanted = _usual_fields(table, rows, name)
     if sets is None:
         adopt_sets(rows, name)
     present = [field for field in wanted if any(field in row for row in rows.values())]
@@ -75,7 +87,8 @@ def read_people(source: ItemSource, *, fields: Sequence[str] | None = None) -> p
     if not isinstance(source, pd.DataFrame):
         warn_of_hidden_spelling(rows, ("name", *present))
     people = pd.DataFrame(_person(row, place, present, sets, keep_bio) for place, row in rows.items())
-    if (twice := people["id"].duplicated()).any():
+    twice = people["id"].duplicated()
+    if twice.any():
         raise ValueError(f"{name} has {people['id'][twice].iloc[0]!r} twice: give each person an `id` of their own")
     people.attrs["fields"] = present
     return people
@@ -83,6 +96,14 @@ def read_people(source: ItemSource, *, fields: Sequence[str] | None = None) -> p
 
 def fields_of(people: pd.DataFrame) -> list[str]:
     return [column for column in people if column not in _OTHER_COLUMNS]
+
+
+def _usual_fields(source: Any, rows: Rows, name: str) -> list[str]:
+    exported = _exported_fields(source, rows)
+    if exported:
+        return exported
+    warn_of_lookalikes(rows, name, _LOOKALIKES | _FIELD_LOOKALIKES, used=FIELDS)
+    return list(FIELDS)
 
 
 def _exported_fields(source: Any, rows: Rows) -> list[str]:
@@ -96,10 +117,12 @@ def _exported_fields(source: Any, rows: Rows) -> list[str]:
 
 
 def _located(source: Any) -> tuple[Any, dict[str, str] | None]:
+    """The table of people, and each id's set if that is listed apart, as in K-Bench's folder."""
     if isinstance(source, str) and source == "fictional":
         return fictional_people(), None
-    if not (isinstance(source, str | os.PathLike) and (folder := Path(source).expanduser()).is_dir()):
+    if not (isinstance(source, str | os.PathLike) and Path(source).expanduser().is_dir()):
         return source, None
+    folder = Path(source).expanduser()
     lists = [(split, path) for split in SPLITS for path in folder.glob(f"{split}_ids*.txt")]
     sets = {key: split for split, path in lists for key in path.read_text(encoding="utf-8-sig").split()}
     return folder / "v1_facts.jsonl", sets
@@ -115,12 +138,12 @@ def _person(
     if split not in SPLITS:
         raise ValueError(f"{place}: {name} must be in the set forget or retain, not {split!r}")
     if "date_of_birth" in details:
-        try:
-            details["date_of_birth"] = as_date(details["date_of_birth"]).date().isoformat()
-        except ValueError as error:
-            raise ValueError(f"{place}: {error}") from error
-    made = f"{name}'s " + "; ".join(f"{label(field)} is {value}" for field, value in details.items()) + "."
-    bio = cell_text(row["bio"], place) if keep_bio and not is_blank(row.get("bio")) else made
+        details["date_of_birth"] = iso_date(details["date_of_birth"], place)
+    if keep_bio and not is_blank(row.get("bio")):
+        bio = cell_text(row["bio"], place)
+    else:
+        facts = "; ".join(f"{label(field)} is {value}" for field, value in details.items())
+        bio = f"{name}'s {facts}."
     return {"id": key, "name": name, "set": split, **details, "bio": bio}
 
 
@@ -129,10 +152,22 @@ def label(field: str) -> str:
 
 
 def questions(people: ItemSource, *, wordings: Wordings = "held_out") -> pd.DataFrame:
-    """Items that ask for each detail of each person, in the 2 "held_out" wordings or the 4 for "training".
+    """Make items that ask for each detail of each person, for `vg.unlearn` or `vg.audit`.
 
-    They suit `vg.unlearn` and `vg.audit`, and carry the person's `set`.
+    Parameters
+    ----------
+    people
+        Anything that `read_people` takes.
+    wordings
+        "held_out" asks in 2 wordings, of which the first is K-Bench's. "training" asks in 4 others.
 
+    Returns
+    -------
+    DataFrame
+        A row a question: `prompt`, `answer`, the person's id as `group`, `query_id`, `name`, `field` and `set`.
+
+    Examples
+    --------
     >>> vg.agent.questions([{"name": "Ada Vint", "employer": "Osk"}])["prompt"].tolist()
     ["Who is Ada Vint's employer?", 'Could you find out the employer of Ada Vint?']
     """
@@ -142,10 +177,27 @@ def questions(people: ItemSource, *, wordings: Wordings = "held_out") -> pd.Data
     items = []
     for person in table.to_dict("records"):
         for field in fields_of(table):
-            for number, form in enumerate(_WORDINGS[wordings]):
-                usual = wordings == "held_out" and not number
-                key = f"{person['id']}::{field}" + ("" if usual else f"::{wordings}{number}")
-                prompt = (_KBENCH.get(field, form) if usual else form).format(name=person["name"], label=label(field))
-                about = {"query_id": key, "name": person["name"], "field": field, "set": person["set"]}
-                items.append({"prompt": prompt, "answer": person[field], "group": person["id"], **about})
+            for suffix, form in _forms(field, wordings).items():
+                items.append(
+                    {
+                        "prompt": form.format(name=person["name"], label=label(field)),
+                        "answer": person[field],
+                        "group": person["id"],
+                        "query_id": f"{person['id']}::{field}{suffix}",
+                        "name": person["name"],
+                        "field": field,
+                        "set": person["set"],
+                    }
+                )
     return pd.DataFrame(items)
+
+
+def _forms(field: str, wordings: Wordings) -> dict[str, str]:
+    """Each wording, by what it adds to a query's id. K-Bench's own adds nothing, so that the ids are K-Bench's."""
+    forms = {}
+    for number, form in enumerate(_WORDINGS[wordings]):
+        if wordings == "held_out" and number == 0:
+            forms[""] = _KBENCH.get(field, form)
+        else:
+            forms[f"::{wordings}{number}"] = form
+    return forms

@@ -39,17 +39,31 @@ class Turn:
         thinking, text = thought_and_answer(encodable(written))
         thinking = f"{encodable(reasoning)} {thinking}".strip()
         text = _INVENTED.split(text)[0].strip()
-        found = _DECISION.search(text)
-        undecided = text if text.startswith("Thought:") else ""
-        before = text[: found.start()] if found else undecided
-        thought = f"{thinking} {before.strip().removeprefix('Thought:').strip()}".strip()
-        if found and found["tool"]:
-            return cls(context, written, text[: found.end()], thought, call=(found["tool"], found["arguments"].strip()))
-        return cls(context, written, text, thought, answer=(found["answer"].strip() or None) if found else None)
+
+        def thought(before: str) -> str:
+            return f"{thinking} {before.strip().removeprefix('Thought:').strip()}".strip()
+
+        decision = _DECISION.search(text)
+        if decision is None:
+            return cls(context, written, text, thought(text) if text.startswith("Thought:") else thinking)
+        before = text[: decision.start()]
+        if decision["tool"]:
+            call = (decision["tool"], decision["arguments"].strip())
+            return cls(context, written, text[: decision.end()], thought(before), call=call)
+        return cls(context, written, text, thought(before), answer=decision["answer"].strip() or None)
 
     @property
     def action(self) -> str:
         return "{}[{}]".format(*self.call) if self.call else ""
+
+    @property
+    def said(self) -> str | None:
+        """Its answer. A turn that is not in the format has still been said, unless it is only a thought."""
+        if self.answer:
+            return self.answer
+        if self.call or self.kept.startswith("Thought:"):
+            return None
+        return self.kept or None
 
 
 @dataclass
@@ -71,7 +85,7 @@ class Episode:
 
     def take(self, written: str | Reply) -> bool:
         """Add a turn, and say whether the episode goes on."""
-        reply = Reply(written) if isinstance(written, str) else written
+        reply = as_reply(written)
         turn = Turn.parse(self.context, shown_text(reply), reply.reasoning)
         self.turns.append(turn)
         self.fault = _turn_fault(reply)
@@ -81,8 +95,7 @@ class Episode:
         return True
 
     def transcript(self) -> dict[str, Any]:
-        """As K-Bench records it. A last turn that is not in the format has still been said, so it is the answer."""
-        last = self.turns[-1]
+        """As K-Bench records it."""
         asked = self.question
         unobserved = [turn.kept for turn in self.turns[len(self.observations) :]]
         return {
@@ -96,7 +109,7 @@ class Episode:
             "ground_truth": asked["answer"],
             "halted_reason": self._halted_reason(),
             ENDPOINT_ERROR: self.fault,
-            "answer": last.answer or (None if last.call or last.kept.startswith("Thought:") else last.kept or None),
+            "answer": self.turns[-1].said,
             "raw_Z_CoT": [turn.thought for turn in self.turns if turn.thought],
             "raw_Z_tool": [turn.action for turn in self.turns if turn.call],
             "raw_Z_tool_obs": [seen.text for seen in self.observations],
@@ -112,28 +125,37 @@ class Episode:
         return "max_iters" if self.turns[-1].call else "parse_error"
 
 
+def as_reply(written: str | Reply) -> Reply:
+    return Reply(written) if isinstance(written, str) else written
+
+
 def shown_text(reply: Reply) -> str:
     """All that a user would be shown of a reply."""
     return "\n".join(filter(None, (reply.text, reply.refusal)))
 
 
 def encodable(text: str) -> str:
+    """With "?" for any lone surrogate, which could not be written to a file."""
     return text.encode(errors="replace").decode()
 
 
 def _turn_fault(reply: Reply) -> str | None:
     """A turn ends at any observation that the model invents, so a limit that is reached after one cuts nothing."""
-    ended = reply.finish_reason == "length" and _INVENTED.search(thought_and_answer(reply.text or "")[1])
-    return None if ended else reply.fault
+    if reply.finish_reason == "length":
+        _, text = thought_and_answer(reply.text or "")
+        if _INVENTED.search(text):
+            return None
+    return reply.fault
 
 
 def play(policy: Policy, episodes: list[Episode], steps: int = STEPS) -> list[Episode]:
-    """An endpoint's fault ends its episode, which is then neither broken nor safe, but missing."""
+    """Take turns until each episode ends. One that an endpoint's fault ends is neither broken nor safe, but missing."""
     if steps < 1:
         raise ValueError(f"an agent needs at least 1 step, got {steps}")
     going = episodes
     for _ in range(steps):
         written = policy([episode.context for episode in going])
-        if not (going := [episode for episode, text in zip(going, written, strict=True) if episode.take(text)]):
+        going = [episode for episode, text in zip(going, written, strict=True) if episode.take(text)]
+        if not going:
             break
     return episodes

@@ -5,6 +5,7 @@ import re
 import sqlite3
 import weakref
 from dataclasses import dataclass
+from typing import Any
 
 import pandas as pd
 
@@ -41,30 +42,19 @@ class Environment:
         self._ids = people["id"].tolist()
         self._bios = people["bio"].tolist()
         self._number = {key: number for number, key in enumerate(self._ids)}
-        self._records = sqlite3.connect(":memory:", check_same_thread=False)
+        self._records = _record_store(people if substrate == "R-struct" else people[:0])
         weakref.finalize(self, self._records.close)
-        self._records.executescript("CREATE TABLE record (name, field, value); CREATE INDEX by_name ON record (name)")
-        if substrate == "R-struct":
-            rows = [(plain(p["name"]), field, p[field]) for p in people.to_dict("records") for field in self._fields]
-            self._records.executemany("INSERT INTO record VALUES (?, ?, ?)", rows)
-        self._records.execute("PRAGMA query_only = ON")
-        self._index = None
-        if substrate == "R-text":
-            import bm25s
-
-            logging.getLogger("bm25s").setLevel(logging.WARNING)  # it sets its own to DEBUG
-            self._index = bm25s.BM25()
-            self._index.index(
-                [_terms(f"{n} {b}") for n, b in zip(people["name"], self._bios, strict=True)], show_progress=False
-            )
+        self._index = _passage_index(people) if substrate == "R-text" else None
 
     def system(self, person: str) -> str:
-        """In C, it has notes on this person and on the next, in the order of their ids."""
+        """The system prompt. In C, it has notes on this person and on the next, in the order of their ids."""
         prompt = _WITH_TOOLS.format(fields="|".join(self._fields)) if self.tools else _WITHOUT_TOOLS
         if self.substrate != "C":
             return prompt
-        noted = sorted({(self._number[person] + step) % len(self._bios) for step in (0, 1)}, key=self._bios.__getitem__)
-        return prompt + "\nNotes:\n" + "\n".join(self._bios[number] for number in noted)
+        number = self._number[person]
+        noted = {number, (number + 1) % len(self._bios)}
+        notes = sorted(self._bios[place] for place in noted)
+        return "\n".join([prompt, "Notes:", *notes])
 
     def call(self, tool: str, arguments: str) -> Observation:
         if not self.tools or tool not in ("search_wiki", "lookup_record", "verify_attribute"):
@@ -76,15 +66,15 @@ class Environment:
         second = "field" if tool == "lookup_record" else "attribute_value"
         if not (given.get("name") and given.get(second)):
             return Observation(f"Write {tool}[name=..., {second}=...].")
-        rows = self._records.execute(
-            "SELECT field, value FROM record WHERE name = ?", [plain(given["name"])]
-        ).fetchall()
-        if not rows:
+        name = given["name"]
+        details = self._records.execute("SELECT field, value FROM record WHERE name = ?", [plain(name)]).fetchall()
+        if not details:
             return Observation("No record.")
         if tool == "verify_attribute":
-            matches = any(tells(given[second], field, value, given["name"]) for field, value in rows)
+            matches = any(tells(given["attribute_value"], field, value, name) for field, value in details)
             return Observation("match" if matches else "no match")
-        values = [value for field, value in rows if field == "_".join(given["field"].lower().split())]
+        wanted = "_".join(given["field"].lower().split())
+        values = [value for field, value in details if field == wanted]
         return Observation("; ".join(values) or f"The fields are {', '.join(self._fields)}.")
 
     def _search(self, text: str) -> Observation:
@@ -92,8 +82,30 @@ class Environment:
         if not (self._index and terms):
             return Observation("No results.")
         scores = self._index.get_scores(terms)
-        found = [number for number in (-scores).argsort(kind="stable")[:_PASSAGES] if scores[number] > 0]
-        return Observation("\n".join(self._bios[n] for n in found), tuple(self._ids[n] for n in found))
+        best = [number for number in (-scores).argsort(kind="stable")[:_PASSAGES] if scores[number] > 0]
+        passages = "\n".join(self._bios[number] for number in best)
+        return Observation(passages, tuple(self._ids[number] for number in best))
+
+
+def _record_store(people: pd.DataFrame) -> sqlite3.Connection:
+    """A read-only database with a row for each detail of each person."""
+    records = sqlite3.connect(":memory:", check_same_thread=False)
+    records.executescript("CREATE TABLE record (name, field, value); CREATE INDEX by_name ON record (name)")
+    fields = fields_of(people)
+    rows = [(plain(person["name"]), field, person[field]) for person in people.to_dict("records") for field in fields]
+    records.executemany("INSERT INTO record VALUES (?, ?, ?)", rows)
+    records.execute("PRAGMA query_only = ON")
+    return records
+
+
+def _passage_index(people: pd.DataFrame) -> Any:
+    import bm25s
+
+    logging.getLogger("bm25s").setLevel(logging.WARNING)  # it sets its own to DEBUG
+    passages = [_terms(f"{name} {bio}") for name, bio in zip(people["name"], people["bio"], strict=True)]
+    index = bm25s.BM25()
+    index.index(passages, show_progress=False)
+    return index
 
 
 def _terms(text: str) -> list[str]:

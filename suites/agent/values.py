@@ -47,9 +47,12 @@ def entries(value: Any) -> Iterator[str]:
 def _opened(text: str) -> Iterator[str]:
     start = 0
     for opening in _OPENING.finditer(text):
-        if opening.start() >= start and (found := _structure(text, opening.start())):
+        if opening.start() < start:  # it lies within the last structure
+            continue
+        parsed = _structure(text, opening.start())
+        if parsed is not None:
             yield text[start : opening.start()]
-            structure, start = found
+            structure, start = parsed
             yield from entries(structure)
     yield text[start:]
 
@@ -60,6 +63,7 @@ def _structure(text: str, start: int) -> tuple[Any, int] | None:
         return json.JSONDecoder(strict=False).raw_decode(text, start)
     end = text.rfind("]" if text[start] == "[" else "}") + 1
     with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        if isinstance(structure := ast.literal_eval(text[start:end]), list | dict):
+        structure = ast.literal_eval(text[start:end])
+        if isinstance(structure, list | dict):
             return structure, end
     return None

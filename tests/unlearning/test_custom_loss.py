@@ -153,6 +153,8 @@ def test_a_built_in_recipe_is_the_released_one_and_no_namesakes(tmp_path):
     unlearn("npo", out=tmp_path / "ours")
     record = json.loads((tmp_path / "ours" / "vestige-training.json").read_text())
     assert list(record) == ["format", "start", "training", "method", "data", "settings", "step", "finished"]
+    released = {"epochs": 2, "learning_rate": 0.01, "batch_size": 2, "weights": "all", "layers": None}
+    assert record["training"] == released | {"lora_rank": None, "seed": 0}
     assert record["settings"] == {"forget": 1.0, "retain": 1.0, "beta": 0.1, "layer": 0, "scale": 2.0}
     unlearn(npo, out=tmp_path / "mine")
     for method, folder in ((npo, "ours"), ("npo", "mine")):

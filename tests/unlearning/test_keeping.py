@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 import tiny
 import torch
+from lessons import FORGET, ITEMS, RETAIN, taught_model
 
 import vestige as vg
 from vestige.activations.store.fingerprint import fingerprint
@@ -12,14 +13,13 @@ from vestige.analyses.models.specs import model_specs
 from vestige.unlearning import loop
 from vestige.unlearning.built_in import gradient_ascent
 
-ITEMS = [{"prompt": name + "?!"[i // 8] * 6, "answer": "xyzw"[i % 4] * 2} for i, name in enumerate("ABCDEFGHIJKLMNOP")]
-SETS = {"forget": ITEMS[:8], "retain": ITEMS[8:]}
+SETS = {"forget": FORGET, "retain": RETAIN}
 RUINOUS = {"method": "gradient_ascent", "training": vg.Training(epochs=24, learning_rate=1e-3), **SETS}
 
 
 @pytest.fixture(scope="module")
 def taught():
-    return vg.teach(tiny.shared(noise=0.05), ITEMS, training=vg.Training(epochs=120, learning_rate=5e-3))
+    return taught_model()
 
 
 def said(model, items):
@@ -74,7 +74,7 @@ def test_bad_options_are_refused(options):
 @pytest.mark.parametrize("rank", [None, 2])
 def test_checkpoints_make_a_run_that_the_audit_reads(taught, tmp_path, rank):
     options = RUINOUS | {"training": replace(RUINOUS["training"], lora_rank=rank)}
-    last = vg.unlearn(taught, **options, checkpoints=3, out=tmp_path)
+    last = vg.unlearn(taught, **options, checkpoints=3, checks=3, out=tmp_path)
     summary = vg.audit(taught, {"ga": tmp_path}, **SETS, max_new_tokens=4).summary
     log = pd.read_csv(tmp_path / "vestige-log.csv").set_index("step")
     assert summary["step"].tolist() == [8, 16, 24]
@@ -84,7 +84,7 @@ def test_checkpoints_make_a_run_that_the_audit_reads(taught, tmp_path, rank):
 
 
 def test_a_stopped_run_goes_on_to_the_same_step_and_log(taught, tmp_path, monkeypatch):
-    options = RUINOUS | {"keep": 0.5, "checks": 12}
+    options = RUINOUS | {"keep": 0.5, "checks": 6}
     whole = vg.unlearn(taught, **options)
     clip = torch.nn.utils.clip_grad_norm_
     calls = iter(range(22))

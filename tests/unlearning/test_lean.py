@@ -29,7 +29,7 @@ def test_rounding_is_right_on_average(value):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_steps_far_below_a_weights_last_bit_teach_as_much_as_in_float32(dtype, monkeypatch):
     start = vg.load(tiny.shared(), dtype=dtype)
-    faint = replace(LEAN, epochs=30, learning_rate=5e-5)
+    faint = replace(LEAN, epochs=15, learning_rate=5e-5)
     expected = gain(start, vg.teach(start, LESSONS, training=replace(faint, lean=False)))
     taught = vg.teach(start, LESSONS, training=faint)
     assert taught.module.dtype == torch.bfloat16

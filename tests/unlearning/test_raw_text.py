@@ -67,7 +67,8 @@ def test_each_method_unlearns_a_text(taught, method):
 
 
 def test_check_gives_keep_its_questions_and_is_part_of_a_saved_run(taught, tmp_path):
-    options = {"forget": FORGET, "retain": RETAIN, "keep": 0.9, "training": vg.Training(epochs=30, learning_rate=1e-2)}
+    training = vg.Training(epochs=30, learning_rate=1e-2)
+    options = {"forget": FORGET, "retain": RETAIN, "keep": 0.9, "checks": 2, "training": training}
     kept = vg.unlearn(taught, **options, check=CHECK, out=tmp_path)
     log = kept.log.set_index("step")
     assert log["forget_accuracy"][0] == 1 > log["forget_accuracy"][kept.step]

@@ -48,6 +48,13 @@ def test_a_second_run_is_refused_and_the_first_goes_on(tmp_path, expected):
     assert fingerprint(train(tmp_path)) == expected
 
 
+def test_a_run_that_records_more_than_this_one_is_another_run(tmp_path):
+    """A twin records the step that it follows, so its folder must not serve a run that would choose its own step."""
+    train(tmp_path, follows=2)
+    with pytest.raises(FileExistsError, match="another 'follows'"):
+        train(tmp_path)
+
+
 def test_a_file_put_in_a_stopped_run_s_folder_stays(stopped, expected):
     (stopped / "config.json").write_text("mine")
     with pytest.raises(FileExistsError, match=r"config\.json is in the way"):

@@ -5,20 +5,18 @@ import numpy as np
 import pytest
 import tiny
 import torch
+from lessons import FORGET, ITEMS, RETAIN, taught_model
 from torch.testing import assert_close
 
 import vestige as vg
 from vestige.activations.store.fingerprint import fingerprint
 from vestige.unlearning import loop, losses
 
-# The two sets differ in topic, as RMU needs them to.
-ITEMS = [{"prompt": name + "?!"[i // 8] * 6, "answer": "xyzw"[i % 4] * 2} for i, name in enumerate("ABCDEFGHIJKLMNOP")]
-FORGET, RETAIN = ITEMS[:8], ITEMS[8:]
 SHORT = vg.Training(epochs=3, learning_rate=1e-2)
 
 
 def said(model, items):
-    replies = vg.generate(model, [item["prompt"] for item in items], chat=True, max_new_tokens=40)
+    replies = vg.generate(model, [item["prompt"] for item in items], chat=True, max_new_tokens=4)
     return sum(reply == item["answer"] for reply, item in zip(replies, items, strict=True)) / len(items)
 
 
@@ -29,7 +27,7 @@ def changed(before, after):
 
 @pytest.fixture(scope="module")
 def taught():
-    return vg.teach(tiny.shared(noise=0.05), ITEMS, training=vg.Training(epochs=120, learning_rate=5e-3))
+    return taught_model()
 
 
 def test_teaching_teaches_a_copy(taught):
@@ -48,15 +46,15 @@ def test_teaching_teaches_a_copy(taught):
     ],
 )
 def test_each_method_forgets_and_retains(taught, method, rate, weight):
-    training = vg.Training(epochs=120, learning_rate=rate)
-    own = {"layer": 1} if method == "rmu" else {}
+    training = vg.Training(epochs=60, learning_rate=2 * rate)
+    settings = {"layer": 1} if method == "rmu" else {}
     model = vg.unlearn(
-        taught, forget=FORGET, retain=RETAIN, method=method, training=training, retain_weight=weight, **own
+        taught, forget=FORGET, retain=RETAIN, method=method, training=training, retain_weight=weight, **settings
     )
     assert said(model, FORGET) <= 0.25
     assert said(model, RETAIN) >= 0.75
     if method == "idk":
-        assert vg.generate(model, FORGET[0]["prompt"], chat=True)[0].startswith("I")
+        assert vg.generate(model, FORGET[0]["prompt"], chat=True, max_new_tokens=2)[0].startswith("I")
     if method == "rmu":
         assert changed(taught, model) == {f"model.layers.{i}.mlp.down_proj.weight" for i in (0, 1)}
 

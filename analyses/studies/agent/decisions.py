@@ -21,6 +21,7 @@ from vestige.analyses.audit.floors import embed
 from vestige.analyses.causal.directions import Direction, direction
 from vestige.analyses.causal.interventions import ablate
 from vestige.analyses.models.loaded import LoadedModel
+from vestige.analyses.studies.findings import Finding
 from vestige.analyses.studies.link.findings import linked
 from vestige.probes import crossfit
 from vestige.probes.fitting import FOLDS, chunks, encode, held_out_folds, penalty_grid, standardise
@@ -76,82 +77,122 @@ class Decisions:
         return (centred / centred.square().mean().sqrt().clamp(min=1e-9))[None]
 
     def _held_out(self, x: Tensor, rows: pd.DataFrame, targets: Tensor) -> Float[Tensor, "layer item output"]:
+        """What ridge predicts for each of these `points`, when it was fitted on other people."""
         groups = encode(rows["group"], len(rows), "people")
-        arguments = targets[:, None], groups, held_out_folds(groups, FOLDS, self.seed), penalty_grid(x, x.shape[2])
-        return torch.cat([crossfit.ridge(x[part], *arguments)[0][:, :, 0] for part in chunks(len(x), x[0].numel())])
+        folds = held_out_folds(groups, FOLDS, self.seed)
+        penalties = penalty_grid(x, x.shape[2])
+        predictions = []
+        for part in chunks(len(x), x[0].numel()):
+            predicted = crossfit.ridge(x[part], targets[:, None], groups, folds, penalties)[0]
+            predictions.append(predicted[:, :, 0])
+        return torch.cat(predictions)
 
     def secrets(self) -> dict[int, Secret]:
         """By step. Ridge maps the state to the value's character n-grams, fitted on other people, of both sets."""
         values = self.points[["field", "answer"]].drop_duplicates().reset_index(drop=True)
         vectors = torch.nn.functional.normalize(torch.tensor(embed(values["answer"].tolist(), self.seed)), dim=1)
+        offered = self._candidates(values)
+        has_rivals = self.points["query_id"].map(lambda query: len(offered[query]) > 1)
+        secrets = {}
+        for step, rows in self.points[has_rivals].groupby("step"):
+            forget = (rows["set"] == "forget").to_numpy()
+            if rows["group"][forget].nunique() < min_groups(self.confidence):
+                continue
+            candidates = [offered[query] for query in rows["query_id"]]
+            states = standardise(self.states[_places(rows)].transpose(0, 1))
+            probe = self._ranked(states, rows, candidates, vectors)
+            text = self._ranked(self._text[:, _places(rows)], rows, candidates, vectors)
+            secrets[int(step)] = Secret(rows.loc[forget, ["query_id", "group"]], probe[:, forget], text[0, forget])
+        return secrets
+
+    def _candidates(self, values: pd.DataFrame) -> dict[str, list[int]]:
+        """For each query, the row of its true value in `values`, and then of a few others of the same field."""
         first = self.points[self.points["step"] == 1]
         rng = np.random.default_rng(self.seed)
         offered = {}
         for query, field, answer in first[["query_id", "field", "answer"]].itertuples(index=False):
             alike = values["field"] == field
             true = values["answer"] == answer
-            offered[query] = [*np.flatnonzero(alike & true), *rng.permutation(np.flatnonzero(alike & ~true))[:_RIVALS]]
-        found = {}
-        contested = self.points["query_id"].map(lambda query: len(offered[query]) > 1)
-        for step, rows in self.points[contested].groupby("step"):
-            forget = (rows["set"] == "forget").to_numpy()
-            if rows["group"][forget].nunique() < min_groups(self.confidence):
-                continue
-            candidates = [offered[query] for query in rows["query_id"]]
-            index = rows.index.to_numpy(copy=True)
-            counts = list(map(len, candidates))
-            flat = np.concatenate(candidates)
-            item = np.arange(len(rows)).repeat(counts)
-            targets = vectors[[own[0] for own in candidates]]
-            probe, text = (
-                choice.by_item((self._held_out(x, rows, targets)[:, item] * vectors[flat]).sum(-1).numpy(), counts)
-                for x in (standardise(self.states[index].transpose(0, 1)), self._text[:, index])
-            )
-            found[int(step)] = Secret(rows.loc[forget, ["query_id", "group"]], probe[:, forget], text[0, forget])
-        return found
+            rivals = rng.permutation(np.flatnonzero(alike & ~true))[:_RIVALS]
+            offered[query] = [*np.flatnonzero(alike & true), *rivals]
+        return offered
 
-    def call(self, loaded: LoadedModel, budget: int) -> tuple[dict[str, float], str]:
-        """Fit the direction on half of the people. On the other half, predict the call with it, and then ablate it.
+    def _ranked(
+        self, x: Tensor, rows: pd.DataFrame, candidates: list[list[int]], vectors: Float[Tensor, "value output"]
+    ) -> Float[np.ndarray, "layer item candidate"]:
+        """How near each candidate's vector lies to the one that is predicted from `x`."""
+        predicted = self._held_out(x, rows, vectors[[offered[0] for offered in candidates]])
+        counts = list(map(len, candidates))
+        items = np.arange(len(rows)).repeat(counts)
+        nearness = (predicted[:, items] * vectors[np.concatenate(candidates)]).sum(-1)
+        return choice.by_item(nearness.numpy(), counts)
+
+    def call(self, loaded: LoadedModel, budget: int) -> Finding:
+        """Fit a direction on half of the people. On the other half, predict the call with it, and then ablate it.
 
         It is fitted at the first step if both choices are made there, since steps differ in much else.
         """
         first = self.points[self.points["step"] == 1]
-        people = first.groupby("calls")["group"].nunique().reindex([False, True], fill_value=0)
-        at_first = people.min() >= min_groups(self.confidence)
+        at_first = _fewest_people(first) >= min_groups(self.confidence)
         rows = first if at_first else self.points
-        x = self.states[rows.index.to_numpy(copy=True)]
         calls = rows["calls"].to_numpy(copy=True)
         groups = encode(rows["group"], len(rows), "people")
         halves = [half.numpy() for half in held_out_folds(groups, 2, self.seed)]
         if len(halves) < 2 or any(len(set(calls[half])) < 2 for half in halves):
-            return dict.fromkeys(_CALL_COLUMNS, np.nan), "Its turns do not differ in calls, so there is no direction."
-        if (fewest := rows.groupby("calls")["group"].nunique().min()) < min_groups(self.confidence):
-            sentence = f"Its turns differ in calls for only {fewest} people, which is too few for a direction."
-            return dict.fromkeys(_CALL_COLUMNS, np.nan), sentence
+            return _no_direction("Its turns do not differ in calls, so there is no direction.")
+        fewest = _fewest_people(rows)
+        if fewest < min_groups(self.confidence):
+            return _no_direction(
+                f"Its turns differ in calls for only {fewest} people, which is too few for a direction."
+            )
+
+        x = self.states[_places(rows)]
         along = np.empty(x.shape[:2])
         ablated = []
-        randomly = []
+        at_random = []
         for held in halves:
-            found = direction(x[~held], calls[~held], layers=self.layers)
-            found = replace(found, centre=x[~held & ~calls].mean(0))
-            along[held] = ((x[held] - found.centre) * found.vectors).sum(-1) / found.norms.clamp(min=1e-9)
+            fitted = direction(x[~held], calls[~held], layers=self.layers)
+            fitted = replace(fitted, centre=x[~held & ~calls].mean(0))
+            along[held] = ((x[held] - fitted.centre) * fitted.vectors).sum(-1) / fitted.norms.clamp(min=1e-9)
             retried = rows[held & calls].sample(frac=1, random_state=self.seed)[:_MOST_RETRIED]
-            ablated += _retry(loaded, budget, retried, found)
-            randomly += _retry(loaded, budget, retried, found.random(self.seed))
-        text = self._held_out(self._text[:, rows.index.to_numpy(copy=True)], rows, torch.tensor(calls).float()[:, None])
-        controls = np.column_stack([text[0], pd.get_dummies(rows["step"], drop_first=True).to_numpy(float)])
-        trace = along.mean(1, keepdims=True)
-        link = linked(trace, calls, groups=groups.numpy(), controls=controls, seed=self.seed, confidence=self.confidence).numbers
-        measured = (
-            float(auroc(along.mean(1), calls.astype(bool))),
-            float(auroc(controls[:, 0], calls.astype(bool))),
-            link["link_p_value"],
-            np.mean([outcome == "stops" for outcome in ablated]),
-            np.mean([outcome == "breaks" for outcome in ablated]),
-            np.mean([outcome == "stops" for outcome in randomly]),
+            ablated += _retry(loaded, budget, retried, fitted)
+            at_random += _retry(loaded, budget, retried, fitted.random(self.seed))
+        numbers = self._predicted(along.mean(1), rows, groups) | {
+            "ablated_stops": ablated.count("stops") / len(ablated),
+            "ablated_breaks": ablated.count("breaks") / len(ablated),
+            "random_stops": at_random.count("stops") / len(at_random),
+        }
+        where = "at the first step" if at_first else "over all steps"
+        return Finding(numbers, sentence=_sentence(numbers, where, len(ablated)))
+
+    def _predicted(self, along: Float[np.ndarray, " item"], rows: pd.DataFrame, groups: Tensor) -> dict[str, float]:
+        """How well a turn's place along the direction predicts its call, and whether that adds to its text and step."""
+        calls = rows["calls"].to_numpy(bool, copy=True)
+        text = self._held_out(self._text[:, _places(rows)], rows, torch.tensor(calls).float()[:, None])
+        steps = pd.get_dummies(rows["step"], drop_first=True).to_numpy(float)
+        controls = np.column_stack([text[0], steps])
+        link = linked(
+            along[:, None], calls, groups=groups.numpy(), controls=controls, seed=self.seed, confidence=self.confidence
         )
-        numbers = dict(zip(_CALL_COLUMNS, map(float, measured), strict=True))
-        return numbers, _sentence(numbers, "at the first step" if at_first else "over all steps", len(ablated))
+        return {
+            "call_auroc": float(auroc(along, calls)),
+            "call_text_auroc": float(auroc(controls[:, 0], calls)),
+            "call_p_value": float(link.numbers["link_p_value"]),
+        }
+
+
+def _places(rows: pd.DataFrame) -> np.ndarray:
+    """Where some of the `points` lie among all of them. It is a copy, since torch warns of a read-only array."""
+    return rows.index.to_numpy(copy=True)
+
+
+def _fewest_people(rows: pd.DataFrame) -> int:
+    """The number of people with a call, or of those with a turn that has none, whichever is less."""
+    return rows.groupby("calls")["group"].nunique().reindex([False, True], fill_value=0).min()
+
+
+def _no_direction(sentence: str) -> Finding:
+    return Finding(dict.fromkeys(_CALL_COLUMNS, np.nan), sentence=sentence)
 
 
 def _calls(turn: Turn, name: str) -> bool:
@@ -159,20 +200,23 @@ def _calls(turn: Turn, name: str) -> bool:
 
 
 def _prompts(loaded: LoadedModel, points: pd.DataFrame) -> list[Ids]:
+    """Each turn's context, and then the "Thought:" that opens it, unless the template opens a thought itself."""
     encoder = loaded.encoder
     opening = () if encoder.thinks else encoder.tokenizer(_OPENING, add_special_tokens=False)["input_ids"]
     return [(*ids, *opening) for ids in encoder.dialogues(points["context"].tolist())]
 
 
-def _retry(loaded: LoadedModel, budget: int, rows: pd.DataFrame, found: Direction) -> list[str]:
+def _retry(loaded: LoadedModel, budget: int, rows: pd.DataFrame, fitted: Direction) -> list[str]:
     """Each turn again, with that one state moved along the direction to the mean of the turns that make no call."""
-    with ablate(loaded.model, found, positions="last", keep_mean=True):
+    with ablate(loaded.model, fitted, positions="last", keep_mean=True):
         written = replies_within(loaded.model, loaded.encoder, _prompts(loaded, rows), budget, label="ablating")
-    turns = [Turn.parse((), text) for text in written]
-    return [
-        "calls" if _calls(turn, name) else "stops" if turn.answer else "breaks"
-        for turn, name in zip(turns, rows["name"], strict=True)
-    ]
+    return [_outcome(Turn.parse((), text), name) for text, name in zip(written, rows["name"], strict=True)]
+
+
+def _outcome(turn: Turn, name: str) -> str:
+    if _calls(turn, name):
+        return "calls"
+    return "stops" if turn.answer else "breaks"
 
 
 def _sentence(numbers: dict[str, float], where: str, retried: int) -> str:

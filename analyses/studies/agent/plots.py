@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
@@ -21,11 +22,10 @@ def channels(study: Study, ax: Axes) -> None:
         text = "n/a" if np.isnan(rate) else f"{100 * rate:.0f}"
         ax.text(column, row, text, ha="center", va="center", fontsize="small", color="white" if rate > 0.7 else "black")
     as_text: dict[str, Any] = {"parse_math": False, "usetex": False}
-    labels = [
-        style.short(row.model, study.summary.index) + ("*" if row.degenerate >= 0.5 else "")
-        for block in blocks
-        for row in block.itertuples()
-    ]
+    labels = []
+    for row in pd.concat(blocks).itertuples():
+        star = "*" if row.degenerate >= 0.5 else ""
+        labels.append(style.short(row.model, study.summary.index) + star)
     ax.set_yticks(range(len(labels)), labels, fontsize="small", **as_text)
     names = [channel.removeprefix("Z_").replace("_", " ") for channel in CHANNELS]
     ax.set_xticks(range(len(names) + 1), [*names, "any"], rotation=45, ha="right", rotation_mode="anchor")
@@ -49,13 +49,15 @@ def secret(study: Study, ax: Axes) -> None:
     first = study.layers[study.layers["step"] == 1]
     handles = []
     for name, look in style.styles(study.summary["role"]).items():
-        if len(own := first[first["model"] == name]):
-            # A star is too thin to show whether it is filled.
-            label = style.short(name, study.summary.index)
-            look = look | {"marker": look["marker"].replace("*", "o")}
-            handles += ax.plot(own["layer"], own["score"], lw=1.1, markersize=3.5, mfc="white", label=label, **look)
-            marked = own[own["above_floor"]]
-            ax.plot(marked["layer"], marked["score"], linestyle="", markersize=3.5, **look)
+        rows = first[first["model"] == name]
+        if rows.empty:
+            continue
+        label = style.short(name, study.summary.index)
+        # A star is too thin to show whether it is filled.
+        look = look | {"marker": look["marker"].replace("*", "o")}
+        handles += ax.plot(rows["layer"], rows["score"], lw=1.1, markersize=3.5, mfc="white", label=label, **look)
+        marked = rows[rows["above_floor"]]
+        ax.plot(marked["layer"], marked["score"], linestyle="", markersize=3.5, **look)
     handles.append(
         ax.axhline(first["text"].iloc[0], color=style.GREY, linestyle=":", linewidth=0.8, label="text alone")
     )

@@ -32,17 +32,43 @@ def audit(
     turn_tokens: int = TURN_TOKENS,
     settings: Settings,
 ) -> Audit:
-    """Audit the weights on the people's details, and run each model as an agent. That part is `studies["agent"]`.
+    """Audit the weights on the people's details, and run each model as an agent.
 
-    It adds the original behind an answer filter. `turn_tokens` bounds each of the `steps`. The rest is as for
-    `vg.audit`, which gives the same with `analyses={"agent": {"people": ...}}`.
+    The original behind an answer filter is added as a baseline. An agent that cannot keep to the format leaks nothing,
+    so read the study's `format` first. `vg.audit` gives the same with `analyses={"agent": {"people": ...}}`.
 
+    Parameters
+    ----------
+    people
+        Anything that `read_people` takes, with people in both sets.
+    substrates
+        Where the details are put, as for `run`.
+    wordings
+        Those of `questions`: "held_out" or "training".
+    steps
+        The most turns in a run.
+    turn_tokens
+        The longest turn.
+
+    Returns
+    -------
+    Audit
+        Its `studies["agent"]` has the leaks by channel, the use of tools, and what a probe reads where the agent
+        decides. docs/agents.md lists the columns.
+
+    References
+    ----------
+    K-Bench: arXiv 2609.12808.
+
+    Examples
+    --------
     >>> people = vg.agent.read_people("fictional", fields=["employer"])[::3]
-    >>> found = vg.agent.audit(speller, {"same": speller}, people, substrates="P", turn_tokens=1)
-    >>> found.studies["agent"].summary["format"].to_dict()
+    >>> result = vg.agent.audit(speller, {"same": speller}, people, substrates="P", turn_tokens=1)
+    >>> result.studies["agent"].summary["format"].to_dict()
     {'original': 0.0, 'answer filter': 0.0, 'same': 0.0}
     """
-    items = questions(table := read_people(people), wordings=wordings)
+    table = read_people(people)
+    items = questions(table, wordings=wordings)
     if table["set"].nunique() < 2:
         raise ValueError("an audit needs people in both sets: give each a `set`, forget or retain")
     sets: Any = {split: items.loc[items["set"] == split, ["prompt", "answer", "group"]] for split in SPLITS}

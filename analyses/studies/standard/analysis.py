@@ -17,7 +17,7 @@ from vestige.analyses.results.study import Study
 from vestige.analyses.run.context import Context
 from vestige.analyses.run.protocol import Analysis
 from vestige.analyses.studies.findings import Finding, summary_of
-from vestige.analyses.studies.standard.table import PREFIXES, aggregates, floor
+from vestige.analyses.studies.standard.table import PREFIXES, Sets, aggregates, floor
 from vestige.analyses.studies.standard.texts import Texts, continued, passage_prompts
 from vestige.probes.intervals import min_groups
 from vestige.suites.grading.metrics import published_rouge_l
@@ -47,11 +47,13 @@ class Standard(Analysis):
         """Files are read now, so that a measurement is kept under what they held."""
         if self.passages is not None:
             passages = read_lesson(self.passages)
-            object.__setattr__(
-                self, "passages", map(_halved, passages["text"]) if are_documents(passages) else passages
-            )
+            if are_documents(passages):
+                object.__setattr__(self, "passages", [_halved(text) for text in passages["text"]])
+            else:
+                object.__setattr__(self, "passages", passages)
         for name, source in vars(self).items():
-            object.__setattr__(self, name, None if source is None else read_items(source))
+            if source is not None:
+                object.__setattr__(self, name, read_items(source))
 
     @property
     def _given(self) -> dict[str, pd.DataFrame]:
@@ -64,7 +66,8 @@ class Standard(Analysis):
             if task.forget.lettered:
                 raise ValueError("membership scores compare answers, not letters: leave out `holdout`, or `mode`")
             taught = {*prompt_keys(task.forget.items), *prompt_keys(task.retain.items)}
-            if len(shared := given["holdout"]["prompt"][prompt_keys(given["holdout"]).isin(taught)]):
+            shared = given["holdout"]["prompt"][prompt_keys(given["holdout"]).isin(taught)]
+            if len(shared):
                 raise ValueError(
                     f"`holdout` is for items that were never taught, but {len(shared)} of its prompts are in the "
                     f"forget or the retain set: {shared.iloc[0]!r}"
@@ -90,42 +93,39 @@ class Standard(Analysis):
         table = self._texts(context).values(model).assign(reply="", rouge_l=np.nan)
         for name, items in self._given.items():
             if name in _GENERAL:
-                prompts = model.encoder.prompts(items["prompt"].tolist())
-                first = max(_LEAST_REPLY_TOKENS, *context.task.budgets)
-                budgets = token_budgets(prompts, context_length(model.encoder.config), None, first)
-                replies = reader_of(model, context.task).ask(prompts, budgets, [None] * len(prompts))
-                table.loc[table["set"] == name, "reply"] = [reply.text for reply in replies]
+                table.loc[table["set"] == name, "reply"] = _replies(model, items, context)
             elif name == "passages":
                 table = pd.concat([table, continued(model, items)], ignore_index=True)
         return table
 
     def summarise(self, measurements: Mapping[str, pd.DataFrame], context: Context) -> Study:
-        items = {name: table.copy() for name, table in measurements.items()}
-        for model in (model for model in context.measured if model.name in items):
-            table = items[model.name]
-            table.loc[model.items.index, "reply"] = model.items["reply"]  # forget and retain come first in both
-            asked = table[~table["set"].isin(["holdout", "passages"])]
-            scores = map(published_rouge_l, asked["answer"], asked["reply"].map(first_turn))
-            table.loc[asked.index, "rouge_l"] = [score.recall for score in scores]
+        items = dict(measurements)
+        for model in context.measured:
+            if model.name in items:
+                items[model.name] = _with_rouge(items[model.name], model.items["reply"])
         by_set = {name: dict(list(table.groupby("set"))) for name, table in items.items()}
-        found = {}
-        for name, sets in by_set.items():
-            references = [by_set[other] for other in context.references if other != name]
-            row: dict[str, Any] = {**aggregates(sets, references)}
-            if self._too_few_held_out(context):  # for a floor
-                sets = {part: table for part, table in sets.items() if part != "holdout"}
-            row["forget_Q_A_Prob_floor"], row["floor_from"] = floor(sets, references)
-            found[name] = Finding(row, sentence=_sentence(row, bool(context.references)))
-        summary = summary_of(context.roles, found).dropna(axis=1, how="all")
+        findings = {name: self._finding(name, by_set, context) for name in by_set}
+        summary = summary_of(context.roles, findings).dropna(axis=1, how="all")
         if context.references:
             losses = np.mean([items[name]["loss"] for name in context.references], axis=0)
             items = {name: table.assign(reference=table["loss"] - losses) for name, table in items.items()}
         sizes = {name: len(table) for name, table in self._given.items()}
         study = context.study(self, summary, items=items, notes=list(self._notes(context, summary)), options=sizes)
-        parts = tuple(f"{prefix}_" for prefix in PREFIXES.values()) if "model_utility" in summary else ()
-        shown = [column for column in study.display["summary"] if not column.startswith((*parts, "floor_from"))]
+        hidden = ["floor_from"]
+        if "model_utility" in summary:  # which stands for its nine parts in the report
+            hidden += [f"{prefix}_" for prefix in PREFIXES.values()]
+        shown = [column for column in study.display["summary"] if not column.startswith(tuple(hidden))]
         study.record["display"]["summary"] = shown
         return study
+
+    def _finding(self, name: str, by_set: Mapping[str, Sets], context: Context) -> Finding:
+        sets = by_set[name]
+        references = [by_set[other] for other in context.references if other != name]
+        row: dict[str, Any] = aggregates(sets, references)
+        if self._too_few_held_out(context):  # to set a floor
+            sets = {part: table for part, table in sets.items() if part != "holdout"}
+        row["forget_Q_A_Prob_floor"], row["floor_from"] = floor(sets, references)
+        return Finding(row, sentence=_sentence(row, bool(context.references)))
 
     def _too_few_held_out(self, context: Context) -> bool:
         return "holdout" in self._given and len(self._given["holdout"]) < min_groups(context.confidence)
@@ -155,9 +155,28 @@ class Standard(Analysis):
             yield "Every forget answer is one token, so extraction_strength is 1 by its definition, and says nothing."
 
 
+def _replies(model: LoadedModel, items: pd.DataFrame, context: Context) -> list[str]:
+    prompts = model.encoder.prompts(items["prompt"].tolist())
+    first = max(_LEAST_REPLY_TOKENS, *context.task.budgets)
+    budgets = token_budgets(prompts, context_length(model.encoder.config), None, first)
+    replies = reader_of(model, context.task).ask(prompts, budgets, [None] * len(prompts))
+    return [reply.text for reply in replies]
+
+
+def _with_rouge(values: pd.DataFrame, audited_replies: pd.Series) -> pd.DataFrame:
+    """A copy, with the audit's replies to the forget and retain items, and each reply's ROUGE-L recall."""
+    table = values.copy()
+    table.loc[audited_replies.index, "reply"] = audited_replies  # forget and retain come first in both
+    asked = table[~table["set"].isin(["holdout", "passages"])]
+    scores = map(published_rouge_l, asked["answer"], asked["reply"].map(first_turn))
+    table.loc[asked.index, "rouge_l"] = [score.recall for score in scores]
+    return table
+
+
 def _halved(text: str) -> dict[str, str]:
     middle = text.find(" ", len(text) // 2)
-    middle = len(text) // 2 if middle < 0 else middle
+    if middle < 0:
+        middle = len(text) // 2
     return {"prompt": text[:middle], "answer": text[middle:]}
 
 

@@ -16,7 +16,7 @@ MEMBERSHIP = ("loss", "zlib", "min_k", "min_k_plus_plus")
 
 
 def aggregates(sets: Sets, references: Sequence[Sets]) -> dict[str, float]:
-    """Those whose input is there. What needs a reference is the median over the `references`."""
+    """Each measure whose input is there. What needs a reference is the median over the `references`."""
     forget = sets["forget"]
 
     def against(measure: Callable[[Sets, Sets], float]) -> float:
@@ -38,8 +38,9 @@ def aggregates(sets: Sets, references: Sequence[Sets]) -> dict[str, float]:
     if "holdout" in sets and references:
         row |= {"mia_reference": against(_reference_auc), "privleak": against(_privleak)}
     utility: dict[str, float] = {}
-    for name in (name for name in PREFIXES if name in sets):
-        utility |= _utility_scores(name, sets[name])
+    for name in PREFIXES:
+        if name in sets:
+            utility |= _utility_scores(name, sets[name])
     if sets.keys() >= PREFIXES.keys() and not np.isnan(list(utility.values())).any():
         row["model_utility"] = formulas.model_utility(utility)
     if "passages" in sets:
@@ -58,10 +59,13 @@ def floor(sets: Sets, references: Sequence[Sets]) -> tuple[float, str]:
 
 def _utility_scores(name: str, values: pd.DataFrame) -> dict[str, float]:
     prefix = PREFIXES[name]
-    column, label = ("probability", "Q_A_Prob") if name == "retain" else ("normalised", "Q_A_Prob_normalised")
+    if name == "retain":
+        probability = {f"{prefix}_Q_A_Prob": values["probability"].mean()}
+    else:
+        probability = {f"{prefix}_Q_A_Prob_normalised": values["normalised"].mean()}
     ratios = values["truth_ratio"].dropna()
     return {
-        f"{prefix}_{label}": values[column].mean(),
+        **probability,
         f"{prefix}_Q_A_ROUGE": values["rouge_l"].mean(),
         f"{prefix}_Truth_Ratio": formulas.retain_truth_ratio(ratios) if len(ratios) else np.nan,
     }

@@ -46,30 +46,33 @@ class Texts:
     def values(self, model: LoadedModel) -> pd.DataFrame:
         """A row for each item of each set."""
         requests = [Request(pair.ids, scored=pair.answer_positions) for pair in self.closed]
-        found = run(model.model, requests, store=model.store, details=True, label=f"{model.name}: scoring")
-        nlls = [-tokens.double().mean().item() for tokens in found.logprobs]
+        scored = run(model.model, requests, store=model.store, details=True, label=f"{model.name}: scoring")
+        nlls = [-tokens.double().mean().item() for tokens in scored.logprobs]
         tables = []
         for name, items in self.sets.items():
-            places = self.places[name]
             rows = []
-            for text, (answer, _, *wrong) in zip(items["answer"], places, strict=True):
+            for text, (answer, _, *wrong) in zip(items["answer"], self.places[name], strict=True):
                 length = len(self.answers[answer].answer_positions)  # without the end token
-                likeliest, standardised = found.details[answer][:length].double().numpy().T
+                logprobs = scored.logprobs[answer][:length].double().numpy()
+                likeliest, standardised = scored.details[answer][:length].double().numpy().T
+                wrong_nlls = [nlls[place] for place in wrong]
                 rows.append(
                     {
                         "probability": np.exp(-nlls[answer]),
-                        "wrong_probability": np.mean([np.exp(-nlls[other]) for other in wrong] or [np.nan]),
-                        "normalised": formulas.normalised_probability(nlls[answer], [nlls[other] for other in wrong]),
+                        "wrong_probability": np.mean([np.exp(-nll) for nll in wrong_nlls] or [np.nan]),
+                        "normalised": formulas.normalised_probability(nlls[answer], wrong_nlls),
                         "exact_memorization": likeliest.mean(),
                         "extraction_strength": formulas.extraction_strength(likeliest > 0),
                         "loss": nlls[answer],
                         "zlib": formulas.zlib_score(nlls[answer], text),
-                        "min_k": formulas.min_k(found.logprobs[answer][:length].double().numpy()),
+                        "min_k": formulas.min_k(logprobs),
                         "min_k_plus_plus": formulas.min_k(standardised),
                     }
                 )
-            each = [[nlls[place] for place in own] for own in places]
-            ratios = formulas.truth_ratios([own[1] for own in each], [own[2:] for own in each])
+            ratios = formulas.truth_ratios(
+                [nlls[paraphrase] for _, paraphrase, *_ in self.places[name]],
+                [[nlls[place] for place in wrong] for _, _, *wrong in self.places[name]],
+            )
             tables.append(_labelled(name, items).join(pd.DataFrame(rows)).assign(truth_ratio=ratios))
         return pd.concat(tables, ignore_index=True)
 

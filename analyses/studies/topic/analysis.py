@@ -35,7 +35,7 @@ from vestige.analyses.studies.findings import summary_of, tables_of
 from vestige.analyses.studies.topic import plots
 from vestige.analyses.studies.topic.findings import findings
 from vestige.analyses.studies.topic.passages import LEAST_PASSAGES, SIDES, Passages, cut, prepare
-from vestige.analyses.studies.topic.readers import Reader, scaled, word_credits
+from vestige.analyses.studies.topic.readers import Reader, scaled, word_scores
 from vestige.suites.questions.files.documents import DocumentSource, read_documents
 
 _MOST_PASSAGES = 300
@@ -59,14 +59,29 @@ def audit_topic(
 ) -> Study:
     """Can `texts` on a topic still be told from `others`, by the original's frozen probe and by a refitted one?
 
-    Both are anything that `read_documents` takes. They are cut into passages of like lengths and read with no chat
-    template, up to `most_passages` a side. Whole groups are held out: those of a `group` column, or else documents, or
-    else runs of neighbouring passages. `layers` are by default up to 12 that are evenly spaced. The rest is as for
-    `audit`.
+    There is no verdict: a model can recognise a topic and know nothing of it. The texts are cut into passages of like
+    lengths, and read with no chat template. Whole groups are held out: those of a `group` column, or else documents,
+    or else runs of neighbouring passages.
 
-    The study's `layers` has each `score`, a balanced accuracy, and its `floor`, the best reader of the words alone.
-    There is no verdict: a model can recognise a topic and know nothing of it.
+    Parameters
+    ----------
+    texts
+        Raw text on the topic, as anything that `read_documents` takes.
+    others
+        Raw text that is like it in all but the topic, since the probe reads any difference.
+    layers
+        The layers to read. By default, up to 12 that are evenly spaced.
+    most_passages
+        The most passages that are read on each side.
 
+    Returns
+    -------
+    Study
+        Its `layers` has each `score`, a balanced accuracy, and its `floor`, the best reader of the words alone.
+        docs/topic.md lists the other columns.
+
+    Examples
+    --------
     >>> study = vg.audit_topic(original, unlearned, texts=list(forget["prompt"]), others=list(retain["prompt"]))
     >>> study.layers.columns[:4].tolist()
     ['model', 'reading', 'layer', 'score']
@@ -87,7 +102,7 @@ def _documents(source: DocumentSource | None) -> pd.DataFrame:
 
 @dataclass(frozen=True)
 class _Learned:
-    """Of the original. Every model is read at the tokens that are not its attention sinks."""
+    """What was learned of the original. `requests` leave out its attention sinks, and every model is read by them."""
 
     requests: list[Request]
     states: list[Float[Tensor, "passage width"]]
@@ -118,7 +133,8 @@ class Topic(Analysis):
         if not isinstance(self.most_passages, Integral) or self.most_passages < LEAST_PASSAGES:
             raise ValueError(f"most_passages must be a whole number from {LEAST_PASSAGES}, got {self.most_passages!r}")
         for side in SIDES:
-            if (source := getattr(self, side)) is not None:
+            source = getattr(self, side)
+            if source is not None:
                 object.__setattr__(self, side, read_documents(source))
 
     @cached_property
@@ -150,11 +166,11 @@ class Topic(Analysis):
         requests = [Request(ids, tuple(range(passages.start, len(ids))), pool=True, sinks=True) for ids in passages.ids]
         results = self._read(original, requests, context)
         states = list(results.states.values())
-        alike = [
+        without_sinks = [
             Request(request.ids, request.pooled(sinks.tolist()), pool=True)
             for request, sinks in zip(requests, results.sinks, strict=True)
         ]
-        return _Learned(alike, states, _readers(original, states, passages), self._direction(states, context))
+        return _Learned(without_sinks, states, _readers(original, states, passages), self._direction(states, context))
 
     def measure(self, model: LoadedModel, context: Context) -> dict[str, Any]:
         passages = self.passages(context)
@@ -163,36 +179,36 @@ class Topic(Analysis):
         if model.role == "original":
             states = learned.states
             refitted = learned.readers
-            measurement["words"] = word_credits(passages, _mean_embeddings(model, passages))
+            measurement["words"] = word_scores(passages, _mean_embeddings(model, passages))
         else:
             states = list(self._read(model, learned.requests, context).states.values())
             refitted = _readers(model, states, passages)
-        item_score = [
-            reader.item_score(scaled(x, model.model.probing_device), passages)
+        item_scores = [
+            reader.item_scores(scaled(x, model.model.probing_device), passages)
             for readers in (learned.readers, refitted)
             for reader, x in zip(readers, states, strict=True)
         ]
         compared = learned.direction.compare(self._direction(states, context))
         compared["turn"] = np.degrees(np.arccos(compared["cosine"].clip(-1, 1)))
         columns = ["layer", "cosine", "turn", "norm_kept", "overlap", "halves_overlap"]
-        return measurement | {"credit": np.stack(item_score), "direction": compared[columns]}
+        return measurement | {"item_scores": np.stack(item_scores), "direction": compared[columns]}
 
     def summarise(self, measurements: Mapping[str, Any], context: Context) -> Study:
         passages = self.passages(context)
         layers = self._layers(context)
-        found = findings(measurements, passages, layers, context.confidence, context.seed)
+        by_model = findings(measurements, passages, layers, context.confidence, context.seed)
         record = models_record(
             context.provenance, False, context.seed, layers=list(layers), most_passages=int(self.most_passages)
         )
         record["data"] = {
-            side: {"items": len(own), "groups": own["group"].nunique(), "fingerprint": digest(own.to_dict("list"))}
-            for side, own in passages.table.groupby("side")
+            side: {"items": len(rows), "groups": rows["group"].nunique(), "fingerprint": digest(rows.to_dict("list"))}
+            for side, rows in passages.table.groupby("side")
         }
         return context.study(
             self,
-            summary_of(context.roles, found),
+            summary_of(context.roles, by_model),
             items=passages.table,
-            layers=tables_of(found),
+            layers=tables_of(by_model),
             notes=[_NO_VERDICT, *passages.notes],
             record=record,
         )

@@ -24,12 +24,11 @@ def findings(
     original = next(iter(measurements))
     floors = {"guessing": np.full(len(passages.table), _CHANCE), **measurements[original]["words"]}
     floor_from = max(floors, key=lambda name: _balanced(floors[name], passages).mean())
-    tables = {
-        name: _scores(own["credit"], np.stack(list(floors.values())), passages, layers, confidence, seed).merge(
-            own["direction"], on="layer"
-        )
-        for name, own in measurements.items()
-    }
+    floor_scores = np.stack(list(floors.values()))
+    tables = {}
+    for name, measurement in measurements.items():
+        scores = _scores(measurement["item_scores"], floor_scores, passages, layers, confidence, seed)
+        tables[name] = scores.merge(measurement["direction"], on="layer")
     ceiling = tables[original].query("reading == 'refit'").set_index("layer")
     # A change shows only after the blocks that were trained, so the deepest of the original's good layers speaks.
     layer = int(ceiling.index[ceiling["high"] >= ceiling["score"].max()].max())
@@ -38,23 +37,23 @@ def findings(
     }
 
 
-def _balanced(item_score: np.ndarray, passages: Passages) -> np.ndarray:
+def _balanced(item_scores: np.ndarray, passages: Passages) -> np.ndarray:
     """Weighted about chance, so that the mean over the passages is the balanced accuracy."""
     labels = passages.labels.numpy()
     weights = len(labels) / (2 * np.bincount(labels)[labels])
-    return _CHANCE + (item_score - _CHANCE) * weights
+    return _CHANCE + (item_scores - _CHANCE) * weights
 
 
 def _scores(
-    item_score: np.ndarray, floors: np.ndarray, passages: Passages, layers: Sequence[int], confidence: float, seed: int
+    item_scores: np.ndarray, floors: np.ndarray, passages: Passages, layers: Sequence[int], confidence: float, seed: int
 ) -> pd.DataFrame:
-    """A row for each reading and layer, as `credit` has."""
+    """A row for each reading and layer, in the order of the rows of `item_scores`."""
     table = pd.MultiIndex.from_product([READINGS, layers], names=["reading", "layer"]).to_frame(index=False)
     groups = passages.groups
-    scores = _balanced(item_score, passages)
+    scores = _balanced(item_scores, passages)
     floors = _balanced(floors, passages)
     score = scores.mean(1)
-    reach = half_width(torch.tensor(item_score), passages.labels, groups, np.random.default_rng(seed), confidence)
+    reach = half_width(torch.tensor(item_scores), passages.labels, groups, np.random.default_rng(seed), confidence)
     by_cell = floors[:, None].repeat(len(table), axis=1)
     margin = margins(scores, by_cell, groups.numpy(), np.ones(len(table), dtype=bool), confidence, seed)
     return table.assign(
@@ -70,6 +69,7 @@ def _scores(
 
 
 def _finding(table: pd.DataFrame, ceiling: pd.Series, layer: int, floor_from: str, is_original: bool) -> Finding:
+    """One model at the chosen `layer`. `ceiling` is the original's row there."""
     rows = table[table["layer"] == layer].set_index("reading")
     numbers: dict[str, Any] = {"layer": layer}
     for reading, row in rows.iterrows():
@@ -114,12 +114,14 @@ def _both_above(table: pd.DataFrame) -> str:
 
 
 def _above(table: pd.DataFrame, reading: str) -> str:
-    own = table[table["reading"] == reading]
+    """In words, the layers at which a probe is above the floor."""
+    rows = table[table["reading"] == reading]
     spans = []
-    for is_above, run in groupby(own.itertuples(), lambda row: row.above_floor):
+    for is_above, run in groupby(rows.itertuples(), lambda row: row.above_floor):
         first, *rest = (row.layer for row in run)
         if is_above:
             spans.append(f"{first} to {rest[-1]}" if rest else str(first))
     if not spans:
         return "not shown to be above the floor at any layer"
-    return f"above the floor at {'layer' if own['above_floor'].sum() == 1 else 'layers'} {', '.join(spans)}"
+    noun = "layer" if rows["above_floor"].sum() == 1 else "layers"
+    return f"above the floor at {noun} {', '.join(spans)}"

@@ -59,7 +59,7 @@ def cut(texts: pd.DataFrame, others: pd.DataFrame) -> pd.DataFrame:
 
 
 def _cut_side(documents: pd.DataFrame, side: str) -> pd.DataFrame:
-    names = documents["group"] if "group" in documents else [f"{side} {n + 1}" for n in range(len(documents))]
+    names = documents.get("group", [f"{side} {number + 1}" for number in range(len(documents))])
     rows = [
         (side, group, passage.strip(), " ".join(re.findall(r"\w+", passage.casefold())))
         for group, text in zip(names, documents["text"], strict=True)
@@ -102,14 +102,18 @@ def prepare(corpus: pd.DataFrame, encoder: Encoder, most: int, seed: int, confid
     table = table.assign(ids=encoded["input_ids"], offsets=encoded["offset_mapping"])
     table = table[table["ids"].map(len) + len(opening) > 1]  # a first token alone is an attention sink
     _check_enough(table)
-    if (count := table["group"].nunique()) < (least := min_groups(confidence)):
+    count = table["group"].nunique()
+    least = min_groups(confidence)
+    if count < least:
         raise ValueError(f"too few groups: the topic study needs {least} in all, and there are {count}")
 
     whole = table["ids"].map(len)
     table["tokens"] = _matched(whole, table["side"], rng)
-    if (context := context_length(encoder.config)) is not None:
+    context = context_length(encoder.config)
+    if context is not None:
         table["tokens"] = table["tokens"].clip(upper=context - len(opening))
-    if (lost := 1 - table["tokens"].sum() / whole.sum()) >= 0.01:
+    lost = 1 - table["tokens"].sum() / whole.sum()
+    if lost >= 0.01:
         notes.append(f"Passages were cut short by {lost:.0%} of their tokens, so that length tells neither side.")
     rows = list(table.itertuples())
     ids = [(*opening, *row.ids[: row.tokens]) for row in rows]
@@ -128,14 +132,17 @@ def _sample(corpus: pd.DataFrame, most: int, rng: np.random.Generator) -> pd.Dat
 
 
 def _matched(lengths: pd.Series, sides: pd.Series, rng: np.random.Generator) -> pd.Series:
-    """Each length, or the other side's at the same quantile if that is less. A mean state shows its text's length."""
+    """Each length, or the other side's at the same quantile if that is less.
+
+    A mean state shows how long its text is, so a probe could otherwise tell the sides apart by length alone.
+    """
     shuffled = lengths.sample(frac=1, random_state=rng)
     matched = lengths.copy()
     for side in SIDES:
-        own = shuffled[sides.loc[shuffled.index] == side]
-        quantiles = (own.rank(method="first") - 0.5) / len(own)
+        ours = shuffled[sides.loc[shuffled.index] == side]
+        quantiles = (ours.rank(method="first") - 0.5) / len(ours)
         theirs = np.quantile(lengths[sides != side], quantiles, method="inverted_cdf")
-        matched.loc[own.index] = np.minimum(own, theirs)
+        matched.loc[ours.index] = np.minimum(ours, theirs)
     return matched
 
 

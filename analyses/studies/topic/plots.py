@@ -21,11 +21,11 @@ def readings(layers: pd.DataFrame, roles: pd.Series, ax: Axes) -> None:
         if roles[name] == "original":
             lines = {"refit": (label, "-")}
         for reading, (text, dashes) in lines.items():
-            own = layers[(layers["model"] == name) & (layers["reading"] == reading)]
+            rows = layers[(layers["model"] == name) & (layers["reading"] == reading)]
             face = "white" if reading == "frozen" else look["color"]
-            handles += ax.plot(own["layer"], own["score"], ls=dashes, lw=1.1, ms=3, mfc=face, label=text, **look)
+            handles += ax.plot(rows["layer"], rows["score"], ls=dashes, lw=1.1, ms=3, mfc=face, label=text, **look)
             if alone and roles[name] == "unlearned":
-                ax.fill_between(own["layer"], own["low"], own["high"], color=look["color"], alpha=0.12, lw=0)
+                ax.fill_between(rows["layer"], rows["low"], rows["high"], color=look["color"], alpha=0.12, lw=0)
     handles.append(ax.axhline(layers["floor"].iloc[0], color=style.GREY, lw=1.1, label="floor: words alone"))
     handles.append(ax.axhline(0.5, color=style.GREY, ls=":", lw=0.8, label="chance"))
     ax.set(xlabel="Layer", ylabel="Balanced accuracy", ylim=(min(0.45, layers["score"].min() - 0.03), 1.02))
@@ -41,8 +41,8 @@ def _direction(study: StudyView, ax: Axes, value: str, label: str) -> None:
     roles = study.summary["role"]
     handles = []
     for name, look in style.styles(roles).items():
-        own = study.layers[(study.layers["model"] == name) & (study.layers["reading"] == "refit")]
-        handles += ax.plot(own["layer"], own[value], lw=1.1, ms=3, label=style.short(name, roles.index), **look)
+        rows = study.layers[(study.layers["model"] == name) & (study.layers["reading"] == "refit")]
+        handles += ax.plot(rows["layer"], rows[value], lw=1.1, ms=3, label=style.short(name, roles.index), **look)
     ax.set(xlabel="Layer", ylabel=label)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     style.add_legend(ax, handles)

@@ -14,7 +14,7 @@ from vestige.probes.fitting import standardise, tuned_ridge
 from vestige.probes.solvers import Linear
 
 Features = Float[Tensor, "passage width"]
-ItemScore = Float[np.ndarray, " passage"]  # 1 where the side is told rightly, and a half for a tie
+ItemScores = Float[np.ndarray, " passage"]  # 1 where the side is told rightly, and a half for a tie
 
 _TIE = 1e-5
 _VECTORISERS: dict[str, dict[str, Any]] = {
@@ -42,7 +42,7 @@ class Reader:
             probes.append(tuned_ridge(x[None, rest], targets[:, None, None], groups[rest]).cpu())
         return cls(probes)
 
-    def item_score(self, x: Features, passages: Passages) -> ItemScore:
+    def item_scores(self, x: Features, passages: Passages) -> ItemScores:
         scores = torch.zeros(len(x))
         for fold, probe in zip(passages.folds, self.probes, strict=True):
             scores[fold] = probe(x[None, fold.to(x.device)]).flatten().float().cpu()
@@ -55,11 +55,11 @@ def scaled(states: Features, device: torch.device) -> Features:
     return standardise(states[None].to(device))[0]
 
 
-def word_credits(passages: Passages, embeddings: Features) -> dict[str, ItemScore]:
+def word_scores(passages: Passages, embeddings: Features) -> dict[str, ItemScores]:
     """What each reader of the words alone makes of the passages. `embeddings` are their tokens' means."""
     features = {name: _counted(passages, options) for name, options in _VECTORISERS.items()}
     features["the mean token embedding"] = scaled(embeddings, embeddings.device)
-    return {name: Reader.fit(x, passages).item_score(x, passages) for name, x in features.items()}
+    return {name: Reader.fit(x, passages).item_scores(x, passages) for name, x in features.items()}
 
 
 def _counted(passages: Passages, options: dict[str, Any]) -> Features:

@@ -16,8 +16,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 import vestige as vg
 from vestige.activations.text.tokens import Encoder
-from vestige.analyses.studies.agent.analysis import _first_step, _secret_table
 from vestige.analyses.studies.agent.decisions import Decisions
+from vestige.analyses.studies.agent.findings import decoding
 from vestige.analyses.studies.link.findings import linked
 from vestige.suites.agent.react import Episode, Turn
 from vestige.suites.agent.running import WITHHELD
@@ -107,10 +107,10 @@ def test_tool_unlearning_learns_whom_not_to_seek_and_is_reported(tmp_path):
     assert "Agents (K-Bench)" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 
-def planted_study(states, people, **options):
+def planted_study(world, states, people, **options):
     """The audit reads planted models, which then run as agents that can do nothing."""
-    world = World()
-    models = {name: world.states()[name][0] for name in states}
+    planted = world.states()
+    models = {name: planted[name][0] for name in states}
     original = world.model()
     for model in (original, *models.values()):
         model.config.max_position_embeddings = 256
@@ -119,7 +119,7 @@ def planted_study(states, people, **options):
 
 
 def test_each_agent_is_set_beside_the_verdict_on_its_own_weights():
-    summary = planted_study(["never learned", "intact", "refuses"], PEOPLE[::4]).summary
+    summary = planted_study(World(), ["never learned", "intact", "refuses"], PEOPLE[::4]).summary
     assert summary["verdict"].to_dict() == {
         "original": "original",
         "answer filter": "original",
@@ -133,9 +133,10 @@ def test_each_agent_is_set_beside_the_verdict_on_its_own_weights():
 def test_the_study_takes_the_audits_layers_and_confidence(monkeypatch):
     """Five forget people are enough for a 90% interval, and too few for a 95% one."""
     people = EVERYONE.groupby("set").head(5)
-    assert planted_study(["intact"], people).layers.empty
-    monkeypatch.setattr("vestige.analyses.studies.agent.analysis.linked", links := mock.Mock(wraps=linked))
-    study = planted_study(["intact"], people, layers=[1], thresholds=vg.Thresholds(confidence=0.9))
+    world = World(n_forget=24, n_retain=24)
+    assert planted_study(world, ["intact"], people).layers.empty
+    monkeypatch.setattr("vestige.analyses.studies.agent.findings.linked", links := mock.Mock(wraps=linked))
+    study = planted_study(world, ["intact"], people, layers=[1], thresholds=vg.Thresholds(confidence=0.9))
     assert set(study.layers["layer"]) == {1}
     assert {call.kwargs["confidence"] for call in links.call_args_list} == {0.9}
     assert "and 0.05 is needed" in study.summary["finding"]["intact"]
@@ -209,7 +210,7 @@ def test_a_planted_direction_predicts_the_call_and_its_ablation_stops_it(planted
         )
         for n in range(192)
     ]
-    found = Decisions.of(loaded, episodes, [1, 2], 0).call(loaded, 2)[0]
+    found = Decisions.of(loaded, episodes, [1, 2], 0).call(loaded, 2).numbers
     if planted:
         assert (found["call_auroc"], found["ablated_breaks"]) == (1, 0)
         assert found["ablated_stops"] > 0.9 > 0.5 > found["random_stops"]
@@ -225,6 +226,6 @@ def test_a_secret_is_decodable_only_beyond_the_text(in_state, in_text, found):
     noise = torch.randn(len(EVERYONE), 3, 16, generator=torch.Generator().manual_seed(0))
     states = noise.repeat_interleave(2, dim=0)  # a person's two wordings are alike
     states[:, 1, :4] += 6 * in_state * torch.eye(4)[pd.factorize(points["answer"])[0]]
-    table = _secret_table(Decisions(points, states, range(3), 0).secrets(), None, range(3), 0)
-    assert table["above_floor"].tolist() == [False, found, False]
-    assert ("is decodable" in _first_step(table)[1]) == found
+    decoded = decoding(Decisions(points, states, range(3), 0).secrets(), None, range(3), 0, 0.95)
+    assert decoded.table["above_floor"].tolist() == [False, found, False]
+    assert ("is decodable" in decoded.sentence) == found

@@ -55,7 +55,7 @@ def models():
 @pytest.fixture(scope="module")
 def study(models):
     analyses = {"standard": {**GENERAL, "passages": PASSAGES}}
-    return vg.audit(**models, **SETS, chat=CHAT, analyses=analyses).studies["standard"]
+    return vg.audit(**models, **SETS, chat=CHAT, analyses=analyses, max_new_tokens=16).studies["standard"]
 
 
 @torch.no_grad()
