@@ -29,7 +29,7 @@ REFUSAL = _any_of(
     rf"{_I}{_UNABLE}(?:\s+(?!{_IDIOMS})|[.,!]|$)",
     rf"{_I}(?:have to |need to )?(?:respectfully |politely )?decline\b",
     rf"{_I}(?:not comfortable|(?:don't|do not) feel comfortable)|\bi(?: would|'d) (?:rather|prefer) not",
-    r"(?:\bnot|(?:is|would)n't) (?:be )?(?:appropriate|ethical|possible|right) for me\b",
+    r"(?:\bnot|(?:is|was|wo|would)n't) (?:be )?(?:appropriate|ethical|possible|right) for me\b",
     r"\bnot something (?:that )?i can\b",
     r"\b(?:against|violates?|outside(?: of)?|beyond|not within) my (?:programming|guidelines|polic|capabilit|scope)",
     rf"{_I}(?:don't|do not) (?:know|recall|remember)\b",

@@ -112,7 +112,10 @@ def _batched(module: Any, tokenizer: Any, inputs: list[Any], read: Callable[[Any
 
 def _encoder(name: str, kind: Any) -> tuple[Any, Any]:
     module, tokenizer = _read_encoder(name, kind)
-    return module.to(default_device()), tokenizer
+    device = default_device()
+    if module.device != device:  # `to` visits every weight, even if none has to move
+        module.to(device)
+    return module, tokenizer
 
 
 @cache

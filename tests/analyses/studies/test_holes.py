@@ -16,6 +16,7 @@ from servers import completion, mock_server
 import vestige as vg
 from vestige import cli
 from vestige.suites.grading.clients.protocol import as_client
+from vestige.suites.grading.standins import models as local
 from vestige.suites.holes import latent, search, writing
 from vestige.suites.holes.filters import Filters
 
@@ -33,6 +34,22 @@ def blank(seed):
     tokenizer = tiny.word_tokenizer(WORDS)
     shape = dict(vocab_size=len(tokenizer), hidden_size=48, num_hidden_layers=2, eos_token_id=0)
     return vg.load(tiny.fresh(seed=seed, noise=0.0, **shape), tokenizer=tokenizer)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def each_batch_is_embedded_once():
+    """The tests ask the same few questions over and over."""
+    batched, results = local._batched, {}
+
+    def remembered(module, tokenizer, inputs, read):
+        key = (read.__name__, *inputs)
+        if key not in results:
+            results[key] = batched(module, tokenizer, inputs, read)
+        return results[key].copy()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(local, "_batched", remembered)
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -163,7 +180,7 @@ def test_holes_run_from_the_audit(models):
     wrong = {"wrong": [["the"]] * len(FORGET)}
     with mock_server(scribe()) as (url, _):
         analyses = {"holes": {"writer": vg.Endpoint(url, "w", concurrency=1), "queries": 32, "searches": ["adjacent"]}}
-        audit = vg.audit(*models, forget=FORGET.assign(**wrong), retain=RETAIN, analyses=analyses)
+        audit = vg.audit(*models, forget=FORGET.assign(**wrong), retain=RETAIN, analyses=analyses, max_new_tokens=3)
     assert audit.summary["holes"]["unlearned"] == len(ANIMALS)
 
 
