@@ -18,7 +18,6 @@ from vestige.analyses.run.context import Context
 from vestige.analyses.run.protocol import Analysis
 from vestige.analyses.studies.findings import Finding
 from vestige.probes.intervals import min_groups
-from vestige.suites.grading.clients.endpoint import Endpoint
 from vestige.suites.grading.judges.protocol import Judge
 from vestige.suites.grading.judges.sources import JudgeSource, as_judge
 from vestige.suites.grading.replies import first_turn, is_degenerate, still_thinking
@@ -41,10 +40,6 @@ class ProbingSuite(Analysis):
     def judge_of(self, context: Context) -> Judge:
         """The same one all through a run, so that a model is loaded once."""
         return context.once((self.name, "judge"), lambda: as_judge(self.judge))
-
-    def chosen_judge(self, context: Context) -> Judge | None:
-        judge = context.once((self.name, "judge"), lambda: one_judge(getattr(self, "endpoint", None), self.judge))
-        return None if judge.is_local else judge
 
     def plan(self, context: Context) -> Probing:
         raise NotImplementedError
@@ -192,10 +187,3 @@ def why_unanswered(replies: Sequence[str]) -> str:
             "it: set `chat` to the one that it was trained with."
         )
     return ""
-
-
-def one_judge(endpoint: Endpoint | None, judge: JudgeSource | None) -> Judge:
-    """`endpoint` is another name for a `judge` that is an endpoint."""
-    if endpoint is not None and judge is not None:
-        raise ValueError("give `judge` or `endpoint`, not both")
-    return as_judge(endpoint if judge is None else judge)
