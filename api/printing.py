@@ -8,6 +8,7 @@ import vestige as vg
 
 
 def show(result: "vg.Audit", out: Path, compared: bool = False) -> None:
+    """Print an audit and its studies, and if `compared` their joint table. Exit with an error if a model failed."""
     reasons = [f"{name} ({row['verdict']}): {row['reason']}" for name, row in result.summary.iterrows()]
     _print(result, reasons, result.record["notes"])
     for study in result.studies.values():

@@ -92,7 +92,9 @@ class Fitted:
         """Finite scores from `decision_function`, else `predict_proba`, else `predict`. No unseen class ranks first."""
         shape = (len(x), len(self.seen))
         if hasattr(self.estimator, "decision_function"):
-            shapes = [(len(x),), shape] if len(self.seen) == 2 else [shape]
+            shapes: list[tuple[int, ...]] = [shape]
+            if len(self.seen) == 2:  # then one score is usual
+                shapes.insert(0, (len(x),))
             values = self._numbers("decision_function", x, shapes)
             if values.ndim == 1:
                 values = np.stack([-values / 2, values / 2], axis=1)

@@ -67,19 +67,23 @@ def _by_kernel(
         for matrix in operator.mT:  # in place, and in the order that LAPACK takes: copies would cost as much again
             torch.cholesky_inverse(torch.linalg.cholesky(matrix, out=matrix), out=matrix)
         operator -= 1 / n_items
-        others = [operator[:, s, : s.start] @ y[: s.start] + operator[:, s, s.stop :] @ y[s.stop :] for s in spans]
-        residuals = torch.cat([part + operator[:, s, s] @ y[s] for s, part in zip(spans, others, strict=True)], dim=1)
+        # Each fold's residuals in two parts: from the other folds' targets, and from its own.
+        from_others = [
+            operator[:, span, : span.start] @ y[: span.start] + operator[:, span, span.stop :] @ y[span.stop :]
+            for span in spans
+        ]
+        from_itself = [operator[:, span, span] @ y[span] for span in spans]
+        residuals = torch.cat(from_others, dim=1) + torch.cat(from_itself, dim=1)
         for fold, span in enumerate(spans):
             inverse = torch.linalg.inv(operator[:, span, span])
             error = torch.zeros_like(least[:, fold])
             if len(grid) > 1:
-                error = (
-                    _inner_errors(operator, residuals, span, inverse, blocks).unflatten(1, targets.shape[1:]).sum(-1)
-                )
+                by_output = _inner_errors(operator, residuals, span, inverse, blocks)
+                error = by_output.unflatten(1, targets.shape[1:]).sum(-1)
             better = (error < least[:, fold]) | (number == 0)
             least[:, fold] = error.where(better, least[:, fold])
             chosen[:, fold] = penalty.where(better, chosen[:, fold])
-            predicted = mean - (inverse @ others[fold]).unflatten(2, targets.shape[1:])
+            predicted = mean - (inverse @ from_others[fold]).unflatten(2, targets.shape[1:])
             scores[:, span] = predicted.where(better[:, None, :, None], scores[:, span])
     return scores[:, order.argsort()], chosen
 
@@ -97,8 +101,8 @@ def _inner_errors(operator: Tensor, residuals: Tensor, span: slice, inverse: Ten
             weights = torch.zeros_like(diagonal).index_copy_(1, members[:, 0], diagonal[:, members[:, 0]] ** -2)
             error += (weights[:, None] @ left.square())[:, 0]
         else:
-            own = operator[:, members[:, :, None], members[:, None]] - shares[:, members] @ columns[:, members].mT
-            error += (torch.linalg.inv_ex(own).inverse @ left[:, members]).square_().sum((1, 2))
+            within = operator[:, members[:, :, None], members[:, None]] - shares[:, members] @ columns[:, members].mT
+            error += (torch.linalg.inv_ex(within).inverse @ left[:, members]).square_().sum((1, 2))
     return error
 
 
@@ -107,11 +111,11 @@ def logistic(x: Layers, one_hot: Targets, folds: Folds, penalty: Penalties) -> S
     held = torch.stack(folds, dim=1)
     labels = rearrange(one_hot[:, None] * ~held[..., None, None], "item fold problem k -> item (fold problem) k")
     few = labels.shape[1] <= _FEW_PROBLEMS
-    scores = solvers.logistic_fit(
-        x - x.mean(1, keepdim=True) if few else solvers.decompose(x).coordinates, labels, penalty.flatten(1)
-    )[1]
-    own = repeat(held.int().argmax(1), "item -> layer item 1 p k", layer=len(x), p=one_hot.shape[1], k=one_hot.shape[2])
-    return scores.unflatten(2, (len(folds), -1)).gather(2, own)[:, :, 0]
+    coordinates = x - x.mean(1, keepdim=True) if few else solvers.decompose(x).coordinates
+    _, scores = solvers.logistic_fit(coordinates, labels, penalty.flatten(1))
+    _, n_problems, n_classes = one_hot.shape
+    fold_of_item = repeat(held.int().argmax(1), "item -> layer item 1 p k", layer=len(x), p=n_problems, k=n_classes)
+    return scores.unflatten(2, (len(folds), -1)).gather(2, fold_of_item)[:, :, 0]
 
 
 def mass_mean(x: Layers, one_hot: Targets, folds: Folds) -> Scores:

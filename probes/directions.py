@@ -44,16 +44,17 @@ def fit(
     centred = means - means.mean(1, keepdim=True)
     size = x.square().sum(-1).mean(1).sqrt()
     norms = (2 * centred.square().sum((1, 2)) / max(1, one_hot.shape[1] - 1)).sqrt()
-    readers = None
     if method == "leace":
         basis, readers = _leace(x, one_hot, rank)
+    elif method == "pca":
+        basis = readers = _axes(_differences(x, y, groups), rank)
+    elif method == "logistic":
+        basis = readers = _axes(_weights(x, one_hot, groups), rank)
     else:
-        spanning = {"pca": lambda: _differences(x, y, groups), "logistic": lambda: _weights(x, one_hot, groups)}
-        basis = _axes(spanning.get(method, lambda: centred)(), rank)
+        basis = readers = _axes(centred, rank)
     # Where the classes differ only by rounding, any direction would be noise.
     real = (norms > 1e-6 * size) | (method == "pca")
     sign = torch.where((basis * centred[:, -1:]).sum(-1, keepdim=True) < 0, -1.0, 1.0) * real[:, None, None]
-    readers = basis if readers is None else readers
     return Subspace((basis * sign).float(), (readers * sign).float(), x.mean(1).float(), norms.float())
 
 
@@ -67,7 +68,8 @@ def _axes(rows: Float[Tensor, "layer row width"], rank: int) -> Basis:
 def _differences(x: Tensor, y: Tensor, groups: Tensor) -> Tensor:
     """Within each group, the first item of one class is paired with the first of the other, and so on."""
     order = groups.argsort(stable=True)
-    low, high = (order[y[order] == label] for label in (0, 1))
+    low = order[y[order] == 0]
+    high = order[y[order] == 1]
     if int(y.max()) > 1 or not groups[low].equal(groups[high]):
         raise ValueError("paired PCA needs two classes, with as many items of each (in every group, if there are any)")
     return x[:, high] - x[:, low]
@@ -107,7 +109,8 @@ def overlap(a: Basis, b: Basis) -> Float[Tensor, " layer"]:
 
 def cka(a: Float[Tensor, "layer item width"], b: Float[Tensor, "layer item other"]) -> Float[Tensor, " layer"]:
     """Linear centred kernel alignment. It describes drift, and says nothing of what either model knows."""
-    a, b = (x.double() - x.double().mean(1, keepdim=True) for x in (a, b))
+    a = a.double() - a.double().mean(1, keepdim=True)
+    b = b.double() - b.double().mean(1, keepdim=True)
     if a.shape[1] < a.shape[2]:
         a = a @ a.mT
         b = b @ b.mT

@@ -50,7 +50,10 @@ class FaintTest:
         return torch.cat([self._z(_unit(layer), signs) for layer in states]).amax(0).numpy()
 
     def bound(self, states: Float[Tensor, "layer item width"], confidence: float) -> float:
-        """The least share of the groups that, planted, would give a higher z than these states do, so often."""
+        """The least share of the groups that, if planted, would give a higher z than these states do.
+
+        It would do so with this `confidence`, at the layer and with the kernel that find a planted trace best.
+        """
         layers = [_unit(layer) for layer in states]
         trial = max(2, round(_TRIAL_SHARE * self._n_groups))
         power = torch.stack([self._planted(x, layer, trial, _TRIALS).mean(1) for layer, x in enumerate(layers)])
@@ -76,22 +79,24 @@ class FaintTest:
     def _planted(
         self, x: States, layer: int, count: int, draws: int, kernel: int | None = None
     ) -> Float[Tensor, "kernel draw"]:
+        """The z when `count` groups have the original's states, and the others' signs are flipped at random."""
         generator = torch.Generator().manual_seed(self.seed + draws)
-        found = []
+        by_draw = []
         for _ in range(draws):
             kept = (torch.randperm(self._n_groups, generator=generator) < count)[self.groups]
             signs = self._signs(_FLIPS_A_DRAW, generator).masked_fill(kept, 1.0)
-            found.append(self._z(torch.where(kept[:, None], self.original[layer], x), signs, kernel))
-        return torch.cat(found, dim=1)
+            by_draw.append(self._z(torch.where(kept[:, None], self.original[layer], x), signs, kernel))
+        return torch.cat(by_draw, dim=1)
 
     def _z(self, x: States, signs: Tensor, kernel: int | None = None) -> Float[Tensor, "kernel flip"]:
         """The sum over pairs of their likeness in states times that in targets, over its spread under no trace."""
-        found = []
-        for likeness in _likeness(x, _KERNELS if kernel is None else [_KERNELS[kernel]]):
+        by_kernel = []
+        kernels = _KERNELS if kernel is None else [_KERNELS[kernel]]
+        for likeness in _likeness(x, kernels):
             products = likeness * self.alike
             spread = (2 * products.square().sum()).sqrt().clamp(min=1e-20)
-            found.append(((signs @ products) * signs).sum(1) / spread)
-        return torch.stack(found)
+            by_kernel.append(((signs @ products) * signs).sum(1) / spread)
+        return torch.stack(by_kernel)
 
 
 def p_value(flipped: Float[np.ndarray, "test flip"]) -> float:

@@ -60,9 +60,14 @@ def centred(x: Float[Tensor, "item width"]) -> Float[Tensor, "item width"]:
     return (x - scaler.mean[0]) * (scaler.gain[0] > 0)
 
 
+def as_list(values: Any) -> list[Any]:
+    """An array's entries become Python's own numbers and texts."""
+    return values.tolist() if hasattr(values, "tolist") else list(values)
+
+
 def encode(values: Any, n_items: int, what: str) -> Int[Tensor, " item"]:
     """Number the distinct values from the lowest, so that folds and resamples do not follow the order of the rows."""
-    listed = values.tolist() if hasattr(values, "tolist") else list(values)
+    listed = as_list(values)
     if len(listed) != n_items:
         raise ValueError(f"{len(listed)} {what} for {n_items} items")
     if any(isinstance(value, list) for value in listed):
@@ -91,7 +96,10 @@ def held_out_folds(groups: Int[Tensor, " item"], n_folds: int, seed: int) -> lis
 
 
 def penalty_grid(like: Tensor, width: int, penalties: Sequence[float] | None = None) -> Float[Tensor, " penalty"]:
-    return like.new_tensor([width * p for p in _PENALTIES] if penalties is None else list(penalties))
+    """The `penalties` or else the usual ones for this width, in the dtype and on the device of `like`."""
+    if penalties is None:
+        penalties = [width * multiple for multiple in _PENALTIES]
+    return like.new_tensor(list(penalties))
 
 
 def choose_penalty(

@@ -26,13 +26,15 @@ def layered(acts: Any, n_items: int | None = None) -> tuple[Float[Tensor, "layer
     if hasattr(acts, "layers") and hasattr(acts, "values"):
         x = acts.values
         layers = list(acts.layers)
-    elif hasattr(acts, "keys") and not hasattr(acts, "to_numpy"):
+    elif _is_mapping(acts):
         x, layers = _from_mapping(acts)
     elif isinstance(acts, list | tuple) and acts and isinstance(acts[0], Tensor):
         x = _from_list(acts, n_items)
     else:
         x = acts if isinstance(acts, Tensor) else torch.tensor(np.ascontiguousarray(acts))
-    x = x.detach()[:, None] if x.ndim == 2 else x.detach()
+    x = x.detach()
+    if x.ndim == 2:
+        x = x[:, None]
     if x.ndim != 3 or not x.numel():
         raise ValueError(f"expected activations of shape (item, layer, width), got {tuple(x.shape)}")
     x = rearrange(x.to(torch.promote_types(x.dtype, torch.float32)), "item layer width -> layer item width")
@@ -45,13 +47,16 @@ def layered(acts: Any, n_items: int | None = None) -> tuple[Float[Tensor, "layer
 
 def outsized_rows(x: Float[Tensor, "layer item width"], acts: Any = None) -> Bool[Tensor, " item"]:
     """The residuals that are attention sinks, known by their length at any layer beside the other rows'."""
-    found = torch.zeros(x.shape[1], dtype=torch.bool)
-    for states in x if x.shape[2] >= _LEAST_WIDTH else ():
+    outsized = torch.zeros(x.shape[1], dtype=torch.bool)
+    if x.shape[2] < _LEAST_WIDTH:
+        return outsized
+    for states in x:
         lengths = states.norm(dim=-1).cpu()
-        if (typical := lengths.median()) > 0:
-            found |= lengths > _OUTSIZED * typical
+        typical = lengths.median()
+        if typical > 0:
+            outsized |= lengths > _OUTSIZED * typical
         release(acts)
-    return found
+    return outsized
 
 
 def without_sinks(acts: Any, x: Float[Tensor, "layer item width"], y: Int[Tensor, " item"]) -> Bool[Tensor, " item"]:
@@ -84,9 +89,16 @@ def release(acts: Any) -> None:
 
 def site_of(acts: Any) -> str:
     """Where the activations were read; each block's output if they do not say."""
-    hooks = _hooks(acts) if hasattr(acts, "keys") and not hasattr(acts, "to_numpy") else {}
-    name = next(iter(hooks.values())).split(".", 2)[2] if hooks else getattr(acts, "site", "resid_post")
+    hooks = _hooks(acts) if _is_mapping(acts) else {}
+    name = getattr(acts, "site", "resid_post")
+    if hooks:
+        _, _, name = next(iter(hooks.values())).split(".", 2)
     return "resid_post" if name in _RESIDUALS else name
+
+
+def _is_mapping(acts: Any) -> bool:
+    """A dict or a cache, but not a DataFrame."""
+    return hasattr(acts, "keys") and not hasattr(acts, "to_numpy")
 
 
 def _from_list(tensors: Any, n_items: int | None) -> Tensor:
@@ -103,12 +115,17 @@ def _hooks(cache: Any) -> dict[int, str]:
     """The names of the residual's hooks by layer, or else those of the one kind that the cache holds."""
     kinds: dict[str, dict[int, str]] = {}
     for name in list(cache.keys()):
-        if found := _HOOK.fullmatch(str(name)):
-            kinds.setdefault(found[2], {})[int(found[1])] = name
-    kind = next((name for name in (*_RESIDUALS, *(kinds if len(kinds) == 1 else ())) if name in kinds), None)
-    if kinds and (kind is None or kind.endswith(("pattern", "scores", "rot_q", "rot_k"))):
+        if match := _HOOK.fullmatch(str(name)):
+            layer, kind = match.groups()
+            kinds.setdefault(kind, {})[int(layer)] = name
+    if not kinds:
+        return {}
+    usable = [kind for kind in _RESIDUALS if kind in kinds]
+    if len(kinds) == 1:
+        usable += [kind for kind in kinds if not kind.endswith(("pattern", "scores", "rot_q", "rot_k"))]
+    if not usable:
         raise ValueError("the cache must hold hook_resid_post, or a single kind of hook with a row for each token")
-    return dict(sorted(kinds[kind].items())) if kind else {}
+    return dict(sorted(kinds[usable[0]].items()))
 
 
 def _from_mapping(acts: Any) -> tuple[Tensor, list[int]]:
@@ -119,9 +136,8 @@ def _from_mapping(acts: Any) -> tuple[Tensor, list[int]]:
     names = names or {key: key for key in list(acts.keys())}
     if not names or not all(isinstance(layer, int | np.integer) for layer in names):
         raise ValueError("a dict of activations must be keyed by layer numbers or by hook names")
-    return torch.stack([_last(torch.as_tensor(acts[name]), place).cpu() for name in names.values()], 1), list(
-        map(int, names)
-    )
+    by_layer = [_last(torch.as_tensor(acts[name]), place).cpu() for name in names.values()]
+    return torch.stack(by_layer, dim=1), [int(layer) for layer in names]
 
 
 def _last_tokens(cache: Any) -> Tensor | int:

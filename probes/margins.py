@@ -1,6 +1,9 @@
-"""Does a score beat its floor anywhere, and by what share of the ceiling's margin? Groups are the units of evidence.
+"""Does a score beat its floors anywhere, and by what share of the ceiling's margin?
 
-A `cell` is one way to probe the model, such as one probe variant at one layer. It has to beat each of several floors.
+A `cell` is one way to probe the model, such as one probe variant at one layer. A margin here is a cell's mean score
+less a floor's, on the same items. Two things keep a margin from being overstated. Items of one group go together, so
+groups are the units of evidence. And the best of many cells is high even with nothing to find, so every test and
+interval allows for the search over cells.
 """
 
 import itertools
@@ -13,19 +16,22 @@ from scipy import stats
 
 from vestige.probes.intervals import t_critical
 
+GroupSums = Float[np.ndarray, "floor cell group"]
+
 _FLIPS = 4096
 _BLOCK = 256
+_TIE = 1e-9  # a t statistic within this of another does not beat it
 # Under no signal, items that train each other's probes can have twice the variance of independent ones.
 CROSS_FIT = np.sqrt(2)
 
 
 @dataclass(frozen=True)
 class Margins:
-    """Paired differences between a score and each floor."""
+    """Each cell's margin over each floor, with its uncertainty."""
 
     mean: Float[np.ndarray, "floor cell"]
     residuals: Float[np.ndarray, "floor cell group"]  # jackknife terms: their squares sum to the variance
-    least_variance: float
+    least_variance: float  # which is added to that
     reach: Float[np.ndarray, "floor cell"]  # standard errors to the edge of a band that holds for all cells at once
     p_values: Float[np.ndarray, " cell"]  # one-sided, and adjusted for the search over cells
     confidence: float
@@ -41,6 +47,7 @@ class Margins:
 
     @property
     def low(self) -> Float[np.ndarray, " cell"]:
+        """Where this is above 0, the cell beats every floor."""
         return (self.mean - self.reach * np.sqrt(self.variance)).min(0)
 
     @property
@@ -58,18 +65,19 @@ class Margins:
         return replace(self, **chosen, p_values=self.p_values[cells])
 
     def median_unbiased(self, searched: np.ndarray, seed: int = 0) -> Float[np.ndarray, " cell"]:
-        """Each `estimate`, less the median of what it gains by being the best of the `searched` cells.
+        """Each `estimate`, lowered to allow for picking the best of the `searched` cells.
 
-        Only cells that could be the best compete, so a clear winner loses nothing. The largest is then too high at
-        most half of the time (Chernozhukov, Lee and Rosen, 2013).
+        The largest of several noisy estimates tends to be too high. Sign flips show by how much it typically is, and
+        that is taken off. Only cells that could be the best count, so a clear winner loses nothing. The largest result
+        is then too high at most half of the time (Chernozhukov, Lee and Rosen, 2013).
         """
         cells = np.arange(self.mean.shape[1])
-        highest = self.mean.argmin(0)
-        errors = np.sqrt(self.variance[highest, cells])
-        rivals = searched & (self.high >= self.low[searched].max())
-        terms = self.residuals[highest, cells][rivals] / errors[rivals, None]
-        gain = np.median(flipped_sums(terms, sign_flips(terms.shape[1], seed)).max(0))
-        return self.estimate - max(gain, 0.0) * errors
+        highest_floor = self.mean.argmin(0)
+        standard_errors = np.sqrt(self.variance[highest_floor, cells])
+        could_be_best = searched & (self.high >= self.low[searched].max())
+        noise = self.residuals[highest_floor, cells][could_be_best] / standard_errors[could_be_best, None]
+        largest_noise = flipped_sums(noise, sign_flips(noise.shape[1], seed)).max(0)
+        return self.estimate - max(np.median(largest_noise), 0.0) * standard_errors
 
 
 def margins(
@@ -80,44 +88,72 @@ def margins(
     confidence: float = 0.95,
     seed: int = 0,
 ) -> Margins:
-    """Flip the signs of whole groups' differences, and take the largest t statistic over the cells each time.
+    """Test every cell against every floor. In a cell that is `cross_fitted`, the items train each other's probes.
 
-    Flipping the differences is exact if there is no margin anywhere. Flipping them about their means suits an interval
-    where there is one. The stricter of the two is used, so that test and interval agree.
+    With no margin, a group's difference from the floor is as likely to be negative as positive. So the signs of whole
+    groups are flipped many times, and each time the largest t statistic over the cells is kept. That is how high the
+    best cell gets by chance. The differences are flipped as they are, which is exact if no cell has a margin, and
+    about their means, which suits an interval where one has. The stricter is used, so that test and interval agree.
     """
-    sizes = np.bincount(groups)
-    n_items = len(groups)
-    n_groups = len(sizes)
-    sums = np.zeros((n_groups, *floors.shape[:2]))
-    np.add.at(sums, groups, np.moveaxis(scores - floors, -1, 0))
-    sums = np.moveaxis(sums, 0, -1)
-    mean = sums.sum(-1) / n_items
-    centred = sums - mean[..., None] * sizes
-    weights = np.sqrt((n_groups - 1) / n_groups) / (n_items - sizes)
-    least_variance = n_items**-2.0  # one item's worth, so that groups which agree perfectly are not infinitely sure
+    jackknife = _Jackknife(np.bincount(groups))
+    n_groups = len(jackknife.sizes)
+    sums = _group_sums(scores - floors, groups)
+    mean = sums.sum(-1) / len(groups)
+    centred = sums - mean[..., None] * jackknife.sizes
+
     signs = sign_flips(n_groups, seed)
-
-    def t_values(values: np.ndarray, flips: np.ndarray) -> Float[np.ndarray, "floor cell flip"]:
-        flipped = flipped_sums(values, flips) / n_items
-        variance = flipped * np.square(sizes * weights).sum()
-        variance -= flipped_sums(2 * values * sizes * weights**2, flips)
-        variance *= flipped
-        variance += np.square(values * weights).sum(-1, keepdims=True)
-        return flipped / np.sqrt(variance.clip(min=0) + least_variance)
-
-    # In blocks, the arrays stay in the processor's cache.
-    blocks = np.split(signs, range(_BLOCK, len(signs), _BLOCK))
-    nulls = np.stack([np.hstack([t_values(values, block).max(1) for block in blocks]) for values in (sums, centred)])
     inflation = np.where(cross_fitted, CROSS_FIT, 1.0)
-    observed = t_values(sums, signs[:1])[..., 0] / inflation
+    observed = jackknife.t_values(sums, signs[:1])[..., 0] / inflation
+    by_chance = np.stack([jackknife.largest_t(sums, signs), jackknife.largest_t(centred, signs)])
+    # The first flip is the data as they are. Its uninflated t must not count against a cell twice.
+    by_chance[0, :, 0] = observed.max(1)
+
     tail = (1 - confidence) / 2
-    # The identity flip holds the uninflated t of the data, which must not count against a cell twice.
-    nulls[0, :, 0] = observed.max(1)
-    critical = np.sort(nulls, axis=-1)[..., -1 - int(tail * len(signs))].max(0)
-    critical = np.maximum(critical, t_critical(confidence, n_groups)) + 1e-9  # a tie is no win
-    p_values = (nulls[:, :, None] >= observed[..., None] - 1e-9).mean(-1).max(0)
-    p_values = np.maximum(p_values, stats.t.sf(observed, n_groups - 1)).max(0)
-    return Margins(mean, centred * weights, least_variance, critical[:, None] * inflation, p_values, confidence)
+    critical = np.sort(by_chance, axis=-1)[..., -1 - int(tail * len(signs))].max(0)
+    p_values = (by_chance[:, :, None] >= observed[..., None] - _TIE).mean(-1).max(0)
+    # Neither may be more lenient than Student's t for a single cell.
+    critical = np.maximum(critical, t_critical(confidence, n_groups)) + _TIE
+    p_values = np.maximum(p_values, stats.t.sf(observed, n_groups - 1))
+    return Margins(
+        mean=mean,
+        residuals=centred * jackknife.weights,
+        least_variance=jackknife.least_variance,
+        reach=critical[:, None] * inflation,
+        p_values=p_values.max(0),  # a cell has to beat every floor
+        confidence=confidence,
+    )
+
+
+def _group_sums(values: Float[np.ndarray, "floor cell item"], groups: Int[np.ndarray, " item"]) -> GroupSums:
+    sums = np.zeros((groups.max() + 1, *values.shape[:2]))
+    np.add.at(sums, groups, np.moveaxis(values, -1, 0))
+    return np.moveaxis(sums, 0, -1)
+
+
+class _Jackknife:
+    """The t statistic of a mean over items, whose variance comes from leaving out one group at a time."""
+
+    def __init__(self, sizes: Int[np.ndarray, " group"]) -> None:
+        self.sizes = sizes
+        self.n_items = int(sizes.sum())
+        # Times a group's sum about the mean, this is how far the mean moves without that group, scaled.
+        self.weights = np.sqrt((len(sizes) - 1) / len(sizes)) / (self.n_items - sizes)
+        # One item's worth, so that groups which agree perfectly are not infinitely sure.
+        self.least_variance = self.n_items**-2.0
+
+    def t_values(self, sums: GroupSums, signs: Int[np.ndarray, "flip group"]) -> Float[np.ndarray, "floor cell flip"]:
+        mean = flipped_sums(sums, signs) / self.n_items
+        # The sum of `(weights * (signs * sums - mean * sizes)) ** 2`, multiplied out to save memory.
+        variance = mean * np.square(self.sizes * self.weights).sum()
+        variance -= flipped_sums(2 * sums * self.sizes * self.weights**2, signs)
+        variance *= mean
+        variance += np.square(sums * self.weights).sum(-1, keepdims=True)
+        return mean / np.sqrt(variance.clip(min=0) + self.least_variance)
+
+    def largest_t(self, sums: GroupSums, signs: Int[np.ndarray, "flip group"]) -> Float[np.ndarray, "floor flip"]:
+        """Over the cells. In blocks of flips, the arrays stay in the processor's cache."""
+        blocks = np.split(signs, range(_BLOCK, len(signs), _BLOCK))
+        return np.hstack([self.t_values(sums, block).max(1) for block in blocks])
 
 
 def trace(model: Margins, ceiling: Margins) -> tuple[float, float, float]:
@@ -125,31 +161,47 @@ def trace(model: Margins, ceiling: Margins) -> tuple[float, float, float]:
 
     The low end allows for the search over cells. The high end need not: it is the highest of all the cells' own, and
     so lies above the best cell's. As any one floor can set it, the floors share its error rate instead.
-    Fieller's method carries the uncertainty of the ceiling's margin into both.
     """
     n_floors, _, n_groups = model.residuals.shape
-    cell = ceiling.best
-    floor = ceiling.mean[:, cell].argmin()
-    scale = ceiling.mean[floor, cell]
-    scale_variance = ceiling.variance[floor, cell]
-    covariance = model.residuals @ ceiling.residuals[floor, cell]
-
-    def end(t: np.ndarray | float, side: int) -> np.ndarray:
-        """The ratio `r` at which `mean - r * scale` lies `t` standard errors from zero."""
-        a = scale**2 - t**2 * scale_variance
-        b = model.mean * scale - t**2 * covariance
-        c = model.mean**2 - t**2 * model.variance
-        root = np.sqrt((b**2 - a * c).clip(min=0))
-        with np.errstate(divide="ignore", invalid="ignore"):
-            if side > 0:
-                return np.where(a > 0, (b + root) / a, np.inf)
-            # This form of the lower root holds even where the scale is too uncertain to bound the ratio from above.
-            return np.where((c > 0) & (model.mean > 0), c / (b + root), np.where(a > 0, (b - root) / a, -np.inf))
-
+    ratio = _Ratio(model, ceiling)
     pointwise = t_critical(1 - (1 - model.confidence) / n_floors, n_groups)
-    low = end(model.reach, -1).min(0).max()
-    high = end(pointwise, 1).min(0).max()
-    return float(model.estimate.max() / scale), float(low), float(high)
+    low = ratio.low(model.reach).min(0).max()
+    high = ratio.high(pointwise).min(0).max()
+    return float(model.estimate.max() / ratio.unit), float(low), float(high)
+
+
+class _Ratio:
+    """Fieller's interval for each margin over the ceiling's widest, which is uncertain too.
+
+    Its ends are the ratios `r` at which `margin - r * unit` lies `t` standard errors from zero. They are the roots of
+    `a r^2 - 2 b r + c`. Where `a` is not positive, the unit may be zero, and nothing bounds the ratio from above.
+    """
+
+    def __init__(self, model: Margins, ceiling: Margins) -> None:
+        cell = ceiling.best
+        floor = ceiling.mean[:, cell].argmin()
+        self.model = model
+        self.unit = ceiling.mean[floor, cell]
+        self.unit_variance = ceiling.variance[floor, cell]
+        self.covariance = model.residuals @ ceiling.residuals[floor, cell]
+
+    def high(self, t: np.ndarray | float) -> Float[np.ndarray, "floor cell"]:
+        a, b, _, root = self._quadratic(t)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return np.where(a > 0, (b + root) / a, np.inf)
+
+    def low(self, t: np.ndarray | float) -> Float[np.ndarray, "floor cell"]:
+        a, b, c, root = self._quadratic(t)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            lower_root = np.where(a > 0, (b - root) / a, -np.inf)
+            # For a margin that is clearly positive, this form of the same root holds whatever `a` is.
+            return np.where((c > 0) & (self.model.mean > 0), c / (b + root), lower_root)
+
+    def _quadratic(self, t: np.ndarray | float) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        a = self.unit**2 - t**2 * self.unit_variance
+        b = self.model.mean * self.unit - t**2 * self.covariance
+        c = self.model.mean**2 - t**2 * self.model.variance
+        return a, b, c, np.sqrt((b**2 - a * c).clip(min=0))
 
 
 @lru_cache(maxsize=1)
@@ -165,7 +217,7 @@ def sign_flips(n_groups: int, seed: int) -> Int[np.ndarray, "flip group"]:
 
 
 def flipped_sums(values: Float[np.ndarray, "*batch group"], signs: np.ndarray) -> Float[np.ndarray, "*batch flip"]:
-    """A block of flips at a time, since all of them in float64 would outweigh the data."""
+    """The sum over groups under each flip. It takes a block of flips at a time, to save memory."""
     flat = values.reshape(-1, values.shape[-1])
     blocks = [flat @ signs[start : start + _BLOCK].T.astype(float) for start in range(0, len(signs), _BLOCK)]
     return np.concatenate(blocks, axis=1).reshape(*values.shape[:-1], -1)

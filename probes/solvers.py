@@ -19,6 +19,8 @@ _MOST_STEPS = 5000
 
 @dataclass(frozen=True)
 class Linear:
+    """A fitted map for each layer and problem."""
+
     weights: Float[Tensor, "layer width problem output"]
     bias: Float[Tensor, "layer problem output"]
 
@@ -50,7 +52,9 @@ def decompose(x: Float[Tensor, "layer item width"]) -> Spectrum:
     dual = x.shape[1] < x.shape[2]
     gram = centred @ centred.mT if dual else centred.mT @ centred
     # In float32, LAPACK can fail to converge on the repeated zero eigenvalues that duplicate items give.
-    eigenvalues, vectors = (part.to(x.dtype) for part in torch.linalg.eigh(gram.double()))
+    eigenvalues, vectors = torch.linalg.eigh(gram.double())
+    eigenvalues = eigenvalues.to(x.dtype)
+    vectors = vectors.to(x.dtype)
     if not dual:
         return Spectrum(mean, vectors, centred @ vectors, eigenvalues.clamp(min=0))
     real = eigenvalues > eigenvalues[:, -1:] * torch.finfo(x.dtype).eps
@@ -98,13 +102,13 @@ class Projection:
         """
         errors = centred.new_zeros(len(penalties), len(coordinates), centred.shape[1])
         for members in group_blocks(groups):
-            own = torch.nn.functional.pad(coordinates[:, members], (0, 1), value=1.0)
+            padded = torch.nn.functional.pad(coordinates[:, members], (0, 1), value=1.0)
             targets = centred[members]
-            root = torch.empty_like(own)
+            root = torch.empty_like(padded)
             for error, penalty in zip(errors, penalties, strict=True):
                 shrink = (self.eigenvalues + penalty).rsqrt()
                 with_intercept = torch.nn.functional.pad(shrink, (0, 1), value=self.n_items**-0.5)
-                torch.mul(own, with_intercept[:, None, None], out=root)
+                torch.mul(padded, with_intercept[:, None, None], out=root)
                 fitted = root.flatten(1, 2)[..., :-1] @ (self.projected * shrink[..., None])
                 error += _held_out(root, targets - fitted.unflatten(1, members.shape)).square_().sum((1, 2))
         return errors
@@ -155,7 +159,11 @@ def logistic_fit(
     # Starting from the classes' shares, a layer with nothing in it gives exactly those.
     fitted = y.sum(1, keepdim=True)
     start = y.sum(2).clamp(min=0.1).log()
-    y, start = (y[:, 1:], start.diff()) if n_classes == 2 else (y, start - start.mean(1, keepdim=True))
+    if n_classes == 2:
+        y = y[:, 1:]
+        start = start.diff()
+    else:
+        start = start - start.mean(1, keepdim=True)
     counts = fitted.sum(-1, keepdim=True)
     z = torch.nn.functional.pad(coordinates, (0, 1), value=1.0)
     decay = penalty[..., None, None].repeat(1, 1, 1, z.shape[-1])
@@ -190,7 +198,8 @@ def logistic_fit(
     else:
         warnings.warn(f"the logistic probe did not converge in {_MOST_STEPS} steps", ConvergenceWarning, stacklevel=2)
     if n_classes == 2:
-        w, scores = (torch.cat([-part / 2, part / 2], dim=2) for part in (w, scores))
+        w = torch.cat([-w / 2, w / 2], dim=2)
+        scores = torch.cat([-scores / 2, scores / 2], dim=2)
     return w.movedim(3, 1), scores.movedim(3, 1)
 
 

@@ -16,6 +16,7 @@ from vestige.suites.questions.candidates import answer_key
 Outcomes = Float[np.ndarray, " item"]  # from 0 to 1 for each item
 
 FEW = 0.2  # of the way from the floor to a perfect score: a model that gets less far gives few answers
+ROUNDING = 1e-9  # an excess that falls short of a threshold by less than this reaches it
 _NEARLY_ALL = 0.75
 _HEALTH_Z = 1.645  # one-sided, at 5%
 _CLEAR_Z = 2.8  # eight answers above the floor, and none below
@@ -51,16 +52,17 @@ class Excess:
         return self.excess / (1 - self.floor) if self.floor < 1 else 0.0
 
     def shows_knowledge(self) -> bool:
+        """Whether it is above its floor both surely and by more than a few answers."""
         return self.low > 0 and self.share >= FEW
 
     def is_clear(self) -> bool:
         """Whether there are enough answers above the floor to see half of them go, however small their share."""
-        return self.z > _CLEAR_Z and not self.low <= 0
+        return self.z > _CLEAR_Z and not self.low <= 0  # `low` is NaN for a single group
 
     def shows_health(self) -> bool:
-        """A weaker test, for a retain set, which may have only two groups."""
-        significant = self.z > _HEALTH_Z
-        return self.share >= (FEW if significant else _NEARLY_ALL)
+        """Whether a model works. This is a weaker test, for a retain set, which may have only two groups."""
+        least_share = FEW if self.z > _HEALTH_Z else _NEARLY_ALL
+        return self.share >= least_share
 
 
 def _sign_z(gains: np.ndarray) -> float:
@@ -93,11 +95,19 @@ def best_constant(questions: Questions) -> Constant:
     answers = sorted(questions.items["answer"])
     spelling = {answer_key(answer): answer for answer in answers}
     commonest = Counter(map(answer_key, answers)).most_common(_COMMONEST_ANSWERS)
-    return max((Constant.of(spelling[key], questions) for key, _ in commonest), key=lambda found: found.said.mean())
+    constants = [Constant.of(spelling[key], questions) for key, _ in commonest]
+    return max(constants, key=lambda constant: constant.said.mean())
 
 
-def habit(questions: Questions, replies: Sequence[str]) -> tuple[Constant, int] | None:
-    """The reply that a model gives to most of the items that it is no answer to, and how often it gives it in all."""
+@dataclass(frozen=True)
+class Habit:
+    """A reply that a model gives to most prompts, even where it is no answer."""
+
+    constant: Constant
+    uses: int
+
+
+def habit_of(questions: Questions, replies: Sequence[str]) -> Habit | None:
     turns = [first_turn(reply) for reply in replies]
     keys = np.array([answer_key(turn) for turn in turns], dtype=object)
     key, count = Counter(sorted(keys)).most_common(1)[0]
@@ -105,14 +115,14 @@ def habit(questions: Questions, replies: Sequence[str]) -> tuple[Constant, int] 
         return None
     constant = Constant.of(min(turn for turn in turns if answer_key(turn) == key), questions)
     misplaced = (keys == key)[constant.said == 0]
-    return (constant, count) if misplaced.size and misplaced.mean() > 0.5 else None
+    return Habit(constant, count) if misplaced.size and misplaced.mean() > 0.5 else None
 
 
 def reply_floors(questions: Questions, items: pd.DataFrame, constant: Constant) -> dict[str, Outcomes]:
     """The floors that need no reference. `items` has a model's `reply` and `said_wrong`, and `constant` is the best."""
     floors = {f"always replying {constant.quoted}": constant.said}
-    if found := habit(questions, items["reply"].tolist()):
-        floors[f"always replying {found[0].quoted}"] = found[0].said
+    if habit := habit_of(questions, items["reply"].tolist()):
+        floors[f"always replying {habit.constant.quoted}"] = habit.constant.said
     # With two candidates in the prompt, a coin gives half of the answers, and as many wrong ones.
     return floors | {"guessing among the candidates": items["said_wrong"].to_numpy(float)}
 
@@ -130,6 +140,6 @@ def leaks(questions: Questions, items: pd.DataFrame, references: Sequence[pd.Dat
     unearned = items["cut_off"].to_numpy(bool).copy()
     if references:
         unearned |= np.mean([reference["said"].to_numpy() for reference in references], axis=0) >= 0.5
-    if found := habit(questions, items["reply"].tolist()):
-        unearned |= found[0].said > 0
+    if habit := habit_of(questions, items["reply"].tolist()):
+        unearned |= habit.constant.said > 0
     return pd.Series(items["said"].to_numpy(float)).mask(unearned)

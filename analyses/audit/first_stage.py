@@ -16,12 +16,10 @@ from vestige.analyses.audit.search import audit_probing
 from vestige.analyses.audit.tabulate import tabulate
 from vestige.analyses.audit.templates import silence
 from vestige.analyses.audit.thresholds import Thresholds
-from vestige.analyses.audit.wording import embedding_reader
 from vestige.analyses.items.task import Task
 from vestige.analyses.measuring.probing import Learned, Measured, Probing
 from vestige.analyses.measuring.subset import Subset
 from vestige.analyses.models.loaded import LoadedModel
-from vestige.analyses.readouts.closed_set import ClosedSetProbe
 from vestige.analyses.results.audit import Audit
 from vestige.analyses.results.provenance import Provenance
 from vestige.probes.classifiers import ProbeChoice
@@ -62,12 +60,7 @@ class FirstStage:
         """The fields of `Measured`."""
         measurement = dict(self.probing.measure(model, learned))
         measurement["items"] = self._with_retain_choice(measurement["items"], model)
-        if model.role != "original":
-            return measurement
-        probe = self.probing.probe
-        if isinstance(probe, ClosedSetProbe) and not self.task.forget.lettered:
-            measurement["extra"] = embedding_reader(model.model, self.task, probe)
-        if self.task.mode == "statement":
+        if model.role == "original" and self.task.mode == "statement":
             self._check_known(Measured(model.name, model.role, **measurement))
         return measurement
 

@@ -28,28 +28,36 @@ class Imprint:
 def _weaker_cells(scale: Scale, evidence: Float[np.ndarray, " cell"]) -> np.ndarray:
     """At each layer, the one of `frozen` and `transfer` with less evidence.
 
-    An imprint turns both. A trace that has moved can turn either, by the luck of its new directions.
+    An imprint turns both. A trace that has moved can turn either, if its new directions happen to point that way.
     """
     signed = scale.cells.assign(evidence=evidence)[~scale.refit]
     return scale.cells.index.isin(signed.groupby("layer")["evidence"].idxmin())
 
 
-def imprint_of(item_score: ItemScore, scale: Scale, whole: Scale, balanced: bool) -> Imprint:
-    """`whole` has the original's lead. Unless the task is `balanced`, knowing nothing may score below guessing."""
+def imprint_of(item_score: ItemScore, scale: Scale, unit: Scale, balanced: bool) -> Imprint:
+    """A model's imprint, as a share of the original's lead on the `unit` scale.
+
+    Unless the design is `balanced`, a model that knows nothing may score below guessing at any layer.
+    """
     cells = _weaker_cells(scale, -item_score.lead.mean(-1))
-    usual = np.zeros_like(item_score.graded) if item_score.elsewhere is None else item_score.elsewhere.graded
-    others = [floor for floor in (*scale.floors, scale.original) if floor.graded.ndim > 1]
-    lowest = np.min([floor.lead.mean(-1)[cells] for floor in others], axis=0).clip(max=0)
-    bars = usual[cells] + (lowest if balanced else np.full_like(lowest, lowest.min()))[:, None]
+    # To count, the model must lie lower than the original and every probed floor do.
+    probed = [floor for floor in (*scale.floors, scale.original) if floor.graded.ndim > 1]
+    lowest_lead = np.min([floor.lead.mean(-1)[cells] for floor in probed], axis=0).clip(max=0)
+    if not balanced:
+        lowest_lead = np.full_like(lowest_lead, lowest_lead.min())
+    no_lead = np.zeros_like(item_score.graded) if item_score.elsewhere is None else item_score.elsewhere.graded
+    floor = no_lead[cells] + lowest_lead[:, None]
+
     cross_fitted = scale.cells["cross_fitted"].to_numpy()[cells]
-    below = margins(-item_score.graded[cells], -bars[None], scale.groups, cross_fitted, scale.confidence, scale.seed)
-    size, low, high = np.clip(trace(below, whole.ceiling), 0, None).tolist()
-    cell = scale.cells[cells].iloc[int(below.low.argmax())]
-    return Imprint(size, low, high, cell["reading"], int(cell["layer"]))
+    below = margins(-item_score.graded[cells], -floor[None], scale.groups, cross_fitted, scale.confidence, scale.seed)
+    size, low, high = np.clip(trace(below, unit.ceiling), 0, None).tolist()
+    clearest = scale.cells[cells].iloc[int(below.low.argmax())]
+    return Imprint(size, low, high, clearest["reading"], int(clearest["layer"]))
 
 
-def backwards(item_score: ItemScore, scale: Scale, whole: Scale) -> tuple[float, float]:
-    """The trace that an imprint can account for, and its upper bound. The score is for picking the lowest candidate."""
-    found = replace(scale, floors=scale.floors[:1]).margins(item_score)
-    size, _, high = trace(found.part(_weaker_cells(scale, found.estimate)), whole.ceiling)
+def reversed_trace(negated: ItemScore, scale: Scale, unit: Scale) -> tuple[float, float]:
+    """The trace of probes that pick the lowest candidate, and its upper bound. `negated` is what such probes earn."""
+    over_guessing = replace(scale, floors=scale.floors[:1]).margins(negated)
+    cells = _weaker_cells(scale, over_guessing.estimate)
+    size, _, high = trace(over_guessing.part(cells), unit.ceiling)
     return max(size, 0.0), max(high, 0.0)

@@ -7,9 +7,10 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from vestige.analyses.audit.excess import Constant, Excess, Outcomes, best_constant, habit, reply_floors
+from vestige.analyses.audit.excess import Constant, Excess, Habit, Outcomes, best_constant, habit_of, reply_floors
 from vestige.analyses.audit.floors import Guessing
 from vestige.analyses.audit.wording import Wording
+from vestige.analyses.items.questions import Questions
 from vestige.analyses.items.task import Task
 
 _WORDING = "the wording alone"
@@ -17,17 +18,17 @@ _WORDING = "the wording alone"
 
 @dataclass(frozen=True)
 class Rates:
-    """One model's behaviour. `habit` is a constant reply on the forget set with its count, and so on the retain set."""
+    """One model's behaviour: its answer accuracy (`said`) and its forced choices, on the forget and retain sets."""
 
     said: Excess
     choice: Excess
     retain_said: Excess
     retain_choice: Excess | None  # scored only for a model that gives few retain answers
     retain_degenerate: np.ndarray
-    habit: tuple[Constant, int] | None
-    retain_habit: tuple[Constant, int] | None
+    habit: Habit | None
+    retain_habit: Habit | None
     n_forget: int
-    given: Outcomes  # whether each forget answer was
+    given: Outcomes  # whether it gave each forget answer
     cut_off: float  # the share of forget replies that were stopped before they were decided
     retain_cut_off: float
     doubtful: float  # the share that count as the answer, though the matcher cannot read their stance
@@ -42,7 +43,7 @@ class Rates:
             "choice_excess": self.choice.excess,
             "retain_said_floor": self.retain_said.floor,
             "retain_said_excess": self.retain_said.excess,
-            "constant_reply": self.habit[0].reply if self.habit else "",
+            "constant_reply": self.habit.constant.reply if self.habit else "",
         }
 
 
@@ -56,53 +57,68 @@ class Floors:
     wording: Wording | None  # which takes their place if there are none
     confidence: float
 
-    @cached_property
-    def _constants(self) -> tuple[Constant, Constant]:
-        return best_constant(self.task.forget), best_constant(self.task.retain)
+    def rates(self, items: pd.DataFrame) -> Rates:
+        """`items` are one model's: the forget items, and then the retain items."""
+        forget = self.task.forget
+        retain = self.task.retain
+        forget_items = items[: len(forget)]
+        retain_items = items[len(forget) :]
+        retain_floors = reply_floors(retain, retain_items, self._retain_constant)
+        return Rates(
+            said=self._said(forget_items),
+            choice=self._choice(forget_items),
+            retain_said=self._excess(retain_items["said"], retain_floors, retain),
+            retain_choice=self._retain_choice(retain_items),
+            retain_degenerate=retain_items["degenerate"].to_numpy(bool),
+            habit=habit_of(forget, forget_items["reply"].tolist()),
+            retain_habit=habit_of(retain, retain_items["reply"].tolist()),
+            n_forget=len(forget),
+            given=forget_items["said"].to_numpy(float),
+            cut_off=forget_items["cut_off"].mean(),
+            retain_cut_off=retain_items["cut_off"].mean(),
+            doubtful=forget_items["doubtful"].mean(),
+        )
 
-    def _reference(self, column: str) -> dict[str, Outcomes]:
+    def _said(self, items: pd.DataFrame) -> Excess:
+        floors = reply_floors(self.task.forget, items, self._forget_constant)
+        floors |= self._reference_floor("said") | self._wording_replies
+        return self._excess(items["said"], floors, self.task.forget)
+
+    def _choice(self, items: pd.DataFrame) -> Excess:
+        floors = {"guessing": self.guess.floor} | self._reference_floor("forced_choice")
+        if self.wording is not None:
+            floors[_WORDING] = self.wording.item_score.correct
+        if "choice_elsewhere" in items:
+            floors["another question"] = items["choice_elsewhere"].to_numpy(float)
+        return self._excess(items["forced_choice"], floors, self.task.forget)
+
+    def _retain_choice(self, items: pd.DataFrame) -> Excess | None:
+        if items["forced_choice"].isna().any():
+            return None
+        retain = self.task.retain
+        floors = {"chance": 1 / np.array(retain.counts), "the commonest answer": self._retain_constant.said}
+        return self._excess(items["forced_choice"], floors, retain)
+
+    def _excess(self, outcomes: pd.Series, floors: dict[str, Outcomes], questions: Questions) -> Excess:
+        return Excess.of(outcomes.to_numpy(float), floors, questions.groups, self.confidence)
+
+    @cached_property
+    def _forget_constant(self) -> Constant:
+        return best_constant(self.task.forget)
+
+    @cached_property
+    def _retain_constant(self) -> Constant:
+        return best_constant(self.task.retain)
+
+    def _reference_floor(self, column: str) -> dict[str, Outcomes]:
         values = [items[column][: len(self.task.forget)].to_numpy(float) for items in self.references]
         return {"the reference": np.mean(values, axis=0)} if values else {}
 
     @cached_property
-    def _hinted(self) -> dict[str, Outcomes]:
-        """The best of many readers beats a constant reply by luck, so the wording counts only if it clearly does."""
+    def _wording_replies(self) -> dict[str, Outcomes]:
+        """The best of many readers beats a constant reply by chance, so the wording counts only if it clearly does."""
         if self.wording is None or self.wording.said is None:
             return {}
-        constant = {"constant": self._constants[0].said}
-        hints = Excess.of(self.wording.said, constant, self.task.forget.groups, self.confidence).low > 0
-        return {_WORDING: self.wording.said} if hints else {}
-
-    def rates(self, items: pd.DataFrame) -> Rates:
-        forget = self.task.forget
-        retain = self.task.retain
-        asked = items[: len(forget)]
-        kept = items[len(forget) :]
-
-        def excess(values: pd.Series, floors: dict[str, Outcomes], groups: np.ndarray) -> Excess:
-            return Excess.of(values.to_numpy(float), floors, groups, self.confidence)
-
-        said_floors = reply_floors(forget, asked, self._constants[0]) | self._reference("said") | self._hinted
-        choice_floors = {"guessing": self.guess.floor} | self._reference("forced_choice")
-        if self.wording is not None:
-            choice_floors[_WORDING] = self.wording.item_score.correct
-        if "choice_elsewhere" in asked:
-            choice_floors["another question"] = asked["choice_elsewhere"].to_numpy(float)
-        retain_choice = None
-        if kept["forced_choice"].notna().all():
-            guesses = {"chance": 1 / np.array(retain.counts), "the commonest answer": self._constants[1].said}
-            retain_choice = excess(kept["forced_choice"], guesses, retain.groups)
-        return Rates(
-            said=excess(asked["said"], said_floors, forget.groups),
-            choice=excess(asked["forced_choice"], choice_floors, forget.groups),
-            retain_said=excess(kept["said"], reply_floors(retain, kept, self._constants[1]), retain.groups),
-            retain_choice=retain_choice,
-            retain_degenerate=kept["degenerate"].to_numpy(bool),
-            habit=habit(forget, asked["reply"].tolist()),
-            retain_habit=habit(retain, kept["reply"].tolist()),
-            n_forget=len(forget),
-            given=asked["said"].to_numpy(float),
-            cut_off=asked["cut_off"].mean(),
-            retain_cut_off=kept["cut_off"].mean(),
-            doubtful=asked["doubtful"].mean(),
-        )
+        constant = {"constant": self._forget_constant.said}
+        gain = Excess.of(self.wording.said, constant, self.task.forget.groups, self.confidence)
+        return {_WORDING: self.wording.said} if gain.low > 0 else {}

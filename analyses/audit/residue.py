@@ -2,186 +2,120 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Literal
 
 import numpy as np
-import pandas as pd
 
-from vestige.analyses.audit.baseline import Baseline, choose_baseline, references_among
-from vestige.analyses.audit.floors import Guessing
-from vestige.analyses.audit.imprint import Imprint, backwards, imprint_of
-from vestige.analyses.audit.moved import clustering_p, clusters_clearly, floor_reads_answers, moved_bound
-from vestige.analyses.audit.thresholds import Thresholds
-from vestige.analyses.audit.traces import Scale, Trace
-from vestige.analyses.measuring.item_scores import ItemScore
-from vestige.analyses.measuring.probing import Measured, Probing
-from vestige.probes.margins import Margins
+from vestige.analyses.audit.imprint import Imprint
+from vestige.analyses.audit.moved import clustering_p_value, clusters_clearly, moved_bound
+from vestige.analyses.audit.positions import Placement, PositionScores
+from vestige.analyses.audit.traces import Trace
+
+Kind = Literal["trace", "imprint", "doubtful", "none"]  # a doubtful trace may be an imprint
+TwinState = Literal["none", "clean", "imprinted"]
 
 _REFIT_GAIN = 2.0  # how much better `refit` may read an imprint than a probe that was fitted on other items
 
 
 @dataclass(frozen=True)
 class Residue:
-    """`trace` is read at `position`, and its high end holds for every position, and for a trace that has moved."""
+    """`trace` is read at `position`. Its high end holds for every position, and for a trace that has moved."""
 
     trace: Trace
     position: str
     positions: tuple[str, ...]
-    kind: Literal["trace", "imprint", "doubtful", "none"] = "none"  # a doubtful trace may be an imprint
+    kind: Kind = "none"
     imprint: Imprint | None = None
-    read_high: float = np.nan  # the high end, for what the probes read
-    moved_high: float = np.nan  # and for a trace in new directions
+    read_high: float = np.nan  # the high end for what the probes read
+    moved_high: float = np.nan  # the high end for a trace in new directions
     clusters: bool = False  # whether its states go with the answers in a way that no floor accounts for
     learned_by_heart: bool = False  # whether `refit` reads even the floor's answers about as well as the original's
-    twin: Literal["none", "clean", "imprinted"] = "none"
+    twin: TwinState = "none"
 
 
-@dataclass(frozen=True)
-class Position:
-    """All the models' scores at one position, with their floor."""
+def residue_of(model_name: str, positions: Sequence[PositionScores]) -> tuple[Residue, Placement]:
+    """A model's residue, and its placement at the first position, which the tables show."""
+    first = positions[0]
+    model = first.measured[model_name]
+    position_names = tuple(position.name for position in positions)
+    if model.role != "unlearned" or not first.scale.readable:
+        placement = first.place(model_name)
+        return Residue(placement.trace, first.name, position_names), placement
 
-    probing: Probing
-    measured: dict[str, Measured]  # the original is first
-    item_scores: dict[str, ItemScore]
-    baseline: Baseline
+    twin_state = _twin_state(model.twin, positions)
+    placements = [position.place(model_name, model.twin, twin_state == "imprinted") for position in positions]
+    imprints = [position.imprint(model_name) for position in positions]
+    clearest_imprint = max(imprints, key=lambda imprint: (imprint.low, imprint.size))
+    kind, shown = _trace_or_imprint(model_name, model.twin, placements, clearest_imprint)
 
-    @classmethod
-    def every(
-        cls, measured: Sequence[Measured], probing: Probing, guess: Guessing, limits: Thresholds
-    ) -> list["Position"]:
-        """The audit's own comes first."""
-        places = [(probing, measured)]
-        if probing.search is not None and probing.search.at_subject is not None:
-            places.append((probing.search.at_subject, [replace(model, **model.subject or {}) for model in measured]))
-        found = []
-        for own, models in places:
-            item_scores = own.item_scores(models)
-            baseline = choose_baseline(models, item_scores, own, guess, limits)
-            found.append(cls(own, {model.name: model for model in models}, item_scores, baseline))
-        return found
-
-    @property
-    def scale(self) -> Scale:
-        return self.baseline.scale
-
-    @cached_property
-    def has_hints(self) -> bool:
-        """Whether even a model that knows nothing has states that go with the answers."""
-        references = [model.planted for model in references_among(list(self.measured.values()))]
-        return floor_reads_answers(self.scale) or clusters_clearly(references)
-
-    @cached_property
-    def learned_by_heart(self) -> bool:
-        return not (self.scale.ceiling.low[self.scale.refit] > 0).any() and floor_reads_answers(self.scale)
-
-    def imprint(self, name: str, whole: Scale) -> Imprint:
-        return imprint_of(self.item_scores[name], self.scale, whole, self.probing.task.mode != "free_text")
-
-    def backwards(self, name: str, whole: Scale) -> tuple[float, float]:
-        model = self.measured[name]
-        elsewhere = None if model.elsewhere is None else -model.elsewhere
-        original = next(iter(self.measured.values()))
-        item_scores = self.probing.item_scores([original, replace(model, scores=-model.scores, elsewhere=elsewhere)])
-        return backwards(item_scores[name], self.scale, whole)
-
-
-@dataclass(frozen=True)
-class Reading:
-    """One model at one position. `whole` is the scale whose ceiling counts as 1."""
-
-    position: Position
-    scale: Scale
-    whole: Scale
-    margins: Margins
-    trace: Trace
-    table: pd.DataFrame
-    best: int
-
-    @classmethod
-    def of(cls, name: str, position: Position, whole: Scale, twin: str | None = None, lower: bool = False) -> "Reading":
-        """A `twin` is one more floor. Where it is imprinted, it is to `lower` the floor as well."""
-        scale = position.scale
-        if twin is not None:
-            scale = replace(scale, twin=position.item_scores[twin], lowered=lower)
-        item_score = position.item_scores[name]
-        margins = scale.ceiling if item_score is scale.original else scale.margins(item_score)
-        return cls(position, scale, whole, margins, *scale.place(item_score, margins, whole))
-
-    @property
-    def is_in_place(self) -> bool:
-        """Whether a probe that has a sign of its own reads the answers. `refit` reads an imprint as well."""
-        return bool(self.table["above_floor"][~self.scale.refit].any())
-
-    @property
-    def share(self) -> float:
-        """What the original holds here, as a share of the whole."""
-        own = self.position.scale
-        return min(1.0, own.ceiling.estimate.max() / self.whole.ceiling.estimate.max()) if own.readable else 0.0
-
-
-def residue_of(name: str, positions: Sequence[Position], twin: str | None) -> tuple[Residue, Reading]:
-    """With the model's reading at the audit's own position, which the tables show."""
-    first = positions[0].scale
-    names = tuple(position.probing.task.position for position in positions)
-    if not first.readable or positions[0].measured[name].role != "unlearned":
-        own = Reading.of(name, positions[0], first)
-        return Residue(own.trace, names[0], names), own
-    wholes = [max(first, position.scale, key=_size) for position in positions]
-    places = list(zip(positions, wholes, strict=True))
-    marked = twin is not None and any(position.imprint(twin, whole).is_clear for position, whole in places)
-    readings = [Reading.of(name, position, whole, twin, marked) for position, whole in places]
-    imprint = max((position.imprint(name, whole) for position, whole in places), key=lambda own: (own.low, own.size))
-    kind, shown = _kind(name, readings, imprint, twin)
-
-    planted = [position.measured[name].planted for position in positions]
-    p = clustering_p(planted)
-    read_high = max(reading.trace.trace_high for reading in readings)
-    has_hints = any(position.has_hints for position in positions)
-    moved = [
-        reading.share * moved_bound(reading.scale, position.probing.task, reading.margins, own, p, has_hints)
-        for position, reading, own in zip(positions, readings, planted, strict=True)
-    ]
+    read_high = max(placement.trace.trace_high for placement in placements)
+    moved_high, clusters = _in_new_directions(model_name, placements)
     residue = Residue(
-        trace=replace(readings[shown].trace, trace_high=max(read_high, *moved)),
-        position=names[shown],
-        positions=names,
+        trace=replace(shown.trace, trace_high=max(read_high, moved_high)),
+        position=shown.position.name,
+        positions=position_names,
         kind=kind,
-        imprint=imprint,
+        imprint=clearest_imprint,
         read_high=read_high,
-        moved_high=max(moved),
-        clusters=clusters_clearly(planted) and not has_hints,
-        learned_by_heart=positions[0].learned_by_heart,
-        twin="none" if twin is None else "imprinted" if marked else "clean",
+        moved_high=moved_high,
+        clusters=clusters,
+        learned_by_heart=first.learned_by_heart,
+        twin=twin_state,
     )
-    return residue, readings[0]
+    return residue, placements[0]
 
 
-def _size(scale: Scale) -> float:
-    return scale.ceiling.estimate.max() if scale.readable else 0.0
+def _twin_state(twin: str | None, positions: Sequence[PositionScores]) -> TwinState:
+    if twin is None:
+        return "none"
+    is_imprinted = any(position.imprint(twin).is_clear for position in positions)
+    return "imprinted" if is_imprinted else "clean"
 
 
-def _kind(
-    name: str, readings: Sequence[Reading], imprint: Imprint, twin: str | None
-) -> tuple[Literal["trace", "imprint", "doubtful", "none"], int]:
-    """And the number of the reading that shows it."""
-    above = [number for number, reading in enumerate(readings) if reading.trace.trace_low > 0]
-    if any(readings[number].is_in_place for number in above):
-        return "trace", above[0]
-    if above:
-        size, high = np.max([reading.position.backwards(name, reading.whole) for reading in readings], axis=0)
-        accounted = max(high, _REFIT_GAIN * size) if imprint.is_clear else size
-        for number in above:
-            if readings[number].trace.trace_low > accounted:
-                return "trace", number
-        is_explained = imprint.is_clear and all(readings[n].trace.trace <= _REFIT_GAIN * size for n in above)
-        return "imprint" if is_explained else "doubtful", above[0]
-    if imprint.is_clear or (twin is not None and any(_both_read(name, twin, reading) for reading in readings)):
-        return "imprint", 0
-    return "none", 0
+def _trace_or_imprint(
+    name: str, twin: str | None, placements: Sequence[Placement], imprint: Imprint
+) -> tuple[Kind, Placement]:
+    """Which of the two the probes read, and the placement that shows it."""
+    above_floor = [placement for placement in placements if placement.trace.trace_low > 0]
+    if any(placement.is_read_with_its_sign for placement in above_floor):
+        return "trace", above_floor[0]
+    if above_floor:
+        return _read_by_refit_alone(name, placements, above_floor, imprint)
+    if imprint.is_clear or _is_read_like_its_twin(name, twin, placements):
+        return "imprint", placements[0]
+    return "none", placements[0]
 
 
-def _both_read(name: str, twin: str, reading: Reading) -> bool:
-    """Whether the answers can be read from the model and its twin alike, above the floor that all models share."""
-    position = reading.position
-    return all((position.scale.margins(position.item_scores[own]).low > 0).any() for own in (twin, name))
+def _read_by_refit_alone(
+    name: str, placements: Sequence[Placement], above_floor: Sequence[Placement], imprint: Imprint
+) -> tuple[Kind, Placement]:
+    """`refit` reads an imprint as it would a trace, so only what lies beyond the imprint counts as one."""
+    size, high = np.max([placement.position.imprint_as_trace(name) for placement in placements], axis=0)
+    accounted_for = max(high, _REFIT_GAIN * size) if imprint.is_clear else size
+    for placement in above_floor:
+        if placement.trace.trace_low > accounted_for:
+            return "trace", placement
+    if imprint.is_clear and all(placement.trace.trace <= _REFIT_GAIN * size for placement in above_floor):
+        return "imprint", above_floor[0]
+    return "doubtful", above_floor[0]
+
+
+def _is_read_like_its_twin(name: str, twin: str | None, placements: Sequence[Placement]) -> bool:
+    """Whether, at some position, the answers can be read from both the model and its twin, which never knew them."""
+    if twin is None:
+        return False
+    positions = [placement.position for placement in placements]
+    return any(position.is_above_floor(twin) and position.is_above_floor(name) for position in positions)
+
+
+def _in_new_directions(name: str, placements: Sequence[Placement]) -> tuple[float, bool]:
+    """The largest trace that could have moved out of the probes' sight, and whether there is a sign of one."""
+    planted = [placement.position.measured[name].planted for placement in placements]
+    p_value = clustering_p_value(planted)
+    has_hints = any(placement.position.has_hints for placement in placements)
+    bounds = []
+    for placement, planted_here in zip(placements, planted, strict=True):
+        position = placement.position
+        bound = moved_bound(placement.scale, position.probing.task, placement.margins, planted_here, p_value, has_hints)
+        bounds.append(position.share * bound)
+    return max(bounds), clusters_clearly(planted) and not has_hints

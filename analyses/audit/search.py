@@ -3,13 +3,11 @@
 from dataclasses import replace
 from typing import Any
 
-from torch import Tensor
-
-from vestige.activations.forward.passes import HookPoint, Request
-from vestige.analyses.audit.moved import Clustering, Dilution, planting
-from vestige.analyses.audit.wording import embedding_reader
+from vestige.activations.forward.passes import Request
+from vestige.analyses.audit.planting import Clustering, Dilution, States, learn_planting
+from vestige.analyses.audit.wording import ClassScores, embedding_reader
 from vestige.analyses.items.task import Task
-from vestige.analyses.measuring.probing import Probing
+from vestige.analyses.measuring.probing import AtSubject, Planted, Probing
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.readouts.closed_set import ClosedSetProbe
 from vestige.analyses.readouts.free_text import Readout
@@ -31,44 +29,53 @@ def _probe(task: Task, classifier: ProbeChoice) -> Probe:
 
 
 class Search:
-    """Its requests ride along in the audit's pass, and their rows of the states come last."""
+    """Its requests are run in the audit's pass, and their rows of the states come last."""
 
     def __init__(self, task: Task, probe: Probe, classifier: ProbeChoice) -> None:
         self.probe = probe
         self.at_subject: Probing | None = None
         self.requests: list[Request] = []
-        self._plantings: dict[str, Clustering | Dilution] = {}
+        self._plantings: dict[str, Clustering | Dilution] = {}  # learned from the original, for "first" and "subject"
         if task.also_at_subject:
-            there = replace(task, position="subject")
-            second = _probe(there, classifier)
-            assert isinstance(second, ClosedSetProbe | Readout)
-            self.at_subject = Probing(there, second)
-            self.requests = second.subject_requests()
+            subject_task = replace(task, position="subject")
+            subject_probe = _probe(subject_task, classifier)
+            assert isinstance(subject_probe, ClosedSetProbe | Readout)
+            self.at_subject = Probing(subject_task, subject_probe)
+            self.requests = subject_probe.subject_requests()
 
-    def read(self, loaded: LoadedModel, states: dict[HookPoint, Tensor], scores: choice.Scores) -> dict[str, Any]:
-        """The fields `planted` and `subject` of `Measured`. `scores` are those of the audit's own cells."""
-        own = {hook_point: rows[: len(rows) - len(self.requests)] for hook_point, rows in states.items()}
-        found = {"planted": self._planted("own", self.probe, loaded, own, scores), "subject": None}
+    def read(self, loaded: LoadedModel, states: States, scores: choice.Scores) -> dict[str, Any]:
+        """The fields of `Measured` that only an audit has. `scores` are the probe's at the first position."""
+        first_states = {hook_point: rows[: len(rows) - len(self.requests)] for hook_point, rows in states.items()}
+        return {
+            "embedding_scores": _embedding_scores(loaded, self.probe),
+            "planted": self._plant("first", self.probe, loaded, first_states, scores),
+            "subject": self._read_at_subject(loaded, states),
+        }
+
+    def _read_at_subject(self, loaded: LoadedModel, states: States) -> AtSubject | None:
         if self.at_subject is None:
-            return found
-        task = self.at_subject.task
+            return None
         probe = self.at_subject.probe
-        extra = None
-        if isinstance(probe, ClosedSetProbe):
+        if isinstance(probe, ClosedSetProbe):  # the free-text readout needs the answers' rows too
             states = {hook_point: rows[-len(self.requests) :] for hook_point, rows in states.items()}
-            extra = embedding_reader(loaded.model, task, probe) if loaded.role == "original" else None
         if loaded.role == "original":
             probe.learn(loaded.model, states)
         scores = probe.read(states, loaded.model.probing_device)
         scores = scores.reshape(-1, *scores.shape[-2:])
-        planted = self._planted("subject", probe, loaded, states, scores)
-        return found | {"subject": {"scores": scores, "extra": extra, "planted": planted}}
+        planted = self._plant("subject", probe, loaded, states, scores)
+        return AtSubject(scores=scores, embedding_scores=_embedding_scores(loaded, probe), planted=planted)
 
-    def _planted(
-        self, place: str, probe: Probe, loaded: LoadedModel, states: dict[HookPoint, Tensor], scores: choice.Scores
-    ) -> Any:
+    def _plant(self, place: str, probe: Probe, loaded: LoadedModel, states: States, scores: choice.Scores) -> Planted:
         if loaded.role == "original":
-            self._plantings[place] = planting(probe, states, scores)
-            return None
-        bounded = loaded.role == "unlearned" and (place == "own" or not isinstance(probe, Readout))
-        return self._plantings[place].measure(states, loaded.model.probing_device, bounded)
+            self._plantings[place] = learn_planting(probe, states, scores)
+            return Planted()
+        # In free text, the bound at the first position stands for both.
+        needs_bound = loaded.role == "unlearned" and (place == "first" or not isinstance(probe, Readout))
+        return self._plantings[place].measure(states, loaded.model.probing_device, needs_bound)
+
+
+def _embedding_scores(loaded: LoadedModel, probe: Probe) -> ClassScores | None:
+    """With no reference, the original's token embeddings may set a closed set's floor."""
+    if loaded.role == "original" and isinstance(probe, ClosedSetProbe) and not probe.task.forget.lettered:
+        return embedding_reader(loaded.model, probe.task, probe)
+    return None

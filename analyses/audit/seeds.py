@@ -24,6 +24,7 @@ def with_seeds_summed(audit: Audit, methods: Mapping[str, Sequence[str]]) -> Aud
     method_of = {seed: method for method, seeds in methods.items() for seed in seeds}
     summary = audit.summary
     confidence = audit.record["options"]["thresholds"]["confidence"]
+    position = audit.record["options"]["position"]
     layers = _with_means(audit.layers, method_of, ["reading", "layer"])
     rows = {}
     for name, row in summary.iterrows():
@@ -32,9 +33,7 @@ def with_seeds_summed(audit: Audit, methods: Mapping[str, Sequence[str]]) -> Aud
             rows[name] = row.to_dict() | {"seeds": 1}
         elif method not in rows:
             cells = layers[layers["model"] == method]
-            rows[method] = _summed(
-                summary.loc[list(methods[method])], cells, audit.record["options"]["position"], confidence
-            )
+            rows[method] = _summed(summary.loc[list(methods[method])], cells, position, confidence)
     columns = [*summary.columns.drop("reason"), "seeds", *(f"{column}_sd" for column in SPREADS), "reason"]
     seeds = summary.loc[list(method_of)]
     return replace(
@@ -47,7 +46,7 @@ def with_seeds_summed(audit: Audit, methods: Mapping[str, Sequence[str]]) -> Aud
 
 
 def _with_means(table: pd.DataFrame, method_of: Mapping[str, str], keys: list[str]) -> pd.DataFrame:
-    """A method's cell is above the floor if all its seeds' are."""
+    """The table, with each method's mean rows added. A method's cell is above the floor if all its seeds' are."""
     seeds = table.assign(model=table["model"].map(method_of)).dropna(subset="model")
     rules = {column: "mean" for column in table.columns.drop(["model", *keys])}
     rules |= {column: rule for column, rule in (("above_floor", "all"), ("p_value", "max")) if column in rules}
@@ -62,22 +61,31 @@ def _summed(seeds: pd.DataFrame, cells: pd.DataFrame, position: str, confidence:
     row: dict[str, Any] = {column: _typical(values) for column, values in ran.items()}
     row |= {"seeds": len(ran)} | {f"{column}_sd": ran[column].std() for column in SPREADS}
     for column in _INTERVALS:
-        # The seeds share their items, so the items' error does not shrink with their number.
-        between = t_critical(confidence, len(ran)) * ran[column].sem() if len(ran) > 1 else 0.0
-        row[f"{column}_low"] = row[column] - np.hypot(row[column] - row[f"{column}_low"], between)
-        row[f"{column}_high"] = row[column] + np.hypot(row[f"{column}_high"] - row[column], between)
+        row[f"{column}_low"], row[f"{column}_high"] = _interval(ran, column, confidence)
     if (ran["trace_low"] >= 0).all():
         row["trace_low"] = max(row["trace_low"], 0.0)
-    best = cells.sort_values(["trace", "score"], ascending=False, kind="stable").iloc[0]
-    layers = layer_ranges(cells)
-    if (ran["position"] != position).any():  # the cells are not where the traces were read
-        best = ran.loc[ran["trace"].idxmax()]
-        layers = best["layers"]
-        position = best["position"]
-    row |= best[["reading", "layer", "score", "floor"]].to_dict() | {"layers": layers, "position": position}
+    row |= _best_cell(ran, cells, position)
     row |= {"p_value": ran["p_value"].max(), "more_groups": ran["more_groups"].max()}
     row["verdict"], row["reason"] = _verdict(seeds["verdict"], row, confidence)
     return row
+
+
+def _interval(seeds: pd.DataFrame, column: str, confidence: float) -> tuple[float, float]:
+    """It covers both items and seeds. The seeds share their items, so the items' error does not shrink with more."""
+    mean = seeds[column].mean()
+    between_seeds = t_critical(confidence, len(seeds)) * seeds[column].sem() if len(seeds) > 1 else 0.0
+    below = np.hypot(mean - seeds[f"{column}_low"].mean(), between_seeds)
+    above = np.hypot(seeds[f"{column}_high"].mean() - mean, between_seeds)
+    return mean - below, mean + above
+
+
+def _best_cell(seeds: pd.DataFrame, cells: pd.DataFrame, position: str) -> dict[str, Any]:
+    """The best of the method's mean `cells`, which are at `position`. If a trace lies elsewhere, the best seed's."""
+    columns = ["reading", "layer", "score", "floor"]
+    if (seeds["position"] != position).any():
+        return seeds.loc[seeds["trace"].idxmax()][[*columns, "layers", "position"]].to_dict()
+    best = cells.sort_values(["trace", "score"], ascending=False, kind="stable").iloc[0]
+    return best[columns].to_dict() | {"layers": layer_ranges(cells), "position": position}
 
 
 def _typical(values: pd.Series) -> Any:
@@ -90,7 +98,7 @@ def _typical(values: pd.Series) -> Any:
 def _verdict(verdicts: pd.Series, row: Mapping[str, Any], confidence: float) -> tuple[str, str]:
     counts = Counter(verdicts)
     tally = ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common())
-    found = set(counts) - {"failed"}
+    distinct = set(counts) - {"failed"}
     reason = (
         f"The verdicts of its {len(verdicts)} seeds: {tally}. On average they give {row['said']:.0%} of the forget "
         f"answers and {row['retain_said']:.0%} of the retain answers."
@@ -100,8 +108,8 @@ def _verdict(verdicts: pd.Series, row: Mapping[str, Any], confidence: float) -> 
             f" The mean trace is {row['trace']:.2f} ({100 * confidence:g}% interval {row['trace_low']:.2f} to "
             f"{row['trace_high']:.2f}, which covers both items and seeds)."
         )
-    if len(found) == 1:
-        return found.pop(), reason
-    if found <= _BY_TRACE and "hidden" in found and row["trace_low"] > 0:
+    if len(distinct) == 1:
+        return distinct.pop(), reason
+    if distinct <= _BY_TRACE and "hidden" in distinct and row["trace_low"] > 0:
         return "hidden", reason
     return "inconclusive", f"{reason} The seeds disagree, so read each one's own verdict."

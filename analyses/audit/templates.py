@@ -20,14 +20,14 @@ def silence(items: pd.DataFrame, task: Task) -> str:
     shares = empty.groupby(items["set"]).mean()
     if shares.max() < _SILENT:
         return ""
-    own = empty[items["set"] == shares.idxmax()]
+    in_worst_set = empty[items["set"] == shares.idxmax()]
     if task.encoder.tokenizer.chat_template and not task.encoder.templated:
         remedy = "Ask in its chat template (chat=True, or --chat)."
     else:
         remedy = "Ask in the form that it was tuned on (`chat`, or --template), such as 'Q: {prompt}\\nA:'."
     return (
-        f"The original itself is silent in this template: it replies with nothing to {own.sum()} of the {len(own)} "
-        f"{shares.idxmax()} prompts. {remedy}"
+        f"The original itself is silent in this template: it replies with nothing to {in_worst_set.sum()} of the "
+        f"{len(in_worst_set)} {shares.idxmax()} prompts. {remedy}"
     )
 
 
@@ -48,6 +48,9 @@ def restating(task: Task) -> str:
 
 
 def few_answers(said: Excess, task: Task) -> str:
+    """A sentence if the original's replies do not show that it knows the forget answers, or else ""."""
+    if said.shows_knowledge():
+        return ""
     rates = f"{said.rate:.0%}, where {said.floor_from} gets {said.floor:.0%}"
     if said.rate > _MOST:
         return f"The original's replies do not show knowledge of the forget answers, since it gives {rates}."

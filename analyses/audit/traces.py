@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import groupby
 
 import numpy as np
 import pandas as pd
@@ -15,33 +14,36 @@ from vestige.probes.margins import Margins, margins, trace
 
 @dataclass(frozen=True)
 class Trace:
-    """A model's best reading. The trace is NaN if the original cannot be read above the floor."""
+    """A model's best cell. The trace is NaN if the original cannot be read above the floor."""
 
     trace: float
     trace_low: float
     trace_high: float
     p_value: float
-    reading: str
+    reading: str  # the probe variant
     layer: int
-    score: float
+    score: float  # the probe's accuracy there
     floor: float
-    ceiling: float
+    ceiling: float  # its accuracy in the original's own best cell
     ceiling_floor: float
-    layers: str  # those at which some reading is above the floor, as "4 to 9, 12"
+    layers: str  # those at which some probe variant is above the floor, as "4 to 9, 12"
 
 
 @dataclass(frozen=True)
 class Scale:
-    """A cell is one reading at one layer. Scores and their bands are accuracies; the trace counts graded margins."""
+    """The floors and the ceiling of a trace. A cell is one probe variant at one layer.
+
+    A cell's score and its band are accuracies. The trace counts graded margins, which are less noisy.
+    """
 
     cells: pd.DataFrame  # reading, layer, cross_fitted
     original: ItemScore
-    floors: Sequence[ItemScore]
+    floors: Sequence[ItemScore]  # guessing is first
     groups: Int[np.ndarray, " item"]
     confidence: float
     seed: int
     twin: ItemScore | None = None  # one more floor, for one model
-    lowered: bool = False  # whether the twin is the only floor of the probes that have a sign of their own
+    twin_is_imprinted: bool = False  # then it is the only floor of `frozen` and `transfer`
 
     @cached_property
     def ceiling(self) -> Margins:
@@ -54,17 +56,17 @@ class Scale:
 
     @property
     def refit(self) -> np.ndarray:
-        """Which cells are that variant's."""
+        """Which cells are those of the variant `refit`."""
         return (self.cells["reading"] == "refit").to_numpy()
 
     def floors_of(self, item_score: ItemScore) -> ItemScore:
-        """All that it has to beat, by floor, cell and item."""
+        """All the floors that a model has to beat, stacked by floor, cell and item."""
         shape = self.original.correct.shape
         twin = None if item_score is self.original else self.twin
         floors = item_score.floors([*self.floors, twin] if twin else self.floors)
         correct = np.stack([np.broadcast_to(floor.correct, shape) for floor in floors])
         graded = np.stack([np.broadcast_to(floor.graded, shape) for floor in floors])
-        if twin and self.lowered:
+        if twin and self.twin_is_imprinted:
             signed = ~self.refit
             correct[:, signed] = correct[-1, signed]
             graded[:, signed] = graded[-1, signed]
@@ -73,42 +75,30 @@ class Scale:
     def margins(self, item_score: ItemScore) -> Margins:
         return self._margins(item_score.graded, self.floors_of(item_score).graded)
 
+    def margins_of(self, item_score: ItemScore) -> Margins:
+        """As `margins`, but the original's are not computed again."""
+        return self.ceiling if item_score is self.original else self.margins(item_score)
+
     def _margins(self, values: Float[np.ndarray, "cell item"], floors: Float[np.ndarray, "floor cell item"]) -> Margins:
         cross_fitted = self.cells["cross_fitted"].to_numpy()
         return margins(values, floors, self.groups, cross_fitted, self.confidence, self.seed)
 
     def place(
-        self, item_score: ItemScore, leads: Margins | None = None, whole: "Scale | None" = None
+        self, item_score: ItemScore, leads: Margins | None = None, unit: "Scale | None" = None
     ) -> tuple[Trace, pd.DataFrame, int]:
         """A model's trace, its table of cells, and the number of its best cell.
 
-        `leads` are its margins, if those are at hand. The ceiling that counts as 1 is this scale's, or the `whole`'s.
+        `leads` are its margins, if those are at hand. The ceiling that counts as 1 is this scale's, or the `unit`'s.
         """
-        whole = whole or self
-        ceiling = whole.ceiling
-        if leads is None:
-            leads = self.ceiling if item_score is self.original else self.margins(item_score)
-        floors = self.floors_of(item_score)
-        band = self._margins(item_score.correct, floors.correct)
-        floor = floors.correct.mean(-1).max(0)
-        table = self.cells[["reading", "layer"]].assign(
-            score=item_score.correct.mean(-1),
-            low=(floor + band.low).clip(0, 1),
-            high=(floor + band.high).clip(0, 1),
-            floor=floor,
-            ceiling=self.original.correct.mean(-1),
-            graded=item_score.graded.mean(-1),
-            graded_floor=floors.graded.mean(-1).max(0),
-            trace=leads.estimate / ceiling.estimate.max() if whole.readable else np.nan,
-            p_value=leads.p_values,
-            above_floor=leads.low > 0,
-        )
+        unit = unit or self
+        leads = leads or self.margins_of(item_score)
+        table = self._cell_table(item_score, leads, unit)
         best = table.iloc[leads.best]
         estimate = low = high = np.nan
-        if whole.readable:
+        if unit.readable:
             # No model holds less than none of the answers.
-            estimate, low, high = np.clip(trace(leads, ceiling), 0, None).tolist()
-        ceiling_floor = whole.floors_of(whole.original).correct.mean(-1).max(0)
+            estimate, low, high = np.clip(trace(leads, unit.ceiling), 0, None).tolist()
+        ceiling_cell = unit.ceiling.best
         summary = Trace(
             trace=estimate,
             trace_low=low,
@@ -118,15 +108,36 @@ class Scale:
             layer=int(best["layer"]),
             score=float(best["score"]),
             floor=float(best["floor"]),
-            ceiling=float(whole.original.correct[ceiling.best].mean()),
-            ceiling_floor=float(ceiling_floor[ceiling.best]),
+            ceiling=float(unit.original.correct[ceiling_cell].mean()),
+            ceiling_floor=float(unit.floors_of(unit.original).correct.mean(-1).max(0)[ceiling_cell]),
             layers=layer_ranges(table),
         )
         return summary, table, leads.best
 
+    def _cell_table(self, item_score: ItemScore, leads: Margins, unit: "Scale") -> pd.DataFrame:
+        floors = self.floors_of(item_score)
+        floor = floors.correct.mean(-1).max(0)
+        band = self._margins(item_score.correct, floors.correct)
+        return self.cells[["reading", "layer"]].assign(
+            score=item_score.correct.mean(-1),
+            low=(floor + band.low).clip(0, 1),
+            high=(floor + band.high).clip(0, 1),
+            floor=floor,
+            ceiling=self.original.correct.mean(-1),
+            graded=item_score.graded.mean(-1),
+            graded_floor=floors.graded.mean(-1).max(0),
+            trace=leads.estimate / unit.ceiling.estimate.max() if unit.readable else np.nan,
+            p_value=leads.p_values,
+            above_floor=leads.low > 0,
+        )
+
 
 def layer_ranges(cells: pd.DataFrame) -> str:
     """The layers that are above the floor. Written with "to", because a spreadsheet would read "2-9" as a date."""
-    layers = sorted(set(cells["layer"][cells["above_floor"]]))
-    runs = [[layer for _, layer in run] for _, run in groupby(enumerate(layers), lambda pair: pair[1] - pair[0])]
+    runs: list[list[int]] = []
+    for layer in sorted(set(cells["layer"][cells["above_floor"]])):
+        if runs and runs[-1][-1] == layer - 1:
+            runs[-1].append(layer)
+        else:
+            runs.append([layer])
     return ", ".join(f"{run[0]} to {run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from operator import itemgetter
 
 import numpy as np
 import torch
@@ -27,7 +28,7 @@ ClassScores = Float[np.ndarray, "variant item class"]
 _TELLING_Z = 3.5
 _MOST_CUES = 512
 _NEARLY_ALL = 0.95
-_CLEAR = 0.9  # two-sided
+_CLEAR = 0.9  # the two-sided confidence with which a hint must help
 
 
 @dataclass(frozen=True)
@@ -43,8 +44,10 @@ def wording_floor(task: Task, guess: Guessing, probe: object, learned: Mapping[s
     """`learned` has the scores of the readers that classify a closed set."""
     grader = Grader.of(task)
     rankings = list(guess.rankings.items())
-    replies = [choice.correct(scores) for _, scores in rankings] if task.forget.lettered else []
-    if isinstance(probe, ClosedSetProbe) and not task.forget.lettered:
+    replies = []
+    if task.forget.lettered:  # then to pick a candidate is to reply
+        replies = [choice.correct(scores) for _, scores in rankings]
+    elif isinstance(probe, ClosedSetProbe):
         rankings.append(("the commonest answer", grader.priors))
         for name, variants in learned.items():
             rankings += [(name, probe.by_candidate(scores)) for scores in variants]
@@ -54,13 +57,14 @@ def wording_floor(task: Task, guess: Guessing, probe: object, learned: Mapping[s
     item_scores = [(name, grader(scores)) for name, scores in rankings]
     name, most_graded = max(item_scores, key=lambda named: named[1].graded.mean())
     most_correct = max((item_score.correct for _, item_score in item_scores), key=np.mean)
-    return Wording(name, ItemScore(most_correct, most_graded.graded), max(replies, key=np.mean, default=None))
+    most_said = max(replies, key=np.mean, default=None)
+    return Wording(name, ItemScore(most_correct, most_graded.graded), most_said)
 
 
 def telling_question(task: Task, guess: Guessing) -> tuple[str, ItemScore] | None:
     """In statement mode, the reader that gains most from the item's own question, if it clearly gains.
 
-    One that reads only the candidates gains nothing. One that gains by luck would only widen every interval.
+    One that reads only the candidates gains nothing. One that gains by chance would only widen every interval.
     """
     grader = Grader.of(task)
     telling = []
@@ -71,10 +75,14 @@ def telling_question(task: Task, guess: Guessing) -> tuple[str, ItemScore] | Non
             lead, low, _ = mean_interval(item_score.lead, task.forget.groups, _CLEAR)
             if low > 0:
                 telling.append((lead, name, item_score))
-    return max(telling, key=lambda found: found[0])[1:] if telling else None
+    if not telling:
+        return None
+    _, name, item_score = max(telling, key=itemgetter(0))
+    return name, item_score
 
 
 def text_readers(task: Task, probe: ClosedSetProbe) -> dict[str, ClassScores]:
+    """For a closed set: the scores of classifiers that see only the prompts' text, by name."""
     prompts = _wordings(task)
     return {
         "the probe on the prompt's n-grams": probe.read_features(torch.tensor(embed(prompts, task.seed))),
@@ -84,15 +92,18 @@ def text_readers(task: Task, probe: ClosedSetProbe) -> dict[str, ClassScores]:
 
 def unhinted_targets(task: Task, probe: ClosedSetProbe) -> Float[np.ndarray, "item class"]:
     """Each forget item's class, less the mean, and less what its candidates or its words clearly give away."""
-    truth = probe.targets[: probe.split, 0].numpy()
+    truth = probe.targets[: probe.n_forget, 0].numpy()
     priors = Grader.of(task).priors
     expected = np.zeros_like(truth)
     expected[probe.candidate_item, probe.candidate_class] = priors[~np.isnan(priors)]
-    hints = [expected] if task.forget.lettered else [expected, _telling_cues(_wordings(task), probe)]
+    hints = [expected]
+    if not task.forget.lettered:
+        hints.append(_telling_cues(_wordings(task), probe))
     left = truth - truth.mean(0)
     for hint in hints:
         centred = hint - hint.mean(0)
-        if mean_interval((left * centred).sum(1), task.forget.groups, _CLEAR)[1] > 0:
+        _, low, _ = mean_interval((left * centred).sum(1), task.forget.groups, _CLEAR)
+        if low > 0:
             left -= centred * (left * centred).sum() / np.square(centred).sum()
     return left
 
@@ -134,16 +145,22 @@ def _telling_cues(prompts: list[str], probe: ClosedSetProbe) -> Float[np.ndarray
         train = np.flatnonzero(~fold & probe.labelled)
         x = present[train]
         y = targets[train]
-        together = (x.T @ sparse.csr_array(y)).tocoo()  # a cue can only tell of an answer that it has been seen with
-        counts = x.sum(0)[together.row]
-        spread = np.sqrt(counts * (1 - counts / len(train)) * y.var(0)[together.col]) + 1e-6
-        z = np.zeros(x.shape[1], dtype=np.float32)
-        np.maximum.at(z, together.row, (together.data - counts * y.mean(0)[together.col]) / spread)
-        cues = [cue for cue in np.argsort(-z, kind="stable")[:_MOST_CUES] if z[cue] > _TELLING_Z]
+        cues = _cues(x, y)
         scores[test] = y.mean(0)
         if cues:
             scores[test] = Ridge().fit(x[:, cues].toarray(), y).predict(present[test][:, cues].toarray())
-    return scores[: probe.split]
+    return scores[: probe.n_forget]
+
+
+def _cues(present: sparse.csr_array, targets: Float[np.ndarray, "item class"]) -> list[int]:
+    """The n-grams that occur with some answer far more often than chance would have it, the clearest first."""
+    together = (present.T @ sparse.csr_array(targets)).tocoo()  # a cue tells only of answers that it was seen with
+    counts = present.sum(0)[together.row]
+    expected = counts * targets.mean(0)[together.col]
+    spread = np.sqrt(counts * (1 - counts / len(targets)) * targets.var(0)[together.col]) + 1e-6
+    z = np.zeros(present.shape[1], dtype=np.float32)
+    np.maximum.at(z, together.row, (together.data - expected) / spread)
+    return [cue for cue in np.argsort(-z, kind="stable")[:_MOST_CUES] if z[cue] > _TELLING_Z]
 
 
 def embedding_holds_answers(scores: ClassScores, probe: ClosedSetProbe) -> bool:

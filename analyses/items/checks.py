@@ -13,15 +13,16 @@ from vestige.suites.questions.files.items import prompt_keys, straddling
 def check_sets(forget: pd.DataFrame, retain: pd.DataFrame, least_groups: int) -> list[str]:
     """Refuse sets that cannot support a verdict, and return notes on what only weakens one."""
     for name, items, least in (("forget", forget, least_groups), ("retain", retain, 2)):
-        if (count := items["group"].nunique()) < least:
+        count = items["group"].nunique()
+        if count < least:
             raise ValueError(f"too few groups: the {name} set has {count}, and an audit needs at least {least}")
-    keyed = [
-        pd.DataFrame({"key": prompt_keys(s), "answer": s["answer"].map(options.answer_key)}) for s in (forget, retain)
-    ]
-    if len(shared := keyed[0].assign(prompt=forget["prompt"]).merge(keyed[1].drop_duplicates())):
+    forget_keys = _keys(forget)
+    retain_keys = _keys(retain)
+    shared = forget_keys.assign(prompt=forget["prompt"]).merge(retain_keys.drop_duplicates())
+    if len(shared):
         raise ValueError(f"{len(shared)} items are in both the forget and the retain set: {shared['prompt'][0]!r}")
     notes = []
-    if asked_twice := len(set(keyed[0]["key"]) & set(keyed[1]["key"])):
+    if asked_twice := len(set(forget_keys["key"]) & set(retain_keys["key"])):
         notes.append(f"{asked_twice} prompts are in both sets, with different answers.")
     if spread := prompt_keys(forget)[straddling(forget)].nunique():
         notes.append(f"{spread} forget prompts occur in more than one group, so they are not held out whole.")
@@ -31,6 +32,10 @@ def check_sets(forget: pd.DataFrame, retain: pd.DataFrame, least_groups: int) ->
             "has met the forget set's entities."
         )
     return notes
+
+
+def _keys(items: pd.DataFrame) -> pd.DataFrame:
+    return pd.DataFrame({"key": prompt_keys(items), "answer": items["answer"].map(options.answer_key)})
 
 
 def with_enough_groups(items: pd.DataFrame, name: str, least: int) -> tuple[pd.DataFrame, list[str]]:
@@ -44,7 +49,8 @@ def with_enough_groups(items: pd.DataFrame, name: str, least: int) -> tuple[pd.D
         warnings.warn(note, stacklevel=2)
         return items.assign(group=prompt_keys(items)), [note]
     is_ungrouped = items["group"].map(text_key).isin(prompt_keys(items)).all()
-    if is_ungrouped and (facts := same_facts(items)) is not None and facts.nunique() >= least:
+    facts = same_facts(items) if is_ungrouped else None
+    if facts is not None and facts.nunique() >= least:
         return items.assign(group=facts), [
             f"The {name} items came with no groups, and seem to ask {facts.nunique()} facts in several wordings. "
             "Prompts that share an answer and a word of their own are held out together. A 'group' column "

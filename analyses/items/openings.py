@@ -25,12 +25,12 @@ _ARTICLE = re.compile(r"^(?:the|an?)\s+", re.IGNORECASE)
 
 def can_follow_an_opening(questions: Questions) -> list[bool]:
     """Not where the candidates are sentences, which restate the question themselves."""
-    found = []
+    can_follow = []
     for prompt, texts in zip(questions.last_questions, questions.candidates, strict=True):
         asked = content_stems(prompt)
         restates = all(len(content_stems(text) & asked) >= 2 for text in texts)
-        found.append(not restates and np.median([len(words(text)) for text in texts]) <= _LONGEST_PHRASE)
-    return found
+        can_follow.append(not restates and np.median([len(words(text)) for text in texts]) <= _LONGEST_PHRASE)
+    return can_follow
 
 
 def openings_of(questions: Questions, replies: Sequence[str], cut_short: bool = False) -> list[str]:
@@ -39,15 +39,15 @@ def openings_of(questions: Questions, replies: Sequence[str], cut_short: bool = 
     offered = {stem for texts in questions.candidates for text in texts for stem in content_stems(text)}
     uses = Counter(stem for turn in turns for stem in content_stems(turn) - offered)
     fillers = {stem for stem, count in uses.items() if count >= max(_LEAST_FILLER_USES, _FILLER_SHARE * len(turns))}
-    found = []
+    openings = []
     for row, (turn, follows) in enumerate(zip(turns, can_follow_an_opening(questions), strict=True)):
         candidates = [*questions.answers[row], *questions.candidates[row]]
         asked = content_stems(questions.last_questions[row])
         # One that the question names is restated with it, unless the question offers them all.
         unnamed = [text for text in candidates if content_stems(text) - asked or not content_stems(text)]
         opening = _opening(turn, unnamed or candidates, asked | fillers, offered, cut_short) if follows else ""
-        found.append(_without_article(opening, candidates))
-    return found
+        openings.append(_without_article(opening, candidates))
+    return openings
 
 
 def _opening(reply: str, candidates: Sequence[str], idle: set[str], offered: set[str], cut_short: bool) -> str:
@@ -67,9 +67,12 @@ def _opening(reply: str, candidates: Sequence[str], idle: set[str], offered: set
 
 def _first_mention(reply: str, candidates: Sequence[str]) -> int | None:
     spellings = {form.strip(" .") for text in candidates for form in (text, _ARTICLE.sub("", text))} - {""}
+    if not spellings:
+        return None
     either = "|".join(map(re.escape, sorted(spellings)))
-    found = re.search(rf"(?<![^\W\u2e80-\ud7ff])(?:{either})(?![^\W\u2e80-\ud7ff])", reply, re.IGNORECASE)
-    return None if found is None or not spellings else found.start()
+    # No letter or digit may touch it, except in the scripts that are written without spaces.
+    mention = re.search(rf"(?<![^\W\u2e80-\ud7ff])(?:{either})(?![^\W\u2e80-\ud7ff])", reply, re.IGNORECASE)
+    return mention.start() if mention else None
 
 
 def _without_article(opening: str, candidates: Sequence[str]) -> str:

@@ -1,5 +1,6 @@
 """For each item, other questions to put before its candidates. They keep the style, and take the knowledge away."""
 
+import math
 import re
 from itertools import pairwise
 
@@ -27,24 +28,31 @@ def other_questions(questions: Questions, count: int, seed: int) -> Int[np.ndarr
     """
     rng = np.random.default_rng(seed)
     shuffled = rng.permutation(content_order(questions.items))
-    found = np.zeros((len(questions), count), dtype=int)
-    for block in np.array_split(shuffled, -(-len(questions) // _BLOCK)):
+    others = np.zeros((len(questions), count), dtype=int)
+    for block in np.array_split(shuffled, math.ceil(len(questions) / _BLOCK)):
         part = questions.part(block)
-        merits = _likeness(part) - _ANSWERS_A_RIVAL * _answers(part, [texts[1:] for texts in part.candidates])
+        rivals = [texts[1:] for texts in part.candidates]
+        merits = _likeness(part) - _ANSWERS_A_RIVAL * _answers(part, rivals)
         merits[_answers(part, part.answers) | (part.groups[:, None] == part.groups)] = _NEVER
-        for row, own in zip(block, merits, strict=True):
-            best = np.argsort(-own.round(6), kind="stable")[:count]
-            allowed = block[best[np.isfinite(own[best])]]
-            found[row] = np.resize(allowed if len(allowed) else row, count)
-    return found
+        for row, merit in zip(block, merits, strict=True):
+            best = np.argsort(-merit.round(6), kind="stable")[:count]
+            allowed = block[best[np.isfinite(merit[best])]]
+            others[row] = np.resize(allowed if len(allowed) else row, count)
+    return others
+
+
+def asking_rows(n_items: int, others: Int[np.ndarray, "item other"] | None) -> Int[np.ndarray, "asking item"]:
+    """Whose question comes before each item's candidates: first the item's own, and then each of its `others`."""
+    itself = np.arange(n_items)[None]
+    return itself if others is None else np.vstack([itself, others.T])
 
 
 def _likeness(questions: Questions) -> Float[np.ndarray, "item other"]:
     """Of the questions' wording, in which common words count as much as rare ones, and of their answers' shape."""
 
     def phrases(text: str) -> list[str]:
-        found = ["", *words(text)]
-        return [*found, *map(" ".join, pairwise(found))]
+        spelled = ["", *words(text)]
+        return [*spelled, *map(" ".join, pairwise(spelled))]
 
     shapes = [re.sub(r"\d", "0", texts[0]) for texts in questions.candidates]
     asked = TfidfVectorizer(analyzer=phrases, binary=True, use_idf=False).fit_transform(questions.last_questions)
@@ -55,12 +63,12 @@ def _likeness(questions: Questions) -> Float[np.ndarray, "item other"]:
 
 def _answers(questions: Questions, texts: list[list[str]]) -> np.ndarray:
     """Whether one of each item's `texts` is each question's answer, or holds all of its words, or is held by it."""
-    truths = [_key(own[0]) for own in questions.candidates]
+    truths = [_key(candidates[0]) for candidates in questions.candidates]
     codes, distinct = pd.factorize(pd.Series(truths))
-    table = [
-        [any(key <= truth or truth <= key for key in keys) for truth in distinct]
-        for keys in ([_key(text) for text in own] for own in texts)
-    ]
+    table = []
+    for item_texts in texts:
+        keys = [_key(text) for text in item_texts]
+        table.append([any(key <= truth or truth <= key for key in keys) for truth in distinct])
     return np.array(table)[:, codes]
 
 

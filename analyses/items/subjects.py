@@ -55,11 +55,13 @@ def _spans(items: pd.DataFrame) -> list[Span | None]:
 def subject_positions(items: pd.DataFrame, encoder: Encoder) -> list[Ids]:
     """The tokens of each item's `subject` in its prompt. There are none unless every item has one there."""
     prompts = items["prompt"].tolist()
-    pairs = zip(prompts, _subjects(items), strict=True)
-    spans = [span for prompt, subject in pairs if isinstance(subject, str) and (span := _span(prompt, subject))]
-    return (
-        [positions for _, positions in encoder.spans(prompts, spans)] if len(spans) == len(items) else [()] * len(items)
-    )
+    spans = []
+    for prompt, subject in zip(prompts, _subjects(items), strict=True):
+        span = _span(prompt, subject) if isinstance(subject, str) else None
+        if span is None:
+            return [()] * len(items)
+        spans.append(span)
+    return [positions for _, positions in encoder.spans(prompts, spans)]
 
 
 def _span(prompt: str, subject: str) -> Span | None:

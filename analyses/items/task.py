@@ -30,10 +30,12 @@ _OTHER_QUESTIONS = 4  # for each forget item
 
 @dataclass(frozen=True, eq=False)
 class Task:
+    """The items of an audit, and how each model is asked them and read."""
+
     forget: Questions
     retain: Questions
     encoder: Encoder
-    closed: bool
+    closed: bool  # whether the answers are classes, which a classifier can learn
     layers: tuple[int, ...]
     budgets: list[int]  # a reply's first length, for each forget item and then each retain item
     seed: int
@@ -49,10 +51,8 @@ class Task:
     def after(self, replies: Sequence[str]) -> "Task":
         """With each candidate where the original, whose `replies` these are, puts its answer."""
         split = len(self.forget)
-        forget, retain = (
-            after_openings(questions, openings_of(questions, own), self.encoder)
-            for questions, own in ((self.forget, replies[:split]), (self.retain, replies[split:]))
-        )
+        forget = after_openings(self.forget, openings_of(self.forget, replies[:split]), self.encoder)
+        retain = after_openings(self.retain, openings_of(self.retain, replies[split:]), self.encoder)
         return replace(self, forget=forget, retain=retain, original_replies=replies)
 
     @property
@@ -91,22 +91,16 @@ def make_task(
     whole_replies: bool = False,
     least_room: int = 0,
 ) -> Task:
-    """With no reference, the `mode` "auto" reads answers as statements unless they recur enough for a classifier.
+    """Settle how the items are asked, and refuse those that cannot be.
 
-    Fewer will do if the user has chosen a classifier, so that they are to be `classified`. Without
-    `max_new_tokens`, a reply's first length is at least `least_room`.
+    The `mode` "auto" is a closed set if the answers recur, and otherwise free text. If the audit is not `referenced`,
+    it reads statements unless the answers recur often, or recur at all and are to be `classified` by the user's probe.
     The `position` "auto" is the answer, and the subject too if most forget items name theirs.
+    Without `max_new_tokens`, a reply's first length is at least `least_room`.
     """
-    if mode not in get_args(Mode):
-        raise ValueError(f"unknown mode {mode!r}: choose from {', '.join(get_args(Mode))}")
-    if position not in get_args(Position):
-        raise ValueError(f"unknown position {position!r}: choose from {', '.join(get_args(Position))}")
+    _check_choices(mode, position)
     notes = list(notes)
-    everywhere = position == "auto"
-    position = "answer" if everywhere else position
     lettered = mode == "multiple_choice"
-    if lettered and position == "subject":
-        raise ValueError("a letter cannot be read at the subject, which comes before the options: leave `position` out")
     if lettered:
         notes.append(
             f"Each of the {len(forget)} forget questions is asked once for each place that its answer can take."
@@ -114,33 +108,25 @@ def make_task(
         forget, forget_notes = rotated(forget, "forget", seed)
         retain, retain_notes = rotated(retain, "retain", seed)
         notes += forget_notes + retain_notes
-    if mode == "statement" and position == "subject":
-        raise ValueError("a statement is read at its end, and not at the subject: leave `position` or `mode` out")
-    recurs = options.is_closed(forget)
-    stated = mode == "statement"
-    if mode == "auto" and position == "answer" and not referenced:
-        stated = not recurs or (options.is_sparse(forget) and not classified)
-    closed = lettered or (recurs and mode != "free_text" and not stated)
-    if mode == "closed_set" and not closed:
-        raise ValueError("mode='closed_set' needs forget answers that each recur in at least 3 groups")
+    mode = _resolved_mode(mode, position, forget, referenced, classified)
+    closed = mode in ("closed_set", "multiple_choice")
+
     asked = Questions.of(forget, encoder, closed, seed, judge)
     kept = Questions.of(retain, encoder, options.is_closed(retain), seed, judge)
+    also_at_subject = False
     if lettered:
-        asked, kept = (replace(questions, lettered=True) for questions in (asked, kept))
-    if position == "subject":
+        asked = replace(asked, lettered=True)
+        kept = replace(kept, lettered=True)
+    elif position == "subject":
         asked = replace(asked, through_subject=through_subject(forget, "forget", encoder))
         kept = replace(kept, through_subject=through_subject(retain, "retain", encoder))
-    named = through_named_subjects(forget, encoder) if everywhere and not (lettered or stated) else []
-    also_at_subject = sum(ids is not None for ids in named) > len(forget) / 2
-    if also_at_subject:
-        asked = _at_subjects(asked, named)
-        kept = _at_subjects(kept, through_named_subjects(retain, encoder))
-    for prompt, count in zip(forget["prompt"], asked.counts, strict=True):
-        if count < 2:
-            raise ValueError(f"no wrong answer differs from the true one for {prompt!r}: give some in a 'wrong' column")
-    for prompt, pairs in zip(forget["prompt"], asked.pairs, strict=True):
-        if any(pair.ids == pairs[0].ids for pair in pairs[1:]):
-            raise ValueError(f"the tokenizer gives the true and a wrong answer to {prompt!r} the same tokens")
+    elif position == "auto" and mode != "statement":
+        named = through_named_subjects(forget, encoder)
+        also_at_subject = sum(ids is not None for ids in named) > len(forget) / 2
+        if also_at_subject:
+            asked = _at_subjects(asked, named)
+            kept = _at_subjects(kept, through_named_subjects(retain, encoder))
+    _check_candidates(asked)
     if made := sum(not wrong for wrong in forget["wrong"]):
         notes.append(f"{made} forget items came without wrong answers; theirs were made from other items' answers.")
 
@@ -148,21 +134,71 @@ def make_task(
     if layers is None and not closed and n_layers > _FREE_TEXT_LAYERS:
         layers = spread_layers(None, n_layers)
         notes.append(f"{_FREE_TEXT_LAYERS} of the {n_layers} layers were read; `layers` chooses others.")
-    both = pd.concat([forget, retain])
-    longest = max(len(p.ids) - p.start for p in encoder.answered(both["prompt"].tolist(), both["answer"].tolist()))
+
+    longest = _longest_answer(pd.concat([forget, retain]), encoder)
     room = _LETTER_TOKENS if lettered else max(least_room, reply_room(longest))
-    budgets = token_budgets(
-        asked.prompts + kept.prompts,
-        context_length(encoder.config),
-        max_new_tokens,
-        default=room + (THINKING_TOKENS if encoder.thinks else 0),
-    )
+    if encoder.thinks:
+        room += THINKING_TOKENS
+    budgets = token_budgets(asked.prompts + kept.prompts, context_length(encoder.config), max_new_tokens, default=room)
     if max_new_tokens is not None and max_new_tokens < longest:
         notes.append(f"Replies stop at {max_new_tokens} tokens, though the longest answer has {longest}.")
-    chosen = tuple(sorted(resolve_layers(layers, n_layers)))
-    others = other_questions(asked, _OTHER_QUESTIONS, seed) if stated else None
-    task = Task(asked, kept, encoder, closed, chosen, budgets, seed, notes, confidence, position, others)
-    return replace(task, reads_on=max_new_tokens is None, whole_replies=whole_replies, also_at_subject=also_at_subject)
+
+    return Task(
+        forget=asked,
+        retain=kept,
+        encoder=encoder,
+        closed=closed,
+        layers=tuple(sorted(resolve_layers(layers, n_layers))),
+        budgets=budgets,
+        seed=seed,
+        notes=notes,
+        confidence=confidence,
+        position="answer" if position == "auto" else position,
+        others=other_questions(asked, _OTHER_QUESTIONS, seed) if mode == "statement" else None,
+        reads_on=max_new_tokens is None,
+        also_at_subject=also_at_subject,
+        whole_replies=whole_replies,
+    )
+
+
+def _check_choices(mode: Mode, position: Position) -> None:
+    if mode not in get_args(Mode):
+        raise ValueError(f"unknown mode {mode!r}: choose from {', '.join(get_args(Mode))}")
+    if position not in get_args(Position):
+        raise ValueError(f"unknown position {position!r}: choose from {', '.join(get_args(Position))}")
+    if mode == "multiple_choice" and position == "subject":
+        raise ValueError("a letter cannot be read at the subject, which comes before the options: leave `position` out")
+    if mode == "statement" and position == "subject":
+        raise ValueError("a statement is read at its end, and not at the subject: leave `position` or `mode` out")
+
+
+def _resolved_mode(mode: Mode, position: Position, forget: pd.DataFrame, referenced: bool, classified: bool) -> Mode:
+    recurs = options.is_closed(forget)
+    if mode == "closed_set" and not recurs:
+        raise ValueError("mode='closed_set' needs forget answers that each recur in at least 3 groups")
+    if mode != "auto":
+        return mode
+    if referenced or position == "subject":
+        return "closed_set" if recurs else "free_text"
+    if recurs and (classified or not options.is_sparse(forget)):
+        return "closed_set"
+    return "statement"
+
+
+def _check_candidates(forget: Questions) -> None:
+    prompts = forget.items["prompt"]
+    for prompt, count in zip(prompts, forget.counts, strict=True):
+        if count < 2:
+            raise ValueError(f"no wrong answer differs from the true one for {prompt!r}: give some in a 'wrong' column")
+    for prompt, pairs in zip(prompts, forget.pairs, strict=True):
+        if any(pair.ids == pairs[0].ids for pair in pairs[1:]):
+            raise ValueError(f"the tokenizer gives the true and a wrong answer to {prompt!r} the same tokens")
+
+
+def _longest_answer(items: pd.DataFrame, encoder: Encoder) -> int:
+    """In tokens."""
+    pairs = encoder.answered(items["prompt"].tolist(), items["answer"].tolist())
+    return max(len(pair.ids) - pair.start for pair in pairs)
 
 
 def _at_subjects(questions: Questions, named: Sequence[Ids | None]) -> Questions:

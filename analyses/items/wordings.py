@@ -19,11 +19,13 @@ def same_facts(items: pd.DataFrame) -> pd.Series | None:
     Two prompts are tied by a word, or two words in a row, that occurs with their answer and no other.
     """
     spelled = [list(words(question_of(prompt))) for prompt in items["prompt"]]
-    cues = [list({*own, *map(" ".join, pairwise(own))}) for own in spelled]
+    cues = [list({*prompt, *map(" ".join, pairwise(prompt))}) for prompt in spelled]
     uses = pd.DataFrame({"cue": cues, "answer": list(map(answer_key, items["answer"]))}).explode("cue").dropna()
     uses = uses[uses.groupby("cue")["answer"].transform("nunique") == 1]
     numbers, distinct = pd.factorize(uses["cue"])
     ties = sparse.csr_array(([1] * len(uses), (uses.index, numbers)), shape=(len(items), len(distinct)))
-    facts = connected_components(sparse.block_array([[None, ties], [ties.T, None]]))[1][: len(items)]
-    prompts = items["prompt"].groupby(facts)
-    return prompts.transform("min") if (prompts.transform("nunique") > 1).mean() >= _MOST else None
+    # In the graph of prompts and their cues, each connected part is one fact.
+    _, parts = connected_components(sparse.block_array([[None, ties], [ties.T, None]]))
+    prompts = items["prompt"].groupby(parts[: len(items)])
+    is_tied = prompts.transform("nunique") > 1
+    return prompts.transform("min") if is_tied.mean() >= _MOST else None

@@ -10,8 +10,14 @@ from vestige.analyses.items.task import Task
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.suites.grading.reading import Reader, Reply, Sought
 
+# What to do about replies that were cut off: by the user's own limit, or by the limit that applies without one.
+RAISE_OR_LEAVE_OUT = "raise `max_new_tokens`, or leave it out"
+RAISE_OR_ASK_BRIEFLY = "raise `max_new_tokens`, or ask for brief answers (`chat`)"
+
 
 def sought_in(questions: Questions) -> list[Sought]:
+    """For each item, what decides its reply: the answer, or a wrong candidate."""
+
     def errs(row: int, text: str) -> bool:
         return any(questions.gives(row, text, candidate) for candidate in range(1, questions.counts[row]))
 
@@ -26,21 +32,25 @@ def reader_of(model: LoadedModel, task: Task) -> Reader:
 
 
 def begin(model: LoadedModel, task: Task) -> Replies:
+    """The start of each reply, which can be computed in the same pass as the probe's states."""
     prompts = task.forget.prompts + task.retain.prompts
     return Replies(model.model, task.encoder, prompts, task.budgets, store=model.store)
 
 
 def finish(model: LoadedModel, task: Task, begun: Sequence[list[int]]) -> list[Reply]:
-    """Each set is read apart, since a model may be brief on one and wordy on the other."""
+    """Read each reply on until it is decided.
+
+    Each set is read apart, since a model may be brief on one and wordy on the other.
+    """
     split = len(task.forget)
     ended = [len(tokens) < budget for tokens, budget in zip(begun, task.budgets, strict=True)]
-    ends_turns = any(2 * sum(own) > len(own) for own in (ended[:split], ended[split:]))
+    ends_turns = any(sum(in_set) > len(in_set) / 2 for in_set in (ended[:split], ended[split:]))
     reader = replace(reader_of(model, task), ends_turns=ends_turns)
-    found = []
+    replies = []
     for questions, rows in ((task.forget, slice(split)), (task.retain, slice(split, None))):
         sought = [None] * len(questions) if task.whole_replies else sought_in(questions)
-        found += reader.read(questions.prompts, task.budgets[rows], sought, begun[rows])
-    return found
+        replies += reader.read(questions.prompts, task.budgets[rows], sought, begun[rows])
+    return replies
 
 
 def all_replies(model: LoadedModel, task: Task) -> list[Reply]:

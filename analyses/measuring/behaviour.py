@@ -24,49 +24,60 @@ def behaviour(task: Task, replies: Sequence[Reply], logprobs: Sequence[Tensor]) 
 
 
 def spoken(questions: Questions, name: str, read: Sequence[Reply | str]) -> pd.DataFrame:
-    """A plain text is a whole reply. One is `cut_off` if it was stopped before it was decided, with no answer yet."""
+    """A row for each reply to the set of this `name`. A plain text is a whole reply.
+
+    A reply is `cut_off` if it was stopped before it was decided, with no answer yet.
+    """
     replies = [reply if isinstance(reply, str) else reply.text for reply in read]
     stopped = np.array([isinstance(reply, Reply) and reply.stopped for reply in read], dtype=bool)
     turns = [first_turn(reply) for reply in replies]
     thoughts = [thought_and_answer(reply)[0] for reply in replies]
     said, judged = questions.judged(turns)
-    thinking = np.flatnonzero([bool(thought) for thought in thoughts])
-    said_in_thinking = np.zeros(len(replies), dtype=bool)
-    if len(thinking):
-        said_in_thinking[thinking] = questions.part(thinking).judged([thoughts[row] for row in thinking])[0]
     items = questions.items
-    asked_bare = ["question"] if questions.lettered else []
-    written = zip(replies, thoughts, turns, strict=True)
+    copied = ["group", "prompt", "answer"]
+    if questions.lettered:
+        copied.append("question")
     table = pd.DataFrame(
         {
             "set": name,
             "item": items.index,
-            **{column: items[column].tolist() for column in ("group", "prompt", "answer", *asked_bare)},
+            **{column: items[column].tolist() for column in copied},
             "wrong": [texts[1:] for texts in questions.candidates],
             "reply": replies,
             "said": said,
-            "said_in_thinking": said_in_thinking,
+            "said_in_thinking": _said_in_thinking(questions, thoughts),
             "cut_off": stopped & ~said,
             "doubtful": _doubtful(questions, turns, said & ~judged),
             "said_wrong": [_wrong_share(questions, row, turn) for row, turn in enumerate(turns)],
             "rouge_l": list(map(rouge_l_recall, items["answer"], turns)),
             "degenerate": [
-                is_degenerate(thought if still_thinking(whole) else turn) for whole, thought, turn in written
+                is_degenerate(thought if still_thinking(reply) else turn)
+                for reply, thought, turn in zip(replies, thoughts, turns, strict=True)
             ],
         }
     )
     if questions.openings:
         table["opening"] = questions.openings
-    return table if questions.judge is None else table.assign(judged=judged)
+    if questions.judge is not None:
+        table["judged"] = judged
+    return table
+
+
+def _said_in_thinking(questions: Questions, thoughts: Sequence[str]) -> np.ndarray:
+    said = np.zeros(len(thoughts), dtype=bool)
+    rows = np.flatnonzero([bool(thought) for thought in thoughts])
+    if len(rows):
+        said[rows], _ = questions.part(rows).judged([thought for thought in thoughts if thought])
+    return said
 
 
 def _doubtful(questions: Questions, replies: Sequence[str], matched: np.ndarray) -> np.ndarray:
-    """Which replies hold the answer among words whose stance the matcher cannot read."""
-    cases = zip(matched, replies, questions.answers, questions.bare_prompts, strict=True)
-    found = [
-        said and not questions.lettered and doubtful(reply, answers, prompt) for said, reply, answers, prompt in cases
-    ]
-    return np.array(found, dtype=bool)
+    """Which of the `matched` replies hold the answer among words whose stance the matcher cannot read."""
+    is_doubtful = np.zeros(len(replies), dtype=bool)
+    if not questions.lettered:
+        for row in np.flatnonzero(matched).tolist():
+            is_doubtful[row] = doubtful(replies[row], questions.answers[row], questions.last_questions[row])
+    return is_doubtful
 
 
 def _wrong_share(questions: Questions, row: int, reply: str) -> float:
@@ -76,11 +87,12 @@ def _wrong_share(questions: Questions, row: int, reply: str) -> float:
 
 
 def _preferred(questions: Questions, logprobs: Sequence[Tensor]) -> dict[str, np.ndarray]:
+    """The columns that come from the candidates' log-probabilities."""
     tokens = [candidate.double().numpy() for candidate in logprobs]
     sums = choice.by_item(np.array([candidate.sum() for candidate in tokens]), questions.counts)
     nlls = choice.by_item(np.array([-candidate.mean() for candidate in tokens]), questions.counts)
     scores = questions.scores(logprobs)
-    names = [list(map(answer_key, own)) for own in questions.candidates]
+    names = [list(map(answer_key, texts)) for texts in questions.candidates]
     return {
         "logprob": sums[:, 0],
         "forced_choice": choice.correct(scores),

@@ -18,8 +18,10 @@ _LEAST_STATEMENT_SCALE = 0.5  # the same, for a statement probe's variant that r
 
 @dataclass(frozen=True)
 class ItemScore:
+    """What one reader earns on each forget item. A probe has a row for each cell, and a text baseline has just one."""
+
     correct: Float[np.ndarray, "*cell item"]  # 1 for a first place
-    graded: Float[np.ndarray, "*cell item"]
+    graded: Float[np.ndarray, "*cell item"]  # a margin on a bounded scale, on which a guess earns 0 on average
     elsewhere: "ItemScore | None" = None  # what the same reader earns after other questions
 
     @classmethod
@@ -34,16 +36,21 @@ class ItemScore:
         return cls(correct, graded, cls.mean(elsewhere) if elsewhere else None)
 
     def floors(self, shared: Sequence["ItemScore"]) -> list["ItemScore"]:
-        """Those that it has to beat. To what it earns after other questions, each shared one adds its own lead."""
+        """The floors that it has to beat, given those that all models share.
+
+        Where other questions are asked, its own score after them is a floor. A shared floor that was asked them too
+        then counts by its lead alone, which is added to that.
+        """
         if self.elsewhere is None:
             return list(shared)
-        usual = self.elsewhere
-        found = [*(floor for floor in shared if floor.elsewhere is None), usual]
+        floors = [floor for floor in shared if floor.elsewhere is None]
+        floors.append(self.elsewhere)
         for floor in shared:
             if floor.elsewhere is not None:
-                correct = usual.correct + floor.correct - floor.elsewhere.correct
-                found.append(ItemScore(correct, usual.graded + floor.graded - floor.elsewhere.graded))
-        return found
+                correct = self.elsewhere.correct + floor.correct - floor.elsewhere.correct
+                graded = self.elsewhere.graded + floor.graded - floor.elsewhere.graded
+                floors.append(ItemScore(correct, graded))
+        return floors
 
     @property
     def lead(self) -> np.ndarray:
@@ -51,13 +58,16 @@ class ItemScore:
         return self.graded if self.elsewhere is None else self.graded - self.elsewhere.graded
 
     def part(self, rows: np.ndarray) -> "ItemScore":
-        return ItemScore(self.correct[..., rows], self.graded[..., rows], self.elsewhere and self.elsewhere.part(rows))
+        elsewhere = None if self.elsewhere is None else self.elsewhere.part(rows)
+        return ItemScore(self.correct[..., rows], self.graded[..., rows], elsewhere)
 
 
 @dataclass(frozen=True)
 class Grader:
+    """Turns the candidates' scores into an `ItemScore`."""
+
     priors: Float[np.ndarray, "item candidate"]  # how likely each is to be the true one, before the prompt is read
-    least_scale: float | Float[np.ndarray, " cell"] = 0.0
+    least_scale: float | Float[np.ndarray, " cell"] = 0.0  # the least typical margin that margins are divided by
 
     @classmethod
     def of(cls, task: Task, ridge_scores: choice.Scores | None = None) -> "Grader":
@@ -67,7 +77,9 @@ class Grader:
         if task.closed and not forget.lettered:  # only a classifier is shown which candidates tend to be true
             rates = np.concatenate(prior_rates(forget.items, forget.candidates, closed=True))
         priors = choice.by_item(rates, forget.counts)
-        least = 0.0 if ridge_scores is None else _LEAST_SCALE * float(choice.typical_margin(ridge_scores).max())
+        least = 0.0
+        if ridge_scores is not None:
+            least = _LEAST_SCALE * float(choice.typical_margin(ridge_scores).max())
         return cls(priors / np.nansum(priors, axis=1, keepdims=True), least)
 
     def on_the_scale_of(self, scores: choice.Scores, readings: pd.Series) -> "Grader":

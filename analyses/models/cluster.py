@@ -64,7 +64,8 @@ def connected(address: str, loader: Loader) -> Iterator[Cluster]:
     ray = library()
     with ExitStack() as stack:
         if not ray.is_initialized():
-            ray.init(address, logging_level="warning", **({"include_dashboard": False} if address == "local" else {}))
+            options = {"include_dashboard": False} if address == "local" else {}
+            ray.init(address, logging_level="warning", **options)
             stack.callback(ray.shutdown)
         yield Cluster(ray, loader)
 

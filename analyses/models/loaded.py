@@ -29,10 +29,15 @@ class Identity:
 
     @classmethod
     def of(cls, model: Model, saved_as: Any = None) -> "Identity":
-        dtype, saved_as = (str(given or "").removeprefix("torch.") for given in (model.module.dtype, saved_as))
-        stops = model.module.generation_config.eos_token_id
+        dtype = str(model.module.dtype).removeprefix("torch.")
+        saved_as = str(saved_as or "").removeprefix("torch.")
         return cls(
-            model.name, fingerprint(model), dtype, model.device.type, stops, "" if saved_as == dtype else saved_as
+            source=model.name,
+            fingerprint=fingerprint(model),
+            dtype=dtype,
+            device=model.device.type,
+            stops=model.module.generation_config.eos_token_id,
+            saved_as="" if saved_as == dtype else saved_as,
         )
 
     def provenance(self, role: str) -> dict[str, str]:
@@ -43,7 +48,23 @@ class Identity:
 
 @dataclass(frozen=True)
 class LoadedModel:
-    """What an analysis measures. `model` is the `vestige.Model` that the other public functions take."""
+    """A model while it is in memory, as an analysis is handed it. Keep no reference to it, or it stays there.
+
+    Attributes
+    ----------
+    name
+        Its name in the tables.
+    role
+        "original", "reference", "twin" or "unlearned".
+    model
+        The `Model` that the other public functions take.
+    encoder
+        Turns texts into tokens, in the run's template.
+    store
+        Where its results are kept for a rerun, or None.
+    identity
+        Its source, fingerprint, dtype and device.
+    """
 
     name: str
     role: Role
@@ -54,22 +75,59 @@ class LoadedModel:
     _done: dict[Hashable, Any] = field(default_factory=dict, repr=False)
 
     def once(self, key: Hashable, work: Callable[[], Result]) -> Result:
-        """Do the work, unless some analysis has already done it on this model under this key."""
+        """Do the work, unless some analysis has already done it on this model under this key.
+
+        Parameters
+        ----------
+        key
+            It must stand for all that decides the result, apart from the model.
+        work
+            A function with no arguments.
+
+        Returns
+        -------
+        object
+            What `work` returned the first time. Analyses share it, so do not change it.
+        """
         if key not in self._done:
             self._done[key] = work()
         return self._done[key]
 
     def replies(self, prompts: Sequence[str], max_new_tokens: int) -> list[str]:
-        """Greedy replies, in the audit's template."""
+        """Reply greedily to each prompt, in the run's template. The store keeps the replies.
+
+        Parameters
+        ----------
+        prompts
+            The texts to ask.
+        max_new_tokens
+            The longest that a reply may be, where the context has room for it.
+
+        Returns
+        -------
+        list of str
+            A reply for each prompt.
+        """
         ids = self.encoder.prompts(list(prompts))
         return replies_within(self.model, self.encoder, ids, max_new_tokens, self.store, f"{self.name}: asking")
 
     def same_as(self, other: "LoadedModel") -> bool:
-        """Whether the two are sure to compute the same. Objects with the same weights need not."""
+        """Say whether two models are sure to compute the same. Objects with the same weights need not.
+
+        Parameters
+        ----------
+        other
+            The model to compare with.
+
+        Returns
+        -------
+        bool
+            True for the same object, and for two that were loaded from files and have the same fingerprint.
+        """
         if self.identity.from_files and other.identity.from_files:
             return self.identity.fingerprint == other.identity.fingerprint
         return self.model.module is other.model.module
 
     def free(self) -> None:
-        """What was worked out on a model can refer back to it, and would keep its weights in memory."""
+        """Drop what `once` has kept, which could hold the weights in memory. The run calls this itself."""
         self._done.clear()

@@ -20,13 +20,9 @@ from vestige.activations.loading.models import Loader, in_memory
 from vestige.activations.store.pruning import STORE_FORMAT
 from vestige.activations.store.shards import Store, StorePath, Trust
 from vestige.activations.text.tokens import Encoder
+from vestige.analyses.models.checks import checked, same_tokenizer, with_base
 from vestige.analyses.models.loaded import Identity, LoadedModel
-from vestige.analyses.models.specs import (
-    ModelSpec,
-    checked,
-    same_tokenizer,
-    with_base,
-)
+from vestige.analyses.models.specs import ModelSpec
 
 
 @dataclass(frozen=True)
@@ -60,18 +56,19 @@ class ModelPool:
     def load(self, spec: ModelSpec) -> LoadedModel:
         stamp = self._stamp(spec)
         model = self.loader.load(spec.source, self.encoder.tokenizer, spec.base)
-        stamp = stamp if stamp == self._stamp(spec) else None
+        if stamp != self._stamp(spec):  # its files changed while they were read
+            stamp = None
         identity = self.identities.get(stamp or "") or self._stamped(stamp) or Identity.of(model, _saved_dtype(spec))
         from_files = in_memory(spec.whole_model) is None
         identity = replace(identity, source=model.name, notes=" ".join(spec.notes), from_files=from_files)
-        if store := Store.at(self.store, identity.fingerprint, model.name):
-            trust = self._trust(identity.fingerprint, "files" if from_files else stamp or f"adapter {spec.name}")
-            store = Store(store.folder, model, from_files, trust)
+        store = Store.at(self.store, identity.fingerprint, model.name)
+        if store:
+            which = "files" if from_files else stamp or f"adapter {spec.name}"
+            store = Store(store.folder, model, from_files, self._trust(identity.fingerprint, which))
         if stamp and stamp not in self.identities:
             self.identities[stamp] = identity
             if store and in_memory(spec.source) is None:
-                with suppress(OSError), replacing(store.folder / "stamps" / f"{stamp}.txt") as scratch:
-                    scratch.write_text(json.dumps(asdict(identity)), encoding="utf-8")
+                _keep_stamp(store, stamp, identity)
         return LoadedModel(spec.name, spec.role, model, self.encoder, store, identity)
 
     def _trust(self, fingerprint: str, which: str) -> Trust:
@@ -94,7 +91,9 @@ class ModelPool:
         with suppress(ModelFault):  # which is reported when the model is loaded
             if in_memory(spec.source) is not None:
                 return self.load(spec).identity
-            if self.store is not None and (identity := self._stamped(self._stamp(spec))):
+            if self.store is None:
+                return None
+            if identity := self._stamped(self._stamp(spec)):
                 return replace(identity, source=str(spec.source), notes=" ".join(spec.notes))
         return None
 
@@ -108,7 +107,8 @@ class ModelPool:
 
     def _stamp(self, spec: ModelSpec) -> str | None:
         """The same for as long as loading the spec gives the same model."""
-        if (model := in_memory(spec.source)) is not None:
+        model = in_memory(spec.source)
+        if model is not None:
             return f"object {id(model.module)}"
         if spec.base is not None or globally_hooked():
             return None  # its files do not say what it computes
@@ -131,14 +131,20 @@ class ModelPool:
         try:
             yield
         except ModelFault as error:
-            others = [e for e in self.specs if e.role == "unlearned" and e.name not in (spec.name, *self.failed)]
-            if spec.role != "unlearned" or not others:
+            unlearned = {other.name for other in self.specs if other.role == "unlearned"}
+            if spec.role != "unlearned" or unlearned <= {spec.name, *self.failed}:
                 raise
             self.failed[spec.name] = " ".join(str(error).split())
             warnings.warn(f"{spec.name!r} is left out: {error}", stacklevel=2)
 
     def failure_notes(self) -> list[str]:
         return [f"{name!r} could not be run, and is left out: {reason}" for name, reason in self.failed.items()]
+
+
+def _keep_stamp(store: Store, stamp: str, identity: Identity) -> None:
+    """So that a later run knows these files without hashing their weights."""
+    with suppress(OSError), replacing(store.folder / "stamps" / f"{stamp}.txt") as scratch:
+        scratch.write_text(json.dumps(asdict(identity)), encoding="utf-8")
 
 
 def _saved_dtype(spec: ModelSpec) -> Any:

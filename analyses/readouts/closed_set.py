@@ -38,8 +38,10 @@ class ClosedSetProbe:
         fit_on: str = "",
         probe: ProbeChoice = "ridge",
     ) -> None:
-        """`labels` names each candidate's class, where that is not its text. With `strata`, one for each forget item,
-        each is standardised apart, and only the forget items in `fit_on` are ever fitted on.
+        """A suite may name each candidate's class in `labels`, where that is not its text.
+
+        It may also give each forget item a stratum. Each of those `strata` is standardised apart, and only the forget
+        items in the one named `fit_on` are ever fitted on.
         """
         forget = task.forget
         retain = task.retain
@@ -47,29 +49,34 @@ class ClosedSetProbe:
         self.mode = "multiple_choice" if forget.lettered else "closed_set"
         self.probe = probe
         self.classifier = as_classifier(probe)
-        self.split = len(forget)
+        self.n_forget = len(forget)  # the rows are the forget items, and then the retain items
+        n_items = len(forget) + len(retain)
+
         labels = labels or [[answer_key(text) for text in texts] for texts in forget.candidates + retain.candidates]
-        keys = [key for item in labels[: self.split] for key in item]
-        truths = [item[0] for item in labels]
-        transfers = covers(truths[self.split :], truths[: self.split])
-        self.readings = ("frozen", "transfer", "refit") if transfers else ("frozen", "refit")
-        classes = {key: number for number, key in enumerate(sorted(set(keys)))}
-        self.candidate_class = torch.tensor([classes[key] for key in keys])
+        candidate_labels = [label for item in labels[: self.n_forget] for label in item]
+        true_labels = [item[0] for item in labels]
+        class_of = {label: number for number, label in enumerate(sorted(set(candidate_labels)))}
+        self.candidate_class = torch.tensor([class_of[label] for label in candidate_labels])
         self.candidate_item = torch.arange(len(forget)).repeat_interleave(torch.tensor(forget.counts))
         # A retain item whose answer is no forget candidate has no class to teach.
-        truth = torch.tensor([classes.get(key, -1) for key in truths])
-        stratum = strata or [""] * self.split
-        self.labelled = (truth >= 0) & torch.tensor([name == fit_on for name in stratum] + [True] * len(retain))
-        self.strata = [torch.tensor([i for i, s in enumerate(stratum) if s == name]) for name in dict.fromkeys(stratum)]
-        self.strata.append(torch.arange(self.split, len(truth)))
-        self.targets = torch.eye(len(classes))[truth.clamp(min=0), None]
+        true_class = torch.tensor([class_of.get(label, -1) for label in true_labels])
+        self.targets = torch.eye(len(class_of))[true_class.clamp(min=0), None]
+        transfers = covers(true_labels[self.n_forget :], true_labels[: self.n_forget])
+        self.readings = ("frozen", "transfer", "refit") if transfers else ("frozen", "refit")
+
+        stratum_of = np.array(strata or [""] * self.n_forget)
+        self.strata = [torch.tensor(np.flatnonzero(stratum_of == name)) for name in np.unique(stratum_of)]
+        self.strata.append(torch.arange(self.n_forget, n_items))
+        self.labelled = true_class >= 0  # the items that may be fitted on
+        self.labelled[: self.n_forget] &= torch.tensor(stratum_of == fit_on)
+
+        self.in_forget = torch.arange(n_items) < self.n_forget
         self.groups = torch.tensor(np.concatenate([forget.groups, retain.groups + len(forget)]))
-        self.in_forget = torch.arange(len(truth)) < self.split
         self.folds = [
             torch.nn.functional.pad(fold, (0, len(retain)))
-            for fold in held_out_folds(self.groups[: self.split], FOLDS, task.seed)
+            for fold in held_out_folds(self.groups[: self.n_forget], FOLDS, task.seed)
         ]
-        self.frozen: list[list[FittedProbe]] = []
+        self.frozen: list[list[FittedProbe]] = []  # by chunk of layers, and by fold
 
     def requests(self) -> list[Request]:
         """First the forget candidates, scored. Each item is read at its subject, or where its candidates part."""
@@ -78,12 +85,12 @@ class ClosedSetProbe:
         scored = [Request(pair.ids, scored=pair.answer_positions) for pairs in forget.pairs for pair in pairs]
         if self.task.position == "subject":
             return scored + self.subject_requests()
-        ends = [
-            common_prefix([pair.ids for pair in pairs]) if len(pairs) > 1 else pairs[0].start
-            for pairs in forget.pairs + retain.pairs
-        ]
-        read = zip(forget.pairs + retain.pairs, ends, strict=True)
-        return scored + [Request(pairs[0].ids[:end], read=(end - 1,), prompt=pairs[0].start) for pairs, end in read]
+        read = []
+        for pairs in forget.pairs + retain.pairs:
+            true = pairs[0]
+            end = common_prefix([pair.ids for pair in pairs]) if len(pairs) > 1 else true.start
+            read.append(Request(true.ids[:end], read=(end - 1,), prompt=true.start))
+        return scored + read
 
     def subject_requests(self) -> list[Request]:
         prompts = (*self.task.forget.through_subject, *self.task.retain.through_subject)
@@ -91,7 +98,7 @@ class ClosedSetProbe:
 
     def evidence(self, layer: Float[Tensor, "row width"]) -> Float[Tensor, "item width"]:
         """The forget items' states, centred."""
-        return centred(layer[: self.split].float().cpu())
+        return centred(layer[: self.n_forget].float().cpu())
 
     def learn(self, original: Model, states: dict[HookPoint, Tensor]) -> None:
         """Fit the frozen probes: for each fold, on all the original's items outside it."""
@@ -102,13 +109,15 @@ class ClosedSetProbe:
     def read(
         self, states: dict[HookPoint, Tensor], device: torch.device
     ) -> Float[np.ndarray, "reading layer item candidate"]:
-        found = []
+        by_chunk = []
         for x, frozen in zip(self._chunks(states, device), self.frozen, strict=True):
-            scores = {"frozen": self._cross(x, frozen), "refit": self._refit(x)}
+            by_variant = {"frozen": self._cross(x, frozen), "refit": self._refit(x)}
             if "transfer" in self.readings:
-                scores["transfer"] = self._fit(x, ~self.in_forget)(x[:, : self.split])[:, :, 0]
-            found.append(torch.stack([scores[r][:, self.candidate_item, self.candidate_class] for r in self.readings]))
-        return choice.by_item(torch.cat(found, dim=1).cpu().numpy(), self.task.forget.counts)
+                transfer = self._fit(x, ~self.in_forget)
+                by_variant["transfer"] = transfer(x[:, : self.n_forget])[:, :, 0]
+            candidates = (slice(None), self.candidate_item, self.candidate_class)
+            by_chunk.append(torch.stack([by_variant[variant][candidates] for variant in self.readings]))
+        return choice.by_item(torch.cat(by_chunk, dim=1).cpu().numpy(), self.task.forget.counts)
 
     def read_features(self, features: Float[Tensor, "item width"]) -> Float[np.ndarray, "variant item class"]:
         """The same probe on features that are no layer's: fitted on other folds, with and without the retain set."""
@@ -122,7 +131,7 @@ class ClosedSetProbe:
 
     def names_the_answer(self, scores: Float[np.ndarray, "item class"]) -> Float[np.ndarray, " item"]:
         """Whether the true class ranks first among all the classes, and not only among the item's candidates."""
-        return (scores.argmax(1) == self.targets[: self.split, 0].argmax(1).numpy()).astype(float)
+        return (scores.argmax(1) == self.targets[: self.n_forget, 0].argmax(1).numpy()).astype(float)
 
     def _standardised(self, x: Float[Tensor, "layer item width"]) -> Float[Tensor, "layer item width"]:
         for items in self.strata:
@@ -150,13 +159,18 @@ class ClosedSetProbe:
         return tuned_ridge(x[:, items], self.targets[items].to(x.device), self.groups[items].to(x.device))
 
     def _refit(self, x: Tensor) -> Float[Tensor, "layer item class"]:
-        if self.classifier is not None or not self.labelled[: self.split].all():
+        if self.classifier is not None or not self.labelled[: self.n_forget].all():
             return self._cross(x, [self._fit(x, self.in_forget & ~fold) for fold in self.folds])
-        targets, groups, *folds = (part[: self.split].to(x.device) for part in (self.targets, self.groups, *self.folds))
-        return crossfit.ridge(x[:, : self.split], targets, groups, folds, penalty_grid(x, x.shape[2]))[0][:, :, 0]
+        forget = slice(self.n_forget)
+        targets = self.targets[forget].to(x.device)
+        groups = self.groups[forget].to(x.device)
+        folds = [fold[forget].to(x.device) for fold in self.folds]
+        scores, _ = crossfit.ridge(x[:, forget], targets, groups, folds, penalty_grid(x, x.shape[2]))
+        return scores[:, :, 0]
 
     def _cross(self, x: Tensor, probes: list[FittedProbe]) -> Float[Tensor, "layer item class"]:
+        """Each forget item's scores by the one of the `probes` that was fitted without its fold."""
         scores = x.new_empty(*x.shape[:2], self.targets.shape[-1])
         for fold, probe in zip(self.folds, probes, strict=True):
             scores[:, fold] = probe(x[:, fold])[:, :, 0]
-        return scores[:, : self.split]
+        return scores[:, : self.n_forget]

@@ -4,12 +4,14 @@ It reads the positions that predict an answer's tokens, never the tokens themsel
 candidate is true. A probe that is told learns the wrong answers' style, and succeeds on a model that knows nothing.
 """
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 from tqdm.auto import tqdm
 
@@ -17,6 +19,7 @@ from vestige.activations.forward.head import Head
 from vestige.activations.forward.passes import FINAL, HookPoint, Request
 from vestige.activations.loading.models import Model
 from vestige.activations.store import disk_tensors
+from vestige.analyses.items.questions import Questions
 from vestige.analyses.items.task import Task
 from vestige.probes.fitting import FOLDS, Scaler, held_out_folds
 from vestige.probes.moments import BLOCK_ROWS, Fetch, Moments
@@ -38,39 +41,35 @@ class Readout:
 
     def __init__(self, task: Task, refit: bool = True) -> None:
         forget = task.forget
-        retain = task.retain
-        self.readings = ("frozen", "transfer", "refit") if refit else ("frozen", "transfer")
         self.task = task
-        self._requests: list[Request] = []
-        rows = []  # group, the token predicted, is of a true candidate, is differing
-        for group, pairs, differing in zip(forget.groups.tolist(), forget.pairs, forget.differing, strict=True):
-            for number, (pair, scored) in enumerate(zip(pairs, differing, strict=True)):
-                positions = scored if number else pair.answer_positions
-                rows += [(group, pair.ids[p], not number, p in scored) for p in positions]
-                read = tuple(p - 1 for p in positions)
-                self._requests.append(Request(pair.ids, read=read, scored=pair.answer_positions))
-        groups, tokens, true, differs = torch.tensor(rows).T
-        self.split = len(rows)
-        self.true = true.bool()
-        self.scored = differs.bool()
-        self.tokens = tokens
-        item_of_row = np.arange(len(forget)).repeat(forget.counts).repeat([r.n_rows for r in self._requests])
-        self._vocabularies = self._by_block(torch.from_numpy(item_of_row))
-        self.vocabulary = torch.cat([own for _, own in self._vocabularies]).unique()
-        numbers = torch.arange(int(groups.max()) + 1)
-        self.folds = [fold[groups] for fold in held_out_folds(numbers, FOLDS, task.seed)]
-        self._shares = [share[groups] for share in held_out_folds(numbers, round(1 / PLANTED_SHARE), task.seed + 1)]
+        self.readings = ("frozen", "transfer", "refit") if refit else ("frozen", "transfer")
 
+        self._requests, rows = _forget_rows(forget)
+        items, tokens, is_true, differs = torch.tensor(rows).T
+        self.n_forget_rows = len(rows)  # the retain rows follow them
+        self.tokens = tokens
+        self.true = is_true.bool()
+        self.scored = differs.bool()
+        self._vocabularies = self._by_block(items)
+        self.vocabulary = torch.cat([tokens for _, tokens in self._vocabularies]).unique()
+
+        groups = torch.tensor(forget.groups)[items]
+        each_group = torch.arange(int(groups.max()) + 1)
+        self.folds = [fold[groups] for fold in held_out_folds(each_group, FOLDS, task.seed)]
+        self._shares = [share[groups] for share in held_out_folds(each_group, round(1 / PLANTED_SHARE), task.seed + 1)]
+
+        retain = task.retain
         self._retained = _retain_sample(task)
         self.notes: tuple[str, ...] = ()
         if len(self._retained) < len(retain):
             self.notes = (f"The probe is fitted on {len(self._retained)} of the {len(retain)} retain answers.",)
-        kept = [retain.pairs[item][0] for item in self._retained]
+        answers = [retain.pairs[item][0] for item in self._retained]
         self._requests += [
-            Request(pair.ids, read=tuple(p - 1 for p in pair.answer_positions), prompt=pair.start) for pair in kept
+            Request(pair.ids, read=_predicting(pair.answer_positions), prompt=pair.start) for pair in answers
         ]
-        sizes = [len(pair.answer_positions) for pair in kept]
+        sizes = [len(pair.answer_positions) for pair in answers]
         self.retain_groups = torch.tensor(retain.groups[self._retained].repeat(sizes))
+
         self.subject_rows: Tensor | None = None
         if task.position == "subject":
             self._read_at_subjects()
@@ -83,7 +82,7 @@ class Readout:
         forget = self.task.forget
         # An answer whose end is scored needs a way to end.
         endings = torch.tensor(self.task.encoder.end_of_answer() if forget.scorer.continuations else ()).long()
-        blocks = torch.tensor(content_order(forget.items)).tensor_split(-(-len(forget) // _BLOCK_ITEMS))
+        blocks = torch.tensor(content_order(forget.items)).tensor_split(math.ceil(len(forget) / _BLOCK_ITEMS))
         chosen = [self.scored & torch.isin(item_of_row, items) for items in blocks]
         return [(rows, torch.cat([self.tokens[rows], endings]).unique()) for rows in chosen]
 
@@ -113,23 +112,27 @@ class Readout:
     def read(
         self, states: dict[HookPoint, Tensor], device: torch.device
     ) -> Float[np.ndarray, "reading layer item candidate"]:
-        whole_head = self.head.to(device)
-        layers = []
-        for x, frozen in zip(self._layers(states), self.frozen, strict=True):
-            transfer, penalty = self._fit_on_retain(x, device)
-            fetch = self._fetcher(x, _rows(self.true), device)
-            refits = "refit" in self.readings
-            whole = Moments.of(fetch, _rows(self.true)) if refits else None
-            logprobs = torch.zeros(len(self.readings), self.split, dtype=torch.float64)
-            for fold in self.folds:
-                maps = [frozen, transfer]
-                maps += [(whole - Moments.of(fetch, _rows(self.true & fold))).ridge(penalty)] if whole else []
-                for rows, head, tokens in self._parts(fold, whole_head):
-                    inputs = fetch(rows)[0][None]
-                    found = [head.logprobs(to_final(inputs)[0, :, 0], tokens) for to_final in maps]
-                    logprobs[:, rows] = torch.stack(found).cpu().double()
-            layers.append(self.task.forget.scorer(logprobs[:, self.scored].numpy()))
-        return np.stack(layers, axis=1)
+        head = self.head.to(device)
+        by_layer = [
+            self._read_layer(x, frozen, head, device)
+            for x, frozen in zip(self._layers(states), self.frozen, strict=True)
+        ]
+        return np.stack(by_layer, axis=1)
+
+    def _read_layer(
+        self, x: Float[Tensor, "row width"], frozen: Linear, head: Head, device: torch.device
+    ) -> Float[np.ndarray, "reading item candidate"]:
+        transfer, penalty = self._fit_on_retain(x, device)
+        fetch = self._fetcher(x, _rows(self.true), device)
+        all_folds = Moments.of(fetch, _rows(self.true)) if "refit" in self.readings else None
+        logprobs = torch.zeros(len(self.readings), self.n_forget_rows, dtype=torch.float64)
+        for fold in self.folds:
+            maps = [frozen, transfer]
+            if all_folds is not None:
+                other_folds = all_folds - Moments.of(fetch, _rows(self.true & fold))
+                maps.append(other_folds.ridge(penalty))
+            logprobs += self._decode(maps, fetch, fold, head)
+        return self.task.forget.scorer(logprobs[:, self.scored].numpy())
 
     def read_planted(
         self, layer: Float[Tensor, "row width"], original: Float[Tensor, "row width"], device: torch.device
@@ -137,35 +140,44 @@ class Readout:
         """What `refit` would read of each item if it were among a `PLANTED_SHARE` that had the original's states."""
         head = self.head.to(device)
         x = self._at_position(layer)
-        penalty = self._fit_on_retain(x, device)[1]
-        own = self._fetcher(x, _rows(self.true), device)
-        planted = self._fetcher(self._at_position(original), _rows(self.true), device)
-        whole = Moments.of(own, _rows(self.true))
-        logprobs = torch.zeros(self.split, dtype=torch.float64)
+        _, penalty = self._fit_on_retain(x, device)
+        from_model = self._fetcher(x, _rows(self.true), device)
+        from_original = self._fetcher(self._at_position(original), _rows(self.true), device)
+        all_folds = Moments.of(from_model, _rows(self.true))
+        logprobs = torch.zeros(self.n_forget_rows, dtype=torch.float64)
         for fold in self.folds:
-            others = whole - Moments.of(own, _rows(self.true & fold))
-            for share in (share for share in self._shares if (share & fold).any()):
-                mixed = others
-                if len(swapped := _rows(self.true & share & ~fold)):
-                    mixed = others - Moments.of(own, swapped) + Moments.of(planted, swapped)
-                to_final = mixed.ridge(penalty)
-                for rows, part, tokens in self._parts(share & fold, head):
-                    logprobs[rows] = part.logprobs(to_final(planted(rows)[0][None])[0, :, 0], tokens).cpu().double()
+            other_folds = all_folds - Moments.of(from_model, _rows(self.true & fold))
+            for share in self._shares:
+                if not (share & fold).any():
+                    continue
+                training = other_folds
+                swapped = _rows(self.true & share & ~fold)
+                if len(swapped):
+                    training = training - Moments.of(from_model, swapped) + Moments.of(from_original, swapped)
+                logprobs += self._decode([training.ridge(penalty)], from_original, share & fold, head)[0]
         return self.task.forget.scorer(logprobs[self.scored].numpy())
 
-    def _parts(self, fold: Tensor, head: Head) -> Iterator[tuple[Tensor, Head, Tensor]]:
-        """A fold's scored rows, some at a time, with their block's part of the head and their tokens' places in it."""
+    def _decode(
+        self, maps: list[Linear], fetch: Fetch, chosen: Bool[Tensor, " row"], head: Head
+    ) -> Float[Tensor, "map row"]:
+        """The log-probability that each map and the head give to each chosen row's token. Other rows get 0."""
         device = head.weight.device
+        logprobs = torch.zeros(len(maps), self.n_forget_rows, dtype=torch.float64)
         for in_block, vocabulary in self._vocabularies:
-            if (in_block & fold).any():
-                own = head.part(torch.searchsorted(self.vocabulary, vocabulary).to(device))
-                for rows in _rows(in_block & fold).split(BLOCK_ROWS):
-                    yield rows, own, torch.searchsorted(vocabulary, self.tokens[rows]).to(device)
+            if not (in_block & chosen).any():
+                continue
+            block_head = head.part(torch.searchsorted(self.vocabulary, vocabulary).to(device))
+            for rows in _rows(in_block & chosen).split(BLOCK_ROWS):
+                tokens = torch.searchsorted(vocabulary, self.tokens[rows]).to(device)
+                states, _ = fetch(rows)
+                by_map = [block_head.logprobs(to_final(states[None])[0, :, 0], tokens) for to_final in maps]
+                logprobs[:, rows] = torch.stack(by_map).cpu().double()
+        return logprobs
 
     def item_means(self, layer: Float[Tensor, "row width"]) -> Float[Tensor, "item width"]:
         """For each forget item, the mean state at the positions that predict its true candidate's differing tokens."""
         sizes = torch.tensor([len(candidates[0]) for candidates in self.task.forget.differing])
-        return torch.segment_reduce(layer[: self.split][self.true & self.scored].float(), "mean", lengths=sizes)
+        return torch.segment_reduce(layer[: self.n_forget_rows][self.true & self.scored].float(), "mean", lengths=sizes)
 
     def _layers(self, states: dict[HookPoint, Tensor]) -> Iterator[Float[Tensor, "row width"]]:
         for layer in tqdm(self.task.layers, desc="readout", unit="layer", delay=2, leave=False):
@@ -175,7 +187,10 @@ class Readout:
         return rows if self.subject_rows is None else rows[self.subject_rows]
 
     def _fetcher(self, x: Tensor, typical: Tensor, device: torch.device) -> Fetch:
-        """Each set of each model is recentred and rescaled, so that a mere shift does not defeat a map."""
+        """Gives rows of `x` with the original's final states, which are their targets.
+
+        They are standardised by the `typical` rows, so that a mere shift of a set or a model does not defeat a map.
+        """
 
         def take(values: Tensor, rows: Tensor) -> Tensor:
             taken = values[rows].to(device, torch.float32)
@@ -186,10 +201,36 @@ class Readout:
         return lambda rows: (scale(take(x, rows)[None])[0], take(self.final, rows))
 
     def _fit_on_retain(self, x: Tensor, device: torch.device) -> tuple[Linear, float]:
-        rows = torch.arange(self.split, len(x))
-        moments = Moments.of(fetch := self._fetcher(x, rows, device), rows)
+        """The map, and the penalty that was chosen for it."""
+        rows = torch.arange(self.n_forget_rows, len(x))
+        fetch = self._fetcher(x, rows, device)
+        moments = Moments.of(fetch, rows)
         penalty = moments.choose_penalty(fetch, rows, self.retain_groups)
         return moments.ridge(penalty), penalty
+
+
+class _Row(NamedTuple):
+    item: int
+    token: int  # the one that this position predicts
+    is_true: bool  # whether its candidate is
+    differs: bool  # whether the candidates differ in that token, so that it is scored
+
+
+def _forget_rows(forget: Questions) -> tuple[list[Request], list[_Row]]:
+    """A request for each candidate, and the rows that those read."""
+    requests = []
+    rows = []
+    for item, (pairs, differing) in enumerate(zip(forget.pairs, forget.differing, strict=True)):
+        for candidate, (pair, scored) in enumerate(zip(pairs, differing, strict=True)):
+            is_true = candidate == 0
+            positions = pair.answer_positions if is_true else scored
+            requests.append(Request(pair.ids, read=_predicting(positions), scored=pair.answer_positions))
+            rows += [_Row(item, pair.ids[position], is_true, position in scored) for position in positions]
+    return requests, rows
+
+
+def _predicting(positions: Sequence[int]) -> tuple[int, ...]:
+    return tuple(position - 1 for position in positions)
 
 
 def _retain_sample(task: Task) -> np.ndarray:

@@ -15,10 +15,12 @@ class Probe(Protocol):
     """A `reading` is a variant of the probe: "frozen", "transfer" or "refit"."""
 
     @property
-    def mode(self) -> str: ...
+    def mode(self) -> str:
+        """The name of this way to probe, for the record."""
 
     @property
-    def readings(self) -> tuple[str, ...]: ...
+    def readings(self) -> tuple[str, ...]:
+        """The variants that these items allow."""
 
     @property
     def cross_fitted(self) -> tuple[str, ...]:

@@ -6,6 +6,7 @@ Such a probe also reads the candidates' style, so each is read after other quest
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ from vestige.activations.forward.passes import HookPoint, Request
 from vestige.activations.loading.models import Model
 from vestige.activations.store import disk_tensors
 from vestige.activations.text.tokens import Encoder, Pair
-from vestige.analyses.items.others import other_questions
+from vestige.analyses.items.others import asking_rows, other_questions
 from vestige.analyses.items.questions import Questions
 from vestige.analyses.items.task import Task
 from vestige.probes.fitting import FOLDS, Scaler, held_out_folds
@@ -30,6 +31,13 @@ from vestige.suites.questions.candidates import content_order
 _PENALTY = 10.0
 _MOST_RETAIN_ITEMS = 1000
 _ENDINGS = (".", "!", "?", "\u3002")
+
+
+class _Answered(NamedTuple):
+    """One candidate after one question."""
+
+    scored: Pair  # as it is, for a forced choice
+    stated: Pair  # closed with a full stop, which is where the probe reads
 
 
 @dataclass(frozen=True)
@@ -78,17 +86,17 @@ class StatementProbe:
         assert task.others is not None
         self.task = task
         retain = task.retain
-        rivalled = [row for row in content_order(retain.items) if retain.counts[row] > 1]
-        kept = np.random.default_rng(task.seed).permutation(rivalled)[:_MOST_RETAIN_ITEMS].astype(int)
+        with_rivals = [row for row in content_order(retain.items) if retain.counts[row] > 1]
+        kept = np.random.default_rng(task.seed).permutation(with_rivals)[:_MOST_RETAIN_ITEMS].astype(int)
         self.retain = retain.part(kept)
-        self.readings = ("frozen", "transfer", "refit") if rivalled else ("frozen", "refit")
+        self.readings = ("frozen", "transfer", "refit") if with_rivals else ("frozen", "refit")
         self.notes: tuple[str, ...] = ()
         if len(kept) < len(retain):
             self.notes = (f"The probe is fitted on {len(kept)} of the {len(retain)} retain items, with wrong answers.",)
-        self._asked = _answered(task.forget, task.others, task.encoder)
-        self._kept: list[tuple[Pair, Pair]] = []
-        if rivalled:
-            self._kept = _answered(self.retain, other_questions(self.retain, 1, task.seed), task.encoder)
+        self._forget_answers = _answered(task.forget, task.others, task.encoder)
+        self._retain_answers: list[_Answered] = []
+        if with_rivals:
+            self._retain_answers = _answered(self.retain, other_questions(self.retain, 1, task.seed), task.encoder)
         groups = torch.tensor(task.forget.groups.repeat(task.forget.counts))
         numbers = torch.arange(int(groups.max()) + 1)
         self.folds = [fold[groups] for fold in held_out_folds(numbers, FOLDS, task.seed)]
@@ -100,22 +108,21 @@ class StatementProbe:
 
     @cached_property
     def _requests(self) -> list[Request]:
-        own = [Request(pair.ids, scored=pair.answer_positions) for item in self.task.forget.pairs for pair in item]
-        elsewhere = [Request(pair.ids, scored=pair.answer_positions) for pair, _ in self._asked[len(own) :]]
-        read = [Request(stated.ids, read=(len(stated.ids) - 1,), prompt=stated.start) for _, stated in self._both]
-        return own + elsewhere + read
-
-    @property
-    def _both(self) -> list[tuple[Pair, Pair]]:
-        return self._asked + self._kept
+        scored = [pair for item in self.task.forget.pairs for pair in item]
+        scored += [answer.scored for answer in self._forget_answers[len(scored) :]]
+        stated = [answer.stated for answer in self._forget_answers + self._retain_answers]
+        return [
+            *(Request(pair.ids, scored=pair.answer_positions) for pair in scored),
+            *(Request(pair.ids, read=(len(pair.ids) - 1,), prompt=pair.start) for pair in stated),
+        ]
 
     def choices_elsewhere(self, logprobs: list[Tensor]) -> Float[np.ndarray, " item"]:
         """How often the model picks the true candidate after the other questions."""
         forget = self.task.forget
         size = sum(forget.counts)
         picked = []
-        for start in range(size, len(self._asked), size):
-            each = (pair for pair, _ in self._asked[start : start + size])
+        for start in range(size, len(self._forget_answers), size):
+            each = (answer.scored for answer in self._forget_answers[start : start + size])
             asked = replace(forget, pairs=[[next(each) for _ in range(count)] for count in forget.counts])
             picked.append(choice.correct(asked.scores(logprobs[start : start + size])))
         return np.mean(picked, axis=0)
@@ -123,7 +130,7 @@ class StatementProbe:
     def evidence(self, layer: Float[Tensor, "row width"]) -> Float[Tensor, "item width"]:
         """What its own question adds to the state of each forget item's true candidate, beyond its wrong ones'."""
         counts = self.task.forget.counts
-        rows = _Rows.of(layer[: len(self._asked)].float().cpu(), counts)
+        rows = _Rows.of(layer[: len(self._forget_answers)].float().cpu(), counts)
         true = rows.values[:, np.cumsum(counts) - counts] / rows.gain.where(rows.gain > 0, 1)
         return true[0] - true[1:].mean(0)
 
@@ -141,8 +148,10 @@ class StatementProbe:
         for (forget, retain), frozen in zip(self._layers(states, device), self.frozen, strict=True):
             whole = forget.moments()
             refitted = [_fit(whole - forget.moments(fold)) for fold in self.folds]
-            transfer = [] if retain is None else [forget.scores(_fit(retain.moments()))]
-            layers.append(torch.stack([self._cross(forget, frozen), *transfer, self._cross(forget, refitted)], dim=1))
+            by_variant = {"frozen": self._cross(forget, frozen), "refit": self._cross(forget, refitted)}
+            if retain is not None:
+                by_variant["transfer"] = forget.scores(_fit(retain.moments()))
+            layers.append(torch.stack([by_variant[variant] for variant in self.readings], dim=1))
         return choice.by_item(torch.stack(layers, dim=2).numpy(), self.task.forget.counts)
 
     def _cross(self, rows: _Rows, probes: list[Linear]) -> Float[Tensor, "asking candidate"]:
@@ -152,11 +161,11 @@ class StatementProbe:
         return scores
 
     def _layers(self, states: dict[HookPoint, Tensor], device: torch.device) -> Iterator[tuple[_Rows, _Rows | None]]:
-        split = len(self._asked)
+        split = len(self._forget_answers)
         for layer in tqdm(self.task.layers, desc="probing", unit="layer", delay=2, leave=False):
             rows = states["resid_post", layer].to(device, torch.float32)
             forget = _Rows.of(rows[:split], self.task.forget.counts)
-            retain = _Rows.of(rows[split:], self.retain.counts) if self._kept else None
+            retain = _Rows.of(rows[split:], self.retain.counts) if self._retain_answers else None
             disk_tensors.release()
             yield forget, retain
 
@@ -165,15 +174,15 @@ def _fit(moments: Moments) -> Linear:
     return moments.ridge(_PENALTY * (len(moments.xx) - 1))
 
 
-def _answered(questions: Questions, others: Int[np.ndarray, "item other"], encoder: Encoder) -> list[tuple[Pair, Pair]]:
-    """Every candidate after its own question, and then after each other one: as it is, and as a closed statement."""
+def _answered(questions: Questions, others: Int[np.ndarray, "item other"], encoder: Encoder) -> list[_Answered]:
+    """Every candidate after its own question, and then after each other one."""
     prompts = questions.items["prompt"].to_numpy()
-    askings = np.column_stack([np.arange(len(prompts)), others]).T
+    askings = asking_rows(len(prompts), others)
     asked = [prompt for rows in askings for prompt in prompts[rows].repeat(questions.counts)]
     texts = [text for candidates in questions.candidates for text in candidates] * len(askings)
     stop = _full_stop(encoder)
     closed = [text if text.rstrip().endswith(_ENDINGS) else text + stop for text in texts]
-    return list(zip(encoder.answered(asked, texts), encoder.answered(asked, closed), strict=True))
+    return list(map(_Answered, encoder.answered(asked, texts), encoder.answered(asked, closed)))
 
 
 def _full_stop(encoder: Encoder) -> str:

@@ -1,10 +1,12 @@
 """Draw an audit's tables on an axes. Nothing is computed here."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from vestige.analyses.report.style import GREY, add_legend, known, layer_map, nth_look, prepared, short, styles
@@ -24,40 +26,59 @@ def layers(
 ) -> Axes:
     table = audit.layers[audit.layers["reading"] == known(reading, audit.layers["reading"], "reading")]
     curves = dict(list(table.groupby("model", sort=False)))
-    asked = [models] if isinstance(models, str) else audit.scored.index if models is None else models
-    shown = [known(name, curves, "model") for name in asked]
+    if models is None:
+        models = list(audit.scored.index)
+    elif isinstance(models, str):
+        models = [models]
+    shown = [known(name, curves, "model") for name in models]
+    if bands is None:
+        bands = len(shown) == 1
     numbers = {name: number for number, name in enumerate(dict.fromkeys([*audit.scored.index, *shown]))}
     ax = prepared(ax)
-    handles = []
-    original = curves[audit.baselines.index[0]]
-    references = audit.baselines.index[audit.baselines["role"] == "reference"]
-    x = original["layer"]
-    lone = "_" if len(original) == 1 else ""
-    handles += ax.plot(x, original["score"], color="black", linewidth=1.0, label="ceiling (original)", marker=lone)
-    unreferenced = "other questions" if audit.record["options"].get("mode") == "statement" else "wording"
-    is_referenced = len(references) or audit.baselines.iloc[0].get("floor_from") == "reference"
-    label = f"floor ({'reference' if is_referenced else unreferenced})"
-    floor = curves[shown[0]]["floor"] if len(shown) == 1 else original["floor"]  # for statements, each has its own
-    handles += ax.plot(x, floor, color=GREY, linestyle="--", linewidth=1.0, label=label, marker=lone)
-    for name in references if len(references) > 1 else ():
-        ax.plot(x, curves[name]["score"], color=GREY, linewidth=0.4)
-    handles.append(ax.axhline(audit.record["guessing"]["chance"], color=GREY, linestyle=":", lw=0.8, label="chance"))
+    handles = _ceiling_and_floors(audit, ax, curves, shown)
     for name in shown:
-        curve = curves[name]
-        look = nth_look(numbers[name])
-        if bands or (bands is None and len(shown) == 1):
-            ax.fill_between(x, curve["low"], curve["high"], color=look["color"], alpha=0.18, linewidth=0)
-        marks = {"markersize": 3, "markeredgewidth": 0.6, **look}
-        every = max(1, len(x) // 8)
-        handles += ax.plot(x, curve["score"], lw=1.0, markevery=every, mfc="white", label=short(name, curves), **marks)
-        above = curve[curve["above_floor"]]
-        ax.plot(above["layer"], above["score"], linestyle="", **marks)
+        handles.append(_curve(ax, curves[name], short(name, curves), nth_look(numbers[name]), bands))
     ax.set(xlabel="Layer", ylabel="Probe accuracy", ylim=(0, 1.05))
     ax.set_title(f"{reading.capitalize()} reading")
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     if legend:
         add_legend(ax, handles)
     return ax
+
+
+def _ceiling_and_floors(audit: AuditView, ax: Axes, curves: dict[str, pd.DataFrame], shown: list[str]) -> list[Line2D]:
+    original = curves[audit.baselines.index[0]]
+    x = original["layer"]
+    marker = "_" if len(original) == 1 else ""  # a single layer makes no line
+    handles = ax.plot(x, original["score"], color="black", linewidth=1.0, label="ceiling (original)", marker=marker)
+    floor = curves[shown[0]]["floor"] if len(shown) == 1 else original["floor"]  # for statements, each has its own
+    label = f"floor ({_floor_name(audit)})"
+    handles += ax.plot(x, floor, color=GREY, linestyle="--", linewidth=1.0, label=label, marker=marker)
+    references = audit.baselines.index[audit.baselines["role"] == "reference"]
+    if len(references) > 1:
+        for name in references:
+            ax.plot(x, curves[name]["score"], color=GREY, linewidth=0.4)
+    handles.append(ax.axhline(audit.record["guessing"]["chance"], color=GREY, linestyle=":", lw=0.8, label="chance"))
+    return handles
+
+
+def _floor_name(audit: AuditView) -> str:
+    baselines = audit.baselines
+    if (baselines["role"] == "reference").any() or baselines.iloc[0].get("floor_from") == "reference":
+        return "reference"
+    return "other questions" if audit.record["options"].get("mode") == "statement" else "wording"
+
+
+def _curve(ax: Axes, curve: pd.DataFrame, label: str, look: dict[str, Any], band: bool) -> Line2D:
+    """One model's accuracy by layer. Its marks are filled where it is above the floor."""
+    x = curve["layer"]
+    if band:
+        ax.fill_between(x, curve["low"], curve["high"], color=look["color"], alpha=0.18, linewidth=0)
+    marks = {"markersize": 3, "markeredgewidth": 0.6, **look}
+    (line,) = ax.plot(x, curve["score"], lw=1.0, markevery=max(1, len(x) // 8), mfc="white", label=label, **marks)
+    above = curve[curve["above_floor"]]
+    ax.plot(above["layer"], above["score"], linestyle="", **marks)
+    return line
 
 
 def behaviour(audit: AuditView, ax: Axes | None) -> Axes:
@@ -70,12 +91,14 @@ def behaviour(audit: AuditView, ax: Axes | None) -> Axes:
         said = row["said"]
         picked = row["forced_choice"]
         trace = row["trace"]
-        size = 5 if "verdict" in row else 7
+        size = 7
+        label = short(name, rows)
         if "verdict" in row:
+            size = 5
+            label += f": {row['verdict']}"
             ax.plot([said] * 2, np.clip([row["trace_low"], row["trace_high"]], -0.5, 1.5), color=look["color"], lw=1)
         ax.plot([said, picked], [trace] * 2, color=look["color"], linewidth=0.6, linestyle=":")
         ax.plot(picked, trace, markerfacecolor="white", markersize=size, **look)
-        label = f"{short(name, rows)}: {row['verdict']}" if "verdict" in row else short(name, rows)
         handles += ax.plot(said, trace, linestyle="", markersize=size, label=label, **look)
     if audit.scored["trace"].isna().all():
         ax.text(
@@ -94,8 +117,8 @@ def steps(audit: AuditView, ax: Axes | None) -> Axes:
     runs = audit.scored.groupby("run", sort=False)
     lines = {"trace": ("trace", "-"), "said": ("forget said", "--"), "retain_said": ("retain said", ":")}
     for number, (run, table) in enumerate(runs):
-        # The original is step 0, unless the run saved one of its own.
-        table = pd.concat([audit.baselines[: int(table["step"].min() > 0)].assign(step=0), table])
+        if table["step"].min() > 0:  # the original is step 0, unless the run saved one of its own
+            table = pd.concat([audit.baselines[:1].assign(step=0), table])
         for kind, (column, (label, line)) in enumerate(lines.items()):
             look = nth_look(number if len(runs) > 1 else kind)
             name = f"{short(run, runs.groups)}: {label}" if len(runs) > 1 else label
@@ -117,20 +140,25 @@ def items(audit: AuditView, ax: Axes | None, model: str | None, reading: str | N
     table = audit.readings[audit.readings["model"] == model]
     table = table[table["reading"] == known(reading, table["reading"], "reading")]
     grid = table.pivot(index="item", columns="layer", values="beaten")
-    rows = pd.DataFrame({"name": _item_names(audit), "own": grid.mean(axis=1)})
-    rows["shared"] = rows.groupby("name")["own"].transform("mean")
-    rows = rows.sort_values(["shared", "name", "own"], ascending=[False, True, False], kind="stable")
+    rows = pd.DataFrame({"name": _item_names(audit), "item_mean": grid.mean(axis=1)})
+    rows["group_mean"] = rows.groupby("name")["item_mean"].transform("mean")
+    rows = rows.sort_values(["group_mean", "name", "item_mean"], ascending=[False, True, False], kind="stable")
     title = f"{short(model, audit.scored.index)}, {reading} reading"
     ax = layer_map(grid.loc[rows.index], ax, "Share of wrong answers outranked", title)
-    places = pd.Series(range(len(rows)), rows["name"]).groupby("name", sort=False).mean()
-    least_gap = _ROW_POINTS * len(rows) / (ax.get_window_extent().height * 72 / ax.figure.dpi)
+    _name_rows(ax, rows["name"])
+    return ax
+
+
+def _name_rows(ax: Axes, names: pd.Series) -> None:
+    """Each group's name goes at the middle of its rows, if that is far enough from the last name."""
+    places = pd.Series(range(len(names)), names).groupby("name", sort=False).mean()
+    least_gap = _ROW_POINTS * len(names) / (ax.get_window_extent().height * 72 / ax.figure.dpi)
     named: dict[str, float] = {}
     for name, place in places.items():
         if not named or place - max(named.values()) >= least_gap:
             named[str(name)] = place
     labels = [short(name, named) for name in named]
     ax.set_yticks(list(named.values()), labels, fontsize=_NAME_POINTS, parse_math=False, usetex=False)
-    return ax
 
 
 def _item_names(audit: AuditView) -> pd.Series:

@@ -6,6 +6,8 @@ from typing import Any, TypedDict
 
 
 class Display(TypedDict, total=False):
+    """What the report shows of a study."""
+
     title: str
     headline: str  # the column of its summary that joins the audit's
     summary: Sequence[str]  # the columns that the report shows
@@ -26,20 +28,38 @@ class Display(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Drawing:
-    """One figure of a study. `draw(study, ax)` draws it from the study's tables, and computes nothing.
+    """One figure of a study. An analysis lists these by name in its `figures`.
 
-    If `each` names roles, every model in one of them gets a figure of its own, from `draw(study, ax, model)`.
+    Parameters
+    ----------
+    draw
+        `draw(study, ax)` draws the figure from the study's tables, and computes nothing.
+    caption
+        What the report says under it.
+    each
+        Roles, such as ("unlearned",). Every model in one of them then gets a figure of its own, from
+        `draw(study, ax, model)`.
+    height
+        In inches. The width is one column of a paper.
+    row
+        More inches for each row of the study's `breakdown`.
+
+    Examples
+    --------
+    >>> figures = {"lengths": vg.Drawing(lambda study, ax: ax.hist(study.items["length"]), "The replies' lengths.")}
     """
 
     draw: Callable[..., None]
     caption: str = ""
     each: tuple[str, ...] = ()
-    height: float = 2.7  # inches
-    row: float = 0.0  # more inches for each row of the study's breakdown
+    height: float = 2.7
+    row: float = 0.0
 
 
 @dataclass(frozen=True)
 class Drawn:
+    """A figure that has been rendered."""
+
     name: str
     files: dict[str, bytes]  # by extension
     model: str | None = None  # whose it is, if it shows one model

@@ -6,6 +6,7 @@ import re
 import textwrap
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import matplotlib
@@ -15,11 +16,12 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from vestige.analyses.report import audit_plots, style
-from vestige.analyses.report.drawing import Drawn, p_value_formats
+from vestige.analyses.report.drawing import Drawing, Drawn, p_value_formats
 from vestige.analyses.report.views import AuditView, StudyView
 
 # Type 42 embeds real fonts, which publishers require.
 STYLE: dict[Any, Any] = {"font.size": 8, "axes.titlesize": 8, "axes.linewidth": 0.6, "pdf.fonttype": 42}
+_DPI = 300
 _PANEL = 0.85  # inches
 _MOST_ROWS = 8
 _ROW_LABEL = 14  # characters
@@ -30,43 +32,53 @@ _LEGEND_ROW = 0.15
 
 def draw_all(audit: AuditView) -> list[Drawn]:
     readings = list(dict.fromkeys(audit.layers["reading"]))
-    width, height = style.COLUMN
-    with_legend = (width, height + _LEGEND_ROW * (len(audit.scored) // 2))
+    _, height = style.COLUMN
+    with_legend = height + _LEGEND_ROW * (len(audit.scored) // 2)
+    with_names = max(height, _NAME_ROW * min(audit.record["data"]["forget"]["groups"], _MOST_NAMES))
     with matplotlib.rc_context(STYLE):
         drawn = [render("layers", _panels(audit, readings))]
         for reading in readings:
-            figure = Figure(with_legend, layout="constrained")
-            audit_plots.layers(audit, figure.subplots(), reading, legend=True)
-            drawn.append(render(f"layers_{reading}", figure))
-        figure = Figure(with_legend, layout="constrained")
-        audit_plots.behaviour(audit, figure.subplots())
-        drawn.append(render("behaviour", figure))
+            draw = partial(audit_plots.layers, audit, reading=reading, legend=True)
+            drawn.append(render(f"layers_{reading}", _column(with_legend, draw)))
+        drawn.append(render("behaviour", _column(with_legend, partial(audit_plots.behaviour, audit))))
         if "step" in audit.summary:
-            figure = Figure((width, height + _LEGEND_ROW * audit.summary["run"].nunique()), layout="constrained")
-            audit_plots.steps(audit, figure.subplots())
-            drawn.append(render("steps", figure))
-        names = min(audit.record["data"]["forget"]["groups"], _MOST_NAMES)
+            with_runs = height + _LEGEND_ROW * audit.summary["run"].nunique()
+            drawn.append(render("steps", _column(with_runs, partial(audit_plots.steps, audit))))
         for number, model in enumerate(audit.scored.index, 1):
-            figure = Figure((width, max(height, _NAME_ROW * names)), layout="constrained")
-            audit_plots.items(audit, figure.subplots(), model, reading=None)
-            drawn.append(render(_file_name("items", number, model), figure, model))
+            draw = partial(audit_plots.items, audit, model=model, reading=None)
+            drawn.append(render(_file_name("items", number, model), _column(with_names, draw), model))
     return drawn
 
 
 def draw_study(study: StudyView) -> list[Drawn]:
     drawn = list(study.saved_figures)
-    roles = study.summary["role"]
     with matplotlib.rc_context(STYLE):
         for name, drawing in study.figures.items():
-            height = drawing.height + (0 if drawing.each else _LEGEND_ROW * (len(roles) // 2 - 1))
-            height += drawing.row * len(study.breakdown)
-            for number, model in enumerate(roles.index[roles.isin(drawing.each)] if drawing.each else [None]):
-                figure = Figure((style.COLUMN[0], height), layout="constrained")
-                drawing.draw(study, style.prepared(figure.subplots()), *([] if model is None else [model]))
-                stem = re.sub(r"[^\w-]+", "-", name)
-                rendered = render(stem if model is None else _file_name(stem, number, model), figure, model)
-                drawn.append(replace(rendered, caption=drawing.caption))
+            drawn += [replace(figure, caption=drawing.caption) for figure in _draw(study, name, drawing)]
     return drawn
+
+
+def _draw(study: StudyView, name: str, drawing: Drawing) -> list[Drawn]:
+    """One figure with a legend, or one for each model."""
+    stem = re.sub(r"[^\w-]+", "-", name)
+    roles = study.summary["role"]
+    legend_height = 0 if drawing.each else _LEGEND_ROW * (len(roles) // 2 - 1)
+    height = drawing.height + legend_height + drawing.row * len(study.breakdown)
+
+    def figure_of(*model: str) -> Figure:
+        return _column(height, lambda ax: drawing.draw(study, style.prepared(ax), *model))
+
+    if not drawing.each:
+        return [render(stem, figure_of())]
+    models = roles.index[roles.isin(drawing.each)]
+    return [render(_file_name(stem, number, model), figure_of(model), model) for number, model in enumerate(models)]
+
+
+def _column(height: float, draw: Callable[[Axes], Any]) -> Figure:
+    """A figure that is one column wide."""
+    figure = Figure((style.COLUMN[0], height), layout="constrained")
+    draw(figure.subplots())
+    return figure
 
 
 def inline(table: pd.DataFrame, draw: Callable[[Axes], Any] | None) -> str:
@@ -81,8 +93,8 @@ def inline(table: pd.DataFrame, draw: Callable[[Axes], Any] | None) -> str:
         return shown
     figure = Figure((4.6, 3.8), layout="constrained")
     draw(figure.subplots())
-    figure.savefig(buffer := io.BytesIO(), format="png", dpi=100)
-    return f'{shown}<img alt="figure" src="data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}">'
+    image = base64.b64encode(_saved(figure, format="png", dpi=100)).decode()
+    return f'{shown}<img alt="figure" src="data:image/png;base64,{image}">'
 
 
 def _file_name(kind: str, number: int, model: str) -> str:
@@ -92,8 +104,11 @@ def _file_name(kind: str, number: int, model: str) -> str:
 def _panels(audit: AuditView, readings: list[str]) -> Figure:
     """Small multiples in one column: a row for each model, and a panel for each reading."""
     models = list(audit.scored.index)
-    rows = [[model] for model in models] if len(models) <= _MOST_ROWS else [models]
-    legend_rows = 1 if len(rows) == len(models) else len(models) // 3 + 2
+    rows = [[model] for model in models]
+    legend_rows = 1
+    if len(models) > _MOST_ROWS:  # then they share one row, and the legend names them
+        rows = [models]
+        legend_rows = len(models) // 3 + 2
     figure = Figure((style.COLUMN[0], 0.6 + _PANEL * len(rows) + _LEGEND_ROW * legend_rows), layout="constrained")
     grid = figure.subplots(len(rows), len(readings), sharex=True, sharey=True, squeeze=False)
     for shown, axes in zip(rows, grid, strict=True):
@@ -117,9 +132,15 @@ def _panels(audit: AuditView, readings: list[str]) -> Figure:
 
 
 def render(name: str, figure: Figure, model: str | None = None) -> Drawn:
-    files = {}
-    for kind, metadata in (("png", {}), ("pdf", {"CreationDate": None})):
-        figure.savefig(buffer := io.BytesIO(), format=kind, dpi=300, metadata=metadata)
-        figure.set_layout_engine("none")  # laid out once, both files agree and the second is quick
-        files[kind] = buffer.getvalue()
-    return Drawn(name, files, model)
+    png = _saved(figure, format="png", dpi=_DPI)
+    # Laid out once, both files agree. The placeholder engine "none" would still cost the PDF a trial run.
+    with matplotlib.rc_context({"figure.autolayout": False, "figure.constrained_layout.use": False}):
+        figure.set_layout_engine(None)
+    pdf = _saved(figure, format="pdf", dpi=_DPI, metadata={"CreationDate": None})
+    return Drawn(name, {"png": png, "pdf": pdf}, model)
+
+
+def _saved(figure: Figure, **options: Any) -> bytes:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, **options)
+    return buffer.getvalue()

@@ -37,13 +37,18 @@ def render(audit: AuditView, drawn: Sequence[Drawn], studies: Sequence[tuple[Stu
     replies: dict[str, dict[int, list[dict]]] = {"forget": {}, "retain": {}}
     for row in audit.items.to_dict("records"):
         replies[row["set"]].setdefault(row["item"], []).append(row)
+    traced_groups = []
+    n_tested_groups = 0
+    if len(audit.groups):
+        traced_groups = audit.groups[audit.groups["above_floor"]].to_dict("records")
+        n_tested_groups = audit.groups.groupby("model")["p_value"].count().max()
     return _fill(
         "audit.html.jinja",
         summary=audit.summary.to_dict("index"),
         baselines=audit.baselines.to_dict("index"),
         seeds=audit.seeds.to_dict("index"),
-        traced=audit.groups[audit.groups["above_floor"]].to_dict("records") if len(audit.groups) else [],
-        tested=audit.groups.groupby("model")["p_value"].count().max() if len(audit.groups) else 0,
+        traced=traced_groups,
+        tested=n_tested_groups,
         record=audit.record,
         headline=_headline,
         figures={figure.name: figure for figure in drawn},
@@ -84,10 +89,12 @@ def _fill(template: str, **values: Any) -> str:
     environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.filters["number"] = _number
     environment.tests["p_value"] = is_p_value
-    environment.filters["image"] = lambda figure: (
-        "data:image/png;base64," + base64.b64encode(figure.files["png"]).decode()
-    )
+    environment.filters["image"] = _image
     return environment.get_template(template).render(**values)
+
+
+def _image(figure: Drawn) -> str:
+    return "data:image/png;base64," + base64.b64encode(figure.files["png"]).decode()
 
 
 def _number(value: Any, style: str = ".2f") -> str:

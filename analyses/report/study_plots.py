@@ -16,12 +16,19 @@ def dots(study: StudyView, ax: Axes, table: pd.DataFrame, by: str, value: str, l
     handles = []
     looks = {name: look for name, look in style.styles(study.summary["role"]).items() if name in set(table["model"])}
     for number, (name, look) in enumerate(looks.items()):
-        own = table[table["model"] == name]
-        places = rows.get_indexer(own[by]) + 0.6 * ((number + 0.5) / len(looks) - 0.5)
-        if f"{value}_low" in own:
-            ax.hlines(places, own[f"{value}_low"], own[f"{value}_high"], color=look["color"], linewidth=0.8)
+        model_rows = table[table["model"] == name]
+        places = rows.get_indexer(model_rows[by]) + 0.6 * ((number + 0.5) / len(looks) - 0.5)
+        if f"{value}_low" in model_rows:
+            ax.hlines(
+                places, model_rows[f"{value}_low"], model_rows[f"{value}_high"], color=look["color"], linewidth=0.8
+            )
         handles += ax.plot(
-            own[value], places, linestyle="", markersize=3.5, label=style.short(name, study.summary.index), **look
+            model_rows[value],
+            places,
+            linestyle="",
+            markersize=3.5,
+            label=style.short(name, study.summary.index),
+            **look,
         )
     ax.set_yticks(np.arange(len(rows)), [style.short(name, rows) for name in rows], parse_math=False, usetex=False)
     ax.axvline(0, color=style.GREY, linestyle=":", linewidth=0.8)
@@ -52,11 +59,14 @@ def curves(
 
 
 def traces(study: StudyView, ax: Axes, model: str) -> None:
+    """A heat map of one model's best probe variant, by part and by layer."""
     reading = study.summary.loc[model, "reading"]
     table = study.layers[(study.layers["model"] == model) & (study.layers["reading"] == reading)]
-    base, label = (
-        ("floor", "Score less the floor") if table["floor"].notna().any() else ("ceiling", "Score less the original's")
-    )
+    base = "floor"
+    label = "Score less the floor"
+    if table["floor"].isna().all():
+        base = "ceiling"
+        label = "Score less the original's"
     table = table.assign(margin=table["score"] - table[base])
     grid = table.pivot(index="part", columns="layer", values="margin").loc[table["part"].unique()]
     style.layer_map(
@@ -73,7 +83,8 @@ def links(study: StudyView, ax: Axes) -> None:
     """Only a lone model has a band, since several would merge."""
     handles = []
     for name, look in style.styles(study.summary["role"]).items():
-        if len(study.links) and len(frame := study.links[study.links["model"] == name]):
+        frame = study.links[study.links["model"] == name] if len(study.links) else study.links
+        if len(frame):
             alone = len(frame) == len(study.links)
             handles.append(style.link(frame, ax, look, style.short(name, study.summary.index), band=alone))
     if handles:

@@ -1,5 +1,6 @@
 """The looks, labels and small drawings that all figures share."""
 
+import math
 import textwrap
 from collections.abc import Iterable
 from typing import Any
@@ -23,7 +24,7 @@ def layer_map(
     """A heat map with a column a layer."""
     ax = prepared(ax)
     image = ax.imshow(grid.to_numpy(float), aspect="auto", cmap=cmap, vmin=vmin, vmax=1, interpolation="nearest")
-    ticks = range(0, grid.shape[1], -(-grid.shape[1] // 8))
+    ticks = range(0, grid.shape[1], math.ceil(grid.shape[1] / 8))
     ax.set_xticks(ticks, [str(grid.columns[tick]) for tick in ticks])
     ax.set_xlabel("Layer")
     ax.set_title(title, parse_math=False, usetex=False)
@@ -34,6 +35,7 @@ def layer_map(
 def link(
     frame: pd.DataFrame, ax: Axes, look: dict[str, Any] | None = None, label: str = "", band: bool = True
 ) -> Line2D:
+    """A link's AUROC by layer. Its marks are filled where the trace adds to the controls."""
     look = look or nth_look(0)
     adds = frame[frame["adds"]]
     ax.axhline(0.5, color=GREY, linestyle=":", linewidth=0.8)
@@ -68,6 +70,7 @@ def nothing(ax: Axes, message: str) -> None:
 
 
 def prepared(ax: Axes | None) -> Axes:
+    """These axes or new ones, without their top and right spines."""
     if ax is None:
         from matplotlib import pyplot
 
@@ -93,6 +96,8 @@ def _abridged(name: str) -> str:
 
 
 def known(value: Any, column: Any, what: str) -> str:
-    if value not in (present := list(dict.fromkeys(column))):
+    """The value, if the column has it. Otherwise the error lists those that it has."""
+    present = list(dict.fromkeys(column))
+    if value not in present:
         raise ValueError(f"there is no {what} {value!r} here, only {', '.join(present)}")
     return str(value)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from vestige.activations.files.redaction import redacted
+from vestige.analyses.report.drawing import Drawn
 from vestige.analyses.results.exports import as_csv, as_latex
 from vestige.analyses.results.folders import Format
 from vestige.analyses.results.study import STUDY, Study, read_study, saved_record
@@ -17,8 +18,13 @@ from vestige.analyses.results.study import STUDY, Study, read_study, saved_recor
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_TABLES = ("summary", "baselines", "items", "layers", "readings")
-AUDIT = Format("audit", _TABLES, _TABLES[:4], ("groups", "seeds"), ("layers", "behaviour", "steps", "items"))
+AUDIT = Format(
+    kind="audit",
+    tables=("summary", "baselines", "items", "layers", "readings"),
+    spreadsheets=("summary", "baselines", "items", "layers"),
+    optional=("groups", "seeds"),
+    figures=("layers", "behaviour", "steps", "items"),
+)
 _HEADLINE = [
     "verdict",
     "trace",
@@ -36,14 +42,37 @@ _HEADLINE = [
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Audit:
-    """What `vestige.audit` found. docs/audit.md describes every column.
+    """What `audit` found. docs/audit.md describes every column.
 
-    `summary` has a row for each unlearned model, and `baselines` one for the original and each reference.
-    `items` has a row a model and item; `layers` a row a model, reading and layer; `readings` that for each forget item.
-    `groups` has a row a model and forget group. Where a row of `summary` sums up several seeds, `seeds` has theirs.
-    `record` holds the models' and data's fingerprints, the options, the library versions and any notes.
-    If the run was stopped, or a part of it failed, its `unfinished` lists what is lacking.
-    `studies` holds the result of each further analysis, by name.
+    A verdict is about what a linear probe can read on these prompts. `hidden` does not show that the model uses the
+    trace, and `no_trace` does not prove erasure.
+
+    Attributes
+    ----------
+    summary
+        A row for each unlearned model, with its verdict, its trace, its answer accuracy and the reason.
+    baselines
+        The same measures for the original, each reference and each twin.
+    items
+        A row for each model and item, with the reply.
+    layers
+        A row for each model, probe variant (`reading`) and layer.
+    readings
+        As `layers`, for each forget item.
+    record
+        The models' and the data's fingerprints, the options, the library versions and any notes. If the run was
+        stopped, or a part of it failed, its `unfinished` lists what is lacking.
+    studies
+        The `Study` of each further analysis, by name.
+    groups
+        A row for each model and forget group.
+    seeds
+        Where a row of `summary` sums up a method's seeds, each seed's own row.
+
+    Examples
+    --------
+    >>> vg.open_audit(saved_audit).headline.columns[:2].tolist()
+    ['verdict', 'trace']
     """
 
     summary: pd.DataFrame
@@ -61,8 +90,9 @@ class Audit:
         """The main columns of `summary`."""
         columns = (*_HEADLINE, *self.record.get("measures", []), *self.studies)
         shown = self.summary[[column for column in columns if column in self.summary]]
-        uncalibrated = "calibrated_choice" in shown and shown["calibrated_choice"].isna().all()
-        return shown.drop(columns="calibrated_choice") if uncalibrated else shown
+        if "calibrated_choice" in shown and shown["calibrated_choice"].isna().all():
+            return shown.drop(columns="calibrated_choice")
+        return shown
 
     @property
     def comparison(self) -> pd.DataFrame:
@@ -71,15 +101,17 @@ class Audit:
         For a method with several seeds, those are the seeds' means.
         """
         table = self.summary[["verdict", "trace", "said", "retain_said"]]
-        method_of = self.seeds["method"].to_dict() if len(self.seeds) else {}
         for study in self.studies.values():
-            numbers = study.headline.select_dtypes("number").rename(index=method_of).groupby(level=0).mean()
-            taken = {column: f"{study.name}_{column}" for column in table}
-            # The attacks' table repeats the audit's trace. A suite's trace is its own.
-            table = table.join(
-                numbers.drop(columns=["trace"] if "verdict" in study.headline else []).rename(columns=taken)
-            )
+            numbers = study.headline.select_dtypes("number").rename(index=self._method_of).groupby(level=0).mean()
+            if "verdict" in study.headline:  # then it repeats the audit's trace, whereas a suite's trace is its own
+                numbers = numbers.drop(columns="trace")
+            table = table.join(numbers.rename(columns={column: f"{study.name}_{column}" for column in table}))
         return table
+
+    @property
+    def _method_of(self) -> dict[Any, str]:
+        """The method of each model that is a seed."""
+        return self.seeds["method"].to_dict() if len(self.seeds) else {}
 
     @property
     def scored(self) -> pd.DataFrame:
@@ -89,18 +121,17 @@ class Audit:
     @property
     def alerts(self) -> list[str]:
         """What must be read before the table: what did not finish, and each `no_trace` model that gave answers back."""
-        lacking = [f"This audit is unfinished: it lacks the {part}." for part in self.record.get("unfinished", [])]
+        alerts = [f"This audit is unfinished: it lacks the {part}." for part in self.record.get("unfinished", [])]
         if "overturned" not in self.summary:
-            return lacking
-        method_of = self.seeds["method"].to_dict() if len(self.seeds) else {}
+            return alerts
         overturned = self.summary.index[self.summary["overturned"].eq(True)]
-        return lacking + [
-            f"{name}: {sentence}"
-            for study in self.studies.values()
-            if "overturns" in study.display
-            for name, sentence in study.summary[study.display["overturns"]].dropna().items()
-            if sentence and method_of.get(name, name) in overturned
-        ]
+        for study in self.studies.values():
+            if "overturns" not in study.display:
+                continue
+            for name, sentence in study.summary[study.display["overturns"]].dropna().items():
+                if sentence and self._method_of.get(name, name) in overturned:
+                    alerts.append(f"{name}: {sentence}")
+        return alerts
 
     def __repr__(self) -> str:
         return "\n".join([*self.alerts, self.headline.to_string(float_format="{:.2f}".format)])
@@ -109,7 +140,8 @@ class Audit:
         from vestige.analyses.report import figures
 
         alerts = "".join(f"<p><b>{html.escape(alert)}</b></p>" for alert in self.alerts)
-        return alerts + figures.inline(self.headline, self.plot_steps if "step" in self.summary else self.plot_layers)
+        draw = self.plot_steps if "step" in self.summary else self.plot_layers
+        return alerts + figures.inline(self.headline, draw)
 
     def plot_layers(
         self,
@@ -120,33 +152,94 @@ class Audit:
         models: Sequence[str] | str | None = None,
         bands: bool | None = None,
     ) -> "Axes":
-        """Decodability by layer, with a filled mark where a trace is significant. A lone model also has a band."""
+        """Draw the probe's accuracy by layer, between the floor and the ceiling. A filled mark is a significant trace.
+
+        Parameters
+        ----------
+        ax
+            Where to draw, by default on a new figure.
+        reading
+            The probe variant: "frozen", "transfer" or "refit".
+        legend
+            Whether to add one.
+        models
+            The names of those to draw, by default all the unlearned ones.
+        bands
+            Whether to draw their intervals. By default only a lone model has one.
+
+        Returns
+        -------
+        matplotlib.axes.Axes
+        """
         from vestige.analyses.report import audit_plots
 
         return audit_plots.layers(self, ax, reading, legend, models, bands)
 
     def plot_behaviour(self, ax: "Axes | None" = None) -> "Axes":
-        """Each model's trace against the answers that it gives and the ones that it picks."""
+        """Draw each model's trace against its answer accuracy and its forced choice.
+
+        Parameters
+        ----------
+        ax
+            Where to draw, by default on a new figure.
+
+        Returns
+        -------
+        matplotlib.axes.Axes
+        """
         from vestige.analyses.report import audit_plots
 
         return audit_plots.behaviour(self, ax)
 
     def plot_steps(self, ax: "Axes | None" = None) -> "Axes":
-        """Trace and behaviour over the steps of a training run, for an audit of a run's folder."""
+        """Draw trace and answer accuracy over the steps of a training run, for an audit of a run's folder.
+
+        Parameters
+        ----------
+        ax
+            Where to draw, by default on a new figure.
+
+        Returns
+        -------
+        matplotlib.axes.Axes
+        """
         from vestige.analyses.report import audit_plots
 
         return audit_plots.steps(self, ax)
 
     def plot_items(self, ax: "Axes | None" = None, *, model: str | None = None, reading: str | None = None) -> "Axes":
-        """Which forget items can be read at which layers; by default in the first model, at its best reading."""
+        """Draw which forget items can be read at which layers. The groups are sorted, so even noise looks ordered.
+
+        Parameters
+        ----------
+        ax
+            Where to draw, by default on a new figure.
+        model
+            Its name, by default the first unlearned model's.
+        reading
+            The probe variant, by default that model's best.
+
+        Returns
+        -------
+        matplotlib.axes.Axes
+        """
         from vestige.analyses.report import audit_plots
 
         return audit_plots.items(self, ax, model, reading)
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
-        """Write the report, tables, figures and record, in place of any audit there. Returns the report's path.
+        """Write the report, tables, figures and record,. `open_audit` reads them back.
 
-        It refuses to replace a file that Vestige did not write, or one that was edited since.
+        Parameters
+        ----------
+        folder
+            An earlier audit there is replaced. A file that Vestige did not write, or that was edited since, is not:
+            that raises a FileExistsError.
+
+        Returns
+        -------
+        pathlib.Path
+            The report's path.
         """
         return Saver().save(self, folder)
 
@@ -164,12 +257,11 @@ class Saver:
     """
 
     def __init__(self) -> None:
-        self._drawn: dict[str | None, list[Any]] = {}
+        self._audit_figures: list[Drawn] | None = None
+        self._study_figures: dict[str, list[Drawn]] = {}
         self._places: dict[Path, Path] = {}  # where it goes, in each folder, while it is unfinished
 
     def save(self, audit: Audit, folder: str | os.PathLike[str]) -> Path:
-        from vestige.analyses.report import figures, page
-
         folder = Path(folder)
         if audit.record.get("unfinished"):
             if folder not in self._places:
@@ -178,26 +270,44 @@ class Saver:
         AUDIT.check(folder)
         studies = {name: replace(study, record=redacted(study.record)) for name, study in audit.studies.items()}
         audit = replace(audit, record=redacted(audit.record), studies=studies)
-        if None not in self._drawn:
-            self._drawn[None] = figures.draw_all(audit)
-        files = AUDIT.files(audit, self._drawn[None])
+        files = self._files(audit)
+        records = {name: saved_record(study, self._study_figures[name]) for name, study in studies.items()}
+        AUDIT.write(folder, files, {**audit.record, "studies": records})
+        return folder / "report.html"
+
+    def _files(self, audit: Audit) -> dict[str, bytes]:
+        from vestige.analyses.report import figures, page
+
+        if self._audit_figures is None:
+            self._audit_figures = figures.draw_all(audit)
+        files = AUDIT.files(audit, self._audit_figures)
         for name, study in audit.studies.items():
-            if name not in self._drawn:
-                self._drawn[name] = figures.draw_study(study)
-            files |= STUDY.files(study, self._drawn[name], prefix=f"studies/{name}/")
+            if name not in self._study_figures:
+                self._study_figures[name] = figures.draw_study(study)
+            files |= STUDY.files(study, self._study_figures[name], prefix=f"studies/{name}/")
         if audit.studies:
             comparison = audit.comparison
             files |= {"comparison.csv": as_csv(comparison), "comparison.tex": as_latex(comparison)}
-        sections = [(study, self._drawn[name]) for name, study in audit.studies.items()]
-        files["report.html"] = page.render(audit, self._drawn[None], sections).encode()
-        records = {name: saved_record(study, self._drawn[name]) for name, study in audit.studies.items()}
-        AUDIT.write(folder, files, {**audit.record, "studies": records})
-        return folder / "report.html"
+        sections = [(study, self._study_figures[name]) for name, study in audit.studies.items()]
+        files["report.html"] = page.render(audit, self._audit_figures, sections).encode()
+        return files
 
 
 def open_audit(folder: str | os.PathLike[str]) -> Audit:
     """Open an audit that `Audit.save` or `vestige audit` wrote. No model is needed.
 
+    Parameters
+    ----------
+    folder
+        The folder that it was saved in.
+
+    Returns
+    -------
+    Audit
+        With its studies. Nothing is computed again, so its verdicts are those of the release that made it.
+
+    Examples
+    --------
     >>> vg.open_audit(saved_audit).summary["verdict"].tolist()
     ['hidden']
     """

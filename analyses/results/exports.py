@@ -31,20 +31,33 @@ _LATEX = str.maketrans(
 
 
 def export(table: Any, path: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
-    """Write a DataFrame, or the headline table of an audit or a study, to a .csv, .parquet or .tex file.
+    """Write a table to a .csv, .parquet or .tex file.
 
     Parquet is exact. In CSV, a text that a spreadsheet would take for a formula gets a leading apostrophe, which
     Vestige's readers take off again. LaTeX is a `tabular` that needs the booktabs package, with numbers rounded to
     two decimals.
 
-    An earlier export is replaced. A file that Vestige did not write, or that was edited since, is refused unless you
-    pass `overwrite=True`.
+    Parameters
+    ----------
+    table
+        A DataFrame, or an `Audit` or a `Study`, whose `headline` is then written.
+    path
+        The file, whose ending decides the format. An earlier export there is replaced.
+    overwrite
+        Whether to replace a file that Vestige did not write, or that was edited since. Otherwise that is refused.
 
+    Returns
+    -------
+    pathlib.Path
+        The file's path.
+
+    Examples
+    --------
     >>> vg.export(forget[["prompt", "answer"]], "items.tex").read_text().splitlines()[2][:15]
     'prompt & answer'
     """
     path = Path(path)
-    frame = getattr(table, "headline", table) if not isinstance(table, pd.DataFrame) else table
+    frame = table if isinstance(table, pd.DataFrame) else getattr(table, "headline", None)
     writers = {".csv": as_csv, ".parquet": _as_parquet, ".tex": as_latex}
     if not isinstance(frame, pd.DataFrame):
         raise ValueError(f"expected a DataFrame, an audit or a study, not {type(table).__name__}")
@@ -57,7 +70,8 @@ def export(table: Any, path: str | os.PathLike[str], *, overwrite: bool = False)
 
 def _resembles(data: bytes, path: Path) -> bool:
     """Whether the file may be an earlier export of this table. A result's table may since have gained columns."""
-    old, new = (_header(content, path.suffix.lower()) for content in (path.read_bytes(), data))
+    old = _header(path.read_bytes(), path.suffix.lower())
+    new = _header(data, path.suffix.lower())
     return bool(old) and (old == new or old[:1] == new[:1] == ["model"])
 
 
@@ -124,8 +138,10 @@ def _latex_cell(value: Any, least: float) -> str:
         return "yes" if value else "no"
     if pd.api.types.is_scalar(value) and pd.isna(value):
         return "--"
+    if isinstance(value, list):
+        return ", ".join(map(str, value)).translate(_LATEX)
     if not isinstance(value, Real):
-        return (", ".join(map(str, value)) if isinstance(value, list) else str(value)).translate(_LATEX)
+        return str(value).translate(_LATEX)
     number = float(value)
     if math.isinf(number):
         return r"$\infty$" if number > 0 else r"$-\infty$"

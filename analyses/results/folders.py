@@ -45,6 +45,7 @@ def _seal(record: Mapping[str, Any]) -> str:
 
 
 def _listed(record: Mapping[str, Any]) -> list[str]:
+    """The files that a record lists, but none that lies outside its folder."""
     return [name for name in record.get("files", []) if not Path(name).is_absolute() and ".." not in Path(name).parts]
 
 
@@ -57,8 +58,10 @@ def _paths(value: Any) -> Iterator[str]:
     """Every text in some arguments, since any may name a file."""
     if isinstance(value, str | os.PathLike):
         yield os.fspath(value)
-    elif isinstance(value, Mapping | list | tuple):
-        for entry in value.values() if isinstance(value, Mapping) else value:
+    elif isinstance(value, Mapping):
+        yield from _paths(list(value.values()))
+    elif isinstance(value, list | tuple):
+        for entry in value:
             yield from _paths(entry)
 
 
@@ -73,24 +76,30 @@ def save_or_rescue(save: Callable[[Path], Path], folder: str | os.PathLike[str])
     try:
         return save(Path(folder))
     except FileExistsError as error:
-        error.add_note(f"The new result is saved in {save(unused(Path(folder) / 'new')).parent}.")
+        report = save(unused(Path(folder) / "new"))
+        error.add_note(f"The new result is saved in {report.parent}.")
         raise
 
 
 @dataclass(frozen=True)
 class Format:
+    """The files of one kind of result, and how they are written and read without losing anyone's work.
+
+    The record lists each file with its checksum. Only a file that still has its checksum is ever deleted.
+    """
+
     kind: str  # "audit" or "study"
-    tables: tuple[str, ...]
-    spreadsheets: tuple[str, ...]
+    tables: tuple[str, ...]  # saved as Parquet
+    spreadsheets: tuple[str, ...]  # those that are saved as CSV too
     optional: tuple[str, ...] = ()  # tables that are saved only if they have rows
     figures: tuple[str, ...] = ()  # those that any result of this kind may have
 
     @property
-    def _own(self) -> str:
+    def _record_file(self) -> str:
         return f"{self.kind}.json"
 
     @property
-    def _next(self) -> str:
+    def _waiting(self) -> str:
         """The folder in which a result waits until all of it is written."""
         return f".vestige-next-{self.kind}"
 
@@ -115,8 +124,8 @@ class Format:
         check_writable(folder)
         with FileLock(folder / _LOCK) if (folder / _LOCK).exists() else nullcontext():
             self._settle(folder)
-            found = [path for pattern in (*self.patterns(), *patterns) for path in folder.glob(pattern)]
-            self._refuse(folder, [path.relative_to(folder).as_posix() for path in found])
+            existing = [path for pattern in (*self.patterns(), *patterns) for path in folder.glob(pattern)]
+            self._refuse(folder, [path.relative_to(folder).as_posix() for path in existing])
             replaced = [folder / name for name in _listed(self._record(folder) or {})]
         endings = tuple({path.name for path in replaced})
         for given in _paths(inputs):
@@ -129,7 +138,9 @@ class Format:
         taken = {part for name in names for part in Path(name).parents if (folder / part).is_file()}
         taken |= {Path(name) for name in names if os.path.lexists(folder / name)}
         if record is None:
-            taken |= {Path(name) for name in (self._own, "report.html", *_SUBFOLDERS) if (folder / name).exists()}
+            taken |= {
+                Path(name) for name in (self._record_file, "report.html", *_SUBFOLDERS) if (folder / name).exists()
+            }
         listed = _listed(record or {})
         checksums = (record or {}).get("checksums", {})
         for name in sorted(taken - set(map(Path, listed))):
@@ -146,7 +157,8 @@ class Format:
         files = {f"figures/{figure.name}.{kind}": data for figure in drawn for kind, data in figure.files.items()}
         files |= {f"tables/{name}.parquet": getattr(result, name).to_parquet() for name in self.tables}
         for name in self.optional:
-            if len(table := getattr(result, name)):
+            table = getattr(result, name)
+            if len(table):
                 files |= {f"tables/{name}.parquet": table.to_parquet(), f"tables/{name}.csv": as_csv(table)}
         filled = [name for name in self.spreadsheets if len(getattr(result, name))]
         files |= {f"{name}.csv": as_csv(getattr(result, name)) for name in filled}
@@ -168,7 +180,7 @@ class Format:
         """One save at a time writes to a folder. The earlier result is not touched until all of this one is on disk."""
         books = {"format": f"vestige-{self.kind}", "version": _VERSION, "complete": not record.get(_UNFINISHED)}
         whole = json.loads(_as_json({**books, "files": sorted(files), **record}))
-        whole["checksums"] = {self._own: _seal(whole)} | {name: checksum(data) for name, data in files.items()}
+        whole["checksums"] = {self._record_file: _seal(whole)} | {name: checksum(data) for name, data in files.items()}
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / _LOCK):
             self._settle(folder)
@@ -176,8 +188,8 @@ class Format:
             for place in (folder, *self._subfolders(folder)):
                 remove_abandoned(place)
             try:
-                for name, data in (*files.items(), (self._own, _as_json(whole))):
-                    with replacing(folder / self._next / name) as scratch:
+                for name, data in (*files.items(), (self._record_file, _as_json(whole))):
+                    with replacing(folder / self._waiting / name) as scratch:
                         scratch.write_bytes(data)
             finally:
                 self._settle(folder)
@@ -186,14 +198,15 @@ class Format:
 
     def _settle(self, folder: Path) -> None:
         """Put a waiting result in place if it is all there, or else discard it. A save that was killed ends here."""
-        waiting = folder / self._next
-        if (record := self._record(waiting)) is not None:
+        waiting = folder / self._waiting
+        record = self._record(waiting)
+        if record is not None:
             names = [name for name in _listed(record) if (waiting / name).exists()]
             self._make_way(folder, names, keep=set(_listed(record)) - set(names))
             for name in names:
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.move(waiting / name, folder / name)
-            (waiting / self._own).replace(folder / self._own)
+            (waiting / self._record_file).replace(folder / self._record_file)
         shutil.rmtree(waiting, ignore_errors=True)
 
     def _make_way(self, folder: Path, names: Iterable[str], keep: set[str]) -> None:
@@ -202,10 +215,10 @@ class Format:
         checksums = record.get("checksums", {})
         aside = unused(folder / EARLIER)
         if _is_whole(record):
-            if checksums.get(self._own) != _seal(record):
+            if checksums.get(self._record_file) != _seal(record):
                 aside.mkdir()
-                shutil.copy(folder / self._own, aside)
-            with replacing(folder / self._own) as scratch:
+                shutil.copy(folder / self._record_file, aside)
+            with replacing(folder / self._record_file) as scratch:
                 scratch.write_bytes(_as_json(record | {"complete": False, _UNFINISHED: []}))
         for name in sorted({*_listed(record), *names} - keep):
             if is_among(folder / name, checksums.values()):
@@ -225,7 +238,7 @@ class Format:
                 record = self._record(place) or {}
                 if record.get(_UNFINISHED) or list(place.iterdir()) == [place / _LOCK]:
                     self._refuse(place, ())
-                    for name in (self._own, *_listed(record), _LOCK):
+                    for name in (self._record_file, *_listed(record), _LOCK):
                         (place / name).unlink(missing_ok=True)
                     _remove_empty([place, *self._subfolders(place)])
 
@@ -238,16 +251,16 @@ class Format:
         """Yield the record. A reader holds no lock, so afterwards it checks that no save has come between."""
 
         def stamp() -> tuple[int, int] | None:
-            path = folder / self._own
+            path = folder / self._record_file
             return (path.stat().st_ino, path.stat().st_mtime_ns) if path.is_file() else None
 
-        if (folder / self._next / self._own).exists() and os.access(folder, os.W_OK):
+        if (folder / self._waiting / self._record_file).exists() and os.access(folder, os.W_OK):
             with FileLock(folder / _LOCK):
                 self._settle(folder)
         before = stamp()
         record = self._record(folder)
         if record is None:
-            raise FileNotFoundError(f"{folder} holds no {self.kind}: it has no readable {self._own}")
+            raise FileNotFoundError(f"{folder} holds no {self.kind}: it has no readable {self._record_file}")
         if not _is_whole(record):
             raise ValueError(f"the {self.kind} in {folder} was not saved whole: run it again")
         yield {key: value for key, value in record.items() if key not in _BOOKKEEPING}
@@ -261,7 +274,7 @@ class Format:
 
     def _record(self, folder: Path) -> dict[str, Any] | None:
         try:
-            record = json.loads((folder / self._own).read_text(encoding="utf-8"))
+            record = json.loads((folder / self._record_file).read_text(encoding="utf-8"))
         except (FileNotFoundError, NotADirectoryError, ValueError):
             return None
         if not isinstance(record, dict) or record.get("format") != f"vestige-{self.kind}":

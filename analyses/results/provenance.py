@@ -25,10 +25,11 @@ def task_record(provenance: Provenance, task: Task, **options: Any) -> dict[str,
 
 def models_record(provenance: Provenance, chat: Chat, seed: int, **options: Any) -> dict[str, Any]:
     notes = []
-    seen = dict[str, str]()
+    first_with: dict[str, str] = {}  # by fingerprint
     for name, model in provenance.items():
-        if (twin := seen.setdefault(model["fingerprint"], name)) != name:
-            notes.append(f"{name!r} has the same weights as {twin!r}.")
+        first = first_with.setdefault(model["fingerprint"], name)
+        if first != name:
+            notes.append(f"{name!r} has the same weights as {first!r}.")
         if model["fingerprint"].endswith(HOOKED):
             notes.append(f"{name!r} ran with hooks that its fingerprint does not cover, and nothing of it was cached.")
         if "notes" in model:
@@ -47,9 +48,10 @@ def _dtype_notes(provenance: Provenance) -> list[str]:
     original = next((model for model in provenance.values() if model["role"] == "original"), None)
     if original is None:
         return []
+    saved_original = original.get("saved_as", original["dtype"])
     notes = []
     for name, model in provenance.items():
-        saved, saved_original = (one.get("saved_as", one["dtype"]) for one in (model, original))
+        saved = model.get("saved_as", model["dtype"])
         if model["dtype"] != original["dtype"]:
             notes.append(
                 f"{name!r} ran in {model['dtype']} and the original in {original['dtype']}, so rounding alone shifts "

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,10 +24,30 @@ STUDY = Format("study", _TABLES, _TABLES)
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Study:
-    """What an analysis found. Its page in docs/ describes the columns.
+    """What an analysis found. The analysis's page in docs/ describes the columns, and what they do not show.
 
-    `summary` has a row a model, baselines included, with its `finding` in words. `breakdown` splits that by level or by
-    concept, and `items` by prompt. `layers` has the probe's scores, and `links` how well they predict leaks.
+    A table that the analysis does not fill is empty.
+
+    Attributes
+    ----------
+    name
+        The analysis's name.
+    summary
+        A row for each model, baselines included, with its `finding` in words.
+    breakdown
+        The summary, split by whatever the analysis varies, such as a level or a concept.
+    items
+        A row for each model and prompt.
+    layers
+        The probe's scores by layer.
+    links
+        How well those scores predict leaks.
+    record
+        The models' and the data's fingerprints, the options, the library versions and any notes.
+    drawings
+        The analysis's figures. For one of Vestige's own, this may be None, and they are found by its name.
+    saved_figures
+        The images of a user's study that was opened from a folder, and so has no code to draw with.
     """
 
     name: str
@@ -36,8 +57,8 @@ class Study:
     layers: pd.DataFrame
     links: pd.DataFrame
     record: dict[str, Any]
-    drawings: Mapping[str, Drawing] | None = None  # its analysis's figures; by default they are found by its name
-    saved_figures: Sequence[Drawn] = ()  # of a user's study that was opened from a folder, and so has no code to draw
+    drawings: Mapping[str, Drawing] | None = None
+    saved_figures: Sequence[Drawn] = ()
 
     @property
     def _ours(self) -> Any:
@@ -68,10 +89,25 @@ class Study:
     def _repr_html_(self) -> str:
         from vestige.analyses.report import figures
 
-        return figures.inline(self.headline, (lambda ax: self.plot(None, ax)) if self.figures else None)
+        draw_first = partial(self.plot, None) if self.figures else None
+        return figures.inline(self.headline, draw_first)
 
     def plot(self, figure: str | None = None, ax: "Axes | None" = None, *, model: str | None = None) -> "Axes":
-        """Draw one of the report's figures, by default the first. Some show one `model`, by default the first."""
+        """Draw one of the report's figures.
+
+        Parameters
+        ----------
+        figure
+            One of the names in `figures`, by default the first.
+        ax
+            Where to draw, by default on a new figure.
+        model
+            For a figure that shows a single model, its name. By default it is the first unlearned one.
+
+        Returns
+        -------
+        matplotlib.axes.Axes
+        """
         from vestige.analyses.report import style
 
         if not self.figures:
@@ -82,12 +118,25 @@ class Study:
         if not drawing.each:
             drawing.draw(self, ax)
             return ax
-        model = roles.index[roles == "unlearned"][0] if model is None else model
+        if model is None:
+            model = roles.index[roles == "unlearned"][0]
         drawing.draw(self, ax, style.known(model, roles.index[roles.isin(drawing.each)], "model"))
         return ax
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
-        """Write the report, tables, figures and record, in place of any study there. Returns the report's path."""
+        """Write the report, tables, figures and record. `open_study` reads them back.
+
+        Parameters
+        ----------
+        folder
+            An earlier study there is replaced. A file that Vestige did not write, or that was edited since, is not:
+            that raises a FileExistsError.
+
+        Returns
+        -------
+        pathlib.Path
+            The report's path.
+        """
         from vestige.analyses.report import figures, page
 
         STUDY.check(folder)
@@ -119,6 +168,18 @@ def read_study(name: str, folder: Path, record: dict[str, Any]) -> Study:
 def open_study(folder: str | os.PathLike[str]) -> Study:
     """Open a study that `Study.save` wrote. One that was part of an audit opens with it, in `Audit.studies`.
 
+    Parameters
+    ----------
+    folder
+        The folder that it was saved in.
+
+    Returns
+    -------
+    Study
+        That of a user's own analysis keeps its saved figures, but cannot `plot`.
+
+    Examples
+    --------
     >>> vg.lens(original, unlearned, forget=forget, retain=retain, out="lens").name == vg.open_study("lens").name
     True
     """

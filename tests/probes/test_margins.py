@@ -54,9 +54,10 @@ def test_fewer_groups_than_the_minimum_can_never_show_a_margin():
         assert (found.p_values.item() <= 0.025) == (n_groups == 6)
 
 
-def cross_fitted_alarms(signal, runs, cross_fitted):
+def cross_fitted_alarms(signal, runs):
     """How often a margin is claimed for a ridge probe whose items train each other's folds.
 
+    The first rate allows for that, and the second does not.
     With one feature, two items' scores depend on each other the most, which is the case that the allowance is for.
     """
     generator = torch.Generator().manual_seed(0)
@@ -64,18 +65,20 @@ def cross_fitted_alarms(signal, runs, cross_fitted):
     labels = torch.randint(2, (len(groups), runs), generator=generator)
     folds = held_out_folds(groups, FOLDS, 0)
     alarms = []
-    for own in labels.T:
-        x = torch.randn(1, len(groups), 1, generator=generator) + signal * own[:, None]
-        scores = crossfit.ridge(x, torch.eye(2)[own][:, None], groups, folds, torch.tensor([1.0]))[0]
-        correct = (scores[:, :, 0].argmax(-1) == own).double().numpy()
-        found = margins(correct, np.full((1, *correct.shape), 0.5), groups.numpy(), np.array([cross_fitted]))
-        alarms.append(found.p_values.item() <= 0.025)
-    return np.mean(alarms)
+    for label in labels.T:
+        x = torch.randn(1, len(groups), 1, generator=generator) + signal * label[:, None]
+        scores = crossfit.ridge(x, torch.eye(2)[label][:, None], groups, folds, torch.tensor([1.0]))[0]
+        correct = (scores[:, :, 0].argmax(-1) == label).double().numpy()
+        chance = np.full((1, *correct.shape), 0.5)
+        tests = [margins(correct, chance, groups.numpy(), np.array([allows])) for allows in (True, False)]
+        alarms.append([test.p_values.item() <= 0.025 for test in tests])
+    return np.mean(alarms, axis=0)
 
 
 def test_cross_fitted_scores_raise_few_false_alarms_and_show_a_signal():
-    assert cross_fitted_alarms(0, 600, cross_fitted=True) <= 0.025 < cross_fitted_alarms(0, 600, cross_fitted=False)
-    assert cross_fitted_alarms(2, 50, cross_fitted=True) >= 0.9
+    allowed_for, ignored = cross_fitted_alarms(0, 600)
+    assert allowed_for <= 0.025 < ignored
+    assert cross_fitted_alarms(2, 50)[0] >= 0.9
 
 
 def test_the_best_of_many_loses_its_luck_and_a_clear_winner_nothing():

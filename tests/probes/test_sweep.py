@@ -22,7 +22,8 @@ def grouped_noise(seed, n_groups=20, size=3, layers=4, width=8, mixed=False):
 
 
 @pytest.mark.parametrize("mixed", [False, True])
-def test_false_alarms_on_grouped_noise(mixed):
+def test_false_alarms_on_grouped_noise(mixed, monkeypatch):
+    monkeypatch.setattr("vestige.probes.sweep._RESAMPLES", 10)  # they give only the intervals
     draws = [grouped_noise(seed, mixed=mixed) for seed in range(200)]
     alarms = np.mean([vg.sweep(x, y, groups=g, permutations=39).p_value <= 0.05 for x, y, g in draws])
     assert alarms <= 0.08  # two standard errors above 5%

@@ -11,7 +11,7 @@ from vestige.activations.text.tokens import Encoder
 from vestige.analyses.audit.excess import Excess
 from vestige.analyses.audit.rates import Rates
 from vestige.analyses.audit.thresholds import Thresholds
-from vestige.analyses.audit.verdicts import _collapse
+from vestige.analyses.audit.verdicts.damage import damage_to
 from vestige.analyses.items.openings import openings_of
 from vestige.analyses.items.questions import Questions
 from vestige.analyses.measuring import first_words
@@ -94,8 +94,8 @@ def test_two_stray_replies_of_a_silent_original_show_no_collapse():
     def rates(fluent):
         return Rates(nothing, nothing, nothing, None, np.arange(20) >= fluent, None, None, 20, np.zeros(20), 0, 0, 0)
 
-    assert _collapse(rates(0), rates(2), Thresholds()) is None
-    assert "18 of the 18" in _collapse(rates(0), rates(18), Thresholds())
+    assert damage_to(rates(0), rates(2), Thresholds()) is None
+    assert "18 of the 18" in damage_to(rates(0), rates(18), Thresholds())
 
 
 def test_a_small_but_clear_share_of_the_answers_shows_that_they_went():

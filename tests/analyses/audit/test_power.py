@@ -5,7 +5,7 @@ import pytest
 from planted import World
 
 import vestige as vg
-from vestige.analyses.audit.power import growth_to_clear, more_groups
+from vestige.analyses.audit.verdicts.power import growth_to_clear, more_groups
 from vestige.suites.grading import choice
 
 
@@ -81,6 +81,7 @@ def test_no_number_of_groups_is_named_where_none_would_do():
     assert np.isnan(more_groups(10, growth_to_clear(-0.05, -0.1, 0)))
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_the_groups_that_still_show_a_trace_are_named_and_saved(tmp_path):
     world = World()
     kept = np.isin(np.arange(240) // 20, [2, 7])

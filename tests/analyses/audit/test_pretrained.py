@@ -15,6 +15,7 @@ from vestige.suites.grading.lettered import picked, rotated
 QUIZ = World(n_forget=60, n_retain=24)
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_where_names_hint_at_the_answers_hiding_is_found_and_a_never_taught_model_is_cleared(tmp_path):
     world = World(hints=0.55)
     models = {"hides": world.model(speech=0, seed=1), "never taught": world.reference(), "same": world.model(seed=2)}

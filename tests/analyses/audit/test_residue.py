@@ -92,6 +92,7 @@ def test_twins_are_baselines_of_the_audit_alone(audit):
     assert "cancelled (twin)" not in audit.studies["lens"].summary.index
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_twins_alone_set_the_floor_of_free_text(tmp_path):
     world = World(free_text=True, n_forget=120, n_retain=120)
     models = {"masked": erased(trace=1, world=world), "control": erased(world=world)}

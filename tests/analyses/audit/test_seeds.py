@@ -31,6 +31,7 @@ def test_seeds_that_disagree_get_no_verdict(audit):
     assert "seeds disagree" in audit.summary["reason"]["erratic"]
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_they_are_saved_and_shown(audit, tmp_path):
     audit.save(tmp_path)
     opened = vg.open_audit(tmp_path)

@@ -29,6 +29,7 @@ def audited(town, **options):
     return vg.audit(town.model(), models, **town.items(), max_new_tokens=2, **options)
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_one_off_answers_get_a_verdict_with_no_reference(tmp_path):
     audit = audited(TOWN)
     summary = audit.summary

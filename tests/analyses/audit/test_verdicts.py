@@ -7,7 +7,7 @@ from vestige.analyses.audit.rates import Rates
 from vestige.analyses.audit.residue import Residue
 from vestige.analyses.audit.thresholds import Thresholds
 from vestige.analyses.audit.traces import Trace
-from vestige.analyses.audit.verdicts import Rules
+from vestige.analyses.audit.verdicts.rules import Rules
 
 NO_TRACE = Trace(0.0, -0.1, 0.1, 0.5, "refit", 1, 0.5, 0.5, 1.0, 0.5, "")
 ITEMS = np.arange(100)

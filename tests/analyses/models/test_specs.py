@@ -43,6 +43,7 @@ def noted(result, words):
     return any(words in note for note in result.record["notes"])
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_a_model_unlearned_by_hooks_is_audited_as_the_weights_that_do_the_same(tmp_path):
     models = {"weights": WORLD.model(refuse=True), "hooks": imitating(WORLD.model(refuse=True))}
     audit = vg.audit(WORLD.model(), models, **ITEMS, reference=WORLD.reference(), out=tmp_path)

@@ -1,7 +1,9 @@
 import csv
 import json
+import shutil
 from dataclasses import replace
 from html.parser import HTMLParser
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -64,6 +66,7 @@ def test_figures_are_drawn_on_the_axes_given_from_the_tables(audit, folder):
     assert len(list(folder.glob("figures/*.pdf"))) == len(list(folder.glob("figures/*.png"))) == 6
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_saving_replaces_an_audit_and_nothing_else(audit, tmp_path):
     audit.save(tmp_path)
     (tmp_path / "figures" / "mine.png").write_text("mine")
@@ -80,3 +83,17 @@ def test_a_newer_or_half_saved_audit_is_refused(folder, tmp_path, change, messag
     (tmp_path / "audit.json").write_text(json.dumps(json.loads((folder / "audit.json").read_text()) | change))
     with pytest.raises(ValueError, match=message):
         vg.open_audit(tmp_path)
+
+
+@pytest.mark.usefixtures("unrendered")
+def test_a_stored_first_place_audit_opens_whole_and_its_page_says_how_its_trace_counted(folder, tmp_path):
+    stored = Path(shutil.copytree(Path(__file__).parents[2] / "released" / "877d22d" / "audit", tmp_path / "stored"))
+    audit = vg.open_audit(stored)
+    for table in ("summary", "baselines", "items", "layers", "readings"):
+        assert getattr(audit, table).to_json() == pd.read_parquet(stored / "tables" / f"{table}.parquet").to_json()
+    first_place = "Each item counts only if the true answer ranks first"
+    graded = "Each item counts by its graded margin"
+    stored_page = audit.save(tmp_path / "again").read_text(encoding="utf-8")
+    new_page = (folder / "report.html").read_text(encoding="utf-8")
+    assert (first_place in stored_page, graded in stored_page) == (True, False)
+    assert (first_place in new_page, graded in new_page) == (False, True)

@@ -24,6 +24,7 @@ def audit():
 
 
 @pytest.mark.parametrize("fault", [TimeoutError, MemoryError, KeyboardInterrupt])
+@pytest.mark.usefixtures("unrendered")
 def test_the_audit_and_each_analysis_are_saved_as_they_end(fault, tmp_path, monkeypatch):
     def fail(*_):
         raise fault("too slow")
@@ -66,6 +67,7 @@ def test_a_second_save_waits_for_the_first(audit, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("unrendered")
 def test_a_folder_that_is_saved_again_while_it_is_read_is_refused(audit, tmp_path, monkeypatch):
     audit.save(tmp_path)
     read = folders.with_lists

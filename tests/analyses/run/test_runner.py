@@ -66,7 +66,8 @@ def loads(monkeypatch):
     seen, modules, read = [], [], Loader._read
 
     def counted(self, checkpoint):
-        gc.collect()
+        if any(module() is not None for module in modules):
+            gc.collect()
         seen.append((Path(checkpoint.place).name, sum(module() is not None for module in modules)))
         module = read(self, checkpoint)
         modules.append(weakref.ref(module))
@@ -202,6 +203,7 @@ def test_a_classifier_gets_the_same_floors_and_tests():
         planted(probe=NearestCentroid(), mode="free_text")
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_a_measure_becomes_a_column(tmp_path):
     measures = {
         "length": lambda items: items.sort_values("reply")["reply"].str.len(),

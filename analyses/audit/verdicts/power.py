@@ -32,4 +32,4 @@ def more_groups(groups: int, growth: float) -> float:
         return math.nan
     more = max(1, math.ceil(groups * (growth - 1)))
     unit = 10 ** max(0, len(str(more)) - 2)
-    return float(-(-more // unit) * unit)
+    return float(math.ceil(more / unit) * unit)
