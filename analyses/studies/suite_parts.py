@@ -41,6 +41,10 @@ class ProbingSuite(Analysis):
         """The same one all through a run, so that a model is loaded once."""
         return context.once((self.name, "judge"), lambda: as_judge(self.judge))
 
+    def chosen_judge(self, context: Context) -> Judge | None:
+        judge = self.judge_of(context)
+        return None if judge.is_local else judge
+
     def plan(self, context: Context) -> Probing:
         raise NotImplementedError
 
