@@ -104,6 +104,7 @@ def test_added_words_are_noted_and_another_vocabulary_is_refused():
 def test_an_unlearned_adapter_whose_base_has_moved_is_applied_to_the_original(tmp_path):
     module = transformers.AutoModelForCausalLM.from_pretrained(tiny.save(WORLD.model(), tmp_path / "old"))
     adapter = tmp_path / "adapter"
+    torch.manual_seed(0)
     peft.get_peft_model(module, peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False)).save_pretrained(
         adapter
     )
