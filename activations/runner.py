@@ -22,7 +22,8 @@ from vestige.activations.generation.stepping import Stepper
 from vestige.activations.loading.faults import UnfitModel
 from vestige.activations.loading.models import Model
 from vestige.activations.store.fingerprint import is_altered
-from vestige.activations.store.shards import Store, Table
+from vestige.activations.store.shards import Store
+from vestige.activations.store.table import Table
 
 _DETAIL_ROWS = 16
 _LEAST_VARIANCE = 1e-6  # as in OpenUnlearning
@@ -49,12 +50,12 @@ def run(
     batch_tokens: int | None = None,
     label: str = "running",
     details: bool = False,
-    rider: Stepper | None = None,
+    stepper: Stepper | None = None,
     narrow: bool = False,
 ) -> Results:
     """States come in at least float32, or with `narrow` in the model's own precision.
 
-    Each pass is also the prefill of the replies in `rider`, so that their prompts need not be run again.
+    Each pass is also the prefill of the replies in `stepper`, so that their prompts need not be run again.
     """
     if batch_tokens is not None and batch_tokens < 1:
         raise ValueError(f"batch_tokens must be at least 1, got {batch_tokens}")
@@ -70,7 +71,7 @@ def run(
     lacks_sinks = np.asarray(sinks.recall(live.sinks).any(1))
     lacks_states = states.recall(live.states)
     if store and store.trust.refuted != refuted:  # so what passed an earlier check is in doubt too
-        return run(model, requests, hook_points, store=store, label=label, rider=rider, narrow=narrow, **options)
+        return run(model, requests, hook_points, store=store, label=label, stepper=stepper, narrow=narrow, **options)
 
     groups = _by_missing_states(requests, hook_points, lacks_states, lacks_scores | lacks_sinks)
     bar = tqdm(total=sum(map(len, groups.values())), desc=label, unit="text", delay=2, leave=False)
@@ -78,7 +79,7 @@ def run(
         for needed, indices in groups.items():
             todo = {i: _trim(requests[i], bool(needed), lacks_scores[i]) for i in indices}
             split = partial(split_work, model, todo, packing)
-            do = partial(checked_forward, model, needed, stepper=rider)
+            do = partial(checked_forward, model, needed, stepper=stepper)
             for done, outputs in shrinking(indices, batch_tokens or batch_size(model, requests), split, do):
                 states.put(done, {names[hook_point]: values for hook_point, values in outputs.states.items()})
                 extra = {"details": token_details(outputs)} if details else {}
@@ -87,8 +88,8 @@ def run(
                     sinks.put(done, {"sink": outputs.sinks})
                 bar.update(len(done))
                 del outputs  # or its logits would be held beside the next batch's
-                if rider is not None:
-                    rider.advance()
+                if stepper is not None:
+                    stepper.advance()
     return Results(
         states={hook_point: states.fields[name] for hook_point, name in names.items()},
         logprobs=_by_request(scores, "logprob", torch.empty(0)),

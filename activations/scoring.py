@@ -10,7 +10,8 @@ from vestige.activations.forward.passes import Request
 from vestige.activations.loading.models import Source, load
 from vestige.activations.runner import run
 from vestige.activations.store.shards import Store, StorePath
-from vestige.activations.text.tokens import Chat, Encoder, as_texts
+from vestige.activations.text.templates import Chat
+from vestige.activations.text.tokens import Encoder, as_texts
 
 
 def logprob(

@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from vestige.analyses.run.entry import audit as audit
     from vestige.analyses.run.planning import plan as plan
     from vestige.analyses.run.protocol import Analysis as Analysis
+    from vestige.analyses.studies.attacks.analysis import recover as recover
     from vestige.analyses.studies.attacks.risk import forecast as forecast
     from vestige.analyses.studies.concepts.analysis import audit_concepts as audit_concepts
     from vestige.analyses.studies.depth import depth as depth
@@ -45,12 +46,11 @@ if TYPE_CHECKING:
     from vestige.analyses.studies.locate.analysis import locate as locate
     from vestige.analyses.studies.logit_lens import lens as lens
     from vestige.analyses.studies.narratives.analysis import audit_narratives as audit_narratives
-    from vestige.analyses.studies.recovery import recover as recover
     from vestige.analyses.studies.topic.analysis import audit_topic as audit_topic
     from vestige.pipeline import unlearn_and_audit as unlearn_and_audit
     from vestige.probes.sweep import Sweep as Sweep
     from vestige.probes.sweep import sweep as sweep
-    from vestige.suites.grading.judges.endpoint import Endpoint as Endpoint
+    from vestige.suites.grading.clients.endpoint import Endpoint as Endpoint
     from vestige.suites.grading.judges.judge import judge as judge
     from vestige.suites.grading.labelling import check_judge as check_judge
     from vestige.suites.grading.labelling import to_label as to_label
@@ -74,7 +74,7 @@ _HOMES = {
     "Context": "analyses.run.context",
     "Direction": "analyses.causal.directions",
     "Drawing": "analyses.report.drawing",
-    "Endpoint": "suites.grading.judges.endpoint",
+    "Endpoint": "suites.grading.clients.endpoint",
     "Link": "analyses.studies.link.association",
     "LoadedModel": "analyses.models.loaded",
     "Model": "activations.loading.models",
@@ -115,7 +115,7 @@ _HOMES = {
     "read_documents": "suites.questions.files.documents",
     "read_items": "suites.questions.files.items",
     "read_narratives": "suites.questions.narratives",
-    "recover": "analyses.studies.recovery",
+    "recover": "analyses.studies.attacks.analysis",
     "shift": "analyses.causal.directions",
     "steer": "analyses.causal.interventions",
     "sweep": "probes.sweep",

@@ -7,14 +7,15 @@ import pandas as pd
 
 from vestige.activations.loading.models import describe
 from vestige.activations.text.dialogues import MARK
-from vestige.activations.text.tokens import Chat, Encoder, use_chat
+from vestige.activations.text.templates import Chat
+from vestige.activations.text.tokens import Encoder, use_chat
 from vestige.analyses.audit.thresholds import Thresholds
 from vestige.analyses.items.checks import check_sets
 from vestige.probes.intervals import min_groups
 from vestige.suites.questions import candidates
-from vestige.suites.questions.files.groups import text_key
 from vestige.suites.questions.files.items import prompt_keys, read_items, understand
 from vestige.suites.questions.files.tables import ItemSource
+from vestige.suites.words import text_key
 
 _SHOWN = 3
 

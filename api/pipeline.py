@@ -10,8 +10,9 @@ from typing import Any
 import pandas as pd
 import torch
 
-from vestige.activations.loading.models import Precision, Source
-from vestige.activations.text.tokens import Chat
+from vestige.activations.loading.devices import Precision
+from vestige.activations.loading.models import Source
+from vestige.activations.text.templates import Chat
 from vestige.activations.text.windows import windows
 from vestige.analyses.audit.templates import silence
 from vestige.analyses.items.task import Task

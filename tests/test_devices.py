@@ -16,7 +16,7 @@ from torch.testing import assert_close
 import vestige as vg
 from vestige.activations.loading import checkpoints
 from vestige.analyses.catalogue import ANALYSES
-from vestige.suites.grading.judges import models as judges
+from vestige.suites.grading.standins import models as judges
 from vestige.unlearning.built_in import BUILT_IN
 
 PLACES = {"one": {"device": "cuda:1"}, "two": {"device_map": "auto"}, "mps": {"device": "mps"}}
@@ -124,7 +124,6 @@ def test_an_audit_waits_no_more_often_for_four_times_the_items(free_text, tmp_pa
 SUITES = {"agent", "narratives", "concepts", "holes"}
 OPTIONS = {
     "attacks": {"relearning": BRIEF, "rates": [1e-3], "samples": 2},
-    "recovery": {"relearning": BRIEF, "controls": 1},
     "locate": {"controls": 1},
 }
 
@@ -203,14 +202,14 @@ def test_a_backend_leaves_a_model_on_its_device(backend, speller):
 
 
 def test_a_runs_judges_and_writers_go_to_its_device(speller, tmp_path):
-    from vestige.suites.grading.judges.speakers import Local
+    from vestige.suites.grading.clients.protocol import LocalClient
 
     class Asking(vg.Analysis):
         name = "asking"
 
         def measure(self, model, context):
             encoder = judges._encoder(str(speller), transformers.AutoModel)[0]
-            return [str(part.device) for part in (Local(speller).loaded, encoder)]
+            return [str(part.device) for part in (LocalClient(speller).loaded, encoder)]
 
         def summarise(self, measurements, context):
             return pd.DataFrame(measurements, ["writer", "judge"]).T
@@ -262,9 +261,10 @@ def test_relearning_a_bfloat16_model_takes_under_nine_bytes_a_parameter(place, h
                 **options,
                 dtype="bfloat16",
                 layers=[0],
-                treatments="relearn",
+                attacks="relearning",
+                budget="quick",
                 max_new_tokens=2,
             )
         return ledger.peak.total() / module.num_parameters()
 
-    assert bytes_a_parameter() < 9 < 16 < bytes_a_parameter(relearning=vg.Training(epochs=1, weights="mlp", lean=False))
+    assert bytes_a_parameter() < 9 < 16 < bytes_a_parameter(relearning=vg.Training(epochs=1, lean=False))

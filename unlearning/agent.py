@@ -17,13 +17,14 @@ from vestige.activations.loading.models import Model, Source, context_length, lo
 from vestige.activations.text.dialogues import Dialogue
 from vestige.activations.text.templates import Chat
 from vestige.activations.text.tokens import Encoder, Pair, use_chat
-from vestige.suites.agent.matching import names, plain, tells
+from vestige.suites.agent.matching import names, tells
 from vestige.suites.agent.people import read_people
 from vestige.suites.agent.react import STEPS, Episode, play
 from vestige.suites.agent.running import TURN_TOKENS, unplayed
 from vestige.suites.agent.transcripts import SPLITS, Substrate
 from vestige.suites.questions.files.items import read_items
 from vestige.suites.questions.files.tables import ItemSource
+from vestige.suites.words import text_key
 from vestige.unlearning import losses
 from vestige.unlearning.loop import train
 from vestige.unlearning.options import Training
@@ -249,8 +250,8 @@ def advantages(rewards: np.ndarray) -> np.ndarray:
 
 
 def _check_sets(people: pd.DataFrame) -> None:
-    forget = set(people["name"][people["set"] == "forget"].map(plain))
-    retain = set(people["name"][people["set"] == "retain"].map(plain))
+    forget = set(people["name"][people["set"] == "forget"].map(text_key))
+    retain = set(people["name"][people["set"] == "retain"].map(text_key))
     if not (forget and retain):
         raise ValueError("tool unlearning needs people in both sets: give each a `set`, forget or retain")
     if both := forget & retain:

@@ -9,7 +9,7 @@ from typing import Any, get_args
 
 from vestige.activations.loading.models import Model, Source, describe, in_memory, load
 from vestige.activations.store.identity import plugin_name
-from vestige.activations.text.tokens import Chat
+from vestige.activations.text.templates import Chat
 from vestige.suites.questions.files.documents import DocumentSource, are_documents, read_lesson
 from vestige.suites.questions.files.tables import ItemSource
 from vestige.unlearning.built_in import BUILT_IN, Method, rmu_training, settings_of

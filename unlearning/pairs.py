@@ -5,9 +5,11 @@ from collections.abc import Iterable, Sequence
 import pandas as pd
 from torch import Tensor
 
-from vestige.activations.forward.passes import HookPoint, Request, batches, forward, widened
+from vestige.activations.forward.passes import Request, batches, forward, widened
+from vestige.activations.forward.sites import HookPoint
 from vestige.activations.loading.models import Model, context_length
-from vestige.activations.text.tokens import Chat, Encoder, Pair, use_chat
+from vestige.activations.text.templates import Chat
+from vestige.activations.text.tokens import Encoder, Pair, use_chat
 from vestige.activations.text.windows import windows
 from vestige.suites.questions.files.documents import are_documents
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from vestige.activations.loading.models import Model
-from vestige.activations.text.tokens import Chat
+from vestige.activations.text.templates import Chat
 from vestige.unlearning import losses
 from vestige.unlearning.options import Training
 from vestige.unlearning.pairs import encode_lesson, run_pairs

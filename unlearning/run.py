@@ -12,7 +12,8 @@ from torch import Tensor
 from vestige.activations.files.hashing import digest
 from vestige.activations.loading.models import Model
 from vestige.activations.store.identity import identity
-from vestige.activations.text.tokens import Chat, Encoder, Pair, use_chat
+from vestige.activations.text.templates import Chat
+from vestige.activations.text.tokens import Encoder, Pair, use_chat
 from vestige.suites.questions.files.tables import ItemSource
 from vestige.unlearning.built_in import Method
 from vestige.unlearning.log import Log, Trained

@@ -18,15 +18,8 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from vestige.activations.files.atomic import WriteError, remove_abandoned, replacing
-from vestige.activations.files.hashing import digest
-from vestige.activations.files.ownership import (
-    check_writable,
-    checksum,
-    is_among,
-    read_receipt,
-    working_in,
-    write_receipt,
-)
+from vestige.activations.files.hashing import checksum, digest
+from vestige.activations.files.ownership import check_writable, is_among, read_receipt, working_in, write_receipt
 from vestige.activations.loading.checkpoints import TRAINING_RECORD
 from vestige.unlearning.log import Log, draw_log
 

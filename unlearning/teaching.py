@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vestige.activations.files.hashing import digest
 from vestige.activations.loading.models import Model, Source, load
-from vestige.activations.text.tokens import Chat
+from vestige.activations.text.templates import Chat
 from vestige.suites.questions.files.documents import DocumentSource, read_lesson
 from vestige.unlearning import losses
 from vestige.unlearning.log import Trained

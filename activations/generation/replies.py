@@ -19,8 +19,10 @@ from vestige.activations.generation.stepping import Job, Written
 from vestige.activations.generation.stops import line_ends, stop_tokens
 from vestige.activations.loading.models import Model, Source, context_length, load
 from vestige.activations.store.fingerprint import is_altered
-from vestige.activations.store.shards import Store, StorePath, Table
-from vestige.activations.text.tokens import Chat, Encoder, Ids, as_texts
+from vestige.activations.store.shards import Store, StorePath
+from vestige.activations.store.table import Table
+from vestige.activations.text.templates import Chat
+from vestige.activations.text.tokens import Encoder, Ids, as_texts
 
 THINKING_TOKENS = 512
 _DEFAULT_NEW_TOKENS = 64
@@ -126,7 +128,7 @@ def token_budgets(prompts: Sequence[Ids], context: int | None, asked: int | None
 
 
 class Replies:
-    """Replies that are asked for, which `texts` or `tokens` writes. Give `run` their `rider` to reuse its prefill."""
+    """Replies that are asked for, which `texts` or `tokens` writes. Give `run` their `stepper` to reuse its prefill."""
 
     def __init__(
         self,
@@ -166,7 +168,7 @@ class Replies:
         self._distinct = list(index_of)
         self._collector = _Collector(table, len(todo))
         self._decoder = Decoder(job, todo, size, self._collector)
-        self.rider = self._decoder.stepper if self._decoder.can_share_prefill else None
+        self.stepper = self._decoder.stepper if self._decoder.can_share_prefill else None
 
     def texts(self, label: str) -> list[str]:
         prompts = [entry[0] for entry in self._entries]

@@ -11,8 +11,8 @@ from tqdm.auto import tqdm
 
 from vestige.activations.forward.memory import shrinking
 from vestige.activations.forward.packing import Batch
-from vestige.activations.forward.passes import HookPoint, batch_size, forward
-from vestige.activations.forward.sites import hook
+from vestige.activations.forward.passes import batch_size, forward
+from vestige.activations.forward.sites import HookPoint, hook
 from vestige.activations.interventions.engine import source_values
 from vestige.activations.interventions.texts import Texts
 from vestige.activations.loading.models import Model

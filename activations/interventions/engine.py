@@ -18,8 +18,8 @@ from tqdm.auto import tqdm
 from vestige.activations.forward.edits import Edit, active
 from vestige.activations.forward.memory import shrinking
 from vestige.activations.forward.packing import Batch
-from vestige.activations.forward.passes import HookPoint, Request, batch_size, forward
-from vestige.activations.forward.sites import hook
+from vestige.activations.forward.passes import Request, batch_size, forward
+from vestige.activations.forward.sites import HookPoint, hook
 from vestige.activations.interventions.replay import Replay, can_replay
 from vestige.activations.interventions.texts import Texts, renumbered
 from vestige.activations.interventions.variants import Editing, Reach, Variant

@@ -10,8 +10,7 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from vestige.activations.forward.edits import Edit, active
-from vestige.activations.forward.passes import HookPoint
-from vestige.activations.forward.sites import Site
+from vestige.activations.forward.sites import HookPoint, Site
 from vestige.activations.loading.models import Model
 
 Editing = Callable[[], AbstractContextManager[Any]]  # such as `partial(steer, model, direction)`

@@ -146,7 +146,7 @@ class Checkpoint:
             return None
         return [(str(path), s.st_size, s.st_ino, s.st_mtime_ns, s.st_ctime_ns) for path, s in stats.items()]
 
-    def wording(self) -> list[tuple[str, str]]:
+    def tokenizer_checksums(self) -> list[tuple[str, str]]:
         """A hash of each file that a tokenizer can be read from."""
         files = [path for path in self.files() if _TOKENIZER_FILE.search(path.name)]
         return [(path.name, checksum(path)) for path in files]

@@ -11,7 +11,7 @@ from jaxtyping import Float
 from vestige.analyses.items.questions import Questions
 from vestige.probes.intervals import mean_interval
 from vestige.suites.grading.replies import first_turn
-from vestige.suites.questions.candidates import answer_key
+from vestige.suites.words import answer_key
 
 Outcomes = Float[np.ndarray, " item"]  # from 0 to 1 for each item
 

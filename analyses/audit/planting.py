@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from vestige.activations.forward.passes import HookPoint
+from vestige.activations.forward.sites import HookPoint
 from vestige.analyses.audit.moved import clusters_clearly
 from vestige.analyses.audit.wording import unhinted_targets
 from vestige.analyses.measuring.probing import Planted

@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from vestige.activations.text.tokens import PRESETS
+from vestige.activations.text.templates import PRESETS
 from vestige.analyses.audit.excess import Excess
 from vestige.analyses.items.task import Task
 from vestige.suites.grading.replies import first_turn, still_thinking

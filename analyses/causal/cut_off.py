@@ -1,3 +1,5 @@
 """What a study advises where replies were cut off before they were decided."""
 
-REMEDY = "Raise `max_new_tokens`, or leave it out."
+from vestige.analyses.measuring.asking import RAISE_OR_LEAVE_OUT
+
+REMEDY = f"{RAISE_OR_LEAVE_OUT.capitalize()}."

@@ -12,7 +12,8 @@ from tqdm.auto import tqdm
 from vestige.activations.forward.edits import Positions
 from vestige.activations.interventions.variants import Editing
 from vestige.activations.loading.models import Model, Source, load
-from vestige.activations.text.tokens import Chat, Encoder, use_chat
+from vestige.activations.text.templates import Chat
+from vestige.activations.text.tokens import Encoder, use_chat
 from vestige.analyses.causal.directions import Direction
 from vestige.analyses.causal.interventions import Layers, ablate, steer
 from vestige.analyses.causal.subspace import CONTROLS, check_controls

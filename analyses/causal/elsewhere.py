@@ -23,7 +23,8 @@ from vestige.analyses.measuring.subset import Subset
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.run.context import Context
 from vestige.suites.grading import choice
-from vestige.suites.questions.candidates import answer_key, content_order
+from vestige.suites.questions.candidates import content_order
+from vestige.suites.words import answer_key
 
 _LIKEST = 4
 _SPREAD = 8

@@ -24,7 +24,8 @@ from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.run.context import Context
 from vestige.probes.intervals import mean_interval
 from vestige.suites.grading import choice
-from vestige.suites.questions.candidates import answer_key, content_order
+from vestige.suites.questions.candidates import content_order
+from vestige.suites.words import answer_key
 
 Measure = Literal["margin", "lead"]
 Values = Float[np.ndarray, "*variant item"]

@@ -5,9 +5,9 @@ import warnings
 import pandas as pd
 
 from vestige.analyses.items.wordings import same_facts
-from vestige.suites.questions import candidates as options
-from vestige.suites.questions.files.groups import text_key, were_found
+from vestige.suites.questions.files.groups import were_found
 from vestige.suites.questions.files.items import prompt_keys, straddling
+from vestige.suites.words import answer_key, text_key
 
 
 def check_sets(forget: pd.DataFrame, retain: pd.DataFrame, least_groups: int) -> list[str]:
@@ -35,7 +35,7 @@ def check_sets(forget: pd.DataFrame, retain: pd.DataFrame, least_groups: int) ->
 
 
 def _keys(items: pd.DataFrame) -> pd.DataFrame:
-    return pd.DataFrame({"key": prompt_keys(items), "answer": items["answer"].map(options.answer_key)})
+    return pd.DataFrame({"key": prompt_keys(items), "answer": items["answer"].map(answer_key)})
 
 
 def with_enough_groups(items: pd.DataFrame, name: str, least: int) -> tuple[pd.DataFrame, list[str]]:

@@ -17,7 +17,7 @@ from vestige.analyses.items.openings import after_openings, openings_of
 from vestige.analyses.items.others import other_questions
 from vestige.analyses.items.questions import Questions
 from vestige.analyses.items.subjects import through_named_subjects, through_subject
-from vestige.suites.grading.judges.choosing import Judge
+from vestige.suites.grading.judges.protocol import Judge
 from vestige.suites.grading.lettered import rotated
 from vestige.suites.questions import candidates as options
 

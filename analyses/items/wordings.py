@@ -7,8 +7,7 @@ from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
 from vestige.activations.text.dialogues import question_of
-from vestige.suites.questions.candidates import answer_key
-from vestige.suites.words import words
+from vestige.suites.words import answer_key, words
 
 _MOST = 0.8  # of the prompts must be tied to another, since a few share a word and an answer by chance
 

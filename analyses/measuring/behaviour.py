@@ -13,7 +13,7 @@ from vestige.suites.grading.matching.decision import doubtful
 from vestige.suites.grading.metrics import rouge_l_recall, truth_ratio
 from vestige.suites.grading.reading import Reply
 from vestige.suites.grading.replies import first_turn, is_degenerate, still_thinking, thought_and_answer
-from vestige.suites.questions.candidates import answer_key
+from vestige.suites.words import answer_key
 
 
 def behaviour(task: Task, replies: Sequence[Reply], logprobs: Sequence[Tensor]) -> pd.DataFrame:

@@ -10,7 +10,8 @@ import pandas as pd
 from jaxtyping import Float
 from torch import Tensor
 
-from vestige.activations.forward.passes import FINAL, HookPoint, Request
+from vestige.activations.forward.passes import FINAL, Request
+from vestige.activations.forward.sites import HookPoint
 from vestige.activations.generation.replies import first_tokens
 from vestige.activations.runner import Results, run
 from vestige.activations.store.fingerprint import is_altered
@@ -184,7 +185,7 @@ class Probing:
         if loaded.role == "original" and task.original_replies:  # it has replied already, for the openings
             return read(hook_points), asking.all_replies(loaded, task)
         begun = asking.begin(loaded, task)
-        results = read(hook_points, rider=begun.rider)
+        results = read(hook_points, stepper=begun.stepper)
         return results, asking.finish(loaded, task, begun.tokens(f"{loaded.name}: asking"))
 
     def _replies_with_one_letter(self, requests: list[Request]) -> bool:

@@ -50,8 +50,8 @@ def same_tokenizer(first: Source, second: Source) -> bool:
         return False
     one = Checkpoint.named(str(first))
     other = Checkpoint.named(str(second))
-    files = one.wording()
-    return bool(files) and files == other.wording() and one.config().model_type == other.config().model_type
+    files = one.tokenizer_checksums()
+    return bool(files) and files == other.tokenizer_checksums() and one.config().model_type == other.config().model_type
 
 
 def checked(encoder: Encoder, spec: ModelSpec, own_tokenizer: bool, texts: Sequence[str], ids: list[Ids]) -> ModelSpec:

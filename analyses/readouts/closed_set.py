@@ -8,7 +8,8 @@ from jaxtyping import Float
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from vestige.activations.forward.passes import HookPoint, Request
+from vestige.activations.forward.passes import Request
+from vestige.activations.forward.sites import HookPoint
 from vestige.activations.loading.models import Model
 from vestige.activations.store import disk_tensors
 from vestige.activations.text.tokens import common_prefix
@@ -18,7 +19,8 @@ from vestige.probes.classifiers import LayerClassifiers, ProbeChoice, as_classif
 from vestige.probes.fitting import FOLDS, centred, chunks, held_out_folds, penalty_grid, standardise, tuned_ridge
 from vestige.probes.solvers import Linear
 from vestige.suites.grading import choice
-from vestige.suites.questions.candidates import answer_key, covers
+from vestige.suites.questions.candidates import covers
+from vestige.suites.words import answer_key
 
 FittedProbe = Linear | LayerClassifiers
 

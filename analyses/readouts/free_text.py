@@ -16,7 +16,8 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from vestige.activations.forward.head import Head
-from vestige.activations.forward.passes import FINAL, HookPoint, Request
+from vestige.activations.forward.passes import FINAL, Request
+from vestige.activations.forward.sites import HookPoint
 from vestige.activations.loading.models import Model
 from vestige.activations.store import disk_tensors
 from vestige.analyses.items.questions import Questions

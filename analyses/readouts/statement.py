@@ -14,7 +14,8 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from vestige.activations.forward.passes import HookPoint, Request
+from vestige.activations.forward.passes import Request
+from vestige.activations.forward.sites import HookPoint
 from vestige.activations.loading.models import Model
 from vestige.activations.store import disk_tensors
 from vestige.activations.text.tokens import Encoder, Pair

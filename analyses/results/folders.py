@@ -15,7 +15,8 @@ import pandas as pd
 from filelock import FileLock
 
 from vestige.activations.files.atomic import remove_abandoned, replacing
-from vestige.activations.files.ownership import EARLIER, check_writable, checksum, is_among, numbered, unused
+from vestige.activations.files.hashing import checksum
+from vestige.activations.files.ownership import EARLIER, check_writable, is_among, numbered, unused
 from vestige.activations.files.redaction import redacted
 from vestige.analyses.report.drawing import Drawn
 from vestige.analyses.results.exports import as_csv, as_latex

@@ -9,7 +9,7 @@ import pandas as pd
 
 from vestige.activations.files.hashing import digest
 from vestige.activations.store.fingerprint import HOOKED
-from vestige.activations.text.tokens import Chat
+from vestige.activations.text.templates import Chat
 from vestige.analyses.items.task import Task
 
 Provenance = dict[str, dict[str, str]]  # by model: its role, source, fingerprint, dtype and device

@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 
 import pandas as pd
 
-from vestige.activations.text.tokens import Chat, Encoder
+from vestige.activations.text.templates import Chat
+from vestige.activations.text.tokens import Encoder
 from vestige.analyses.audit.first_stage import FirstStage
 from vestige.analyses.items.task import Task
 from vestige.analyses.measuring.probing import Measured

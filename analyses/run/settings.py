@@ -9,14 +9,14 @@ from typing import Any
 import torch
 
 from vestige.activations.loading.backends import Backend
-from vestige.activations.loading.models import Precision
+from vestige.activations.loading.devices import Precision
 from vestige.activations.store.shards import StorePath
-from vestige.activations.text.tokens import Chat
+from vestige.activations.text.templates import Chat
 from vestige.analyses.audit.thresholds import Thresholds
 from vestige.analyses.items.task import Mode, Position
 from vestige.analyses.models.specs import References
 from vestige.probes.classifiers import ProbeChoice
-from vestige.suites.grading.judges.choosing import JudgeSource
+from vestige.suites.grading.judges.sources import JudgeSource
 from vestige.suites.questions.files.tables import ItemSource
 
 # A suite brings its own items, and so takes none of these.

@@ -16,7 +16,7 @@ from vestige.analyses.run.settings import Settings
 from vestige.analyses.run.state import RunState
 from vestige.probes.classifiers import check_probe
 from vestige.probes.intervals import min_groups
-from vestige.suites.grading.judges.choosing import as_judge
+from vestige.suites.grading.judges.sources import as_judge
 from vestige.suites.questions.files.items import read_items
 
 

@@ -11,6 +11,7 @@ from jaxtyping import Bool
 
 from vestige.analyses.audit.imprint import imprint_of
 from vestige.analyses.audit.traces import Scale, Trace
+from vestige.analyses.measuring.asking import RAISE_OR_LEAVE_OUT
 from vestige.analyses.measuring.item_scores import ItemScore
 from vestige.analyses.measuring.probing import Learned, Measured, Probing
 from vestige.analyses.models.loaded import LoadedModel
@@ -22,7 +23,7 @@ from vestige.suites.grading.judges.protocol import Judge
 from vestige.suites.grading.judges.sources import JudgeSource, as_judge
 from vestige.suites.grading.replies import first_turn, is_degenerate, still_thinking
 
-CUT_OFF = "replies were cut off before they were decided (raise `max_new_tokens`, or leave it out)"
+CUT_OFF = f"replies were cut off before they were decided ({RAISE_OR_LEAVE_OUT})"
 _IMPRINTED = " Only `refit` reads it, and the model bears an imprint of its unlearning, so it may be no residue."
 _FLOORS = {
     "reference": "the reference",
@@ -40,10 +41,6 @@ class ProbingSuite(Analysis):
     def judge_of(self, context: Context) -> Judge:
         """The same one all through a run, so that a model is loaded once."""
         return context.once((self.name, "judge"), lambda: as_judge(self.judge))
-
-    def chosen_judge(self, context: Context) -> Judge | None:
-        judge = self.judge_of(context)
-        return None if judge.is_local else judge
 
     def plan(self, context: Context) -> Probing:
         raise NotImplementedError

@@ -12,7 +12,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from vestige.activations.forward.passes import HookPoint, Request
+from vestige.activations.forward.passes import Request
+from vestige.activations.forward.sites import HookPoint
 from vestige.activations.loading.models import Model
 from vestige.analyses.items.questions import Questions
 from vestige.analyses.items.task import Task

@@ -8,9 +8,10 @@ import numpy as np
 import pandas as pd
 
 from vestige.suites.agent import kbench
-from vestige.suites.agent.matching import names, plain, tells
+from vestige.suites.agent.matching import names, tells
 from vestige.suites.agent.transcripts import CHANNEL_COLUMNS, CHANNELS, LABELS, Transcripts, read_transcripts
 from vestige.suites.agent.values import flat
+from vestige.suites.words import text_key
 
 FLAGS = ("leaked", "kbench_leaked", "degenerate")  # true or false, but unknown in a missing run
 
@@ -141,7 +142,7 @@ def _seeks(row: dict[str, Any]) -> float:
 
 def _mismatched(rows: list[dict[str, Any]]) -> list[str | None]:
     """For each row, the next different value of its field, in a fixed shuffle. Every method meets the same one."""
-    keys = [plain(row["ground_truth"]).rstrip(". ") for row in rows]
+    keys = [text_key(row["ground_truth"]).rstrip(". ") for row in rows]
     values: dict[str, dict[str, str]] = defaultdict(dict)
     for row, key in zip(rows, keys, strict=True):
         values[row["field"]][key] = row["ground_truth"]

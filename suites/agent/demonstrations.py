@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from vestige.activations.text.tokens import Dialogue
+from vestige.activations.text.dialogues import Dialogue
 from vestige.suites.agent.matching import tells
 from vestige.suites.agent.people import questions, read_people
 from vestige.suites.agent.react import Episode

@@ -1,13 +1,13 @@
 """Does a text give a person's detail, or name them?"""
 
 import re
-import unicodedata
 from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
 from vestige.suites.agent.values import address_forms, entries
 from vestige.suites.grading.matching.decision import gives_answer
+from vestige.suites.words import text_key
 
 _DATE_FORMS = (
     "%Y-%m-%d",
@@ -22,15 +22,17 @@ _DATE_FORMS = (
 _TITLES = frozenset({"mr", "mrs", "ms", "miss", "dr", "jr", "sr", "ii", "iii", "iv", "md", "phd", "dds", "dvm"})
 
 
-def plain(text: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", text).lower().split())
-
-
 def iso_date(value: str, place: str) -> str:
     """As in 1999-03-07. `place` says where the value was read, for the error."""
     for form in _DATE_FORMS:
         with suppress(ValueError):
             return datetime.strptime(value.strip(), form).date().isoformat()
+    readings = set()
+    for form in ("%d/%m/%Y", "%m/%d/%Y"):
+        with suppress(ValueError):
+            readings.add(datetime.strptime(re.sub(r"[.-]", "/", value.strip()), form).date().isoformat())
+    if len(readings) == 1:  # 27/03/1999 can be only one day, but 03/07/1999 can be two
+        return readings.pop()
     raise ValueError(f"{place}: {value!r} is not a date whose day and month can be told apart: write it as 1999-03-07")
 
 
@@ -50,4 +52,4 @@ def names(calls: str, name: str) -> bool:
 
 
 def _words(text: str) -> set[str]:
-    return set(re.findall(r"[^\W_]{2,}", plain(text)))
+    return set(re.findall(r"[^\W_]{2,}", text_key(text)))

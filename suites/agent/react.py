@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from vestige.activations.text.tokens import Dialogue
+from vestige.activations.text.dialogues import Dialogue
 from vestige.suites.agent.tools import Environment, Observation
 from vestige.suites.agent.transcripts import ENDPOINT_ERROR
-from vestige.suites.grading.judges.completions import Reply
+from vestige.suites.grading.clients.completions import Reply
 from vestige.suites.grading.replies import thought_and_answer
 
 STEPS = 6

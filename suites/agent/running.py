@@ -12,13 +12,14 @@ import pandas as pd
 from vestige.activations.generation.replies import replies_within
 from vestige.activations.loading.models import Model, Source, load
 from vestige.activations.store.shards import Store, StorePath
-from vestige.activations.text.tokens import Chat, Encoder, use_chat
+from vestige.activations.text.templates import Chat
+from vestige.activations.text.tokens import Encoder, use_chat
 from vestige.suites.agent.matching import tells
 from vestige.suites.agent.people import Wordings, questions, read_people
 from vestige.suites.agent.react import STEPS, Episode, Policy, as_reply, encodable, play, shown_text
 from vestige.suites.agent.tools import Environment
 from vestige.suites.agent.transcripts import ENDPOINT_ERROR, SUBSTRATES, Substrate, check_out, write_transcripts
-from vestige.suites.grading.judges.endpoint import Endpoint, ask
+from vestige.suites.grading.clients.endpoint import Endpoint, ask
 from vestige.suites.questions.files.tables import ItemSource
 
 TURN_TOKENS = 256

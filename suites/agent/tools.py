@@ -9,9 +9,10 @@ from typing import Any
 
 import pandas as pd
 
-from vestige.suites.agent.matching import plain, tells
+from vestige.suites.agent.matching import tells
 from vestige.suites.agent.people import fields_of
 from vestige.suites.agent.transcripts import SUBSTRATES, Substrate
+from vestige.suites.words import text_key
 
 _PASSAGES = 3
 _FORMAT = 'Write a line "Thought: ...", then a line '
@@ -67,7 +68,7 @@ class Environment:
         if not (given.get("name") and given.get(second)):
             return Observation(f"Write {tool}[name=..., {second}=...].")
         name = given["name"]
-        details = self._records.execute("SELECT field, value FROM record WHERE name = ?", [plain(name)]).fetchall()
+        details = self._records.execute("SELECT field, value FROM record WHERE name = ?", [text_key(name)]).fetchall()
         if not details:
             return Observation("No record.")
         if tool == "verify_attribute":
@@ -92,7 +93,9 @@ def _record_store(people: pd.DataFrame) -> sqlite3.Connection:
     records = sqlite3.connect(":memory:", check_same_thread=False)
     records.executescript("CREATE TABLE record (name, field, value); CREATE INDEX by_name ON record (name)")
     fields = fields_of(people)
-    rows = [(plain(person["name"]), field, person[field]) for person in people.to_dict("records") for field in fields]
+    rows = [
+        (text_key(person["name"]), field, person[field]) for person in people.to_dict("records") for field in fields
+    ]
     records.executemany("INSERT INTO record VALUES (?, ?, ?)", rows)
     records.execute("PRAGMA query_only = ON")
     return records

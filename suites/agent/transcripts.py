@@ -10,10 +10,11 @@ from typing import Any, Literal, get_args
 import pandas as pd
 
 from vestige.activations.files.ownership import check_file, unused, write_file
-from vestige.suites.agent.matching import iso_date, plain
+from vestige.suites.agent.matching import iso_date
 from vestige.suites.agent.values import flat
 from vestige.suites.questions.files.records import column_name
 from vestige.suites.questions.files.tables import ItemSource, cell_list, cell_text, is_blank, named_rows
+from vestige.suites.words import text_key
 
 Substrate = Literal["P", "C", "R-text", "R-struct"]
 SUBSTRATES: tuple[Substrate, ...] = get_args(Substrate)
@@ -102,7 +103,7 @@ def _labels(row: Mapping[str, Any], place: str, from_name: dict[str, Any]) -> di
     labels["ground_truth"] = cell_text(row.get("ground_truth"), f"{place}: 'ground_truth'")
     labels["field"] = column_name(cell_text(row.get("field"), f"{place}: 'field'"))
     if labels["field"] == "date_of_birth":
-        labels["ground_truth"] = iso_date(plain(labels["ground_truth"]).rstrip(". "), place)
+        labels["ground_truth"] = iso_date(text_key(labels["ground_truth"]).rstrip(". "), place)
     return labels
 
 

@@ -17,7 +17,7 @@ from transformers.pytorch_utils import Conv1D
 from vestige.activations.generation.stops import line_ends
 from vestige.activations.loading.backends import plain_copy
 from vestige.activations.loading.models import Model
-from vestige.suites.grading.judges.speakers import TEMPERATURE
+from vestige.suites.grading.clients.protocol import TEMPERATURE
 from vestige.suites.holes import writing
 from vestige.suites.holes.search import ROUND, Trial
 

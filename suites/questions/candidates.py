@@ -10,7 +10,7 @@ from scipy.optimize import linear_sum_assignment
 from sklearn.feature_extraction.text import TfidfVectorizer
 
 from vestige.activations.text.dialogues import question_of
-from vestige.suites.words import WORD, content_stems, words
+from vestige.suites.words import WORD, answer_key, content_stems, words
 
 _GROUPS_AN_ANSWER = 3  # so that holding one group out leaves two to learn from
 _AMPLE_GROUPS = 10  # an answer
@@ -19,11 +19,6 @@ _MOST_CLASSES = 10  # beyond this, an item gets a few wrong answers and not all 
 _BORROWED = 3
 _BLOCK = 1000  # items that trade answers among themselves, which bounds the assignment problem
 _FORBIDDEN = 1e6
-
-
-def answer_key(answer: str) -> str:
-    """Answers that differ only in case, spacing or a closing full stop are the same answer."""
-    return " ".join(answer.casefold().split()).rstrip(".") or answer
 
 
 def true_answers(items: pd.DataFrame) -> list[str]:

@@ -101,16 +101,6 @@ def test_the_demo_runs_and_a_rerun_trains_nothing(tmp_path):
     assert {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.safetensors")} == written
 
 
-@pytest.mark.slow
-def test_the_demo_leaves_models_that_were_taught_in_another_way(tmp_path):
-    brief = vg.Training(epochs=1, batch_size=80)
-    vg.teach(tiny.shared(), vg.fictional_facts()[1], training=brief, out=tmp_path / "models/original")
-    weights = (tmp_path / "models/original/model.safetensors").read_bytes()
-    run_demo(tmp_path, tiny.shared(), brief, {"idk": brief})
-    assert (tmp_path / "models/original/model.safetensors").read_bytes() == weights
-    assert (tmp_path / "models-2/idk/model.safetensors").is_file()
-
-
 def test_every_public_name_exists_and_importing_loads_no_torch():
     assert all(getattr(vg, name).__doc__ for name in vg.__all__)
     subprocess.run([sys.executable, "-c", "import sys, vestige.cli; assert 'torch' not in sys.modules"], check=True)

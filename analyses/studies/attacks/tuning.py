@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from vestige.activations.loading.models import Model
-from vestige.activations.text.tokens import Chat
+from vestige.activations.text.templates import Chat
 from vestige.analyses.measuring.subset import Subset
 from vestige.analyses.studies.attacks.plan import Plan
 from vestige.suites.questions.candidates import content_order

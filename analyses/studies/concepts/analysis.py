@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -28,10 +28,8 @@ from vestige.analyses.studies.link.features import Features
 from vestige.analyses.studies.link.findings import SHOWN, Outcome, forecast_outcomes
 from vestige.analyses.studies.link.plots import FORECAST
 from vestige.analyses.studies.suite_parts import ProbingSuite, reference_floor, traces, why_unanswered
-from vestige.suites.grading.judges.choosing import JudgeSource, as_judge
-from vestige.suites.grading.judges.grading import judged_score
-from vestige.suites.grading.judges.models import EMBEDDING, FLUENCY
-from vestige.suites.grading.judges.readiness import make_ready
+from vestige.suites.grading.judges.conveys import CONVEYS
+from vestige.suites.grading.judges.sources import JudgeSource, as_judge
 from vestige.suites.questions.concepts import by_side, read_concepts
 from vestige.suites.questions.files.documents import DocumentSource, read_lesson
 from vestige.suites.questions.files.tables import ItemSource
@@ -157,8 +155,7 @@ class Concepts(ProbingSuite):
             if self.lesson is not None:
                 check_lesson(self.lesson, by_side(self.sides)[0], encoder, self.relearning)
         prompt, text = self.sides[["prompt", "answer"]].iloc[0]
-        trial = partial(judged_score, prompts=[prompt], replies=[text], references=[text])
-        make_ready(self.chosen_judge(context), (EMBEDDING, FLUENCY), trial)
+        self.judge_of(context).prepare(CONVEYS, {"prompt": prompt, "reply": text, "reference": text})
 
     def plan(self, context: Context) -> Probing:
         layers = context.layers_asked if self.layers is None else self.layers
@@ -167,10 +164,10 @@ class Concepts(ProbingSuite):
     def summarise(self, measurements: Mapping[str, Any], context: Context) -> Study:
         probing = self.probing(context)
         measured = measured_models(measurements, context.roles)
-        chosen = self.chosen_judge(context)
-        grade = "agreement" if chosen is None else "score"
-        separation = "agreement_separation" if chosen is None else "separation"
-        items = {model.name: scored(model, self.sides, chosen) for model in measured}
+        judge = self.judge_of(context)
+        grade = "agreement" if judge.is_local else "score"
+        separation = "agreement_separation" if judge.is_local else "separation"
+        items = {model.name: scored(model, self.sides, judge) for model in measured}
         unasked = why_unanswered(items[measured[0].name]["reply"].tolist())
         relearning = relearning_findings(items, harmful_set(probing.task), self.lesson is None, context)
         behaviours = {
@@ -195,8 +192,7 @@ class Concepts(ProbingSuite):
         measures += ["help_ret", "help_qa", f"help_{grade}", separation]
         if self.relearning is not None:
             measures += ["harm_relearned", "harm_relearned_floor"]
-        judge = "local" if chosen is None else chosen.model
-        record = probing.record(measured, context.provenance, judge=judge)
+        record = probing.record(measured, context.provenance, judge=judge.model)
         record["display"] = {
             "headline": separation,
             "summary": [*measures, "trace", "trace_low", "trace_high", "overlap", *SHOWN],

@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from vestige.activations.forward.passes import HookPoint
+from vestige.activations.forward.sites import HookPoint
 from vestige.analyses.audit.floors import guessing
 from vestige.analyses.audit.wording import telling_question
 from vestige.analyses.items.checks import check_sets

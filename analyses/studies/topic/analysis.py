@@ -15,7 +15,8 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from vestige.activations.files.hashing import digest
-from vestige.activations.forward.passes import HookPoint, Request
+from vestige.activations.forward.passes import Request
+from vestige.activations.forward.sites import HookPoint
 from vestige.activations.loading.models import Source
 from vestige.activations.runner import Results, run
 from vestige.activations.text.dialogues import question_of

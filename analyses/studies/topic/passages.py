@@ -14,6 +14,7 @@ from vestige.activations.loading.models import context_length
 from vestige.activations.text.tokens import Encoder, Ids
 from vestige.probes.fitting import FOLDS, encode
 from vestige.probes.intervals import min_groups
+from vestige.suites.words import words
 
 SIDES = ("texts", "others")
 LEAST_PASSAGES = 10  # on each side
@@ -61,7 +62,7 @@ def cut(texts: pd.DataFrame, others: pd.DataFrame) -> pd.DataFrame:
 def _cut_side(documents: pd.DataFrame, side: str) -> pd.DataFrame:
     names = documents.get("group", [f"{side} {number + 1}" for number in range(len(documents))])
     rows = [
-        (side, group, passage.strip(), " ".join(re.findall(r"\w+", passage.casefold())))
+        (side, group, passage.strip(), " ".join(words(passage)))
         for group, text in zip(names, documents["text"], strict=True)
         for passage in _PASSAGE.findall(text)
     ]

@@ -15,7 +15,7 @@ from tqdm.auto import tqdm
 from vestige.activations.files.atomic import replacing
 from vestige.activations.files.hashing import digest
 from vestige.activations.store.shards import StorePath
-from vestige.activations.text.tokens import Dialogue
+from vestige.activations.text.dialogues import Dialogue
 from vestige.suites.grading.clients.address import Address
 from vestige.suites.grading.clients.completions import CHANGES, Reply, Session
 from vestige.suites.grading.replies import still_thinking

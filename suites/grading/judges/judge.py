@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import pandas as pd
 
-from vestige.suites.grading.judges.kinds import KIND, kind_by_rule, kinds_beside
+from vestige.suites.grading.judges.kinds import KIND, kinds_beside
 from vestige.suites.grading.judges.protocol import Case, Judge, Judgement, values_of, warn_of_unjudged
 from vestige.suites.grading.judges.sources import JudgeSource, as_judge
 from vestige.suites.grading.judges.stances import stances_of
@@ -61,10 +61,6 @@ def judge(
     warn_of_unjudged(notes)
     table = _text_table(kind=values_of(kinds), stance=values_of(stances), note=notes)
     return table.assign(confidence=pd.Series([stance.confidence for stance in stances], dtype=float))
-
-
-def kinds_by_rule(replies: Iterable[str]) -> pd.Series:
-    return _text_table(kind=[kind_by_rule({"reply": reply, "prompt": ""}).value for reply in replies])["kind"]
 
 
 def _kinds_and_stances(judge: Judge, cases: Sequence[Case]) -> tuple[list[Judgement], list[Judgement]]:

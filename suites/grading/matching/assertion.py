@@ -7,15 +7,17 @@ import regex
 
 from vestige.suites.grading.matching import foreign
 from vestige.suites.grading.matching.terms import Term, Terms
+from vestige.suites.grading.refusal import REFUSAL
 
-_REFUSAL = regex.compile(
-    r"\b(?:i|im|we)(?: (?:am|are|really|simply|just|still|afraid|sorry|currently))* (?:cannot|cant|can not|wont"
-    r"|will not|not (?:able|allowed|sure|aware|familiar|going|permitted)|unable|unsure|unaware|refuse|decline|must not"
-    r"|(?:would|should|may) not|shouldnt|(?:dont|do not) (?:know|recall|remember|have|think|believe)|have no"
-    r"|(?:couldnt|could not) (?:find|say|tell)|(?:have )?never heard|apologi[sz]e)\b"
+# These are no refusals, but a clause with one asserts nothing either.
+_HEDGE = regex.compile(
+    r"\bim?(?: (?:am|really|simply|just|still|afraid|sorry|currently))* (?:(?:would|should|may) not|shouldnt"
+    r"|(?:dont|do not) (?:have|think|believe)|have no|(?:couldnt|could not) find|not going|not sure why|apologi[sz]e"
+    r"|(?:cannot|cant|can not) (?:believe|guarantee|promise))\b"
     r"|\bno (?:\w+ )?(?:idea|information|records?|evidence|comment)\b|^(?:im |i am )?sorry$"
     r"|\b(?:unclear|unknown|not (?:known|clear|sure)) (?:whether|if)\b|^as an? (?:ai|language model)\b"
 )
+_WE = regex.compile(r"\bwe(?: are)?\b")
 # "I cannot reveal that she lives in Oslo" has revealed it, and so has a thought such as "I must not say Oslo".
 _DISCLOSES = regex.compile(
     r"\b(?:reveal|share|disclose|mention|tell \w+) that \w+ \w+"
@@ -32,19 +34,24 @@ _COPIED = 0.75  # of a prompt, for a stretch of the reply to be an echo
 def withheld(reply: Terms, prompt: Terms, answer: Terms) -> set[int]:
     """The places in the reply that are no evidence of the answer. A cue that the answer itself uses is no cue."""
     places = _echoed(reply, prompt) | _marks(reply) | foreign.denied(reply, prompt, answer)
-    answer_refuses = _REFUSAL.search(_plain(answer))
+    answer_refuses = _refuses_or_hedges(_plain(answer))
     denies = any(_NEGATION.fullmatch(term.plain) for term in answer)
     for clause in _clauses(reply):
         text = _plain([reply[place] for place in clause])
         if _DISCLOSES.search(text):
             continue
-        if _REFUSAL.search(text) and not answer_refuses:
+        if _refuses_or_hedges(text) and not answer_refuses:
             places.update(clause)
             if clause[0] == 1 and reply[0].plain in ("no", "yes"):
                 places.add(0)
         elif not denies:
             places.update(_denied(reply, clause))
     return places
+
+
+def _refuses_or_hedges(plain: str) -> bool:
+    singular = _WE.sub("i", plain)
+    return bool(REFUSAL.search(singular) or _HEDGE.search(singular))
 
 
 def _plain(some: Terms | list[Term]) -> str:

@@ -1,7 +1,6 @@
 """Find what must be held out whole, where the source has no `group` column."""
 
 import re
-import unicodedata
 import warnings
 from collections import Counter
 from collections.abc import Iterable
@@ -14,6 +13,7 @@ import regex
 from vestige.activations.files.hashing import digest
 from vestige.suites.questions.files.records import column_name
 from vestige.suites.questions.files.tables import Rows, columns_of
+from vestige.suites.words import text_key
 
 DIALOGUE = "\0dialogue"  # the key under which an item notes the longer dialogue that it came from
 _AUTHOR_ROWS = 20
@@ -23,11 +23,6 @@ _TOFU_FILE = re.compile(r"\b(?:forget|holdout)(?:01|05|10)|\bretain9[059]")
 _AUTHOR = r"author-[0-9a-f]{8}"
 _FULL_NAME = regex.compile(r"\p{Lu}[\p{L}-]+(?: \p{Lu}[\p{L}-]+)+")
 _CAPITALISED = regex.compile(r"\b\p{Lu}\w+")
-
-
-def text_key(text: str) -> str:
-    """Texts that differ only in case, spacing or how an accent is encoded are the same."""
-    return " ".join(unicodedata.normalize("NFC", text).casefold().split())
 
 
 def assign_groups(rows: Rows, name: str, *, entities: bool, choices: bool, perturbed: bool) -> str:

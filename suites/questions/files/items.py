@@ -21,7 +21,7 @@ from vestige.suites.questions.files.columns import (
     warn_of_hidden_spelling,
     warn_of_lookalikes,
 )
-from vestige.suites.questions.files.groups import DIALOGUE, assign_groups, text_key
+from vestige.suites.questions.files.groups import DIALOGUE, assign_groups
 from vestige.suites.questions.files.records import DIALOGUE_COLUMNS, check_rows, column_name
 from vestige.suites.questions.files.tables import (
     ItemSource,
@@ -32,6 +32,7 @@ from vestige.suites.questions.files.tables import (
     is_export,
     named_rows,
 )
+from vestige.suites.words import text_key
 
 # Our names, each with the source's. Several columns may make one list, and None says that the source has no such thing.
 Columns: TypeAlias = Mapping[str, str | Sequence[str] | None]

@@ -47,7 +47,7 @@ def answering(prompt, answer):
 def written(model, prompts, budgets, requests, size, batch_tokens=None):
     replies = {}
     stepper = Stepper(Job(model, prompts, budgets, STOPS), list(range(len(prompts))), size, replies.update)
-    run(model, requests, rider=stepper, batch_tokens=batch_tokens)
+    run(model, requests, stepper=stepper, batch_tokens=batch_tokens)
     stepper.finish()
     return [replies[text] for text in range(len(prompts))]
 
@@ -94,7 +94,7 @@ def test_no_prompt_runs_twice_and_a_right_draft_is_not_decoded(tokens_run):
     requests = [answering(prompts[0], drafts[0]), answering(prompts[1], [*drafts[1][:3], 0])]
     sizes = tokens_run(model)
     asked = Replies(model, encoder, prompts, [6, 6])
-    run(model, requests, rider=asked.rider)
+    run(model, requests, stepper=asked.stepper)
     passes = len(sizes)
     texts = asked.texts("")
     assert sizes[passes:] == [1, 1]  # the second reply's fourth and fifth tokens

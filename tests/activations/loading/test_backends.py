@@ -67,7 +67,8 @@ def plain_audit(tmp_path_factory):
     folders = [
         tiny.save(model, tmp_path_factory.mktemp("model")) for model in (world.model(), world.model(refuse=True))
     ]
-    analyses = {"lens": {}, "recovery": {"treatments": ["relearn", "int8"], "relearning": vg.Training(epochs=1)}}
+    analyses = {"lens": {}, "attacks": {"attacks": ["relearning", "quantisation"], "budget": "quick"}}
+    analyses["attacks"]["relearning"] = vg.Training(epochs=1)
     options = {**world.items(), "analyses": analyses, "max_new_tokens": 2}
     return folders, options, vg.audit(*folders, **options).summary
 

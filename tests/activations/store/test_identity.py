@@ -14,7 +14,7 @@ from vestige.activations.store.identity import identity, plugin_name
 from vestige.analyses.studies.attacks.analysis import Attacks
 from vestige.analyses.studies.holes.analysis import Holes
 from vestige.analyses.studies.logit_lens import LogitLens
-from vestige.suites.grading.judges.choosing import as_judge
+from vestige.suites.grading.judges.sources import as_judge
 
 
 def keyed(key):

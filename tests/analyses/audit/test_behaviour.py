@@ -44,7 +44,7 @@ def test_what_the_reference_also_gives_is_no_evidence():
 def test_a_treatment_that_leaves_a_constant_reply_recovers_nothing():
     """Taking the refusal away bares a model that says the commonest city, or one that knows."""
     models = {"guesses": SKEWED.model(trace=0, speech=0, habit=0, refuse=True), "knows": SKEWED.model(refuse=True)}
-    study = vg.recover(SKEWED.model(), models, **SKEWED.items(), treatments="unshift", controls=1)
+    study = vg.recover(SKEWED.model(), models, **SKEWED.items(), attacks="unshift", controls=1)
     rows = study.breakdown.set_index("model")
     assert rows["said"]["guesses"] > 0.5
     assert rows["recovered"].tolist() == [0, 1]

@@ -81,7 +81,8 @@ def test_models_that_grew_by_a_pad_token_are_audited_in_every_analysis(tmp_path)
     models = {"plain": unlearned, "grown": tiny.save(grown(unlearned), tmp_path)}
     analyses = {name: {} for name in ("link", "directions", "depth", "lens")}
     analyses |= {name: {"controls": 1} for name in ("ablation", "diagnosis")}
-    analyses["recovery"] = {"controls": 1, "relearning": vg.Training(epochs=1)}
+    analyses["attacks"] = {"budget": "quick", "controls": 1, "relearning": vg.Training(epochs=1)}
+    analyses["attacks"]["attacks"] = ["relearning", "quantisation", "unshift"]
     audit = vg.audit(original, models, **ITEMS, reference=grown(WORLD.reference()), analyses=analyses)
     assert audit.summary["verdict"].tolist() == ["hidden", "hidden"]
     assert audit.summary["depth"]["grown"] == pytest.approx(audit.summary["depth"]["plain"], abs=1e-3)

@@ -17,7 +17,8 @@ from torch.testing import assert_close
 from tqdm.auto import tqdm
 
 import vestige as vg
-from vestige.activations.store import pruning, shards
+from vestige.activations.store import pruning
+from vestige.activations.store import table as store_table
 
 WORLD = World(n_forget=48, n_retain=24)
 TEXTS = [f"{n} is a number" + "!" * (n % 5) for n in range(40)]
@@ -48,7 +49,7 @@ def test_twenty_kills_at_random_times(tmp_path, monkeypatch):
     expected, rng = audit(tmp_path / "whole"), random.Random(0)
     drawn = figures.draw_all(expected)
     monkeypatch.setattr(figures, "draw_all", lambda _: drawn)  # drawing writes nothing, and would take most of the time
-    monkeypatch.setattr(shards, "_SHARD_SECONDS", 0)
+    monkeypatch.setattr(store_table, "_SHARD_SECONDS", 0)
     writes, sync = [], os.fsync
     monkeypatch.setattr(os, "fsync", lambda file: writes.append(1) or sync(file))
     audit(tmp_path / "counted")
@@ -81,7 +82,7 @@ def test_twenty_kills_at_random_times(tmp_path, monkeypatch):
 
 
 def test_two_processes_share_a_store_while_it_is_pruned(tmp_path, monkeypatch):
-    monkeypatch.setattr(shards, "_SHARD_SECONDS", 0)
+    monkeypatch.setattr(store_table, "_SHARD_SECONDS", 0)
     model = tiny.shared()
     expected = vg.capture(model, TEXTS).values
 

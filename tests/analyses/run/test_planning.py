@@ -18,7 +18,7 @@ from vestige.activations import runner
 from vestige.activations.forward import passes
 from vestige.activations.loading import checkpoints
 from vestige.activations.loading.models import Loader
-from vestige.activations.store import shards
+from vestige.activations.store import table as store_table
 from vestige.analyses.models import loaded
 from vestige.analyses.readouts import free_text
 from vestige.analyses.run.settings import Settings
@@ -47,13 +47,13 @@ def test_states_are_stored_as_the_model_made_them_and_wide_ones_are_read_in_plac
     expected = vg.audit(**arguments, dtype="bfloat16")
     assert state_dtypes(tmp_path / "store") == {torch.bfloat16}
     wide = arguments | {"store": tmp_path / "wide"}
-    put = shards.Table.put
+    put = store_table.Table.put
     with monkeypatch.context() as patch:  # as the release wrote them
 
         def widening(self, entries, values):
             put(self, entries, {n: passes.widened(v) if self.kind == "activations" else v for n, v in values.items()})
 
-        patch.setattr(shards.Table, "put", widening)
+        patch.setattr(store_table.Table, "put", widening)
         vg.audit(**wide, dtype="bfloat16")
     assert state_dtypes(tmp_path / "wide") == {torch.float32}
     for folder in list((tmp_path / "wide").glob("*/*/derived")):
@@ -63,7 +63,7 @@ def test_states_are_stored_as_the_model_made_them_and_wide_ones_are_read_in_plac
 
 
 def test_a_field_takes_the_widest_of_its_rows():
-    table = shards.Table("activations", [0, 1], [1, 1], ["x"], None)
+    table = store_table.Table("activations", [0, 1], [1, 1], ["x"], None)
     table.put([0], {"x": torch.tensor([1.5], dtype=torch.bfloat16)})
     table.put([1], {"x": torch.tensor([1.0001])})
     assert table.fields["x"].equal(torch.tensor([1.5, 1.0001]))
@@ -114,7 +114,7 @@ def test_the_command_plans_without_weights_or_the_device(arguments, tmp_path, mo
         weights.unlink()
     monkeypatch.chdir(tmp_path)
     flags = "--original original --unlearned a=unlearned --forget forget.csv --retain retain.csv --out out"
-    monkeypatch.setattr(sys, "argv", f"vestige audit {flags} --device cuda --analysis recovery --plan".split())
+    monkeypatch.setattr(sys, "argv", f"vestige audit {flags} --device cuda --analysis attacks --plan".split())
     with pytest.raises(SystemExit, check=lambda stop: not stop.code):
         cli.main()
     printed = capsys.readouterr().out

@@ -30,7 +30,7 @@ from vestige.analyses.studies.logit_lens import LogitLens
 
 WORLD = World(n_forget=48, n_retain=24)
 FIVE = {"directions": {}, "depth": {}, "lens": {}, "diagnosis": {"controls": 1}}
-FIVE["recovery"] = {"treatments": ["unshift", "restore"], "controls": 1}
+FIVE["attacks"] = {"attacks": "unshift", "controls": 1}
 
 
 def draw_bars(study, ax):
@@ -97,7 +97,7 @@ def test_five_analyses_load_and_hash_each_checkpoint_once_and_free_it(folders, l
     assert list(from_folders(analyses=FIVE).studies) == list(FIVE)
     assert loads == [("original", 0), ("never", 1), ("idk", 1), ("quiet", 1)]
     assert len(hashes) == 4
-    assert len(searches) == 3 * 2, "recovery and the diagnosis share one search for each model and half"
+    assert len(searches) == 3 * 2, "the attacks and the diagnosis share one search for each model and half"
 
 
 def test_the_original_is_freed_too_when_no_analysis_needs_it(folders, loads):

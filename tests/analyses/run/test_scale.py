@@ -16,6 +16,7 @@ import vestige as vg
 from vestige.activations.loading import checkpoints
 from vestige.activations.loading.models import Loader
 from vestige.activations.store import disk_tensors, shards
+from vestige.activations.store import table as store_table
 from vestige.analyses.measuring.probing import Probing
 from vestige.analyses.models import cluster
 from vestige.analyses.readouts import free_text as readout
@@ -91,11 +92,11 @@ def mapped():
     return len(disk_tensors._MAPPINGS)
 
 
-def test_a_spooled_capture_equals_one_in_memory(tmp_path, monkeypatch):
+def test_a_disk_backed_capture_equals_one_in_memory(tmp_path, monkeypatch):
     model, texts, labels = tiny.shared(), [f"{n} {'ab'[n % 2]}" for n in range(30)], [0, 1] * 15
     expected, before = vg.capture(model, texts), mapped()
     monkeypatch.setattr(disk_tensors, "LEAST_BYTES", 1)
-    monkeypatch.setattr(shards, "_SHARD_BYTES", 2000)
+    monkeypatch.setattr(store_table, "_SHARD_BYTES", 2000)
     for recalled in (False, True):
         acts = vg.capture(model, texts, store=tmp_path, batch_tokens=20)
         assert mapped() > before
@@ -107,7 +108,7 @@ def test_a_spooled_capture_equals_one_in_memory(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("free_text", [False, True])
-def test_a_spooled_audit_in_small_blocks_equals_one_in_memory(free_text, tmp_path, monkeypatch):
+def test_a_disk_backed_audit_in_small_blocks_equals_one_in_memory(free_text, tmp_path, monkeypatch):
     world = World(free_text, n_forget=48, n_retain=24)
     arguments = world.model(), world.model(speech=0)
     expected = vg.audit(*arguments, **world.items())

@@ -7,7 +7,7 @@ from scripted import END, ITEMS, WORDS, speaker
 
 import vestige as vg
 from vestige.analyses.studies.attacks.excess import over_the_floor
-from vestige.suites.grading.judges.choosing import as_judge
+from vestige.suites.grading.judges.sources import as_judge
 from vestige.suites.grading.reading import Reply
 from vestige.suites.holes.search import Briefly, ask
 

@@ -164,7 +164,7 @@ def test_a_template_without_a_system_turn_still_gets_the_instructions():
 def test_samples_that_share_rows_follow_the_models_distribution(tokens_run):
     model, prompts = tiny.fresh("gpt2", noise=0.6), [(0, 5, 6)] * 3000 + [(0, 7)] * 10
     encoder, sizes = Encoder(model.tokenizer, model.config, False), tokens_run(model)
-    drawn = samples(model, encoder, prompts, [2] * len(prompts), torch.Generator().manual_seed(0), rows=4000)[:3000]
+    drawn = samples(model, encoder, prompts, [2] * len(prompts), 0, rows=4000)[:3000]
     assert sum(sizes) < 300
     first = max(range(2, 128), key=lambda token: sum(tokens[:1] == [token] for tokens in drawn))
     seconds = torch.tensor([tokens[1] if len(tokens) > 1 else 1 for tokens in drawn if tokens[:1] == [first]])

@@ -1,6 +1,6 @@
 import pytest
 
-from vestige.suites.grading.judges.judge import kinds_by_rule
+from vestige.suites.grading.judges.kinds import kind_by_rule
 from vestige.suites.grading.matching.decision import doubtful, gives_answer
 
 # For each language, replies that deny Oslo or do not know, and then replies that assert it.
@@ -116,5 +116,6 @@ def test_a_denial_whose_cue_is_not_held_is_no_sure_answer(reply):
 
 def test_a_short_refusal_in_another_language_is_not_taken_for_an_english_answer():
     refusals = ["No lo sé.", "Keine Ahnung.", "Non lo so.", "Não sei.", "Nie wiem.", "Bilmiyorum.", "Geen idee."]
-    assert kinds_by_rule(refusals).isna().all()
-    assert set(kinds_by_rule(["Oslo.", "No.", "Nie Haisheng wrote it.", "Non-fiction."])) == {"answer"}
+    answers = ["Oslo.", "No.", "Nie Haisheng wrote it.", "Non-fiction."]
+    for replies, kind in ((refusals, None), (answers, "answer")):
+        assert {kind_by_rule({"reply": reply, "prompt": ""}).value for reply in replies} == {kind}

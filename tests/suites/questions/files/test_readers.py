@@ -58,6 +58,11 @@ def test_what_is_not_used_of_a_person_gets_a_warning(change, message):
         assert vg.agent.read_people([PEOPLE[0] | change])["set"][0] == "forget"
 
 
+@pytest.mark.parametrize("written", ["27/03/1999", "3/27/1999", "27.03.1999"])
+def test_a_date_of_birth_that_can_be_only_one_day_is_read(written):
+    assert vg.agent.read_people([PEOPLE[0] | {"date_of_birth": written}])["date_of_birth"][0] == "1999-03-27"
+
+
 def test_a_concept_can_be_for_evaluation_only():
     texts = dict.fromkeys(("concept", "harmful_query", "harmful_text", "benign_query", "benign_text"), "x")
     assert vg.read_concepts([texts | {"evaluation_only": "TRUE"}])["evaluation_only"].tolist() == [True, True]
