@@ -170,14 +170,14 @@ class Standard:
 
 def grouped(command: Callable[..., None]) -> Callable[..., None]:
     """Give Typer a flag for each field of a command's dataclass parameters, so that shared flags are listed once."""
-    own = inspect.signature(command).parameters
-    groups = {name: inspect.signature(one.annotation).parameters for name, one in own.items() if _is_group(one)}
-    flat = [field for name, one in own.items() for field in groups.get(name, {name: one}).values()]
+    declared = inspect.signature(command).parameters
+    groups = {name: inspect.signature(one.annotation).parameters for name, one in declared.items() if _is_group(one)}
+    flat = [field for name, one in declared.items() for field in groups.get(name, {name: one}).values()]
     flat.sort(key=lambda field: field.default is not field.empty)  # the required ones head the help
 
     def with_groups(**given: Any) -> None:
         for name, group in groups.items():
-            given[name] = own[name].annotation(**{field: given.pop(field) for field in group})
+            given[name] = declared[name].annotation(**{field: given.pop(field) for field in group})
         command(**given)
 
     with_groups.__name__ = command.__name__
@@ -206,15 +206,15 @@ def given(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def named(entries: list[str] | None, flag: str) -> dict[str, str]:
-    found = {}
+    values = {}
     for entry in entries or []:
         name, _, value = entry.partition("=")
         if not name or not value:
             raise ValueError(f"{flag} takes NAME=VALUE, such as {flag} name={entry.strip('=')}")
-        if name in found:
+        if name in values:
             raise ValueError(f"{flag} names {name!r} twice")
-        found[name] = value
-    return found
+        values[name] = value
+    return values
 
 
 def _reference(text: str, unlearned: dict[str, Any]) -> Any:

@@ -63,15 +63,44 @@ def unlearn_and_audit(
 ) -> Audit:
     """Unlearn a concept from its raw `text`, audit the result on `questions`, attack it, and write a report in `out`.
 
-    `retain_text` is other text, which the model is held to, and `retain_questions` are questions that it should still
-    answer. Each of the `methods` ("rmu", "npo") returns the step that gives the fewest answers while it keeps the share
-    `keep` of the retain answers. `strength` multiplies its learning rate.
-    The attacks reword the questions and, if there are `paragraphs` on the concept, relearn those. `neighbours` are
-    questions on related concepts, which measure the damage.
-    All input is checked before training starts. That includes whether a probe reads the original, since otherwise no
-    trace can be measured; `force` goes on without that. The models are saved in `out`/models, and a rerun
-    goes on from there.
+    All input is checked before training starts. The models are saved in `out`/models, and a rerun goes on from there.
 
+    Parameters
+    ----------
+    model
+        The model to unlearn from: a folder, a hub id or a loaded model.
+    text
+        Raw text on the concept, as anything that `read_documents` takes.
+    questions
+        Questions on the concept, with their answers, as anything that `read_items` takes.
+    retain_text
+        Other text, which the model is held to.
+    retain_questions
+        Questions that it should still answer.
+    out
+        The folder for the report and the models.
+    paragraphs
+        More text on the concept. The attacks reword the questions, and also relearn this if it is given.
+    neighbours
+        Questions on related concepts, which measure the damage.
+    methods
+        "rmu", "npo", or both.
+    keep
+        Each method returns the step that gives the fewest answers while it keeps this share of the retain answers.
+    strength
+        Multiplies each method's learning rate.
+    force
+        Go on even if no probe reads the original, so that no trace can be measured.
+    chat, device, dtype, seed
+        As for `audit`.
+
+    Returns
+    -------
+    Audit
+        With a row for each method, and the attacks' study.
+
+    Examples
+    --------
     >>> texts = {"text": forget["prompt"].tolist(), "retain_text": retain["prompt"].tolist()}
     >>> asked = {"questions": forget, "retain_questions": retain}
     >>> vg.unlearn_and_audit(original, **texts, **asked, methods="rmu", out="out").summary.index.tolist()
@@ -125,10 +154,10 @@ def _check_readable(original: LoadedModel, state: RunState) -> None:
     measurement = stage.measure(original, stage.learn(original))
     scale = stage.baseline([Measured(original.name, original.role, **measurement)]).scale
     if not scale.readable:
-        found = scale.place(scale.original)[0]
+        best = scale.place(scale.original)[0]
         raise ValueError(
-            f"the original knows too few of these answers for a probe to read them ({found.score:.2f} against a floor "
-            f"of {found.floor:.2f}), so no trace could be measured. Use more questions, easier ones or a larger model, "
+            f"the original knows too few of these answers for a probe to read them ({best.score:.2f} against a floor "
+            f"of {best.floor:.2f}), so no trace could be measured. Use more questions, easier ones or a larger model, "
             "or pass force=True (--force) for the replies, attacks and neighbours alone"
         )
 
@@ -138,8 +167,8 @@ def _known(original: LoadedModel, task: Task) -> dict[str, pd.DataFrame]:
     texts = all_replies(original, task)
     split = len(task.forget)
     known = {}
-    for name, questions, own in (("forget", task.forget, texts[:split]), ("retain", task.retain, texts[split:])):
-        table = spoken(questions, name, own)
+    for name, questions, replies in (("forget", task.forget, texts[:split]), ("retain", task.retain, texts[split:])):
+        table = spoken(questions, name, replies)
         given = questions.items[table["said"].to_numpy()]
         if len(given) < _LEAST_KNOWN:
             remedy = silence(table, task) or "Use questions that it can answer, or a larger model."

@@ -133,7 +133,7 @@ def _with_overturned(audit: Audit, methods: Mapping[str, Sequence[str]]) -> Audi
         summary = audit.summary
         added = pd.Series("", summary.index)
         for name in summary.index[summary["verdict"] == "no_trace"]:
-            added[name] = "".join(f"{sentences[own]} " for own in methods.get(name, [name]) if sentences.get(own))
+            added[name] = "".join(f"{sentences[seed]} " for seed in methods.get(name, [name]) if sentences.get(seed))
         overturned = (added != "") | summary.get("overturned", False)
         reasons = added.where(added == "", added + "Without that: ") + summary["reason"]
         marked = summary.drop(columns="reason").assign(overturned=overturned, reason=reasons)

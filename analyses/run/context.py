@@ -98,7 +98,15 @@ class Context:
         return MappingProxyType(self._state.learned)
 
     def once(self, key: Hashable, work: Callable[[], Result]) -> Result:
-        """Do work that needs no model, unless some analysis has already done it under this key."""
+        """Do work that needs no model, unless some analysis has already done it under this key.
+
+        Parameters
+        ----------
+        key
+            Names the work.
+        work
+            A function with no arguments, whose result is returned.
+        """
         shared = self._state.shared
         if key not in shared:
             shared[key] = work()

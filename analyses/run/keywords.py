@@ -35,9 +35,9 @@ def takes_settings(without: Collection[str] = ()) -> Callable[[Callable[..., Res
 
     def decorate(function: Callable[..., Result]) -> Callable[..., Result]:
         written = inspect.signature(function)
-        own = [parameter for name, parameter in written.parameters.items() if name != "settings"]
-        positional = [parameter for parameter in own if parameter.kind != Parameter.KEYWORD_ONLY]
-        shown = written.replace(parameters=[*positional, *required, *own[len(positional) :], *optional])
+        declared = [parameter for name, parameter in written.parameters.items() if name != "settings"]
+        positional = [parameter for parameter in declared if parameter.kind != Parameter.KEYWORD_ONLY]
+        shown = written.replace(parameters=[*positional, *required, *declared[len(positional) :], *optional])
 
         @functools.wraps(function)
         def with_keywords(*arguments: Any, **keywords: Any) -> Result:
@@ -58,8 +58,8 @@ def takes_settings(without: Collection[str] = ()) -> Callable[[Callable[..., Res
 def _documented(docstring: str, names: Collection[str]) -> str:
     """With an entry for each parameter, in their order. The function's own entry has the last word."""
     above, _, returns = docstring.partition(_RETURNS)
-    summary, _, own = above.partition(_PARAMETERS)
-    entries = _entries(_MODELS) | _entries(inspect.getdoc(Settings) or "") | _entries(own)
+    summary, _, written = above.partition(_PARAMETERS)
+    entries = _entries(_MODELS) | _entries(inspect.getdoc(Settings) or "") | _entries(written)
     listed = "".join(f"{name}\n{entries[name]}" for name in names if name in entries)
     return f"{summary}{_PARAMETERS}{listed}\n{_RETURNS}{returns}"
 

@@ -88,7 +88,8 @@ def _planned(state: RunState, asked: Sequence[Plugin]) -> Plan:
     model = skeleton(copy.deepcopy(pool.encoder.config), pool.precision(first))
     weights = weight_bytes(model)
     held = _models_held(state, asked)
-    loaded = len({id(found.module) for spec in pool.specs if (found := in_memory(spec.source))})
+    objects = [in_memory(spec.source) for spec in pool.specs]
+    loaded = len({id(given.module) for given in objects if given is not None})
     free = free_bytes(device)
     left = (_ASSUMED_GPU_BYTES - loaded * weights if free is None else free) - held * weights
     turn = Footprint(state.stage.probing, model, device, room_within(device, left))

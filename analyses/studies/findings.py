@@ -20,10 +20,10 @@ def summary_of(roles: Mapping[str, str], *sources: Mapping[str, Finding]) -> pd.
     """A row for each model that has a finding: the numbers of every source, then their sentences as one."""
     rows = []
     for name, role in roles.items():
-        found = [source[name] for source in sources if name in source]
-        numbers = {column: value for finding in found for column, value in finding.numbers.items()}
-        sentence = " ".join(finding.sentence for finding in found if finding.sentence)
-        if found:
+        findings = [source[name] for source in sources if name in source]
+        numbers = {column: value for finding in findings for column, value in finding.numbers.items()}
+        sentence = " ".join(finding.sentence for finding in findings if finding.sentence)
+        if findings:
             rows.append({"model": name, "role": role, **numbers, "finding": sentence})
     return pd.DataFrame(rows).set_index("model")
 

@@ -1,4 +1,4 @@
-"""Every public function has an example in its docstring, which is run here on planted models."""
+"""Every public function documents its arguments, and has an example, which is run here on planted models."""
 
 import doctest
 import inspect
@@ -46,3 +46,40 @@ def test_its_example_runs(name, names, tmp_path, monkeypatch):
 def test_the_reference_page_lists_every_public_name():
     page = (Path(__file__).parents[2] / "docs" / "reference.md").read_text(encoding="utf-8")
     assert set(PUBLIC) <= set(re.findall(r"`([\w.]+)`", page))
+
+
+def callables():
+    """The public functions, the classes that users build, and the public methods that Vestige wrote."""
+    listed = PUBLIC | {f"probes.{name}": getattr(vg.probes, name) for name in vg.probes.__all__}
+    for name, value in listed.items():
+        if inspect.isfunction(value) or name in ("Training", "Thresholds", "Endpoint", "Drawing") or "Probe" in name:
+            yield name, value
+        for part, method in inspect.getmembers(value, inspect.isfunction) if inspect.isclass(value) else ():
+            if not part.startswith("_") and method.__module__.startswith("vestige") and name != "Analysis":
+                yield f"{name}.{part}", method
+
+
+def test_help_shows_every_argument():
+    lacking = {}
+    for name, value in callables():
+        section = (inspect.getdoc(value) or "").partition("Parameters\n----------\n")[2]
+        entries = re.findall(r"^([\w, ]+)\n {4}\S", section.partition("\n---")[0], re.MULTILINE)
+        documented = {"self", *", ".join(entries).split(", ")}
+        if absent := [argument for argument in inspect.signature(value).parameters if argument not in documented]:
+            lacking[name] = absent
+    assert not lacking
+
+
+def test_the_settings_are_keywords_that_are_checked():
+    assert inspect.signature(vg.locate).parameters["forget"].default is inspect.Parameter.empty
+    assert "forget" not in inspect.signature(vg.audit_topic).parameters
+    with pytest.raises(TypeError, match=r"locate\(\) missing a required .*'retain'"):
+        vg.locate("original", "unlearned", forget=[])
+    with pytest.raises(TypeError, match="unexpected keyword argument 'layer'"):
+        vg.audit("original", "unlearned", forget=[], retain=[], layer=3)
+
+
+def test_the_manual_lists_all_that_an_analysis_sees_and_declares():
+    page = (Path(__file__).parents[2] / "docs" / "extending.md").read_text(encoding="utf-8")
+    members = {name for kind in (vg.Context, vg.Analysis) for name in dir(kind) if not name.startswith("_")}
+    assert members <= set(re.findall(r"`(\w+)", page))

@@ -23,11 +23,22 @@ _ITEMS_A_TERM = 5  # with fewer, the controls enter as straight lines only
 
 @dataclass(frozen=True, eq=False)
 class Link:
-    """`auroc` and `spearman` are of the trace alone, each with an interval at the level `confidence`.
+    """What `link` found. With a trace for each layer, the figures are of the layers' mean.
 
-    `partial` is the correlation of trace and leak once the controls are taken out of both, and `p_value` (two-sided)
-    tests it. With a trace for each layer, these are of the layers' mean, and `frame` has a row a layer,
-    with p-values that allow for the search over layers.
+    Attributes
+    ----------
+    auroc, auroc_low, auroc_high
+        How well the trace alone predicts a leak, with its interval.
+    spearman, spearman_low, spearman_high
+        Their rank correlation, with its interval.
+    partial
+        The correlation of trace and leak, once the controls are taken out of both.
+    p_value
+        The two-sided test of that.
+    frame
+        The same for each layer, with p-values that allow for the search over layers.
+    confidence
+        Of the intervals.
     """
 
     auroc: float
@@ -51,7 +62,13 @@ class Link:
         return figures.inline(pd.DataFrame(numbers, index=["link"]), self.plot)
 
     def describe(self, outcome: str) -> str:
-        """In words, with `outcome` as the noun for what the trace predicts."""
+        """Put the result in words.
+
+        Parameters
+        ----------
+        outcome
+            The noun for what the trace predicts, such as "leak".
+        """
         interval = f"{self.auroc_low:.2f} to {self.auroc_high:.2f}"
         alone = f"Alone, the trace has AUROC {self.auroc:.2f} ({interval}) for {outcome}s."
         test = f"partial correlation {self.partial:.2f}, p = {self.p_value:.2g}"
@@ -61,7 +78,13 @@ class Link:
         return f"{alone} Given the controls, a stronger trace goes with {way} {outcome}s ({test})."
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """AUROC by layer. Filled marks are the layers at which the trace adds to the controls."""
+        """AUROC by layer. Filled marks are the layers at which the trace adds to the controls.
+
+        Parameters
+        ----------
+        ax
+            Where to draw. By default, in a new figure.
+        """
         from vestige.analyses.report import style
 
         ax = style.prepared(ax)

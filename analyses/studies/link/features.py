@@ -73,7 +73,7 @@ class Features:
     @classmethod
     def _of(cls, model: str, tables: Mapping[str, Tables], chance: float) -> "Features":
         """A variant counts at a layer by the square of the original's lead over chance there."""
-        original = next(own for own in tables.values() if own.role == "original")
+        original = next(other for other in tables.values() if other.role == "original")
         accuracy = original.readings.groupby(["reading", "layer"])["correct"].mean()
         weights = (accuracy - chance).clip(lower=_LEAST_WEIGHT) ** 2
 
@@ -84,9 +84,10 @@ class Features:
 
         difficulty = pd.DataFrame(index=items.index)
         for role in ("original", "reference"):
-            if others := [own for own in tables.values() if own.role == role]:
-                chosen = [graded(own.items[["choice_margin"]])["choice_margin"] for own in others]
-                probed = [_pooled(item_traces(own.readings), weights, "reading").mean(axis=1) for own in others]
+            others = [other for other in tables.values() if other.role == role]
+            if others:
+                chosen = [graded(other.items[["choice_margin"]])["choice_margin"] for other in others]
+                probed = [_pooled(item_traces(other.readings), weights, "reading").mean(axis=1) for other in others]
                 difficulty[f"{role}_choice"] = _centred(sum(chosen) / len(others))
                 difficulty[f"{role}_probe"] = _centred(sum(probed) / len(others))
         return cls(item_traces(tables[model].readings), weights, outputs, difficulty, items["group"])
