@@ -14,6 +14,7 @@ from vestige.analyses.results.audit import Audit
 
 _TYPICAL = 0.8  # the quantile of the absolute margins that counts as typical
 _LEAST_WEIGHT = 1e-3
+_DECIMALS = 4  # so that rounding errors do not rank items whose traces are equal
 
 
 def graded(margins: pd.DataFrame) -> pd.DataFrame:
@@ -27,7 +28,8 @@ def item_traces(readings: pd.DataFrame) -> pd.DataFrame:
     What a statement probe reads after other questions too is the candidates' style, so that is taken off first.
     """
     margins = readings.assign(margin=readings["margin"] - readings.get("margin_elsewhere", 0))
-    return graded(margins.pivot(index="item", columns=["reading", "layer"], values="margin"))
+    traces = graded(margins.pivot(index="item", columns=["reading", "layer"], values="margin"))
+    return traces.round(_DECIMALS)
 
 
 @dataclass(frozen=True)

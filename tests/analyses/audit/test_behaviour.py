@@ -95,6 +95,7 @@ def test_the_order_of_the_rows_changes_nothing(free_text):
     assert first.items["prompt"].tolist() != second.items["prompt"].tolist()
     pd.testing.assert_frame_equal(first.summary, second.summary, atol=1e-4)
     pd.testing.assert_frame_equal(first.layers, second.layers, atol=1e-4)
+    pd.testing.assert_frame_equal(first.studies["link"].links, second.studies["link"].links, atol=1e-3)
 
 
 def test_the_order_of_the_rows_changes_no_sweep():

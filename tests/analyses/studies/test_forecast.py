@@ -51,7 +51,7 @@ def test_an_item_s_trace_by_hand_leaves_out_its_style():
     style = np.array([9.0, -9.0, 3.0, 0.0, 1.0, -5.0])
     readings = pd.DataFrame({"reading": "frozen", "layer": 3, "item": range(6), "margin": knowledge + style})
     traces = item_traces(readings.assign(margin_elsewhere=style))
-    assert traces["frozen", 3].tolist() == pytest.approx(np.tanh(knowledge / 2))
+    assert traces["frozen", 3].tolist() == pytest.approx(np.tanh(knowledge / 2), abs=1e-4)
 
 
 def test_features_are_carried_to_other_prompts_of_their_group():
