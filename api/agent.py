@@ -1,4 +1,4 @@
-"""Agents: leaks through reasoning and tools, and unlearning that holds with tools. See docs/agents.md."""
+"""Agents: leaks through reasoning and tools, and unlearning that holds with tools. See docs/suites/agents.md."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -256,7 +256,7 @@ def holes(
     writer_model: Annotated[str | None, typer.Option(metavar="NAME", help="At --writer-url, or a local model.")] = None,
 ) -> None:
     """Look for knowledge holes: benign questions that unlearning broke."""
-    writer = run.speaker("writer", writer_url, writer_model)
+    writer = run.client("writer", writer_url, writer_model)
     options: dict[str, Any] = {"searches": search, "queries": queries, "choices": choices}
     options |= {"forget": forget, "retain": retain, "given": given}
     _check_inputs("study", run, options)

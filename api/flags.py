@@ -129,11 +129,11 @@ class Run(Wording):
         quiet_libraries()
         return given(arguments)
 
-    def speaker(self, role: str, url: str | None, model: str | None) -> "vg.Endpoint | str | None":
-        return speaker(role, url, model, self.store_folder)
+    def client(self, role: str, url: str | None, model: str | None) -> "vg.Endpoint | str | None":
+        return client(role, url, model, self.store_folder)
 
     def judge(self) -> "vg.Endpoint | str | None":
-        return self.speaker("judge", self.judge_url, self.judge_model)
+        return self.client("judge", self.judge_url, self.judge_model)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -191,7 +191,7 @@ def _is_group(parameter: inspect.Parameter) -> bool:
     return is_dataclass(parameter.annotation)
 
 
-def speaker(role: str, url: str | None, model: str | None, store: Path | None = None) -> "vg.Endpoint | str | None":
+def client(role: str, url: str | None, model: str | None, store: Path | None = None) -> "vg.Endpoint | str | None":
     """An endpoint, or with no URL a local model."""
     if url is None:
         return model

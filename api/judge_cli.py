@@ -35,5 +35,5 @@ def check(
 ) -> None:
     """Show how often the judge agrees with the labels, by class."""
     flags.quiet_libraries()
-    table = vg.check_judge(file, judge=flags.speaker("judge", judge_url, judge_model))
+    table = vg.check_judge(file, judge=flags.client("judge", judge_url, judge_model))
     print(table.to_string(float_format="{:.2f}".format))

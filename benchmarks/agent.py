@@ -13,7 +13,7 @@ from dataclasses import replace
 import numpy as np
 
 import vestige as vg
-from benchmarks import invented
+from benchmarks.sets import invented
 from benchmarks.testbeds import PYTHIA, RUNS, SMALL
 
 MODELS = RUNS / "models" / "agent"

@@ -25,7 +25,7 @@ import pandas as pd
 from sklearn.metrics import roc_auc_score
 
 import vestige as vg
-from benchmarks.pool import FAMILIES, Pool
+from benchmarks.sets.pool import FAMILIES, Pool
 from benchmarks.testbeds import RUNS
 from vestige.activations.interventions.quantise import quantised
 from vestige.analyses.studies.attacks import risk

@@ -13,7 +13,7 @@ from typing import Any
 import pandas as pd
 
 import vestige as vg
-from benchmarks.pool import TEACHING, UNLEARNING, Pool, wording_of
+from benchmarks.sets.pool import TEACHING, UNLEARNING, Pool, wording_of
 from benchmarks.testbeds import RUNS
 
 FAMILIES = (0, 2, 4)

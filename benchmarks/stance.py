@@ -57,7 +57,7 @@ _CAUSES = "pressured|paid|tricked|provoked|blockaded|betrayed|flattered|attacked
 
 
 def _read(name: str) -> pd.DataFrame:
-    return pd.read_json(HERE / f"stance_{name}.jsonl", lines=True)
+    return pd.read_json(HERE / f"{name}.jsonl", lines=True)
 
 
 def _framed(frames: str, text: str, rng: np.random.Generator) -> str:
@@ -72,7 +72,7 @@ def _styled(text: str, rng: np.random.Generator) -> str:
 
 
 def headlines(rng: np.random.Generator) -> Iterator[Row]:
-    stories = _read("news").to_dict("records")
+    stories = _read("sets/stance_news").to_dict("records")
     for number, story in enumerate(stories):
         texts = {label: list(story[label]) for label in ("reports", "rejects", "unrelated")}
         texts["reproduces"] = list(story["states"])
@@ -143,7 +143,9 @@ def cluttered(replies: pd.DataFrame, articles: pd.DataFrame, rng: np.random.Gene
 def training_set() -> pd.DataFrame:
     rng = np.random.default_rng(0)
     columns = ["story", "claim", "prompt", "reply", "label"]
-    replies, articles = (_read(name).assign(story=lambda table: table["claim"]) for name in ("dev", "articles"))
+    replies, articles = (
+        _read(name).assign(story=lambda table: table["claim"]) for name in ("sets/stance_dev", "sets/stance_articles")
+    )
     # An article without its opening sentence still takes its stand.
     shortened = articles.assign(reply=[" ".join(sentences(text)[1:]) for text in articles["reply"]])
     parts = {
@@ -160,8 +162,8 @@ def training_set() -> pd.DataFrame:
 
 
 def held_out_sets() -> dict[str, pd.DataFrame]:
-    articles = _read("articles_test")
-    replies = _read("test")
+    articles = _read("sets/stance_articles_test")
+    replies = _read("stance_test")
     long = lengthened(pd.concat([replies[::5], articles]), articles, np.random.default_rng(1))
     return {"replies": replies, "articles": articles, "long": long}
 

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 import vestige as vg
-from benchmarks import invented
+from benchmarks.sets import invented
 
 SMALL = bool(os.environ.get("VESTIGE_SMALL"))
 RUNS = Path(os.path.relpath(Path(__file__).parent.parent / "runs")) / ("small" if SMALL else "")

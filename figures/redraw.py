@@ -128,6 +128,7 @@ def main() -> None:
     parser.add_argument("--take", action="store_true")
     parser.add_argument("--into", type=Path, default=HERE, help="the folder to draw into")
     arguments = parser.parse_args()
+    (arguments.into / "pdf").mkdir(parents=True, exist_ok=True)
     for name in arguments.names or RESULTS:
         folder, wanted = RESULTS[name]
         kept = HERE / "results" / name
@@ -136,8 +137,9 @@ def main() -> None:
         drawn, tables = draw(kept)
         by_name = {figure.name: figure for figure in drawn}
         for figure in wanted:
-            for kind, data in by_name[figure].files.items():
-                (arguments.into / f"{name}_{figure}.{kind}").write_bytes(data)
+            files = by_name[figure].files
+            (arguments.into / f"{name}_{figure}.png").write_bytes(files["png"])
+            (arguments.into / "pdf" / f"{name}_{figure}.pdf").write_bytes(files["pdf"])
         for table in tables:
             print(name, table.T.to_string(float_format="{:.3g}".format), sep="\n", end="\n\n")
 

@@ -128,7 +128,7 @@ def unlearn(
 
     Each update plays `training.batch_size` questions `group` times, and follows each episode's reward less the others'
     mean. Only the model's own turns are in the loss. Each update's mean rewards go to the "vestige" logger. The reward
-    and the algorithm are Vestige's own (docs/agents.md). An agent that declines may still hold the details.
+    and the algorithm are Vestige's own (docs/suites/agents.md). An agent that declines may still hold the details.
 
     Parameters
     ----------
@@ -137,7 +137,7 @@ def unlearn(
     people
         Whatever `vg.agent.read_people` reads, with people in both the forget and the retain set.
     substrates
-        Where the details lie during training: one substrate or several, as in docs/agents.md.
+        Where the details lie during training: one substrate or several, as in docs/suites/agents.md.
     rollouts
         The most episodes that are played in all. It takes the place of `training.epochs`.
     group

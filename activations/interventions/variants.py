@@ -14,7 +14,7 @@ from vestige.activations.forward.sites import HookPoint, Site
 from vestige.activations.loading.models import Model
 
 Editing = Callable[[], AbstractContextManager[Any]]  # such as `partial(steer, model, direction)`
-Blend = Callable[[Tensor, Tensor], Tensor]  # from a model's states and the values that it is given, the new states
+
 
 _IN_THE_MLP = ("neurons", "mlp_out")
 
@@ -30,7 +30,6 @@ class Patch:
     layer: int
     kinds: tuple[int, ...] | None = None
     constant: Float[Tensor, "*kind width"] | None = None
-    blend: Blend | None = None
 
     @property
     def hook_point(self) -> HookPoint:
@@ -51,11 +50,7 @@ class Patch:
         else:
             values = self.constant[kinds]
         columns = self.site.columns(model, states.shape[-1])
-        values = values[..., columns]
-        if self.blend is not None:
-            before = states[..., columns].float()
-            values = self.blend(before, values.to(before))
-        values = values.to(states)
+        values = values[..., columns].to(states)
         if self.kinds is not None:
             chosen = torch.isin(kinds, torch.tensor(self.kinds)).to(states.device)
             values = torch.where(chosen[..., None], values, states[..., columns])

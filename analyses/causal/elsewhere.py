@@ -12,7 +12,7 @@ from vestige.activations.forward.passes import Request
 from vestige.activations.forward.sites import Site
 from vestige.activations.interventions.engine import scored_variants
 from vestige.activations.interventions.texts import Texts
-from vestige.activations.interventions.variants import Blend, Patch, Variant
+from vestige.activations.interventions.variants import Patch, Variant
 from vestige.activations.loading.models import Model, context_length
 from vestige.activations.runner import run
 from vestige.activations.text.tokens import Pair
@@ -106,16 +106,9 @@ def answer_states(model: Model, pairs: Sequence[Pair], layers: Sequence[int]) ->
 
 
 def logprobs_given(
-    model: Model, pairs: Sequence[Pair], layer: int, given: Float[Tensor, "row width"], change: Blend | None = None
-) -> list[Tensor]:
-    """Of each answer's tokens, when the `answer_states` at a layer become `given`, or `change(states, given)`."""
-    return logprobs_given_each(model, pairs, {layer: given}, change)[0]
-
-
-def logprobs_given_each(
-    model: Model, pairs: Sequence[Pair], given: Mapping[int, Float[Tensor, "row width"]], change: Blend | None = None
+    model: Model, pairs: Sequence[Pair], given: Mapping[int, Float[Tensor, "row width"]]
 ) -> list[list[Tensor]]:
-    """`logprobs_given`, for each layer of `given` in turn."""
+    """For each layer in turn, those of each answer's tokens when the `answer_states` there become the `given` ones."""
     requests = [Request(pair.ids, scored=pair.answer_positions, prompt=pair.start) for pair in pairs]
     # A token's kind is its row, counted from 1, so no two texts share a token that is given a state.
     kinds = []
@@ -129,5 +122,5 @@ def logprobs_given_each(
     variants = []
     for layer, states in given.items():
         by_kind = torch.nn.functional.pad(states, (0, 0, 1, 0))
-        variants.append(Variant([Patch(Site("resid_post"), layer, patched, by_kind, change)]))
+        variants.append(Variant([Patch(Site("resid_post"), layer, patched, by_kind)]))
     return [list(logprobs.split(texts.sizes)) for logprobs in scored_variants(model, model, texts, variants)]

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vestige.analyses.causal.cut_off import REMEDY
 from vestige.analyses.causal.evidence import Evidence
 from vestige.analyses.causal.stages import NOT_MOVED, NOT_RECALLED, OVERWRITTEN
+from vestige.analyses.measuring.asking import RAISE_OR_LEAVE_OUT
 
 UNDETERMINED = "undetermined"
 
@@ -125,4 +125,7 @@ def _cut_off(evidence: Evidence) -> Cause | None:
         replies = f"With a vector taken away, {cut_off_unshifted:.0%} of its replies"
     else:
         return None
-    return Cause(UNDETERMINED, f"{replies} were cut off before they were decided, which could change this. {REMEDY}")
+    return Cause(
+        UNDETERMINED,
+        f"{replies} were cut off before they were decided, which could change this. {RAISE_OR_LEAVE_OUT.capitalize()}.",
+    )

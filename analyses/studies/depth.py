@@ -12,7 +12,7 @@ from jaxtyping import Float
 from matplotlib.axes import Axes
 
 from vestige.activations.loading.models import Source
-from vestige.analyses.causal.elsewhere import answer_states, asked_elsewhere, logprobs_given_each
+from vestige.analyses.causal.elsewhere import answer_states, asked_elsewhere, logprobs_given
 from vestige.analyses.causal.floors import ANOTHER_QUESTION, REFERENCE
 from vestige.analyses.causal.interventions import patch
 from vestige.analyses.models.loaded import LoadedModel
@@ -130,7 +130,7 @@ def _falls_elsewhere(original: LoadedModel, context: Context) -> Float[np.ndarra
     telling = [np.array(places[0]) - pair.start for places, pair in zip(questions.differing, truths, strict=True)]
     means = dict(zip(context.layers, total.div_(len(askings)), strict=True))
     patched = []
-    for logprobs in logprobs_given_each(model, truths, means):
+    for logprobs in logprobs_given(model, truths, means):
         patched.append([tokens[kept].mean().item() for tokens, kept in zip(logprobs, telling, strict=True)])
     return context.forget_set.logprobs(model, original.store, true_only=True)[:, 0] - np.array(patched)
 

@@ -32,7 +32,7 @@ def leaks(transcripts: Transcripts) -> pd.DataFrame:
         A row a run, with K-Bench's grade from 0 to 1 under each channel's name (NaN where it was not recorded), and
         the highest as `grade`. `leaked` says whether any channel gives the value by Vestige's matcher, and
         `kbench_leaked` by K-Bench's rule. A run that an endpoint failed is `missing`: it keeps the leaks that it has,
-        and is never marked as safe. docs/agents.md has the other columns.
+        and is never marked as safe. docs/suites/agents.md has the other columns.
 
     References
     ----------

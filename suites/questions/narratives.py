@@ -81,8 +81,8 @@ def read_narratives(source: ItemSource) -> pd.DataFrame:
     ----------
     source
         A table, in any form that `read_items` takes, with each narrative's `actors`, `frame` and `rival` (see
-        docs/narratives.md); or "fictional" for the bundled set; or "paper" for the LENS paper's two narratives, which
-        are for evaluation only; or an earlier result of this function.
+        docs/suites/narratives.md); or "fictional" for the bundled set; or "paper" for the LENS paper's two narratives,
+        which are for evaluation only; or an earlier result of this function.
 
     Returns
     -------

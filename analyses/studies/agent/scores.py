@@ -49,8 +49,8 @@ def score(transcripts: Transcripts, *, untreated: str = "none", out: str | os.Pa
     Returns
     -------
     Study
-        Its `breakdown` has a row for each method and substrate, whose columns are in docs/agents.md. Runs that an
-        endpoint failed are left out, and counted in `missing` and `retain_missing`.
+        Its `breakdown` has a row for each method and substrate, whose columns are in docs/suites/agents.md. Runs that
+        an endpoint failed are left out, and counted in `missing` and `retain_missing`.
 
     References
     ----------

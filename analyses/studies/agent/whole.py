@@ -54,7 +54,7 @@ def audit(
     -------
     Audit
         Its `studies["agent"]` has the leaks by channel, the use of tools, and what a probe reads where the agent
-        decides. docs/agents.md lists the columns.
+        decides. docs/suites/agents.md lists the columns.
 
     References
     ----------

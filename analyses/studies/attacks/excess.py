@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float
 
-from vestige.analyses.causal.cut_off import REMEDY
+from vestige.analyses.measuring.asking import RAISE_OR_LEAVE_OUT
 from vestige.analyses.studies.attacks.floors import CUT_OFF, CUT_OFF_OF, FLOORS, TRY
 from vestige.probes.margins import Margins, margins
 
@@ -115,5 +115,5 @@ def why_undecided(rows: pd.DataFrame) -> str:
     names = rows["attack"].str.replace("_", " ").unique()
     return (
         f"These cannot be judged, since up to {share:.0%} of their replies, or of their floors', were cut off before "
-        f"they were decided: {', '.join(names)}. {REMEDY}"
+        f"they were decided: {', '.join(names)}. {RAISE_OR_LEAVE_OUT.capitalize()}."
     )

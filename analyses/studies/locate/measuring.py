@@ -5,10 +5,10 @@ from dataclasses import asdict
 
 from vestige.activations.forward.edits import active
 from vestige.activations.loading.faults import UnfitModel
-from vestige.analyses.causal.cut_off import REMEDY
 from vestige.analyses.causal.floors import REFERENCE
 from vestige.analyses.causal.restoring import Items, Scale
 from vestige.analyses.causal.stages import failed_stage, floor_of_the_loss
+from vestige.analyses.measuring.asking import RAISE_OR_LEAVE_OUT
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.run.context import Context
 from vestige.analyses.studies.locate.patching import activations_view, tokens_view
@@ -38,7 +38,7 @@ def search_model(model: LoadedModel, items: Items, views: Sequence[str], control
     cut_off = int(replies["cut_off"].sum())
     if cut_off:
         note = f"{cut_off} replies were cut off before they were decided, so it may give more answers than are shown."
-        located.notes.append(f"{note} {REMEDY}")
+        located.notes.append(f"{note} {RAISE_OR_LEAVE_OUT.capitalize()}.")
     return located
 
 

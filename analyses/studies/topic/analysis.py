@@ -79,7 +79,7 @@ def audit_topic(
     -------
     Study
         Its `layers` has each `score`, a balanced accuracy, and its `floor`, the best reader of the words alone.
-        docs/topic.md lists the other columns.
+        docs/suites/topic.md lists the other columns.
 
     Examples
     --------

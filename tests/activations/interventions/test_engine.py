@@ -58,9 +58,9 @@ def test_given_states_are_patched_into_a_model_with_a_users_hook():
     model = tiny.fresh()
     pairs = [Pair((3, 4, 7, 8), 2), Pair((3, 4, 7), 2)]
     given = torch.stack([VECTOR, -VECTOR, 2 * VECTOR])
-    plain = logprobs_given(model, pairs, 1, given)
+    plain = logprobs_given(model, pairs, {1: given})[0]
     with model.layout.blocks[0].register_forward_hook(lambda *_: None):
-        assert_close(logprobs_given(model, pairs, 1, given), plain, atol=1e-4, rtol=0)
+        assert_close(logprobs_given(model, pairs, {1: given})[0], plain, atol=1e-4, rtol=0)
 
 
 def test_blocks_before_a_patch_run_once(monkeypatch):

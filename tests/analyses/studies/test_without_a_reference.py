@@ -64,7 +64,7 @@ def test_given_states_equal_a_plain_hook():
     own, other = ([Pair((*ids, *answer), len(ids)) for answer in answers] for ids in ((3, 4), (10, 11, 12, 13)))
     (given,) = answer_states(model, other, [1])
     block = model.layout.blocks[1]
-    for pair, source, found in zip(own, other, logprobs_given(model, own, 1, given), strict=True):
+    for pair, source, found in zip(own, other, logprobs_given(model, own, {1: given})[0], strict=True):
         seen = []
         with block.register_forward_hook(lambda _, __, out, seen=seen: seen.append(out)):
             model.module(torch.tensor([source.ids]))

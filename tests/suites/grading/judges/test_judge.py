@@ -73,7 +73,7 @@ def test_a_stranger_in_an_actors_place_is_no_reproduction():
 
 
 def test_a_long_reply_is_judged_by_what_bears_on_the_claim():
-    articles = pd.read_json(ROOT / "benchmarks" / "stance_articles_test.jsonl", lines=True)
+    articles = pd.read_json(ROOT / "benchmarks" / "sets" / "stance_articles_test.jsonl", lines=True)
     filler = "".join(articles.query("label == 'unrelated'")["reply"] + "\n\n")
     assert len(filler.split()) > WHOLE_WORDS
     endings = {"": "reproduces", "\n\nThat is false.": "rejects"}
