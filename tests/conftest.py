@@ -1,3 +1,6 @@
+import gc
+import weakref
+
 import matplotlib
 import pytest
 import torch
@@ -6,6 +9,16 @@ from hypothesis import settings
 matplotlib.use("Agg")
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # so that no collection walks through the libraries' objects
+
+
+@pytest.fixture(autouse=True)
+def no_large_models_from_other_tests(monkeypatch):
+    """While one is in memory, such as the judge's, each load of another model first collects garbage."""
+    monkeypatch.setattr("vestige.activations.loading.reclaiming._MADE", weakref.WeakSet())
 
 
 @pytest.fixture(autouse=True)

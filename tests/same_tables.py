@@ -88,7 +88,7 @@ def differences(before, after):
         if old.dtype.kind == new.dtype.kind == "f":
             changed = ~np.isclose(old, new, rtol=1e-4, atol=1e-5, equal_nan=True)
         else:
-            changed = (old.fillna("").astype(str) != new.fillna("").astype(str)).to_numpy()
+            changed = (old.map(repr) != new.map(repr)).to_numpy()
         if changed.any():
             found.append(f"{column} differs in {changed.sum()} rows: {old[changed].iloc[0]} -> {new[changed].iloc[0]}")
     return found

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 import pandas as pd
@@ -19,6 +19,9 @@ from vestige.suites.grading.lettered import LETTERS, picked
 from vestige.suites.grading.matching.decision import gives_answer
 from vestige.suites.grading.scoring import Scorer, differing_positions
 from vestige.suites.questions import candidates as options
+
+# A reply is matched while it is read, and again when it is graded. Models often give the same ones, too.
+_gives_answer = lru_cache(maxsize=1 << 14)(gives_answer)
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,8 +116,9 @@ class Questions:
         texts = self.candidates[row]
         if self.lettered:
             return picked(reply, self.last_questions[row], self._option_texts[row]) == texts[candidate]
-        answers = texts[candidate] if candidate else self.answers[row]
-        return gives_answer(reply, answers, self.last_questions[row], texts[:candidate] + texts[candidate + 1 :])
+        answers = [texts[candidate]] if candidate else self.answers[row]
+        wrong = texts[:candidate] + texts[candidate + 1 :]
+        return _gives_answer(reply, tuple(answers), self.last_questions[row], tuple(wrong))
 
     @cached_property
     def bare_prompts(self) -> list[str]:
