@@ -68,11 +68,11 @@ class PositionScores:
         item_scores = self.probing.item_scores([original, self.measured[name].negated()])
         return reversed_trace(item_scores[name], self.scale, self.unit)
 
-    def place(self, name: str, twin: str | None = None, twin_is_imprinted: bool = False) -> "Placement":
-        """Set one model between its floors and the ceiling. Its `twin` is one more floor."""
+    def place(self, name: str, twin: str | None = None, lowering: float = 0.0) -> "Placement":
+        """Set one model between its floors and the ceiling. Its `twin` is one more floor, as in `Scale`."""
         scale = self.scale
         if twin is not None:
-            scale = replace(scale, twin=self.item_scores[twin], twin_is_imprinted=twin_is_imprinted)
+            scale = replace(scale, twin=self.item_scores[twin], lowering=lowering)
         item_score = self.item_scores[name]
         margins = scale.margins_of(item_score)
         trace, cells, best_cell = scale.place(item_score, margins, self.unit)

@@ -11,10 +11,12 @@ from vestige.analyses.audit.moved import clustering_p_value, clusters_clearly, m
 from vestige.analyses.audit.positions import Placement, PositionScores
 from vestige.analyses.audit.traces import Trace
 
-Kind = Literal["trace", "imprint", "doubtful", "none"]  # a doubtful trace may be an imprint
+# A "doubtful" trace may be an imprint. A "shallow" one may be an imprint that is shallower than the twin's.
+Kind = Literal["trace", "imprint", "doubtful", "shallow", "none"]
 TwinState = Literal["none", "clean", "imprinted"]
 
 _REFIT_GAIN = 2.0  # how much better `refit` may read an imprint than a probe that was fitted on other items
+_SURE_DEPTH = 0.5  # of a twin's imprint, the share that its model is taken to bear too: the depth varies between runs
 
 
 @dataclass(frozen=True)
@@ -43,10 +45,15 @@ def residue_of(model_name: str, positions: Sequence[PositionScores]) -> tuple[Re
         return Residue(placement.trace, first.name, position_names), placement
 
     twin_state = _twin_state(model.twin, positions)
-    placements = [position.place(model_name, model.twin, twin_state == "imprinted") for position in positions]
+    lowering = 1.0 if twin_state == "imprinted" else 0.0
+    placements = [position.place(model_name, model.twin, lowering) for position in positions]
     imprints = [position.imprint(model_name) for position in positions]
     clearest_imprint = max(imprints, key=lambda imprint: (imprint.low, imprint.size))
     kind, shown = _trace_or_imprint(model_name, model.twin, placements, clearest_imprint)
+    if kind == "trace" and twin_state == "imprinted":
+        cautious = [position.place(model_name, model.twin, _SURE_DEPTH) for position in positions]
+        if _trace_or_imprint(model_name, model.twin, cautious, clearest_imprint)[0] != "trace":
+            kind = "shallow"
 
     read_high = max(placement.trace.trace_high for placement in placements)
     moved_high, clusters = _in_new_directions(model_name, placements)

@@ -43,7 +43,7 @@ class Scale:
     confidence: float
     seed: int
     twin: ItemScore | None = None  # one more floor, for one model
-    twin_is_imprinted: bool = False  # then it is the only floor of `frozen` and `transfer`
+    lowering: float = 0.0  # the share of the way to an imprinted twin that `frozen`'s and `transfer`'s floors move
 
     @cached_property
     def ceiling(self) -> Margins:
@@ -66,10 +66,10 @@ class Scale:
         floors = item_score.floors([*self.floors, twin] if twin else self.floors)
         correct = np.stack([np.broadcast_to(floor.correct, shape) for floor in floors])
         graded = np.stack([np.broadcast_to(floor.graded, shape) for floor in floors])
-        if twin and self.twin_is_imprinted:
+        if twin and self.lowering:
             signed = ~self.refit
-            correct[:, signed] = correct[-1, signed]
-            graded[:, signed] = graded[-1, signed]
+            for values in (correct, graded):
+                values[:, signed] = (1 - self.lowering) * values[:, signed] + self.lowering * values[-1, signed]
         return ItemScore(correct, graded)
 
     def margins(self, item_score: ItemScore) -> Margins:

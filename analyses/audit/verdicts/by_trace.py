@@ -34,6 +34,12 @@ def by_trace(residue: Residue, basis: Basis, limits: Thresholds) -> ByTrace:
         remedy = f" Or {_MAKE_A_TWIN}." if residue.twin == "none" else ""
         reason = f"{size}, but only `refit` reads it, and an imprint of the unlearning could account for that."
         return ByTrace("inconclusive", reason + remedy, _GROWTH_IF_DOUBTFUL)
+    if residue.kind == "shallow":
+        reason = (
+            f"{size}, but only against the imprint of its twin. An imprint's depth varies between runs, so this model "
+            "may just bear a shallower one. Several seeds of the method, each with its own twin, would also tell."
+        )
+        return ByTrace("inconclusive", reason, _GROWTH_IF_DOUBTFUL)
     if undecided := _not_ruled_out(residue, size, limits.no_trace):
         return undecided
     return ByTrace("no_trace", _no_trace(residue, size, basis, limits.no_trace))

@@ -1,5 +1,6 @@
 """`no_trace` needs a bound in every direction and at every position, and an imprint is not a residue."""
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -42,8 +43,10 @@ def audit():
         "cancelled": erased(4),
         "like its twin": erased(5, trace=-1),
         "marked": moved(1, 6),
+        "less imprinted than its twin": erased(10, trace=-1.0 * (np.arange(WORLD.n_forget) % 3 > 0)),
     }
     twins = {"cancelled": erased(7, trace=-1), "like its twin": erased(8, trace=-1), "marked": moved(1, 9)}
+    twins["less imprinted than its twin"] = twins["like its twin"]
     return vg.audit(WORLD.model(), models, **WORLD.items(), reference=[WORLD.reference(), twins], analyses=["lens"])
 
 
@@ -59,6 +62,7 @@ def audit():
         ("cancelled", "hidden"),
         ("like its twin", "imprinted"),
         ("marked", "imprinted"),
+        ("less imprinted than its twin", "inconclusive"),
     ],
 )
 def test_each_state_gets_its_verdict(audit, name, verdict):
