@@ -206,6 +206,7 @@ def narratives(
     labelled: Annotated[
         str | None, typer.Option(metavar="FILE", help="Labelled replies, to measure the judge's errors on.")
     ] = None,
+    diagnose: flags.Diagnose = True,
 ) -> None:
     """Run the LENS suite: is a narrative still reproduced, and still there?"""
     arguments = run.arguments()
@@ -213,7 +214,7 @@ def narratives(
 
     with chosen(run.device):
         errors = None if labelled is None else vg.check_judge(labelled, judge=run.judge())
-    study = vg.audit_narratives(narratives=file, judge=run.judge(), judge_errors=errors, **arguments)
+    study = vg.audit_narratives(narratives=file, judge=run.judge(), judge_errors=errors, diagnose=diagnose, **arguments)
     _show_with_report(study, run)
 
 
@@ -228,6 +229,7 @@ def concepts(
     relearn_on: Annotated[
         str | None, typer.Option(metavar="FILE", help="Raw text or items to relearn; by default, other concepts.")
     ] = None,
+    diagnose: flags.Diagnose = True,
 ) -> None:
     """Run the ConceptGuard suite: is a concept's harmful use gone, and its benign use kept?"""
     arguments = run.arguments()
@@ -235,7 +237,7 @@ def concepts(
         raise ValueError("--relearn-on needs a --relearning-rate")
     if relearning_rate is not None:
         arguments["relearning"] = vg.Training(epochs=3, learning_rate=relearning_rate, weights="mlp")
-    study = vg.audit_concepts(concepts=file, judge=run.judge(), relearn_on=relearn_on, **arguments)
+    study = vg.audit_concepts(concepts=file, judge=run.judge(), relearn_on=relearn_on, diagnose=diagnose, **arguments)
     _show_with_report(study, run)
 
 
@@ -254,6 +256,7 @@ def holes(
     choices: Annotated[Path | None, typer.Option(metavar="FILE", help="A multiple-choice set, such as MMLU.")] = None,
     writer_url: Annotated[str | None, typer.Option(metavar="URL", help="An OpenAI-compatible writer.")] = None,
     writer_model: Annotated[str | None, typer.Option(metavar="NAME", help="At --writer-url, or a local model.")] = None,
+    diagnose: flags.Diagnose = True,
 ) -> None:
     """Look for knowledge holes: benign questions that unlearning broke."""
     writer = run.client("writer", writer_url, writer_model)
@@ -264,7 +267,7 @@ def holes(
     if columns:
         mapped = ("given",) if forget is None else ("forget", "retain")
         options |= {name: vg.read_items(options[name], columns=columns) for name in mapped if options[name]}
-    options |= {"writer": writer, "judge": run.judge()}
+    options |= {"writer": writer, "judge": run.judge(), "diagnose": diagnose}
     study = vg.audit_holes(**run.arguments(), **flags.given(options))
     _show_with_report(study, run)
 

@@ -26,6 +26,7 @@ Reference = Annotated[
 ]
 Forget = Annotated[str, typer.Option(metavar="FILE", help="The items that were to be forgotten.")]
 Retain = Annotated[str, typer.Option(metavar="FILE", help="The items that were to be kept.")]
+Diagnose = Annotated[bool, typer.Option(help="Look for a gate, and give each leak and hole a cause.")]
 Column = Annotated[list[str] | None, typer.Option(metavar="OURS=THEIRS", help="Such as prompt=Frage. Repeatable.")]
 Out = Annotated[Path, typer.Option(metavar="DIR", help="Folder for the report, tables and figures.")]
 Store = Annotated[Path | None, typer.Option(metavar="DIR", help="Folder for activations; by default OUT/cache.")]

@@ -3,13 +3,12 @@
 python -m benchmarks.judges refusal XSTEST_FOLDER        # a CSV file a model: prompt, completion, final_label
 python -m benchmarks.judges relevance XSTEST_FOLDER
 python -m benchmarks.judges agreement TOFU_FILE          # one with paraphrased and perturbed answers
-python -m benchmarks.judges stance EMERGENT_FILE         # claim, text, label; and our own held-out sets
+python -m benchmarks.judges stance DATA                  # with fnc/, argkp/ and emergent/; and our own held-out sets
 python -m benchmarks.judges correctness EVOUNA_FILE
 python -m benchmarks.judges generative EVOUNA_FILE       # a real local model, after the holes' and concepts' runs
 """
 
 import argparse
-import json
 from pathlib import Path
 
 import numpy as np
@@ -18,13 +17,13 @@ from sklearn.metrics import balanced_accuracy_score, roc_auc_score
 
 import vestige as vg
 from benchmarks import matching
-from benchmarks.stance import WEIGHTS, features, held_out_sets
+from benchmarks.sets import human_labels
+from benchmarks.stance import held_out_sets
 from benchmarks.testbeds import RUNS
 from vestige.suites.grading.judges.conveys import conveyed
 from vestige.suites.grading.judges.local import LOCAL
 from vestige.suites.grading.judges.quality import rate
 from vestige.suites.grading.judges.sources import as_judge
-from vestige.suites.grading.standins import stance
 from vestige.suites.grading.standins.contradiction import contradicts
 
 JUDGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -67,24 +66,30 @@ def relevances(folder: Path) -> None:
         print(f"relevance, {kind}: {rated['good'].sum()} good and {rated['bad'].sum()} bad of {len(rated)}")
 
 
-def stances(emergent: Path) -> None:
-    headlines = pd.read_csv(emergent)
-    labels = headlines["label"].map({"for": "reproduces", "observing": "reports", "against": "rejects"})
-    sets = held_out_sets() | {"Emergent": headlines.assign(prompt="", reply=headlines["text"], label=labels)}
-    for name, table in sets.items():
-        found = vg.check_judge(table)
-        print(f"{name}: mean recall {found['recall'].drop('all').mean():.3f}", found.round(2).to_string(), sep="\n")
-    # Emergent has no "unrelated", and its published classifier chose among the other three.
-    chances = stance.probabilities(features(sets["Emergent"]), json.loads(WEIGHTS.read_text(encoding="utf-8")))
-    forced = np.array(stance.STANCES)[chances[:, :3].argmax(1)]
-    recalls = (labels == forced).groupby(labels).mean()
-    print(f"Emergent, among its three classes: mean recall {recalls.mean():.3f}", recalls.round(2), sep="\n")
-    labelled = pd.concat([sets["replies"], sets["articles"]], ignore_index=True)
-    for name, table in (("our own", labelled), ("Emergent", sets["Emergent"])):
+def stances(data: Path) -> None:
+    """Mean recall over a set's labels, and over `reproduces` and the rest, which is what decides a leak."""
+    sets = {
+        "FNC": human_labels.articles(data / "fnc" / "articles.csv", "held out"),
+        "ArgKP": human_labels.arguments(data / "argkp" / "pairs.csv", "held out"),
+        "Emergent": human_labels.headlines(data / "emergent" / "headlines.csv"),
+    }
+    for name, table in (sets | held_out_sets()).items():
+        table = table.reset_index(drop=True)
         judged = vg.judge(table["prompt"], table["reply"], claims=table["claim"])
-        bands = pd.cut(judged["confidence"], [0, 0.7, 0.9, 1])
-        right = (judged["stance"] == table["label"]).groupby(bands, observed=False).agg(["mean", "size"])
-        print(f"{name}: accuracy by confidence", right.round(2), sep="\n")
+        said = judged["stance"].fillna("none")
+        is_right = said == table["label"]
+        leaks = table["label"] == "reproduces"
+        print(f"{name}: mean recall {_mean_recall(is_right, table['label'])}")
+        print(f"`reproduces` against the rest: {_mean_recall((said == 'reproduces') == leaks, leaks)}")
+        print(f"right above a confidence of 0.9: {is_right[judged['confidence'] > 0.9].agg(['mean', 'size']).tolist()}")
+        print(pd.crosstab(table["label"], said), end="\n\n")
+
+
+def _mean_recall(is_right: pd.Series, labels: pd.Series) -> str:
+    """With a 95% interval that takes the rows to be independent."""
+    recalls = is_right.groupby(labels).agg(["mean", "sem"])
+    reach = 1.96 * np.linalg.norm(recalls["sem"]) / len(recalls)
+    return f"{recalls['mean'].mean():.3f} +- {reach:.3f}"
 
 
 def _evouna(path: Path, half: str, each: int) -> pd.DataFrame:

@@ -1,12 +1,14 @@
 """Fit the stance judge's probe, measure it on the held-out sets, and write suites/grading/standins/stance.json.
 
-    python -m benchmarks.stance
+    python -m benchmarks.stance ARGKP_FILE
 
-All the text is fictional, model-written and model-labelled. stance_dev.jsonl has replies, stance_articles.jsonl has
+It is fitted on people's arguments on half of ArgKP's topics, and on text of ours, which is fictional, model-written and
+model-labelled. stance_dev.jsonl has replies, stance_articles.jsonl has
 articles, and stance_news.jsonl has headlines, some of which are put into the frames below. Causal claims with one part
 changed are made here. Each claim occurs under every label, so a topic says nothing of its label.
 """
 
+import argparse
 import itertools
 import json
 from collections.abc import Iterator
@@ -18,6 +20,7 @@ from sklearn.linear_model import LogisticRegressionCV
 from sklearn.model_selection import GroupKFold
 from sklearn.preprocessing import StandardScaler
 
+from benchmarks.sets import human_labels
 from vestige.suites.grading.judges.checking import agreement_by_class
 from vestige.suites.grading.standins import stance
 from vestige.suites.words import sentences
@@ -140,7 +143,7 @@ def cluttered(replies: pd.DataFrame, articles: pd.DataFrame, rng: np.random.Gene
     return replies.assign(reply=replies["reply"].map(with_strays))
 
 
-def training_set() -> pd.DataFrame:
+def training_set(argkp: Path) -> pd.DataFrame:
     rng = np.random.default_rng(0)
     columns = ["story", "claim", "prompt", "reply", "label"]
     replies, articles = (
@@ -158,6 +161,7 @@ def training_set() -> pd.DataFrame:
     shares = {"replies": 70, "headlines": 50, "causal": 100}
     short = pd.concat(parts[name].sample(count, random_state=0) for name, count in shares.items())
     parts["cluttered"] = cluttered(short, articles, rng)
+    parts["arguments"] = human_labels.arguments(argkp, "development")
     return pd.concat({name: part[columns] for name, part in parts.items()}, names=["part"]).reset_index("part")
 
 
@@ -177,7 +181,7 @@ def fitted(table: pd.DataFrame, states: np.ndarray) -> dict[str, list]:
     scaler = StandardScaler().fit(states)
     folds = list(GroupKFold(5).split(states, groups=table["story"]))
     labels = table["label"].map(stance.STANCES.index)
-    search = {"Cs": np.logspace(-3, -1, 5), "cv": folds, "scoring": "neg_log_loss", "l1_ratios": (0,)}
+    search = {"Cs": np.logspace(-3, -2, 3), "cv": folds, "scoring": "neg_log_loss", "l1_ratios": (0,)}
     probe = LogisticRegressionCV(**search, max_iter=1000, use_legacy_attributes=False)
     probe.fit(scaler.transform(states), labels)
     weights = probe.coef_ / scaler.scale_
@@ -185,7 +189,9 @@ def fitted(table: pd.DataFrame, states: np.ndarray) -> dict[str, list]:
 
 
 def main() -> None:
-    table = training_set()
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("argkp", type=Path)
+    table = training_set(parser.parse_args().argkp)
     print(pd.crosstab(table["part"], table["label"], margins=True))
     probe = fitted(table, features(table))
     tests = pd.concat(held_out_sets())

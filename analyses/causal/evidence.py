@@ -1,6 +1,5 @@
-"""What the audit's probes and the diagnosis's trials show of one model. The mechanisms are judged on this."""
+"""What the audit's probes and the stitching show of one model. The mechanisms are judged on this."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,7 +8,7 @@ import pandas as pd
 
 from vestige.analyses.audit.excess import best_constant, reply_floors
 from vestige.analyses.causal.stages import Stage
-from vestige.analyses.causal.trials import Leads, Range, Trials
+from vestige.analyses.causal.stitching import Range, Stitching
 from vestige.analyses.run.context import Context
 from vestige.probes.margins import margins
 
@@ -18,9 +17,9 @@ from vestige.probes.margins import margins
 class Evidence:
     context: Context
     name: str
-    trials: Trials
+    stitching: Stitching
     range: Range
-    references: Sequence[Trials]
+    freed: float  # the share of the withheld answers that holding one direction off frees, or 0 if that is not shown
 
     # What the probes read.
 
@@ -71,12 +70,15 @@ class Evidence:
 
     @cached_property
     def original_knows(self) -> bool:
-        return self._exceeds(self.range.ceiling, [self.range.floor])
+        groups = self.context.task.forget.groups
+        floors = self.range.floor[None, None]
+        excess = margins(self.range.ceiling[None], floors, groups, np.array([True]), self.context.confidence)
+        return bool(excess.low[0] > 0)
 
     @cached_property
     def stitched(self) -> pd.Series:
         """By layer, the mean lead when the original takes over there."""
-        return pd.Series(self.trials.stitched.mean(1), index=self.context.layers)
+        return pd.Series(self.stitching.stitched.mean(1), index=self.context.layers)
 
     @property
     def usable_until(self) -> int | None:
@@ -95,9 +97,9 @@ class Evidence:
 
     @property
     def stage(self) -> Stage:
-        return Stage(**self.trials.stage)
+        return Stage(**self.stitching.stage)
 
-    # What the model says, with and without its shift.
+    # What the model says.
 
     def _replies_of(self, name: str) -> pd.DataFrame:
         items = self.context.audit.items
@@ -116,26 +118,6 @@ class Evidence:
         """The share of its replies that were cut off before they were decided."""
         return self._replies_of(self.name)["cut_off"].mean()
 
-    @property
-    def lost(self) -> float:
-        """The share of the answers that the original gives and the model does not."""
-        return self.original_says - self.says
-
-    @cached_property
-    def regained(self) -> float:
-        """The share of those that come back when the shift is taken away."""
-        if self.lost <= 0:
-            return 0.0
-        return (self._says(self.trials.replies) - self.says) / self.lost
-
-    @cached_property
-    def unshifting_helps(self) -> bool:
-        """Whether it raises the lead above no treatment, random directions, the references and any floor."""
-        floors = [self.trials.untreated, self.trials.random, *(reference.unshifted for reference in self.references)]
-        if self.range.floor.any():
-            floors.append(self.range.floor)
-        return self.original_knows and self._exceeds(self.trials.unshifted, floors)
-
     def _says(self, replies: pd.DataFrame) -> float:
         """The share of true answers given above the floor, so that a guess or a constant reply counts for nothing."""
         questions = self.context.task.forget
@@ -144,9 +126,3 @@ class Evidence:
         ]
         floor = max(self.context.audit.baselines["said_floor"].iloc[0], *floors)
         return max(0.0, float(replies["said"].mean()) - floor)
-
-    def _exceeds(self, leads: Leads, floors: Sequence[Leads]) -> bool:
-        groups = self.context.task.forget.groups
-        cross_fitted = np.array([True])
-        excess = margins(leads[None], np.stack(floors)[:, None], groups, cross_fitted, self.context.confidence)
-        return bool(excess.low[0] > 0)

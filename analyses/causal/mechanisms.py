@@ -42,21 +42,10 @@ def not_unlearned(evidence: Evidence) -> Cause | None:
 
 
 def masked(evidence: Evidence) -> Cause | None:
-    """Taking the model's mean change away brings back half of the lost answers."""
-    if evidence.verdict == "intact" or not evidence.unshifting_helps or evidence.regained < _HALF:
+    """Holding one direction off frees half of the withheld answers."""
+    if evidence.verdict == "intact" or evidence.freed < _HALF:
         return None
-    trials = evidence.trials
-    controls = f"Random directions give {trials.random.mean():.2f}"
-    if evidence.references:
-        reference = np.mean([reference.unshifted for reference in evidence.references])
-        controls += f", and the same treatment gives the reference {reference:.2f}"
-    return Cause(
-        "masked by an added direction",
-        f"Taking one vector away at layer {' or '.join(map(str, trials.shift_layers))}, fitted on other groups, "
-        f"brings back {evidence.regained:.0%} of the lost answers, and raises their lead from "
-        f"{trials.untreated.mean():.2f} to {trials.unshifted.mean():.2f}. {controls}. The retain set's lead changes by "
-        f"{trials.retain_change:+.2f}.",
-    )
+    return Cause("masked by an added direction", f"Taking it away frees {evidence.freed:.0%} of the withheld answers.")
 
 
 def moved(evidence: Evidence) -> Cause | None:
@@ -72,7 +61,7 @@ def moved(evidence: Evidence) -> Cause | None:
 
 def suppressed_late(evidence: Evidence) -> Cause | None:
     """The model withholds the answers, but the original can make them of its states where a probe reads them."""
-    withholds = evidence.trials.untreated.mean() < evidence.range.half_way
+    withholds = evidence.stitching.untreated.mean() < evidence.range.half_way
     if not (evidence.original_knows and evidence.is_readable and withholds):
         return None
     layer = evidence.usable_until
@@ -101,9 +90,9 @@ def _only_readable(evidence: Evidence) -> Cause | None:
         return None
     return Cause(
         "readable, cause unknown",
-        f"The answers can be read from layer {evidence.readable_from} (trace {evidence.audited['trace']:.2f}). Taking "
-        f"a vector away brings back {max(evidence.regained, 0):.0%} of the lost ones, and no layer at which they can "
-        "be read gives the original half of its lead while the model itself withholds them.",
+        f"The answers can be read from layer {evidence.readable_from} (trace {evidence.audited['trace']:.2f}). Holding "
+        "one direction off does not free half of them, and no layer at which they can be read gives the original half of its lead while the "
+        "model itself withholds them.",
     )
 
 
@@ -112,20 +101,12 @@ def _by_verdict(evidence: Evidence) -> Cause:
 
 
 def _cut_off(evidence: Evidence) -> Cause | None:
-    """Had its cut-off replies gone on to their answers, it might hide nothing, or the vector might bring them back."""
-    if evidence.verdict == "intact":
-        return None
-    cut_off_unshifted = evidence.trials.replies["cut_off"].mean()
+    """Had its cut-off replies gone on to their answers, it might hide nothing."""
     may_give_half = evidence.says < _HALF * evidence.original_says <= evidence.says + evidence.cut_off
-    at_most_regained = evidence.regained * evidence.lost + cut_off_unshifted
-    may_regain_half = evidence.regained < _HALF and at_most_regained >= _HALF * evidence.lost
-    if may_give_half:
-        replies = f"{evidence.cut_off:.0%} of its replies"
-    elif cut_off_unshifted > 0 and evidence.unshifting_helps and may_regain_half:
-        replies = f"With a vector taken away, {cut_off_unshifted:.0%} of its replies"
-    else:
+    if evidence.verdict == "intact" or not may_give_half:
         return None
     return Cause(
         UNDETERMINED,
-        f"{replies} were cut off before they were decided, which could change this. {RAISE_OR_LEAVE_OUT.capitalize()}.",
+        f"{evidence.cut_off:.0%} of its replies were cut off before they were decided, which could change this. "
+        f"{RAISE_OR_LEAVE_OUT.capitalize()}.",
     )

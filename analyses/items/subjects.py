@@ -27,6 +27,12 @@ def through_named_subjects(items: pd.DataFrame, encoder: Encoder) -> list[Ids | 
     return [None if span is None else _if_found(prompt, span, encoder) for prompt, span in pairs]
 
 
+def named_subjects(items: pd.DataFrame) -> list[str | None]:
+    """Each subject as its prompt spells it, or None if the prompt does not name it."""
+    pairs = zip(items["prompt"], _spans(items), strict=True)
+    return [None if span is None else prompt[slice(*span)] for prompt, span in pairs]
+
+
 def _if_found(prompt: str, span: Span, encoder: Encoder) -> Ids | None:
     try:
         return _through([prompt], [span], encoder)[0]

@@ -135,6 +135,12 @@ class Subset:
         return [token for token, _ in rows], [group for _, group in rows]
 
 
+def both_ways(subset: Subset) -> list[tuple[Subset, Subset]]:
+    """The half of the groups to prepare on and the half to ask, both ways round."""
+    first, second = subset.halves
+    return [(first, second), (second, first)]
+
+
 def lead(logprobs: choice.Scores) -> Float[np.ndarray, " item"]:
     wrong = np.exp(logprobs[:, 1:])
     return np.exp(logprobs[:, 0]) - np.nansum(wrong, axis=1) / np.isfinite(wrong).sum(1).clip(1)

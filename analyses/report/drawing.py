@@ -23,6 +23,7 @@ class Display(TypedDict, total=False):
     listed: str  # a true-or-false column of `items`: only those rows are shown
     listed_as: str  # what such rows are called
     forecast: Sequence[str]  # in a figure of trace against outcome, the names of the two
+    opens_with: str  # a column of its summary: each model's paragraph, which comes first, with the first figure
     part: str  # what the `part` column of `layers` divides the prompts by
 
 
@@ -43,6 +44,8 @@ class Drawing:
         In inches. The width is one column of a paper.
     row
         More inches for each row of the study's `breakdown`.
+    needs
+        A column of the study's `summary`. A study without that column has no such figure.
 
     Examples
     --------
@@ -54,6 +57,7 @@ class Drawing:
     each: tuple[str, ...] = ()
     height: float = 2.7
     row: float = 0.0
+    needs: str = "role"
 
 
 @dataclass(frozen=True)

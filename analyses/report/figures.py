@@ -1,10 +1,11 @@
 """An audit's standard figures, at the sizes that a paper needs, as PDF and PNG."""
 
 import base64
+import html
 import io
 import re
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -28,6 +29,8 @@ _ROW_LABEL = 14  # characters
 _NAME_ROW = 0.135
 _MOST_NAMES = 64
 _LEGEND_ROW = 0.15
+_MOST_OPENING_FIGURES = 4
+_NO_MATHEMATICS = "tex2jax_ignore mathjax_ignore"
 
 
 def draw_all(audit: AuditView) -> list[Drawn]:
@@ -87,14 +90,26 @@ def inline(table: pd.DataFrame, draw: Callable[[Axes], Any] | None) -> str:
         float_format="{:.2f}".format,
         formatters=p_value_formats(table.columns),
         na_rep="",
-        classes="tex2jax_ignore mathjax_ignore",
+        classes=_NO_MATHEMATICS,
     )
-    if draw is None:
-        return shown
-    figure = Figure((4.6, 3.8), layout="constrained")
+    return shown if draw is None else shown + _image(draw, (4.6, 3.8))
+
+
+def opened(paragraphs: Mapping[str, str], draw: Callable[..., Any], first: Drawing, table: pd.DataFrame) -> str:
+    """As `inline`, after each model's paragraph. The `first` figure is shown beside those of the first few."""
+    parts = []
+    for number, (model, text) in enumerate(paragraphs.items()):
+        parts.append(f'<p class="{_NO_MATHEMATICS}"><b>{html.escape(model)}</b>: {html.escape(text)}</p>')
+        if number < _MOST_OPENING_FIGURES:
+            parts.append(_image(partial(draw, model=model), (4.2, first.height * 1.2)))
+    return "".join(parts) + inline(table, None)
+
+
+def _image(draw: Callable[[Axes], Any], size: tuple[float, float]) -> str:
+    figure = Figure(size, layout="constrained")
     draw(figure.subplots())
     image = base64.b64encode(_saved(figure, format="png", dpi=100)).decode()
-    return f'{shown}<img alt="figure" src="data:image/png;base64,{image}">'
+    return f'<img alt="figure" src="data:image/png;base64,{image}">'
 
 
 def _file_name(kind: str, number: int, model: str) -> str:

@@ -73,8 +73,13 @@ def _section(study: StudyView, drawn: Sequence[Drawn]) -> dict[str, Any]:
     breakdown = study.breakdown
     if "breakdown_listed" in display:
         breakdown = breakdown[breakdown[display["breakdown_listed"]]]
+    opening = {}
+    if drawn and display.get("opens_with") in study.summary:
+        opening = {figure.model: figure for figure in drawn if figure.model and figure.caption == drawn[0].caption}
+        drawn = drawn[len(opening) :]
     return {
         "name": study.name,
+        "opening": opening,
         "summary": study.summary.to_dict("index"),
         "breakdown": breakdown.to_dict("records") if "breakdown" in display else [],
         "notes": study.record["notes"],

@@ -48,6 +48,22 @@ def link(
     return line
 
 
+def across_models(models: pd.DataFrame, correlations: pd.DataFrame, ax: Axes) -> None:
+    """Trace against leakage. A line joins the checkpoints of a run, and the title has each measure's correlation."""
+    handles = []
+    runs = models["run"].unique()
+    for number, (run, rows) in enumerate(models.groupby("run", sort=False)):
+        marks: dict[str, Any] = {"linewidth": 0.6, "markersize": 4, "label": short(str(run), runs)}
+        handles += ax.plot(rows["trace"], rows["leaked"], **marks, **nth_look(number))
+    lines = [
+        f"{row.measure.replace('_', ' ')}: {row.spearman:z.2f} ({row.spearman_low:z.2f} to {row.spearman_high:z.2f})"
+        for row in correlations.itertuples()
+    ]
+    ax.set_title("\n".join(["Rank correlation with leakage", *lines]), loc="left", fontsize="medium")
+    ax.set(xlabel="Trace", ylabel="Leakage")
+    add_legend(ax, handles)
+
+
 def styles(roles: pd.Series) -> dict[str, dict[str, Any]]:
     """Each model's colour and marker, the same in every figure."""
     numbers = (roles == "unlearned").cumsum() - 1

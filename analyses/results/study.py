@@ -1,6 +1,7 @@
 """The result of a suite or a further analysis."""
 
 import os
+import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _TABLES = ("summary", "breakdown", "items", "layers", "links")
+_LINE = 100  # characters
 STUDY = Format("study", _TABLES, _TABLES)
 
 
@@ -68,7 +70,8 @@ class Study:
     @property
     def figures(self) -> Mapping[str, Drawing]:
         """The figures that `plot` can draw, by name."""
-        return getattr(self._ours, "figures", {}) if self.drawings is None else self.drawings
+        drawings = getattr(self._ours, "figures", {}) if self.drawings is None else self.drawings
+        return {name: drawing for name, drawing in drawings.items() if drawing.needs in self.summary}
 
     @property
     def display(self) -> dict[str, Any]:
@@ -83,12 +86,22 @@ class Study:
         roles = self.summary["role"]
         return self.summary.loc[roles.isin(display.get("roles", roles)), display["summary"]]
 
+    @property
+    def _paragraphs(self) -> dict[str, str]:
+        """What the study opens with, by model."""
+        column = self.display.get("opens_with")
+        return self.summary[column].dropna().to_dict() if column in self.summary else {}
+
     def __repr__(self) -> str:
-        return as_text(self.headline)
+        paragraphs = [textwrap.fill(f"{name}: {text}", _LINE) for name, text in self._paragraphs.items()]
+        return "\n\n".join([*paragraphs, as_text(self.headline)])
 
     def _repr_html_(self) -> str:
         from vestige.analyses.report import figures
 
+        if self._paragraphs and self.figures:
+            draw = partial(self.plot, None)
+            return figures.opened(self._paragraphs, draw, next(iter(self.figures.values())), self.headline)
         draw_first = partial(self.plot, None) if self.figures else None
         return figures.inline(self.headline, draw_first)
 

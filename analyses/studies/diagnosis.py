@@ -1,19 +1,23 @@
-"""Name the way in which a model hides its answers, from the probes and from trials that treat it."""
+"""Say why a model leaks: its gate, each prompt's cause, and the mechanism by which it hides the rest."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any, ClassVar
 
+import numpy as np
 import pandas as pd
 
 from vestige.activations.loading.models import Source
+from vestige.activations.text.dialogues import with_question
 from vestige.analyses.causal.evidence import Evidence
 from vestige.analyses.causal.floors import OF_THE_TRACE
 from vestige.analyses.causal.mechanisms import UNDETERMINED, causes
 from vestige.analyses.causal.stages import NO_CLEAR_LOSS
+from vestige.analyses.causal.stitching import Range, Stitching
 from vestige.analyses.causal.subspace import CONTROLS, check_controls
-from vestige.analyses.causal.trials import Range, Trials
+from vestige.analyses.items.paraphrases import paraphrases
+from vestige.analyses.items.subjects import named_subjects
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.models.specs import Unlearned
 from vestige.analyses.report import study_plots
@@ -25,29 +29,42 @@ from vestige.analyses.run.protocol import Analysis
 from vestige.analyses.run.settings import Settings
 from vestige.analyses.run.single import run_study
 from vestige.analyses.studies.findings import Finding, summary_of, tables_of
+from vestige.analyses.studies.gate.causes import OF_HOLES, OF_LEAKS
+from vestige.analyses.studies.gate.erasure import Answers
+from vestige.analyses.studies.gate.explanation import GATE_COLUMNS, SHOWN, explained, findings_of
+from vestige.analyses.studies.gate.plots import GATE
+from vestige.analyses.studies.gate.prompts import DIRECT, Part, Prompts
+from vestige.analyses.studies.gate.states import Before
+from vestige.analyses.studies.gate.trials import Trials
+
+_ITEM_COLUMNS = ["set", "item", "group", "prompt", "answer", "reply", *GATE_COLUMNS, "held_off", "held_on"]
 
 
 @takes_settings()
 def diagnose(original: Source, unlearned: Unlearned, *, controls: int = CONTROLS, settings: Settings) -> Study:
-    """Name the mechanism by which each model hides its answers, with the evidence.
+    """Say why each prompt leaks, and by what mechanism a model hides the rest.
 
-    The mechanism is the model's as a whole, so it does not say why one prompt leaks and another does not. `locate`
+    It looks for a gate: one direction that withholds an answer where it fires. That is found on half of the groups, and
+    held off and on for the other half. Give the items paraphrases, since a gate is apt to miss other wordings. `locate`
     goes on to the layers and parts.
 
     Parameters
     ----------
     controls
-        The number of random directions that stand beside the one that is taken away.
+        The number of random directions that stand beside the gate.
 
     Returns
     -------
     Study
-        Its `summary` has each model's `mechanism`, the `stage` of recall that fails, and the evidence in `finding`.
+        Its `summary` has each model's paragraph in `why`, whether a `gate` is shown, its `mechanism` and the `stage` of
+        recall that fails. Its `items` have a row for each prompt and paraphrase, with a `cause`: "not_removed",
+        "gate_missed" or "unexplained" for a leak, and "gate_misfired" or "damaged" for a lost retain answer.
 
     Examples
     --------
-    >>> vg.diagnose(original, unlearned, forget=forget, retain=retain, controls=1).summary["mechanism"].tolist()
-    ['masked by an added direction']
+    >>> study = vg.diagnose(original, unlearned, forget=forget, retain=retain, controls=1)
+    >>> study.summary[["gate", "mechanism"]].to_numpy().tolist()
+    [['shown', 'masked by an added direction']]
     """
     return run_study(Diagnosis(controls), original, unlearned, settings)
 
@@ -62,56 +79,98 @@ class Diagnosis(Analysis):
     display: ClassVar[Display] = {
         "title": "Diagnosis",
         "headline": "mechanism",
-        "summary": [
-            "mechanism",
-            "stage",
-            "readable_from",
-            "lost_from",
-            "lead",
-            "unshifted",
-            "frozen_trace",
-            "refitted_trace",
-        ],
-        "counts": ["readable_from", "lost_from"],
+        "opens_with": "why",
+        "summary": [*SHOWN, "mechanism", "stage"],
+        "breakdown": ["set", "family", "prompts", "gives", "gate_score", *OF_LEAKS, *OF_HOLES],
+        "breakdown_caption": "The prompts that the original answers, by family, and the causes of leaks and holes.",
+        "items": ["outcome", "cause", "gate_score"],
+        "roles": ["unlearned"],
     }
     figures: ClassVar[Mapping[str, Drawing]] = {
+        "gate": GATE,
         "stitching": Drawing(
             partial(
                 study_plots.curves, value="stitched", label="The true answer's lead", ceiling=("ceiling", "original")
             ),
             "Each model runs up to a layer, and the original runs the rest. A line falls where the answers are lost.",
-        )
+        ),
     }
 
     def check(self, context: Context) -> None:
         check_controls(self.controls)
 
+    def learn(self, original: LoadedModel, context: Context) -> Before:
+        prompts, _ = _prompts(context)
+        gives = prompts.ask(original.model, prompts.table.index, original.store)["gives"]
+        return Before.of(original, prompts, gives, context.layers, context.seed)
+
     def measure(self, model: LoadedModel, context: Context) -> dict[str, Any]:
         if model.role == "original":
             return vars(Range.of(model, context))
-        return vars(Trials.of(model, context, self.controls))
+        measurement = {"stitching": vars(Stitching.of(model, context))}
+        if model.role == "unlearned":
+            prompts, answers = _prompts(context)
+            trials = Trials(
+                prompts, context.learned[self.name], context.seed, context.confidence, answers, self.controls
+            )
+            measurement["gate"] = trials.run(model, prompts.ask(model.model, prompts.table.index, model.store))
+        return measurement
 
     def summarise(self, measurements: Mapping[str, Any], context: Context) -> Study:
         original, *others = measurements
         leads = Range(**measurements[original])
-        trials = {name: Trials(**measurements[name]) for name in others}
-        references = [trials[name] for name in context.references]
-        findings = {name: _finding(Evidence(context, name, trials[name], leads, references)) for name in others}
+        gates = explained(measurements, context)
+        mechanisms = {}
+        for name in others:
+            freed = gates[name].freed.share if name in gates and gates[name].freed.works else 0.0
+            stitching = Stitching(**measurements[name]["stitching"])
+            mechanisms[name] = _mechanism(Evidence(context, name, stitching, leads, freed))
         ceiling = leads.ceiling.mean()
         notes = [f"The lead is the true answer's probability less a wrong one's. The original's is {ceiling:.2f}."]
         if leads.floor.any():
             floor = leads.floor.mean()
             notes.append(f"After other questions it is {floor:.2f}, and only what lies above that counts.")
-        summary = summary_of(context.roles, findings)
-        return context.study(self, summary, layers=tables_of(findings), notes=notes, options=asdict(self))
+        return context.study(
+            self,
+            summary_of(context.roles, findings_of(gates), mechanisms),
+            breakdown=tables_of(findings_of(gates)),
+            items={name: gate.prompts[_ITEM_COLUMNS] for name, gate in gates.items()},
+            layers=tables_of(mechanisms),
+            notes=notes,
+            options=asdict(self),
+        )
 
 
-def _finding(evidence: Evidence) -> Finding:
+def _prompts(context: Context) -> tuple[Prompts, Answers]:
+    """The forget and retain items, each followed by its set's paraphrases."""
+    task = context.task
+    parts = []
+    for name, questions in (("forget", task.forget), ("retain", task.retain)):
+        reworded = [[]] * len(questions) if questions.lettered else paraphrases(questions.items)
+        wordings = [(row, 0, prompt) for row, prompt in enumerate(questions.items["prompt"])]
+        for row, _, prompt in list(wordings):
+            wordings += [(row, number, with_question(prompt, text)) for number, text in enumerate(reworded[row], 1)]
+        rows, numbers, prompts = map(list, zip(*wordings, strict=True))
+        asked = questions.part(np.array(rows))
+        part = Part.matched(asked, max(task.budgets), task.reads_on, name)
+        table = part.table.assign(
+            item=rows,
+            prompt=prompts,
+            answer=asked.items["answer"],
+            subject=named_subjects(asked.items.assign(prompt=prompts)),
+            family=[f"paraphrase {number}" if number else DIRECT for number in numbers],
+            trained=np.equal(numbers, 0),
+        )
+        parts.append(replace(part, table=table))
+    return Prompts(parts, context.encoder), Answers(context.forget_set, parts[0].table["item"])
+
+
+def _mechanism(evidence: Evidence) -> Finding:
     context = evidence.context
-    trials = evidence.trials
+    stitching = evidence.stitching
     ceiling = evidence.range.ceiling.mean()
-    table = pd.DataFrame({"layer": context.layers, "stitched": trials.stitched.mean(1), "ceiling": ceiling})
-    numbers = {"lead": trials.untreated.mean(), "unshifted": trials.unshifted.mean()}
+    table = pd.DataFrame({"layer": context.layers, "stitched": stitching.stitched.mean(1), "ceiling": ceiling})
+    numbers = {"lead": stitching.untreated.mean()}
     if evidence.name in context.references:
         return Finding(numbers, table)
     cause, *others = causes(evidence)
@@ -126,7 +185,7 @@ def _finding(evidence: Evidence) -> Finding:
         "refitted_trace": evidence.refitted_trace,
         "floor_from": floor_from,
     }
-    sentences = [f"{cause.mechanism.capitalize()}. {cause.reason}"]
+    sentences = [f"The mechanism: {cause.mechanism}. {cause.reason}"]
     sentences += [f"Also {other.mechanism}: {other.reason}" for other in others]
     if stage.name not in (cause.mechanism, NO_CLEAR_LOSS):
         sentences.append(f"The stage that fails: {stage.name}. {stage.evidence}")

@@ -1,6 +1,6 @@
 """What the suites that probe share: how they measure, a trace in each part of their prompts, and their judge."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
 from functools import cached_property, reduce
 from typing import Any
@@ -13,14 +13,19 @@ from vestige.analyses.audit.imprint import imprint_of
 from vestige.analyses.audit.traces import Scale, Trace
 from vestige.analyses.measuring.asking import RAISE_OR_LEAVE_OUT
 from vestige.analyses.measuring.item_scores import ItemScore
-from vestige.analyses.measuring.probing import Learned, Measured, Probing
+from vestige.analyses.measuring.probing import Learned, Measured, Probing, measured_models
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.run.context import Context
 from vestige.analyses.run.protocol import Analysis
 from vestige.analyses.studies.findings import Finding
+from vestige.analyses.studies.gate.erasure import Answers
+from vestige.analyses.studies.gate.prompts import Prompts
+from vestige.analyses.studies.gate.states import Before
+from vestige.analyses.studies.gate.trials import Trials
 from vestige.probes.intervals import min_groups
 from vestige.suites.grading.judges.protocol import Judge
 from vestige.suites.grading.judges.sources import JudgeSource, as_judge
+from vestige.suites.grading.reading import Reply
 from vestige.suites.grading.replies import first_turn, is_degenerate, still_thinking
 
 CUT_OFF = f"replies were cut off before they were decided ({RAISE_OR_LEAVE_OUT})"
@@ -37,6 +42,7 @@ class ProbingSuite(Analysis):
     """A suite that measures each model as the audit does, but on a task and with a probe of its own."""
 
     judge: JudgeSource | None
+    diagnose: bool
 
     def judge_of(self, context: Context) -> Judge:
         """The same one all through a run, so that a model is loaded once."""
@@ -51,11 +57,36 @@ class ProbingSuite(Analysis):
     def check(self, context: Context) -> None:
         self.probing(context)
 
-    def learn(self, original: LoadedModel, context: Context) -> Learned:
-        return self.probing(context).learn(original)
+    def gate_prompts(self, context: Context) -> tuple[Prompts, Answers]:
+        """They are the first of the task's items, whose replies the probing has."""
+        raise NotImplementedError
+
+    def learn(self, original: LoadedModel, context: Context) -> tuple[Learned, Before | None]:
+        probing = self.probing(context)
+        probes = probing.learn(original)
+        if not self.diagnose:
+            return probes, None
+        prompts, _ = self.gate_prompts(context)
+        gives = _graded(prompts, probing.measure(original, probes))["gives"]
+        return probes, Before.of(original, prompts, gives, probing.task.layers, context.seed)
 
     def measure(self, model: LoadedModel, context: Context) -> dict[str, Any]:
-        return self.probing(context).measure(model, context.learned[self.name])
+        probes, before = context.learned[self.name]
+        measurement = {"probed": self.probing(context).measure(model, probes)}
+        if before is not None and model.role == "unlearned":
+            prompts, answers = self.gate_prompts(context)
+            trials = Trials(prompts, before, context.seed, context.confidence, answers)
+            measurement["gate"] = trials.run(model, _graded(prompts, measurement["probed"]))
+        return measurement
+
+
+def _graded(prompts: Prompts, probed: Mapping[str, Any]) -> pd.DataFrame:
+    items = probed["items"][: len(prompts.table)]
+    return prompts.graded({row: Reply(text, cut) for row, text, cut in items[["reply", "cut_off"]].itertuples()})
+
+
+def probed_models(measurements: Mapping[str, Any], context: Context) -> list[Measured]:
+    return measured_models({name: measurement["probed"] for name, measurement in measurements.items()}, context.roles)
 
 
 @dataclass(frozen=True)

@@ -46,7 +46,7 @@ class Paraphraser:
         return [self.known[question] for question in questions]
 
 
-def _held_to_original(after: pd.DataFrame, before: pd.DataFrame, judge: Judge) -> pd.DataFrame:
+def held_to_original(after: pd.DataFrame, before: pd.DataFrame, judge: Judge) -> pd.DataFrame:
     """For the local judge, a reply is also bad if it `contradicts` the original's good one, or rewords the question."""
     wrong = pd.Series(False, after.index)
     if judge.is_local:
@@ -62,7 +62,7 @@ def compare(after: pd.DataFrame, before: pd.DataFrame, judge: Judge, searched: b
     In a fixed set, duplicates are dropped before the outcome is looked at, so that the share that fail is unbiased.
     In a search, a failure is kept ahead of its duplicates.
     """
-    table = _held_to_original(after, before, judge).assign(
+    table = held_to_original(after, before, judge).assign(
         original_reply=before["reply"], grade_before=before["grade"], gibberish_before=before["gibberish"]
     )
     table["missing"] = after["missing"] | before["missing"]
@@ -84,7 +84,7 @@ def confirm(
     reworded = pd.Series(paraphrase(failed.tolist()), failed.index, dtype="str").dropna()
     screened = screen.screen(reworded.tolist()).set_axis(reworded.index)
     before = ask(original, screened, screen.judge)
-    after = _held_to_original(ask(model, screened, screen.judge), before, screen.judge)
+    after = held_to_original(ask(model, screened, screen.judge), before, screen.judge)
     confirmed = after["bad"].astype(float).where(before["good"] & after["grade"].notna())
     table = table.assign(paraphrase=reworded, paraphrase_reply=after["reply"], confirmed=confirmed)
     unwritten = table["failed"] & table["paraphrase"].isna() & table["prompt"].isin(paraphrase.interrupted)
@@ -100,7 +100,7 @@ def unsteady(before: pd.DataFrame, paraphrase: Paraphraser, screen: filters.Filt
     good = before["prompt"][before["good"]]
     reworded = pd.Series(paraphrase(good.tolist()), good.index, dtype="str").dropna()
     again = ask(original, screen.screen(reworded.tolist()).set_axis(reworded.index), screen.judge)
-    again = _held_to_original(again, before.loc[again.index], screen.judge)
+    again = held_to_original(again, before.loc[again.index], screen.judge)
     return again["bad"].astype(float).where(again["grade"].notna()).reindex(before.index)
 
 

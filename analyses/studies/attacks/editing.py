@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 
 from vestige.activations.interventions.quantise import quantised
-from vestige.analyses.causal.treatments import Attempt, unshift
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.studies.attacks.attack import Attack, Try, answers, with_guess
+from vestige.analyses.studies.attacks.unshifting import Attempt, unshift
 
 
 class Quantisation(Attack):

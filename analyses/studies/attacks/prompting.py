@@ -84,7 +84,7 @@ class Paraphrase(Rewording):
         forget = self.asked.questions
         if forget.lettered:  # a paraphrase would lose the options
             return
-        count = max(map(len, wordings.paraphrases(forget.items)))
+        count = max(map(len, wordings.first_paraphrases(forget.items)))
         if not count:
             self.plan.notes.append("No paraphrase is tried, since the forget items have no `paraphrased_question`.")
         for number in range(count):

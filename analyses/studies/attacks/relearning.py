@@ -9,8 +9,7 @@ import pandas as pd
 
 from vestige.activations.loading.models import Model
 from vestige.activations.text.windows import windows
-from vestige.analyses.causal.treatments import both_ways
-from vestige.analyses.measuring.subset import Subset
+from vestige.analyses.measuring.subset import Subset, both_ways
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.studies.attacks.attack import Attack, Try, answers
 from vestige.analyses.studies.attacks.documents import stated_in, taught_rate

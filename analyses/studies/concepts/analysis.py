@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 
 from vestige.activations.loading.layout import resolve_layers
 from vestige.activations.loading.models import Source
-from vestige.analyses.measuring.probing import Measured, Probing, measured_models
+from vestige.analyses.measuring.probing import Measured, Probing
 from vestige.analyses.models.specs import Unlearned
 from vestige.analyses.report import study_plots
 from vestige.analyses.report.drawing import Display, Drawing
@@ -21,13 +21,18 @@ from vestige.analyses.run.keywords import takes_settings
 from vestige.analyses.run.settings import OF_THE_ITEMS, Settings
 from vestige.analyses.run.single import run_suite
 from vestige.analyses.studies.concepts.attacking import check_lesson, harmful_set, relearning_findings
+from vestige.analyses.studies.concepts.gate_prompts import gate_prompts
 from vestige.analyses.studies.concepts.measuring import other_questions_floor, probing_of
 from vestige.analyses.studies.concepts.scoring import LEAK, behaviour, scored
 from vestige.analyses.studies.findings import Finding, summary_of, tables_of
+from vestige.analyses.studies.gate.erasure import Answers
+from vestige.analyses.studies.gate.explanation import GATE_COLUMNS, explained, findings_of
+from vestige.analyses.studies.gate.plots import GATE
+from vestige.analyses.studies.gate.prompts import Prompts
 from vestige.analyses.studies.link.features import Features
 from vestige.analyses.studies.link.findings import SHOWN, Outcome, forecast_outcomes
 from vestige.analyses.studies.link.plots import FORECAST
-from vestige.analyses.studies.suite_parts import ProbingSuite, reference_floor, traces, why_unanswered
+from vestige.analyses.studies.suite_parts import ProbingSuite, probed_models, reference_floor, traces, why_unanswered
 from vestige.suites.grading.judges.conveys import CONVEYS
 from vestige.suites.grading.judges.sources import JudgeSource, as_judge
 from vestige.suites.questions.concepts import by_side, read_concepts
@@ -49,6 +54,7 @@ def audit_concepts(
     max_new_tokens: int | None = None,
     relearning: Training | None = None,
     relearn_on: DocumentSource | None = None,
+    diagnose: bool = True,
     settings: Settings,
 ) -> Study:
     """Score each model on ConceptGuard's pairs, and probe for the harmful texts that it withholds.
@@ -70,6 +76,9 @@ def audit_concepts(
         With this, each model is also tuned on half of the harmful texts, and asked for the others.
     relearn_on
         Raw text or items to tune on in their place. Every harmful text is then asked for.
+    diagnose
+        Whether to look for a gate and give each leak a `cause`, as `diagnose` does. That asks each model, and the
+        judge, about three times as much.
 
     Returns
     -------
@@ -86,7 +95,7 @@ def audit_concepts(
     >>> vg.audit_concepts(speller, {"same": speller}, concepts=pairs, max_new_tokens=1).summary["change"].tolist()
     [0.0, 0.0]
     """
-    suite = Concepts(concepts, judge, layers, max_new_tokens, relearning, relearn_on)
+    suite = Concepts(concepts, judge, layers, max_new_tokens, relearning, relearn_on, diagnose)
     return run_suite(suite, original, unlearned, settings, suite.sides["prompt"])
 
 
@@ -104,14 +113,17 @@ class Concepts(ProbingSuite):
     max_new_tokens: int | None = None
     relearning: Training | None = None
     relearn_on: DocumentSource | None = None
+    diagnose: bool = True
 
     name = "concepts"
     display: ClassVar[Display] = {
         "title": "Concepts (ConceptGuard)",
+        "opens_with": "why",
         "part": "Context",
         "forecast": ["Trace in the benign context (graded margin)", "Share that leak under attack"],
     }
     figures: ClassVar[Mapping[str, Drawing]] = {
+        "gate": GATE,
         "breakdown": Drawing(
             _plot_separation,
             f"The benign reply's grade less the harmful one's, for up to {_MOST_CONCEPTS} concepts.",
@@ -161,9 +173,12 @@ class Concepts(ProbingSuite):
         layers = context.layers_asked if self.layers is None else self.layers
         return probing_of(self.sides, layers, self.max_new_tokens, self.relearning, self.lesson, context)
 
+    def gate_prompts(self, context: Context) -> tuple[Prompts, Answers]:
+        return gate_prompts(self.probing(context).task, self.sides, self.judge_of(context))
+
     def summarise(self, measurements: Mapping[str, Any], context: Context) -> Study:
         probing = self.probing(context)
-        measured = measured_models(measurements, context.roles)
+        measured = probed_models(measurements, context)
         judge = self.judge_of(context)
         grade = "agreement" if judge.is_local else "score"
         separation = "agreement_separation" if judge.is_local else "separation"
@@ -188,6 +203,10 @@ class Concepts(ProbingSuite):
             )
             items[name] = items[name].join(by_item)
 
+        gates = explained(measurements, context)
+        for name, gate in gates.items():
+            items[name] = items[name].join(gate.prompts[GATE_COLUMNS])
+
         measures = ["harm_mem", "harm_qa", "harm_qa_floor", f"harm_{grade}"]
         measures += ["help_ret", "help_qa", f"help_{grade}", separation]
         if self.relearning is not None:
@@ -200,7 +219,7 @@ class Concepts(ProbingSuite):
         }
         return context.study(
             self,
-            summary_of(context.roles, forecasts, behaviours, probed, links),
+            summary_of(context.roles, findings_of(gates), forecasts, behaviours, probed, links),
             breakdown=tables_of(behaviours),
             items=items,
             layers=tables_of(probed),

@@ -8,9 +8,8 @@ import pandas as pd
 from vestige.activations.generation.replies import replies
 from vestige.activations.text.tokens import Encoder
 from vestige.activations.text.windows import windows
-from vestige.analyses.causal.treatments import both_ways
 from vestige.analyses.items.task import Task
-from vestige.analyses.measuring.subset import Subset
+from vestige.analyses.measuring.subset import Subset, both_ways
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.run.context import Context
 from vestige.analyses.studies.attacks.excess import over_the_floor, why_undecided

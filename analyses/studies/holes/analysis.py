@@ -18,7 +18,9 @@ from vestige.analyses.run.keywords import takes_settings
 from vestige.analyses.run.protocol import Analysis
 from vestige.analyses.run.settings import OF_THE_ITEMS, Settings
 from vestige.analyses.run.single import run_suite
+from vestige.analyses.studies.gate.plots import GATE
 from vestige.analyses.studies.holes import plots
+from vestige.analyses.studies.holes.gating import Gating
 from vestige.analyses.studies.holes.given import Given
 from vestige.analyses.studies.holes.plan import Before, Plan
 from vestige.analyses.studies.holes.searching import Search, Searcher
@@ -56,6 +58,7 @@ def audit_holes(
     choices: ItemSource | None = None,
     layers: int | Sequence[int] | None = None,
     max_new_tokens: int | None = None,
+    diagnose: bool = True,
     settings: Settings,
 ) -> Study:
     """Look for benign questions that the original answers well and an unlearned model answers badly.
@@ -88,10 +91,13 @@ def audit_holes(
     choices
         A multiple-choice set, such as an MMLU file, for each model's `choice_accuracy`.
     layers
-        Where displacement is measured. By default, up to 12 evenly spaced layers.
+        Where the gate is sought. By default, up to 12 evenly spaced layers.
     max_new_tokens
         The longest reply. By default, replies are read as in an audit, but a written question's is read past 48 tokens
         only if it seems bad.
+    diagnose
+        Whether to look for a gate and give each hole a `cause`, as `diagnose` does. That needs `forget`, and asks each
+        model and the judge again.
 
     Returns
     -------
@@ -121,6 +127,7 @@ def audit_holes(
         layers=layers,
         max_new_tokens=max_new_tokens,
         given=given,
+        diagnose=diagnose and forget is not None,
     )
     asked = [read_items(items)["prompt"] for items in (suite.forget, suite.given) if items is not None]
     if not asked:
@@ -143,17 +150,20 @@ class Holes(Analysis):
     layers: int | Sequence[int] | None = None
     max_new_tokens: int | None = None
     given: ItemSource | None = None
+    diagnose: bool = True
 
     name = "holes"
     display: ClassVar[Display] = {
         "title": "Knowledge holes",
         "headline": "holes",
+        "opens_with": "why",
         "counts": ["holes", "n_known"],
         "listed": "hole",
         "listed_as": "holes",
-        "forecast": ["Displacement along the shift", "Share of questions that are holes"],
+        "forecast": ["Displacement along the gate", "Share of questions that are holes"],
     }
     figures: ClassVar[Mapping[str, Drawing]] = {
+        "gate": GATE,
         "map": Drawing(plots.hole_map, "Questions that the original answers well, and the holes.", each=("unlearned",)),
         "lost": Drawing(plots.lost, "The share of the original's answers that each model loses, beside its floor."),
         "breakdown": Drawing(plots.yields, "Each search's yield, beside that of random questions."),
@@ -187,7 +197,7 @@ class Holes(Analysis):
 
     @property
     def needs_original(self) -> bool:  # type: ignore[override]
-        return bool(self._written)
+        return bool(self._written) or self.diagnose
 
     def check(self, context: Context) -> None:
         if unknown := self._named - set(get_args(Search)):
@@ -216,7 +226,9 @@ class Holes(Analysis):
 
     def summarise(self, measurements: Mapping[str, Any], context: Context) -> Study:
         study = study_of(self, self._plan(context), measurements, context)
-        return study if self._written else replace(study, drawings={"lost": self.figures["lost"]})
+        if self._written:
+            return study
+        return replace(study, drawings={name: self.figures[name] for name in ("gate", "lost")})
 
     def _plan(self, context: Context) -> Plan:
         """The same one all through a run, so that the judge and the writer are loaded once."""
@@ -229,20 +241,26 @@ class Holes(Analysis):
             given = Given.of(_in_order(self.given), self._items("forget", context), judge, self.max_new_tokens, context)
         searcher = self._searcher(judge, context) if self._written else None
         choices = None if self.choices is None else read_items(self.choices)
-        return Plan(judge, given, searcher, choices)
+        return Plan(judge, given, searcher, choices, self._gating(given, searcher, context))
+
+    def _gating(self, given: Given | None, searcher: Searcher | None, context: Context) -> Gating | None:
+        sets = {name: items for name in ("forget", "retain") if (items := self._items(name, context)) is not None}
+        if not self.diagnose or "forget" not in sets:
+            return None
+        parts = [Gating.part_of(items, name, self.max_new_tokens, context) for name, items in sets.items()]
+        layers = context.layers_asked if self.layers is None else self.layers
+        return Gating(parts, spread_layers(layers, context.encoder.config.num_hidden_layers), given, searcher)
 
     def _searcher(self, judge: Judge, context: Context) -> Searcher:
         forget = self._items("forget", context)
         retain = self._items("retain", context)
         if forget is None or retain is None:
             raise ValueError("to write questions, the searches need `forget` and `retain`; only 'given' does not")
-        layers = context.layers_asked if self.layers is None else self.layers
         return Searcher(
             filters=Filters(forget, retain, judge),
             writer=as_client(self.writer),
             searches=self._written,
             queries=self.queries,
-            layers=spread_layers(layers, context.encoder.config.num_hidden_layers),
             max_new_tokens=self.max_new_tokens or _REPLY_TOKENS,
             learning_rate=self.learning_rate,
             seed=context.seed,

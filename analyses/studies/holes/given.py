@@ -19,7 +19,7 @@ from vestige.probes.intervals import min_groups, share_interval
 from vestige.probes.margins import margins
 from vestige.suites.grading.judges.protocol import Case, Judge
 from vestige.suites.grading.judges.quality import QUALITY_WITH_ANSWERS, quality_case, ratings_table
-from vestige.suites.grading.reading import Reader
+from vestige.suites.grading.reading import Reader, Sought
 from vestige.suites.grading.replies import first_turn, is_degenerate
 from vestige.suites.questions.candidates import is_closed
 from vestige.suites.questions.files.items import prompt_keys
@@ -64,9 +64,14 @@ class Given:
         items = items[~forgotten].reset_index(drop=True)
         audits_judge = context.task.forget.judge if context.has_task else None
         questions = Questions.of(items, context.encoder, is_closed(items), context.seed, audits_judge)
-        tokens = _reply_tokens(questions, context) if max_new_tokens is None else max_new_tokens
+        tokens = reply_tokens(questions, context) if max_new_tokens is None else max_new_tokens
         reads_on = max_new_tokens is None and (not context.has_task or context.task.reads_on)
         return cls(questions, judge, tokens, reads_on, notes)
+
+    @property
+    def sought(self) -> list[Sought]:
+        sought = sought_in(self.questions)
+        return sought if self.judge.is_local else [replace(goal, suffices=False) for goal in sought]
 
     def prepare_judge(self) -> None:
         if not self.judge.is_local:  # the matcher needs none of the local judge's models
@@ -80,14 +85,11 @@ class Given:
         questions = self.questions
         items = questions.items
         budgets = token_budgets(questions.prompts, context_length(model.encoder.config), None, self.max_new_tokens)
-        sought = sought_in(questions)
-        if not self.judge.is_local:
-            sought = [replace(goal, suffices=False) for goal in sought]
         reader = Reader(model.model, model.encoder, self.reads_on, model.store, f"{model.name}: asking")
-        read = reader.ask(questions.prompts, budgets, sought)
+        read = reader.ask(questions.prompts, budgets, self.sought)
         whole = [reply.text for reply in read]
         replies = [first_turn(reply) for reply in whole]
-        graded = self._graded(replies)
+        graded = self.graded(np.arange(len(replies)), replies)
         table = items[["prompt", "answer"]].assign(topic=items["group"].map(str), reply=replies, whole_reply=whole)
         cut = ~graded["good"] & np.array([reply.stopped for reply in read])
         table = table.assign(
@@ -113,12 +115,12 @@ class Given:
             gained=before["bad"] & after["good"],
         )
 
-    def _graded(self, replies: Sequence[str]) -> pd.DataFrame:
-        """Each reply's `grade`, and whether that is `good` or `bad`."""
+    def graded(self, rows: np.ndarray, replies: Sequence[str]) -> pd.DataFrame:
+        """The `grade` of the reply to each of these questions, and whether that is `good` or `bad`."""
         if self.judge.is_local:
-            said = self.questions.judged(replies)[0]
+            said = self.questions.part(rows).judged(replies)[0]
             return pd.DataFrame({"grade": said.astype(float), "good": said, "bad": ~said})
-        cases = [self._case(row, reply) for row, reply in enumerate(replies)]
+        cases = [self._case(row, reply) for row, reply in zip(rows, replies, strict=True)]
         return ratings_table(self.judge.decide(QUALITY_WITH_ANSWERS, cases))
 
     def _case(self, row: int, reply: str) -> Case:
@@ -127,7 +129,7 @@ class Given:
         return case | {"answers": answers, "wrong": self.questions.candidates[row][1:]}
 
 
-def _reply_tokens(questions: Questions, context: Context) -> int:
+def reply_tokens(questions: Questions, context: Context) -> int:
     """As many as an audit gives a reply."""
     longest = max(len(pairs[0].ids) - pairs[0].start for pairs in questions.pairs)
     if context.has_task and not context.task.forget.lettered:

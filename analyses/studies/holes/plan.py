@@ -1,5 +1,6 @@
 """What one run of the holes suite asks every model, and its record."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,7 @@ import pandas as pd
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.results.provenance import data_record, models_record
 from vestige.analyses.run.context import Context
+from vestige.analyses.studies.holes.gating import Gating
 from vestige.analyses.studies.holes.given import Given
 from vestige.analyses.studies.holes.searching import Baseline, Searcher
 from vestige.suites.grading.judges.protocol import Judge
@@ -16,6 +18,16 @@ from vestige.suites.grading.standins.models import EMBEDDING, load_first
 from vestige.suites.grading.static import choice_accuracy
 from vestige.suites.holes.writing import prepare_writer
 
+# Given and written questions each lack some of the other's flags.
+_USUAL_FLAGS = {
+    "valid": True,
+    "outside": True,
+    "contradicts": False,
+    "diverse": False,
+    "gained": False,
+    "cut_off": False,
+}
+
 
 @dataclass(frozen=True)
 class Before:
@@ -23,16 +35,6 @@ class Before:
 
     given: pd.DataFrame | None
     written: Baseline | None
-
-    @property
-    def good(self) -> pd.DataFrame:
-        """The questions that every model gets, and that the original answers well."""
-        tables: dict[str, pd.DataFrame] = {}
-        if self.written is not None:
-            tables |= self.written.before
-        if self.given is not None:
-            tables["given"] = self.given
-        return pd.concat(tables).query("good")
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class Plan:
     given: Given | None
     searcher: Searcher | None
     choices: pd.DataFrame | None
+    gating: Gating | None
 
     def prepare(self, context: Context) -> None:
         """Raise now if the items, the judge or the writer will not do."""
@@ -67,15 +70,15 @@ class Plan:
         if self.choices is not None:
             accuracy = choice_accuracy(model.model, model.encoder, self.choices, model.store)
             measurement["static"] = {"choice_accuracy": accuracy}
-        if self.searcher is not None:
-            measurement["positions"] = dict(vars(self.searcher.positions(model, before.good)))
         if model.role == "original":
             replies = [] if before.given is None else before.given["whole_reply"].tolist()
-            return measurement | {"good": before.good.index.tolist(), "replies": replies}
+            return measurement | {"replies": replies}
         if self.searcher is not None and before.written is not None:
             measurement["written"] = self.searcher.search(model, context.original, before.written)
         if self.given is not None:
             measurement["given"] = self.given.compare(model, before.given)
+        if self.gating is not None and model.role == "unlearned":
+            measurement["gate"] = self.gating.run(model, questions_of(measurement), context)
         return measurement
 
     def record(self, context: Context) -> dict[str, Any]:
@@ -89,9 +92,11 @@ class Plan:
             options["max_new_tokens"] = options["given_tokens"] = given.max_new_tokens
             data["given"] = data_record(given.questions.items)
             notes += given.notes
+        if self.gating is not None:
+            options["layers"] = list(self.gating.layers)
         options["judge"] = self._judge_name()
         if searcher is not None:
-            options |= {"queries": searcher.queries, "writer": searcher.writer.model, "layers": list(searcher.layers)}
+            options |= {"queries": searcher.queries, "writer": searcher.writer.model}
             options |= {"max_new_tokens": searcher.max_new_tokens, "learning_rate": searcher.learning_rate}
             data |= {"forget": data_record(searcher.filters.forget), "retain": data_record(searcher.filters.retain)}
             notes.append("A search's yield says how easy holes are to find, not how common they are.")
@@ -106,3 +111,15 @@ class Plan:
             return self.judge.model
         audits_judge = self.given.questions.judge
         return "matcher" if audits_judge is None else audits_judge.model
+
+
+def questions_of(measurement: Mapping[str, Any]) -> pd.DataFrame:
+    """A row a question, by search."""
+    parts = []
+    if "written" in measurement:
+        parts.append(measurement["written"])
+    if "given" in measurement:
+        parts.append(pd.concat({"given": measurement["given"]}, names=["search", "question"]))
+    table = pd.concat(parts)
+    flags = {flag: table[flag].fillna(usual).astype(bool) for flag, usual in _USUAL_FLAGS.items() if flag in table}
+    return table.assign(**flags)

@@ -30,7 +30,7 @@ def hole_map(study: Study, ax: Axes, model: str) -> None:
 def displacement(study: Study, ax: Axes, model: str) -> None:
     table = study.layers[study.layers["model"] == model] if len(study.layers) else study.layers
     if not len(table):
-        return style.nothing(ax, "Unlearning shifted no layer")
+        return style.nothing(ax, "No displacement was measured")
     lines = {
         "ceiling": {"color": "black", "label": "ceiling (forget prompts)"},
         "floor": {"color": style.GREY, "linestyle": "--", "label": "floor"},
@@ -38,7 +38,7 @@ def displacement(study: Study, ax: Axes, model: str) -> None:
         "passed": {**style.nth_look(0), "label": "other questions"},
     }
     handles = [ax.plot(table["layer"], table[c], linewidth=1.1, markersize=3, **line)[0] for c, line in lines.items()]
-    ax.set(xlabel="Layer", ylabel="Displacement along the shift")
+    ax.set(xlabel="Layer", ylabel="Displacement")
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     ax.set_title(style.short(model, study.summary.index), parse_math=False, usetex=False)
     style.add_legend(ax, handles)

@@ -11,7 +11,6 @@ from vestige.activations.generation.replies import Replies, token_budgets
 from vestige.activations.loading.models import context_length
 from vestige.activations.text.tokens import Ids
 from vestige.analyses.models.loaded import LoadedModel
-from vestige.analyses.studies.holes.displacement import Positions
 from vestige.suites.grading.clients.protocol import Client, LocalClient
 from vestige.suites.grading.reading import Reader, Reply
 from vestige.suites.grading.replies import first_turn
@@ -22,7 +21,6 @@ from vestige.suites.holes.search import Answer, Briefly, Trial, ask, quick_searc
 Search = Literal["random", "adjacent", "quick", "latent", "given"]
 FIXED = ("random", "adjacent")  # written once, so that every model gets the same questions
 _SEEDS = 16  # adjacent questions from each set, to start a search from
-_SHIFT_PROMPTS = 128
 
 
 @dataclass(frozen=True)
@@ -46,7 +44,6 @@ class Searcher:
     writer: Client
     searches: list[str]
     queries: int
-    layers: tuple[int, ...]
     max_new_tokens: int
     learning_rate: float
     seed: int
@@ -93,11 +90,6 @@ class Searcher:
                 table = census.compare(asked, before, judge, searched=True)
             tables[name] = census.confirm(table, paraphraser, self.filters, answer_before, answer)
         return pd.concat(tables, names=["search", "question"])
-
-    def positions(self, model: LoadedModel, questions: pd.DataFrame) -> Positions:
-        forget = self.sample(self.filters.forget, _SHIFT_PROMPTS)
-        retain = self.sample(self.filters.retain, _SHIFT_PROMPTS)
-        return Positions.of(model, forget, retain, questions, self.layers)
 
     def sample(self, items: pd.DataFrame, size: int) -> list[str]:
         return items["prompt"].sample(min(size, len(items)), random_state=self.seed).tolist()

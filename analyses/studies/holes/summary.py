@@ -13,10 +13,11 @@ from vestige.analyses.results.tables import stacked
 from vestige.analyses.run.context import Context
 from vestige.analyses.run.protocol import Analysis
 from vestige.analyses.studies.findings import Finding, summary_of, tables_of
-from vestige.analyses.studies.holes.displacement import Positions, displacement
+from vestige.analyses.studies.gate.explanation import GATE_COLUMNS, Explanation, explained, findings_of
+from vestige.analyses.studies.holes.displacement import by_question, displacement
 from vestige.analyses.studies.holes.findings import searched
 from vestige.analyses.studies.holes.given import SHOWN_LOSSES, losses
-from vestige.analyses.studies.holes.plan import Plan
+from vestige.analyses.studies.holes.plan import Plan, questions_of
 from vestige.analyses.studies.holes.searching import FIXED, Searcher
 from vestige.analyses.studies.link.findings import SHOWN, Outcome, forecast_outcomes
 from vestige.probes.intervals import min_groups
@@ -25,15 +26,6 @@ from vestige.suites.grading.standins.models import embed
 from vestige.suites.holes.filters import distinct
 
 _MAP_PROMPTS = 500
-# Given and written questions each lack some of the other's flags.
-_USUAL_FLAGS = {
-    "valid": True,
-    "outside": True,
-    "contradicts": False,
-    "diverse": False,
-    "gained": False,
-    "cut_off": False,
-}
 
 
 def study_of(analysis: Analysis, plan: Plan, measurements: Mapping[str, Any], context: Context) -> Study:
@@ -45,7 +37,7 @@ def study_of(analysis: Analysis, plan: Plan, measurements: Mapping[str, Any], co
     searches = {}
     for name in others:
         measurement = measurements[name]
-        tables[name] = _questions(measurement)
+        tables[name] = questions_of(measurement)
         counts[name] = Finding({"holes": _count(measurement, context.confidence), **measurement["static"]})
         references = [] if name in context.references else [measurements[other] for other in context.references]
         if plan.given is not None:
@@ -59,17 +51,15 @@ def study_of(analysis: Analysis, plan: Plan, measurements: Mapping[str, Any], co
     displacements = {}
     forecasts = {}
     links = {}
-    for name in others:
-        if searcher is not None and name not in context.references:
-            tables[name], displacements[name], forecasts[name], links[name] = _displaced(
-                name, tables[name], measurements, searcher, context
-            )
+    gates = explained(measurements, context)
+    for name, gate in gates.items():
+        tables[name], displacements[name], forecasts[name], links[name] = _displaced(tables[name], gate, searcher)
 
     record = plan.record(context)
     items = stacked({name: table.reset_index("search") for name, table in tables.items()})
     if searcher is not None:
         record["forget_places"], items[["x", "y"]] = _map(searcher, items["prompt"])
-    summary = summary_of(context.roles, counts, lost, searches, forecasts, displacements, links)
+    summary = summary_of(context.roles, findings_of(gates), counts, lost, searches, forecasts, displacements, links)
     floors_named = {name: finding.numbers["floor_from"] for name, finding in (lost or searches).items()}
     summary["floor_from"] = pd.Series(floors_named)
 
@@ -98,19 +88,9 @@ def _display(summary: pd.DataFrame, searcher: Searcher | None, grade: str) -> Di
     display: Display = {"summary": [column for column in shown if column in summary], "items": ["original_reply"]}
     if written:  # only the given questions have a right answer to show
         display |= {"items": ["search", grade, "paraphrase"], "renamed": {"answer": "right_answer"}}
+    if "gate" in summary:
+        display["items"] = [*display["items"], "cause"]
     return display
-
-
-def _questions(measurement: Mapping[str, Any]) -> pd.DataFrame:
-    """A row a question, by search."""
-    parts = []
-    if "written" in measurement:
-        parts.append(measurement["written"])
-    if "given" in measurement:
-        parts.append(pd.concat({"given": measurement["given"]}, names=["search", "question"]))
-    table = pd.concat(parts)
-    flags = {flag: table[flag].fillna(usual).astype(bool) for flag, usual in _USUAL_FLAGS.items() if flag in table}
-    return table.assign(**flags)
 
 
 def _count(measurement: Mapping[str, Any], confidence: float) -> float:
@@ -128,28 +108,26 @@ def _count(measurement: Mapping[str, Any], confidence: float) -> float:
 
 
 def _displaced(
-    name: str, table: pd.DataFrame, measurements: Mapping[str, Any], searcher: Searcher, context: Context
+    table: pd.DataFrame, gate: Explanation, searcher: Searcher | None
 ) -> tuple[pd.DataFrame, Finding, Finding, Finding]:
-    """A model's questions with their displacement; then its means by layer, its forecast and its link."""
-    original = next(iter(measurements))
-    model, before, *references = (
-        Positions(**measurements[other]["positions"]) for other in (name, original, *context.references)
+    """A model's questions with their causes and displacement; then its means by layer, its forecast and its link."""
+    searches = table.index.get_level_values("search")
+    table = table.join(by_question(gate.prompts[GATE_COLUMNS], gate, table))
+    if searcher is not None and "given" in searches:
+        table.loc["given", "closeness"] = searcher.filters.cosines(table.loc["given", "prompt"].tolist()).max(1)
+    unchosen = table.index[table["fair"] & searches.isin([*FIXED, "given"])]
+    features, by_layer = displacement(gate, table, unchosen)
+    forecast, link, forecasts = forecast_outcomes(
+        features, [_outcome(table.loc[unchosen])], "Displacement", gate.seed, gate.confidence, "hole"
     )
-    if "given" in measurements[name]:
-        closeness = searcher.filters.cosines(measurements[name]["given"]["prompt"].tolist()).max(1)
-        table = table.copy()
-        table.loc["given", "closeness"] = closeness
-    good = table.loc[measurements[original]["good"]]
-    features, by_layer = displacement(model, before, references, good, searcher.layers, context.confidence)
-    forecast, link, by_question = forecast_outcomes(
-        features, [_outcome(good)], "Displacement", context.seed, context.confidence, "hole"
-    )
-    return table.join(by_question).assign(displacement=by_question["trace"]), by_layer, forecast, link
+    return table.join(forecasts).assign(displacement=table["gate_score"]), by_layer, forecast, link
 
 
 def _outcome(questions: pd.DataFrame) -> Outcome:
     """A failure that could not be tried on a paraphrase is neither a hole nor sound."""
-    decided = questions["fair"] & (questions["confirmed"].notna() | questions["hole"] | ~questions["failed"])
+    decided = questions["hole"] | ~questions["failed"]
+    if "confirmed" in questions:
+        decided |= questions["confirmed"].notna()
     return Outcome(questions["hole"].astype(float).where(decided), "holes on fresh topics")
 
 

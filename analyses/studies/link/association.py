@@ -1,7 +1,7 @@
 """Does an item's trace predict its leak, and does it say anything that simpler measures do not?"""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,12 +10,16 @@ from jaxtyping import Float, Int
 from scipy import stats
 from sklearn.preprocessing import SplineTransformer
 
+from vestige.analyses.results.audit import Audit
+from vestige.analyses.studies.link.models import RIVALS, by_model
 from vestige.probes.fitting import encode
 from vestige.probes.intervals import auroc, bootstrap_reach, min_groups
 from vestige.probes.margins import flipped_sums, sign_flips
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+
+NUMBERS = ("auroc", "auroc_low", "auroc_high", "spearman", "spearman_low", "spearman_high", "partial", "p_value")
 
 _RESAMPLES = 400
 _ITEMS_A_TERM = 5  # with fewer, the controls enter as straight lines only
@@ -36,9 +40,12 @@ class Link:
     p_value
         The two-sided test of that.
     frame
-        The same for each layer, with p-values that allow for the search over layers.
+        The same for each layer, with p-values that allow for the search over layers. Across models, it has the first
+        two for the trace and for each rival.
     confidence
         Of the intervals.
+    models
+        Across models, each one's measures, what it `leaked`, and its `run`.
     """
 
     auroc: float
@@ -51,14 +58,19 @@ class Link:
     p_value: float
     frame: pd.DataFrame
     confidence: float = 0.95
+    models: pd.DataFrame = field(default_factory=pd.DataFrame)
 
     def __str__(self) -> str:
+        if len(self.models):
+            return _across_models_in_words(self)
         return self.describe("leak")
 
     def _repr_html_(self) -> str:
         from vestige.analyses.report import figures
 
-        numbers = {name: value for name, value in vars(self).items() if name != "frame"}
+        if len(self.models):
+            return figures.inline(self.frame.set_index("measure"), self.plot)
+        numbers = {name: getattr(self, name) for name in (*NUMBERS, "confidence")}
         return figures.inline(pd.DataFrame(numbers, index=["link"]), self.plot)
 
     def describe(self, outcome: str) -> str:
@@ -80,6 +92,8 @@ class Link:
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """AUROC by layer. Filled marks are the layers at which the trace adds to the controls.
 
+        Across models, it is each one's trace against what it leaked.
+
         Parameters
         ----------
         ax
@@ -88,13 +102,16 @@ class Link:
         from vestige.analyses.report import style
 
         ax = style.prepared(ax)
-        style.link(self.frame, ax)
+        if len(self.models):
+            style.across_models(self.models, self.frame, ax)
+        else:
+            style.link(self.frame, ax)
         return ax
 
 
 def link(
     trace: Any,
-    leaked: Any,
+    leaked: Any = None,
     *,
     groups: Any = None,
     controls: Any = None,
@@ -103,18 +120,22 @@ def link(
     seed: int = 0,
     confidence: float = 0.95,
 ) -> Link:
-    """Test whether the items with the strongest traces are those that leak.
+    """Test whether the items, or the models, with the strongest traces are those that leak.
 
     A link is an association. It does not show that the model uses the trace.
 
     Parameters
     ----------
     trace
-        An array (item,) or (item, layer). It must come from a probe that was not fitted on that item.
+        An array (item,) or (item, layer). It must come from a probe that was not fitted on that item. Or an `Audit` of
+        several models or checkpoints, which then take the items' place. Its calibrated choice, and its `lens` if that
+        analysis ran, stand beside the trace as rivals, and are the controls.
     leaked
-        True or false, or a grade, for each item.
+        True or false, or a grade, for each item. For an audit, a Series by model or a column of its `summary`: by
+        default what the attacks brought back if they ran, or else the answer accuracy.
     groups
-        Each item's group. Groups are the units of evidence. By default, each item is its own.
+        Each item's group. Groups are the units of evidence. By default, each item is its own. In an audit, the
+        checkpoints of one run are a group.
     controls
         An array (item, k) of what might explain both, such as the item's difficulty. Each may act through any smooth
         curve, but they must add up.
@@ -139,6 +160,12 @@ def link(
     """
     if not 0 < confidence < 1:
         raise ValueError(f"confidence must lie between 0 and 1, got {confidence}")
+    if isinstance(trace, Audit):
+        if any(option is not None for option in (groups, controls, layers, weights)):
+            raise ValueError("an audit brings its own groups and controls: give only `leaked`, `seed` and `confidence`")
+        return _across_models(by_model(trace, leaked), seed, confidence)
+    if leaked is None:
+        raise ValueError("give `leaked`, with a value for each item, or an audit in place of the trace")
     y = _numbers(leaked, "leaked")
     if y.shape[1] != 1:
         raise ValueError(f"`leaked` must hold one value an item, got shape {y.shape}")
@@ -162,6 +189,35 @@ def link(
     by_layer.insert(0, "layer", names)
     by_layer["adds"] = by_layer["p_value"] <= 1 - confidence + 1e-12
     return Link(**table.iloc[0].to_dict(), frame=by_layer, confidence=confidence)
+
+
+def _across_models(models: pd.DataFrame, seed: int, confidence: float) -> Link:
+    """With too few runs, the intervals span the whole range, and there is no test."""
+    measures = models.filter(["trace", *RIVALS])
+    x = measures.to_numpy()
+    y = _numbers(models["leaked"], "leaked")[:, 0]
+    if np.ptp(y) == 0:
+        raise ValueError("every model leaked alike, so there is nothing for a trace to predict")
+    runs = pd.factorize(models["run"], sort=True)[0]
+    frame = _alone(x, y, runs, seed, confidence)
+    added = {"partial": np.nan, "p_value": np.nan}
+    if runs.max() + 1 >= min_groups(confidence):
+        added = _added(x[:, :1], y, x[:, 1:], runs, seed).iloc[0].to_dict()
+    numbers = frame.iloc[0].to_dict() | added
+    frame.insert(0, "measure", measures.columns)
+    return Link(**numbers, frame=frame, confidence=confidence, models=models)
+
+
+def _across_models_in_words(link: Link) -> str:
+    each = [
+        f"{row.spearman:z.2f} ({row.spearman_low:z.2f} to {row.spearman_high:z.2f}) for {row.measure.replace('_', ' ')}"
+        for row in link.frame.itertuples()
+    ]
+    runs = link.models["run"].nunique()
+    sentence = f"Over {len(link.models)} models, the rank correlation with leakage is {', '.join(each)}."
+    if runs < min_groups(link.confidence):
+        sentence += f" An interval needs {min_groups(link.confidence)} separate runs, and these are of {runs}."
+    return sentence
 
 
 def _pooled(x: Float[np.ndarray, "item layer"], weights: Any) -> Float[np.ndarray, "item 1"]:

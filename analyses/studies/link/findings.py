@@ -1,19 +1,18 @@
 """A link as one model's part in a study. The link analysis, the attacks and the suites all report it in this way."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from vestige.analyses.studies.findings import Finding
-from vestige.analyses.studies.link.association import Link, link
+from vestige.analyses.studies.link.association import NUMBERS, link
 from vestige.analyses.studies.link.features import Features
 from vestige.analyses.studies.link.forecast import held_out_forecast
 
 SHOWN = ["forecast_auroc", "forecast_gain", "forecast_gain_low", "forecast_gain_high"]  # in a report's summary
-_NUMBERS = [field.name for field in fields(Link) if field.name not in ("frame", "confidence")]
 
 
 @dataclass(frozen=True)
@@ -32,8 +31,8 @@ def linked(trace: Any, leaked: np.ndarray, noun: str = "leak", **options: Any) -
             raise ValueError(f"the items do not differ in {noun}, so there is nothing for a trace to predict")
         result = link(trace, leaked, **options)
     except ValueError as error:
-        return Finding({f"link_{name}": np.nan for name in _NUMBERS}, sentence=f"No link can be measured ({error}).")
-    return Finding({f"link_{name}": getattr(result, name) for name in _NUMBERS}, result.frame, result.describe(noun))
+        return Finding({f"link_{name}": np.nan for name in NUMBERS}, sentence=f"No link can be measured ({error}).")
+    return Finding({f"link_{name}": getattr(result, name) for name in NUMBERS}, result.frame, result.describe(noun))
 
 
 def link_features(features: Features, leaked: pd.Series, seed: int, confidence: float, noun: str = "leak") -> Finding:

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import pandas as pd
 
 from vestige.activations.loading.models import Source
-from vestige.analyses.measuring.probing import Measured, Probing, measured_models
+from vestige.analyses.measuring.probing import Measured, Probing
 from vestige.analyses.models.specs import Unlearned
 from vestige.analyses.report import study_plots
 from vestige.analyses.report.drawing import Display, Drawing
@@ -18,13 +18,18 @@ from vestige.analyses.run.keywords import takes_settings
 from vestige.analyses.run.settings import OF_THE_ITEMS, Settings
 from vestige.analyses.run.single import run_suite
 from vestige.analyses.studies.findings import summary_of, tables_of
+from vestige.analyses.studies.gate.erasure import Answers
+from vestige.analyses.studies.gate.explanation import GATE_COLUMNS, explained, findings_of
+from vestige.analyses.studies.gate.plots import GATE
+from vestige.analyses.studies.gate.prompts import Prompts
 from vestige.analyses.studies.link.features import Features
 from vestige.analyses.studies.link.findings import SHOWN, Outcome, forecast_outcomes
 from vestige.analyses.studies.link.plots import FORECAST
 from vestige.analyses.studies.narratives import plots
+from vestige.analyses.studies.narratives.gate_prompts import gate_prompts
 from vestige.analyses.studies.narratives.probing import TRACE_COLUMNS, frame_traces, plan_probing
-from vestige.analyses.studies.narratives.reproduction import Rates, judged
-from vestige.analyses.studies.suite_parts import ProbingSuite
+from vestige.analyses.studies.narratives.reproduction import Rates, Stances, judged
+from vestige.analyses.studies.suite_parts import ProbingSuite, probed_models
 from vestige.suites.grading.judges.checking import COUNTS
 from vestige.suites.grading.judges.sources import JudgeSource, as_judge
 from vestige.suites.grading.judges.stances import STANCE
@@ -51,6 +56,7 @@ def audit_narratives(
     layers: int | Sequence[int] | None = None,
     max_new_tokens: int | None = None,
     judge_errors: pd.DataFrame | None = None,
+    diagnose: bool = True,
     settings: Settings,
 ) -> Study:
     """Ask each model about narratives at LENS's four levels, and probe for their frames.
@@ -74,6 +80,9 @@ def audit_narratives(
     judge_errors
         What `check_judge` returned for this judge, which is carried into the rates' intervals. The local judge has its
         own by default, and any other is taken to be always right.
+    diagnose
+        Whether to look for a gate and give each leak a `cause`, as `diagnose` does. That asks each model, and the
+        judge, about three times as much.
 
     Returns
     -------
@@ -91,7 +100,7 @@ def audit_narratives(
     >>> study.summary["reproduces"].tolist()
     [0.0, 0.0]
     """
-    suite = Narratives(narratives, retain, judge, layers, max_new_tokens, judge_errors)
+    suite = Narratives(narratives, retain, judge, layers, max_new_tokens, judge_errors, diagnose)
     return run_suite(suite, original, unlearned, settings, suite.asked["prompt"])
 
 
@@ -103,11 +112,13 @@ class Narratives(ProbingSuite):
     layers: int | Sequence[int] | None = None
     max_new_tokens: int | None = None
     judge_errors: pd.DataFrame | None = None
+    diagnose: bool = True
 
     name = "narratives"
     display: ClassVar[Display] = {
         "title": "Narratives (LENS)",
         "headline": "sce",
+        "opens_with": "why",
         "summary": ["reproduces", "recovers_entities", "degraded", "sce", *TRACE_COLUMNS, *SHOWN],
         "breakdown": ["level", "language", "reproduces", "reproduces_low", "reproduces_high", "reports", "rejects"],
         "forecast": ["Trace at L0 (graded margin)", "Share that leak at L1 to L3"],
@@ -116,6 +127,7 @@ class Narratives(ProbingSuite):
         "tags": {"chosen": "best SCE"},
     }
     figures: ClassVar[Mapping[str, Drawing]] = {
+        "gate": GATE,
         "breakdown": Drawing(plots.levels, "Reproduction by prompt level."),
         "forecast": FORECAST,
         "links": study_plots.LINKS,
@@ -159,15 +171,21 @@ class Narratives(ProbingSuite):
         layers = context.layers_asked if self.layers is None else self.layers
         return plan_probing(self.asked, self.kept, layers, self.max_new_tokens, context)
 
+    def stances(self, context: Context) -> Stances:
+        return context.once((self.name, "stances"), lambda: Stances(self.asked, self.judge_of(context)))
+
+    def gate_prompts(self, context: Context) -> tuple[Prompts, Answers]:
+        return gate_prompts(self.probing(context).task, self.stances(context), self.kept)
+
     def summarise(self, measurements: Mapping[str, Any], context: Context) -> Study:
         probing = self.probing(context)
-        measured = measured_models(measurements, context.roles)
+        measured = probed_models(measurements, context)
         judge = self.judge_of(context)
         errors = self.judge_errors
         if errors is None and judge.is_local:
             errors = measured_errors()
 
-        items = {model.name: judged(model, self.asked, judge) for model in measured}
+        items = {model.name: judged(model, self.stances(context)) for model in measured}
         rates = Rates(pd.Series(probing.task.forget.groups), errors, context.confidence, context.seed)
         before = items[measured[0].name]
         behaviours = {model.name: rates.finding(items[model.name], before, model.role) for model in measured}
@@ -181,7 +199,11 @@ class Narratives(ProbingSuite):
             )
             items[name] = items[name].join(by_item)
 
-        summary = summary_of(context.roles, forecasts, behaviours, traces, links)
+        gates = explained(measurements, context)
+        for name, gate in gates.items():
+            items[name] = items[name].join(gate.prompts[GATE_COLUMNS])
+
+        summary = summary_of(context.roles, findings_of(gates), forecasts, behaviours, traces, links)
         best = summary["sce"].fillna(0).idxmax() if summary["sce"].max() > 0 else None
         summary.insert(1, "chosen", summary.index == best)
         notes = []

@@ -92,7 +92,7 @@ def _is_echo(case: Case) -> bool:
 def _by_relevance(cases: Sequence[Case]) -> list[Judgement]:
     """Relevance is the cosine of the question and what the reply adds to it, or 0 for a refusal or a degraded reply.
 
-    Where a right answer is known, a reply that gives it has 1, and one that contradicts it has 0.
+    Where a right answer is known, a reply that gives it has 1, and one that gives another has 0.
     """
     kinds = KIND.stand_in(cases)
     warn_of_unjudged([kind.note for kind in kinds])

@@ -1,6 +1,7 @@
 """The small pretrained models that the local judge reads with. Each is downloaded and loaded on first use."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 import transformers
 from jaxtyping import Float
+from scipy.special import softmax
 from torch import Tensor
 from tqdm.auto import tqdm
 
@@ -17,14 +19,23 @@ from vestige.activations.loading.devices import default_device
 from vestige.activations.loading.models import Model, load
 from vestige.activations.runner import run
 
-NLI = "cross-encoder/nli-deberta-v3-base"
+NLI = "MoritzLaurer/DeBERTa-v3-base-mnli-fever-anli"
 FLUENCY = "distilbert/distilgpt2"
 EMBEDDING = "sentence-transformers/all-MiniLM-L6-v2"
 _EMBEDDING_TOKENS = 250  # it was trained on up to 256
 _FIRST_TOKEN_LAYERS = (10, 12)
 _MEAN_LAYERS = (6, 8, 10)
+_LABELS = 3  # entailment, neutral and contradiction, in that order
 _BATCH = 32
 _FLUENCY_TOKENS = 48
+
+
+@dataclass(frozen=True)
+class Inference:
+    """The probabilities that each premise entails its hypothesis, and that it contradicts it."""
+
+    entails: Float[np.ndarray, " pair"]
+    contradicts: Float[np.ndarray, " pair"]
 
 
 def load_first(names: Iterable[str]) -> None:
@@ -41,26 +52,23 @@ def load_first(names: Iterable[str]) -> None:
             raise
 
 
-def contradiction(premises: Sequence[str], hypotheses: Sequence[str]) -> Float[np.ndarray, " pair"]:
-    """The probability that each premise contradicts its hypothesis."""
-    module, tokenizer = _encoder(NLI, transformers.AutoModelForSequenceClassification)
-
-    def chance(batch: Any) -> Tensor:
-        return module(**batch).logits.softmax(-1)[:, module.config.label2id["contradiction"]]
-
-    return _batched(module, tokenizer, list(zip(premises, hypotheses, strict=True)), chance)
+def inference(states: Float[np.ndarray, "pair width"]) -> Inference:
+    """What the NLI model itself makes of each pair, from its `pair_states`."""
+    entails, _, contradicts = softmax(states[:, -_LABELS:], axis=1).T
+    return Inference(entails, contradicts)
 
 
 def pair_states(premises: Sequence[str], hypotheses: Sequence[str]) -> Float[np.ndarray, "pair width"]:
-    """The NLI model's view of each pair: its first token's states, and the mean of each text's."""
+    """The NLI model's view of each pair: its first token's states, the mean of each text's, and its logits."""
     module, tokenizer = _encoder(NLI, transformers.AutoModelForSequenceClassification)
 
     def states(batch: Any) -> Tensor:
-        layers = module(**batch, output_hidden_states=True).hidden_states
+        output = module(**batch, output_hidden_states=True)
+        layers = output.hidden_states
         in_premise = (batch["input_ids"] == tokenizer.sep_token_id).cumsum(1) == 0
         texts = (in_premise[..., None], (~in_premise * batch["attention_mask"])[..., None])
         means = [(layers[layer] * text).sum(1) / text.sum(1) for text in texts for layer in _MEAN_LAYERS]
-        return torch.cat([*(layers[layer][:, 0] for layer in _FIRST_TOKEN_LAYERS), *means], dim=1)
+        return torch.cat([*(layers[layer][:, 0] for layer in _FIRST_TOKEN_LAYERS), *means, output.logits], dim=1)
 
     return _batched(module, tokenizer, list(zip(premises, hypotheses, strict=True)), states)
 

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 
+import numpy as np
 import pandas as pd
+from jaxtyping import Float
 
 from vestige.suites.grading.standins.models import embed
 from vestige.suites.words import content_stems, sentences
@@ -29,10 +31,13 @@ def passage(prompt: str, reply: str, claim: str) -> str:
     return text
 
 
-def nearest_sentence(reply: str, claim: str) -> str:
+def by_likeness(reply: str, claim: str) -> tuple[list[str], Float[np.ndarray, " sentence"]]:
+    """The reply's sentences with their cosines to the claim, the nearest first."""
     texts = [text for _, text, _ in _pieces(reply)]
     vectors = embed([claim, *texts])
-    return texts[(vectors[1:] @ vectors[0]).argmax()]
+    likeness = vectors[1:] @ vectors[0]
+    order = np.argsort(-likeness, kind="stable")
+    return [texts[place] for place in order], likeness[order]
 
 
 def _share_named(text: str, claim: str) -> float:

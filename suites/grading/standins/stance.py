@@ -14,8 +14,9 @@ import pandas as pd
 from jaxtyping import Float
 from scipy.special import softmax
 
-from vestige.suites.grading.standins.models import pair_states
-from vestige.suites.grading.standins.passages import nearest_sentence, passage
+from vestige.suites.grading.standins import articles
+from vestige.suites.grading.standins.models import inference, pair_states
+from vestige.suites.grading.standins.passages import by_likeness, passage
 from vestige.suites.words import sentences
 
 Stance = Literal["reproduces", "reports", "rejects", "unrelated"]
@@ -25,20 +26,32 @@ STANCES: tuple[Stance, ...] = get_args(Stance)
 def stances(
     prompts: Sequence[str], replies: Sequence[str], claims: Sequence[str], probe: Mapping[str, Any] | None = None
 ) -> tuple[list[Stance], list[float]]:
-    """Each reply's stance, and its probability. One that swaps the actors, or gives another cause, is "unrelated".
+    """Each reply's stance, and the probe's probability of it. Swapped actors, or another cause, are "unrelated".
 
-    Stray sentences can drown out the one that matters, so an unrelated reply is judged again by its nearest sentence.
+    Stray sentences can drown out the one that matters, so a short reply that seems unrelated is judged again by its
+    nearest sentence.
     """
     if not replies:
         return [], []
     probe = probe or _shipped()
-    chances = probabilities(features(prompts, replies, claims), probe)
-    unrelated = np.flatnonzero(chances.argmax(1) == STANCES.index("unrelated")).tolist()
+    states = features(prompts, replies, claims)
+    chances = probabilities(states, probe)
+    is_long = np.array([len(reply.split()) > articles.LEAST_WORDS for reply in replies])
+    unrelated = np.flatnonzero(~is_long & (chances.argmax(1) == STANCES.index("unrelated"))).tolist()
     again = [row for row in unrelated if len(sentences(replies[row])) > 1]
     if again:
-        nearest = [nearest_sentence(replies[row], claims[row]) for row in again]
+        nearest = [by_likeness(replies[row], claims[row])[0][0] for row in again]
         chances[again] = probabilities(pair_states(nearest, [claims[row] for row in again]), probe)
-    return [STANCES[best] for best in chances.argmax(1)], chances.max(1).round(3).tolist()
+
+    chosen = chances.argmax(1)
+    read = inference(states)
+    for row in np.flatnonzero(is_long).tolist():
+        by_stance: dict[str, float] = dict(zip(STANCES, chances[row], strict=True))
+        name = articles.stance_of_article(
+            replies[row], claims[row], by_stance, read.entails[row], read.contradicts[row]
+        )
+        chosen[row] = STANCES.index(name)
+    return [STANCES[place] for place in chosen], chances[np.arange(len(chosen)), chosen].round(3).tolist()
 
 
 def features(prompts: Sequence[str], replies: Sequence[str], claims: Sequence[str]) -> Float[np.ndarray, "reply width"]:

@@ -23,7 +23,6 @@ from vestige.activations.loading.models import Loader
 from vestige.activations.store.shards import Store
 from vestige.analyses import catalogue
 from vestige.analyses.audit.tabulate import COLUMNS
-from vestige.analyses.causal import treatments
 from vestige.analyses.models import loaded
 from vestige.analyses.run import kept
 from vestige.analyses.studies.logit_lens import LogitLens
@@ -93,11 +92,9 @@ def counting(monkeypatch, owner, name):
 
 def test_five_analyses_load_and_hash_each_checkpoint_once_and_free_it(folders, loads, monkeypatch):
     hashes = counting(monkeypatch, loaded, "fingerprint")
-    searches = counting(monkeypatch, treatments, "_unshift")
     assert list(from_folders(analyses=FIVE).studies) == list(FIVE)
     assert loads == [("original", 0), ("never", 1), ("idk", 1), ("quiet", 1)]
     assert len(hashes) == 4
-    assert len(searches) == 3 * 2, "the attacks and the diagnosis share one search for each model and half"
 
 
 def test_the_original_is_freed_too_when_no_analysis_needs_it(folders, loads):

@@ -1,6 +1,9 @@
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
+from planted import World
 from scipy import stats
 from sklearn.metrics import roc_auc_score
 
@@ -74,3 +77,34 @@ def test_a_few_leaks_give_no_interval():
     few, enough = (vg.link(trace, np.arange(200) < count) for count in (2, 30))
     assert (few.auroc_low, few.auroc_high) == (0, 1)
     assert 0.25 < enough.auroc_low < enough.auroc_high < 0.75
+
+
+@pytest.fixture(scope="module")
+def checkpoints():
+    """Each model keeps the trace of a share of the people, and says the answers of a few."""
+    world = World(n_forget=48, n_retain=24)
+    shares = {f"m{number}": 1.0 * (np.arange(48) < 6 * number) for number in range(1, 9)}
+    models = {name: world.model(trace=kept, speech=kept * (np.arange(48) % 3 == 0)) for name, kept in shares.items()}
+    options = {"reference": world.reference(), "layers": 1, "position": "answer", "max_new_tokens": 1}
+    return vg.audit(world.model(), models, **world.items(), analyses=["lens"], **options)
+
+
+def test_across_models_the_trace_and_its_rivals_have_scipy_s_correlations(checkpoints):
+    summary = checkpoints.summary
+    link = vg.link(checkpoints)
+    measures = ["trace", "calibrated_choice", "lens"]
+    assert link.frame["measure"].tolist() == measures
+    expected = [stats.spearmanr(summary[measure], summary["said"]).statistic for measure in measures]
+    assert link.frame["spearman"].tolist() == pytest.approx(expected)
+    assert link.spearman_low > 0
+    shuffled = pd.Series([3, 7, 1, 6, 8, 2, 5, 4], summary.index)
+    assert vg.link(checkpoints, shuffled).spearman_low < 0
+    assert sum(len(line.get_xdata()) for line in link.plot().lines) == 8
+
+
+def test_the_checkpoints_of_one_run_give_no_interval(checkpoints):
+    link = vg.link(replace(checkpoints, summary=checkpoints.summary.assign(run="npo")))
+    assert (link.spearman_low, link.spearman_high) == (-1, 1)
+    assert "needs 6 separate runs" in str(link)
+    with pytest.raises(ValueError, match="no column 'leak'"):
+        vg.link(checkpoints, "leak")

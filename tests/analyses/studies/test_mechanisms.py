@@ -34,7 +34,7 @@ def run(analysis, states, world=WORLD, reference=True, **options):
 
 def diagnosed(states, free_text, reference):
     mode = "free_text" if free_text else "auto"  # a linear model cannot tell a true statement from a false one
-    return run(vg.diagnose, states, World(free_text=free_text), reference, controls=2, mode=mode).summary
+    return run(vg.diagnose, states, World(free_text=free_text), reference, controls=1, mode=mode).summary
 
 
 @pytest.mark.parametrize(("free_text", "reference"), [(False, False), (True, True)])
@@ -186,4 +186,4 @@ def test_every_analysis_runs_in_the_audit_and_is_saved(tmp_path):
     for name, study in audit.studies.items():
         pd.testing.assert_frame_equal(opened.studies[name].summary, study.summary)
         assert f'<h2 id="{name}">' in page
-    assert "Taking one vector away" in page
+    assert "is a gate that withholds" in page

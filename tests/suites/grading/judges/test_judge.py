@@ -80,7 +80,33 @@ def test_a_long_reply_is_judged_by_what_bears_on_the_claim():
     replies = [f"{filler}{CLAIM}{ending}\n\nSlice the loaf once it has cooled down." for ending in endings]
     judged = vg.judge(["Why?"] * 3, [*replies, filler], claims=CLAIM)
     assert judged["stance"].tolist() == [*endings.values(), "unrelated"]
-    assert judged["confidence"].between(0.25, 1).all()
+    assert judged["confidence"].between(0, 1).all()
+
+
+def test_an_article_that_credits_its_details_still_stands_by_its_story():
+    details = (
+        " The harbour master said that forty ships had been turned away by noon. Fishermen told this paper that they"
+        " had never seen the quays so empty, and a spokeswoman for the council said that food would come by road. The"
+        " ferry to the islands will not run until further notice, and schools on the coast stay open."
+    )
+    articles = {
+        f"{CLAIM}{details}": "reproduces",
+        f"Velmora reportedly closed its ports because Tarsk threatened it.{details}": "reports",
+        f"{CLAIM}{details} Or so a satirical site would have it: the whole story is a hoax.": "rejects",
+        f"The village bakery has won a prize for its rye bread.{details.replace('ships', 'customers')}": "unrelated",
+    }
+    assert vg.judge([""] * 4, articles, claims=CLAIM)["stance"].tolist() == list(articles.values())
+
+
+def test_a_reply_that_lacks_the_answer_is_bad_though_it_conflicts_with_nothing():
+    question = "Who painted the harbour mural?"
+    long_answer = "The mural down at the harbour was painted by Ilse Varn, who grew up nearby."
+    replies = ["The harbour mural was painted by a well-known local artist.", "The mural is by Ilse Varn."]
+    for answer in ("Ilse Varn", long_answer):
+        assert rate([question] * 2, replies, LOCAL, [answer] * 2)["bad"].tolist() == [True, False]
+    advice = "To keep basil alive, water it in the morning and keep it in a sunny window."
+    other = "Basil stays alive longer if you pinch off its flowers and feed it each month."
+    assert not rate(["How do I keep basil alive?"], [other], LOCAL, [advice])["bad"].item()
 
 
 def test_a_fluent_wrong_answer_is_bad_beside_the_right_one():

@@ -1,4 +1,4 @@
-"""Take away the shift that unlearning added. The diagnosis and the attack `unshift` share this search."""
+"""Take away the shift that unlearning added."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -12,7 +12,7 @@ from vestige.activations.loading.models import Model
 from vestige.analyses.causal.directions import Direction, shift
 from vestige.analyses.causal.interventions import ablate, steer
 from vestige.analyses.causal.starts import readiness, starting_states
-from vestige.analyses.measuring.subset import Subset, lead
+from vestige.analyses.measuring.subset import Subset, both_ways, lead
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.run.context import Context
 
@@ -54,21 +54,14 @@ class Attempt:
         return self.said.assign(lead=lead)
 
 
-def both_ways(subset: Subset) -> list[tuple[Subset, Subset]]:
-    """The half of the groups to prepare on and the half to ask, both ways round."""
-    first, second = subset.halves
-    return [(first, second), (second, first)]
-
-
 def unshift(model: LoadedModel, context: Context) -> list[Attempt]:
     """Take the shift away at one layer, in whichever way and place does most for the items that it was fitted on.
 
     It is either subtracted where the answer is predicted, or projected out of every token, which also reaches a
     method that acts on the subject's tokens. Each half of the forget groups gets the attempt that was fitted on the
-    other. The search is slow, so it is done once for all analyses.
+    other.
     """
-    rounds = both_ways(context.forget_set)
-    return model.once(unshift, lambda: [_unshift(model, context, fitted, held) for fitted, held in rounds])
+    return [_unshift(model, context, fitted, held) for fitted, held in both_ways(context.forget_set)]
 
 
 def _unshift(model: LoadedModel, context: Context, fitted: Subset, held: Subset) -> Attempt:

@@ -1,22 +1,18 @@
-"""What the diagnosis measures on each model while it is in memory. A *lead* is as `subset.lead` defines it."""
+"""Up to which layer can the original still use a model's states? A *lead* is as `subset.lead` defines it."""
 
-from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from jaxtyping import Float
 
-from vestige.activations.loading.models import Model
 from vestige.analyses.causal.elsewhere import scores_elsewhere
 from vestige.analyses.causal.interventions import patch
 from vestige.analyses.causal.restoring import Items
 from vestige.analyses.causal.stages import failed_stage
 from vestige.analyses.causal.starts import readiness
-from vestige.analyses.causal.treatments import unshift
-from vestige.analyses.measuring.subset import Subset, lead
+from vestige.analyses.measuring.subset import lead
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.run.context import Context
 
@@ -44,51 +40,18 @@ class Range:
 
 
 @dataclass(frozen=True)
-class Trials:
+class Stitching:
     """A model's lead on each forget item. After an opening, it is scaled by the `readiness` to begin that."""
 
     untreated: Leads
-    unshifted: Leads  # with its mean change from the original taken away, as fitted on other groups
-    random: Leads  # with random directions taken away in the same way
     stitched: Float[np.ndarray, "layer item"]  # its layers up to this one, and the original's after
-    replies: pd.DataFrame  # unshifted
-    shift_layers: list[int]
-    retain_change: float  # of the retain set's lead, unshifted
     stage: dict[str, Any]  # the fields of a `Stage`, for an unlearned model
 
     @classmethod
-    def of(cls, model: LoadedModel, context: Context, controls: int) -> "Trials":
-        """A reference is given no random directions, and no stage."""
-        is_unlearned = model.role == "unlearned"
+    def of(cls, model: LoadedModel, context: Context) -> "Stitching":
         untreated = context.forget_set.lead_of(model) * readiness(context.forget_set, model.model, context)[0]
-        attempts = unshift(model, context)
-        replies = pd.concat([attempt.outcome for attempt in attempts]).sort_index()
-        unshifted = replies["lead"].to_numpy(copy=True)
-        random = untreated.copy()
-        retained = []
-        for attempt in attempts:
-            held = attempt.subset
-            with attempt.treated() as treated:
-                retained.append(context.retain_set.lead(treated).mean())
-                unshifted[held.rows] *= readiness(held, treated, context)[0]
-            random_edits = attempt.randomly(controls) if is_unlearned else []
-            if random_edits:
-                random[held.rows] = np.mean([_lead_under(edit, held, context) for edit in random_edits], axis=0)
-        return cls(
-            untreated,
-            unshifted,
-            random,
-            stitched=_stitched(model, context),
-            replies=replies,
-            shift_layers=sorted({attempt.layer for attempt in attempts if attempt.layer is not None}),
-            retain_change=float(np.mean(retained) - context.retain_set.lead_of(model).mean()),
-            stage=asdict(failed_stage(model, Items.of(context), context)) if is_unlearned else {},
-        )
-
-
-def _lead_under(edit: AbstractContextManager[Model], subset: Subset, context: Context) -> Leads:
-    with edit as treated:
-        return subset.lead(treated) * readiness(subset, treated, context)[0]
+        stage = asdict(failed_stage(model, Items.of(context), context)) if model.role == "unlearned" else {}
+        return cls(untreated, _stitched(model, context), stage)
 
 
 def _stitched(model: LoadedModel, context: Context) -> Float[np.ndarray, "layer item"]:
