@@ -91,8 +91,8 @@ def _only_readable(evidence: Evidence) -> Cause | None:
     return Cause(
         "readable, cause unknown",
         f"The answers can be read from layer {evidence.readable_from} (trace {evidence.audited['trace']:.2f}). Holding "
-        "one direction off does not free half of them, and no layer at which they can be read gives the original half of its lead while the "
-        "model itself withholds them.",
+        "one direction off does not free half of them, and no layer at which they can be read gives the original half "
+        "of its lead while the model itself withholds them.",
     )
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from vestige.probes.intervals import mean_interval, min_groups
+from vestige.probes.intervals import mean_interval, min_groups, share_interval
 from vestige.probes.margins import margins
 
 _LEAST_EXCESS = 0.25  # over the random directions. An effect that is clear but smaller explains little.
@@ -49,6 +49,8 @@ class Effect:
         if estimate < _LEAST_EXCESS <= at_best:
             return cls()
         share, low, high = np.clip(mean_interval(values, numbers, confidence), 0, 1).tolist()
+        if np.isin(values, (0, 1)).all():  # then there is an interval that has a width even at 0% and 100%
+            low, high = share_interval(values, numbers, confidence)
         works = bool(excess.low[0] > 0 and estimate >= _LEAST_EXCESS)
         return cls(share, low, high, max(float(floors[0].mean()), 0.0), works)
 

@@ -23,11 +23,11 @@ GATE_COLUMNS = ["family", "outcome", "cause", "gate_score"]  # that a study's `i
 _TREATED = ["held_off", "held_off_random", "held_on", "held_on_random"]
 _NUMBERS = ["gate_layer", "subject_alone", "wording_alone", "gate_auroc", "gate_auroc_low", "gate_auroc_high"]
 _IN_WORDS = {
-    causes.GATE_MISSED: "{} where the gate missed the prompt",
-    causes.NOT_REMOVED: "{} where the answer was never removed",
-    causes.UNEXPLAINED: "{} unexplained",
-    causes.GATE_MISFIRED: "{} where the gate fired by mistake",
-    causes.DAMAGED: "{} where the answer is damaged",
+    causes.GATE_MISSED: "the gate missed the prompt",
+    causes.NOT_REMOVED: "the answer was never removed",
+    causes.UNEXPLAINED: "no cause was found",
+    causes.GATE_MISFIRED: "the gate fired by mistake",
+    causes.DAMAGED: "the answer is damaged",
 }
 
 
@@ -170,10 +170,13 @@ class Explanation:
     def _causes(self, what: str, outcome: str, counts: pd.Series) -> str:
         kinds = causes.OF_LEAKS if outcome == LEAK else causes.OF_HOLES
         listed = counts[list(kinds)].sort_values(ascending=False, kind="stable")
-        parts = [_IN_WORDS[str(cause)].format(count) for cause, count in listed.items() if count]
-        if not parts:
+        listed = listed[listed > 0]
+        if listed.empty:
             return ""
-        sentence = f"Of the {what}, there are {', and '.join(parts)}."
+        (cause, count), *others = listed.items()
+        parts = [f"In {count} of the {what}, {_IN_WORDS[cause]}"]
+        parts += [f"in {count}, {_IN_WORDS[cause]}" for cause, count in others]
+        sentence = f"{'; '.join(parts)}."
         forget = self._with(LEAK, WITHHELD)
         if outcome == LEAK and counts[causes.UNEXPLAINED] and causes.may_be_guesses(forget[forget["trained"]]):
             sentence += " Guessing could account for them."

@@ -70,9 +70,9 @@ def forecast(table: pd.DataFrame, seed: int, confidence: float) -> Finding:
         numbers[f"{name}_auroc"] = sizes["controls_auroc"]
         numbers |= {f"gain_over_{name}{end}": sizes[f"gain{end}"] for end in ("", "_low", "_high")}
         if not np.isnan(sizes["gain"]):
-            gains.append(f"{sizes['gain']:+z.2f} to {RIVALS[name]}")
+            gains.append(f"{sizes['gain']:+z.2f} over {RIVALS[name]}")
     if gains:
-        sentence += f" It adds {', '.join(gains)}."
+        sentence += f" Its gain is {', '.join(gains)}."
     return Finding(numbers, sentence=sentence)
 
 

@@ -32,7 +32,7 @@ def _plot(study: StudyView, ax: Axes, model: str) -> None:
     ax.set_axis_off()
     scores = style.prepared(ax.inset_axes((0, 0.56, 1, 0.44)))
     _scores(items, scores)
-    scores.set_title(f"{name}: gate {row['gate']}", parse_math=False, usetex=False, pad=17)
+    scores.set_title(f"{name} (gate {row['gate']})", parse_math=False, usetex=False, pad=17)
     return _effects(row, style.prepared(ax.inset_axes((0, 0, 1, 0.32))))
 
 
