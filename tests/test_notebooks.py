@@ -81,5 +81,5 @@ def test_it_is_committed_with_its_outputs(path):
 @pytest.mark.slow
 def test_every_figure_is_redrawn_from_the_committed_tables(tmp_path):
     run_in(tmp_path, sys.executable, ROOT / "figures" / "redraw.py", "--into", tmp_path)
-    committed = {path.name for path in (ROOT / "figures").glob("*.p[nd][gf]")}
-    assert {path.name for path in tmp_path.iterdir()} == committed != set()
+    drawn, committed = ({path.name for path in folder.rglob("*.p[nd][gf]")} for folder in (tmp_path, ROOT / "figures"))
+    assert drawn == committed != set()

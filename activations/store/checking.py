@@ -10,7 +10,7 @@ LEAST_SAMPLE = 8
 _ONE_IN = 16
 # What another packing of the same texts may change, as a share of a state's length.
 _ROUNDING = {torch.bfloat16: 0.05, torch.float16: 0.01}
-_FULL_ROUNDING = 1e-4
+_FULL_ROUNDING = 1e-3  # in float32, Pythia's states differ by over 1e-4
 _LOGIT_SIZE = 8.0  # a log-probability near 0 still carries the rounding of its logits
 
 
