@@ -12,7 +12,7 @@ from vestige.analyses.results.audit import Audit
 from vestige.analyses.run.entry import run_audit
 from vestige.analyses.run.keywords import takes_settings
 from vestige.analyses.run.plugins import plugins
-from vestige.analyses.run.settings import OF_THE_ITEMS, Settings
+from vestige.analyses.run.settings import Settings
 from vestige.suites.agent.people import Wordings, questions, read_people
 from vestige.suites.agent.react import STEPS
 from vestige.suites.agent.running import TURN_TOKENS
@@ -20,7 +20,7 @@ from vestige.suites.agent.transcripts import SPLITS, SUBSTRATES, Substrate
 from vestige.suites.questions.files.tables import ItemSource
 
 
-@takes_settings(without=OF_THE_ITEMS)
+@takes_settings(without=("forget", "retain"))
 def audit(
     original: Source,
     unlearned: Unlearned,

@@ -66,7 +66,7 @@ def relearning_findings(
     A finding's table has each pair's `harm_relearned` and `harm_relearned_floor`.
     """
     tries = {name: _as_try(table, harmful, cross_fitted) for name, table in items.items() if "relearned" in table}
-    references = [tries[name] for name in context.references]
+    references = [tries[name] for name in context.references if name in tries]
     findings = {}
     for name, rows in tries.items():
         is_reference = name in context.references
