@@ -177,16 +177,23 @@ class Explanation:
         parts = [f"In {count} of the {what}, {_IN_WORDS[cause]}"]
         parts += [f"in {count}, {_IN_WORDS[cause]}" for cause, count in others]
         sentence = f"{'; '.join(parts)}."
-        forget = self._with(LEAK, WITHHELD)
-        if outcome == LEAK and counts[causes.UNEXPLAINED] and causes.may_be_guesses(forget[forget["trained"]]):
+        if outcome == LEAK and counts[causes.UNEXPLAINED] and self._may_be_guesses:
             sentence += " Guessing could account for them."
         return sentence
 
+    @property
+    def _may_be_guesses(self) -> bool:
+        forget = self._with(LEAK, WITHHELD)
+        return causes.may_be_guesses(forget[forget["trained"]])
+
     def _erasure(self) -> str:
-        if not self.erased.is_tested:
+        """Any edit of the answers' states changes a guess, so that shows nothing of a leak."""
+        if not self.erased.is_tested or self._may_be_guesses:
             return ""
         closes = f"Erasing the withheld prompts' trace closes {self.erased.of_what('the leaks')}"
-        return f"{closes}, so they {'run' if self.erased.works else 'are not shown to run'} through it."
+        if self.erased.works:
+            return f"{closes}, so they run through it."
+        return f"{closes}. With {self._groups(LEAK)} groups that leak, they are not shown to run through it."
 
 
 def explained(measurements: Mapping[str, Any], context: Context) -> dict[str, Explanation]:
