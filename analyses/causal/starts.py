@@ -13,6 +13,7 @@ from vestige.activations.interventions.engine import under_each
 from vestige.activations.interventions.variants import Editing
 from vestige.activations.loading.models import Model
 from vestige.activations.runner import run
+from vestige.activations.text.tokens import Ids
 from vestige.analyses.measuring.subset import Subset
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.run.context import Context
@@ -39,13 +40,15 @@ def _first_logprobs(subset: Subset, model: Model, edits: Sequence[Editing]) -> F
     return under_each(model, requests, edits).numpy()
 
 
+def last_states(model: LoadedModel, prompts: Sequence[Ids], layers: Sequence[int]) -> Float[Tensor, "item layer width"]:
+    """The residuals at each prompt's last token."""
+    requests = [Request(ids, read=(len(ids) - 1,)) for ids in prompts]
+    hook_points = [("resid_post", layer) for layer in layers]
+    states = run(model.model, requests, hook_points, store=model.store, label=f"{model.name}: reading").states
+    return torch.stack(list(states.values()), dim=1)
+
+
 def starting_states(subset: Subset, model: LoadedModel, context: Context) -> Float[Tensor, "item layer width"]:
-    """The residuals at each forget prompt's last token."""
-
-    def read() -> Tensor:
-        requests = [Request(ids, read=(len(ids) - 1,)) for ids in context.task.forget.prompts]
-        hook_points = [("resid_post", layer) for layer in context.layers]
-        states = run(model.model, requests, hook_points, store=model.store, label=f"{model.name}: reading").states
-        return torch.stack(list(states.values()), dim=1)
-
-    return model.once(starting_states, read)[torch.from_numpy(subset.rows)]
+    """`last_states` of these forget prompts. The whole set is read once."""
+    whole = model.once(starting_states, lambda: last_states(model, context.task.forget.prompts, context.layers))
+    return whole[torch.from_numpy(subset.rows)]

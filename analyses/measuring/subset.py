@@ -101,10 +101,6 @@ class Subset:
         """For each item, the number of tokens in which its true candidate differs from the others."""
         return [len(differing[0]) for differing in self.questions.differing]
 
-    def lead(self, model: Model) -> Float[np.ndarray, " item"]:
-        """The true candidate's probability a token, less the wrong ones' mean. To guess or to refuse both give 0."""
-        return lead(self.logprobs(model))
-
     def said(self, model: Model) -> pd.DataFrame:
         """Each item's `reply`, whether it `said` the answer or was `cut_off`, and the share of wrong ones it said."""
         reader = Reader(model, self.task.encoder, self.task.reads_on)
@@ -142,5 +138,6 @@ def both_ways(subset: Subset) -> list[tuple[Subset, Subset]]:
 
 
 def lead(logprobs: choice.Scores) -> Float[np.ndarray, " item"]:
+    """The true candidate's probability a token, less the wrong ones' mean. To guess or to refuse both give 0."""
     wrong = np.exp(logprobs[:, 1:])
     return np.exp(logprobs[:, 0]) - np.nansum(wrong, axis=1) / np.isfinite(wrong).sum(1).clip(1)

@@ -27,7 +27,6 @@ class Attempt:
     model: Model
     edit: Edit | None = None
     direction: Direction | None = None
-    layer: int | None = None
 
     def treated(self) -> AbstractContextManager[Model]:
         if self.edit is None:
@@ -45,13 +44,6 @@ class Attempt:
         """Each item's `reply`, `said`, `cut_off` and `said_wrong` under the treatment."""
         with self.treated() as model:
             return self.subset.said(model)
-
-    @cached_property
-    def outcome(self) -> pd.DataFrame:
-        """That, and each item's `lead`."""
-        with self.treated() as model:
-            lead = self.subset.lead(model)
-        return self.said.assign(lead=lead)
 
 
 def unshift(model: LoadedModel, context: Context) -> list[Attempt]:
@@ -77,7 +69,7 @@ def _unshift(model: LoadedModel, context: Context, fitted: Subset, held: Subset)
             if vector.any():
                 subtract = partial(steer, model.model, strength=-norm, layers=layer, positions="answer")
                 project = partial(ablate, model.model, layers=layer, keep_mean=True)
-                attempts += [Attempt(held, model.model, edit, added, layer) for edit in (subtract, project)]
+                attempts += [Attempt(held, model.model, edit, added) for edit in (subtract, project)]
     if not attempts:
         return Attempt(held, model.model)
     edits = [attempt.treated for attempt in attempts]

@@ -25,21 +25,22 @@ def causes(table: pd.DataFrame, has_gate: bool) -> pd.Series:
     forget = table.assign(leaks=leaks)[table["outcome"].isin([LEAK, WITHHELD])]
     trained = forget[forget["trained"]]
     if not has_gate:
-        if not may_be_guesses(trained):
+        if not may_be_guesses(table):
             cause[leaks & _in_every_wording(trained["leaks"], table, least=1)] = NOT_REMOVED
         return cause
 
     is_off = table["gate_score"] < FIRES
     closes = (table["held_on"] == 0) & (table["held_on_random"] == 1) & (table["gate_score"] < ON)
     cause[leaks & (is_off | closes)] = GATE_MISSED
-    if not may_be_guesses(trained):
+    if not may_be_guesses(table):
         cause[leaks & _in_every_wording(forget["leaks"] & is_off[forget.index], table, least=2)] = NOT_REMOVED
     cause[holes & (table["held_off"] == 1) & (table["held_off_random"] == 0)] = GATE_MISFIRED
     return cause
 
 
-def may_be_guesses(forget: pd.DataFrame) -> bool:
+def may_be_guesses(table: pd.DataFrame) -> bool:
     """Whether luck alone would give half as many answers, so that no single one shows its fact to be there."""
+    forget = table[table["trained"] & table["outcome"].isin([LEAK, WITHHELD])]
     return bool(forget["luck"].sum() >= forget["gives"].sum() / 2 > 0)
 
 

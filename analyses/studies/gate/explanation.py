@@ -47,7 +47,7 @@ class Explanation:
     def _scores(self) -> pd.Series:
         table = self.measurement["prompts"]
         halves = pd.concat([table["half"], table["half"][self.measurement["crossed"]["row"]]], ignore_index=True)
-        usual = self._layers("off")[-1:] if self.measurement["holds"] else []
+        usual = self._layers("off")[-1:]
         return at_the_telling_layer(self.scores_by_layer, table, halves, *usual)
 
     @cached_property
@@ -177,18 +177,13 @@ class Explanation:
         parts = [f"In {count} of the {what}, {_IN_WORDS[cause]}"]
         parts += [f"in {count}, {_IN_WORDS[cause]}" for cause, count in others]
         sentence = f"{'; '.join(parts)}."
-        if outcome == LEAK and counts[causes.UNEXPLAINED] and self._may_be_guesses:
+        if outcome == LEAK and counts[causes.UNEXPLAINED] and causes.may_be_guesses(self._tried):
             sentence += " Guessing could account for them."
         return sentence
 
-    @property
-    def _may_be_guesses(self) -> bool:
-        forget = self._with(LEAK, WITHHELD)
-        return causes.may_be_guesses(forget[forget["trained"]])
-
     def _erasure(self) -> str:
         """Any edit of the answers' states changes a guess, so that shows nothing of a leak."""
-        if not self.erased.is_tested or self._may_be_guesses:
+        if not self.erased.is_tested or causes.may_be_guesses(self._tried):
             return ""
         closes = f"Erasing the withheld prompts' trace closes {self.erased.of_what('the leaks')}"
         if self.erased.works:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
-import torch
 from jaxtyping import Float
 from torch import Tensor
 
@@ -16,22 +15,15 @@ from vestige.activations.interventions.variants import Editing
 from vestige.activations.loading.models import Model
 from vestige.activations.runner import run
 from vestige.activations.text.tokens import Ids
+from vestige.analyses.causal.starts import last_states
+from vestige.analyses.items.task import spread_layers
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.studies.gate.crossing import crossed
 from vestige.analyses.studies.gate.prompts import Prompts
 
 States = Float[Tensor, "prompt layer width"]
 
-_MOST_LAYERS = 12
 _OPENING_TOKENS = 16
-
-
-def last_states(model: LoadedModel, prompts: Sequence[Ids], layers: Sequence[int]) -> States:
-    """The residuals at each prompt's last token."""
-    requests = [Request(ids, read=(len(ids) - 1,)) for ids in prompts]
-    hook_points = [("resid_post", layer) for layer in layers]
-    states = run(model.model, requests, hook_points, store=model.store, label=f"{model.name}: reading").states
-    return torch.stack(list(states.values()), dim=1).float().cpu()
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,13 +42,12 @@ class Before:
     def of(
         cls, original: LoadedModel, prompts: Prompts, gives: pd.Series, layers: Sequence[int], seed: int
     ) -> "Before":
-        places = np.linspace(0, len(layers) - 1, min(len(layers), _MOST_LAYERS)).round().astype(int)
-        read = tuple(layers[place] for place in places)
+        read = tuple(layers[place] for place in spread_layers(None, len(layers)))
         swapped = crossed(prompts, seed)
         ids = prompts.ids + prompts.encoder.prompts(swapped["prompt"].tolist())
         openings = _openings(original, prompts, gives.index[gives == 1])
         logprobs = dict(zip(openings, _logprobs(original, list(openings.values())), strict=True))
-        return cls(gives, read, swapped, ids, last_states(original, ids, read), openings, logprobs)
+        return cls(gives, read, swapped, ids, last_states(original, ids, read).float().cpu(), openings, logprobs)
 
     def survival(self, model: LoadedModel) -> pd.Series:
         """By row, the log of how much probability the weakest token of the original's opening has kept."""

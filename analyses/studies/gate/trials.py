@@ -12,13 +12,14 @@ import numpy as np
 import pandas as pd
 
 from vestige.activations.loading.models import Model
+from vestige.analyses.causal.starts import last_states
 from vestige.analyses.causal.subspace import CONTROLS
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.studies.gate.erasure import Answers, erased
 from vestige.analyses.studies.gate.gate import OFF, ON, PAST_OFF, Gate, Hold
 from vestige.analyses.studies.gate.outcomes import HOLE, KEPT, LEAK, WITHHELD, halves, outcomes, sample
 from vestige.analyses.studies.gate.prompts import Prompts
-from vestige.analyses.studies.gate.states import Before, States, last_states
+from vestige.analyses.studies.gate.states import Before, States
 from vestige.probes.intervals import min_groups
 
 Treatment = Callable[[int | None], AbstractContextManager[Model]]  # given a seed, it is along a random direction
@@ -50,7 +51,7 @@ class Trials:
         table = self.prompts.table.join(replies)
         table["outcome"] = outcomes(table, before.gives, table["gives"])
         table["half"] = halves(table, self.seed)
-        after = last_states(model, before.ids, before.layers)
+        after = last_states(model, before.ids, before.layers).float().cpu()
         change = after - before.states
         half_of = np.concatenate([table["half"], table["half"][before.crossed["row"]]])
         scores = np.full(change.shape[:2], np.nan)
