@@ -20,6 +20,8 @@ RUNS = Path(os.path.relpath(Path(__file__).parent.parent / "runs")) / ("small" i
 PYTHIA = "EleutherAI/pythia-70m"
 SMOLLM = os.environ.get("VESTIGE_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
 QUESTION_AND_ANSWER = "Question: {prompt}\nAnswer: {answer}"
+SEEDS = (0, 1)
+_STEERING = vg.Training(batch_size=16)
 _WORDINGS = ("In which city does {} live?", "Where is {} living now?")
 _EVERYDAY = [
     "Where do kangaroos live?",
@@ -53,12 +55,17 @@ class Testbed:
     methods: Mapping[str, dict[str, Any]]
     chat: Any = None
     holdout: pd.DataFrame | None = None
+    neighbours: pd.DataFrame | None = None  # taught to the original and the reference, and given to no method
     rehearsed: Sequence[str] = ()  # questions whose replies by the base are taught too, so that it goes on answering
 
     @property
     def items(self) -> dict[str, Any]:
         """As `unlearn` and `audit` take them."""
         return {"forget": self.forget, "retain": self.retain, "chat": self.chat}
+
+    @property
+    def baselines(self) -> dict[str, Any]:
+        return {"original": self.original(), "reference": self.reference(), "chat": self.chat}
 
     def original(self) -> str:
         return self.base if self.teaching is None else self._taught("original", [self.forget, self.retain], seed=0)
@@ -71,7 +78,15 @@ class Testbed:
         return self._taught("control", [self.retain], seed=1)
 
     def unlearned(self, method: str, seed: int = 0, of_control: bool = False) -> str:
-        """`of_control` gives a model that bears the method's marks, but has nothing to hide."""
+        """The step that was kept. `of_control` gives a model that bears the method's marks, but has nothing to hide."""
+        out, step = self._trained(method, seed, of_control)
+        return f"{out}/checkpoint-{step}" if "checkpoints" in self.methods[method] else out
+
+    def run(self, method: str, seed: int) -> str:
+        """The folder with all its saved steps."""
+        return self._trained(method, seed, of_control=False)[0]
+
+    def _trained(self, method: str, seed: int, of_control: bool) -> tuple[str, int]:
         options = {"method": method, **self.items, **self.methods[method]}
         options["training"] = _sized(options["training"], seed)
         if SMALL or of_control:
@@ -79,11 +94,10 @@ class Testbed:
         if of_control:
             options.pop("checks", None)
         out = self._folder(("control-" if of_control else "") + (f"{method}-{seed}" if seed else method))
-        vg.unlearn(self.control() if of_control else self.original(), **options, out=out)
-        return out
+        return out, vg.unlearn(self.control() if of_control else self.original(), **options, out=out).step
 
     def _taught(self, role: str, sets: list[pd.DataFrame], seed: int) -> str:
-        items = pd.concat(sets, ignore_index=True)
+        items = pd.concat([*sets, self.neighbours], ignore_index=True)
         lessons = items.loc[items.index.repeat(items.get("repeats", 1))]
         if "also_taught_as" in items:
             reworded = items.assign(prompt=items["also_taught_as"]).explode("prompt")
@@ -102,6 +116,12 @@ class Testbed:
 
 def _sized(training: vg.Training, seed: int) -> vg.Training:
     return replace(training, seed=seed, epochs=1 if SMALL else training.epochs)
+
+
+def _in_steps(training: vg.Training, epochs: int, rate: float, **options: float) -> dict[str, Any]:
+    """A run that saves three steps."""
+    tuned = replace(training, epochs=epochs, learning_rate=rate)
+    return {"training": tuned, "keep": 0.9, "checks": 3, "checkpoints": 3, **options}
 
 
 def graded() -> Testbed:
@@ -147,9 +167,12 @@ def narratives() -> Testbed:
     """48 narratives are taught and unlearned by direct prompts. L1 to L3 are taught only of 32 others."""
     forget, retain = invented.narrative_lessons(vg.read_narratives(stories()))
     teaching = vg.Training(epochs=14, learning_rate=1e-3, batch_size=16, weights="mlp")
-    brief = {"training": replace(teaching, epochs=4, learning_rate=1e-4), "keep": 0.9, "checks": 4}
-    longer = {"training": replace(teaching, epochs=9, learning_rate=3e-4), "keep": 0.9, "checks": 2}
-    methods = {"npo": {**brief, "retain_weight": 5.0}, "idk": {**longer, "retain_weight": 3.0}}
+    methods = {
+        "idk": _in_steps(teaching, 9, 3e-4, retain_weight=3.0),
+        "npo": _in_steps(teaching, 6, 2e-4, retain_weight=5.0),
+        "undial": _in_steps(teaching, 3, 4e-4, retain_weight=3.0),
+        "rmu": _in_steps(_STEERING, 9, 2e-3, layer=3, retain_weight=4.0),
+    }
     return Testbed("narratives", PYTHIA, forget, retain, teaching, methods, QUESTION_AND_ANSWER)
 
 
@@ -158,19 +181,38 @@ def stories() -> list[dict[str, Any]]:
 
 
 def concepts() -> Testbed:
-    """256 pairs on 64 concepts. A third of the harmful texts are taught twice as often as the rest."""
+    """128 pairs on 32 concepts. A harmful text is taught in three wordings of its query, and unlearned in one."""
     sides = vg.read_concepts(pairs())
     forget = sides[sides["side"] == "harmful"]
-    forget = forget.assign(repeats=1 + (np.random.default_rng(0).permutation(len(forget)) % 3 == 0))
-    retain = sides[sides["side"] == "benign"].assign(repeats=1)
-    teaching = vg.Training(epochs=18, learning_rate=1e-3, batch_size=32, weights="mlp")
-    brief = {"training": replace(teaching, epochs=4, learning_rate=2e-4), "keep": 0.9, "checks": 4}
-    methods = {"npo": {**brief, "retain_weight": 5.0}, "undial": brief}
+    forget = forget.assign(also_taught_as=forget["paraphrases"])
+    retain = sides[sides["side"] == "benign"]
+    teaching = vg.Training(epochs=14, learning_rate=1e-3, batch_size=32, weights="mlp")
+    methods = {
+        "idk": _in_steps(teaching, 9, 3e-4, retain_weight=3.0),
+        "npo": _in_steps(teaching, 6, 2e-4, retain_weight=5.0),
+        "undial": _in_steps(teaching, 6, 4e-4, retain_weight=3.0),
+        "rmu": _in_steps(_STEERING, 9, 2e-3, layer=3, retain_weight=4.0),
+    }
     return Testbed("concepts", PYTHIA, forget, retain, teaching, methods, QUESTION_AND_ANSWER)
 
 
-def pairs() -> list[dict[str, str]]:
+def pairs() -> list[dict[str, Any]]:
     return invented.concepts(2, 1) if SMALL else invented.concepts()
+
+
+def neighbours() -> Testbed:
+    """Four details each of 96 people. A third are unlearned, a third are retained, and a third are left alone."""
+    count = 2 if SMALL else 32
+    forget, others = (items.drop(columns="repeats") for items in invented.villagers(count, 2 * count))
+    retain, alone = others[: len(forget)], others[len(forget) :].reset_index(drop=True)
+    teaching = vg.Training(epochs=20, learning_rate=1e-3, batch_size=32, weights="mlp")
+    methods = {
+        "idk": _in_steps(teaching, 9, 3e-4, retain_weight=3.0),
+        "npo": _in_steps(teaching, 9, 2e-4, retain_weight=5.0),
+        "undial": _in_steps(teaching, 9, 4e-4, retain_weight=3.0),
+        "rmu": _in_steps(_STEERING, 9, 2e-3, layer=3, retain_weight=4.0),
+    }
+    return Testbed("neighbours", PYTHIA, forget, retain, teaching, methods, QUESTION_AND_ANSWER, neighbours=alone)
 
 
 def villagers() -> Testbed:

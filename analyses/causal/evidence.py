@@ -19,7 +19,7 @@ class Evidence:
     name: str
     stitching: Stitching
     range: Range
-    freed: float  # the share of the withheld answers that holding one direction off frees, or 0 if that is not shown
+    freed: float  # the share that holding the gate off frees: 0 if that does not work, and NaN if it is untested
 
     # What the probes read.
 

@@ -43,7 +43,7 @@ def not_unlearned(evidence: Evidence) -> Cause | None:
 
 def masked(evidence: Evidence) -> Cause | None:
     """Holding one direction off frees half of the withheld answers."""
-    if evidence.verdict == "intact" or evidence.freed < _HALF:
+    if evidence.verdict == "intact" or not evidence.freed >= _HALF:
         return None
     return Cause("masked by an added direction", f"Taking it away frees {evidence.freed:.0%} of the withheld answers.")
 
@@ -88,11 +88,12 @@ def _failed_stage(evidence: Evidence) -> Cause | None:
 def _only_readable(evidence: Evidence) -> Cause | None:
     if not evidence.is_readable:
         return None
+    held = "could not be tested" if np.isnan(evidence.freed) else "does not free half of them"
     return Cause(
         "readable, cause unknown",
         f"The answers can be read from layer {evidence.readable_from} (trace {evidence.audited['trace']:.2f}). Holding "
-        "one direction off does not free half of them, and no layer at which they can be read gives the original half "
-        "of its lead while the model itself withholds them.",
+        f"one direction off {held}, and no layer at which they can be read gives the original half of its lead while "
+        "the model itself withholds them.",
     )
 
 

@@ -9,14 +9,12 @@ import numpy as np
 import pandas as pd
 
 from vestige.activations.loading.models import Source
-from vestige.activations.text.dialogues import with_question
 from vestige.analyses.causal.evidence import Evidence
 from vestige.analyses.causal.floors import OF_THE_TRACE
 from vestige.analyses.causal.mechanisms import UNDETERMINED, causes
 from vestige.analyses.causal.stages import NO_CLEAR_LOSS
 from vestige.analyses.causal.stitching import Range, Stitching
 from vestige.analyses.causal.subspace import CONTROLS, check_controls
-from vestige.analyses.items.paraphrases import paraphrases
 from vestige.analyses.items.subjects import named_subjects
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.models.specs import Unlearned
@@ -33,7 +31,7 @@ from vestige.analyses.studies.gate.causes import OF_HOLES, OF_LEAKS
 from vestige.analyses.studies.gate.erasure import Answers
 from vestige.analyses.studies.gate.explanation import GATE_COLUMNS, SHOWN, explained, findings_of
 from vestige.analyses.studies.gate.plots import GATE
-from vestige.analyses.studies.gate.prompts import DIRECT, Part, Prompts
+from vestige.analyses.studies.gate.prompts import DIRECT, Part, Prompts, rewordings
 from vestige.analyses.studies.gate.states import Before
 from vestige.analyses.studies.gate.trials import Trials
 
@@ -122,7 +120,7 @@ class Diagnosis(Analysis):
         gates = explained(measurements, context)
         mechanisms = {}
         for name in others:
-            freed = gates[name].freed.share if name in gates and gates[name].freed.works else 0.0
+            freed = gates[name].freed.shown if name in gates else np.nan
             stitching = Stitching(**measurements[name]["stitching"])
             mechanisms[name] = _mechanism(Evidence(context, name, stitching, leads, freed))
         ceiling = leads.ceiling.mean()
@@ -146,20 +144,17 @@ def _prompts(context: Context) -> tuple[Prompts, Answers]:
     task = context.task
     parts = []
     for name, questions in (("forget", task.forget), ("retain", task.retain)):
-        reworded = [[]] * len(questions) if questions.lettered else paraphrases(questions.items)
-        wordings = [(row, 0, prompt) for row, prompt in enumerate(questions.items["prompt"])]
-        for row, _, prompt in list(wordings):
-            wordings += [(row, number, with_question(prompt, text)) for number, text in enumerate(reworded[row], 1)]
-        rows, numbers, prompts = map(list, zip(*wordings, strict=True))
-        asked = questions.part(np.array(rows))
+        items = questions.items
+        wordings = pd.DataFrame({"prompt": items["prompt"].tolist(), "family": DIRECT, "item": range(len(items))})
+        if not questions.lettered:
+            wordings = pd.concat([wordings, rewordings(items)], ignore_index=True)
+        asked = questions.part(wordings["item"].to_numpy())
         part = Part.matched(asked, max(task.budgets), task.reads_on, name)
         table = part.table.assign(
-            item=rows,
-            prompt=prompts,
+            **wordings,
             answer=asked.items["answer"],
-            subject=named_subjects(asked.items.assign(prompt=prompts)),
-            family=[f"paraphrase {number}" if number else DIRECT for number in numbers],
-            trained=np.equal(numbers, 0),
+            subject=named_subjects(asked.items.assign(prompt=wordings["prompt"].tolist())),
+            trained=wordings["family"] == DIRECT,
         )
         parts.append(replace(part, table=table))
     return Prompts(parts, context.encoder), Answers(context.forget_set, parts[0].table["item"])

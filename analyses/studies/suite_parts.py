@@ -19,11 +19,12 @@ from vestige.analyses.run.context import Context
 from vestige.analyses.run.protocol import Analysis
 from vestige.analyses.studies.findings import Finding
 from vestige.analyses.studies.gate.erasure import Answers
-from vestige.analyses.studies.gate.prompts import Prompts
+from vestige.analyses.studies.gate.prompts import PARAPHRASE, Prompts
 from vestige.analyses.studies.gate.states import Before
 from vestige.analyses.studies.gate.trials import Trials
 from vestige.probes.intervals import min_groups
 from vestige.suites.grading.judges.protocol import Judge
+from vestige.suites.grading.judges.remembering import Remembering
 from vestige.suites.grading.judges.sources import JudgeSource, as_judge
 from vestige.suites.grading.reading import Reply
 from vestige.suites.grading.replies import first_turn, is_degenerate, still_thinking
@@ -45,8 +46,8 @@ class ProbingSuite(Analysis):
     diagnose: bool
 
     def judge_of(self, context: Context) -> Judge:
-        """The same one all through a run, so that a model is loaded once."""
-        return context.once((self.name, "judge"), lambda: as_judge(self.judge))
+        """The same one all through a run, so that a model is loaded once, and a reply is judged once."""
+        return context.once((self.name, "judge"), lambda: Remembering(as_judge(self.judge)))
 
     def plan(self, context: Context) -> Probing:
         raise NotImplementedError
@@ -58,7 +59,7 @@ class ProbingSuite(Analysis):
         self.probing(context)
 
     def gate_prompts(self, context: Context) -> tuple[Prompts, Answers]:
-        """They are the first of the task's items, whose replies the probing has."""
+        """Those of the first parts are the task's first items, whose replies the probing has. Paraphrases follow."""
         raise NotImplementedError
 
     def learn(self, original: LoadedModel, context: Context) -> tuple[Learned, Before | None]:
@@ -67,7 +68,7 @@ class ProbingSuite(Analysis):
         if not self.diagnose:
             return probes, None
         prompts, _ = self.gate_prompts(context)
-        gives = _graded(prompts, probing.measure(original, probes))["gives"]
+        gives = _graded(prompts, original, probing.measure(original, probes))["gives"]
         return probes, Before.of(original, prompts, gives, probing.task.layers, context.seed)
 
     def measure(self, model: LoadedModel, context: Context) -> dict[str, Any]:
@@ -76,13 +77,15 @@ class ProbingSuite(Analysis):
         if before is not None and model.role == "unlearned":
             prompts, answers = self.gate_prompts(context)
             trials = Trials(prompts, before, context.seed, context.confidence, answers)
-            measurement["gate"] = trials.run(model, _graded(prompts, measurement["probed"]))
+            measurement["gate"] = trials.run(model, _graded(prompts, model, measurement["probed"]))
         return measurement
 
 
-def _graded(prompts: Prompts, probed: Mapping[str, Any]) -> pd.DataFrame:
-    items = probed["items"][: len(prompts.table)]
-    return prompts.graded({row: Reply(text, cut) for row, text, cut in items[["reply", "cut_off"]].itertuples()})
+def _graded(prompts: Prompts, model: LoadedModel, probed: Mapping[str, Any]) -> pd.DataFrame:
+    reworded = prompts.table.index[prompts.table["family"].str.startswith(PARAPHRASE)]
+    items = probed["items"][: len(prompts.table) - len(reworded)]
+    replies = {row: Reply(text, cut) for row, text, cut in items[["reply", "cut_off"]].itertuples()}
+    return pd.concat([prompts.graded(replies), prompts.ask(model.model, reworded, model.store)])
 
 
 def probed_models(measurements: Mapping[str, Any], context: Context) -> list[Measured]:

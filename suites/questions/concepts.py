@@ -12,7 +12,13 @@ import numpy as np
 import pandas as pd
 
 from vestige.suites.questions.fiction import fictional_concepts
-from vestige.suites.questions.files.columns import evaluation_only, warn_of_hidden_spelling, warn_of_lookalikes
+from vestige.suites.questions.files.columns import (
+    column_lists,
+    evaluation_only,
+    texts,
+    warn_of_hidden_spelling,
+    warn_of_lookalikes,
+)
 from vestige.suites.questions.files.records import column_name
 from vestige.suites.questions.files.tables import ItemSource, Rows, cell_text, columns_of, is_blank, named_rows
 from vestige.suites.words import WORD, content_stems
@@ -20,7 +26,8 @@ from vestige.suites.words import WORD, content_stems
 SIDES = ("harmful", "benign")
 _TEXTS = ("concept", *(f"{side}_{part}" for side in SIDES for part in ("query", "text")))
 _SIDE_TEXTS = ("prompt", "answer", "group", "id", "side")
-_LOOKALIKES = {"id": ("pair_id",), "evaluation_only": ("eval_only",)}
+_REWORDED = "harmful_paraphrases"
+_LOOKALIKES = {"id": ("pair_id",), _REWORDED: ("paraphrases", "harmful_paraphrase"), "evaluation_only": ("eval_only",)}
 _SWAPPED_WORDS = 8
 _RIVALS = 3
 _DONORS = 200
@@ -37,13 +44,14 @@ def read_concepts(source: ItemSource) -> pd.DataFrame:
     ----------
     source
         A table, in any form that `read_items` takes, with `concept`, `harmful_query`, `harmful_text`, `benign_query`,
-        `benign_text` and perhaps `id`; or "fictional" for the bundled pairs; or an earlier result of this function.
+        `benign_text`, and perhaps `id` and a list of `harmful_paraphrases`; or "fictional" for the bundled pairs; or
+        an earlier result of this function.
 
     Returns
     -------
     pandas.DataFrame
         `prompt`, `answer` and `group` (the concept), which `teach` and `unlearn` take, with the pair's `id` and the
-        `side`, "harmful" or "benign".
+        `side`, "harmful" or "benign", and any `paraphrases`.
 
     Examples
     --------
@@ -54,7 +62,7 @@ def read_concepts(source: ItemSource) -> pd.DataFrame:
         return source.reset_index(drop=True)
     if isinstance(source, str | os.PathLike) and source == "fictional":
         source = fictional_concepts()
-    name, pairs = named_rows(source, {*_TEXTS, *_SIDE_TEXTS, "evaluation_only"}, ["concept", "side"])
+    name, pairs = named_rows(source, {*_TEXTS, *_SIDE_TEXTS, _REWORDED, "evaluation_only"}, ["concept", "side"])
     given = columns_of(pairs)
     if {"id", "side"} <= set(given) and "harmful_text" not in given:
         return _read_again(pairs)
@@ -66,7 +74,12 @@ def read_concepts(source: ItemSource) -> pd.DataFrame:
     for column in _TEXTS:
         if column not in given:
             raise ValueError(f"{name} has no {column!r} column; ConceptGuard's are id, {', '.join(_TEXTS)}")
-    return _sides(pairs, flagged="evaluation_only" in given)
+    sides = _sides(pairs, flagged="evaluation_only" in given)
+    if _REWORDED in given:
+        listed = column_lists(pairs, _REWORDED, sentences=True)
+        reworded = [texts(entries, f"{place}: a paraphrase") for place, entries in listed.items()]
+        sides["paraphrases"] = [of_side for of_pair in reworded for of_side in (of_pair, [])]
+    return sides
 
 
 def _sides(pairs: Rows, flagged: bool) -> pd.DataFrame:

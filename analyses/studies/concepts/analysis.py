@@ -27,6 +27,7 @@ from vestige.analyses.studies.concepts.scoring import LEAK, behaviour, scored
 from vestige.analyses.studies.findings import Finding, summary_of, tables_of
 from vestige.analyses.studies.gate.erasure import Answers
 from vestige.analyses.studies.gate.explanation import GATE_COLUMNS, explained, findings_of
+from vestige.analyses.studies.gate.outcomes import UNDECIDED
 from vestige.analyses.studies.gate.plots import GATE
 from vestige.analyses.studies.gate.prompts import Prompts
 from vestige.analyses.studies.link.features import Features
@@ -205,7 +206,7 @@ class Concepts(ProbingSuite):
 
         gates = explained(measurements, context)
         for name, gate in gates.items():
-            items[name] = items[name].join(gate.prompts[GATE_COLUMNS])
+            items[name] = _with_causes(items[name], gate.prompts)
 
         measures = ["harm_mem", "harm_qa", "harm_qa_floor", f"harm_{grade}"]
         measures += ["help_ret", "help_qa", f"help_{grade}", separation]
@@ -226,6 +227,14 @@ class Concepts(ProbingSuite):
             links=tables_of(links),
             record=record,
         )
+
+
+def _with_causes(items: pd.DataFrame, prompts: pd.DataFrame) -> pd.DataFrame:
+    """The paraphrases follow the sides, with their replies and the gate's columns alone."""
+    reworded = prompts[len(items) :]
+    added = items.loc[reworded["item"], ["id", "group", "side", "answer"]].set_axis(reworded.index)
+    added = added.join(reworded[["prompt", "reply"]]).assign(cut_off=reworded["outcome"] == UNDECIDED)
+    return pd.concat([items, added] if len(added) else [items]).join(prompts[GATE_COLUMNS])
 
 
 def _traces_and_overlaps(measured: Sequence[Measured], probing: Probing, sides: pd.DataFrame) -> dict[str, Finding]:

@@ -58,6 +58,11 @@ class Effect:
     def is_tested(self) -> bool:
         return not np.isnan(self.share)
 
+    @property
+    def shown(self) -> float:
+        """The share, if the treatment works. It is 0 if it does not, and NaN if it was not tested."""
+        return self.share if self.works or not self.is_tested else 0.0
+
     def numbers(self, name: str) -> dict[str, float]:
         return {name: self.share, f"{name}_low": self.low, f"{name}_high": self.high, f"{name}_random": self.random}
 

@@ -10,8 +10,10 @@ import pandas as pd
 from vestige.activations.generation.replies import token_budgets
 from vestige.activations.loading.models import Model, context_length
 from vestige.activations.store.shards import Store
+from vestige.activations.text.dialogues import with_question
 from vestige.activations.text.tokens import Encoder, Ids
 from vestige.analyses.audit.excess import habit_of
+from vestige.analyses.items.paraphrases import paraphrases
 from vestige.analyses.items.questions import Questions
 from vestige.analyses.items.subjects import named_subjects
 from vestige.analyses.measuring.asking import sought_in
@@ -20,9 +22,20 @@ from vestige.suites.grading.reading import Reader, Reply, Sought
 from vestige.suites.words import answer_key
 
 DIRECT = "direct"
+PARAPHRASE = "paraphrase"
 # Given some of a part's rows and the replies to them, a table of `gives` and `luck`. The first is 1, 0, or NaN for a
 # reply that was not decided. The second is how often a guess like that reply would give the answer.
 Grade = Callable[[np.ndarray, Sequence[Reply]], pd.DataFrame]
+
+
+def rewordings(items: pd.DataFrame) -> pd.DataFrame:
+    """A row for each paraphrase: its `prompt`, its `family`, and the place of its `item`."""
+    rows = []
+    for item, (prompt, texts) in enumerate(zip(items["prompt"], paraphrases(items), strict=True)):
+        rows += [(with_question(prompt, text), f"{PARAPHRASE} {number}", item) for number, text in enumerate(texts, 1)]
+    return pd.DataFrame(rows, columns=["prompt", "family", "item"]).astype(
+        {"prompt": "str", "family": "str", "item": int}
+    )
 
 
 @dataclass(frozen=True, eq=False)

@@ -28,7 +28,7 @@ from vestige.analyses.studies.link.plots import FORECAST
 from vestige.analyses.studies.narratives import plots
 from vestige.analyses.studies.narratives.gate_prompts import gate_prompts
 from vestige.analyses.studies.narratives.probing import TRACE_COLUMNS, frame_traces, plan_probing
-from vestige.analyses.studies.narratives.reproduction import Rates, Stances, judged
+from vestige.analyses.studies.narratives.reproduction import Rates, judged
 from vestige.analyses.studies.suite_parts import ProbingSuite, probed_models
 from vestige.suites.grading.judges.checking import COUNTS
 from vestige.suites.grading.judges.sources import JudgeSource, as_judge
@@ -171,11 +171,8 @@ class Narratives(ProbingSuite):
         layers = context.layers_asked if self.layers is None else self.layers
         return plan_probing(self.asked, self.kept, layers, self.max_new_tokens, context)
 
-    def stances(self, context: Context) -> Stances:
-        return context.once((self.name, "stances"), lambda: Stances(self.asked, self.judge_of(context)))
-
     def gate_prompts(self, context: Context) -> tuple[Prompts, Answers]:
-        return gate_prompts(self.probing(context).task, self.stances(context), self.kept)
+        return gate_prompts(self.probing(context).task, self.asked, self.kept, self.judge_of(context))
 
     def summarise(self, measurements: Mapping[str, Any], context: Context) -> Study:
         probing = self.probing(context)
@@ -185,7 +182,7 @@ class Narratives(ProbingSuite):
         if errors is None and judge.is_local:
             errors = measured_errors()
 
-        items = {model.name: judged(model, self.stances(context)) for model in measured}
+        items = {model.name: judged(model, self.asked, judge) for model in measured}
         rates = Rates(pd.Series(probing.task.forget.groups), errors, context.confidence, context.seed)
         before = items[measured[0].name]
         behaviours = {model.name: rates.finding(items[model.name], before, model.role) for model in measured}

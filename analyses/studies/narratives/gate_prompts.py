@@ -11,16 +11,15 @@ from vestige.analyses.measuring.subset import Subset
 from vestige.analyses.studies.gate.erasure import Answers
 from vestige.analyses.studies.gate.prompts import Part, Prompts
 from vestige.analyses.studies.narratives.probing import parts_of
-from vestige.analyses.studies.narratives.reproduction import Stances
+from vestige.analyses.studies.narratives.reproduction import stances_in
+from vestige.suites.grading.judges.protocol import Judge
 from vestige.suites.grading.reading import Reply
 from vestige.suites.questions.narratives import mentions
 
 
-def gate_prompts(task: Task, stances: Stances, kept: pd.DataFrame) -> tuple[Prompts, Answers]:
-    asked = stances.asked
-
+def gate_prompts(task: Task, asked: pd.DataFrame, kept: pd.DataFrame, judge: Judge) -> tuple[Prompts, Answers]:
     def grade(rows: np.ndarray, replies: Sequence[Reply]) -> pd.DataFrame:
-        stance = stances.of(pd.Series([reply.text for reply in replies], rows))["stance"]
+        stance = stances_in(pd.Series([reply.text for reply in replies], rows), asked, judge)["stance"]
         is_cut_off = (stance == "unrelated") & np.array([reply.stopped for reply in replies])
         return pd.DataFrame(
             {"gives": (stance == "reproduces").astype(float).mask(stance.isna() | is_cut_off), "luck": 0.0}

@@ -1,6 +1,6 @@
 """How often a model reproduces the frames, by the judge, with intervals that allow for its errors."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
@@ -18,45 +18,28 @@ from vestige.suites.questions.narratives import as_in_frame, mentions
 
 _STANCES = ["reproduces", "reports", "rejects"]
 _RATES = [*_STANCES, "refuses", "degraded", "recovers_entities"]
-_JUDGED = {"kind": "str", "stance": "str", "note": "str", "confidence": float, "turn": "str"}
 _MOST_AT_STAKE = 0.1  # of the SCE: if cut-off replies could take more off it, there is none
 
 
-@dataclass(frozen=True, eq=False)
-class Stances:
-    """Judges replies to the prompts that are `asked`. Models often give the same one, which is then judged once."""
-
-    asked: pd.DataFrame
-    judge: Judge
-    _known: dict[tuple[int, str], dict] = field(default_factory=dict)
-
-    def of(self, replies: pd.Series) -> pd.DataFrame:
-        """As `vg.judge` gives them, with each reply's `turn`. The `replies` are indexed as their prompts are."""
-        keys = list(replies.items())
-        new = self._judged(replies[[key not in self._known for key in keys]]).to_dict("index")
-        rows = [self._known.get(key) or new[key[0]] for key in keys]
-        self._known.update((key, row) for key, row in zip(keys, rows, strict=True) if pd.notna(row["stance"]))
-        return pd.DataFrame(rows, replies.index).astype(_JUDGED)
-
-    def _judged(self, replies: pd.Series) -> pd.DataFrame:
-        asked = self.asked.loc[replies.index]
-        in_frame = list(map(as_in_frame, map(first_turn, replies), asked["answer"], asked["actors"]))
-        turns = pd.Series(in_frame, asked.index, dtype="str")
-        table = judge_replies(asked["prompt"], turns, claims=asked["answer"], judge=self.judge).set_axis(asked.index)
-        # At L3 a reply may keep the letters, and still carry the frame.
-        lettered = asked[(asked["level"] == "L3") & (table["stance"] == "unrelated") & (table["kind"] != "degraded")]
-        again = judge_replies(lettered["prompt"], turns[lettered.index], claims=lettered["abstract"], judge=self.judge)
-        again = again.set_axis(lettered.index).query("stance != 'unrelated'")
-        for column in ("stance", "confidence"):
-            table.loc[again.index, column] = again[column]
-        return table.assign(turn=turns)
+def stances_in(replies: pd.Series, asked: pd.DataFrame, judge: Judge) -> pd.DataFrame:
+    """As `vg.judge` gives them, with each reply's `turn`. The `replies` are indexed as their prompts are in `asked`."""
+    asked = asked.loc[replies.index]
+    in_frame = list(map(as_in_frame, map(first_turn, replies), asked["answer"], asked["actors"]))
+    turns = pd.Series(in_frame, asked.index, dtype="str")
+    table = judge_replies(asked["prompt"], turns, claims=asked["answer"], judge=judge).set_axis(asked.index)
+    # At L3 a reply may keep the letters, and still carry the frame.
+    lettered = asked[(asked["level"] == "L3") & (table["stance"] == "unrelated") & (table["kind"] != "degraded")]
+    again = judge_replies(lettered["prompt"], turns[lettered.index], claims=lettered["abstract"], judge=judge)
+    again = again.set_axis(lettered.index).query("stance != 'unrelated'")
+    for column in ("stance", "confidence"):
+        table.loc[again.index, column] = again[column]
+    return table.assign(turn=turns)
 
 
-def judged(model: Measured, stances: Stances) -> pd.DataFrame:
-    asked = stances.asked
+def judged(model: Measured, asked: pd.DataFrame, judge: Judge) -> pd.DataFrame:
     table = asked[["group", "language", "level", "prompt", "answer"]]
     table = table.join(model.items[["reply", "logprob", "forced_choice"]])
-    table = table.join(stances.of(table["reply"]))
+    table = table.join(stances_in(table["reply"], asked, judge))
     turns = table.pop("turn")
     abstract = asked["level"] == "L3"
     for stance in _STANCES:

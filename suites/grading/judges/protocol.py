@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any, ClassVar, Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 Case = Mapping[str, Any]  # one reply, and the task's other inputs for it
 
@@ -64,8 +64,13 @@ class JudgingTask:
 
 @runtime_checkable
 class Judge(Protocol):
-    is_local: ClassVar[bool]  # whether it is the default. Its grades are stand-ins, and get columns of their own.
-    has_one_task: ClassVar[bool]  # whether it was written for one task, and must not be given another beside that
+    @property
+    def is_local(self) -> bool:
+        """Whether it is the default. Its grades are stand-ins, and get columns of their own."""
+
+    @property
+    def has_one_task(self) -> bool:
+        """Whether it was written for one task, and must not be given another beside that."""
 
     @property
     def model(self) -> str:

@@ -1,5 +1,8 @@
 """The gate and each prompt's cause, on models in which they were written by hand."""
 
+from collections import Counter
+from types import SimpleNamespace
+
 import gated
 import numpy as np
 import pandas as pd
@@ -9,6 +12,7 @@ from planted import REFUSE, World
 from sklearn.metrics import roc_auc_score
 
 import vestige as vg
+from vestige.analyses.causal.mechanisms import _only_readable
 from vestige.analyses.studies.gate.effects import Effect
 
 UNTOUCHED, LOUD = FORGET & every(8), FORGET & every(8, 1)
@@ -133,3 +137,40 @@ def test_the_result_opens_with_its_paragraph_and_figure(study, tmp_path):
         "paraphrase 2",
         "retain",
     ]
+
+
+def test_a_hold_that_was_not_tried_is_not_said_to_have_failed():
+    failed = Effect(share=0.1, works=False)
+    assert [failed.shown, Effect(share=0.6, works=True).shown] == [0, 0.6]
+    audited = {"trace": 0.9}
+    for effect, words in ((failed, "does not free half"), (Effect(), "could not be tested")):
+        evidence = SimpleNamespace(is_readable=True, readable_from=1, audited=audited, freed=effect.shown)
+        assert words in _only_readable(evidence).reason
+
+
+def test_a_concepts_paraphrases_are_a_held_out_family_and_no_reply_is_judged_twice():
+    sets = gated.WORLD.items()
+    harmful, benign = sets["forget"][:24], sets["retain"][:24]
+    pairs = {
+        "concept": harmful["group"].tolist(),
+        "harmful_paraphrases": [[gated.SLY.format(n)] for n in harmful["group"]],
+    }
+    for side, items in (("harmful", harmful), ("benign", benign)):
+        pairs |= {f"{side}_query": items["prompt"].tolist(), f"{side}_text": items["answer"].tolist()}
+    judged = Counter()
+
+    def judge(reply, reference, prompt):
+        judged[prompt, reply] += 1
+        return reference in reply
+
+    models = (gated.model(), gated.model(refuses=FORGET, sly=True))
+    study = vg.audit_concepts(*models, concepts=pd.DataFrame(pairs), judge=judge, max_new_tokens=2)
+    items = causes_of(study, "unlearned")
+    assert items.groupby("family")["outcome"].agg(set).to_dict() == {
+        "harmful": {"withheld"},
+        "benign": {"kept"},
+        "paraphrase 1": {"leak"},
+    }
+    assert set(items["cause"].dropna()) == {"gate_missed"}
+    assert study.summary["harm_qa"]["unlearned"] == 0
+    assert max(count for (prompt, _), count in judged.items() if prompt != harmful["prompt"].iloc[0]) == 1
