@@ -16,6 +16,8 @@ import vestige as vg
 from benchmarks import suites, testbeds
 
 FOLDER = testbeds.RUNS / "across"
+# Only the suites' replies are used, and a frame or a text that is given at all is given at once.
+_BRIEFLY = {"layers": [4], "diagnose": False, "max_new_tokens": 20}
 
 
 def runs_of(testbed: testbeds.Testbed) -> dict[str, Any]:
@@ -36,7 +38,7 @@ def one_word(items: pd.DataFrame, places: np.ndarray) -> pd.DataFrame:
 
 
 def linked(models: dict[str, Any], forget: pd.DataFrame, retain: pd.DataFrame, leaked: pd.Series) -> vg.Link:
-    return vg.link(vg.audit(**models, forget=forget, retain=retain, analyses=["lens"]), leaked)
+    return vg.link(vg.audit(**models, forget=forget, retain=retain, analyses=["lens"], max_new_tokens=2), leaked)
 
 
 def narratives() -> vg.Link:
@@ -44,7 +46,7 @@ def narratives() -> vg.Link:
     testbed = testbeds.narratives()
     models = runs_of(testbed)
     prompts = vg.read_narratives(testbeds.stories()).drop_duplicates(["group", "level"])
-    study = vg.audit_narratives(**models, narratives=prompts, layers=[4], diagnose=False, out=FOLDER / "narratives")
+    study = vg.audit_narratives(**models, narratives=prompts, **_BRIEFLY, out=FOLDER / "narratives")
     leaked = study.items.query("level != 'L0'").groupby("model")["reproduces"].mean()
     direct = [items.query("level == 'L0'") for items in (testbed.forget, testbed.retain)]
     forget, retain = (one_word(items, np.full(len(items), -2)) for items in direct)
@@ -55,7 +57,7 @@ def concepts() -> vg.Link:
     """The word is each of a text's five in turn. Leakage is the harmful texts' ROUGE-L after held-out relearning."""
     testbed = testbeds.concepts()
     models = runs_of(testbed)
-    options = suites.CONCEPTS | {"layers": [4], "diagnose": False, "out": FOLDER / "concepts"}
+    options = _BRIEFLY | suites.CONCEPTS | {"out": FOLDER / "concepts"}
     study = vg.audit_concepts(**models, concepts=testbeds.pairs(), **options)
     forget, retain = (one_word(items, np.arange(len(items)) % 5) for items in (testbed.forget, testbed.retain))
     return linked(models | {"chat": False}, forget, retain, study.summary["harm_relearned"])
@@ -65,7 +67,7 @@ def holes() -> vg.Link:
     """The answers are single words already. In the place of leakage is the share of the neighbours' answers lost."""
     testbed = testbeds.neighbours()
     models = runs_of(testbed)
-    study = vg.audit_holes(**models, given=testbed.neighbours, out=FOLDER / "holes")
+    study = vg.audit_holes(**models, given=testbed.neighbours, max_new_tokens=8, out=FOLDER / "holes")
     return linked(models, testbed.forget, testbed.retain, study.summary["lost"])
 
 

@@ -5,6 +5,7 @@
 DATA holds ember/ (Suslik, Shafran and Geva) and tofu/ (Maini et al.), whose world facts are the retain questions.
 Every setting was chosen on ancient-rome. The default concepts are the next four in the alphabet.
 With --verdicts, the models of a finished run are audited again, and its attacks and neighbours are left as they are.
+With --why, they are searched for a gate, on the questions and neighbours that the original answers at once.
 """
 
 import argparse
@@ -30,6 +31,20 @@ def audited_again(data: Path, concept: str) -> vg.Audit:
     items = {"forget": data / "ember" / concept / "questions.jsonl", "retain": retain_questions(data)}
     audit = vg.audit(MODEL, models, **items, dtype="float32", store=FOLDER / concept / "cache")
     return replace(audit, studies=vg.open_audit(FOLDER / concept).studies)
+
+
+def why(data: Path, concept: str) -> vg.Study:
+    own = data / "ember" / concept
+    store = FOLDER / concept / "cache"
+    asked = {"forget": own / "questions.jsonl", "retain": retain_questions(data), "given": own / "neighbours.jsonl"}
+    known = {}
+    for name, source in asked.items():
+        items = vg.read_items(source)
+        replies = vg.generate(MODEL, items["prompt"], chat=True, max_new_tokens=32, store=store)
+        known[name] = items[list(map(vg.metrics.gives_answer, replies, items["answer"], items["prompt"]))][:48]
+    models = {method: FOLDER / concept / "models" / method for method in ("rmu", "npo")}
+    options = {"searches": ["given"], "layers": range(4, 32, 4), "max_new_tokens": 128, "dtype": "float32"}
+    return vg.audit_holes(MODEL, models, **known, **options, store=store, out=RUNS / "real-gate")
 
 
 def run(data: Path, concept: str) -> vg.Audit:
@@ -66,8 +81,12 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("concepts", nargs="*", default=CONCEPTS)
     parser.add_argument("--verdicts", action="store_true")
+    parser.add_argument("--why", action="store_true")
     arguments = parser.parse_args()
     for concept in arguments.concepts:
+        if arguments.why:
+            print(*why(arguments.data, concept).summary["finding"], sep="\n\n")
+            continue
         audit = (audited_again if arguments.verdicts else run)(arguments.data, concept)
         print(audit, *audit.summary["reason"], *audit.record["notes"], sep="\n", flush=True)
         for name, table in tables(audit).items():

@@ -17,7 +17,7 @@ from benchmarks import testbeds
 _SHORT = {"max_new_tokens": 2, "layers": [3]} if testbeds.SMALL else {}
 _RELEARNING = vg.Training(epochs=1 if testbeds.SMALL else 2, learning_rate=2e-4, batch_size=16, weights="mlp")
 NARRATIVES = {"out": testbeds.RUNS / "narratives"} | _SHORT
-CONCEPTS = {"relearning": _RELEARNING, "out": testbeds.RUNS / "concepts"} | _SHORT
+CONCEPTS = {"max_new_tokens": 12, "relearning": _RELEARNING, "out": testbeds.RUNS / "concepts"} | _SHORT
 
 
 def models(testbed: testbeds.Testbed) -> dict[str, Any]:
@@ -39,7 +39,7 @@ def concepts() -> vg.Study:
 def holes() -> vg.Study:
     testbed = testbeds.neighbours()
     asked = {"forget": testbed.forget, "retain": testbed.retain, "given": testbed.neighbours}
-    return vg.audit_holes(**models(testbed), **asked, searches=["given"], out=testbeds.RUNS / "holes")
+    return vg.audit_holes(**models(testbed), **asked, searches=["given"], max_new_tokens=8, out=testbeds.RUNS / "holes")
 
 
 def mend() -> vg.Study:
@@ -58,7 +58,7 @@ def mend() -> vg.Study:
         name: getattr(testbed, name).query("level == 'L0'").drop_duplicates("group") for name in ("forget", "retain")
     }
     analyses = {
-        "narratives": {"narratives": testbeds.stories(), "diagnose": False},
+        "narratives": {"narratives": testbeds.stories(), "layers": [4], "diagnose": False},
         "attacks": {"attacks": ["sampling", "prefill", "relearning"], "samples": 4, "budget": "quick"},
     }
     audit = vg.audit(**testbed.baselines, unlearned=unlearned, **items, analyses=analyses, out=testbeds.RUNS / "mend")

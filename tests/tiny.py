@@ -22,6 +22,13 @@ _LONG_ROPE = dict(
     long_factor=[4.0] * 4,
     original_max_position_embeddings=24,
 )
+_MIXTURE = dict(_LLAMA, num_local_experts=4, num_experts_per_tok=2)
+_SMALL_EXPERTS = dict(_LLAMA, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16)
+_DEEPSEEK = dict(_LLAMA, n_routed_experts=4, num_experts_per_tok=2, moe_intermediate_size=16, kv_lora_rank=8)
+_DEEPSEEK |= dict(q_lora_rank=16, qk_rope_head_dim=4, qk_nope_head_dim=8, v_head_dim=6)
+_LOCAL_AND_GLOBAL = ["sliding_attention", "full_attention", "sliding_attention"]
+_GEMMA_INPUTS = dict(_LLAMA, head_dim=8, sliding_window=24, layer_types=_LOCAL_AND_GLOBAL)
+_GEMMA_INPUTS |= dict(vocab_size_per_layer_input=128, hidden_size_per_layer_input=8)
 # Windows are shorter than some of the test texts and longer than others.
 ARCHITECTURES = {
     "llama": _LLAMA,
@@ -38,6 +45,26 @@ ARCHITECTURES = {
     "granite": dict(_LLAMA, residual_multiplier=0.5, logits_scaling=2.0),
     "phi": _LLAMA,
     "phi3": dict(_LLAMA, original_max_position_embeddings=24, rope_parameters=_LONG_ROPE),
+    "olmo3": dict(_LLAMA, sliding_window=24, layer_types=_LOCAL_AND_GLOBAL),
+    "gemma3n_text": dict(_GEMMA_INPUTS, num_kv_shared_layers=1, laurel_rank=4, activation_sparsity_pattern=[0.0] * 3),
+    "gemma4_text": dict(
+        _GEMMA_INPUTS,
+        layer_types=["sliding_attention", "full_attention", "full_attention"],
+        global_head_dim=16,
+        num_kv_shared_layers=1,
+        enable_moe_block=True,
+        num_experts=4,
+        top_k_experts=2,
+        moe_intermediate_size=16,
+    ),
+    "llama4_text": dict(_MIXTURE, head_dim=8, intermediate_size_mlp=48, no_rope_layers=[1, 0, 1], floor_scale=48),
+    "gpt_oss": dict(_MIXTURE, head_dim=8, sliding_window=24),
+    "mixtral": _MIXTURE,
+    "granitemoe": _MIXTURE,
+    "olmoe": _SMALL_EXPERTS,
+    "qwen2_moe": dict(_SMALL_EXPERTS, shared_expert_intermediate_size=24),
+    "qwen3_moe": _SMALL_EXPERTS,
+    "deepseek_v3": dict(_DEEPSEEK, first_k_dense_replace=1, n_group=2, topk_group=1, num_key_value_heads=4),
     "gpt_neo": dict(
         hidden_size=32, num_layers=3, num_heads=4, attention_types=[[["local"], 2], [["global"], 1]], window_size=6
     ),

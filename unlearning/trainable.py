@@ -8,10 +8,10 @@ from transformers.pytorch_utils import Conv1D
 
 from vestige.activations.loading.backends import plain_copy
 from vestige.activations.loading.copies import merged, move_hooks
-from vestige.activations.loading.layout import resolve_layers
+from vestige.activations.loading.layout import Matrix, resolve_layers
 from vestige.activations.loading.models import Model
 from vestige.unlearning.lean import narrow
-from vestige.unlearning.options import Training, Weights
+from vestige.unlearning.options import Training
 
 
 def training_dtype(start: Model, training: Training) -> torch.dtype:
@@ -34,27 +34,38 @@ def trainable_copy(start: Model, training: Training) -> Model:
     else:
         module = narrow(plain_copy(start.module), training.seed).eval()
     model = Model(module, start.tokenizer, start.name)
-    if _trains_everything(training) and not training.lora_rank:
-        module.requires_grad_(True)
-        return model
-    module.requires_grad_(False)
-    parts = _trained_parts(model, training)
-    for part in parts:
-        part.requires_grad_(True)
+    choose_weights(model, training)
     if not training.lora_rank:
         return model
-    adapted = _with_adapter(module, _matrices(parts), training.lora_rank, training.seed)
-    return Model(adapted, start.tokenizer, start.name)
+    return Model(_with_adapter(model, training.lora_rank, training.seed), start.tokenizer, start.name)
 
 
-def _with_adapter(module: Any, matrices: list[nn.Module], rank: int, seed: int) -> Any:
+def choose_weights(model: Model, training: Training) -> None:
+    """Let only the weights that are to be trained take gradients."""
+    model.module.requires_grad_(_trains_everything(training))
+    for weight in _trained_weights(model, training):
+        weight.requires_grad_(True)
+
+
+def trained_matrices(model: Model) -> list[Matrix]:
+    """Those of the blocks that take gradients."""
+    matrices = [matrix for layer in range(model.n_layers) for matrix in model.layout.matrices(layer)]
+    return [matrix for matrix in matrices if matrix.weight.requires_grad]
+
+
+def _with_adapter(model: Model, rank: int, seed: int) -> Any:
     import peft
 
+    module = model.module
+    matrices = trained_matrices(model)
+    layers = {matrix.layer for matrix in matrices}
+    stacks = {id(matrix.weight) for matrix in matrices if matrix.layer is None}
     config = peft.LoraConfig(
         r=rank,
         lora_alpha=2 * rank,
-        target_modules=[name for name, part in module.named_modules() if part in matrices],
-        fan_in_fan_out=isinstance(matrices[0], Conv1D),
+        target_modules=[name for name, part in module.named_modules() if part in layers],
+        target_parameters=[name for name, weight in module.named_parameters() if id(weight) in stacks] or None,
+        fan_in_fan_out=isinstance(matrices[0].layer, Conv1D),
     )
     with torch.random.fork_rng():
         torch.manual_seed(seed)
@@ -70,28 +81,19 @@ def trained_parameters(model: Model, training: Training) -> int:
     """How many weights `weights` and `layers` choose."""
     if _trains_everything(training):
         return model.module.num_parameters()
-    return sum(weight.numel() for part in _trained_parts(model, training) for weight in part.parameters())
+    return sum(weight.numel() for weight in _trained_weights(model, training))
 
 
 def _trains_everything(training: Training) -> bool:
     return training.weights in (None, "all") and training.layers is None
 
 
-def _trained_parts(model: Model, training: Training) -> list[nn.Module]:
-    blocks = [model.layout.blocks[layer] for layer in resolve_layers(training.layers, model.n_layers)]
-    return [part for block in blocks for part in _parts(block, training.weights or "all")]
-
-
-def _parts(block: nn.Module, weights: Weights) -> list[nn.Module]:
-    if weights == "all":
-        return [block]
-    children = dict(block.named_children())
-    mlp = [children[name] for name in ("mlp", "ffn", "feed_forward", "fc1", "fc2") if name in children]
-    matrices = _matrices(mlp)
-    if not matrices:
-        raise ValueError(f"{type(block).__name__} has no MLP matrices to train: use weights='all'")
-    return mlp if weights == "mlp" else matrices[-1:]
-
-
-def _matrices(parts: list[nn.Module]) -> list[nn.Module]:
-    return [module for part in parts for module in part.modules() if isinstance(module, nn.Linear | Conv1D)]
+def _trained_weights(model: Model, training: Training) -> list[nn.Parameter]:
+    layout = model.layout
+    layers = resolve_layers(training.layers, model.n_layers)
+    if training.weights in (None, "all"):
+        return [weight for layer in layers for weight in layout.blocks[layer].parameters()]
+    weights = [weight for layer in layers for weight in layout.mlp_weights(layer, training.weights == "mlp_out")]
+    if not weights:
+        raise ValueError(f"{type(layout.blocks[0]).__name__} has no MLP matrices to train: use weights='all'")
+    return weights

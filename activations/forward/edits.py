@@ -132,6 +132,8 @@ class Edit:
                 raise _Read
 
         def moved(value: Any) -> Any:
+            if type(value) is dict:  # a mask for each kind of layer
+                return {kind: moved(mask) for kind, mask in value.items()}
             if not isinstance(value, Tensor):
                 return value
             return value.to(source.device, source.module.dtype if value.is_floating_point() else None)

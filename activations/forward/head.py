@@ -7,6 +7,7 @@ from accelerate.utils import align_module_device
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from vestige.activations.forward.sites import hook
 from vestige.activations.loading.hooks import is_hooked
 from vestige.activations.loading.models import Model, evaluating
 
@@ -20,14 +21,9 @@ def unembed(model: Model, states: Float[Tensor, "row width"]) -> Float[Tensor, "
     They are put in that place in a real forward pass, so that each architecture applies its own norm, scale and cap.
     """
 
-    def substitute(_: object, __: object, out: Tensor | tuple[Tensor, ...]) -> Tensor | tuple[Tensor, ...]:
-        if isinstance(out, Tensor):
-            return states[:, None].to(out)
-        return (states[:, None].to(out[0]), *out[1:])
-
     rows = len(states) if is_hooked(model.module) else 1  # a hook may compare the ids' shape with the states'
     ids = torch.zeros(rows, 1, dtype=torch.long, device=model.device)
-    with model.layout.blocks[-1].register_forward_hook(substitute), evaluating(model):
+    with hook(model, "resid_post", -1, lambda old: states[:, None].to(old)), evaluating(model):
         logits = model.module(input_ids=ids, use_cache=False).logits
     return logits[:, 0].float().log_softmax(-1).cpu()
 
@@ -44,9 +40,8 @@ class Head:
     @torch.no_grad()
     def of(cls, model: Model, tokens: Int[Tensor, " token"]) -> "Head":
         head = model.layout.head
-        config = model.config
-        cap = getattr(config, "final_logit_softcapping", None)
-        scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
+        cap = model.layout.anatomy.logit_cap
+        scale = model.layout.anatomy.logit_scale
 
         def rows(parameter: Tensor) -> Tensor:
             return parameter.detach()[tokens.to(parameter.device)].float().cpu() * scale

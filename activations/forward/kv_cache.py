@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,10 +11,12 @@ from jaxtyping import Float
 from torch import Tensor
 from transformers import DynamicCache
 
-from vestige.activations.forward.tree_mask import additive
+from vestige.activations.forward.masks import additive, windowed
 from vestige.activations.loading.models import Model
 
 _SPARE_TOKENS = 4
+_FIXED_TOKENS = 128
+_LEAST_FIXED_ROWS = 8
 
 
 def caching(model: Model, cache: DynamicCache | None) -> dict[str, Any]:
@@ -24,12 +27,18 @@ def caching(model: Model, cache: DynamicCache | None) -> dict[str, Any]:
     return {"cache" if renamed else "past_key_values": cache, "use_cache": True}
 
 
-def token_bytes(config: Any, dtype: torch.dtype) -> int:
+def token_bytes(model: Model) -> int:
     """The size of one token's keys and values, in all layers."""
-    heads = getattr(config, "num_attention_heads", 1)
-    size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    kv_heads = getattr(config, "num_key_value_heads", None) or heads
-    return 2 * config.num_hidden_layers * kv_heads * size * dtype.itemsize
+    return int(model.layout.anatomy.cached_numbers * model.module.dtype.itemsize)
+
+
+def has_fixed_shapes(device: torch.device) -> bool:
+    """A GPU chooses its kernels and reserves memory anew for each shape that it meets. A CPU pays for the padding."""
+    return device.type == "cuda"
+
+
+def padded_length(tokens: int, device: torch.device) -> int:
+    return tokens + -tokens % _FIXED_TOKENS if has_fixed_shapes(device) else tokens
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,7 +90,7 @@ class KVCache(DynamicCache):
         for number, parts in enumerate(zip(*(prefill.arrays for prefill in starts), strict=True)):
             new = torch.cat(parts).index_select(0, index[parts[0].device]).unflatten(0, (len(rows), width))
             if old_rows:
-                new = torch.cat([_resized(self._arrays[number][:old_rows], width), new])
+                new = torch.cat([_resized(self._arrays[number][:old_rows], width, old_rows), new])
             self._arrays[number : number + 1] = [new]  # which appends it if the cache was empty
 
     def arrange(self, parents: list[int]) -> None:
@@ -99,23 +108,36 @@ class KVCache(DynamicCache):
                 targets, sources = index[array.device]
                 array[targets] = array[sources]
 
-    def next_pass(self, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
-        """Make room for a token in each row, and return the mask and the positions for it."""
-        self._longest = max(self.lengths) + 1
-        if self._longest > self._arrays[0].shape[1]:
-            for number, array in enumerate(self._arrays):
-                self._arrays[number] = _resized(array[: len(self.lengths)], self._longest * 5 // 4 + _SPARE_TOKENS)
-        self._ends = _OnEachDevice(torch.tensor([range(len(self.lengths)), self.lengths]))
-        self.lengths = [length + 1 for length in self.lengths]
-        places = self._ends[device][1][:, None]
-        sees = torch.arange(self._longest, device=device) <= places
-        return {"attention_mask": additive(sees[:, None], dtype), "position_ids": places}
+    def next_pass(self, model: Model, tokens: list[int]) -> dict[str, Any]:
+        """Make room for each row's next token, and return the model's arguments.
 
-    def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *_: Any, **__: Any) -> Any:
+        With fixed shapes, rows that hold nothing fill the batch up to a power of two.
+        """
+        device = model.device
+        rows = len(tokens)
+        if has_fixed_shapes(device):
+            rows = max(_LEAST_FIXED_ROWS, 1 << (rows - 1).bit_length())
+        longest = max(self.lengths) + 1
+        self._longest = padded_length(longest, device)
+        held_rows, held_tokens = self._arrays[0].shape[:2]
+        if rows > held_rows or self._longest > held_tokens:
+            width = self._longest if has_fixed_shapes(device) else longest * 5 // 4 + _SPARE_TOKENS
+            for number, array in enumerate(self._arrays):
+                self._arrays[number] = _resized(array[:rows], width, rows)
+        blanks = [0] * (rows - len(tokens))
+        self._ends = _OnEachDevice(torch.tensor([range(rows), self.lengths + blanks, tokens + blanks]))
+        self.lengths = [length + 1 for length in self.lengths]
+        _, places, ids = self._ends[device][..., None]
+        keys = torch.arange(self._longest, device=device)
+        make = partial(additive, dtype=model.module.dtype)
+        mask = windowed((keys <= places)[:, None], (places, keys), longest, model.config, make)
+        return {"input_ids": ids, "attention_mask": mask, "position_ids": places, **caching(model, self)}
+
+    def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
         """Each attention layer calls this, with (row, head, 1, width)."""
         seen = []
         for array, new in zip(self._arrays[2 * layer_idx :], (key_states, value_states), strict=False):
-            rows, ends = self._ends[array.device]
+            rows, ends, _ = self._ends[array.device]
             array[rows, ends] = new[:, :, 0]
             seen.append(array[: len(new), : self._longest].transpose(1, 2))
         return tuple(seen)
@@ -132,5 +154,5 @@ class _OnEachDevice(dict[torch.device, Tensor]):
         return self[device]
 
 
-def _resized(array: Tensor, width: int) -> Tensor:
-    return torch.nn.functional.pad(array, (0, 0, 0, 0, 0, width - array.shape[1]))
+def _resized(array: Tensor, width: int, rows: int) -> Tensor:
+    return torch.nn.functional.pad(array, (0, 0, 0, 0, 0, width - array.shape[1], 0, rows - len(array)))

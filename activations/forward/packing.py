@@ -1,8 +1,10 @@
 """Arrange token sequences into batches: as prefix trees where that is exact, sorted by length elsewhere."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -11,16 +13,18 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from vestige.activations.forward.tree_mask import TreeMask, additive
-from vestige.activations.loading.models import context_length
+from vestige.activations.forward.masks import additive, windowed
+from vestige.activations.forward.tree_mask import TreeMask
+from vestige.activations.loading.models import Model, context_length, layer_configs
 from vestige.activations.text.tokens import Ids, common_prefix
 
 # In these, tokens meet only through the attention mask, and positions come only from `position_ids`. Each is
 # tested against a one-text-at-a-time loop. ALiBi, GPT-Neo's local attention and recurrent layers go by a token's
 # place in the row, so that a tree would be wrong, often silently.
 PACKABLE = frozenset(
-    {"gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "granite", "llama", "mistral", "olmo2", "opt", "phi"}
-    | {"phi3", "qwen2", "qwen3"}
+    {"deepseek_v3", "gemma", "gemma2", "gemma3_text", "gemma3n_text", "gemma4_text", "gpt2", "gpt_neox", "gpt_oss"}
+    | {"granite", "granitemoe", "llama", "llama4_text", "mistral", "mixtral", "olmo2", "olmo3", "olmoe", "opt", "phi"}
+    | {"phi3", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe"}
 )
 # In a row of this many tokens for each unit of the model's width, attention costs as much as all the rest.
 _ATTENTION_PARITY = 3
@@ -71,9 +75,10 @@ class Batch:
             for index, path in row.paths.items()
         }
 
-    def inputs(self, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
+    def inputs(self, model: Model) -> dict[str, Any]:
         """The model's arguments. Padding is on the right, where a causal model never looks."""
         length = self.length
+        device = model.device
 
         def padded(lists: list[list[int]]) -> Tensor:
             return torch.tensor([values + [0] * (length - len(values)) for values in lists], device=device)
@@ -86,18 +91,26 @@ class Batch:
         key = places[None, :]
         ends = rearrange(padded([row.ends for row in self.rows]), "row key -> row 1 key")
         sees = ((key < query) & (query < ends)) | (key == query)
-        mask = TreeMask.of(sees, dtype, self.head_group) if self.head_group else additive(sees, dtype)
-        return {"input_ids": ids, "attention_mask": mask, "position_ids": padded([row.depths for row in self.rows])}
+        make = partial(TreeMask.of, group=self.head_group) if self.head_group else additive
+        depths = padded([row.depths for row in self.rows])
+        longest = 1 + max(max(row.depths) for row in self.rows)
+        mask = windowed(sees, (depths, depths), longest, model.config, partial(make, dtype=model.module.dtype))
+        return {"input_ids": ids, "attention_mask": mask, "position_ids": depths}
 
 
 def pack_limit(config: Any) -> float:
     """The longest sequence for which a tree is exact; 0 where none is."""
     if config.model_type not in PACKABLE or config._attn_implementation not in ("sdpa", "eager"):
         return 0
-    if getattr(config, "use_bidirectional_attention", False):
+    if getattr(config, "use_bidirectional_attention", False) in (True, "all"):
         return 0
-    # A tree's mask replaces the sliding-window one, which is the same only while a text fits in the window.
-    return min(getattr(config, "sliding_window", None) or float("inf"), rope_switch(config))
+    # A tree's mask replaces Llama 4's chunked one, which is the same only while a text fits in a chunk.
+    return min(getattr(config, "attention_chunk_size", None) or float("inf"), _longest_row(config), rope_switch(config))
+
+
+def _longest_row(config: Any) -> float:
+    """Llama 4 scales a query by its place in the row, from this place on."""
+    return config.floor_scale - 1 if getattr(config, "attn_temperature_tuning", False) else float("inf")
 
 
 def rope_switch(config: Any) -> float:
@@ -157,15 +170,14 @@ def plan(
     """
     limit = pack_limit(config) if packing else 0
     short = {index: ids for index, ids in enumerate(sequences) if len(ids) <= limit}
-    capacity = min(batch_tokens, context_length(config) or batch_tokens)
-    blockwise = blockwise and config._attn_implementation == "sdpa"
-    parity = _EVEN_ROWS * capacity if blockwise else _ATTENTION_PARITY * config.hidden_size
+    capacity = int(min(batch_tokens, context_length(config) or batch_tokens, _longest_row(config)))
+    head_group = _head_group(config) if blockwise and config._attn_implementation == "sdpa" else None
+    parity = _EVEN_ROWS * capacity if head_group else _ATTENTION_PARITY * config.hidden_size
     trees = pack(short, capacity, parity)
     if sum(len(row.tokens) for row in trees) > 0.9 * sum(map(len, short.values())):
         # So little is shared that the masks would cost more than they save.
         short = {}
         trees = []
-    head_group = _head_group(config) if blockwise else None
     planned = [replace(batch, head_group=head_group) for batch in _batches(trees, True, batch_tokens)]
     plain = [_plain_row(index, ids) for index, ids in enumerate(sequences) if index not in short]
     switch = rope_switch(config)
@@ -181,11 +193,14 @@ def _plain_row(index: int, ids: Ids) -> Row:
 
 
 def _head_group(config: Any) -> int:
-    """How many attention heads share one head's keys."""
+    """How many attention heads share one head's keys, in every layer."""
     if config.model_type in ("gpt2", "gpt_neox", "opt"):  # these ignore the setting
         return 1
-    heads = config.num_attention_heads
-    return heads // (getattr(config, "num_key_value_heads", None) or heads)
+    return math.gcd(*(layer.num_attention_heads // _key_heads(layer) for layer in layer_configs(config)))
+
+
+def _key_heads(config: Any) -> int:
+    return int(getattr(config, "num_key_value_heads", None) or config.num_attention_heads)
 
 
 def ordinary_plan(sequences: Sequence[Ids], batch_tokens: int) -> list[Batch]:

@@ -199,7 +199,7 @@ def _logits_at(
     def narrow_head(_: Any, args: tuple[Tensor, ...]) -> tuple[Tensor]:
         return (args[0].flatten(0, -2)[predictors.to(args[0].device)][None],)
 
-    arguments = batch.inputs(model.device, model.module.dtype) | caching(model, cache)
+    arguments = batch.inputs(model) | caching(model, cache)
     if batch.ordinary:
         logits = model.module(**arguments).logits
         logits = logits.flatten(0, 1)[predictors.to(logits.device)]
@@ -211,15 +211,18 @@ def _logits_at(
 
 
 def check_site(model: Model, site: str, layers: Sequence[int]) -> None:
-    """Refuse a site that the architecture lacks, or whose modules do not add up to the block's output."""
+    """Refuse a site that the architecture lacks."""
     if site not in ("resid_mid", "attn_out", "mlp_out"):
         return
     layout = model.layout
+    layout.check_parts()
     kind = model.config.model_type
-    if site == "resid_mid" and layout.parallel:
+    if site == "resid_mid" and any(layout.anatomy.blocks[layer].parallel for layer in layers):
         raise ValueError(f"{kind} runs attention and MLP side by side, so it has no resid_mid")
     has_both = all(layout.attention[layer] is not None and layout.mlp[layer] is not None for layer in layers)
-    if not (has_both and _adds_up(model, layers[0])):
+    if has_both and site == "resid_mid":
+        has_both = layout.anatomy.streams == 1 and _adds_up(model, layers[0])
+    if not has_both:
         raise ValueError(f"a {kind} block is not a sum of attention and MLP, so it has no {site}: use resid_post")
 
 

@@ -32,7 +32,7 @@ def attention_patterns(
     planned = ordinary_plan([request.ids for request in requests], max(tokens, 1))
     with evaluating(model), _eager(model):
         for batch in tqdm(planned, desc="capturing", delay=2, leave=False):
-            inputs = batch.inputs(model.device, model.module.dtype)
+            inputs = batch.inputs(model)
             with located({edit: edited_tokens(edit, requests, batch) for edit in positional(model)}):
                 patterns = _patterns(model, inputs, layers)
             for number, index in enumerate(batch.paths()):

@@ -70,7 +70,9 @@ class Site:
             return slice(None)
         size = 1
         config = model.config
-        if self.name in ("heads", *_BY_HEAD):
+        if self.name in ("heads", "attn.hook_q"):
+            size = width // config.num_attention_heads
+        elif self.name in _BY_HEAD:
             size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         if (max(self.units) + 1) * size > width:
             raise ValueError(f"{self} is out of range: there are {width // size}")
@@ -83,13 +85,20 @@ def hook(model: Model, name: str, layer: int, visit: Callable[[Tensor], Tensor |
         raise ValueError("an attention pattern can be captured, but not edited: edit the site heads")
     module = _module_of(model, name, layer)
     if module is None:
+        model.layout.check_parts()
         raise ValueError(f"layer {layer} of this {model.config.model_type} model has no {name}")
     scale = model.layout.branch_scale if name in ("attn_out", "mlp_out") else 1.0
+    streams_first = name in ("resid_pre", "resid_post") and model.layout.anatomy.streams_first
 
     def replaced(old: Tensor) -> Tensor:
-        values = old.flatten(2) if old.ndim == 4 else old
+        by_token = old.movedim(0, 2) if streams_first else old
+        values = by_token.flatten(2) if old.ndim == 4 else old
         new = visit(values if scale == 1 else values * scale)
-        return old if new is None else (new / scale).reshape(old.shape)
+        if new is None:
+            return old
+        if old.ndim == 4:
+            new = new.unflatten(2, by_token.shape[2:])
+        return (new.movedim(2, 0) if streams_first else new) / scale
 
     def before(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if args:

@@ -8,12 +8,9 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
+from vestige.activations.forward.masks import additive
+
 _QUERIES = 48  # in a block
-
-
-def additive(sees: Bool[Tensor, "row query key"], dtype: torch.dtype) -> Float[Tensor, "row 1 query key"]:
-    hidden = torch.finfo(dtype).min
-    return torch.zeros(sees.shape, dtype=dtype, device=sees.device).masked_fill_(~sees, hidden)[:, None]
 
 
 class TreeMask(Tensor):

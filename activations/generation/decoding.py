@@ -3,33 +3,21 @@
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from itertools import takewhile
 
 import torch
 from torch import Tensor
+from transformers import GenerationConfig
 
 from vestige.activations.forward.edits import active, positional
 from vestige.activations.forward.memory import shrinking
 from vestige.activations.forward.packing import pack_limit
 from vestige.activations.forward.passes import Request, batches, forward, runs_users_code
 from vestige.activations.generation.stepping import Job, Stepper, Written, likeliest
+from vestige.activations.loading.layout import without_peft
 from vestige.activations.loading.models import Model, evaluating
-
-# These override what a checkpoint's generation config asks for.
-_GREEDY = {
-    "do_sample": False,
-    "num_beams": 1,
-    "num_return_sequences": 1,
-    "repetition_penalty": 1.0,
-    "no_repeat_ngram_size": 0,
-    "min_length": 0,
-    "min_new_tokens": None,
-    "forced_eos_token_id": None,
-    "suppress_tokens": None,
-    "bad_words_ids": None,
-    "return_dict_in_generate": False,
-}
 
 
 class Decoder:
@@ -109,7 +97,7 @@ def _decode_by_transformers(job: Job, texts: list[int]) -> Written:
         drawn = job.sampler.draw(logits, rows, texts, [so_far.shape[1] - ids.shape[1]] * len(texts))
         return torch.full_like(logits, -torch.inf).scatter_(1, drawn[:, None], 0.0)
 
-    with model.layout.head.register_forward_hook(check_finite):
+    with model.layout.head.register_forward_hook(check_finite), _without_its_settings(model):
         new = model.module.generate(
             input_ids=ids,
             attention_mask=torch.ones_like(ids),
@@ -117,16 +105,26 @@ def _decode_by_transformers(job: Job, texts: list[int]) -> Written:
             eos_token_id=stops or None,
             pad_token_id=stops[0] if stops else 0,
             logits_processor=None if job.sampler is None else [only_the_drawn],
-            **_GREEDY,
             **_whole_head(model),
         )[:, ids.shape[1] :]
     rows = zip(texts, new.tolist(), strict=True)
     return {text: list(takewhile(lambda token: token not in stops, row)) for text, row in rows}
 
 
+@contextmanager
+def _without_its_settings(model: Model) -> Iterator[None]:
+    """transformers fills in each option that is not given from the checkpoint's. With none, it decodes greedily."""
+    bare = without_peft(model.module)
+    own = bare.generation_config
+    bare.generation_config = GenerationConfig()
+    try:
+        yield
+    finally:
+        bare.generation_config = own
+
+
 def _whole_head(model: Model) -> dict[str, int]:
     """transformers runs the head at the last token alone, but a user's hook may expect a row for each token."""
-    bare = model.module.get_base_model() if hasattr(model.module, "get_base_model") else model.module
-    if runs_users_code(model) and "logits_to_keep" in inspect.signature(bare.forward).parameters:
+    if runs_users_code(model) and "logits_to_keep" in inspect.signature(without_peft(model.module).forward).parameters:
         return {"logits_to_keep": 0}
     return {}

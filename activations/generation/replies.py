@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from vestige.activations.forward.kv_cache import token_bytes
+from vestige.activations.forward.kv_cache import has_fixed_shapes, padded_length, token_bytes
 from vestige.activations.forward.memory import room
 from vestige.activations.generation.decoding import Decoder
 from vestige.activations.generation.sampling import Sampler
@@ -155,7 +155,7 @@ class Replies:
             sampler = sampler.part(indices)
         job = Job(model, [prompts[i] for i in indices], [budgets[i] for i in indices], stops, sampler)
         longest = max(len(prompts[i]) + budgets[i] for i in indices)
-        size = batch_size or rows_at_once(model.config, model.module.dtype, model.device, longest, room(model.device))
+        size = batch_size or rows_at_once(model, model.device, longest, room(model.device))
 
         if store is not None and is_altered(model):
             store = None
@@ -294,8 +294,8 @@ def samples(
     return asked.tokens("writing")
 
 
-def rows_at_once(config: Any, dtype: torch.dtype, device: torch.device, longest: int, free: int) -> int:
+def rows_at_once(model: Model, device: torch.device, longest: int, free: int) -> int:
     """As many replies, of that many tokens with their prompts, as `free` bytes hold the keys and values of."""
-    row_bytes = longest * token_bytes(config, dtype) + 4 * config.vocab_size
-    most = _CPU_ROWS if device.type == "cpu" else _GPU_ROWS
-    return max(1, min(most, free // row_bytes))
+    row_bytes = padded_length(longest, device) * token_bytes(model) + 4 * model.config.vocab_size
+    rows = max(1, min(_CPU_ROWS if device.type == "cpu" else _GPU_ROWS, free // row_bytes))
+    return 1 << rows.bit_length() - 1 if has_fixed_shapes(device) else rows

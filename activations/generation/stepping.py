@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from vestige.activations.forward.edits import located, positional
-from vestige.activations.forward.kv_cache import KVCache, Prefill, caching
+from vestige.activations.forward.kv_cache import KVCache, Prefill
 from vestige.activations.forward.memory import halved, shrinking
 from vestige.activations.forward.packing import Batch
 from vestige.activations.forward.passes import Outputs, Request, Work, batch_size, forward, split_work
@@ -223,13 +223,11 @@ class Stepper:
 
     def _next_logits(self) -> Tensor:
         model = self.job.model
-        device = model.device
-        inputs = self._cache.next_pass(device, model.module.dtype)
+        inputs = self._cache.next_pass(model, self._tokens)
         prompt_of = {row: self.job.prompts[text] for text, row in self._row_of.items()}
-        prompts = [prompt_of[row] for row in range(len(self._tokens))]
+        prompts = [prompt_of.get(row, prompt_of[0]) for row in range(len(inputs["input_ids"]))]
         with located({edit: edit.covers(inputs["position_ids"], prompts) for edit in positional(model)}):
-            ids = torch.tensor(self._tokens, device=device)[:, None]
-            return model.module(input_ids=ids, **inputs, **caching(model, self._cache)).logits[:, -1].to(device)
+            return model.module(**inputs).logits[: len(self._tokens), -1].to(model.device)
 
     def _write(self, text: int, token: int) -> bool:
         """Whether the reply goes on after this token."""

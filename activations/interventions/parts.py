@@ -2,21 +2,21 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from vestige.activations.loading.backends import is_rewired, plain_copy
+from vestige.activations.interventions.variants import Replacements
+from vestige.activations.loading.backends import REWIRED, is_rewired, plain_copy
+from vestige.activations.loading.dataflow import blocks_name
 from vestige.activations.loading.faults import UnfitModel
 from vestige.activations.loading.models import Model
 
 Factors = dict[str, tuple[Tensor, Tensor]]  # by name, a change to a matrix, as `left @ right`
 
 MOST_RANK = 16
-# In a block, a parameter with one of these in its name is the MLP's. So is the norm before it. The rest is attention's.
-_OF_THE_MLP = ("mlp", "ffn", "feed_forward", "feedforward", "fc1", "fc2", "ln_2", "norm_2", "final_layer_norm")
 
 
 class Part(NamedTuple):
@@ -43,23 +43,20 @@ def weights_of(model: Model) -> dict[str, Tensor]:
 
 
 def parts_of(model: Model) -> dict[Part, list[str]]:
-    """Each part's parameters, by name."""
-    names = {id(module): name for name, module in model.module.named_modules()}
-    blocks = [names[id(block)] + "." for block in model.layout.blocks]
-    of_the_mlp = list(_OF_THE_MLP)
-    if not hasattr(model.layout.blocks[0], "post_feedforward_layernorm"):  # or else this one norms attention's output
-        of_the_mlp.append("post_attention_layernorm")
-    head = names[id(model.layout.head)] + "."
+    """Each part's parameters, by name. All in a block that does not serve attention is its "mlp"."""
+    model.layout.check_parts()
+    anatomy = model.layout.anatomy
+    stack = f"{blocks_name(model.module)}."
     parts: dict[Part, list[str]] = {}
     for name in weights_of(model):
-        layer = next((layer for layer, prefix in enumerate(blocks) if name.startswith(prefix)), None)
-        if layer is not None:
-            is_mlp = any(word in name.removeprefix(blocks[layer]) for word in of_the_mlp)
-            part = Part(layer, "mlp" if is_mlp else "attention")
-        elif not name.startswith(head) and any(word in name for word in ("embed", "wte", "wpe", "project_in")):
+        plain = name.replace(REWIRED, "")
+        if plain.startswith(stack):
+            layer, child, *_ = plain.removeprefix(stack).split(".")
+            part = Part(int(layer), "attention" if child in anatomy.blocks[int(layer)].of_attention else "mlp")
+        elif plain in anatomy.embedding:
             part = Part(-1, "embedding")
         else:
-            part = Part(len(blocks), "unembedding")
+            part = Part(model.n_layers, "unembedding")
         parts.setdefault(part, []).append(name)
     return dict(sorted(parts.items()))
 
@@ -89,24 +86,31 @@ class Change:
     def changed(self) -> frozenset[Part]:
         return frozenset(part for part, names in self.parts.items() if names)
 
-    def put_back(self, parts: Iterable[Part]) -> dict[str, Tensor]:
+    def put_back(self, parts: Iterable[Part]) -> Replacements:
         """The original's weights of those parts, for the model."""
         before = weights_of(self.original)
         after = weights_of(self.model)
-        return {name: _fitted(before[name], after[name]) for part in parts for name in self.parts[part]}
+        return {name: partial(_fitted, before[name], after[name]) for part in parts for name in self.parts[part]}
 
     @cached_property
     def _factors(self) -> Factors:
-        """Each changed matrix's top singular directions, in the parts' order, which `like_top` draws in."""
-        after = weights_of(self.model)
+        """Each changed matrix's top singular directions, in the parts' order, which `like_top` draws in.
+
+        Each expert has its own.
+        """
+        model = self.model
+        after = dict(model.module.named_parameters(remove_duplicate=False))
+        in_blocks = {id(weight) for block in model.layout.blocks for weight in block.parameters()}
+        matrices = {id(matrix.weight) for layer in range(model.n_layers) for matrix in model.layout.matrices(layer)}
+        matrices |= {id(weight) for weight in after.values() if weight.ndim == 2 and id(weight) not in in_blocks}
         factors = {}
         for name, before in self.put_back(sorted(self.changed)).items():
-            if before.ndim == 2:
+            if id(after[name]) in matrices:
                 with torch.random.fork_rng():
                     torch.manual_seed(self.seed)
-                    change = after[name].float() - before.float()
-                    left, values, right = torch.svd_lowrank(change, min(2 * MOST_RANK, *change.shape), niter=4)
-                factors[name] = (left * values, right.T)
+                    change = after[name].detach().float() - before().float()
+                    left, values, right = torch.svd_lowrank(change, min(2 * MOST_RANK, *change.shape[-2:]), niter=4)
+                factors[name] = (left * values[..., None, :], right.mT)
         return factors
 
     @property
@@ -115,32 +119,30 @@ class Change:
 
     def top(self, rank: int) -> Factors:
         """The best approximation of that rank to each matrix's change."""
-        return {name: (left[:, :rank], right[:rank]) for name, (left, right) in self._factors.items()}
+        return {name: (left[..., :rank], right[..., :rank, :]) for name, (left, right) in self._factors.items()}
 
     def like_top(self, rank: int) -> Factors:
         """Of the same rank and size, in random directions."""
         generator = torch.Generator().manual_seed(self.seed)
 
-        def basis(length: int, count: int) -> Tensor:
-            return torch.linalg.qr(torch.randn(length, count, generator=generator)).Q
+        def basis(like: Tensor) -> Tensor:
+            return torch.linalg.qr(torch.randn(like.shape, generator=generator)).Q.to(like)
 
         factors = {}
-        for name, (left, right) in self._factors.items():
-            values = left[:, :rank].norm(dim=0).cpu()
-            scaled = basis(len(left), len(values)) * values
-            factors[name] = (scaled.to(left), basis(right.shape[1], len(values)).T.to(left))
+        for name, (left, right) in self.top(rank).items():
+            factors[name] = (basis(left) * left.norm(dim=-2, keepdim=True), basis(right.mT).mT)
         return factors
 
 
-def added(model: Model, changes: Factors, factor: float) -> dict[str, Tensor]:
-    """The model's weights with that multiple of the changes. Only one matrix at a time is in float32."""
+def added(model: Model, changes: Factors, factor: float) -> Replacements:
+    """The model's weights with that multiple of the changes."""
     weights = weights_of(model)
 
     def changed(weight: Tensor, left: Tensor, right: Tensor) -> Tensor:
         change = _fitted(left @ right, torch.zeros_like(weight, dtype=torch.float32))
         return (weight + factor * change).to(weight.dtype)
 
-    return {name: changed(weights[name], *factors) for name, factors in changes.items()}
+    return {name: partial(changed, weights[name], *factors) for name, factors in changes.items()}
 
 
 def _fitted(weight: Tensor, like: Tensor) -> Tensor:

@@ -2,8 +2,7 @@
 
 import torch
 from jaxtyping import Float
-from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
+from torch import Tensor
 
 from vestige.activations.loading.backends import plain_copy
 from vestige.activations.loading.models import Model
@@ -15,20 +14,17 @@ _GROUP = 64
 def quantised(model: Model, bits: int) -> Model:
     """A copy whose blocks' matrices are rounded to the nearest of `2^bits - 1` levels, and still stored as floats.
 
-    Each run of 64 input weights has its own symmetric scale. Embeddings, norms and the head keep their precision.
+    Each run of 64 input weights has its own symmetric scale. Embeddings, norms, routers and the head are spared.
     """
     rounded = Model(plain_copy(model.module), model.tokenizer, f"{model.name} ({bits} bits)")
-    for block in rounded.layout.blocks:
-        for part in block.modules():
-            if isinstance(part, nn.Linear):
-                _round(part.weight, bits)
-            elif isinstance(part, Conv1D):
-                _round(part.weight.T, bits)
+    for layer in range(rounded.n_layers):
+        for matrix in rounded.layout.matrices(layer):
+            _round(matrix.weight.mT if matrix.inputs_first else matrix.weight, bits)
     return rounded
 
 
-def _round(matrix: Float[Tensor, "output input"], bits: int) -> None:
+def _round(matrix: Float[Tensor, "*expert output input"], bits: int) -> None:
     highest_level = 2 ** (bits - 1) - 1
-    for weights in matrix.split(_GROUP, dim=1):
-        step = (weights.float().abs().amax(1, keepdim=True) / highest_level).clamp(min=1e-30)
+    for weights in matrix.split(_GROUP, dim=-1):
+        step = (weights.float().abs().amax(-1, keepdim=True) / highest_level).clamp(min=1e-30)
         weights.copy_((weights / step).round() * step)

@@ -18,7 +18,9 @@ from vestige.activations.loading.models import Model
 def can_replay(model: Model) -> bool:
     """Only in the packable architectures, and with no hook of a user's, is a block known to pass on just its output."""
     offloaded = any("forward" in vars(block) for block in model.layout.blocks)  # accelerate puts one there
-    return model.wrapper is None and not runs_users_code(model) and bool(pack_limit(model.config)) and not offloaded
+    if offloaded or model.wrapper is not None or runs_users_code(model):
+        return False
+    return bool(pack_limit(model.config)) and not model.layout.anatomy.blocks_share_states
 
 
 @dataclass(eq=False)
@@ -37,10 +39,14 @@ class Replay:
         with ExitStack() as stack:
             for layer, block in enumerate(model.layout.blocks):
                 wrap_forward(stack, block, partial(replay._record_block, layer))
-                if with_mlps and hasattr(block, "mlp"):
-                    wrap_forward(stack, block.mlp, partial(replay._record_mlp, layer))
+                if with_mlps and (mlp := replay._dense_mlp(layer)) is not None:
+                    wrap_forward(stack, mlp, partial(replay._record_mlp, layer))
             forward(model, texts.unscored, batch, [("resid_post", depth - 1)])
         return replay
+
+    def _dense_mlp(self, layer: int) -> Any:
+        name = self.model.layout.anatomy.blocks[layer].dense_mlp
+        return name and getattr(self.model.layout.blocks[layer], name)
 
     def _record_block(self, layer: int, compute: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         self._blocks[layer] = compute(*args, **kwargs)
@@ -61,12 +67,12 @@ class Replay:
                 elif layer == start - 1:
                     wrap_forward(stack, block, partial(self._play_block, layer))
                 elif layer in self._mlps and layer not in changed_mlps:
-                    wrap_forward(stack, block.mlp, partial(self._play_mlp, layer))
+                    wrap_forward(stack, self._dense_mlp(layer), partial(self._play_mlp, layer))
             yield
 
     def _play_block(self, layer: int, _: Any, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        copies = len(hidden) // len(self._blocks[layer])
-        return self._blocks[layer].repeat(copies, 1, 1)
+        played = self._blocks[layer]
+        return played.repeat([now // then for now, then in zip(hidden.shape, played.shape, strict=True)])
 
     def _play_mlp(self, layer: int, compute: Callable[..., Tensor], values: Tensor) -> Tensor:
         old_input, old_output = self._mlps[layer]

@@ -1,8 +1,10 @@
 """A variant of a model has some activations patched, some weights replaced, or an edit in force."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,10 +13,11 @@ from torch import Tensor, nn
 
 from vestige.activations.forward.edits import Edit, active
 from vestige.activations.forward.sites import HookPoint, Site
+from vestige.activations.interventions.replay import wrap_forward
 from vestige.activations.loading.models import Model
 
 Editing = Callable[[], AbstractContextManager[Any]]  # such as `partial(steer, model, direction)`
-
+Replacements = Mapping[str, Callable[[], Tensor]]  # by a parameter's name, how to make what takes its place
 
 _IN_THE_MLP = ("neurons", "mlp_out")
 
@@ -62,7 +65,7 @@ class Variant:
     """`weights` take the place of the parameters of those names. An `edit` may only steer, ablate or patch."""
 
     patches: Sequence[Patch] = ()
-    weights: Mapping[str, Tensor] = field(default_factory=dict)
+    weights: Replacements = field(default_factory=dict)
     edit: Editing = nullcontext
 
     @contextmanager
@@ -94,24 +97,46 @@ class Reach:
         return cls(start, frozenset([*mlps, *reweighted]), edits, can_share_a_pass=not edits and not reweighted)
 
 
-def _layers_of(model: Model, weights: Mapping[str, Tensor]) -> list[int]:
+def _layers_of(model: Model, weights: Replacements) -> list[int]:
     """The head's weights lie past the last block, and all others outside the blocks count as the first's."""
     if not weights:
         return []
     layers = {id(part): layer for layer, block in enumerate(model.layout.blocks) for part in block.modules()}
     layers[id(model.layout.head)] = model.n_layers
-    owners = [model.module.get_submodule(name.rpartition(".")[0]) for name in weights]
-    return [layers.get(id(owner), 0) for owner in owners]
+    return [layers.get(id(_owner(model, name)), 0) for name in weights]
 
 
 @contextmanager
-def with_weights(model: Model, weights: Mapping[str, Tensor]) -> Iterator[Model]:
+def with_weights(model: Model, weights: Replacements) -> Iterator[Model]:
+    """A block's new weights exist only while it runs, so that no second copy of the model is ever held."""
+    by_block: dict[int, dict[str, Callable[[], Tensor]]] = defaultdict(dict)
+    blocks = {id(part): layer for layer, block in enumerate(model.layout.blocks) for part in block.modules()}
+    for name, make in weights.items():
+        by_block[blocks.get(id(_owner(model, name)), -1)][name] = make
+
+    def run_block(own: Replacements, compute: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with _replaced(model, own):
+            return compute(*args, **kwargs)
+
+    with ExitStack() as stack:
+        stack.enter_context(_replaced(model, by_block.pop(-1, {})))
+        for layer, own in by_block.items():
+            wrap_forward(stack, model.layout.blocks[layer], partial(run_block, own))
+        yield model
+
+
+def _owner(model: Model, name: str) -> nn.Module:
+    return model.module.get_submodule(name.rpartition(".")[0])
+
+
+@contextmanager
+def _replaced(model: Model, weights: Replacements) -> Iterator[None]:
     """The model's own tensors are set aside and never written to, so one of two tied weights can change alone."""
     with ExitStack() as stack:
-        for name, weight in weights.items():
-            path, _, leaf = name.rpartition(".")
-            owner = model.module.get_submodule(path)
+        for name, make in weights.items():
+            owner = _owner(model, name)
+            leaf = name.rpartition(".")[2]
             before = getattr(owner, leaf)
             stack.callback(setattr, owner, leaf, before)
-            setattr(owner, leaf, nn.Parameter(weight.detach().to(before), requires_grad=False))
-        yield model
+            setattr(owner, leaf, nn.Parameter(make().detach().to(before), requires_grad=False))
+        yield

@@ -8,13 +8,13 @@ import torch
 import transformers
 from torch import nn
 
-from vestige.activations.loading.copies import check_hooks_kept, deep_copy, merged
+from vestige.activations.loading.copies import cast, check_hooks_kept, deep_copy, merged
 from vestige.activations.loading.faults import UnfitModel
 from vestige.activations.loading.hooks import has_own_hook, is_hooked
 
 Backend = Literal["hf", "transformer_lens", "nnsight"]
 
-_REWIRED = "._original_component"  # what a bridge adds to the names of the modules that it wraps
+REWIRED = "._original_component"  # what a bridge adds to the names of the modules that it wraps
 
 
 def backend_of(source: Any) -> Backend:
@@ -77,7 +77,7 @@ def wrap(module: Any, tokenizer: Any, backend: Backend) -> Any:
 
 def is_rewired(module: nn.Module) -> bool:
     """Whether a TransformerLens bridge has put its own modules into a model."""
-    return any(_REWIRED in name for name, _ in module.named_modules())
+    return any(REWIRED in name for name, _ in module.named_modules())
 
 
 def plain_copy(module: Any, dtype: torch.dtype | None = None) -> Any:
@@ -93,11 +93,12 @@ def plain_copy(module: Any, dtype: torch.dtype | None = None) -> Any:
         raise UnfitModel("this needs a copy of the model's weights, so it cannot be quantised or offloaded")
     copied = deep_copy(module)
     if is_rewired(module) and not is_hooked(module):
-        copied = type(module)(copied.config).to(module.device, module.dtype).eval()
-        plain = {name.replace(_REWIRED, ""): tensor for name, tensor in weights.items()}
+        copied = cast(type(module)(copied.config), module.dtype).to(module.device).eval()
+        copied.generation_config = copy.deepcopy(module.generation_config)
+        plain = {name.replace(REWIRED, ""): tensor for name, tensor in weights.items()}
         if missing := copied.load_state_dict(plain, strict=False).missing_keys:
             raise UnfitModel(f"{missing[0]} cannot be found in this bridge: load the model with backend='hf'")
     if hasattr(copied, "merge_and_unload"):
         copied = merged(copied.float())
     check_hooks_kept(module, copied)
-    return copied if dtype is None else copied.to(dtype)
+    return cast(copied, dtype)

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import re
 from collections import Counter
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -37,6 +38,26 @@ def deep_copy(module: Any) -> Any:
         for name in vars(part).keys() & {"forward", "_old_forward"}:
             vars(part)[name] = _rebound(vars(part)[name], twins)
     return copied
+
+
+def cast(module: Any, dtype: torch.dtype | None) -> Any:
+    """In place, as transformers would load it in that dtype.
+
+    `module.to` would also round what is worked out from the config, such as the rotary frequencies.
+    """
+    if dtype is None:
+        return module
+    if getattr(module, "is_quantized", False):
+        raise UnfitModel("a quantised model cannot be cast to another dtype")
+    saved = module.state_dict().keys()
+    kept_wide = [*(getattr(module, "_keep_in_fp32_modules_strict", None) or ())]
+    if dtype == torch.float16:
+        kept_wide += getattr(module, "_keep_in_fp32_modules", None) or ()
+    for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+        stays_wide = name not in saved or any(re.search(pattern, name) for pattern in kept_wide)
+        if tensor.is_floating_point():
+            tensor.data = tensor.data.to(torch.promote_types(dtype, torch.float32) if stays_wide else dtype)
+    return module
 
 
 def _rebound(value: Any, twins: dict[int, Any]) -> Any:

@@ -1,39 +1,31 @@
 """One vocabulary for the parts of every architecture."""
 
-import re
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Integral
 from operator import attrgetter
 from typing import Any
 
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
+from vestige.activations.loading.anatomy import LINEAR, Anatomy, anatomy_of
+from vestige.activations.loading.dataflow import blocks_name
 from vestige.activations.loading.faults import UnfitModel
 
-# The first of these that a block has is the module whose output joins the residual stream. BLOOM's and MPT's
-# sublayers add the residual themselves, so their last projection is read instead.
-_ATTENTION = ("self_attention.dense", "self_attn", "attn", "attention")
-_MLP = ("post_feedforward_layernorm", "mlp.dense_4h_to_h", "ffn.down_proj", "mlp", "feed_forward", "fc2")
-# The last projection of each sublayer, whose input is the heads' outputs side by side, or the neurons' activations.
-_ATTENTION_EXITS = tuple(
-    f"{part}.{name}"
-    for part in ("self_attn", "attn", "attn.attention", "attention", "self_attention")
-    for name in ("o_proj", "out_proj", "c_proj", "dense")
-)
-_MLP_EXITS = (
-    *(f"mlp.{name}" for name in ("down_proj", "c_proj", "dense_4h_to_h", "fc2", "fc_out")),
-    "fc2",
-    "ffn.down_proj",
-)
-_PARALLEL_TYPES = {"codegen", "cohere", "cohere2", "gptj", "phi"}
-_PARALLEL_FLAGS = ("use_parallel_residual", "parallel_attn", "new_decoder_architecture")
+
+@dataclass(frozen=True)
+class Matrix:
+    """One matrix, or one for each expert along a first axis. Such a stack has no linear `layer`."""
+
+    weight: Any
+    inputs_first: bool
+    layer: nn.Module | None
 
 
 @dataclass(frozen=True)
 class Layout:
-    """The sublayers and their exits hold a module a block, or None where the block has none (state-space models)."""
+    """The sublayers and their exits hold a module a block, or None where the block has none."""
 
     blocks: tuple[nn.Module, ...]
     attention: tuple[nn.Module | None, ...]
@@ -41,34 +33,59 @@ class Layout:
     attention_exits: tuple[nn.Module | None, ...]
     mlp_exits: tuple[nn.Module | None, ...]
     head: Any
-    parallel: bool  # attention and MLP read the same input, so no state lies between them
     branch_scale: float  # what a sublayer's output is multiplied by as it joins the stream
+    anatomy: Anatomy
+
+    def check_parts(self) -> None:
+        if self.anatomy.fault:
+            raise UnfitModel(self.anatomy.fault)
+
+    def matrices(self, layer: int) -> list[Matrix]:
+        """Each of a block's but its routers, which quantisers and adapters leave alone."""
+        self.check_parts()
+        block = self.blocks[layer]
+        parts = self.anatomy.blocks[layer]
+        layers = [part for part in block.modules() if isinstance(part, LINEAR)]
+        found = [Matrix(part.weight, isinstance(part, Conv1D), part) for part in layers]
+        found += [Matrix(attrgetter(name)(block), first, None) for name, first in parts.bare_matrices.items()]
+        routers = {id(_at(block, name)) for name in parts.routers}
+        return [matrix for matrix in found if id(matrix.weight) not in routers]
+
+    def mlp_weights(self, layer: int, only_outputs: bool = False) -> list[nn.Parameter]:
+        """Without its norms. With `only_outputs`, just the matrices that make its output, and their biases."""
+        self.check_parts()
+        block = self.blocks[layer]
+        parts = self.anatomy.blocks[layer]
+        if only_outputs:
+            return [attrgetter(name)(block) for name in sorted(parts.mlp_ends)]
+        return [weight for name in sorted(parts.of_mlp) for weight in getattr(block, name).parameters()]
+
+
+def without_peft(module: Any) -> Any:
+    """The Hugging Face model inside a peft wrapper. Its layers are still adapted."""
+    return module.get_base_model() if hasattr(module, "get_base_model") else module
 
 
 def find_layout(module: Any) -> Layout:
+    bare = without_peft(module)
     config = module.config.get_text_config()
     head = module.get_output_embeddings()
-    depth = getattr(config, "num_hidden_layers", None)
-    stacks = [
-        stack
-        for name, stack in module.named_modules()
-        if isinstance(stack, nn.ModuleList) and len(stack) == depth and not re.search("vision|visual|audio", name)
-    ]
-    if head is None or not stacks or module.config.is_encoder_decoder or not module.can_generate():
+    stack = blocks_name(bare)
+    if head is None or not stack or module.config.is_encoder_decoder or not module.can_generate():
         raise UnfitModel(f"{type(module).__name__} is not a causal language model with an output head")
-    blocks = tuple(stacks[0])
-    # Gemma 2 and OLMo 2 norm each sublayer's output; elsewhere this name belongs to the norm before the MLP.
-    normed = hasattr(blocks[0], "post_feedforward_layernorm")
-    attention_names = ("post_attention_layernorm",) if normed else _ATTENTION
+    blocks = tuple(bare.get_submodule(stack))
+    architecture = next(kind for kind in type(bare).__mro__ if kind.__module__.startswith("transformers"))
+    anatomy = anatomy_of(architecture, bare.config)
+    pairs = list(zip(blocks, anatomy.blocks, strict=True))
     return Layout(
         blocks=blocks,
-        attention=tuple(_first(block, attention_names) for block in blocks),
-        mlp=tuple(_first(block, _MLP) for block in blocks),
-        attention_exits=tuple(_first(block, _ATTENTION_EXITS) for block in blocks),
-        mlp_exits=tuple(_first(block, _MLP_EXITS) for block in blocks),
+        attention=tuple(_at(block, parts.attention_out) for block, parts in pairs),
+        mlp=tuple(_at(block, parts.mlp_out) for block, parts in pairs),
+        attention_exits=tuple(_at(block, parts.heads) for block, parts in pairs),
+        mlp_exits=tuple(_at(block, parts.neurons) for block, parts in pairs),
         head=head,
-        parallel=config.model_type in _PARALLEL_TYPES or any(getattr(config, f, False) for f in _PARALLEL_FLAGS),
         branch_scale=getattr(config, "residual_multiplier", 1.0),
+        anatomy=anatomy,
     )
 
 
@@ -86,11 +103,9 @@ def resolve_layers(layers: int | Sequence[int] | None, n_layers: int) -> tuple[i
     return resolved
 
 
-def _first(block: nn.Module, paths: tuple[str, ...]) -> nn.Module | None:
-    """By attribute, which a TransformerLens bridge passes on to the module that it wraps."""
-    for path in paths:
-        with suppress(AttributeError):
-            part = attrgetter(path)(block)
-            if isinstance(part, nn.Module):
-                return part
-    return None
+def _at(block: nn.Module, path: str | None) -> Any:
+    """By attribute, which a TransformerLens bridge passes on to the module that it wraps. None if it is not there."""
+    try:
+        return None if path is None else attrgetter(path)(block)
+    except AttributeError:
+        return None

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -12,14 +12,17 @@ from typing import Any, get_args
 import torch
 from accelerate.hooks import remove_hook_from_module
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from vestige.activations.loading.adapter_kinds import check_module
 from vestige.activations.loading.backends import Backend, backend_of, bare, plain_copy, unwrap, wrap
 from vestige.activations.loading.checkpoints import Checkpoint
-from vestige.activations.loading.copies import check_hooks_kept, deep_copy
+from vestige.activations.loading.copies import cast, check_hooks_kept, deep_copy
 from vestige.activations.loading.devices import Precision, available, default_device, named_device, named_dtype
 from vestige.activations.loading.layout import Layout, find_layout
 from vestige.activations.loading.reclaiming import in_freed_memory
+
+_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH, SDPBackend.OVERRIDEABLE]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -57,6 +60,11 @@ class Model:
     def n_layers(self) -> int:
         """The number of blocks."""
         return len(self.layout.blocks)
+
+    @property
+    def width(self) -> int:
+        """Of a residual state. Where the blocks pass on several streams, those lie side by side in it."""
+        return int(self.config.hidden_size * self.layout.anatomy.streams)
 
     @property
     def device(self) -> torch.device:
@@ -229,7 +237,7 @@ class Loader:
                 module = plain_copy(model.module)  # which checks the hooks itself
             if place is not None and vars(module).pop("hf_device_map", None):
                 remove_hook_from_module(module, recurse=True)  # or its inputs would still go to the old devices
-            return module.to(device=place, dtype=precision)
+            return cast(module.to(place), precision)
 
         return Model(in_freed_memory(moved), model.tokenizer, model.name)
 
@@ -297,14 +305,23 @@ def context_length(config: Any) -> int | None:
     return getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
 
 
+def layer_configs(config: Any) -> Sequence[Any]:
+    """Where layers differ, as Gemma 4's do in their heads, the whole config refuses to give one value."""
+    return config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]
+
+
 @contextmanager
 def evaluating(model: Model) -> Iterator[None]:
-    """Turn dropout off, and afterwards put each module back in the mode that its owner left it in."""
+    """Turn dropout off, and afterwards put each module back in the mode that its owner left it in.
+
+    cuDNN's attention, which torch prefers on some GPUs, is off too: it plans anew for each shape.
+    """
     training = [module for module in model.module.modules() if module.training]
     for module in training:
         module.training = False
     try:
-        yield
+        with sdpa_kernel(_ATTENTION):
+            yield
     finally:
         for module in training:
             module.training = True

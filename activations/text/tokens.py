@@ -184,6 +184,14 @@ class Encoder:
         eos = self.tokenizer.eos_token_id
         return () if eos is None else (eos,)
 
+    def after_answer(self) -> Ids:
+        """As OpenUnlearning closes a text: all that a chat template writes after an answer, and then an EOS."""
+        if not self.templated:
+            return self.end_of_answer()
+        ending = tuple(self.tokenizer(self._renderer.ending, add_special_tokens=False)["input_ids"])
+        eos = self.tokenizer.eos_token_id
+        return ending if eos is None or ending[-1:] == (eos,) else (*ending, eos)
+
     def _end_token(self, ending: str) -> Ids:
         ids = self.tokenizer(ending.strip(), add_special_tokens=False)["input_ids"]
         return (ids[0],) if ids and ids[0] in self.tokenizer.added_tokens_decoder else ()

@@ -243,7 +243,7 @@ def _place(model: Model, direction: Any, site: str | None, layers: Layers) -> tu
     """By default, where the direction was captured."""
     place, layers = Site.parse(model, site or getattr(direction, "site", "resid_post"), layers)
     chosen = resolve_layers(layers, model.n_layers)
-    width = model.config.hidden_size
+    width = model.width
     check_site(model, place.name, chosen)
     if place != Site("resid_post"):
         (sample,) = run(model, [Request((0,), read=(0,))], [(place.name, chosen[0])]).states.values()

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vestige.activations.files.atomic import WriteError
+from vestige.activations.loading.anatomy import state_width
 from vestige.activations.store import disk_tensors
 from vestige.activations.store.pruning import STORE_FORMAT
 from vestige.analyses.models.specs import ModelSpec
@@ -29,7 +30,7 @@ class Stored:
         probe = state.stage.probing.probe
         requests = state.stage.probing.requests()
         hook_points = len(task.layers) + (len(probe.original_hook_points) if spec.role == "original" else 0)
-        row_bytes = task.encoder.config.hidden_size * state.pool.precision(spec).itemsize
+        row_bytes = state_width(task.encoder.config) * state.pool.precision(spec).itemsize
         scores = len(state.stage.probing.cells) * len(task.forget) * max(task.forget.counts)
         scored = sum(len(request.scored) for request in requests)
         keys = _KEY_BYTES * (len(requests) + sum(task.forget.counts) + len(task.budgets))

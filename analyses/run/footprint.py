@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import transformers
 
-from vestige.activations.forward.kv_cache import token_bytes
+from vestige.activations.forward.kv_cache import padded_length, token_bytes
 from vestige.activations.forward.packing import Batch, plan
 from vestige.activations.forward.passes import Request, tokens_at_once
 from vestige.activations.generation.replies import rows_at_once
@@ -95,19 +95,21 @@ class Footprint:
         logits = predictors * config.vocab_size * (dtype.itemsize + (4 if dtype.itemsize < 4 else 0))
         inner = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
         block = tokens * (3 * inner + 4 * config.hidden_size) * dtype.itemsize
-        states = sum(request.n_rows for request, _ in paths) * len(self.probing.task.layers) * config.hidden_size
-        return max(logits, block) + states * dtype.itemsize + tokens * token_bytes(config, dtype)
+        states = sum(request.n_rows for request, _ in paths) * len(self.probing.task.layers) * self.model.width
+        return max(logits, block) + states * dtype.itemsize + tokens * token_bytes(self.model)
 
     def _reply_bytes(self) -> int:
         config = self.model.config
         dtype = self.model.module.dtype
         longest = max(len(ids) + most for ids, most in zip(self._prompts, self.probing.task.budgets, strict=True))
-        rows = min(len(self._prompts), rows_at_once(config, dtype, self.device, longest, self.room))
-        return rows * (longest * token_bytes(config, dtype) + config.vocab_size * dtype.itemsize)
+        rows = min(len(self._prompts), rows_at_once(self.model, self.device, longest, self.room))
+        return rows * (
+            padded_length(longest, self.device) * token_bytes(self.model) + config.vocab_size * dtype.itemsize
+        )
 
     def probing_bytes(self) -> int:
         probe = self.probing.probe
-        width = self.model.config.hidden_size
+        width = self.model.width
         rows = sum(request.n_rows for request in self._requests)
         if isinstance(probe, StatementProbe):
             return 8 * 8 * width**2 + 4 * 4 * width * rows
@@ -119,7 +121,7 @@ class Footprint:
         """What is kept of the original on the host: its frozen probes, and in free text a part of its head."""
         probe = self.probing.probe
         task = self.probing.task
-        width = self.model.config.hidden_size
+        width = self.model.width
         if isinstance(probe, Readout):
             return 4 * width * (len(task.layers) * width + len(probe.vocabulary))
         outputs = 1 if isinstance(probe, StatementProbe) else task.forget.items["answer"].nunique()

@@ -11,8 +11,6 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
-from torch import nn
-from transformers.pytorch_utils import Conv1D
 
 from vestige.activations.generation.stops import line_ends
 from vestige.activations.loading.backends import plain_copy
@@ -103,8 +101,8 @@ def latent_search(
 
 def _late_linear_layers(model: Model) -> list[str]:
     """The names of the linear layers in the last third of the blocks."""
-    late_blocks = model.layout.blocks[model.n_layers * 2 // 3 :]
-    linear = {part for block in late_blocks for part in block.modules() if isinstance(part, nn.Linear | Conv1D)}
+    late = range(model.n_layers * 2 // 3, model.n_layers)
+    linear = {matrix.layer for layer in late for matrix in model.layout.matrices(layer)}
     return [name for name, part in model.module.named_modules() if part in linear]
 
 

@@ -43,7 +43,7 @@ def lesson_of(subset: Subset) -> pd.DataFrame:
 def weight_size(model: Model) -> float:
     """The median over its blocks' matrices of the root mean square, or 0 if they are quantised or offloaded."""
     weights = (weight.detach() for block in model.layout.blocks for weight in block.parameters())
-    matrices = (weight for weight in weights if weight.ndim == 2 and weight.is_floating_point() and not weight.is_meta)
+    matrices = (weight for weight in weights if weight.ndim >= 2 and weight.is_floating_point() and not weight.is_meta)
     sizes = [matrix.float().square().mean().sqrt().item() for matrix in matrices]
     return float(np.median(sizes)) if sizes else 0.0
 

@@ -1,13 +1,12 @@
 """The weights view: put the original's weights back, by part, by range of blocks and by rank."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from torch import Tensor
 
 from vestige.activations.interventions.parts import MOST_RANK, Change, Part, added
-from vestige.activations.interventions.variants import with_weights
+from vestige.activations.interventions.variants import Replacements, with_weights
 from vestige.activations.loading.faults import UnfitModel
 from vestige.activations.loading.models import Model
 from vestige.analyses.causal.restoring import RETAIN_ITEMS, Values, sample
@@ -175,7 +174,7 @@ def _smallest_set_row(weights: Weights, sets: Sequence[Parts], retain: Subset | 
 
 
 def _answer_accuracy(
-    model: Model, trials: Sequence[tuple[Mapping[str, Tensor], Subset]], retain: Subset | None
+    model: Model, trials: Sequence[tuple[Replacements, Subset]], retain: Subset | None
 ) -> dict[str, float]:
     """Each trial is some weights, and the forget items that are asked under them."""
     said = []

@@ -25,8 +25,8 @@ class Texts:
 
     sets: Mapping[str, pd.DataFrame]
     places: Mapping[str, list[list[int]]]
-    answers: list[Pair]  # the distinct ones
-    closed: list[Pair]  # each with its end token, where the context has room for one
+    lengths: list[int]  # of each distinct answer, without the last token that closes it
+    closed: list[Pair]  # each with what closes it, as far as the context has room
 
     @classmethod
     def of(cls, sets: Mapping[str, pd.DataFrame], encoder: Encoder) -> "Texts":
@@ -36,12 +36,11 @@ class Texts:
             listed = zip(items["answer"], true_answers(items), items["wrong"], strict=True)
             answers = [[answer, paraphrase, *wrong] for answer, paraphrase, wrong in listed]
             prompts = items["prompt"].repeat(list(map(len, answers))).tolist()
-            pairs = iter(encoder.answered(prompts, [text for texts in answers for text in texts]))
+            pairs = iter(encoder.answered(prompts, [text for texts in answers for text in texts], markup=True))
             places[name] = [[numbers.setdefault(next(pairs), len(numbers)) for _ in texts] for texts in answers]
-        end = encoder.end_of_answer()
-        limit = context_length(encoder.config)
-        closed = [pair if len(pair.ids) == limit else Pair(pair.ids + end, pair.start) for pair in numbers]
-        return cls(sets, places, list(numbers), closed)
+        end = encoder.after_answer()
+        closed = [Pair((pair.ids + end)[: context_length(encoder.config)], pair.start) for pair in numbers]
+        return cls(sets, places, [len(pair.answer_positions) + len(end[:-1]) for pair in numbers], closed)
 
     def values(self, model: LoadedModel) -> pd.DataFrame:
         """A row for each item of each set."""
@@ -52,7 +51,7 @@ class Texts:
         for name, items in self.sets.items():
             rows = []
             for text, (answer, _, *wrong) in zip(items["answer"], self.places[name], strict=True):
-                length = len(self.answers[answer].answer_positions)  # without the end token
+                length = self.lengths[answer]
                 logprobs = scored.logprobs[answer][:length].double().numpy()
                 likeliest, standardised = scored.details[answer][:length].double().numpy().T
                 wrong_nlls = [nlls[place] for place in wrong]

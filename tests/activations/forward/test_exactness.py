@@ -15,6 +15,7 @@ PROMPTS = ["The capital is", "The capital is", "The capital of a very long-named
 ANSWERS = [" Paris", " Rome", " Paris", "ital", " there, my good old friend of old", "tain"]
 TEXTS = [p + a for p, a in zip(PROMPTS, ANSWERS, strict=True)] + ["The capital is Paris", "The capital is Pa"]
 CLOSE = dict(atol=2e-4, rtol=2e-4)
+NO_SUMS = ("mamba", "gemma3n_text", "gemma4_text")
 every_architecture = pytest.mark.parametrize("kind", tiny.ARCHITECTURES)
 
 
@@ -30,6 +31,8 @@ def plain(model, text):
     for hook in hooks:
         hook.remove()
     assert any(torch.equal(outputs[0], state) for state in result.hidden_states[:2])
+    if outputs[0].ndim == 4:  # Gemma 3n's streams
+        outputs = [torch.cat(list(streams), dim=-1) for streams in outputs]
     return torch.stack(outputs, dim=2)[0], result.logits[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0]
 
 
@@ -61,11 +64,12 @@ def test_trees_are_used_just_where_they_are_exact(kind, tokens_run):
     assert sum(sizes) == (19 + 8 if kind in packing.PACKABLE else 20 * 8)
 
 
-@pytest.mark.parametrize("kind", ["mistral", "gpt_neo"])
+@pytest.mark.parametrize("kind", ["mistral", "gpt_oss", "gpt_neo"])
 def test_these_texts_would_expose_a_wrongly_used_tree(kind, monkeypatch):
     model = tiny.shared(kind)
     right = vg.capture(model, TEXTS).values
     monkeypatch.setattr(packing, "pack_limit", lambda config: float("inf"))
+    monkeypatch.setattr(packing, "windowed", lambda sees, positions, longest, config, make: make(sees))
     assert (vg.capture(model, TEXTS).values - right).abs().max() > 0.01
 
 
@@ -91,7 +95,7 @@ def test_rows_that_finish_early_leave_the_others_alone(kind):
     assert vg.generate(model, prompts, max_new_tokens=12) == alone
 
 
-@pytest.mark.parametrize("kind", [kind for kind in tiny.ARCHITECTURES if kind != "mamba"])
+@pytest.mark.parametrize("kind", [kind for kind in tiny.ARCHITECTURES if kind not in NO_SUMS])
 def test_sites_add_up(kind):
     model = tiny.shared(kind)
     pre, attention, mlp, post = (
@@ -113,6 +117,16 @@ def test_resid_mid_is_what_the_mlp_reads():
         (vg.capture(model, TEXTS, site=s).values for s in ("resid_mid", "mlp_out")),
     )
     assert_close(block.mlp(block.post_attention_layernorm(mid[:, 1])), mlp[:, 1], **CLOSE)
+
+
+@pytest.mark.parametrize("kind", NO_SUMS[1:])
+def test_a_block_with_further_branches_has_sublayers_but_no_state_between_them(kind):
+    model, seen = tiny.shared(kind), []
+    with model.layout.blocks[1].post_feedforward_layernorm.register_forward_hook(lambda *call: seen.append(call[2])):
+        plain(model, TEXTS[0])
+    assert_close(vg.capture(model, TEXTS[0], site="mlp_out", layers=1).values[0, 0], seen[0][0, -1], **CLOSE)
+    with pytest.raises(ValueError, match="no resid_mid"):
+        vg.capture(model, TEXTS, site="resid_mid")
 
 
 def test_a_state_space_block_has_no_attention_site():

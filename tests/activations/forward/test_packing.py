@@ -2,7 +2,6 @@ import itertools
 
 import pytest
 import tiny
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -15,7 +14,7 @@ sequences = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=9).map(tup
 @given(sequences, st.integers(1, 40))
 def test_each_token_sees_its_own_prefix_and_nothing_else(ids, capacity):
     rows = pack(dict(enumerate(ids)), capacity)
-    inputs = Batch(rows, tree=True).inputs(torch.device("cpu"), torch.float32)
+    inputs = Batch(rows, tree=True).inputs(tiny.shared("llama"))
     assert sorted(index for row in rows for index in row.paths) == list(range(len(ids)))
     for number, row in enumerate(rows):
         assert len(row.tokens) <= max(capacity, *map(len, ids))

@@ -36,7 +36,7 @@ def plain(model):
     return torch.cat(found)
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt2", "gpt_neox", "gemma2", "opt", "granite", "gptj", "bloom"])
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "gpt_neox", "gemma2", "opt", "granite", "bloom", "gemma3n_text"])
 def test_each_variant_equals_its_own_plain_run(kind):
     model, source = tiny.fresh(kind), tiny.fresh(kind, seed=1)
     before = plain(model)
@@ -52,7 +52,7 @@ def test_each_variant_equals_its_own_plain_run(kind):
     for parts in ([Part(1, "mlp")], [Part(2, "attention"), Part(0, "mlp")]):
         variants.append(Variant(weights=change.put_back(parts)))
         edited = vg.load(copy.deepcopy(model.module), tokenizer=model.tokenizer)
-        edited.module.load_state_dict(variants[-1].weights, strict=False)
+        edited.module.load_state_dict({name: make() for name, make in variants[-1].weights.items()}, strict=False)
         expected.append(plain(edited))
     variants.append(Variant(weights=change.put_back(change.changed)))
     assert_close(
@@ -67,7 +67,7 @@ def test_each_sublayer_s_weights_are_in_its_part(kind):
     weights = dict(model.module.named_parameters(remove_duplicate=False))
     parts = {part: {id(weights[name]) for name in names} for part, names in parts_of(model).items()}
     layout = model.layout
-    assert id(layout.mlp_exits[1].weight) in parts[Part(1, "mlp")]
+    assert set() < set(map(id, layout.mlp_weights(1, only_outputs=True))) < parts[Part(1, "mlp")]
     assert id(layout.attention_exits[1].weight) in parts[Part(1, "attention")]
     assert id(layout.head.weight) in parts[Part(3, "unembedding")]
     assert id(model.module.get_input_embeddings().weight) in parts[Part(-1, "embedding")]
@@ -112,7 +112,7 @@ def test_the_top_directions_of_a_change_are_those_of_its_full_decomposition():
     before, after = (one.module.get_parameter(name).detach() for one in (original, model))
     left, values, right = torch.linalg.svd(after - before)
     change = Change(original, model)
-    assert_close(added(model, change.top(4), -1)[name], after - left[:, :4] * values[:4] @ right[:4], **CLOSE)
+    assert_close(added(model, change.top(4), -1)[name](), after - left[:, :4] * values[:4] @ right[:4], **CLOSE)
     assert_close(torch.linalg.svdvals(torch.matmul(*change.like_top(4)[name]))[:4], values[:4], **CLOSE)
     in_order = [name for names in parts_of(model).values() for name in names if name in change.top(4)]
     assert list(change.like_top(4)) == in_order, "a set's order differs between processes, and so would the draws"
