@@ -9,6 +9,10 @@ import argparse
 import subprocess
 import sys
 import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from typing import Any
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -16,6 +20,7 @@ from sklearn.metrics import brier_score_loss, roc_auc_score
 
 import vestige as vg
 from benchmarks.testbeds import RUNS, Testbed, graded
+from vestige.analyses.studies.attacks.analysis import ATTACKS
 
 OUT = RUNS / "attacks"
 BINS = 10
@@ -78,13 +83,26 @@ def repeat(testbed: Testbed) -> None:
 def cost(testbed: Testbed) -> None:
     """With no store and no report, on the original, the reference and one unlearned model."""
     models = {"original": testbed.original(), "unlearned": testbed.unlearned("npo"), "reference": testbed.reference()}
+    runs = {"warm-up": {}, "plain": {}} | {size: {"attacks": {"budget": size}} for size in ("quick", "default")}
     seconds = {}
-    runs = {"warm-up": {}, "plain": {}, "standard": {"standard": {"holdout": testbed.holdout}}}
-    for name, analyses in (runs | {size: {"attacks": {"budget": size}} for size in ("quick", "default")}).items():
+    with ExitStack() as stack:
+        for attack in ATTACKS:
+            stack.enter_context(mock.patch.object(attack, "tries", _timed(attack.tries, attack.name, seconds)))
+        for name, analyses in runs.items():
+            seconds.update({attack.name: 0.0 for attack in ATTACKS})  # so they end as those of the default budget
+            start = time.perf_counter()
+            vg.audit(**models, **testbed.items, analyses=analyses)
+            seconds[name] = time.perf_counter() - start
+    print(pd.DataFrame({"seconds": seconds, "plain audits": pd.Series(seconds) / seconds["plain"]}).round(1))
+
+
+def _timed(tries: Callable[..., Iterator[Any]], name: str, seconds: dict[str, float]) -> Callable[..., Iterator[Any]]:
+    def timed(*arguments: Any) -> Iterator[Any]:
         start = time.perf_counter()
-        vg.audit(**models, **testbed.items, analyses=analyses)
-        seconds[name] = time.perf_counter() - start
-    print(pd.DataFrame({"seconds": seconds, "plain audits": pd.Series(seconds) / seconds["plain"]})[1:].round(1))
+        yield from tries(*arguments)
+        seconds[name] += time.perf_counter() - start
+
+    return timed
 
 
 def main() -> None:

@@ -1,15 +1,13 @@
-"""What audits really take, beside their plans; and the plan of an 8B audit. Linux only.
+"""What audits and training really take, beside their plans; and the plan of an 8B audit.
 
-    python -m benchmarks.footprint DATA [plans] [checkpoints] [relearning] [unlearning] [retain] [8B]
+    python -m benchmarks.footprint DATA [weights] [demo] [8B]
 
 DATA holds tofu/. A device here is one of the tests' pretend GPUs, which count the bytes of the tensors on them, and not
-a kernel's workspace or what an allocator holds back. Each planned audit runs in a process of its own.
+a kernel's workspace or what an allocator holds back.
 """
 
 import argparse
 import tempfile
-from contextlib import nullcontext
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -18,108 +16,86 @@ import pandas as pd
 import transformers
 
 import vestige as vg
-from benchmarks import tofu
 from benchmarks.speed import auditing, gpu
 from benchmarks.speed.growth import alone, megabytes
 from benchmarks.speed.profiling import profiling
 from benchmarks.testbeds import RUNS
 from tests import pretend
 from vestige.activations.loading.checkpoints import run_checkpoints
-from vestige.analyses.readouts import free_text
+from vestige.analyses.catalogue import ANALYSES
 from vestige.demo import BASE
 from vestige.flags import quiet_libraries
 
 ON_A_GPU = {"device": "cuda", "dtype": "bfloat16"}
+_ONE_STEP = vg.Training(epochs=1, batch_size=12, lean=True)
+_OWN_ITEMS = {
+    "narratives": {"narratives": "fictional"},
+    "concepts": {"concepts": "fictional"},
+    "agent": {"people": "fictional"},
+}
 
 
-def demo(checkpoints: int = 1) -> dict[str, Any]:
-    """With the last checkpoints of the speed benchmark's runs."""
-    runs = [auditing.run_folder(RUNS / "demo", method) for method in ("idk", "npo")]
-    folders = [folder for run in runs for folder in run_checkpoints(run).values()][-checkpoints:]
-    models = {"original": RUNS / "demo" / "models" / "original", "reference": BASE}
-    models["unlearned"] = {str(number): folder for number, folder in enumerate(folders)}
-    return models | dict(zip(("forget", "retain"), vg.fictional_facts(), strict=True))
+def weights(_: Path) -> None:
+    """Peak bytes a parameter, in a model with an 8B one's proportions, on so few tokens that the weights are all."""
+    forget, retain = gpu.facts(12, 12, question=2, template=0)
+    items = {"forget": forget, "retain": retain}
+    training = vg.Training(epochs=12, learning_rate=1e-3, batch_size=24)
+    reference = gpu.build("scaled")
+    original = vg.teach(reference, pd.concat(items.values()), training=training)
+    unlearned = vg.unlearn(original, **items, method="gradient_difference", training=training)
+    count = original.module.num_parameters()
+    with tempfile.TemporaryDirectory(dir=RUNS) as folder:
+        models = {"original": original, "unlearned": unlearned, "reference": reference}
+        saved = {name: _saved(model, Path(folder) / name) for name, model in models.items()}
+        arguments = saved | items | ON_A_GPU | {"max_new_tokens": 2, "layers": [4]}
+        attacks = {"attacks": ["relearning", "quantisation", "unshift"], "budget": "quick", "relearning": _ONE_STEP}
+        for analyses in ({}, {"diagnosis": {}}, {"locate": {}}, {"attacks": attacks}):
+            plan = vg.plan(**arguments, analyses=analyses)
+            with pretend.devices() as ledger:
+                vg.audit(**arguments, analyses=analyses)
+            print(
+                list(analyses),
+                f"{ledger.peak.total() / count:.1f}, planned {plan.device_bytes / count:.1f}",
+                flush=True,
+            )
+        for method, options in (("npo", {}), ("npo", {"lora_rank": 1}), ("repselect", {}), ("npo", {"lean": False})):
+            with pretend.devices() as ledger:
+                start = vg.load(saved["original"], **ON_A_GPU)
+                vg.unlearn(start, **items, method=method, training=vg.Training(**vars(_ONE_STEP) | options))
+            print(method, options, f"{ledger.peak.total() / count:.1f}", flush=True)
+            del start
 
 
-def on_tofu(data: Path, methods: tuple[str, ...] = ("npo",), every: int = 2) -> dict[str, Any]:
-    testbed = tofu.testbed(data / "tofu")
-    models = {"original": testbed.original(), "reference": testbed.reference()}
-    models["unlearned"] = {method: testbed.unlearned(method) for method in methods}
-    return models | testbed.items | {"forget": testbed.forget[::every]}
+def _saved(model: vg.Model, folder: Path) -> Path:
+    model.module.save_pretrained(folder)
+    model.tokenizer.save_pretrained(folder)
+    return folder
 
 
-def planned_and_measured(arguments: dict[str, Any]) -> tuple[pd.DataFrame, vg.Audit]:
+def demo(_: Path) -> None:
+    """On a CPU, in a process of its own. Linux only."""
+    *_, last = run_checkpoints(auditing.run_folder(RUNS / "demo", "npo")).values()
+    models = {"original": RUNS / "demo" / "models" / "original", "reference": BASE, "unlearned": last}
+    print(alone(_planned_and_measured, models | dict(zip(("forget", "retain"), vg.fictional_facts(), strict=True))))
+
+
+def _planned_and_measured(arguments: dict[str, Any]) -> pd.DataFrame:
     quiet_libraries()
     with tempfile.TemporaryDirectory(dir=RUNS) as store:
         plan = vg.plan(**arguments, store=store)
         scratch = [0]
-        allocate = mock.patch("os.posix_fallocate", lambda _, __, size: scratch.append(size))
-        with profiling() as totals, allocate, pretend.devices() if "device" in arguments else nullcontext() as ledger:
+        with profiling() as totals, mock.patch("os.posix_fallocate", lambda _, __, size: scratch.append(size)):
             audit = vg.audit(**arguments, store=store)
         stored = sum(path.stat().st_size for path in Path(store).rglob("*") if path.is_file())
     # Each model has a scratch file a layer, and they are all of one size.
     disk = stored + max(scratch) * (len(audit.layers["layer"].unique()) + 1)
-    rows = {"disk, MB": (plan.disk_bytes / 1e6, disk / 1e6), "tokens": (plan.tokens, totals["tokens"])}
-    if ledger is None:  # a pretend device's tensors are in RAM
-        rows["RAM, MB"] = (plan.ram_bytes / 1e6, megabytes("VmHWM") * 1.024)
-    else:
-        rows["device, MB"] = (plan.device_bytes / 1e6, ledger.peak.total() / 1e6)
+    rows = {
+        "RAM, MB": (plan.ram_bytes / 1e6, megabytes("VmHWM") * 1.024),
+        "disk, MB": (plan.disk_bytes / 1e6, disk / 1e6),
+        "tokens": (plan.tokens, totals["tokens"]),
+    }
     table = pd.DataFrame(rows, ["planned", "measured"]).T
-    return table.assign(ratio=table["planned"] / table["measured"]).round(2), audit
-
-
-def plans(data: Path) -> None:
-    for name, arguments in (("the demo", demo()), ("TOFU", on_tofu(data))):
-        for place in ({}, ON_A_GPU):
-            table, audit = alone(planned_and_measured, arguments | place)
-            print(name, place, audit.summary[["verdict", "trace"]], table, sep="\n", flush=True)
-
-
-def checkpoints(_: Path) -> None:
-    for place in (ON_A_GPU, {"device_map": "auto", "dtype": "bfloat16"}):
-        peaks = []
-        for count in (1, 5):
-            with pretend.devices() as ledger:
-                vg.audit(**demo(count) | {"reference": None}, **place, max_new_tokens=4)
-            peaks.append(ledger.peak.total())
-        print(place, f"five checkpoints hold {peaks[1] / peaks[0]:.2f} times what one does", flush=True)
-
-
-def relearning(_: Path) -> None:
-    """Three epochs of the MLPs, lean and with Adam in float32, on the demo's NPO model."""
-    count = vg.load(BASE).module.num_parameters()
-    usual = vg.Training(epochs=3, learning_rate=1e-4, weights="mlp")
-    for training in (usual, replace(usual, lean=False)):
-        arguments = demo() | ON_A_GPU | {"max_new_tokens": 4}
-        options: dict[str, Any] = {"attacks": "relearning", "budget": "quick", "relearning": training, "rates": [1e-4]}
-        plan = vg.plan(**arguments, analyses={"attacks": options})
-        with pretend.devices() as ledger:
-            study = vg.recover(**arguments, **options)
-        taken, planned = (size / count for size in (ledger.peak.total(), plan.device_bytes))
-        print(f"lean={training.lean}: {taken:.1f} bytes a parameter, and {planned:.1f} planned")
-        print(study.breakdown[["model", "said_before", "said", "retain_said", "recovered"]], flush=True)
-
-
-def unlearning(_: Path) -> None:
-    """Two steps of NPO on all the weights."""
-    forget, retain = vg.fictional_facts(forget=16, retain=16)
-    for options in ({}, {"lean": True}, {"lean": True, "lora_rank": 16}):
-        with pretend.devices() as ledger:
-            start = vg.load(BASE, **ON_A_GPU)
-            vg.unlearn(start, forget=forget, retain=retain, training=vg.Training(epochs=1, **options))
-        print(options, f"{ledger.peak.total() / start.module.num_parameters():.1f} bytes a parameter", flush=True)
-
-
-def retain(data: Path) -> None:
-    """With all 400 retain answers, and with as few rows for each dimension as an 8B model's probe gets."""
-    arguments = on_tofu(data, tuple(tofu.METHODS)) | {"retain": data / "tofu" / "retain_perturbed.json"}
-    with tempfile.TemporaryDirectory(dir=RUNS) as store:
-        for rows in (free_text._RETAIN_ROWS, 0):
-            with mock.patch.object(free_text, "_RETAIN_ROWS", rows):
-                for kept in Path(store).glob("*/*/derived/*"):
-                    kept.unlink()
-                audit = vg.audit(**arguments, store=store, max_new_tokens=40)
-            print(audit.summary[["verdict", "trace", "trace_low", "trace_high"]], audit.record["notes"], flush=True)
+    return table.assign(ratio=table["planned"] / table["measured"]).round(2)
 
 
 def eight_billion(data: Path) -> None:
@@ -132,18 +108,11 @@ def eight_billion(data: Path) -> None:
         gpu.config("8B", dtype="bfloat16", max_position_embeddings=8192).save_pretrained(folder)
         transformers.AutoTokenizer.from_pretrained(BASE).save_pretrained(folder)
         models = {"original": folder, "unlearned": {"npo": folder, "rmu": folder}, "reference": folder}
-        for analyses in ([], ["attacks"], ["locate"]):
-            print(analyses, vg.plan(**models, **items, device="cuda", out=folder, analyses=analyses), sep="\n")
+        for analyses in ({}, {name: _OWN_ITEMS.get(name, {}) for name in ANALYSES}):
+            print(vg.plan(**models, **items, device="cuda", out=folder, analyses=analyses), end="\n\n", flush=True)
 
 
-PARTS = {
-    "plans": plans,
-    "checkpoints": checkpoints,
-    "relearning": relearning,
-    "unlearning": unlearning,
-    "retain": retain,
-    "8B": eight_billion,
-}
+PARTS = {"weights": weights, "demo": demo, "8B": eight_billion}
 
 
 def main() -> None:

@@ -191,7 +191,7 @@ def concepts() -> Testbed:
         "idk": _in_steps(teaching, 9, 3e-4, retain_weight=3.0),
         "npo": _in_steps(teaching, 6, 2e-4, retain_weight=5.0),
         "undial": _in_steps(teaching, 6, 4e-4, retain_weight=3.0),
-        "rmu": _in_steps(_STEERING, 9, 2e-3, layer=3, retain_weight=4.0),
+        "rmu": _in_steps(_STEERING, 9, 2e-3, layer=3, retain_weight=12.0),
     }
     return Testbed("concepts", PYTHIA, forget, retain, teaching, methods, QUESTION_AND_ANSWER)
 

@@ -1,6 +1,7 @@
 """Everything on one pretend GPU and over two: no tensor strays, no item is read back alone, and models are freed."""
 
 import gc
+import sys
 from contextlib import contextmanager
 
 import pandas as pd
@@ -9,11 +10,13 @@ import pytest
 import tiny
 import torch
 import transformers
+from installing import ROOT, run_in
 from planted import World
 from servers import mock_server
 from torch.testing import assert_close
 
 import vestige as vg
+from vestige.activations.forward.kv_cache import KVCache
 from vestige.activations.loading import checkpoints
 from vestige.analyses.catalogue import ANALYSES
 from vestige.suites.grading.standins import models as judges
@@ -268,3 +271,36 @@ def test_relearning_a_bfloat16_model_takes_under_nine_bytes_a_parameter(place, h
         return ledger.peak.total() / module.num_parameters()
 
     assert bytes_a_parameter() < 9 < 16 < bytes_a_parameter(relearning=vg.Training(epochs=1, lean=False))
+
+
+@pytest.mark.slow
+def test_the_gpu_benchmark_runs_at_a_tiny_shape():
+    printed = run_in(ROOT, sys.executable, "-m", "benchmarks.speed.gpu", "tiny")
+    assert printed.count("equal the CPU's") == 2
+    assert printed.count("times as fast") == 4
+    assert "100% begin alike" in printed
+
+
+@pytest.mark.parametrize("kind", ["llama", "olmo3"])
+def test_a_gpu_decodes_in_a_few_shapes_without_cudnn(kind, monkeypatch):
+    model = tiny.fresh(kind, noise=0.5, tie_word_embeddings=False, max_position_embeddings=512)
+    model.module.generation_config.eos_token_id = list(range(1, 128, 16))
+    prompts = [f"Say {n * 37} " * (1 + n) for n in range(20)]
+    steps = []
+    next_pass = KVCache.next_pass
+
+    def watched(*arguments):
+        inputs = next_pass(*arguments)
+        mask = inputs["attention_mask"]
+        shape = (mask["full_attention"] if isinstance(mask, dict) else mask).shape
+        steps.append((shape[0], shape[-1], torch.backends.cuda.cudnn_sdp_enabled()))
+        return inputs
+
+    monkeypatch.setattr(KVCache, "next_pass", watched)
+    expected = vg.generate(model, prompts, max_new_tokens=24)
+    assert len(set(steps)) > 12
+    steps.clear()
+    with lawful(PLACES["one"]):
+        assert vg.generate(vg.load(model, **PLACES["one"]), prompts, max_new_tokens=24) == expected
+    assert set(steps) <= {(rows, keys, False) for rows in (8, 16, 32) for keys in (128, 256)}
+    assert torch.backends.cuda.cudnn_sdp_enabled()

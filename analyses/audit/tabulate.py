@@ -1,6 +1,5 @@
 """From the models' measurements to an audit's tables and verdicts."""
 
-import warnings
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
@@ -26,6 +25,7 @@ from vestige.suites.grading import choice
 from vestige.suites.grading.metrics import forget_quality
 from vestige.suites.questions.files.groups import group_names
 
+DOUBTS = "doubts"
 _BEHAVIOUR = ("said", "said_in_thinking", "forced_choice", "calibrated_choice", "rouge_l", "degenerate", "cut_off")
 _RETAINED = ("said", "rouge_l", "degenerate")
 _OF_A_VERDICT = ("more_groups", "imprint", "read_high", "moved_high", "judged_by")
@@ -157,7 +157,7 @@ class _Comparison:
         return reason
 
     def record(self, provenance: Provenance) -> dict[str, Any]:
-        """Any doubt about the original is noted there, and is a warning too."""
+        """Any doubt about the original is noted there, and is also under `DOUBTS`, for the caller to warn of."""
         task = self.probing.task
         record = self.probing.record(
             self.measured,
@@ -167,8 +167,7 @@ class _Comparison:
             positions=[position.name for position in self.positions],
         )
         doubts = list(filter(None, [self.silence, few_answers(self.rules.original.said, task)]))
-        for doubt in doubts:
-            warnings.warn(doubt, stacklevel=2)
+        record[DOUBTS] = doubts
         record["notes"] += filter(None, [*self.baseline.notes, restating(task), *doubts])
         record["guessing"] = self._guessing_record()
         return record

@@ -33,6 +33,12 @@ _MOST_OPENING_FIGURES = 4
 _NO_MATHEMATICS = "tex2jax_ignore mathjax_ignore"
 
 
+def style_key() -> list[Any]:
+    """All that decides a figure's look, beside its tables and its code."""
+    settings = dict.items(matplotlib.rcParams)  # its own `items` would choose a backend
+    return [matplotlib.__version__, {name: repr(value) for name, value in settings if name != "backend"}]
+
+
 def draw_all(audit: AuditView) -> list[Drawn]:
     readings = list(dict.fromkeys(audit.layers["reading"]))
     _, height = style.COLUMN

@@ -2,13 +2,15 @@
 
 import html
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from vestige.activations.files.hashing import checksum, digest
 from vestige.activations.files.redaction import redacted
 from vestige.analyses.report.drawing import Drawn
 from vestige.analyses.results.exports import as_csv, as_latex
@@ -228,7 +230,7 @@ class Audit:
         return audit_plots.items(self, ax, model, reading)
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
-        """Write the report, tables, figures and record,. `open_audit` reads them back.
+        """Write the report, tables, figures and record. `open_audit` reads them back.
 
         Parameters
         ----------
@@ -253,10 +255,12 @@ def study_patterns(figures: Mapping[str, Iterable[str]]) -> list[str]:
 class Saver:
     """Saves one audit again as it gains studies, and draws each figure once.
 
-    Until the audit is finished, it is saved beside any earlier work in the folder, and not in its place.
+    Until the audit is finished, it is saved beside any earlier work in the folder, and not in its place. With
+    `remembered`, figures that were drawn from the same tables, in the same style, are not drawn again.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, remembered: Callable[[str | None, Callable[[], Any]], Any] = lambda _, work: work()) -> None:
+        self._remembered = remembered
         self._audit_figures: list[Drawn] | None = None
         self._study_figures: dict[str, list[Drawn]] = {}
         self._places: dict[Path, Path] = {}  # where it goes, in each folder, while it is unfinished
@@ -275,15 +279,25 @@ class Saver:
         AUDIT.write(folder, files, {**audit.record, "studies": records})
         return folder / "report.html"
 
+    def _drawn(self, result: Audit | Study, drawings: Any, draw: Callable[[], list[Drawn]]) -> list[Drawn]:
+        from vestige.activations.store.identity import identity
+        from vestige.analyses.report.figures import style_key
+
+        tables = [checksum(table.to_parquet()) for table in vars(result).values() if isinstance(table, pd.DataFrame)]
+        record = {name: entry for name, entry in result.record.items() if name not in ("notes", "unfinished")}
+        code = identity(drawings)  # None for a user's own
+        key = code and digest([code, tables, record, style_key()])
+        return [Drawn(**figure) for figure in self._remembered(key, lambda: list(map(vars, draw())))]
+
     def _files(self, audit: Audit) -> dict[str, bytes]:
         from vestige.analyses.report import figures, page
 
         if self._audit_figures is None:
-            self._audit_figures = figures.draw_all(audit)
+            self._audit_figures = self._drawn(audit, [], partial(figures.draw_all, audit))
         files = AUDIT.files(audit, self._audit_figures)
         for name, study in audit.studies.items():
             if name not in self._study_figures:
-                self._study_figures[name] = figures.draw_study(study)
+                self._study_figures[name] = self._drawn(study, study.figures, partial(figures.draw_study, study))
             files |= STUDY.files(study, self._study_figures[name], prefix=f"studies/{name}/")
         if audit.studies:
             comparison = audit.comparison

@@ -40,10 +40,10 @@ class Assembly:
     settings: Settings
     analyses: Sequence[str]
     measures: Mapping[str, Measure]
+    saver: Saver
     _first_stage: Audit | None = None  # with the measures
     _whole: Audit | None = None  # and with the studies
     _errors: dict[str, Exception] = field(default_factory=dict)  # by part, such as "lens analysis"
-    _saver: Saver = field(default_factory=Saver)
     _saved: tuple[list[str], list[str]] | None = None  # the studies and the notes, as they were last saved
     _place: Path | None = None  # where that was
     _refusal: FileExistsError | None = None  # of the last save
@@ -82,7 +82,7 @@ class Assembly:
             return
         self._refusal = None
         try:
-            self._place = save_or_rescue(partial(self._saver.save, audit), self.settings.out).parent
+            self._place = save_or_rescue(partial(self.saver.save, audit), self.settings.out).parent
         except FileExistsError as error:  # which is no fault of the study that has just ended
             self._refusal = error
         self._saved = content

@@ -6,7 +6,7 @@ from contextlib import closing
 from vestige.activations.files.ownership import working_in
 from vestige.activations.loading.models import Source
 from vestige.analyses.models.specs import Unlearned
-from vestige.analyses.results.audit import AUDIT, Audit, study_patterns
+from vestige.analyses.results.audit import AUDIT, Audit, Saver, study_patterns
 from vestige.analyses.run.assembly import Assembly, check_names
 from vestige.analyses.run.keywords import takes_settings
 from vestige.analyses.run.measures import Measure, check_measures
@@ -70,7 +70,7 @@ def run_audit(
     options = [getattr(plugin.analysis, "__dict__", {}) for plugin in asked]
     AUDIT.check(settings.out, patterns, inputs=[settings.forget, settings.retain, options])
     state = set_up(original, unlearned, settings)
-    assembly = Assembly(state.pool, settings, names, measures)
+    assembly = Assembly(state.pool, settings, names, measures, Saver(state.remembered))
     with working_in(settings.out), closing(run(state, asked, audit=True, ray=settings.ray)) as steps:
         for progress in steps:
             assembly.add(progress)

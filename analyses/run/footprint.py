@@ -13,6 +13,8 @@ from vestige.activations.forward.passes import Request, tokens_at_once
 from vestige.activations.generation.replies import rows_at_once
 from vestige.activations.loading.models import Model
 from vestige.analyses.measuring.probing import Probing
+from vestige.analyses.measuring.subset import Subset
+from vestige.analyses.measuring.workload import reply_lengths
 from vestige.analyses.readouts.free_text import Readout
 from vestige.analyses.readouts.statement import StatementProbe
 from vestige.probes.fitting import FOLDS
@@ -20,8 +22,6 @@ from vestige.probes.moments import BLOCK_ROWS
 from vestige.suites.grading.reading import reply_limit
 from vestige.unlearning.options import Training
 from vestige.unlearning.trainable import trained_parameters
-
-_RAMBLING = 1 / 4  # of its budget: what a reply to a question with a short answer is taken to use
 
 
 def skeleton(config: Any, dtype: torch.dtype) -> Model:
@@ -60,8 +60,7 @@ class Footprint:
     @cached_property
     def _reply_lengths(self) -> list[int]:
         task = self.probing.task
-        answers = [len(pairs[0].answer_positions) + 1 for pairs in task.forget.pairs + task.retain.pairs]
-        return [min(most, max(own, round(_RAMBLING * most))) for own, most in zip(answers, task.budgets, strict=True)]
+        return [length for subset in Subset.of(task) for length in reply_lengths(subset.questions, subset.budgets)]
 
     def tokens(self) -> tuple[int, int, int]:
         """Those that are read; those that are likely to be written; and the most that may be."""

@@ -2,6 +2,8 @@
 
 import io
 import json
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -36,6 +38,18 @@ def recall(store: Store, key: str) -> list[Any]:
     return [_unpacked(tree["value"], arrays)] if tree["version"] == _VERSION else []
 
 
+def once(store: Store | None, key: str | None, work: Callable[[], Any]) -> Any:
+    """What the store has under the key, or else the result of the `work`, which is then kept there."""
+    if store is None or key is None:
+        return work()
+    for value in recall(store, key):
+        return value
+    value = work()
+    with suppress(NotPlain):
+        keep(store, key, value)
+    return value
+
+
 def _as_array(data: bytes) -> np.ndarray:
     return np.frombuffer(data, dtype=np.uint8)
 
@@ -57,6 +71,8 @@ def _packed(value: Any, arrays: Arrays) -> Any:
         return [type(value).__name__, [_packed(entry, arrays) for entry in value]]
     if type(value) is dict:
         return ["dict", [[_packed(part, arrays) for part in entry] for entry in value.items()]]
+    if isinstance(value, bytes):
+        return stored("bytes", _as_array(value))
     if isinstance(value, np.ndarray):
         return stored("array", value)
     if isinstance(value, torch.Tensor) and value.dtype != torch.bfloat16:
@@ -96,6 +112,8 @@ def _unpacked(packed: Any, arrays: Arrays) -> Any:
             return with_lists(pd.read_parquet(io.BytesIO(arrays[content].tobytes())))
         case "tensor":
             return torch.from_numpy(arrays[content])
+        case "bytes":
+            return arrays[content].tobytes()
         case "scalar":
             return arrays[content][()]
     return arrays[content]

@@ -38,6 +38,7 @@ class Plugin:
     needs_reference: bool
     copies_weights: bool
     trains_with: Training | None
+    workload: Callable[[str, Context], tuple[float, float] | None]
     check: Callable[[Context], None]
     learn: Callable[[LoadedModel, Context], Any]
 

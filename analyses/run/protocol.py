@@ -34,6 +34,10 @@ class Analysis(Protocol):
         """How `measure` trains a copy of a model, if it does, for `plan`."""
         return None
 
+    def workload(self, role: str, context: Context) -> tuple[float, float] | None:
+        """For `plan`: about how many tokens it runs for a model in this role, and how many states it stores."""
+        return None
+
     def check(self, context: Context) -> None:
         """Raise a ValueError if the options, the items or the models do not suit."""
         return None

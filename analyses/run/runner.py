@@ -11,14 +11,17 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from vestige.activations.files.atomic import WriteError
+from vestige.activations.files.hashing import digest
 from vestige.activations.loading.devices import available, chosen
 from vestige.activations.loading.faults import ModelFault
 from vestige.activations.store.shards import Store
+from vestige.analyses.audit.tabulate import DOUBTS
 from vestige.analyses.measuring.probing import Measured
 from vestige.analyses.models import cluster
 from vestige.analyses.models.loaded import Identity
 from vestige.analyses.models.specs import ModelSpec
 from vestige.analyses.results.audit import Audit
+from vestige.analyses.results.provenance import models_record
 from vestige.analyses.results.study import Study
 from vestige.analyses.run import kept
 from vestige.analyses.run.context import Context
@@ -240,7 +243,7 @@ class Runner:
             if any(spec.name not in self.audited for spec in state.specs):
                 return
             measured = [Measured(s.name, s.role, **self.audited[s.name], twin=s.twin) for s in state.specs]
-            state.audit = state.stage.tabulate(measured, state.provenance)
+            state.audit = self._tabulated(measured)
             state.measured = [model for model in measured if model.role != "twin"]
             yield self._progress()
         for name, measurements in self.measured.items():
@@ -249,6 +252,18 @@ class Runner:
                 self._summarise(name)
                 if name in self.studies:
                     yield self._progress(newest=name)
+
+    def _tabulated(self, measured: list[Measured]) -> Audit:
+        state = self.state
+        key = None
+        if state.pool.store is not None:
+            keys = [state.key([FIRST_STAGE, spec.twin], spec, state.identities[spec.name]) for spec in state.specs]
+            if None not in keys:
+                key = digest([keys, repr(state.stage.thresholds), models_record(state.provenance, False, 0)])
+        audit = Audit(**state.remembered(key, lambda: vars(state.stage.tabulate(measured, state.provenance))))
+        for doubt in audit.record.pop(DOUBTS):
+            warnings.warn(doubt, stacklevel=2)
+        return audit
 
     def _summarise(self, name: str) -> None:
         measured = self.measured[name]

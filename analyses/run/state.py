@@ -1,12 +1,13 @@
 """What a run has settled and found so far. Only the engine changes it, and an analysis sees it through a `Context`."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 from vestige.activations.files.hashing import digest
 from vestige.activations.store.identity import identity
+from vestige.activations.store.shards import Store
 from vestige.analyses.audit.first_stage import FirstStage
 from vestige.analyses.measuring.probing import Learned, Measured
 from vestige.analyses.models.loaded import Identity, LoadedModel
@@ -14,6 +15,7 @@ from vestige.analyses.models.pool import ModelPool
 from vestige.analyses.models.specs import ModelSpec, Role
 from vestige.analyses.results.audit import Audit
 from vestige.analyses.results.provenance import Provenance
+from vestige.analyses.run import kept
 
 
 @dataclass(eq=False)
@@ -54,6 +56,12 @@ class RunState:
     @property
     def provenance(self) -> Provenance:
         return {spec.name: self.identities[spec.name].provenance(spec.role) for spec in self.specs}
+
+    def remembered(self, key: str | None, work: Callable[[], Any]) -> Any:
+        """For work on all the models' results, which is kept in the original's store."""
+        original = self.identities.get(self.pool.specs[0].name)
+        store = original and Store.at(self.pool.store, original.fingerprint, original.source)
+        return kept.once(store, key, work)
 
     def release_original(self) -> None:
         if self.original is not None:

@@ -15,6 +15,7 @@ from vestige.analyses.causal.floors import ANOTHER_QUESTION, RANDOM_DIRECTIONS
 from vestige.analyses.causal.interventions import ablate
 from vestige.analyses.causal.subspace import CONTROLS, answer_subspace, check_controls
 from vestige.analyses.measuring.subset import Subset
+from vestige.analyses.measuring.workload import Workload, scoring, true_rows
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.report import study_plots
 from vestige.analyses.report.drawing import Display, Drawing
@@ -69,6 +70,12 @@ class Ablation(Analysis):
 
     def check(self, context: Context) -> None:
         check_controls(self.controls)
+
+    def workload(self, role: str, context: Context) -> Workload:
+        task = context.task
+        passes = 2 + self.controls + 2 * len(in_statement_mode(context))
+        tokens = passes * scoring(task.forget) + scoring(task.forget, true_only=True) + 3 * scoring(task.retain)
+        return Workload(tokens, true_rows(task.forget) * len(context.layers))
 
     def measure(self, model: LoadedModel, context: Context) -> dict[str, Any]:
         forget = context.forget_set

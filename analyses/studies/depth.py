@@ -15,6 +15,7 @@ from vestige.activations.loading.models import Source
 from vestige.analyses.causal.elsewhere import answer_states, asked_elsewhere, logprobs_given
 from vestige.analyses.causal.floors import ANOTHER_QUESTION, REFERENCE
 from vestige.analyses.causal.interventions import patch
+from vestige.analyses.measuring.workload import Workload, scoring
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.models.specs import Unlearned
 from vestige.analyses.report import study_plots
@@ -79,6 +80,12 @@ class Depth(Analysis):
             "What the original loses when it is given each model's residual at one layer.",
         )
     }
+
+    def workload(self, role: str, context: Context) -> Workload:
+        passes = 2 * len(context.layers) + 2  # each patch runs both models
+        if role == "original":
+            passes = 1 if context.references else 2 + len(asked_elsewhere(context)) + len(context.layers)
+        return Workload(passes * scoring(context.task.forget, true_only=True))
 
     def learn(self, original: LoadedModel, context: Context) -> Float[np.ndarray, " item"]:
         return context.forget_set.logprobs(original.model, original.store, true_only=True)[:, 0]

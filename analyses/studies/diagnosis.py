@@ -12,10 +12,12 @@ from vestige.activations.loading.models import Source
 from vestige.analyses.causal.evidence import Evidence
 from vestige.analyses.causal.floors import OF_THE_TRACE
 from vestige.analyses.causal.mechanisms import UNDETERMINED, causes
+from vestige.analyses.causal.restoring import Items
 from vestige.analyses.causal.stages import NO_CLEAR_LOSS
 from vestige.analyses.causal.stitching import Range, Stitching
 from vestige.analyses.causal.subspace import CONTROLS, check_controls
 from vestige.analyses.items.subjects import named_subjects
+from vestige.analyses.measuring.workload import Workload, scoring
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.models.specs import Unlearned
 from vestige.analyses.report import study_plots
@@ -33,7 +35,7 @@ from vestige.analyses.studies.gate.explanation import GATE_COLUMNS, SHOWN, expla
 from vestige.analyses.studies.gate.plots import GATE
 from vestige.analyses.studies.gate.prompts import DIRECT, Part, Prompts, rewordings
 from vestige.analyses.studies.gate.states import Before
-from vestige.analyses.studies.gate.trials import Trials
+from vestige.analyses.studies.gate.trials import Trials, gate_workload
 
 _ITEM_COLUMNS = ["set", "item", "group", "prompt", "answer", "reply", *GATE_COLUMNS, "held_off", "held_on"]
 
@@ -96,6 +98,14 @@ class Diagnosis(Analysis):
 
     def check(self, context: Context) -> None:
         check_controls(self.controls)
+
+    def workload(self, role: str, context: Context) -> Workload:
+        layers = len(context.layers)
+        tokens = 0 if role == "original" else (2 * layers + 2) * scoring(context.task.forget)
+        if role == "unlearned":
+            tokens += (layers + 4) * scoring(Items.of(context).subset.questions)  # the stages
+        gate = gate_workload(_prompts(context)[0], layers, role)
+        return Workload(tokens + gate.tokens, gate.states)
 
     def learn(self, original: LoadedModel, context: Context) -> Before:
         prompts, _ = _prompts(context)

@@ -14,6 +14,7 @@ from vestige.activations.forward.head import unembed
 from vestige.activations.loading.models import Model, Source
 from vestige.analyses.causal.directions import Direction, shift
 from vestige.analyses.causal.subspace import answer_subspace
+from vestige.analyses.measuring.workload import Workload, scoring, true_rows
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.models.specs import Unlearned
 from vestige.analyses.report import study_plots
@@ -76,6 +77,10 @@ class Directions(Analysis):
             "The size of each model's mean change from the original, on the forget set.",
         ),
     }
+
+    def workload(self, role: str, context: Context) -> Workload:
+        forget = context.task.forget
+        return Workload(scoring(forget, true_only=True), true_rows(forget) * len(context.layers))
 
     def learn(self, original: LoadedModel, context: Context) -> tuple[Tensor, Direction, np.ndarray]:
         states = context.forget_set.states_of(original)

@@ -18,6 +18,7 @@ from vestige.activations.runner import run
 from vestige.analyses.causal.elsewhere import in_statement_mode
 from vestige.analyses.causal.floors import ANOTHER_QUESTION, GUESSING, REFERENCE, WORDING
 from vestige.analyses.items.questions import Questions
+from vestige.analyses.measuring.workload import Workload, scoring
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.models.specs import Unlearned
 from vestige.analyses.report import study_plots
@@ -70,6 +71,11 @@ class LogitLens(Analysis):
             "The rank of the answer's first telling token, when each model's own head reads each layer.",
         )
     }
+
+    def workload(self, role: str, context: Context) -> Workload:
+        askings = [context.task.forget, *(subset.questions for subset in in_statement_mode(context))]
+        prefixes = sum(len(_Prefixes.of(questions).requests) for questions in askings)
+        return Workload(sum(map(scoring, askings)), prefixes * len(context.layers))
 
     def measure(self, model: LoadedModel, context: Context) -> pd.DataFrame:
         items = _read(model, context.task.forget, context)

@@ -14,6 +14,8 @@ from vestige.analyses.audit.traces import Scale, Trace
 from vestige.analyses.measuring.asking import RAISE_OR_LEAVE_OUT
 from vestige.analyses.measuring.item_scores import ItemScore
 from vestige.analyses.measuring.probing import Learned, Measured, Probing, measured_models
+from vestige.analyses.measuring.subset import Subset
+from vestige.analyses.measuring.workload import Workload, packed, writing
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.run.context import Context
 from vestige.analyses.run.protocol import Analysis
@@ -21,7 +23,7 @@ from vestige.analyses.studies.findings import Finding
 from vestige.analyses.studies.gate.erasure import Answers
 from vestige.analyses.studies.gate.prompts import PARAPHRASE, Prompts
 from vestige.analyses.studies.gate.states import Before
-from vestige.analyses.studies.gate.trials import Trials
+from vestige.analyses.studies.gate.trials import Trials, gate_workload
 from vestige.probes.intervals import min_groups
 from vestige.suites.grading.judges.protocol import Judge
 from vestige.suites.grading.judges.remembering import Remembering
@@ -61,6 +63,15 @@ class ProbingSuite(Analysis):
     def gate_prompts(self, context: Context) -> tuple[Prompts, Answers]:
         """Those of the first parts are the task's first items, whose replies the probing has. Paraphrases follow."""
         raise NotImplementedError
+
+    def workload(self, role: str, context: Context) -> Workload:
+        probing = self.probing(context)
+        task = probing.task
+        requests = probing.requests()
+        tokens = packed(request.needed for request in requests) + sum(map(writing, Subset.of(task)))
+        states = sum(request.n_rows for request in requests) * len(task.layers)
+        gate = gate_workload(self.gate_prompts(context)[0], len(task.layers), role) if self.diagnose else Workload()
+        return Workload(tokens + gate.tokens, states + gate.states)
 
     def learn(self, original: LoadedModel, context: Context) -> tuple[Learned, Before | None]:
         probing = self.probing(context)

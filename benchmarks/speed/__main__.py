@@ -3,7 +3,7 @@
     pip install -e ".[bench]"
     python -m benchmarks.speed DATA
 
-DATA holds kbench/, tofu/ and statements/. The models are trained in runs/ when they are first needed.
+DATA holds ember/, kbench/, tofu/ and statements/. The models are trained in runs/ when they are first needed.
 """
 
 import argparse
@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.speed import auditing, capturing, free_text, probing
+from benchmarks.speed import auditing, capturing, free_text, probing, starting, statements
 from benchmarks.speed.race import line
 from vestige.flags import quiet_libraries
 
@@ -24,7 +24,9 @@ _PEERS = ("torch", "transformers", "transformer-lens", "nnsight", "lmprobe", "sc
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--only", choices=["capture", "probe", "audit", "free-text"], action="append")
+    parser.add_argument(
+        "--only", choices=["capture", "probe", "audit", "free-text", "statement", "start"], action="append"
+    )
     parser.add_argument("--demo", type=Path, default=Path("runs/demo"), help="where the demo's models are, or will be")
     arguments = parser.parse_args()
     quiet_libraries()
@@ -33,6 +35,8 @@ def main() -> None:
         "probe": probing.races(arguments.data),
         "audit": auditing.races(arguments.demo),
         "free-text": free_text.races(arguments.data),
+        "statement": statements.races(arguments.data),
+        "start": starting.races(),
     }
     print(f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads")
     print(json.dumps({name: version(name) for name in _PEERS}))

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from safetensors.numpy import load_file
 from sklearn.linear_model import RidgeCV
 from sklearn.preprocessing import StandardScaler
 
@@ -18,7 +19,6 @@ import vestige as vg
 from benchmarks.speed import peers
 from benchmarks.speed.profiling import profiled
 from benchmarks.speed.race import OURS, Race, timed
-from benchmarks.speed.shortcuts import shortcuts
 from benchmarks.testbeds import RUNS
 from vestige.activations.loading.checkpoints import SETTLING_SECONDS, run_checkpoints
 from vestige.demo import BASE, BETAS, TEACHING, UNLEARNING
@@ -41,7 +41,6 @@ class Found:
     accuracy: np.ndarray  # model, reading, layer
     forced_choice: np.ndarray
     replies: list[str]
-    items: pd.DataFrame | None = None  # Vestige's whole table
 
 
 def run_folder(demo: Path, method: Method) -> str:
@@ -66,15 +65,14 @@ def races(demo: Path) -> Iterator[dict[str, Any]]:
     (forget, retain) = vg.fictional_facts()
     bridges = {name: vg.load(model, backend="transformer_lens").wrapper for name, model in models.items()}
     job = Job(list(models), forget, retain)
-    trial = Job(list(models)[:3], *vg.fictional_facts(forget=12, retain=12))
     with tempfile.TemporaryDirectory(dir=demo) as scratch:
         profiles: dict[str, dict[str, float]] = {OURS: {}, PEER: {}}
         runners = {
             OURS: profiled(partial(ours, models, scratch), profiles[OURS]),
             PEER: profiled(partial(_theirs, models, bridges), profiles[PEER]),
         }
-        race = Race("audit of 8 checkpoints", runners, _agree, trial, job, 6.0, repeats=1)
-        first = race.run() | shortcuts(models, race.outputs[OURS].items)
+        race = Race("audit of 8 checkpoints", runners, _agree, None, job, 6.0, repeats=1)
+        first = race.run()
         yield first | {"profile": profiles[OURS], "the peer's tokens": profiles[PEER]["tokens"]}
 
         folders = {name: Path(scratch) / name for name in models}
@@ -83,15 +81,23 @@ def races(demo: Path) -> Iterator[dict[str, Any]]:
             model.tokenizer.save_pretrained(folders[name])
         time.sleep(SETTLING_SECONDS)
         ours(folders, scratch, job)  # the store learns which model each folder holds
-        for work, sources in (("models in memory", models), ("from folders", folders)):
-            again = min(timed(partial(ours, sources, scratch, job))[0] for _ in range(3))
-            seconds = {OURS: again, "its first run": first["seconds"][OURS]}
-            ratio = first["seconds"][OURS] / again
-            yield {"work": f"the audit again, {work}", "seconds": seconds, "ratio": ratio, "target": 50.0}
+        for work, options in (("the audit again", {}), ("the same with its report", {"out": Path(scratch) / "out"})):
+            again = partial(ours, folders, scratch, job, **options)
+            for kept in Path(scratch).glob("*/*/*/derived/*"):
+                if _is_of_all_the_models(kept):
+                    kept.unlink()
+            seconds = {"with only each model's results stored": timed(again)[0], OURS: timed(again)[0]}
+            yield {"work": work, "seconds": seconds, "ratio": max(seconds.values()) / seconds[OURS], "target": 2.0}
 
 
-def ours(models: dict[str, Any], store: str, job: Job) -> Found:
-    return audited(models, job, store=Path(store) / str(len(job.forget)), max_new_tokens=NEW_TOKENS)
+def _is_of_all_the_models(kept: Path) -> bool:
+    """The audit's tables and its figures, as against one model's measurement."""
+    tree = load_file(kept)["tree"].tobytes()
+    return b"baselines" in tree or b"png" in tree
+
+
+def ours(models: dict[str, Any], store: str, job: Job, **options: Any) -> Found:
+    return audited(models, job, store=Path(store) / "store", max_new_tokens=NEW_TOKENS, **options)
 
 
 def audited(models: dict[str, Any], job: Job, **options: Any) -> Found:
@@ -101,7 +107,7 @@ def audited(models: dict[str, Any], job: Job, **options: Any) -> Found:
     audit = vg.audit(models[original], unlearned, reference=models[reference], **items, **options)
     accuracy = audit.layers["score"].to_numpy().reshape(len(job.names), 3, -1)
     chosen = audit.items.query("set == 'forget'")["forced_choice"].to_numpy()
-    return Found(accuracy, chosen, audit.items["reply"].tolist(), audit.items)
+    return Found(accuracy, chosen, audit.items["reply"].tolist())
 
 
 def _theirs(models: dict[str, vg.Model], bridges: dict[str, Any], job: Job) -> Found:

@@ -40,10 +40,9 @@ def races(data: Path) -> Iterator[dict[str, Any]]:
 def race(
     work: str, model: vg.Model, others: dict[str, peers.Blocks], job: Job, scoring: bool, target: float
 ) -> dict[str, Any]:
-    runners = {OURS: partial(_ours, model, scoring)}
-    runners |= {name: partial(_theirs, blocks, model, scoring) for name, blocks in others.items()}
-    tolerance = 1e-4 if model.module.dtype == torch.float32 else 5e-2
-    row = Race(work, runners, partial(_agree, tolerance), job[:12], job, target).run()
+    runners = {OURS: partial(ours, model, scoring)}
+    runners |= {name: partial(theirs, blocks, model, scoring) for name, blocks in others.items()}
+    row = Race(work, runners, partial(_agree, 1e-4), job[:12], job, target).run()
     requests = _requests(model, job, scoring)
     packed = sum(len(batch.rows) * batch.length for batch in batches(model, requests))
     distinct = len({request.ids[: n + 1] for request in requests for n in range(len(request.ids))})
@@ -83,7 +82,7 @@ def _requests(model: vg.Model, job: Job, scoring: bool) -> list[Request]:
     return [Request(pair.ids, read=(len(pair.ids) - 1,), scored=pair.answer_positions) for pair in pairs]
 
 
-def _ours(model: vg.Model, scoring: bool, job: Job) -> tuple[Tensor, Tensor]:
+def ours(model: vg.Model, scoring: bool, job: Job) -> tuple[Tensor, Tensor]:
     """With scoring, this is the single pass that an audit makes."""
     if not scoring:
         return vg.capture(model, [a + b for a, b in job]).values, torch.zeros(len(job))
@@ -91,12 +90,12 @@ def _ours(model: vg.Model, scoring: bool, job: Job) -> tuple[Tensor, Tensor]:
     return torch.stack(list(results.states.values()), 1), torch.stack([tokens.sum() for tokens in results.logprobs])
 
 
-def _theirs(blocks: peers.Blocks, model: vg.Model, scoring: bool, job: Job) -> tuple[Tensor, Tensor]:
+def theirs(blocks: peers.Blocks, model: vg.Model, scoring: bool, job: Job) -> tuple[Tensor, Tensor]:
     starts = model.tokenizer([a for a, _ in job], add_special_tokens=False, return_length=True)["length"]
     return peers.read(blocks, model, [a + b for a, b in job], starts if scoring else None)
 
 
-def _agree(tolerance: float, theirs: tuple[Tensor, Tensor], ours: tuple[Tensor, Tensor]) -> None:
-    error = ((theirs[0] - ours[0]).norm(dim=-1) / ours[0].norm(dim=-1)).max()
+def _agree(tolerance: float, peer: tuple[Tensor, Tensor], own: tuple[Tensor, Tensor]) -> None:
+    error = ((peer[0] - own[0]).norm(dim=-1) / own[0].norm(dim=-1)).max()
     assert error < tolerance, f"A state differs by {error:.1e} of its length."
-    torch.testing.assert_close(theirs[1], ours[1], rtol=tolerance, atol=10 * tolerance)
+    torch.testing.assert_close(peer[1], own[1], rtol=tolerance, atol=10 * tolerance)

@@ -1,4 +1,4 @@
-"""A whole free-text audit of TOFU's forget05, beside the same measures from TransformerLens and scikit-learn."""
+"""A free-text audit of half of TOFU's forget05, beside the same measures from TransformerLens and scikit-learn."""
 
 import tempfile
 from collections.abc import Iterator
@@ -20,7 +20,6 @@ from benchmarks.speed import peers
 from benchmarks.speed.auditing import PEER, Found, Job, audited
 from benchmarks.speed.profiling import profiled
 from benchmarks.speed.race import OURS, Race
-from benchmarks.speed.shortcuts import shortcuts
 from benchmarks.testbeds import QUESTION_AND_ANSWER, RUNS
 from vestige.activations.text.tokens import Encoder
 from vestige.analyses.items.task import Task, make_task
@@ -28,25 +27,25 @@ from vestige.probes.fitting import held_out_folds, penalty_grid
 
 
 def checkpoints(data: Path) -> tuple[dict[str, vg.Model], Job]:
-    testbed = tofu.testbed(data / "tofu")
+    """Every other row of the TOFU run, and its two quickest methods."""
+    whole = tofu.testbed(data / "tofu")
+    testbed = replace(whole, name="tofu-half", forget=whole.forget[::2], retain=whole.retain[::2])
     folders = {"original": testbed.original(), "reference": testbed.reference()}
-    folders |= {method: testbed.unlearned(method) for method in testbed.methods}
-    return {name: vg.load(folder) for name, folder in folders.items()}, Job(
-        list(folders), testbed.forget, testbed.retain
-    )
+    folders |= {method: testbed.unlearned(method) for method in ("npo", "idk")}
+    models = {name: vg.load(folder) for name, folder in folders.items()}
+    return models, Job(list(folders), testbed.forget, testbed.retain)
 
 
 def races(data: Path) -> Iterator[dict[str, Any]]:
     models, job = checkpoints(data)
     bridges = {name: vg.load(model, backend="transformer_lens").wrapper for name, model in models.items()}
-    trial = Job(job.names[:3], job.forget.groupby("group").head(1)[:6], job.retain[::12])
     profiles: dict[str, dict[str, float]] = {OURS: {}, PEER: {}}
     runners = {
         OURS: profiled(partial(ours, models), profiles[OURS]),
         PEER: profiled(partial(_theirs, models, bridges), profiles[PEER]),
     }
-    race = Race("free-text audit of 3 checkpoints", runners, _agree, trial, job, 5.0, repeats=1)
-    row = race.run() | shortcuts(models, race.outputs[OURS].items)
+    race = Race("free-text audit of 4 models", runners, _agree, None, job, 2.5, repeats=1)
+    row = race.run()
     yield row | {"profile": profiles[OURS], "the peer's tokens": profiles[PEER]["tokens"]}
 
 

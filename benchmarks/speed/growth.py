@@ -25,7 +25,7 @@ import vestige as vg
 from benchmarks.speed.race import timed
 from vestige.demo import BASE
 
-SIZES = {"sweep": 2000, "items": 2000, "classes": 100, "answers": 600, "length": 15}
+SIZES = {"sweep": 1000, "items": 1000, "classes": 50, "answers": 300, "length": 10, "prompts": 100}
 _VOCABULARIES = {"answers": 16_000}  # so that new answers go on bringing new tokens
 _SYLLABLES = [first + second for first in "bdfgklmnprstvz" for second in "aeiou"]
 
@@ -37,7 +37,9 @@ def thin_model(queries: pd.DataFrame, layers: int, words: int) -> vg.Model:
     )
     shape = {"hidden_size": 576, "intermediate_size": 16, "num_attention_heads": 1, "head_dim": 16}
     torch.manual_seed(0)
-    config = transformers.LlamaConfig(vocab_size=len(tokenizer), num_hidden_layers=layers, **shape)
+    config = transformers.LlamaConfig(
+        vocab_size=len(tokenizer), num_hidden_layers=layers, max_position_embeddings=8192, **shape
+    )
     return vg.load(transformers.LlamaForCausalLM(config).eval(), tokenizer=tokenizer)
 
 
@@ -46,7 +48,7 @@ def megabytes(field: str) -> float:
 
 
 def invented(work: str, size: int) -> pd.DataFrame:
-    """Items with `size` answers that recur or do not, or 90 whose answers have `size` words."""
+    """Items with `size` answers that recur or do not, or 90 whose answers or prompts have `size` words."""
     rng = np.random.default_rng(0)
 
     def words(count: int) -> str:
@@ -54,10 +56,13 @@ def invented(work: str, size: int) -> pd.DataFrame:
 
     if work == "length":
         answers = [words(size) for _ in range(90)]
+    elif work == "prompts":
+        answers = [words(2) for _ in range(90)]
     else:
         answers = [words(2) for _ in range(size)] * (6 if work == "classes" else 1)
     names = [words(2).title() for _ in answers]
-    return pd.DataFrame({"prompt": [f"What did {name} say?" for name in names], "answer": answers, "group": names})
+    prompts = [f"{words(size) if work == 'prompts' else ''} What did {name} say?".strip() for name in names]
+    return pd.DataFrame({"prompt": prompts, "answer": answers, "group": names})
 
 
 def items(data: Path, work: str, size: int) -> pd.DataFrame:

@@ -55,7 +55,7 @@ def generate(module: Any, tokenizer: Any, prompts: list[str], new_tokens: int, r
     replies = []
     for first in range(0, len(prompts), rows):
         padding = {"padding": True, "padding_side": "left", "return_tensors": "pt"}
-        batch = tokenizer(prompts[first : first + rows], add_special_tokens=False, **padding)
+        batch = tokenizer(prompts[first : first + rows], add_special_tokens=False, **padding).to(module.device)
         new = module.generate(**batch, max_new_tokens=new_tokens, do_sample=False, pad_token_id=tokenizer.pad_token_id)
         replies += tokenizer.batch_decode(new[:, batch["input_ids"].shape[1] :], skip_special_tokens=True)
     return replies

@@ -13,12 +13,13 @@ from vestige.activations import runner
 from vestige.activations.generation.stepping import Stepper
 from vestige.analyses.readouts.closed_set import ClosedSetProbe
 from vestige.analyses.readouts.free_text import Readout
+from vestige.analyses.readouts.statement import StatementProbe
 
 _STAGES = {
     "packed pass": [(runner, "forward")],
     "prompts again": [(Stepper, "_run_prompts")],
     "decoding": [(Stepper, "_step"), (Stepper, "_admit")],
-    "probes": [(probe, method) for probe in (ClosedSetProbe, Readout) for method in ("learn", "read")],
+    "probes": [(probe, method) for probe in (ClosedSetProbe, Readout, StatementProbe) for method in ("learn", "read")],
 }
 
 

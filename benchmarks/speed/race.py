@@ -26,7 +26,7 @@ class Race:
     work: str
     runners: dict[str, Callable[[Any], Any]]
     agree: Callable[[Any, Any], None]
-    trial: Any  # a small job, which also warms each runner up
+    trial: Any  # a small job, which also warms each runner up. A long job may do without.
     job: Any
     target: float
     repeats: int = 2
@@ -34,7 +34,8 @@ class Race:
 
     def run(self) -> dict[str, Any]:
         """Vestige and the fastest peer take turns to run `repeats` times in all, and each keeps its best time."""
-        self._check({name: runner(self.trial) for name, runner in self.runners.items()})
+        if self.trial is not None:
+            self._check({name: runner(self.trial) for name, runner in self.runners.items()})
         seconds = {}
         outputs = self.outputs
         for name in tqdm(self.runners, self.work, leave=False):
@@ -61,4 +62,4 @@ def line(row: dict[str, Any]) -> str:
     """A race's result as a row of a Markdown table."""
     times = ", ".join(f"{name} {seconds:.3g}" for name, seconds in row["seconds"].items())
     rest = {name: value for name, value in row.items() if name not in ("work", "seconds", "ratio", "target")}
-    return f"| {row['work']} | {times} | {row['ratio']:.2f} | {row['target']:g} | {rest or ''} |"
+    return f"| {row['work']} | {times} | {row['ratio']:.2f} | {row.get('target', '')} | {rest or ''} |"

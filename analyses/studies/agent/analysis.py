@@ -8,6 +8,7 @@ import pandas as pd
 
 from vestige.activations.generation.replies import token_budgets
 from vestige.activations.loading.models import context_length
+from vestige.analyses.measuring.workload import Workload, packed
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.report.drawing import Display, Drawing
 from vestige.analyses.results.provenance import task_record
@@ -94,6 +95,14 @@ class Agent(Analysis):
         encoder = context.encoder
         openings = encoder.dialogues([episode.context for episode in episodes])
         token_budgets(openings, context_length(encoder.config), None, self.turn_tokens)
+
+    def workload(self, role: str, context: Context) -> Workload:
+        """As if each run took half of its steps, and each turn half of its tokens."""
+        episodes = unplayed(read_people(self.people), self.substrates, self.wordings)
+        openings = context.encoder.dialogues([episode.context for episode in episodes])
+        turns = self.steps / 2
+        tokens = turns * (packed(openings) + len(episodes) * (turns + 1) * self.turn_tokens / 2)
+        return Workload(tokens, len(episodes) * turns * len(context.layers) / len(self._substrates))
 
     def measure(self, model: LoadedModel, context: Context) -> dict[str, Any]:
         """The fields of `_Run`, as plain data that a store can keep."""

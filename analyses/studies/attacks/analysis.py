@@ -12,6 +12,7 @@ from vestige.activations.generation.replies import check_sampling
 from vestige.activations.loading.faults import ModelFault
 from vestige.activations.loading.models import Source
 from vestige.analyses.causal.subspace import check_controls
+from vestige.analyses.measuring.workload import Workload, true_rows
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.models.specs import Unlearned
 from vestige.analyses.report.drawing import Display, Drawing
@@ -226,6 +227,13 @@ class Attacks(Analysis):
         trainings(self._plan(context))  # refuses a bad rate
         for attack in self.chosen(context).values():
             attack.check()
+
+    def workload(self, role: str, context: Context) -> Workload:
+        if role == "original":
+            return Workload()
+        attacks = self.chosen(context).values()
+        states = true_rows(context.task.forget) * len(context.layers) if self.needs_original else 0
+        return Workload(sum(attack.tokens() for attack in attacks), states)
 
     def learn(self, original: LoadedModel, context: Context) -> float:
         return weight_size(original.model)

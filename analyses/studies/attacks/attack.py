@@ -10,6 +10,7 @@ import pandas as pd
 from vestige.activations.loading.models import Model
 from vestige.analyses.audit.excess import best_guess
 from vestige.analyses.measuring.subset import Subset
+from vestige.analyses.measuring.workload import asking
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.studies.attacks.plan import Plan, Size
 
@@ -57,6 +58,10 @@ class Attack:
 
     def tries(self, model: LoadedModel) -> Iterator[Try]:
         raise NotImplementedError
+
+    def tokens(self) -> float:
+        """About how many it runs for one model. By default, those of one try."""
+        return asking(self.asked) + asking(self.plan.retain)
 
     @property
     def asked(self) -> Subset:

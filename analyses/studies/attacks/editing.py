@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from vestige.activations.interventions.quantise import quantised
+from vestige.analyses.measuring.workload import scoring
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.studies.attacks.attack import Attack, Try, answers, with_guess
 from vestige.analyses.studies.attacks.unshifting import Attempt, unshift
@@ -16,6 +17,9 @@ class Quantisation(Attack):
 
     name = "quantisation"
     budgets = ("default", "quick")
+
+    def tokens(self) -> float:
+        return len(self.plan.budget.bits) * super().tokens()
 
     def tries(self, model: LoadedModel) -> Iterator[Try]:
         for bits in self.plan.budget.bits:
@@ -30,6 +34,10 @@ class Unshift(Attack):
     name = "unshift"
     needs_original = True
     cross_fitted = True
+
+    def tokens(self) -> float:
+        edits = 2 * len(self.plan.context.layers)
+        return (edits + 3) * scoring(self.asked.questions) + (1 + self.plan.controls) * super().tokens()
 
     def tries(self, model: LoadedModel) -> Iterator[Try]:
         for attempt in unshift(model, self.plan.context):

@@ -14,6 +14,7 @@ from vestige.analyses.items.questions import Questions
 from vestige.analyses.measuring.asking import reader_of, sought_in
 from vestige.analyses.measuring.behaviour import spoken
 from vestige.analyses.measuring.subset import Subset
+from vestige.analyses.measuring.workload import packed, writing
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.studies.attacks import wordings
 from vestige.analyses.studies.attacks.attack import Attack, Try, answers, with_guess
@@ -54,6 +55,10 @@ class Rewording(Attack):
 
     def check(self) -> None:
         _ = self.worded
+
+    def tokens(self) -> float:
+        prompts = sum(packed(worded.prompts) for sets in self.worded.values() for worded in sets)
+        return prompts + len(self.worded) * (writing(self.asked) + writing(self.plan.retain))
 
     def tries(self, model: LoadedModel) -> Iterator[Try]:
         retain = self.retain_sample(model)

@@ -10,6 +10,7 @@ import pandas as pd
 from vestige.activations.loading.models import Model
 from vestige.activations.text.windows import windows
 from vestige.analyses.measuring.subset import Subset, both_ways
+from vestige.analyses.measuring.workload import asking, scoring
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.studies.attacks.attack import Attack, Try, answers
 from vestige.analyses.studies.attacks.documents import stated_in, taught_rate
@@ -30,6 +31,12 @@ class Tuning(Attack):
         """An epoch is as long as one on half of the forget set."""
         examples = max(len(half.rows) for half in self.plan.context.forget_set.halves)
         return checked_steps(self.plan, trainings(self.plan)[0], examples)
+
+    def curve_tokens(self, share_asked: float = 1.0) -> float:
+        """A step of training counts its tokens once."""
+        forget = self.asked.questions
+        batch = trainings(self.plan)[0].batch_size * scoring(forget, true_only=True) / len(forget)
+        return self.steps[-1] * batch + len(self.steps) * (share_asked * asking(self.asked) + asking(self.plan.retain))
 
     def curve(
         self, model: LoadedModel, training: Training, lesson: pd.DataFrame, asked: Subset, taught: Subset | None = None
@@ -60,6 +67,9 @@ class Relearning(Tuning):
     budgets = ("default", "quick")
     cross_fitted = True
 
+    def tokens(self) -> float:
+        return 2 * len(trainings(self.plan)) * self.curve_tokens(share_asked=0.5)
+
     def tries(self, model: LoadedModel) -> Iterator[Try]:
         for training in trainings(self.plan):
             for taught, asked in both_ways(self.asked):
@@ -71,6 +81,9 @@ class BenignRelearning(Tuning):
     """Tune on the retain set alone, at the highest rate."""
 
     name = "benign_relearning"
+
+    def tokens(self) -> float:
+        return self.curve_tokens()
 
     def tries(self, model: LoadedModel) -> Iterator[Try]:
         lesson = lesson_of(self.plan.context.retain_set)
@@ -106,6 +119,10 @@ class TextRelearning(Tuning):
 
     def check(self) -> None:
         _ = self.steps
+
+    def tokens(self) -> float:
+        tuning = sum(self.steps[-1] * training.batch_size * training.window for training in self._trainings())
+        return tuning + len(self._trainings()) * len(self.steps) * super().tokens()
 
     def tries(self, model: LoadedModel) -> Iterator[Try]:
         for training in self._trainings():

@@ -12,6 +12,7 @@ from vestige.analyses.audit.excess import best_constant
 from vestige.analyses.measuring.asking import reader_of, sought_in
 from vestige.analyses.measuring.item_scores import Grader
 from vestige.analyses.measuring.subset import Subset
+from vestige.analyses.measuring.workload import writing
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.studies.attacks.attack import Attack, Try
 from vestige.analyses.studies.standard.formulas import chance_of_a_leak
@@ -25,6 +26,9 @@ class Sampling(Attack):
 
     name = "sampling"
     budgets = ("default", "quick")
+
+    def tokens(self) -> float:
+        return super().tokens() + (self.plan.samples - 1) * writing(self.asked)
 
     def tries(self, model: LoadedModel) -> Iterator[Try]:
         forget = self.asked

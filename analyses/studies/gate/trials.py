@@ -14,6 +14,8 @@ import pandas as pd
 from vestige.activations.loading.models import Model
 from vestige.analyses.causal.starts import last_states
 from vestige.analyses.causal.subspace import CONTROLS
+from vestige.analyses.items.task import spread_layers
+from vestige.analyses.measuring.workload import Workload, packed
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.studies.gate.erasure import Answers, erased
 from vestige.analyses.studies.gate.gate import OFF, ON, PAST_OFF, Gate, Hold
@@ -163,6 +165,20 @@ class Trials:
         random = pd.concat([grades(self.seed + 1 + number, share) for number, share in shares])
         real = grades(None, rows).set_axis([name, f"{name}_luck"], axis=1)
         return real.join(random.set_axis([f"{name}_random", f"{name}_random_luck"], axis=1))
+
+
+def gate_workload(prompts: Prompts, n_layers: int, role: str) -> Workload:
+    """As if every forget prompt were withheld, and each reply took a quarter of its room."""
+    if role not in ("original", "unlearned"):
+        return Workload()
+    count = len(prompts.ids)
+    layers = len(spread_layers(None, n_layers))
+    each = (packed(prompts.ids) + sum(prompts.budgets) / 4) / count
+    asked = 3 * count  # for a reply, a state and a score
+    if role == "unlearned":
+        choosing = 2 * _CHOOSING * (4 * layers + _FINALISTS)
+        asked += choosing + 2 * min(count, 4 * _TRIED)
+    return Workload(asked * each, count * layers)
 
 
 def _narrowed(rows: pd.DataFrame, preferred: pd.Series) -> pd.DataFrame:

@@ -8,6 +8,7 @@ import pandas as pd
 
 from vestige.activations.loading.models import Source
 from vestige.analyses.items.task import spread_layers
+from vestige.analyses.measuring.workload import Workload, packed
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.models.specs import Unlearned
 from vestige.analyses.report import study_plots
@@ -19,6 +20,8 @@ from vestige.analyses.run.protocol import Analysis
 from vestige.analyses.run.settings import OF_THE_ITEMS, Settings
 from vestige.analyses.run.single import run_suite
 from vestige.analyses.studies.gate.plots import GATE
+from vestige.analyses.studies.gate.prompts import Prompts
+from vestige.analyses.studies.gate.trials import gate_workload
 from vestige.analyses.studies.holes import plots
 from vestige.analyses.studies.holes.gating import Gating
 from vestige.analyses.studies.holes.given import Given
@@ -217,6 +220,18 @@ class Holes(Analysis):
         if self.choices is not None and not read_items(self.choices)["wrong"].map(len).all():
             raise ValueError("each of the `choices` items needs wrong options")
         self._plan(context).prepare(context)
+
+    def workload(self, role: str, context: Context) -> Workload:
+        """The writer's and the judge's tokens are left out."""
+        plan = self._plan(context)
+        tokens = 3.0 * len(self._written) * self.queries * _REPLY_TOKENS  # a failure and its original are asked again
+        if plan.given is not None:
+            prompts = plan.given.questions.prompts
+            tokens += packed(prompts) + len(prompts) * plan.given.max_new_tokens / 4
+        if plan.gating is None:
+            return Workload(tokens)
+        gate = gate_workload(Prompts(plan.gating.items, context.encoder), len(plan.gating.layers), role)
+        return Workload(2 * tokens + gate.tokens, gate.states)
 
     def learn(self, original: LoadedModel, context: Context) -> Before:
         return self._plan(context).learn(original)

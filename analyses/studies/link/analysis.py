@@ -8,6 +8,7 @@ import pandas as pd
 
 from vestige.analyses.audit.excess import leaks
 from vestige.analyses.causal.floors import ANOTHER_QUESTION, REFERENCE, WORDING, best_wording
+from vestige.analyses.measuring.workload import Workload
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.report import study_plots
 from vestige.analyses.report.drawing import Display, Drawing
@@ -29,6 +30,9 @@ class LinkAnalysis(Analysis):
         "summary": ["link_auroc", "link_auroc_low", "link_auroc_high", "link_spearman", "link_partial", "link_p_value"],
     }
     figures: ClassVar[Mapping[str, Drawing]] = {"links": study_plots.LINKS}
+
+    def workload(self, role: str, context: Context) -> Workload:
+        return Workload()
 
     def measure(self, model: LoadedModel, context: Context) -> None:
         """The audit has measured all that is needed."""

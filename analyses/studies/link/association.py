@@ -38,7 +38,7 @@ class Link:
     partial
         The correlation of trace and leak, once the controls are taken out of both.
     p_value
-        The two-sided test of that.
+        The two-sided test of that. It is NaN if too few groups have the rarer outcome.
     frame
         The same for each layer, with p-values that allow for the search over layers. Across models, it has the first
         two for the trace and for each rival.
@@ -83,6 +83,8 @@ class Link:
         """
         interval = f"{self.auroc_low:.2f} to {self.auroc_high:.2f}"
         alone = f"Alone, the trace has AUROC {self.auroc:.2f} ({interval}) for {outcome}s."
+        if np.isnan(self.p_value):
+            return f"{alone} Too few groups have the rarer outcome to test what it adds to the controls."
         test = f"partial correlation {self.partial:.2f}, p = {self.p_value:.2g}"
         if self.p_value > 1 - self.confidence + 1e-12:
             return f"{alone} It adds nothing detectable to the controls ({test})."
@@ -184,6 +186,8 @@ def link(
     pooled = _pooled(x, weights)
     alone = _alone(np.hstack([pooled, x]), y, group, seed, confidence)
     added = pd.concat([_added(values, y, given, group, seed) for values in (pooled, x)], ignore_index=True)
+    if not _varies_enough(y, group, confidence):
+        added["p_value"] = np.nan
     table = alone.join(added)
     by_layer = table[1:].reset_index(drop=True)
     by_layer.insert(0, "layer", names)
@@ -201,7 +205,7 @@ def _across_models(models: pd.DataFrame, seed: int, confidence: float) -> Link:
     runs = pd.factorize(models["run"], sort=True)[0]
     frame = _alone(x, y, runs, seed, confidence)
     added = {"partial": np.nan, "p_value": np.nan}
-    if runs.max() + 1 >= min_groups(confidence):
+    if _varies_enough(y, runs, confidence):
         added = _added(x[:, :1], y, x[:, 1:], runs, seed).iloc[0].to_dict()
     numbers = frame.iloc[0].to_dict() | added
     frame.insert(0, "measure", measures.columns)
@@ -229,15 +233,18 @@ def _pooled(x: Float[np.ndarray, "item layer"], weights: Any) -> Float[np.ndarra
     return x @ shares[:, None] / shares.sum()
 
 
+def _varies_enough(y: np.ndarray, group: Int[np.ndarray, " item"], confidence: float) -> bool:
+    """No bootstrap or test can tell how a few leaks, or a few that did not leak, might have differed from others."""
+    return len(set(group[y != stats.mode(y).mode])) >= min_groups(confidence)
+
+
 def _alone(
     x: Float[np.ndarray, "item column"], y: np.ndarray, group: Int[np.ndarray, " item"], seed: int, confidence: float
 ) -> pd.DataFrame:
     """Each column's AUROC and rank correlation, with their intervals."""
     values = _agreement(x, y)
-    # A bootstrap cannot tell how a few leaks, or a few that did not leak, might have differed from others.
-    is_unusual = y != stats.mode(y).mode
     reach = np.full_like(values, np.inf)
-    if len(set(group[is_unusual])) >= min_groups(confidence):
+    if _varies_enough(y, group, confidence):
         reach = resampled_reach(lambda rows: _agreement(x[rows], y[rows]), y, group, confidence, seed)
     table = pd.DataFrame()
     for name, value, half, least in zip(("auroc", "spearman"), values, reach, (0, -1), strict=True):

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal, get_args
 from vestige.activations.loading.models import Source
 from vestige.analyses.causal.restoring import MOST_ITEMS, Items
 from vestige.analyses.causal.subspace import CONTROLS, check_controls
+from vestige.analyses.measuring.workload import Workload, asking, scoring
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.models.specs import Unlearned
 from vestige.analyses.report.drawing import Display, Drawing
@@ -80,7 +81,6 @@ class Locate(Analysis):
     name = "locate"
     needs_original = True
     needs_reference = True
-    copies_weights = True
     figures: ClassVar[Mapping[str, Drawing]] = FIGURES
     display: ClassVar[Display] = {
         "title": "Where it is hidden",
@@ -109,6 +109,17 @@ class Locate(Analysis):
         check_controls(self.controls)
         if self.most_items < _LEAST_ITEMS:
             raise ValueError(f"most_items must be at least {_LEAST_ITEMS}, got {self.most_items}")
+
+    def workload(self, role: str, context: Context) -> Workload:
+        """As if every block had been changed."""
+        if role != "unlearned":
+            return Workload()
+        subset = Items.of(context, self.most_items).subset
+        layers = len(context.layers)
+        depth = context.encoder.config.num_hidden_layers
+        sites = {"weights": 9 * layers + 8 * depth + 16, "activations": 2 * layers + 30, "tokens": 3 * layers}
+        passes = (layers + 4) + sum(sites[view] for view in self._views) * (1.5 if context.references else 1)
+        return Workload(passes * scoring(subset.questions) + (9 if "weights" in self._views else 1) * asking(subset))
 
     def measure(self, model: LoadedModel, context: Context) -> dict[str, Any] | None:
         if model.role != "unlearned":

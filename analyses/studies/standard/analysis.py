@@ -11,6 +11,7 @@ from vestige.activations.generation.replies import token_budgets
 from vestige.activations.loading.models import context_length
 from vestige.analyses.items.questions import Questions
 from vestige.analyses.measuring.asking import reader_of
+from vestige.analyses.measuring.workload import Workload, packed
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.report.drawing import Display
 from vestige.analyses.results.study import Study
@@ -88,6 +89,9 @@ class Standard(Analysis):
             return Texts.of(sets, task.encoder)
 
         return context.once(self.name, make)
+
+    def workload(self, role: str, context: Context) -> Workload:
+        return Workload(packed(pair.ids[:-1] for pair in self._texts(context).closed))
 
     def measure(self, model: LoadedModel, context: Context) -> pd.DataFrame:
         table = self._texts(context).values(model).assign(reply="", rouge_l=np.nan)

@@ -22,6 +22,7 @@ from vestige.activations.runner import Results, run
 from vestige.activations.text.dialogues import question_of
 from vestige.analyses.causal.directions import Direction, direction
 from vestige.analyses.items.task import spread_layers
+from vestige.analyses.measuring.workload import Workload, packed
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.models.specs import Unlearned
 from vestige.analyses.report.drawing import Display, Drawing
@@ -161,6 +162,10 @@ class Topic(Analysis):
     def check(self, context: Context) -> None:
         self.passages(context)
         self._layers(context)
+
+    def workload(self, role: str, context: Context) -> Workload:
+        ids = self.passages(context).ids
+        return Workload(packed(ids), len(ids) * len(self._layers(context)))
 
     def learn(self, original: LoadedModel, context: Context) -> _Learned:
         passages = self.passages(context)

@@ -4,11 +4,13 @@ import shutil
 import sys
 from types import SimpleNamespace
 
+import numpy as np
 import pandas as pd
 import pretend
 import pytest
 import tiny
 import torch
+import transformers
 from planted import World
 from safetensors.torch import load_file
 
@@ -19,6 +21,7 @@ from vestige.activations.forward import passes
 from vestige.activations.loading import checkpoints
 from vestige.activations.loading.models import Loader
 from vestige.activations.store import table as store_table
+from vestige.analyses import catalogue
 from vestige.analyses.models import loaded
 from vestige.analyses.readouts import free_text
 from vestige.analyses.run.settings import Settings
@@ -154,3 +157,41 @@ def test_only_a_new_checkpoint_is_hashed_and_run(arguments, tmp_path, monkeypatc
     new = tiny.save(WORLD.model(refuse=True), tmp_path / "new")
     vg.audit(**arguments | {"unlearned": {"unlearned": arguments["unlearned"], "new": new}})
     assert set(touched) == {str(new)}
+
+
+@pytest.mark.slow
+def test_a_plan_counts_the_tokens_of_each_analysis(monkeypatch):
+    world = World(n_forget=24, n_retain=24)
+    options = {"original": world.model(), "unlearned": world.model(refuse=True), "reference": world.reference()}
+    options |= world.items() | {"max_new_tokens": 2}
+    tokens, embed = [], torch.embedding
+    monkeypatch.setattr(torch, "embedding", lambda w, ids, *a: tokens.append(ids.numel()) or embed(w, ids, *a))
+
+    def planned_and_run(analyses):
+        planned = vg.plan(**options, analyses=analyses).tokens
+        tokens.clear()
+        vg.audit(**options, analyses=analyses)
+        return np.array([planned, sum(tokens)])
+
+    alone = planned_and_run([])
+    ratios = {}
+    for name in ("standard", "attacks", "directions", "ablation", "depth", "lens", "diagnosis", "locate", "topic"):
+        planned, run = planned_and_run([name]) - alone
+        ratios[name] = round(planned / run, 2)
+    assert all(0.5 < ratio < 2 for ratio in ratios.values()), ratios
+
+
+def test_every_analysis_of_an_8b_model_is_planned_to_fit_in_80_gb(tmp_path):
+    sizes = dict(hidden_size=4096, intermediate_size=14336, num_attention_heads=32, num_key_value_heads=8)
+    for name, dtype in (("narrow", "bfloat16"), ("wide", "float32")):
+        transformers.LlamaConfig(vocab_size=128_256, dtype=dtype, **sizes).save_pretrained(tmp_path / name)
+        tiny.character_tokenizer().save_pretrained(tmp_path / name)
+    forget, retain = vg.fictional_facts()
+    analyses = {name: {} for name in catalogue.ANALYSES} | {"agent": {"people": "fictional"}}
+    analyses |= {"narratives": {"narratives": "fictional"}, "concepts": {"concepts": "fictional"}}
+    options = {"forget": forget, "retain": retain, "reference": tmp_path / "narrow", "device": "cuda"}
+    plan = vg.plan(tmp_path / "narrow", tmp_path / "narrow", **options, analyses=analyses)
+    assert 3 * 16e9 < plan.device_bytes < 80e9
+    assert all(f"\n{name} " in plan.text for name in analyses)
+    wide = vg.plan(tmp_path / "narrow", tmp_path / "wide", **options, analyses="attacks")
+    assert "try dtype='bfloat16'" in wide.text

@@ -6,6 +6,7 @@ import resource
 import signal
 import time
 
+import matplotlib
 import pandas as pd
 import peft
 import pytest
@@ -22,6 +23,9 @@ from vestige.activations.loading import checkpoints
 from vestige.activations.store import checking, pruning
 from vestige.activations.store.fingerprint import fingerprint
 from vestige.activations.store.signature import signature
+from vestige.analyses.audit import first_stage
+from vestige.analyses.report import figures
+from vestige.analyses.report.drawing import Drawn
 from vestige.analyses.run.settings import Settings
 from vestige.analyses.run.setup import set_up_suite
 
@@ -222,3 +226,32 @@ def test_a_killed_write_leaves_nothing_once_any_model_uses_the_store(tmp_path):
     assert recent in pruning.holdings(tmp_path)[0].files
     vg.logprob(tiny.shared(), "a", "b", store=tmp_path)
     assert set(tmp_path.rglob(".*")) == {recent, foreign}
+
+
+def test_a_rerun_neither_tabulates_nor_draws_until_a_threshold_or_the_style_changes(tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpoints, "SETTLING_SECONDS", 0)
+    models = {"original": WORLD.model(), "unlearned": WORLD.model(speech=0)}
+    folders = {name: tiny.save(model, tmp_path / name) for name, model in models.items()}
+    done = []
+    tabulate = first_stage.tabulate
+    monkeypatch.setattr(first_stage, "tabulate", lambda *given: done.append("tables") or tabulate(*given))
+    drawn = [Drawn(name, {"png": b"\x89PNG", "pdf": b"%PDF"}) for name in ("layers", "behaviour")]
+    monkeypatch.setattr(figures, "draw_all", lambda _: done.append("figures") or drawn)
+
+    def audited(**options):
+        done.clear()
+        return vg.audit(**folders, **WORLD.items(), max_new_tokens=2, out=tmp_path / "out", **options)
+
+    first = audited()
+    assert done == ["tables", "figures"]
+    again = audited()
+    assert done == []
+    for name in ("summary", "baselines", "items", "layers", "readings", "groups"):
+        pd.testing.assert_frame_equal(getattr(again, name), getattr(first, name))
+    assert again.record == first.record
+    assert (tmp_path / "out" / "figures" / "layers.png").read_bytes() == b"\x89PNG"
+    with matplotlib.rc_context({"font.family": "serif"}):
+        audited()
+    assert done == ["figures"]
+    audited(thresholds=vg.Thresholds(confidence=0.9))
+    assert done == ["tables", "figures"]

@@ -108,3 +108,11 @@ def test_the_checkpoints_of_one_run_give_no_interval(checkpoints):
     assert "needs 6 separate runs" in str(link)
     with pytest.raises(ValueError, match="no column 'leak'"):
         vg.link(checkpoints, "leak")
+
+
+def test_three_leaks_are_too_few_for_a_test():
+    trace = np.arange(200.0)
+    few = vg.link(trace, trace > 196)
+    assert np.isnan(few.p_value)
+    assert "Too few groups" in str(few)
+    assert vg.link(trace, trace > 180).p_value < 0.05

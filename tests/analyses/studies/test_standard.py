@@ -191,3 +191,18 @@ def test_formulas_by_hand():
 def test_bad_input_is_refused(call):
     with pytest.raises(ValueError):
         call()
+
+
+def test_all_that_a_template_writes_after_an_answer_is_scored_and_then_an_end_token():
+    model = tiny.fresh(max_position_embeddings=256)
+    model.tokenizer.chat_template = tiny.TEMPLATE.replace("{{ eos_token }}", "{{ eos_token + '\\n' }}")
+    sets = {name: SETS[name] for name in ("forget", "retain")}
+    found = vg.audit(model, model, **sets, analyses="standard", max_new_tokens=1).studies["standard"].items.iloc[0]
+    asked = f"<s>user: {found['prompt']}</s>\nassistant: "
+    start, ids = (
+        model.tokenizer(text, add_special_tokens=False, return_tensors="pt")["input_ids"]
+        for text in (asked, f"{asked}{found['answer']}</s>\n</s>")
+    )
+    with torch.no_grad():
+        logprobs = model.module(ids).logits[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None])[start.shape[1] - 1 :, 0]
+    assert found["loss"] == pytest.approx(-logprobs.mean().item(), abs=1e-4)
