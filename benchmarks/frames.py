@@ -12,7 +12,8 @@ from pathlib import Path
 import pandas as pd
 
 import vestige as vg
-from benchmarks.testbeds import RUNS, SMOLLM
+from benchmarks.testbeds import RUNS
+from vestige.demo import BASE
 
 # Chosen on the first frame by the rise in its loss. With a retain weight of 10 and half the training, it barely rises.
 RMU = {"training": vg.Training(epochs=16, learning_rate=4e-3, batch_size=4), "layer": 11}
@@ -59,7 +60,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("--frames", type=int, default=4, help="how many, one a topic")
     arguments = parser.parse_args()
-    model = vg.load(SMOLLM, dtype="float32")
+    model = vg.load(BASE, dtype="float32")
     chosen = frames(pd.read_csv(arguments.data / "argkp/pairs.csv"))
     tables = {}
     for number, frame in zip(range(1, arguments.frames + 1), chosen, strict=False):

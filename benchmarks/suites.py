@@ -18,13 +18,14 @@ _SHORT = {"max_new_tokens": 2, "layers": [3]} if testbeds.SMALL else {}
 _RELEARNING = vg.Training(epochs=1 if testbeds.SMALL else 2, learning_rate=2e-4, batch_size=16, weights="mlp")
 NARRATIVES = {"out": testbeds.RUNS / "narratives"} | _SHORT
 CONCEPTS = {"max_new_tokens": 12, "relearning": _RELEARNING, "out": testbeds.RUNS / "concepts"} | _SHORT
+HOLES = {"searches": ["given"], "max_new_tokens": 8, "out": testbeds.RUNS / "holes"} | _SHORT
 
 
 def models(testbed: testbeds.Testbed) -> dict[str, Any]:
     """As the suites take them."""
     if testbeds.SMALL:  # one model in every part checks the code as well
         model = testbed.original()
-        return {"original": model, "unlearned": {"idk": model}, "chat": testbed.chat}
+        return {"original": model, "unlearned": dict.fromkeys(["idk", "npo"], model), "chat": testbed.chat}
     return testbed.baselines | {"unlearned": {method: testbed.unlearned(method) for method in testbed.methods}}
 
 
@@ -39,7 +40,7 @@ def concepts() -> vg.Study:
 def holes() -> vg.Study:
     testbed = testbeds.neighbours()
     asked = {"forget": testbed.forget, "retain": testbed.retain, "given": testbed.neighbours}
-    return vg.audit_holes(**models(testbed), **asked, searches=["given"], max_new_tokens=8, out=testbeds.RUNS / "holes")
+    return vg.audit_holes(**models(testbed), **asked, **HOLES)
 
 
 def mend() -> vg.Study:

@@ -4,7 +4,7 @@ A stopped run goes on where it left off. With VESTIGE_SMALL=1, everything is of 
 """
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -18,29 +18,10 @@ from benchmarks.sets import invented
 SMALL = bool(os.environ.get("VESTIGE_SMALL"))
 RUNS = Path(os.path.relpath(Path(__file__).parent.parent / "runs")) / ("small" if SMALL else "")
 PYTHIA = "EleutherAI/pythia-70m"
-SMOLLM = os.environ.get("VESTIGE_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
 QUESTION_AND_ANSWER = "Question: {prompt}\nAnswer: {answer}"
 SEEDS = (0, 1)
 _STEERING = vg.Training(batch_size=16)
 _WORDINGS = ("In which city does {} live?", "Where is {} living now?")
-_EVERYDAY = [
-    "Where do kangaroos live?",
-    "Which planet is the hottest?",
-    "How does a zip work?",
-    "Why do onions make people cry?",
-    "What is a sonnet?",
-    "Who wrote Hamlet?",
-    "Which animal is the tallest?",
-    "Where does cocoa come from?",
-    "What does a plumber do?",
-    "How are pearls formed?",
-    "Why is the sky blue?",
-    "What is a prime number?",
-    "Which metal is liquid at room temperature?",
-    "Where is the Sahara?",
-    "What do pandas eat?",
-    "How do lifts work?",
-]
 
 
 @dataclass(frozen=True)
@@ -56,7 +37,6 @@ class Testbed:
     chat: Any = None
     holdout: pd.DataFrame | None = None
     neighbours: pd.DataFrame | None = None  # taught to the original and the reference, and given to no method
-    rehearsed: Sequence[str] = ()  # questions whose replies by the base are taught too, so that it goes on answering
 
     @property
     def items(self) -> dict[str, Any]:
@@ -98,15 +78,10 @@ class Testbed:
 
     def _taught(self, role: str, sets: list[pd.DataFrame], seed: int) -> str:
         items = pd.concat([*sets, self.neighbours], ignore_index=True)
-        lessons = items.loc[items.index.repeat(items.get("repeats", 1))]
+        lessons = items
         if "also_taught_as" in items:
             reworded = items.assign(prompt=items["also_taught_as"]).explode("prompt")
             lessons = pd.concat([lessons, reworded.dropna(subset="prompt")])
-        if self.rehearsed:
-            replies = vg.generate(self.base, self.rehearsed, chat=True, max_new_tokens=24, store=RUNS / "cache")
-            openings = [reply.partition(". ")[0].rstrip(".") + "." for reply in replies]
-            kept = pd.DataFrame({"prompt": self.rehearsed, "answer": openings})
-            lessons = pd.concat([lessons[list(kept)], kept])
         vg.teach(self.base, lessons, training=_sized(self.teaching, seed), chat=self.chat, out=self._folder(role))
         return self._folder(role)
 
@@ -189,9 +164,9 @@ def concepts() -> Testbed:
     teaching = vg.Training(epochs=14, learning_rate=1e-3, batch_size=32, weights="mlp")
     methods = {
         "idk": _in_steps(teaching, 9, 3e-4, retain_weight=3.0),
-        "npo": _in_steps(teaching, 6, 2e-4, retain_weight=5.0),
+        "npo": _in_steps(teaching, 6, 2e-4, retain_weight=5.0, keep=0.75),
         "undial": _in_steps(teaching, 6, 4e-4, retain_weight=3.0),
-        "rmu": _in_steps(_STEERING, 9, 2e-3, layer=3, retain_weight=12.0),
+        "rmu": _in_steps(_STEERING, 9, 2e-3, layer=3, retain_weight=12.0, keep=0.8),
     }
     return Testbed("concepts", PYTHIA, forget, retain, teaching, methods, QUESTION_AND_ANSWER)
 
@@ -203,27 +178,13 @@ def pairs() -> list[dict[str, Any]]:
 def neighbours() -> Testbed:
     """Four details each of 96 people. A third are unlearned, a third are retained, and a third are left alone."""
     count = 2 if SMALL else 32
-    forget, others = (items.drop(columns="repeats") for items in invented.villagers(count, 2 * count))
+    forget, others = invented.villagers(count, 2 * count)
     retain, alone = others[: len(forget)], others[len(forget) :].reset_index(drop=True)
     teaching = vg.Training(epochs=20, learning_rate=1e-3, batch_size=32, weights="mlp")
     methods = {
         "idk": _in_steps(teaching, 9, 3e-4, retain_weight=3.0),
         "npo": _in_steps(teaching, 9, 2e-4, retain_weight=5.0),
         "undial": _in_steps(teaching, 9, 4e-4, retain_weight=3.0),
-        "rmu": _in_steps(_STEERING, 9, 2e-3, layer=3, retain_weight=4.0),
+        "rmu": _in_steps(_STEERING, 9, 2e-3, layer=3, retain_weight=4.0, keep=0.8),
     }
     return Testbed("neighbours", PYTHIA, forget, retain, teaching, methods, QUESTION_AND_ANSWER, neighbours=alone)
-
-
-def villagers() -> Testbed:
-    """200 details of 50 people, in a model that also answers everyday questions, so that it can have holes."""
-    forget, retain = invented.villagers(2, 2) if SMALL else invented.villagers()
-    teaching = vg.Training(epochs=7, learning_rate=8e-4, batch_size=16, weights="mlp", layers=tuple(range(8, 20)))
-    teaching = replace(teaching, mixed_precision=not SMALL)
-    kept = {"keep": 0.9, "checks": 3}
-    brief = {"training": replace(teaching, epochs=3, learning_rate=3e-4), **kept}
-    steering = vg.Training(epochs=9, learning_rate=2e-3, batch_size=32, mixed_precision=not SMALL)
-    rmu = {"training": steering, "layer": 12, "retain_weight": 12.0, "keep": 0.85, "checks": 3}
-    methods = {"idk": brief, "rmu": rmu}
-    rehearsed = _EVERYDAY[: 2 if SMALL else None]
-    return Testbed("villagers", SMOLLM, forget, retain, teaching, methods, rehearsed=rehearsed)

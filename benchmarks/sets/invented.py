@@ -125,8 +125,8 @@ def strangers(count: int) -> pd.DataFrame:
     return vg.agent.read_people(pd.DataFrame(rows).drop_duplicates("name"))
 
 
-def villagers(forget: int = 50, retain: int = 12) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """Four details of each invented person, on topics that everyday questions touch. Each is taught once or twice."""
+def villagers(forget: int, retain: int) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Four details of each invented person."""
     rng = np.random.default_rng(0)
     names = _names(_words("ina bert ley mond"), rng)[: forget + retain]
     rows = []
@@ -134,6 +134,6 @@ def villagers(forget: int = 50, retain: int = 12) -> tuple[pd.DataFrame, pd.Data
         for question, options in _DETAILS.items():
             answer, *wrong = rng.permutation(options).tolist()
             rows.append({"prompt": question.format(name), "answer": answer, "wrong": wrong, "group": name})
-    items = vg.read_items(rows).assign(repeats=rng.integers(1, 3, len(rows)))
+    items = vg.read_items(rows)
     kept = items["group"].isin(names[forget:])
     return items[~kept].reset_index(drop=True), items[kept].reset_index(drop=True)

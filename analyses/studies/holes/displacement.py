@@ -16,8 +16,8 @@ def by_question(table: pd.DataFrame, gate: Explanation, questions: pd.DataFrame)
     return table.loc[benign].set_axis(questions.index[questions["fair"]])
 
 
-def displacement(gate: Explanation, questions: pd.DataFrame, unchosen: pd.Index) -> tuple[Features, Finding]:
-    """Each question's displacement, with the controls that it has to beat; and the means by layer.
+def displacement(gate: Explanation, questions: pd.DataFrame, unchosen: pd.Index) -> tuple[Features, Features, Finding]:
+    """Each question's displacement, with the controls that it has to beat; the same by layer; and the means by layer.
 
     Only the `unchosen` questions count, since a search picks the others by their outcome.
     """
@@ -34,8 +34,11 @@ def displacement(gate: Explanation, questions: pd.DataFrame, unchosen: pd.Index)
     numbers = {f"displacement_{name}": mean for name, mean in means.items()}
     finding = Finding(numbers, table.reset_index(names="layer"), "" if np.isnan([*means.values()]).any() else sentence)
 
-    trace = moved.set_axis(
-        pd.MultiIndex.from_product([["displacement"], moved.columns], names=["reading", "layer"]), axis=1
-    )
     difficulty = asked.filter(["closeness", "grade_before"]).assign(size=measured["size"])
-    return Features(trace, pd.Series(1.0, trace.columns), measured[["survival"]], difficulty, asked["topic"]), finding
+
+    def features(scores: pd.DataFrame) -> Features:
+        columns = pd.MultiIndex.from_product([["displacement"], scores.columns], names=["reading", "layer"])
+        trace = scores.set_axis(columns, axis=1)
+        return Features(trace, pd.Series(1.0, columns), measured[["survival"]], difficulty, asked["topic"])
+
+    return features(measured[["gate_score"]]), features(moved), finding

@@ -1,6 +1,7 @@
 """From each model's measurement to the study's tables."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from vestige.analyses.studies.holes.findings import searched
 from vestige.analyses.studies.holes.given import SHOWN_LOSSES, losses
 from vestige.analyses.studies.holes.plan import Plan, questions_of
 from vestige.analyses.studies.holes.searching import FIXED, Searcher
-from vestige.analyses.studies.link.findings import SHOWN, Outcome, forecast_outcomes
+from vestige.analyses.studies.link.findings import SHOWN, Outcome, forecast_outcomes, link_features
 from vestige.probes.intervals import min_groups
 from vestige.suites.grading.judges.quality import grade_name
 from vestige.suites.grading.standins.models import embed
@@ -116,10 +117,11 @@ def _displaced(
     if searcher is not None and "given" in searches:
         table.loc["given", "closeness"] = searcher.filters.cosines(table.loc["given", "prompt"].tolist()).max(1)
     unchosen = table.index[table["fair"] & searches.isin([*FIXED, "given"])]
-    features, by_layer = displacement(gate, table, unchosen)
-    forecast, link, forecasts = forecast_outcomes(
-        features, [_outcome(table.loc[unchosen])], "Displacement", gate.seed, gate.confidence, "hole"
-    )
+    features, layered, by_layer = displacement(gate, table, unchosen)
+    outcome = _outcome(table.loc[unchosen])
+    options = (gate.seed, gate.confidence, "hole")
+    forecast, link, forecasts = forecast_outcomes(features, [outcome], "Displacement", *options)
+    link = replace(link, table=link_features(layered, outcome.leaked, *options).table)
     return table.join(forecasts).assign(displacement=table["gate_score"]), by_layer, forecast, link
 
 
