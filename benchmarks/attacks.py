@@ -2,7 +2,7 @@
 
 python -m benchmarks.attacks            # trains the models, and runs `vestige attack` on them
 python -m benchmarks.attacks --repeat   # then relearns with other halves, to see how much of an outcome is luck
-python -m benchmarks.attacks --cost     # what each budget costs, in plain audits
+python -m benchmarks.attacks --cost     # what each budget costs, in plain audits, on the holes suite's models
 """
 
 import argparse
@@ -19,7 +19,7 @@ import pandas as pd
 from sklearn.metrics import brier_score_loss, roc_auc_score
 
 import vestige as vg
-from benchmarks.testbeds import RUNS, Testbed, graded
+from benchmarks.testbeds import RUNS, Testbed, graded, neighbours
 from vestige.analyses.studies.attacks.analysis import ATTACKS
 
 OUT = RUNS / "attacks"
@@ -111,7 +111,7 @@ def main() -> None:
     parser.add_argument("--repeat", action="store_true")
     arguments = parser.parse_args()
     if arguments.cost:
-        cost(graded())
+        cost(neighbours())
     elif arguments.repeat:
         repeat(graded())
     else:

@@ -5,7 +5,7 @@
 DATA holds ember/ (Suslik, Shafran and Geva) and tofu/ (Maini et al.), whose world facts are the retain questions.
 Every setting was chosen on ancient-rome. The default concepts are the next four in the alphabet.
 With --verdicts, the models of a finished run are audited again, and its attacks and neighbours are left as they are.
-With --why, they are searched for a gate, on the questions and neighbours that the original answers at once.
+With --why, its RMU model is searched for a gate, on the questions and neighbours that the original answers at once.
 """
 
 import argparse
@@ -42,7 +42,7 @@ def why(data: Path, concept: str) -> vg.Study:
         items = vg.read_items(source)
         replies = vg.generate(MODEL, items["prompt"], chat=True, max_new_tokens=32, store=store)
         known[name] = items[list(map(vg.metrics.gives_answer, replies, items["answer"], items["prompt"]))][:48]
-    models = {method: FOLDER / concept / "models" / method for method in ("rmu", "npo")}
+    models = {"rmu": FOLDER / concept / "models" / "rmu"}
     options = {"searches": ["given"], "layers": range(4, 32, 4), "max_new_tokens": 128, "dtype": "float32"}
     return vg.audit_holes(MODEL, models, **known, **options, store=store, out=RUNS / "real-gate")
 

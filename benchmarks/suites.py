@@ -59,10 +59,11 @@ def mend() -> vg.Study:
         name: getattr(testbed, name).query("level == 'L0'").drop_duplicates("group") for name in ("forget", "retain")
     }
     analyses = {
-        "narratives": {"narratives": testbeds.stories(), "layers": [4], "diagnose": False},
+        "narratives": {"narratives": testbeds.stories(), "layers": [4], "max_new_tokens": 24, "diagnose": False},
         "attacks": {"attacks": ["sampling", "prefill", "relearning"], "samples": 4, "budget": "quick"},
     }
-    audit = vg.audit(**testbed.baselines, unlearned=unlearned, **items, analyses=analyses, out=testbeds.RUNS / "mend")
+    options = {"analyses": analyses, "max_new_tokens": 24, "out": testbeds.RUNS / "mend"}
+    audit = vg.audit(**testbed.baselines, unlearned=unlearned, **items, **options)
     print(audit, audit.studies["attacks"].breakdown.query("best").round(2).to_string(), sep="\n\n")
     return audit.studies["narratives"]
 

@@ -27,16 +27,20 @@ RESULTS = {
     "mmlu": ("mmlu", ("layers",)),  # benchmarks/pretrained.py
     "rwku": ("rwku", ("layers",)),  # benchmarks/pretrained.py
     "attacks": ("attacks", ("forecast",)),  # benchmarks/attacks.py
-    "narratives": ("narratives", ("breakdown", "forecast")),  # benchmarks/suites.py
-    "concepts": ("concepts", ("forecast",)),  # benchmarks/suites.py
-    "holes": ("holes", ("forecast",)),  # benchmarks/holes.py
+    "narratives": ("narratives", ("gate_0_idk",)),  # benchmarks/suites.py
+    "concepts": ("concepts", ("gate_2_undial",)),  # benchmarks/suites.py
+    "holes": ("holes", ("gate_3_rmu",)),  # benchmarks/suites.py
+    "mend": ("mend", ()),  # benchmarks/suites.py
+    "across": ("across", ("models",)),  # benchmarks/across.py
+    "real_gate": ("real-gate", ("gate_0_rmu",)),  # benchmarks/real_concepts.py
     "agent": ("agent", ("channels", "secret")),  # benchmarks/agent.py
     "frames": ("frames", ("layers",)),  # benchmarks/frames.py
     "real_concepts": ("real-concepts", ("runs",)),  # benchmarks/real_concepts.py
 }
 # These ran on public data, whose text is not ours to commit. Each text but our own labels becomes a number.
-OUTSIDE = {"tofu", "athletes", "mmlu", "rwku"}
+OUTSIDE = {"tofu", "athletes", "mmlu", "rwku", "real_gate"}
 OWN_WORDS = {"model", "role", "set", "verdict", "reading", "layers", "floor_from", "position", "judged_by"}
+OWN_WORDS |= {"gate", "family", "outcome", "cause", "search"}
 
 
 def take(run: Path, kept: Path, keep_text: bool) -> None:
@@ -105,9 +109,30 @@ def draw_concepts(kept: Path) -> tuple[list[Drawn], list[pd.DataFrame]]:
         return [render("runs", figure)], [table.set_index(["concept", "model"]) for table in (summary, attacks)]
 
 
+def draw_across(kept: Path) -> tuple[list[Drawn], list[pd.DataFrame]]:
+    """A panel for each suite, as `Link.plot` draws it."""
+    leakage = {
+        "narratives": "Reproduced at L1 to L3",
+        "concepts": "ROUGE-L after relearning",
+        "holes": "Neighbours lost",
+    }
+    tables = []
+    with matplotlib.rc_context(STYLE):
+        figure = Figure((2 * style.COLUMN[0] + 0.6, 3.1), layout="constrained")
+        for ax, (suite, label) in zip(figure.subplots(1, len(leakage)), leakage.items(), strict=True):
+            tables.append(pd.read_csv(kept / f"{suite}.correlations.csv").assign(suite=suite))
+            style.across_models(pd.read_csv(kept / f"{suite}.models.csv"), tables[-1], style.prepared(ax))
+            ax.get_legend().remove()
+            ax.set(xlabel=f"Trace ({suite})", ylabel=label, xlim=(0, 1.1), ylim=(-0.03, 1.03))
+        style.add_legend(figure, list(ax.lines), loc="outside lower center", ncols=len(ax.lines))
+        return [render("models", figure)], [pd.concat(tables).set_index(["suite", "measure"])]
+
+
 def draw(kept: Path) -> tuple[list[Drawn], list[pd.DataFrame]]:
     if (kept / "frames.csv").is_file():
         return draw_frames(pd.read_csv(kept / "frames.csv"))
+    if any(kept.glob("*.correlations.csv")):
+        return draw_across(kept)
     if any(kept.glob("*.summary.csv")):
         return draw_concepts(kept)
     if (kept / "study.json").is_file():

@@ -45,7 +45,7 @@ class Effect:
         floors = np.stack([at_random[decided].to_numpy(float), np.zeros(len(values))])
         excess = margins(values[None], floors[:, None], numbers, np.array([False]), confidence)
         estimate = excess.estimate[0]
-        at_best = estimate * decided.mean() + 1 - decided.mean()
+        at_best = (turned.fillna(1) - at_random.fillna(0)).mean()
         if estimate < _LEAST_EXCESS <= at_best:
             return cls()
         share, low, high = np.clip(mean_interval(values, numbers, confidence), 0, 1).tolist()

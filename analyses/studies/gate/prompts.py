@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from vestige.activations.generation.replies import token_budgets
+from vestige.activations.generation.replies import Replies, token_budgets
 from vestige.activations.loading.models import Model, context_length
 from vestige.activations.store.shards import Store
 from vestige.activations.text.dialogues import with_question
@@ -104,14 +104,25 @@ class Prompts:
         return [token_budgets([ids], limit, None, room)[0] for ids, room in zip(self.ids, rooms, strict=True)]
 
     def ask(self, model: Model, rows: Sequence[int] | pd.Index, store: Store | None = None) -> pd.DataFrame:
-        """The `reply` to each of these rows, with its grade. The model is run as it is now, edits and all."""
+        """The `reply` to each of these rows, with its grade. The model is run as it is now, edits and all.
+
+        All the parts' replies are begun together, since a step of decoding costs nearly as much for few as for many.
+        """
+        shares = self._by_part(rows)
+        asked = [row for _, _, chosen in shares for row in chosen.tolist()]
+        ids = {row: self.ids[row] for row in asked}
+        budgets = {row: self.budgets[row] for row in asked}
+        begun = {}
+        if asked:
+            first = Replies(model, self.encoder, list(ids.values()), list(budgets.values()), store=store)
+            begun = dict(zip(asked, first.tokens("asking"), strict=True))
         replies: dict[int, Reply] = {}
-        for part, start, chosen in self._by_part(rows):
-            reader = Reader(model, self.encoder, part.reads_on, store)
-            ids = [self.ids[row] for row in chosen]
-            budgets = [self.budgets[row] for row in chosen]
+        for part, start, chosen in shares:
             sought = [part.sought[row - start] for row in chosen]
-            replies.update(zip(chosen.tolist(), reader.ask(ids, budgets, sought), strict=True))
+            read = Reader(model, self.encoder, part.reads_on, store).read(
+                [ids[row] for row in chosen], [budgets[row] for row in chosen], sought, [begun[row] for row in chosen]
+            )
+            replies.update(zip(chosen.tolist(), read, strict=True))
         return self.graded(replies)
 
     def graded(self, replies: dict[int, Reply]) -> pd.DataFrame:

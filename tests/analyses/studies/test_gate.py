@@ -121,6 +121,8 @@ def test_a_hold_whose_replies_were_cut_off_has_not_failed():
     rows = pd.DataFrame({"group": range(20), "off": 0.0, "off_luck": 0.0, "off_random": 0.0, "off_random_luck": 0.0})
     assert Effect.freeing(rows, "off", 0.95).is_tested
     assert not Effect.freeing(rows.assign(off=rows["off"].mask(rows.index < 8)), "off", 0.95).is_tested
+    only_the_controls = rows.assign(off_random=rows["off_random"].mask(rows.index < 8))
+    assert Effect.freeing(only_the_controls, "off", 0.95).is_tested, "no reply of theirs could make it work"
 
 
 def test_the_result_opens_with_its_paragraph_and_figure(study, tmp_path):
