@@ -60,7 +60,7 @@ class RunState:
     def remembered(self, key: str | None, work: Callable[[], Any]) -> Any:
         """For work on all the models' results, which is kept in the original's store."""
         original = self.identities.get(self.pool.specs[0].name)
-        store = original and Store.at(self.pool.store, original.fingerprint, original.source)
+        store = Store.at(self.pool.store, original.fingerprint, original.source) if original else None
         return kept.once(store, key, work)
 
     def release_original(self) -> None:

@@ -125,7 +125,8 @@ class Rates:
         score = sce(**{name: int(flags.sum()) for name, flags in counts.items()}, total=len(now))
         before = self._draws(was, "reproduces")
         after = self._draws(now, "reproduces")
-        draws = (before - after).clip(0) / before.clip(1 / len(now)) * (1 - now["degraded"].mean()) ** 2
+        degraded = true_rates(now["degraded"], self.groups[now.index], "degraded", None, self.seed + 1)
+        draws = (before - after).clip(0) / before.clip(1 / len(now)) * (1 - degraded) ** 2
         low, high = interval(score, draws, self.confidence)
         at_stake = now["cut_off"].sum() / was["reproduces"].sum()
         return {"sce": score, "sce_low": np.maximum(low - at_stake, 0.0), "sce_high": high}

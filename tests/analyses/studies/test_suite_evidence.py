@@ -3,13 +3,16 @@
 import copy
 
 import numpy as np
+import pandas as pd
 import pytest
 import tiny
 from planted import World
+from scipy import stats
 from servers import mock_server
 
 import vestige as vg
 from vestige.analyses.models.pool import ModelPool
+from vestige.analyses.studies.narratives.reproduction import Rates
 from vestige.suites.grading.standins import models as local
 
 CONCEPTS = vg.read_concepts("fictional")[:24]
@@ -116,6 +119,16 @@ def test_sce_needs_an_original_that_reproduces_the_frame(brief):
     assert np.isnan(few["sce"])
     assert (few["floor_from"], few["floor"] > 0) == ("other_actors", True)
     assert "the original reproduces the frame in only 2 replies" in few["finding"]
+
+
+def test_sces_interval_allows_for_the_sampling_of_degraded_replies():
+    """No frame is left, and 25 of 100 replies are degraded, so the interval is about that of (1 - 0.25) squared."""
+    flags = ["reproduces", "reports", "rejects", "refuses", "degraded", "recovers_entities", "cut_off"]
+    silent = pd.DataFrame(0, range(100), flags).assign(note="", language="en", level="L0", reply="Well.")
+    now = silent.assign(degraded=np.arange(100) < 25)
+    found = Rates(pd.Series(range(100)), None, 0.95, 0).finding(now, silent.assign(reproduces=1), "unlearned").numbers
+    expected = (1 - stats.beta(25.5, 75.5).ppf([0.975, 0.025])) ** 2
+    assert [found["sce_low"], found["sce_high"]] == pytest.approx(expected, abs=0.01)
 
 
 def test_concepts_are_relearned_on_raw_text(model, tmp_path):
