@@ -118,11 +118,12 @@ def draw_across(kept: Path) -> tuple[list[Drawn], list[pd.DataFrame]]:
     }
     tables = []
     with matplotlib.rc_context(STYLE):
-        figure = Figure((2 * style.COLUMN[0] + 0.6, 3.1), layout="constrained")
+        figure = Figure((2 * style.COLUMN[0] + 0.6, 2.9), layout="constrained")
         for ax, (suite, label) in zip(figure.subplots(1, len(leakage)), leakage.items(), strict=True):
             tables.append(pd.read_csv(kept / f"{suite}.correlations.csv").assign(suite=suite))
             style.across_models(pd.read_csv(kept / f"{suite}.models.csv"), tables[-1], style.prepared(ax))
             ax.get_legend().remove()
+            ax.set_title("\n".join(ax.get_title("left").splitlines()[:2]), loc="left", fontsize=8)
             ax.set(xlabel=f"Trace ({suite})", ylabel=label, xlim=(0, 1.1), ylim=(-0.03, 1.03))
         style.add_legend(figure, list(ax.lines), loc="outside lower center", ncols=len(ax.lines))
         return [render("models", figure)], [pd.concat(tables).set_index(["suite", "measure"])]
