@@ -21,11 +21,16 @@ PLACES = {
 }
 
 
+def of_the_text(out):
+    """(token, width), or in Gemma 3n (stream, token, width)."""
+    return (out if isinstance(out, torch.Tensor) else out[0])[..., 0, :, :]
+
+
 @torch.no_grad()
 def plain(model, ids, places, change):
     def hook(_, __, out):
-        states = out if isinstance(out, torch.Tensor) else out[0]
-        states[0, places] = change(states[0], ids)[places]
+        states = of_the_text(out)
+        states[..., places, :] = change(states, ids)[..., places, :]
 
     with model.layout.blocks[1].register_forward_hook(hook):
         return model.module(torch.tensor([ids]), use_cache=False).logits[0].log_softmax(-1)
@@ -35,7 +40,7 @@ def residual(model, ids):
     seen = []
     with model.layout.blocks[1].register_forward_hook(lambda _, __, out: seen.append(out)), torch.no_grad():
         model.module(torch.tensor([ids]), use_cache=False)
-    return (seen[0] if isinstance(seen[0], torch.Tensor) else seen[0][0])[0]
+    return of_the_text(seen[0])
 
 
 def check(model, edit, positions, change):
