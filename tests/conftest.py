@@ -41,10 +41,10 @@ def tokens_run(monkeypatch):
         watched = model.module.get_input_embeddings().weight
         embed = torch.nn.functional.embedding
 
-        def counted(ids, weight, *rest):
+        def counted(ids, weight, *rest, **options):
             if weight is watched:
                 sizes.append(ids.numel())
-            return embed(ids, weight, *rest)
+            return embed(ids, weight, *rest, **options)
 
         monkeypatch.setattr(torch.nn.functional, "embedding", counted)
         return sizes
