@@ -126,10 +126,10 @@ def test_running_out_of_memory_shrinks_the_batch(monkeypatch):
 
     embed = torch.nn.functional.embedding
 
-    def cramped(ids, *rest):
+    def cramped(ids, *rest, **options):
         if ids.numel() > room:
             raise torch.OutOfMemoryError("CUDA out of memory")
-        return embed(ids, *rest)
+        return embed(ids, *rest, **options)
 
     monkeypatch.setattr(torch.nn.functional, "embedding", cramped)
     with pytest.warns(UserWarning, match="smaller batches"):

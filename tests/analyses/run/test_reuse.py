@@ -70,8 +70,8 @@ def unseen(monkeypatch):
     """Change a model's embeddings of some people in plain Python, so that it does the same on other texts."""
     changed, embed = {}, torch.nn.functional.embedding
 
-    def embedding(ids, weight, *rest):
-        states = embed(ids, weight, *rest)
+    def embedding(ids, weight, *rest, **options):
+        states = embed(ids, weight, *rest, **options)
         people, columns = changed.get(id(weight), (set(), None))
         if people & set(ids.flatten().tolist()):
             states[..., columns] *= 1 - 2 * torch.isin(ids, torch.tensor(sorted(people)))[..., None]

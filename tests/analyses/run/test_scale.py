@@ -158,7 +158,7 @@ def test_ray_gives_the_serial_results_though_a_worker_is_killed(folders, tmp_pat
         assert result.studies["where"].record["options"]["idk"] == in_a_worker
     assert not ray.is_initialized()
     assert_same(found, expected)
-    assert len(list(Path("store").glob("*/*/derived/*"))) == 4 * (1 + len(analyses))
+    assert len(list(Path("store").glob("*/*/derived/*"))) == 4 * (1 + len(analyses)) + 1  # the last is the tables
 
 
 @pytest.mark.parametrize(("loader", "gpus"), [(Loader(), 1), (Loader(device="cpu"), 0), (Loader(device_map="auto"), 4)])
