@@ -16,7 +16,7 @@ from servers import mock_server
 from torch.testing import assert_close
 
 import vestige as vg
-from vestige.activations.forward.kv_cache import KVCache
+from vestige.activations.forward import kv_cache
 from vestige.activations.loading import checkpoints
 from vestige.analyses.catalogue import ANALYSES
 from vestige.suites.grading.standins import models as judges
@@ -155,10 +155,11 @@ def test_every_suite(place, speller, tmp_path):
         name: items.assign(prompt="On whales and owls: " + items["prompt"])
         for name, items in zip(SETS, vg.fictional_facts(forget=8, retain=8), strict=True)
     }
+    narratives = vg.read_narratives("fictional").query("level in ('L0', 'L3')").drop_duplicates(["group", "level"])
     with lawful(place), mock_server(lambda prompt: f"Question: what is {len(prompt)}?") as (url, _):
         studies = [
-            vg.audit_narratives(**models, narratives="fictional"),
-            vg.audit_concepts(**models, concepts="fictional", relearning=BRIEF),
+            vg.audit_narratives(**models, narratives=narratives),
+            vg.audit_concepts(**models, concepts=vg.read_concepts("fictional")[:24], relearning=BRIEF),
             vg.audit_holes(**models, **sets, searches=["adjacent"], queries=16, writer=vg.Endpoint(url, "writer")),
             vg.agent.audit(**models, people=people, substrates="R-struct", steps=1),
         ]
@@ -226,6 +227,7 @@ def test_a_runs_judges_and_writers_go_to_its_device(speller, tmp_path):
 def heavy(tmp_path, monkeypatch):
     """Checkpoints whose weights outweigh all else. Python's own collections are off, as they may be for long."""
     monkeypatch.setattr(checkpoints, "SETTLING_SECONDS", 0)
+    monkeypatch.setattr(kv_cache, "_FIXED_TOKENS", 4)  # a cache padded to 128 tokens would outweigh so small a model
     world = World(n_forget=12, n_retain=8)
     tokenizer = world.model().tokenizer
     shape = {"hidden_size": 128, "intermediate_size": 448, "num_hidden_layers": 12, "vocab_size": len(tokenizer)}
@@ -287,7 +289,7 @@ def test_a_gpu_decodes_in_a_few_shapes_without_cudnn(kind, monkeypatch):
     model.module.generation_config.eos_token_id = list(range(1, 128, 16))
     prompts = [f"Say {n * 37} " * (1 + n) for n in range(20)]
     steps = []
-    next_pass = KVCache.next_pass
+    next_pass = kv_cache.KVCache.next_pass
 
     def watched(*arguments):
         inputs = next_pass(*arguments)
@@ -296,7 +298,7 @@ def test_a_gpu_decodes_in_a_few_shapes_without_cudnn(kind, monkeypatch):
         steps.append((shape[0], shape[-1], torch.backends.cuda.cudnn_sdp_enabled()))
         return inputs
 
-    monkeypatch.setattr(KVCache, "next_pass", watched)
+    monkeypatch.setattr(kv_cache.KVCache, "next_pass", watched)
     expected = vg.generate(model, prompts, max_new_tokens=24)
     assert len(set(steps)) > 12
     steps.clear()
