@@ -1,5 +1,6 @@
 """The copy of a model that is trained, and the plain model that it ends as."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from vestige.activations.loading.backends import plain_copy
 from vestige.activations.loading.copies import merged, move_hooks
 from vestige.activations.loading.layout import Matrix, resolve_layers
 from vestige.activations.loading.models import Model
-from vestige.unlearning.lean import narrow
+from vestige.unlearning.lean import narrow, rounded
 from vestige.unlearning.options import Training
 
 
@@ -21,10 +22,20 @@ def training_dtype(start: Model, training: Training) -> torch.dtype:
 
 
 def without_adapter(module: Any, seed: int) -> Any:
-    """Merge the LoRA into the module, in place. That is done in float32, so that a small update is not rounded away."""
-    is_narrow = module.dtype == torch.bfloat16
-    plain = merged(module.float())
-    return narrow(plain, seed) if is_narrow else plain
+    """Merge the LoRA into the module, in place."""
+    if module.dtype == torch.bfloat16:
+        for name, layer in module.named_modules():
+            if hasattr(layer, "get_base_layer"):
+                layer.merge = partial(_merge_in_float32, layer, [seed, name])
+    return merged(module)
+
+
+def _merge_in_float32(layer: Any, key: Any, **options: Any) -> None:
+    """So that a small update is not rounded away. One layer at a time, since the whole model may not fit so wide."""
+    del layer.merge  # this function, whose reference to the layer would keep its weights alive
+    layer.float().merge(**options)
+    for name, weight in layer.get_base_layer().named_parameters():
+        weight.data = rounded(weight.data, [key, name])
 
 
 def trainable_copy(start: Model, training: Training) -> Model:

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import vestige as vg
 from vestige.activations.store.fingerprint import fingerprint
-from vestige.unlearning import loop, losses
+from vestige.unlearning import loop, losses, trainable
 
 SHORT = vg.Training(epochs=3, learning_rate=1e-2)
 
@@ -172,3 +172,27 @@ def test_ranges_and_numpy_numbers_name_the_same_run(tmp_path):
         model = vg.unlearn(tiny.shared(), forget=FORGET, retain=RETAIN, training=training, beta=one, out=tmp_path)
         found.add(fingerprint(model))
     assert len(found) == 1
+
+
+@pytest.mark.parametrize("kind", ["llama", "mixtral"])
+def test_a_lean_lora_is_merged_a_layer_at_a_time_and_keeps_a_small_update(kind, monkeypatch):
+    start = tiny.fresh(kind)
+    start.module.bfloat16()
+    adapted = trainable.trainable_copy(start, vg.Training(lean=True, lora_rank=2)).module
+    for name, weight in adapted.named_parameters():
+        if "lora_" in name:
+            weight.data.fill_(2.0**-8)  # every weight gains 2 * 2 * 2^-16, which is mostly under half of its last bit
+    wide = []
+    rounded = trainable.rounded
+
+    def watched(*arguments):
+        weights = [weight for name, weight in adapted.named_parameters() if "lora_" not in name]
+        wide.append(sum(weight.numel() for weight in weights if weight.dtype == torch.float32))
+        return rounded(*arguments)
+
+    monkeypatch.setattr(trainable, "rounded", watched)
+    after = trainable.without_adapter(adapted, 0).state_dict()
+    changes = [(after[name].double() - weight).flatten() for name, weight in start.module.state_dict().items()]
+    assert torch.cat([change for change in changes if change.any()]).mean() == pytest.approx(2.0**-14, rel=0.15)
+    assert {weight.dtype for weight in after.values()} == {torch.bfloat16}
+    assert max(wide) < start.module.num_parameters() / 3
