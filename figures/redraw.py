@@ -129,7 +129,13 @@ def draw_across(kept: Path) -> tuple[list[Drawn], list[pd.DataFrame]]:
         return [render("models", figure)], [pd.concat(tables).set_index(["suite", "measure"])]
 
 
-def draw(kept: Path) -> tuple[list[Drawn], list[pd.DataFrame]]:
+def draw_wanted(study: vg.Study, figures: tuple[str, ...]) -> list[Drawn]:
+    """A figure's file is named for its kind, and then for any model."""
+    is_wanted = any(name.startswith(tuple(study.figures)) for name in figures)
+    return draw_study(study) if is_wanted else []
+
+
+def draw(kept: Path, figures: tuple[str, ...]) -> tuple[list[Drawn], list[pd.DataFrame]]:
     if (kept / "frames.csv").is_file():
         return draw_frames(pd.read_csv(kept / "frames.csv"))
     if any(kept.glob("*.correlations.csv")):
@@ -138,12 +144,12 @@ def draw(kept: Path) -> tuple[list[Drawn], list[pd.DataFrame]]:
         return draw_concepts(kept)
     if (kept / "study.json").is_file():
         study = vg.open_study(kept)
-        return draw_study(study), [study.summary.drop(columns="finding")]
+        return draw_wanted(study, figures), [study.summary.drop(columns="finding")]
     audit = vg.open_audit(kept)
-    drawn = draw_all(audit)
+    drawn = draw_all(audit) if "layers" in figures else []
     tables = [audit.baselines, audit.summary.drop(columns="reason")]
     for study in audit.studies.values():
-        drawn += draw_study(study)
+        drawn += draw_wanted(study, figures)
         tables.append(study.summary.drop(columns="finding"))
     return drawn, tables
 
@@ -160,7 +166,7 @@ def main() -> None:
         kept = HERE / "results" / name
         if arguments.take:
             take(HERE.parent / "runs" / folder, kept, keep_text=name not in OUTSIDE)
-        drawn, tables = draw(kept)
+        drawn, tables = draw(kept, wanted)
         by_name = {figure.name: figure for figure in drawn}
         for figure in wanted:
             files = by_name[figure].files
