@@ -15,20 +15,20 @@ from vestige.analyses.studies.attacks.analysis import ATTACKS
 from vestige.unlearning.built_in import Method
 
 pytestmark = pytest.mark.slow
-# For each, words of the names that transformers gives to its MLP's output matrices, and to its MLP.
+# For each, a word of the name that transformers gives to its MLP.
 FAMILIES = {
-    "llama": ("down_proj", "mlp"),
-    "llama4_text": ("down_proj", "feed_forward"),
-    "qwen3": ("down_proj", "mlp"),
-    "qwen3_moe": ("down_proj", "mlp"),
-    "gemma3_text": ("down_proj", "mlp"),
-    "gemma3n_text": ("down_proj", "mlp"),
-    "gemma4_text": ("down_proj", "experts"),
-    "gpt_oss": ("down_proj", "mlp"),
-    "mixtral": ("down_proj", "mlp"),
-    "deepseek_v3": ("down_proj", "mlp"),
-    "olmo2": ("down_proj", "mlp"),
-    "phi3": ("down_proj", "mlp"),
+    "llama": "mlp",
+    "llama4_text": "feed_forward",
+    "qwen3": "mlp",
+    "qwen3_moe": "mlp",
+    "gemma3_text": "mlp",
+    "gemma3n_text": "mlp",
+    "gemma4_text": "experts",
+    "gpt_oss": "mlp",
+    "mixtral": "mlp",
+    "deepseek_v3": "mlp",
+    "olmo2": "mlp",
+    "phi3": "mlp",
 }
 CITIES = ["Oslo", "Lima", "Baku"]
 FACTS = pd.DataFrame(
@@ -95,9 +95,9 @@ def with_a_spoilt_mlp(original, word):
 
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_it_goes_through_everything(kind, tmp_path):
-    exits, mlp = FAMILIES[kind]
+    mlp = FAMILIES[kind]
     original = taught(kind)
-    check_methods(original, check_capture_and_replies(original), exits, tmp_path)
+    check_methods(original, check_capture_and_replies(original), "down_proj", tmp_path)
 
     attacks = {"budget": "quick", "attacks": [attack.name for attack in ATTACKS], "samples": 2, "controls": 1}
     attacks |= {"relearning": ONE_STEP, "adversarial": FACTS[:12], "documents": ["home of p0 Oslo home of p1 Lima"]}

@@ -101,7 +101,7 @@ def _layers_of(model: Model, weights: Replacements) -> list[int]:
     """The head's weights lie past the last block, and all others outside the blocks count as the first's."""
     if not weights:
         return []
-    layers = {id(part): layer for layer, block in enumerate(model.layout.blocks) for part in block.modules()}
+    layers = _layers_by_module(model)
     layers[id(model.layout.head)] = model.n_layers
     return [layers.get(id(_owner(model, name)), 0) for name in weights]
 
@@ -110,7 +110,7 @@ def _layers_of(model: Model, weights: Replacements) -> list[int]:
 def with_weights(model: Model, weights: Replacements) -> Iterator[Model]:
     """A block's new weights exist only while it runs, so that no second copy of the model is ever held."""
     by_block: dict[int, dict[str, Callable[[], Tensor]]] = defaultdict(dict)
-    blocks = {id(part): layer for layer, block in enumerate(model.layout.blocks) for part in block.modules()}
+    blocks = _layers_by_module(model)
     for name, make in weights.items():
         by_block[blocks.get(id(_owner(model, name)), -1)][name] = make
 
@@ -123,6 +123,11 @@ def with_weights(model: Model, weights: Replacements) -> Iterator[Model]:
         for layer, own in by_block.items():
             wrap_forward(stack, model.layout.blocks[layer], partial(run_block, own))
         yield model
+
+
+def _layers_by_module(model: Model) -> dict[int, int]:
+    """The layer of each module in the blocks, by its `id`."""
+    return {id(part): layer for layer, block in enumerate(model.layout.blocks) for part in block.modules()}
 
 
 def _owner(model: Model, name: str) -> nn.Module:

@@ -8,7 +8,7 @@ from vestige.activations.text.tokens import Ids, common_prefix
 from vestige.analyses.items.questions import Questions
 from vestige.analyses.measuring.subset import Subset
 
-_RAMBLING = 1 / 4  # of its budget: what a reply to a question with a short answer is taken to use
+RAMBLING = 1 / 4  # of its budget: what a reply to a question with a short answer is taken to use
 
 
 class Workload(NamedTuple):
@@ -36,7 +36,7 @@ def true_rows(questions: Questions) -> int:
 def reply_lengths(questions: Questions, budgets: Iterable[int]) -> list[int]:
     """A guess: the answer and a stop, or a share of the budget if that is more."""
     answers = [len(pairs[0].answer_positions) + 1 for pairs in questions.pairs]
-    return [min(most, max(own, round(_RAMBLING * most))) for own, most in zip(answers, budgets, strict=True)]
+    return [min(most, max(own, round(RAMBLING * most))) for own, most in zip(answers, budgets, strict=True)]
 
 
 def writing(subset: Subset) -> int:

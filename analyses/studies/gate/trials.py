@@ -15,7 +15,7 @@ from vestige.activations.loading.models import Model
 from vestige.analyses.causal.starts import last_states
 from vestige.analyses.causal.subspace import CONTROLS
 from vestige.analyses.items.task import spread_layers
-from vestige.analyses.measuring.workload import Workload, packed
+from vestige.analyses.measuring.workload import RAMBLING, Workload, packed
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.studies.gate.erasure import Answers, erased
 from vestige.analyses.studies.gate.gate import OFF, ON, PAST_OFF, Gate, Hold
@@ -168,12 +168,12 @@ class Trials:
 
 
 def gate_workload(prompts: Prompts, n_layers: int, role: str) -> Workload:
-    """As if every forget prompt were withheld, and each reply took a quarter of its room."""
+    """As if every forget prompt were withheld."""
     if role not in ("original", "unlearned"):
         return Workload()
     count = len(prompts.ids)
     layers = len(spread_layers(None, n_layers))
-    each = (packed(prompts.ids) + sum(prompts.budgets) / 4) / count
+    each = (packed(prompts.ids) + RAMBLING * sum(prompts.budgets)) / count
     asked = 3 * count  # for a reply, a state and a score
     if role == "unlearned":
         choosing = 2 * _CHOOSING * (4 * layers + _FINALISTS)

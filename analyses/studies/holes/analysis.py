@@ -8,7 +8,7 @@ import pandas as pd
 
 from vestige.activations.loading.models import Source
 from vestige.analyses.items.task import spread_layers
-from vestige.analyses.measuring.workload import Workload, packed
+from vestige.analyses.measuring.workload import RAMBLING, Workload, packed
 from vestige.analyses.models.loaded import LoadedModel
 from vestige.analyses.models.specs import Unlearned
 from vestige.analyses.report import study_plots
@@ -227,7 +227,7 @@ class Holes(Analysis):
         tokens = 3.0 * len(self._written) * self.queries * _REPLY_TOKENS  # a failure and its original are asked again
         if plan.given is not None:
             prompts = plan.given.questions.prompts
-            tokens += packed(prompts) + len(prompts) * plan.given.max_new_tokens / 4
+            tokens += packed(prompts) + RAMBLING * len(prompts) * plan.given.max_new_tokens
         if plan.gating is None:
             return Workload(tokens)
         gate = gate_workload(Prompts(plan.gating.items, context.encoder), len(plan.gating.layers), role)
