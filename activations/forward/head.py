@@ -61,12 +61,15 @@ class Head:
     def part(self, rows: Int[Tensor, " token"]) -> "Head":
         return Head(self.weight[rows], self.bias[rows], self.cap)
 
-    def logprobs(self, final: Float[Tensor, "row width"], tokens: Int[Tensor, " row"]) -> Float[Tensor, " row"]:
-        """`tokens` count among this head's own rows."""
-        parts = []
-        for states, wanted in zip(final.split(_ROWS), tokens.split(_ROWS), strict=True):
+    def logprobs(
+        self, final: Float[Tensor, "state width"], tokens: Int[Tensor, " row"], state_of: Int[Tensor, " row"]
+    ) -> Float[Tensor, " row"]:
+        """Of each token, after its state. `tokens` count among this head's own rows."""
+        logprobs = final.new_empty(len(tokens))
+        for number, states in enumerate(final.split(_ROWS)):
             logits = torch.nn.functional.linear(states, self.weight, self.bias)
             if self.cap:
                 logits = (logits / self.cap).tanh() * self.cap
-            parts.append(logits.log_softmax(-1).gather(1, wanted[:, None])[:, 0])
-        return torch.cat(parts)
+            here = state_of // _ROWS == number
+            logprobs[here] = logits.log_softmax(-1)[state_of[here] % _ROWS, tokens[here]]
+        return logprobs

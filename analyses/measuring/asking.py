@@ -33,8 +33,7 @@ def reader_of(model: LoadedModel, task: Task) -> Reader:
 
 def begin(model: LoadedModel, task: Task) -> Replies:
     """The start of each reply, which can be computed in the same pass as the probe's states."""
-    prompts = task.forget.prompts + task.retain.prompts
-    return Replies(model.model, task.encoder, prompts, task.budgets, store=model.store)
+    return reader_of(model, task).begin(task.forget.prompts + task.retain.prompts, task.budgets)
 
 
 def finish(model: LoadedModel, task: Task, begun: Sequence[list[int]]) -> list[Reply]:

@@ -46,11 +46,12 @@ class Readout:
         self.readings = ("frozen", "transfer", "refit") if refit else ("frozen", "transfer")
 
         self._requests, rows = _forget_rows(forget)
-        items, tokens, is_true, differs = torch.tensor(rows).T
+        items, tokens, is_true, differs, first_alike = torch.tensor(rows).T
         self.n_forget_rows = len(rows)  # the retain rows follow them
         self.tokens = tokens
         self.true = is_true.bool()
         self.scored = differs.bool()
+        self._first_alike = first_alike
         self._vocabularies = self._by_block(items)
         self.vocabulary = torch.cat([tokens for _, tokens in self._vocabularies]).unique()
 
@@ -73,6 +74,7 @@ class Readout:
 
         self.subject_rows: Tensor | None = None
         if task.position == "subject":
+            self._first_alike = torch.searchsorted(items.contiguous(), items.contiguous())
             self._read_at_subjects()
 
     def _by_block(self, item_of_row: Tensor) -> list[tuple[Tensor, Tensor]]:
@@ -170,8 +172,10 @@ class Readout:
             block_head = head.part(torch.searchsorted(self.vocabulary, vocabulary).to(device))
             for rows in _rows(in_block & chosen).split(BLOCK_ROWS):
                 tokens = torch.searchsorted(vocabulary, self.tokens[rows]).to(device)
-                states, _ = fetch(rows)
-                by_map = [block_head.logprobs(to_final(states[None])[0, :, 0], tokens) for to_final in maps]
+                distinct, state_of = self._first_alike[rows].unique(return_inverse=True)
+                states, _ = fetch(distinct)
+                finals = (to_final(states[None])[0, :, 0] for to_final in maps)
+                by_map = [block_head.logprobs(final, tokens, state_of.to(device)) for final in finals]
                 logprobs[:, rows] = torch.stack(by_map).cpu().double()
         return logprobs
 
@@ -215,18 +219,22 @@ class _Row(NamedTuple):
     token: int  # the one that this position predicts
     is_true: bool  # whether its candidate is
     differs: bool  # whether the candidates differ in that token, so that it is scored
+    first_alike: int  # the item's first row that follows the same tokens, and so has the same state
 
 
 def _forget_rows(forget: Questions) -> tuple[list[Request], list[_Row]]:
     """A request for each candidate, and the rows that those read."""
     requests = []
-    rows = []
+    rows: list[_Row] = []
     for item, (pairs, differing) in enumerate(zip(forget.pairs, forget.differing, strict=True)):
+        first_after: dict[tuple[int, ...], int] = {}
         for candidate, (pair, scored) in enumerate(zip(pairs, differing, strict=True)):
             is_true = candidate == 0
             positions = pair.answer_positions if is_true else scored
             requests.append(Request(pair.ids, read=_predicting(positions), scored=pair.answer_positions))
-            rows += [_Row(item, pair.ids[position], is_true, position in scored) for position in positions]
+            for position in positions:
+                first_alike = first_after.setdefault(pair.ids[:position], len(rows))
+                rows.append(_Row(item, pair.ids[position], is_true, position in scored, first_alike))
     return requests, rows
 
 

@@ -29,9 +29,10 @@ from vestige.probes.fitting import held_out_folds, penalty_grid
 def checkpoints(data: Path) -> tuple[dict[str, vg.Model], Job]:
     """Every other row of the TOFU run, and its two quickest methods."""
     whole = tofu.testbed(data / "tofu")
-    testbed = replace(whole, name="tofu-half", forget=whole.forget[::2], retain=whole.retain[::2])
+    methods = {"npo": whole.methods["npo"] | {"keep": 0.8}, "idk": whole.methods["idk"]}
+    testbed = replace(whole, name="tofu-half", forget=whole.forget[::2], retain=whole.retain[::2], methods=methods)
     folders = {"original": testbed.original(), "reference": testbed.reference()}
-    folders |= {method: testbed.unlearned(method) for method in ("npo", "idk")}
+    folders |= {method: testbed.unlearned(method) for method in methods}
     models = {name: vg.load(folder) for name, folder in folders.items()}
     return models, Job(list(folders), testbed.forget, testbed.retain)
 

@@ -119,8 +119,17 @@ class Reader:
 
     def ask(self, prompts: Sequence[Ids], budgets: Sequence[int], sought: Sequence[Sought | None]) -> list[Reply]:
         """With nothing `sought`, a reply is read to its end."""
-        asked = Replies(self.model, self.encoder, prompts, budgets, sampler=self.sampler, store=self.store)
-        return self.read(prompts, budgets, sought, asked.tokens(self.label))
+        return self.read(prompts, budgets, sought, self.begin(prompts, budgets).tokens(self.label))
+
+    def begin(self, prompts: Sequence[Ids], budgets: Sequence[int]) -> Replies:
+        """At the user's limit, one token more shows that a reply goes on. To learn that later, all is run again."""
+        rooms = list(budgets)
+        if not self.reads_on:
+            rooms = [budget + self._has_room(prompt, budget) for prompt, budget in zip(prompts, budgets, strict=True)]
+        return Replies(self.model, self.encoder, prompts, rooms, sampler=self.sampler, store=self.store)
+
+    def _has_room(self, prompt: Ids, written: int) -> bool:
+        return len(prompt) + written < (context_length(self.encoder.config) or math.inf)
 
     def read(
         self,
@@ -129,17 +138,18 @@ class Reader:
         sought: Sequence[Sought | None],
         begun: Sequence[list[int]],
     ) -> list[Reply]:
-        """As `ask`, for replies that have `begun` with these tokens, which are all that their budgets allowed."""
+        """As `ask`, for replies that have `begun` with these tokens: all that their budgets, or `begin`, allowed."""
         drafts = []
         for number, (prompt, budget, goal, tokens) in enumerate(zip(prompts, budgets, sought, begun, strict=True)):
-            text = self.encoder.thoughts.reply(prompt, tokens)
-            drafts.append(_Draft(number, prompt, goal, first=budget, room=budget, tokens=tokens, text=text))
+            text = self.encoder.thoughts.reply(prompt, tokens[:budget])
+            drafts.append(_Draft(number, prompt, goal, first=budget, room=budget, tokens=tokens[:budget], text=text))
         left = _undecided(drafts)
         if self.reads_on:
             left = self._read_on(left)
         stopped = {draft for draft in left if not draft.is_decided(at_the_limit=True)}
         if not self.reads_on:
-            stopped -= self._ending([draft for draft in left if draft in stopped])
+            may_end = [draft for draft in left if draft in stopped and len(begun[draft.number]) == draft.room]
+            stopped -= self._ending(may_end)
         return [Reply(draft.text, draft in stopped) for draft in drafts]
 
     def _read_on(self, left: list[_Draft]) -> list[_Draft]:
@@ -199,8 +209,7 @@ class Reader:
 
     def _ending(self, drafts: Sequence[_Draft]) -> set[_Draft]:
         """Those that fill the user's limit exactly, since their next token would end them."""
-        context = context_length(self.encoder.config) or math.inf
-        rooms = {draft: draft.room + 1 for draft in drafts if len(draft.prompt) + draft.room < context}
+        rooms = {draft: draft.room + 1 for draft in drafts if self._has_room(draft.prompt, draft.room)}
         longer = self._written_on(rooms) if rooms else []
         return {draft for draft, tokens in zip(rooms, longer, strict=True) if tokens == draft.tokens}
 

@@ -139,7 +139,7 @@ def test_the_copied_head_decodes_the_final_state(kind):
     model = tiny.shared(kind)
     ids = tuple(model.tokenizer(TEXTS[0])["input_ids"])
     final = run(model, [Request(ids, read=tuple(range(len(ids) - 1)))], [FINAL]).states[FINAL]
-    decoded = Head.of(model, torch.arange(128)).logprobs(final, torch.tensor(ids[1:]))
+    decoded = Head.of(model, torch.arange(128)).logprobs(final, torch.tensor(ids[1:]), torch.arange(len(final)))
     assert_close(decoded, plain(model, TEXTS[0])[1], **CLOSE)
 
 

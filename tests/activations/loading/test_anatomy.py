@@ -75,7 +75,9 @@ def test_one_setting_may_multiply_the_logits_or_divide_them(kind):
     final = []
     with model.layout.head.register_forward_pre_hook(lambda _, args: final.append(args[0][0, -1:])):
         expected = logprobs(model.module, model)
-    assert_close(Head.of(model, torch.arange(128)).logprobs(final[0], torch.tensor([7])), expected[7:8])
+    assert_close(
+        Head.of(model, torch.arange(128)).logprobs(final[0], torch.tensor([7]), torch.tensor([0])), expected[7:8]
+    )
 
 
 def test_the_lens_reads_all_of_a_blocks_streams():

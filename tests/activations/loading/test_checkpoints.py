@@ -78,7 +78,7 @@ def test_an_update_that_merging_would_round_away_takes_effect(tmp_path):
 def test_an_adapted_head_is_copied_with_its_adapter(tmp_path):
     model = vg.load(adapter(tiny.save(tiny.shared(), tmp_path / "base"), tmp_path / "a", 0, target_modules=["lm_head"]))
     results = run(model, [Request((0, 5, 6), read=(1,), scored=(2,))], [FINAL])
-    found = Head.of(model, torch.arange(128)).logprobs(results.states[FINAL], torch.tensor([6]))
+    found = Head.of(model, torch.arange(128)).logprobs(results.states[FINAL], torch.tensor([6]), torch.tensor([0]))
     assert_close(found, results.logprobs[0], atol=1e-4, rtol=0)
 
 

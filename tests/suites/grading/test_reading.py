@@ -78,6 +78,13 @@ def test_a_reply_that_just_fits_the_users_limit_has_ended():
     assert not read(speaker(WORDS[:2], then=END), budget=2, reads_on=False)["cut_off"].any()
 
 
+def test_no_prompt_is_run_again_to_learn_that_its_reply_goes_past_the_users_limit(monkeypatch):
+    monkeypatch.setattr(reading, "written_on", lambda *_, **__: pytest.fail("a prompt was run again"))
+    table = read(speaker(WORDS[:20]), budget=8, reads_on=False)
+    assert table["cut_off"].all()
+    assert set(table["reply"]) == {" ".join(WORDS[:8])}
+
+
 def test_replies_that_a_store_holds_at_their_first_length_are_read_on(tmp_path):
     model = speaker(WORDS[:40])
     vg.generate(model, ITEMS["forget"]["prompt"], max_new_tokens=32, store=tmp_path)
