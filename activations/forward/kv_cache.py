@@ -138,7 +138,7 @@ class KVCache(DynamicCache):
         seen = []
         for array, new in zip(self._arrays[2 * layer_idx :], (key_states, value_states), strict=False):
             rows, ends, _ = self._ends[array.device]
-            array[rows, ends] = new[:, :, 0]
+            array[rows, ends] = new[:, :, 0].to(array.dtype)  # which differs under autocast
             seen.append(array[: len(new), : self._longest].transpose(1, 2))
         return tuple(seen)
 

@@ -1,4 +1,18 @@
-"""Arrange token sequences into batches: as prefix trees where that is exact, sorted by length elsewhere."""
+"""Arrange token sequences into batches: as prefix trees where that is exact, sorted by length elsewhere.
+
+- Llama, Mistral, Mixtral, Qwen 2 and 3 with or without experts, Gemma 1 to 4, gpt-oss, DeepSeek-V3, OLMo 2 and 3,
+  OLMoE, Granite, GPT-2, GPT-NeoX, OPT, Phi: as trees, with any sliding window.
+- Phi-3, Llama 4: as trees within LongRoPE's short range or one chunk of attention, and as sorted batches beyond.
+- GPT-Neo, BLOOM, MPT, Falcon, Mamba, GPT-J: as sorted batches.
+
+Other architectures, flash attention, and texts with under 10% in common also get sorted batches. On a CPU, each block
+of a tree's tokens attends only to itself and its ancestors, so one tree can fill a batch, with no padding.
+
+Where texts are packed, so are the prompts for generation. Each reply has its own budget, and a batch is refilled once
+half of its replies have ended. In an audit no prompt runs twice: a reply is read off the pass that scores the answers
+for as long as it agrees with one of them, and is decoded from that pass's keys and values where it departs. It is still
+the greedy reply, though as with any change of batch, rounding can tip a near tie.
+"""
 
 import math
 from collections import defaultdict
@@ -86,11 +100,9 @@ class Batch:
         ids = padded([[token % MARK for token in row.tokens] for row in self.rows])
         if not self.tree:
             return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-        places = torch.arange(length, device=device)
-        query = places[:, None]
-        key = places[None, :]
-        ends = rearrange(padded([row.ends for row in self.rows]), "row key -> row 1 key")
-        sees = ((key < query) & (query < ends)) | (key == query)
+        places = torch.arange(length, dtype=torch.int32, device=device)
+        ends = padded([row.ends for row in self.rows]).int().maximum(places + 1)  # so that padding sees itself
+        sees = (places[:, None] < rearrange(ends, "row key -> row 1 key")).tril_()
         make = partial(TreeMask.of, group=self.head_group) if self.head_group else additive
         depths = padded([row.depths for row in self.rows])
         longest = 1 + max(max(row.depths) for row in self.rows)

@@ -70,7 +70,7 @@ class Stepper:
         self._waiting: dict[Ids, list[int]] = defaultdict(list)
         for text in self._left:
             self._waiting[self.job.prompts[text]].append(text)
-        self._prompt_lengths = {len(prompt) for prompt in self._waiting}
+        self._prompt_ends = {(len(prompt), prompt[-1]) for prompt in self._waiting}
         self._written: Written = {}
         self._queue: deque[_Start] = deque()
         self._cache = KVCache()
@@ -136,8 +136,8 @@ class Stepper:
         drafts: dict[Ids, list[_Draft]] = defaultdict(list)
         for index, path in batch.paths().items():
             ids = requests[index].ids
-            for length in self._prompt_lengths:
-                if length <= len(path) and ids[:length] in self._waiting:
+            for length, last in self._prompt_ends:
+                if length <= len(path) and ids[length - 1] == last and ids[:length] in self._waiting:
                     drafts[ids[:length]].append((ids, path))
         return drafts
 
