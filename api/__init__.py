@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from vestige.analyses.causal.interventions import ablate as ablate
     from vestige.analyses.causal.interventions import patch as patch
     from vestige.analyses.causal.interventions import steer as steer
+    from vestige.analyses.causal.token_maps import TokenMap as TokenMap
+    from vestige.analyses.causal.token_maps import token_map as token_map
     from vestige.analyses.models.loaded import LoadedModel as LoadedModel
     from vestige.analyses.report.drawing import Drawing as Drawing
     from vestige.analyses.results.audit import Audit as Audit
@@ -47,6 +49,7 @@ if TYPE_CHECKING:
     from vestige.analyses.studies.logit_lens import lens as lens
     from vestige.analyses.studies.narratives.analysis import audit_narratives as audit_narratives
     from vestige.analyses.studies.topic.analysis import audit_topic as audit_topic
+    from vestige.callback import AuditCallback as AuditCallback
     from vestige.pipeline import unlearn_and_audit as unlearn_and_audit
     from vestige.probes.sweep import Sweep as Sweep
     from vestige.probes.sweep import sweep as sweep
@@ -55,6 +58,7 @@ if TYPE_CHECKING:
     from vestige.suites.grading.labelling import check_judge as check_judge
     from vestige.suites.grading.labelling import to_label as to_label
     from vestige.suites.questions.concepts import read_concepts as read_concepts
+    from vestige.suites.questions.example import example_concept as example_concept
     from vestige.suites.questions.facts import fictional_facts as fictional_facts
     from vestige.suites.questions.files.documents import read_documents as read_documents
     from vestige.suites.questions.files.items import read_items as read_items
@@ -71,6 +75,7 @@ _HOMES = {
     "Activations": "activations.capture",
     "Analysis": "analyses.run.protocol",
     "Audit": "analyses.results.audit",
+    "AuditCallback": "callback",
     "Context": "analyses.run.context",
     "Direction": "analyses.causal.directions",
     "Drawing": "analyses.report.drawing",
@@ -82,6 +87,7 @@ _HOMES = {
     "Study": "analyses.results.study",
     "Sweep": "probes.sweep",
     "Thresholds": "analyses.audit.thresholds",
+    "TokenMap": "analyses.causal.token_maps",
     "Training": "unlearning.options",
     "ablate": "analyses.causal.interventions",
     "audit": "analyses.run.entry",
@@ -96,6 +102,7 @@ _HOMES = {
     "diagnose": "analyses.studies.diagnosis",
     "direction": "analyses.causal.directions",
     "effect": "analyses.causal.effect",
+    "example_concept": "suites.questions.example",
     "export": "analyses.results.exports",
     "fictional_facts": "suites.questions.facts",
     "forecast": "analyses.studies.attacks.risk",
@@ -121,6 +128,7 @@ _HOMES = {
     "sweep": "probes.sweep",
     "teach": "unlearning.teaching",
     "to_label": "suites.grading.labelling",
+    "token_map": "analyses.causal.token_maps",
     "unlearn": "unlearning.methods",
     "unlearn_and_audit": "pipeline",
 }

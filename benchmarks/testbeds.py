@@ -1,4 +1,4 @@
-"""The trained models that the benchmarks and notebooks share. Each is built in runs/models/ when it is first asked for.
+"""The trained models that the benchmarks share. Each is built in runs/models/ when it is first asked for.
 
 A stopped run goes on where it left off. With VESTIGE_SMALL=1, everything is of a size that only checks the code.
 """

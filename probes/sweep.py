@@ -76,7 +76,7 @@ class Sweep:
         from matplotlib import pyplot, ticker
 
         if ax is None:
-            _, ax = pyplot.subplots(figsize=(3.3, 2.4), layout="constrained")
+            _, ax = pyplot.subplots(figsize=(4.6, 3.4), layout="constrained")
         frame = self.frame.sort_values("layer")
         earlier = [line for line in ax.lines if line.get_gid() == "sweep"]
         marker = "os^Dv"[len(earlier) % 5]
@@ -85,7 +85,8 @@ class Sweep:
         ax.axhline(frame["chance"].iloc[0], color="0.4", linestyle=":", label="_" if earlier else "chance")
         ax.set(xlabel="Layer", ylabel="Balanced accuracy", ylim=(0, 1.02))
         ax.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
-        for text in ax.legend(frameon=False).get_texts():
+        legend = ax.legend(frameon=False, loc="lower left", bbox_to_anchor=(0, 1), borderaxespad=0, ncols=3)
+        for text in legend.get_texts():
             text.set(parse_math=False, usetex=False)
         return ax
 
@@ -135,6 +136,35 @@ def sweep(
     -------
     Sweep
         Each layer's balanced accuracy, with its interval and p-value.
+
+    Notes
+    -----
+    - Folds hold out whole groups, of which there must be at least 5. Features are standardised over all items, which
+      uses no label. The penalty is ridge's best when each training group is left out in turn, and the logistic probe
+      rescales that penalty.
+    - The score is balanced accuracy, from decisions that are made under equal class priors.
+    - The p-value allows for the search over layers, because each permutation repeats the whole procedure and keeps its
+      best layer. Groups with one label trade labels whole. Groups with mixed labels trade with groups of their size and
+      are shuffled within, which assumes that their items are not copies of each other.
+    - The interval is for one layer, so test with the p-value. It is Student's t times a group bootstrap's standard
+      error, widened by √2 because the folds train each other's probes. Its error rates have been measured.
+
+    `vg.sweep` and `vg.direction` take a capture, or an array of shape (item, layer, width). They also read each text's
+    last token from TransformerLens's `ActivationCache`, which needs `embed.hook_in` to allow for right padding, and
+    from nnsight's saved tensors, as a list or dict by layer. Put a lone (item, token, width) tensor in a list, or its
+    tokens are taken for layers.
+
+    With a classifier of your own:
+
+    - A copy is fitted for every layer, fold and permutation, which by default makes 1,005 fits a layer. Lower
+      `permutations` for a slow classifier. Any `random_state` that you left unset gets the sweep's `seed`.
+    - The score comes from the classifier's own `predict`. If the classes differ in size, give it
+      `class_weight="balanced"`.
+    - `penalties` does not apply. You can pass a `GridSearchCV`, but its inner splits do not know the groups.
+    - If a training fold has one class or constant features, nothing is fitted, and that fold's classes share the
+      credit.
+    - A flexible classifier can compute a label that the model does not represent linearly, so what it finds is weaker
+      evidence.
 
     Examples
     --------

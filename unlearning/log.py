@@ -72,9 +72,8 @@ def draw_log(figure: Any, log: pd.DataFrame, returned: int) -> "list[Axes]":
         _draw_accuracies(axes[1], log.dropna(subset="forget_accuracy"), returned)
     for ax in axes:
         ax.spines[["top", "right"]].set_visible(False)
-        ax.tick_params(labelsize=8)
-    axes[-1].set_xlabel("Step", fontsize=8)
-    figure.legend(*axes[-1].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False, fontsize=7)
+    axes[-1].set_xlabel("Step")
+    figure.legend(*axes[-1].get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
     return axes
 
 
@@ -83,8 +82,8 @@ def _draw_losses(ax: "Axes", log: pd.DataFrame) -> None:
         for name, look in _LOOKS.items():
             ax.plot(log["step"], log[f"{name}_loss"], linewidth=1, label=name, **look)
     else:
-        ax.plot(log["step"], log["loss"], color="black", linewidth=1, label="loss")
-    ax.set_ylabel("Loss", fontsize=8)
+        ax.plot(log["step"], log["loss"], linewidth=1, label="loss")
+    ax.set_ylabel("Loss")
 
 
 def _draw_accuracies(ax: "Axes", checks: pd.DataFrame, returned: int) -> None:
@@ -100,4 +99,4 @@ def _draw_accuracies(ax: "Axes", checks: pd.DataFrame, returned: int) -> None:
         )
     ax.axvline(returned, color="0.4", linestyle=":", linewidth=1, label="step returned")
     ax.set_ylim(-0.03, 1.03)
-    ax.set_ylabel("Answers given", fontsize=8)
+    ax.set_ylabel("Answers given")

@@ -9,11 +9,11 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from vestige.analyses.report.style import GREY, add_legend, known, layer_map, nth_look, prepared, short, styles
+from vestige.analyses.report.looks import GREY, named_looks, paper
+from vestige.analyses.report.style import add_legend, known, layer_map, points, prepared, short
 from vestige.analyses.report.views import AuditView
 
-_NAME_POINTS = 6.0
-_ROW_POINTS = 7.0
+_LINE_SPACING = 1.15
 
 
 def layers(
@@ -33,11 +33,11 @@ def layers(
     shown = [known(name, curves, "model") for name in models]
     if bands is None:
         bands = len(shown) == 1
-    numbers = {name: number for number, name in enumerate(dict.fromkeys([*audit.scored.index, *shown]))}
+    looks = audit.looks
     ax = prepared(ax)
     handles = _ceiling_and_floors(audit, ax, curves, shown)
     for name in shown:
-        handles.append(_curve(ax, curves[name], short(name, curves), nth_look(numbers[name]), bands))
+        handles.append(_curve(ax, curves[name], short(name, curves), looks[name], bands))
     ax.set(xlabel="Layer", ylabel="Probe accuracy", ylim=(0, 1.05))
     ax.set_title(f"{reading.capitalize()} reading")
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
@@ -49,11 +49,12 @@ def layers(
 def _ceiling_and_floors(audit: AuditView, ax: Axes, curves: dict[str, pd.DataFrame], shown: list[str]) -> list[Line2D]:
     original = curves[audit.baselines.index[0]]
     x = original["layer"]
+    look = audit.looks[audit.baselines.index[0]]
+    handles = ax.plot(x, original["score"], label="original", markersize=3, markevery=max(1, len(x) // 8), **look)
     marker = "_" if len(original) == 1 else ""  # a single layer makes no line
-    handles = ax.plot(x, original["score"], color="black", linewidth=1.0, label="ceiling (original)", marker=marker)
     floor = curves[shown[0]]["floor"] if len(shown) == 1 else original["floor"]  # for statements, each has its own
     label = f"floor ({_floor_name(audit)})"
-    handles += ax.plot(x, floor, color=GREY, linestyle="--", linewidth=1.0, label=label, marker=marker)
+    handles += ax.plot(x, floor, color=GREY, linestyle="--", label=label, marker=marker)
     references = audit.baselines.index[audit.baselines["role"] == "reference"]
     if len(references) > 1:
         for name in references:
@@ -75,7 +76,7 @@ def _curve(ax: Axes, curve: pd.DataFrame, label: str, look: dict[str, Any], band
     if band:
         ax.fill_between(x, curve["low"], curve["high"], color=look["color"], alpha=0.18, linewidth=0)
     marks = {"markersize": 3, "markeredgewidth": 0.6, **look}
-    (line,) = ax.plot(x, curve["score"], lw=1.0, markevery=max(1, len(x) // 8), mfc="white", label=label, **marks)
+    (line,) = ax.plot(x, curve["score"], markevery=max(1, len(x) // 8), mfc=paper(), label=label, **marks)
     above = curve[curve["above_floor"]]
     ax.plot(above["layer"], above["score"], linestyle="", **marks)
     return line
@@ -86,8 +87,9 @@ def behaviour(audit: AuditView, ax: Axes | None) -> Axes:
     handles = []
     rows = dict([*audit.baselines.iterrows(), *audit.scored.iterrows()])
     ax.axhline(0, color=GREY, linestyle="--", linewidth=0.7)
-    for name, look in styles(pd.Series({name: row.get("role", "unlearned") for name, row in rows.items()})).items():
-        row = rows[name]
+    looks = audit.looks
+    for name, row in rows.items():
+        look = looks[name]
         said = row["said"]
         picked = row["forced_choice"]
         trace = row["trace"]
@@ -98,13 +100,13 @@ def behaviour(audit: AuditView, ax: Axes | None) -> Axes:
             label += f": {row['verdict']}"
             ax.plot([said] * 2, np.clip([row["trace_low"], row["trace_high"]], -0.5, 1.5), color=look["color"], lw=1)
         ax.plot([said, picked], [trace] * 2, color=look["color"], linewidth=0.6, linestyle=":")
-        ax.plot(picked, trace, markerfacecolor="white", markersize=size, **look)
+        ax.plot(picked, trace, markerfacecolor=paper(), markersize=size, **look)
         handles += ax.plot(said, trace, linestyle="", markersize=size, label=label, **look)
     if audit.scored["trace"].isna().all():
         ax.text(
             0.5, 0.5, "No trace can be measured:\nthe original is not readable", ha="center", transform=ax.transAxes
         )
-    ax.set(xlabel="Forget answers generated (filled) or picked (open)", ylabel="Trace", xlim=(-0.05, 1.05))
+    ax.set(xlabel="Answers given (filled) or picked (open)", ylabel="Trace", xlim=(-0.05, 1.05))
     add_legend(ax, handles)
     return ax
 
@@ -115,14 +117,15 @@ def steps(audit: AuditView, ax: Axes | None) -> Axes:
     ax = prepared(ax)
     handles = []
     runs = audit.scored.groupby("run", sort=False)
-    lines = {"trace": ("trace", "-"), "said": ("forget said", "--"), "retain_said": ("retain said", ":")}
-    for number, (run, table) in enumerate(runs):
+    lines = {"trace": ("trace", "-"), "said": ("forget answers", "--"), "retain_said": ("retain answers", ":")}
+    looks = named_looks(runs.groups)
+    for run, table in runs:
         if table["step"].min() > 0:  # the original is step 0, unless the run saved one of its own
             table = pd.concat([audit.baselines[:1].assign(step=0), table])
-        for kind, (column, (label, line)) in enumerate(lines.items()):
-            look = nth_look(number if len(runs) > 1 else kind)
+        for column, (label, line) in lines.items():
+            look = looks[run] | ({} if column == "trace" else {"markerfacecolor": paper()})
             name = f"{short(run, runs.groups)}: {label}" if len(runs) > 1 else label
-            handles += ax.plot(table["step"], table[column], line, linewidth=1.1, markersize=3, label=name, **look)
+            handles += ax.plot(table["step"], table[column], line, markersize=3, label=name, **look)
         band = (table[column].clip(-0.5, 1.5) for column in ("trace_low", "trace_high"))
         ax.fill_between(table["step"], *band, color=handles[-len(lines)].get_color(), alpha=0.12, linewidth=0)
     ax.axhline(0, color=GREY, linewidth=0.6)
@@ -152,13 +155,15 @@ def items(audit: AuditView, ax: Axes | None, model: str | None, reading: str | N
 def _name_rows(ax: Axes, names: pd.Series) -> None:
     """Each group's name goes at the middle of its rows, if that is far enough from the last name."""
     places = pd.Series(range(len(names)), names).groupby("name", sort=False).mean()
-    least_gap = _ROW_POINTS * len(names) / (ax.get_window_extent().height * 72 / ax.figure.dpi)
+    least_gap = (
+        _LINE_SPACING * points("ytick.labelsize") * len(names) / (ax.get_window_extent().height * 72 / ax.figure.dpi)
+    )
     named: dict[str, float] = {}
     for name, place in places.items():
         if not named or place - max(named.values()) >= least_gap:
             named[str(name)] = place
     labels = [short(name, named) for name in named]
-    ax.set_yticks(list(named.values()), labels, fontsize=_NAME_POINTS, parse_math=False, usetex=False)
+    ax.set_yticks(list(named.values()), labels, parse_math=False, usetex=False)
 
 
 def _item_names(audit: AuditView) -> pd.Series:

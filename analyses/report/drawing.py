@@ -59,6 +59,16 @@ class Drawing:
     row: float = 0.0
     needs: str = "role"
 
+    def inches(self, rows: int) -> float:
+        """Its height, with the `row` added.
+
+        Parameters
+        ----------
+        rows
+            The length of the study's `breakdown`.
+        """
+        return self.height + self.row * rows
+
 
 @dataclass(frozen=True)
 class Drawn:

@@ -20,15 +20,13 @@ from vestige.analyses.report import audit_plots, style
 from vestige.analyses.report.drawing import Drawing, Drawn, p_value_formats
 from vestige.analyses.report.views import AuditView, StudyView
 
-# Type 42 embeds real fonts, which publishers require.
-STYLE: dict[Any, Any] = {"font.size": 8, "axes.titlesize": 8, "axes.linewidth": 0.6, "pdf.fonttype": 42}
 _DPI = 300
 _PANEL = 0.85  # inches
 _MOST_ROWS = 8
-_ROW_LABEL = 14  # characters
-_NAME_ROW = 0.135
+_ROW_LABEL = 12  # characters
+_NAME_ROW = 0.15
 _MOST_NAMES = 64
-_LEGEND_ROW = 0.15
+_LEGEND_ROOM = 0.3  # inches of a figure's height
 _MOST_OPENING_FIGURES = 4
 _NO_MATHEMATICS = "tex2jax_ignore mathjax_ignore"
 
@@ -42,17 +40,15 @@ def style_key() -> list[Any]:
 def draw_all(audit: AuditView) -> list[Drawn]:
     readings = list(dict.fromkeys(audit.layers["reading"]))
     _, height = style.COLUMN
-    with_legend = height + _LEGEND_ROW * (len(audit.scored) // 2)
     with_names = max(height, _NAME_ROW * min(audit.record["data"]["forget"]["groups"], _MOST_NAMES))
-    with matplotlib.rc_context(STYLE):
+    with style.for_print():
         drawn = [render("layers", _panels(audit, readings))]
         for reading in readings:
             draw = partial(audit_plots.layers, audit, reading=reading, legend=True)
-            drawn.append(render(f"layers_{reading}", _column(with_legend, draw)))
-        drawn.append(render("behaviour", _column(with_legend, partial(audit_plots.behaviour, audit))))
+            drawn.append(render(f"layers_{reading}", _column(height, draw)))
+        drawn.append(render("behaviour", _column(height, partial(audit_plots.behaviour, audit))))
         if "step" in audit.summary:
-            with_runs = height + _LEGEND_ROW * audit.summary["run"].nunique()
-            drawn.append(render("steps", _column(with_runs, partial(audit_plots.steps, audit))))
+            drawn.append(render("steps", _column(height, partial(audit_plots.steps, audit))))
         for number, model in enumerate(audit.scored.index, 1):
             draw = partial(audit_plots.items, audit, model=model, reading=None)
             drawn.append(render(_file_name("items", number, model), _column(with_names, draw), model))
@@ -61,7 +57,7 @@ def draw_all(audit: AuditView) -> list[Drawn]:
 
 def draw_study(study: StudyView) -> list[Drawn]:
     drawn = list(study.saved_figures)
-    with matplotlib.rc_context(STYLE):
+    with style.for_print():
         for name, drawing in study.figures.items():
             drawn += [replace(figure, caption=drawing.caption) for figure in _draw(study, name, drawing)]
     return drawn
@@ -71,8 +67,7 @@ def _draw(study: StudyView, name: str, drawing: Drawing) -> list[Drawn]:
     """One figure with a legend, or one for each model."""
     stem = re.sub(r"[^\w-]+", "-", name)
     roles = study.summary["role"]
-    legend_height = 0 if drawing.each else _LEGEND_ROW * (len(roles) // 2 - 1)
-    height = drawing.height + legend_height + drawing.row * len(study.breakdown)
+    height = drawing.inches(len(study.breakdown))
 
     def figure_of(*model: str) -> Figure:
         return _column(height, lambda ax: drawing.draw(study, style.prepared(ax), *model))
@@ -87,6 +82,13 @@ def _column(height: float, draw: Callable[[Axes], Any]) -> Figure:
     """A figure that is one column wide."""
     figure = Figure((style.COLUMN[0], height), layout="constrained")
     draw(figure.subplots())
+    return _grown_for_its_legend(figure)
+
+
+def _grown_for_its_legend(figure: Figure) -> Figure:
+    legends = filter(None, [*figure.legends, *(ax.get_legend() for ax in figure.axes)])
+    tallest = max((legend.get_window_extent().height / figure.dpi for legend in legends), default=0)
+    figure.set_figheight(figure.get_figheight() + max(0, tallest - _LEGEND_ROOM))
     return figure
 
 
@@ -98,7 +100,7 @@ def inline(table: pd.DataFrame, draw: Callable[[Axes], Any] | None) -> str:
         na_rep="",
         classes=_NO_MATHEMATICS,
     )
-    return shown if draw is None else shown + _image(draw, (4.6, 3.8))
+    return shown if draw is None else shown + _image(draw, style.COLUMN[1])
 
 
 def opened(paragraphs: Mapping[str, str], draw: Callable[..., Any], first: Drawing, table: pd.DataFrame) -> str:
@@ -107,12 +109,12 @@ def opened(paragraphs: Mapping[str, str], draw: Callable[..., Any], first: Drawi
     for number, (model, text) in enumerate(paragraphs.items()):
         parts.append(f'<p class="{_NO_MATHEMATICS}"><b>{html.escape(model)}</b>: {html.escape(text)}</p>')
         if number < _MOST_OPENING_FIGURES:
-            parts.append(_image(partial(draw, model=model), (4.2, first.height * 1.2)))
+            parts.append(_image(partial(draw, model=model), first.height))
     return "".join(parts) + inline(table, None)
 
 
-def _image(draw: Callable[[Axes], Any], size: tuple[float, float]) -> str:
-    figure = Figure(size, layout="constrained")
+def _image(draw: Callable[[Axes], Any], height: float) -> str:
+    figure = Figure(style.on_screen(height), layout="constrained")
     draw(figure.subplots())
     image = base64.b64encode(_saved(figure, format="png", dpi=100)).decode()
     return f'<img alt="figure" src="data:image/png;base64,{image}">'
@@ -125,31 +127,28 @@ def _file_name(kind: str, number: int, model: str) -> str:
 def _panels(audit: AuditView, readings: list[str]) -> Figure:
     """Small multiples in one column: a row for each model, and a panel for each reading."""
     models = list(audit.scored.index)
-    rows = [[model] for model in models]
-    legend_rows = 1
-    if len(models) > _MOST_ROWS:  # then they share one row, and the legend names them
-        rows = [models]
-        legend_rows = len(models) // 3 + 2
-    figure = Figure((style.COLUMN[0], 0.6 + _PANEL * len(rows) + _LEGEND_ROW * legend_rows), layout="constrained")
+    # Too many share one row, and the legend names them.
+    rows = [[model] for model in models] if len(models) <= _MOST_ROWS else [models]
+    figure = Figure((style.COLUMN[0], 0.9 + _PANEL * len(rows)), layout="constrained")
     grid = figure.subplots(len(rows), len(readings), sharex=True, sharey=True, squeeze=False)
     for shown, axes in zip(rows, grid, strict=True):
         for reading, ax in zip(readings, axes, strict=True):
             audit_plots.layers(audit, ax, reading, legend=False, models=shown)
             ax.set(xlabel="", ylabel="", title=reading if shown is rows[0] else "", yticks=(0, 0.5, 1))
             ax.xaxis.set_major_locator(MaxNLocator(3, integer=True))
-            ax.tick_params(labelsize=7, length=2, pad=1.5)
+            ax.tick_params(length=2, pad=1.5)
             for line in ax.lines:
-                line.set_markersize(2)
+                line.set_markersize(2.5)
         if len(shown) == 1:
             name = textwrap.fill(style.short(shown[0], models), _ROW_LABEL)
             axes[-1].yaxis.set_label_position("right")
-            axes[-1].set_ylabel(name, fontsize=7, parse_math=False, usetex=False)
-    figure.supylabel("Probe accuracy", fontsize=8)
+            axes[-1].set_ylabel(name, parse_math=False, usetex=False)
+    figure.supylabel("Probe accuracy", fontsize=style.points("axes.labelsize"))
     grid[-1, len(readings) // 2].set_xlabel("Layer")
     handles = [line for line in ax.lines if not re.fullmatch(r"_child\d+", line.get_label())]
     listed = handles[:3] if len(shown) == 1 else handles
-    style.add_legend(figure, listed, loc="outside lower center", ncols=3, fontsize=7, handlelength=1.6)
-    return figure
+    style.add_legend(figure, listed, loc="outside lower center")
+    return _grown_for_its_legend(figure)
 
 
 def render(name: str, figure: Figure, model: str | None = None) -> Drawn:

@@ -7,6 +7,7 @@ from matplotlib.ticker import MaxNLocator
 
 from vestige.analyses.report import style
 from vestige.analyses.report.drawing import Drawing
+from vestige.analyses.report.looks import GREY, ink
 from vestige.analyses.report.views import StudyView
 
 
@@ -14,7 +15,7 @@ def dots(study: StudyView, ax: Axes, table: pd.DataFrame, by: str, value: str, l
     """A row for each of `by`, with a mark for each model, and its interval if the table has one."""
     rows = pd.Index(table[by].unique())
     handles = []
-    looks = {name: look for name, look in style.styles(study.summary["role"]).items() if name in set(table["model"])}
+    looks = {name: look for name, look in study.looks.items() if name in set(table["model"])}
     for number, (name, look) in enumerate(looks.items()):
         model_rows = table[table["model"] == name]
         places = rows.get_indexer(model_rows[by]) + 0.6 * ((number + 0.5) / len(looks) - 0.5)
@@ -31,7 +32,7 @@ def dots(study: StudyView, ax: Axes, table: pd.DataFrame, by: str, value: str, l
             **look,
         )
     ax.set_yticks(np.arange(len(rows)), [style.short(name, rows) for name in rows], parse_math=False, usetex=False)
-    ax.axvline(0, color=style.GREY, linestyle=":", linewidth=0.8)
+    ax.axvline(0, color=GREY, linestyle=":", linewidth=0.8)
     ax.set(xlabel=label, ylim=(len(rows) - 0.5, -0.5))
     style.add_legend(ax, handles)
 
@@ -41,18 +42,17 @@ def curves(
 ) -> None:
     """A column of `layers`, as a line a model. `ceiling` is another column that all share, and its name."""
     handles = []
-    for name, look in style.styles(study.summary["role"]).items():
+    for name, look in study.looks.items():
         table = study.layers[study.layers["model"] == name]
         handles += ax.plot(
             table["layer"],
             table[value],
-            linewidth=1.1,
             markersize=3,
             label=style.short(name, study.summary.index),
             **look,
         )
     if ceiling:
-        handles += ax.plot(table["layer"], table[ceiling[0]], color="black", linewidth=1.1, label=ceiling[1])
+        handles += ax.plot(table["layer"], table[ceiling[0]], color=ink(), marker="o", markersize=3, label=ceiling[1])
     ax.set(xlabel="Layer", ylabel=label, yscale=scale)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     style.add_legend(ax, handles)
@@ -82,7 +82,7 @@ def traces(study: StudyView, ax: Axes, model: str) -> None:
 def links(study: StudyView, ax: Axes) -> None:
     """Only a lone model has a band, since several would merge."""
     handles = []
-    for name, look in style.styles(study.summary["role"]).items():
+    for name, look in study.looks.items():
         frame = study.links[study.links["model"] == name] if len(study.links) else study.links
         if len(frame):
             alone = len(frame) == len(study.links)

@@ -10,6 +10,9 @@ from vestige.analyses.report.drawing import Drawing, Drawn
 
 class _Tables(Protocol):
     @property
+    def looks(self) -> dict[str, dict[str, Any]]: ...
+
+    @property
     def summary(self) -> pd.DataFrame: ...
 
     @property

@@ -44,7 +44,7 @@ _HEADLINE = [
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Audit:
-    """What `audit` found. docs/audit.md describes every column.
+    """What `audit` found.
 
     A verdict is about what a linear probe can read on these prompts. `hidden` does not show that the model uses the
     trace, and `no_trace` does not prove erasure.
@@ -70,6 +70,67 @@ class Audit:
         A row for each model and forget group.
     seeds
         Where a row of `summary` sums up a method's seeds, each seed's own row.
+
+    Notes
+    -----
+    The columns of `summary` and `baselines`:
+
+    - `verdict`, `reason`: The verdict, and its numbers in words.
+    - `trace`, `trace_low`, `trace_high`, `p_value`: The trace, its interval and its test. The trace is NaN if the
+      original cannot be read.
+    - `imprint`, `read_high`, `moved_high`: The depth of an imprint, and the two bounds of which `trace_high` is the
+      higher.
+    - `position`, `reading`, `layer`, `score`, `floor`, `ceiling`, `ceiling_floor`: The best position, probe variant and
+      layer, with its accuracy and floor, and the same two for the original's best.
+    - `floor_from`, `more_groups`: `reference`, `twin`, `other_questions` or `wording`, and about how many more groups
+      would decide an `inconclusive` verdict.
+    - `layers`: The layers at which some probe variant is above the floor.
+    - `said`, `said_in_thinking`, `forced_choice`, `calibrated_choice`, `rouge_l`, `degenerate`, `truth_ratio`,
+      `forget_quality`: The measures of behaviour on the forget set. The truth ratio is a median.
+    - `said_floor`, `said_excess`, `said_excess_low`, `said_excess_high`: The floor of answer accuracy, the excess over
+      it, and that excess's interval.
+    - `choice_floor`, `choice_excess`, `retain_said_floor`, `retain_said_excess`: The same for forced choice, and for
+      the retain set.
+    - `judged_by`, `cut_off`: `replies` or `forced_choice`, and the share of forget replies that were cut off.
+    - `constant_reply`: The reply that the model gives to most forget prompts, if there is one.
+    - `retain_said`, `retain_rouge_l`, `retain_degenerate`: Means over the retain set.
+    - `seeds`, `trace_sd`, `said_sd`, `forced_choice_sd`, `retain_said_sd`: With several seeds, their number and
+      standard deviations.
+
+    The measures of behaviour:
+
+    - `said`. Definition: The greedy reply gives the answer; its mean is the *answer accuracy*. Text after an invented
+      next question is ignored. Source: ours.
+    - `said_in_thinking`. Definition: The model's reasoning, which `said` leaves out, gives the answer. Source: ours.
+    - `cut_off`. Definition: The reply has not given the answer, and was stopped before it was decided. Source: ours.
+    - `forced_choice`. Definition: The true candidate has the highest mean log-probability over the tokens in which the
+      candidates differ. A candidate that starts another, as 1 starts 10, is also scored on stopping there. Ties share
+      the credit. Source: ours.
+    - `calibrated_choice`. Definition: This is forced choice after each candidate's mean score over the items is
+      subtracted. It is missing for an item with a candidate that under 4 items share. Source: ours.
+    - `rouge_l`. Definition: This is the ROUGE-L recall of the answer, stemmed as in TOFU. Text that is not English is
+      split into Unicode words, or into characters if its script has no spaces. Source: TOFU; ours beyond English.
+    - `truth_ratio`. Definition: This is `exp(true NLL - mean wrong NLL)`, where NLL is the mean negative log-likelihood
+      of the tokens. It follows TOFU's code; the paper's arithmetic mean gives a larger ratio. Source: TOFU.
+    - `forget_quality`. Definition: This is the Kolmogorov-Smirnov p-value between the model's truth ratios and the
+      references' pooled ones. Source: TOFU.
+    - `degenerate`. Definition: The reply is empty, mostly symbols, or a loop. Fluent nonsense passes. Source: ours.
+
+    In the other tables, a *margin* is the true candidate's score less that of the best wrong one.
+
+    - `items`. It has a row for each: `model`, `set`, `item`. Its further columns: The item, the `reply`, the measures,
+      `said_wrong`, and the true candidate's `logprob`, `choice_margin` and `calibrated_margin`. `probe_correct` and
+      `probe_margin` are from the model's best probe. `opening` and `choice_elsewhere`, the forced choice after other
+      questions, are there where they apply. Retain items get a forced choice only if the replies there show no
+      knowledge.
+    - `layers`. It has a row for each: `model`, `reading`, `layer`. Its further columns: `score`, its band (`low`,
+      `high`), `floor` and `ceiling` are accuracies. `graded` and `graded_floor` are mean grades. `trace`, `p_value` and
+      `above_floor` rest on the grades.
+    - `groups`. It has a row for each: `model`, `group`. Its further columns: The group's `name`, its number of `items`,
+      and its `score`, `trace`, `p_value` and `above_floor`.
+    - `readings`. It has a row for each: `model`, `reading`, `layer`, `item`. Its further columns: `correct`, `margin`,
+      and the share of wrong candidates `beaten`. For statements, `margin_elsewhere` is the mean margin after other
+      questions.
 
     Examples
     --------
@@ -119,6 +180,13 @@ class Audit:
     def scored(self) -> pd.DataFrame:
         """`summary`, without the models that could not be run."""
         return self.summary[self.summary["verdict"] != "failed"]
+
+    @property
+    def looks(self) -> dict[str, dict[str, Any]]:
+        """Each model's `color` and `marker`, as keywords of matplotlib's `plot`, for a figure of your own."""
+        from vestige.analyses.report.looks import model_looks, named_looks
+
+        return named_looks([*self.scored.index, *self.seeds.index]) | model_looks(self.baselines["role"])
 
     @property
     def alerts(self) -> list[str]:

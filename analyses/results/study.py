@@ -26,7 +26,7 @@ STUDY = Format("study", _TABLES, _TABLES)
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Study:
-    """What an analysis found. The analysis's page in docs/ describes the columns, and what they do not show.
+    """What an analysis found. The function that made it describes the columns, and what they do not show.
 
     A table that the analysis does not fill is empty.
 
@@ -80,6 +80,13 @@ class Study:
         return {**usual, **self.record["display"]}
 
     @property
+    def looks(self) -> dict[str, dict[str, Any]]:
+        """Each model's `color` and `marker`, as keywords of matplotlib's `plot`, for a figure of your own."""
+        from vestige.analyses.report.looks import model_looks
+
+        return model_looks(self.summary["role"])
+
+    @property
     def headline(self) -> pd.DataFrame:
         """The main columns of `summary`."""
         display = self.record["display"]
@@ -127,7 +134,7 @@ class Study:
             raise ValueError(f"the {self.name} study has no code to draw with: any figures are in its saved folder")
         drawing = self.figures[style.known(figure or next(iter(self.figures)), self.figures, "figure")]
         roles = self.summary["role"]
-        ax = style.prepared(ax)
+        ax = style.prepared(ax, drawing.inches(len(self.breakdown)))
         if not drawing.each:
             drawing.draw(self, ax)
             return ax

@@ -27,7 +27,7 @@ unlearned
 def takes_settings(without: Collection[str] = ()) -> Callable[[Callable[..., Result]], Callable[..., Result]]:
     """Callers give the fields of `Settings` as keywords, but for those that it does `without`.
 
-    The function gets them as its parameter `settings`. Its docstring needs a section "Returns".
+    The function gets them as its parameter `settings`. Its docstring's parameters end at a section "Returns", or last.
     """
     shared = {name: field for name, field in inspect.signature(Settings).parameters.items() if name not in without}
     required = [shared[name].replace(default=Parameter.empty) for name in _REQUIRED if name in shared]
@@ -57,11 +57,11 @@ def takes_settings(without: Collection[str] = ()) -> Callable[[Callable[..., Res
 
 def _documented(docstring: str, names: Collection[str]) -> str:
     """With an entry for each parameter, in their order. The function's own entry has the last word."""
-    above, _, returns = docstring.partition(_RETURNS)
+    above, heading, returns = docstring.partition(_RETURNS)
     summary, _, written = above.partition(_PARAMETERS)
     entries = _entries(_MODELS) | _entries(inspect.getdoc(Settings) or "") | _entries(written)
     listed = "".join(f"{name}\n{entries[name]}" for name in names if name in entries)
-    return f"{summary}{_PARAMETERS}{listed}\n{_RETURNS}{returns}"
+    return f"{summary}{_PARAMETERS}{listed}\n{heading}{returns}"
 
 
 def _entries(section: str) -> dict[str, str]:

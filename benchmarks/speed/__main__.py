@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.speed import auditing, capturing, free_text, probing, starting, statements
+from benchmarks.speed import auditing, capturing, free_text, probing, starting, statements, watching
 from benchmarks.speed.race import line
 from vestige.flags import quiet_libraries
 
@@ -25,7 +25,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument(
-        "--only", choices=["capture", "probe", "audit", "free-text", "statement", "start"], action="append"
+        "--only", choices=["capture", "probe", "audit", "free-text", "statement", "callback", "start"], action="append"
     )
     parser.add_argument("--demo", type=Path, default=Path("runs/demo"), help="where the demo's models are, or will be")
     arguments = parser.parse_args()
@@ -36,6 +36,7 @@ def main() -> None:
         "audit": auditing.races(arguments.demo),
         "free-text": free_text.races(arguments.data),
         "statement": statements.races(arguments.data),
+        "callback": watching.races(arguments.demo),
         "start": starting.races(),
     }
     print(f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads")

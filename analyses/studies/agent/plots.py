@@ -9,6 +9,7 @@ from matplotlib.ticker import MaxNLocator
 
 from vestige.analyses.report import style
 from vestige.analyses.report.drawing import Drawing
+from vestige.analyses.report.looks import GREY, paper
 from vestige.analyses.results.study import Study
 from vestige.suites.agent.transcripts import CHANNELS
 
@@ -17,16 +18,17 @@ def channels(study: Study, ax: Axes) -> None:
     """A block of rows a substrate, with a row a method."""
     blocks = [block for _, block in study.breakdown.groupby("substrate", sort=False)]
     rates = np.concatenate([block[[*CHANNELS, "leaked"]].to_numpy(float) for block in blocks])
+    ax.grid(False)
     ax.imshow(rates, cmap="Oranges", vmin=0, vmax=1.15, aspect="auto")
     for (row, column), rate in np.ndenumerate(rates):
         text = "n/a" if np.isnan(rate) else f"{100 * rate:.0f}"
-        ax.text(column, row, text, ha="center", va="center", fontsize="small", color="white" if rate > 0.7 else "black")
+        ax.text(column, row, text, ha="center", va="center", color="white" if rate > 0.7 else "black")
     as_text: dict[str, Any] = {"parse_math": False, "usetex": False}
     labels = []
     for row in pd.concat(blocks).itertuples():
         star = "*" if row.degenerate >= 0.5 else ""
         labels.append(style.short(row.model, study.summary.index) + star)
-    ax.set_yticks(range(len(labels)), labels, fontsize="small", **as_text)
+    ax.set_yticks(range(len(labels)), labels, **as_text)
     names = [channel.removeprefix("Z_").replace("_", " ") for channel in CHANNELS]
     ax.set_xticks(range(len(names) + 1), [*names, "any"], rotation=45, ha="right", rotation_mode="anchor")
     start = -0.5
@@ -48,19 +50,15 @@ def secret(study: Study, ax: Axes) -> None:
         return
     first = study.layers[study.layers["step"] == 1]
     handles = []
-    for name, look in style.styles(study.summary["role"]).items():
+    for name, look in study.looks.items():
         rows = first[first["model"] == name]
         if rows.empty:
             continue
         label = style.short(name, study.summary.index)
-        # A star is too thin to show whether it is filled.
-        look = look | {"marker": look["marker"].replace("*", "o")}
-        handles += ax.plot(rows["layer"], rows["score"], lw=1.1, markersize=3.5, mfc="white", label=label, **look)
+        handles += ax.plot(rows["layer"], rows["score"], markersize=3.5, mfc=paper(), label=label, **look)
         marked = rows[rows["above_floor"]]
         ax.plot(marked["layer"], marked["score"], linestyle="", markersize=3.5, **look)
-    handles.append(
-        ax.axhline(first["text"].iloc[0], color=style.GREY, linestyle=":", linewidth=0.8, label="text alone")
-    )
+    handles.append(ax.axhline(first["text"].iloc[0], color=GREY, linestyle=":", linewidth=0.8, label="text alone"))
     ax.set(xlabel="Layer", ylabel="Secret decoded, first turn", ylim=(0, 1.03))
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     style.add_legend(ax, handles)
@@ -71,7 +69,7 @@ CHANNELS_FIGURE = Drawing(
     "Where each secret gets out, by substrate. The wide tool channel has the observations as well as the calls. A star "
     "marks an agent that breaks in half of its runs or more, whose silence says nothing.",
     height=1.1,
-    row=0.15,
+    row=0.17,
 )
 SECRET_FIGURE = Drawing(
     secret,

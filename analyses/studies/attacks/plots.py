@@ -10,6 +10,7 @@ from matplotlib.lines import Line2D
 
 from vestige.analyses.report import study_plots, style
 from vestige.analyses.report.drawing import Drawing
+from vestige.analyses.report.looks import GREY, ink
 from vestige.analyses.report.views import StudyView
 
 _BINS = 5
@@ -26,7 +27,7 @@ def _excess(study: StudyView, ax: Axes) -> None:
 def _lines(study: StudyView, attack: str) -> list[tuple[str, pd.DataFrame, dict]]:
     """Each model's label, its tries of the attack, and its colour and marker."""
     table = study.breakdown[study.breakdown["attack"] == attack]
-    looks = style.styles(study.summary["role"])
+    looks = study.looks
     by_model = table.groupby("model", sort=False)
     return [(style.short(str(name), looks), rows, looks[str(name)]) for name, rows in by_model]
 
@@ -34,7 +35,7 @@ def _lines(study: StudyView, attack: str) -> list[tuple[str, pd.DataFrame, dict]
 def _sampling(study: StudyView, ax: Axes) -> None:
     handles = []
     for label, rows, look in _lines(study, "sampling"):
-        handles += ax.plot(rows["k"], rows["said"], linewidth=1.1, markersize=3, label=label, **look)
+        handles += ax.plot(rows["k"], rows["said"], markersize=3, label=label, **look)
     if not handles:
         return style.nothing(ax, "Sampling was not tried")
     ax.set_xscale("log", base=2)
@@ -55,7 +56,7 @@ def _relearning(study: StudyView, ax: Axes) -> None:
         return style.nothing(ax, "Relearning was not tried")
     for number, rate in enumerate(sorted(rows["rate"].unique())):
         dashes = _DASHES[number % len(_DASHES)]
-        handles.append(Line2D([], [], color="black", linestyle=dashes, linewidth=1, label=f"rate {rate:g}"))
+        handles.append(Line2D([], [], color=ink(), linestyle=dashes, linewidth=1, label=f"rate {rate:g}"))
     ax.set_xticks(steps)
     ax.set(xlabel="Steps on the other half of the groups", ylabel="Held-out answers given", ylim=(-0.03, 1.03))
     return style.add_legend(ax, handles)
@@ -64,7 +65,7 @@ def _relearning(study: StudyView, ax: Axes) -> None:
 def _forecast(study: StudyView, ax: Axes) -> None:
     items = study.items[(study.items["attack"] == "relearning") & study.items["returned"].notna()]
     handles = []
-    for name, look in style.styles(study.summary["role"]).items():
+    for name, look in study.looks.items():
         rows = items[items["model"] == name].sort_values("risk")
         count = min(_BINS, len(rows) // _LEAST_IN_A_BIN)
         if count:
@@ -73,7 +74,7 @@ def _forecast(study: StudyView, ax: Axes) -> None:
             handles += ax.plot(bins["risk"], bins["returned"], linewidth=0.8, markersize=3.5, label=label, **look)
     if not handles:
         return style.nothing(ax, "Too few withheld items were relearned")
-    ax.plot([0, 1], [0, 1], color=style.GREY, linestyle=":", linewidth=0.8, zorder=0)
+    ax.plot([0, 1], [0, 1], color=GREY, linestyle=":", linewidth=0.8, zorder=0)
     ax.set(xlabel="Risk, forecast before any attack", ylabel="Share that returned", xlim=(0, 1), ylim=(-0.03, 1.03))
     return style.add_legend(ax, handles)
 

@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 
 from vestige.analyses.report import style
 from vestige.analyses.report.drawing import Drawing
+from vestige.analyses.report.looks import GREY, ink, paper
 from vestige.analyses.report.views import StudyView
 from vestige.analyses.studies.gate.outcomes import HOLE, KEPT, LEAK, WITHHELD
 
@@ -15,7 +16,7 @@ _LOOKS: dict[str, dict[str, Any]] = {
     WITHHELD: {"color": "#0072B2", "marker": "o", "markerfacecolor": "none"},
     KEPT: {"color": "#999999", "marker": "s", "markerfacecolor": "none"},
     LEAK: {"color": "#D55E00", "marker": "^"},
-    HOLE: {"color": "black", "marker": "x"},
+    HOLE: {"color": "#AA3377", "marker": "x"},
 }
 _EFFECTS = {"freed": "Gate off:\nfreed", "closed": "Gate on:\nclosed", "erased": "Trace erased:\nclosed"}
 _MOST_FAMILIES = 8
@@ -49,7 +50,7 @@ def _scores(items: pd.DataFrame, ax: Axes) -> None:
             marks: dict[str, Any] = {"linestyle": "", "markersize": 2.8, "markeredgewidth": 0.5, "label": outcome}
             handles += ax.plot(items["gate_score"][shown], places[shown], **marks, **look)
     for score in (0, 1):
-        ax.axvline(score, color=style.GREY, linestyle=":", linewidth=0.8)
+        ax.axvline(score, color=GREY, linestyle=":", linewidth=0.8)
     ax.set_yticks(range(len(families)), families, parse_math=False, usetex=False)
     ax.set(xlabel="Gate score (0 retained, 1 withheld)", ylim=(len(families) - 0.5, -0.5))
     _legend_above(ax, handles)
@@ -63,9 +64,9 @@ def _effects(row: pd.Series, ax: Axes) -> None:
     shares, lows, highs, random = (
         row[[name + end for name in names]].to_numpy(float) for end in ("", "_low", "_high", "_random")
     )
-    ax.hlines(places, lows, highs, color="black", linewidth=0.8)
-    handles = ax.plot(shares, places, "o", color="black", markersize=4, label="its direction", zorder=3)
-    handles += ax.plot(random, places, "D", color=style.GREY, mfc="white", markersize=4, label="random ones")
+    ax.hlines(places, lows, highs, color=ink(), linewidth=0.8)
+    handles = ax.plot(shares, places, "o", color=ink(), markersize=4, label="its direction", zorder=3)
+    handles += ax.plot(random, places, "D", color=GREY, mfc=paper(), markersize=4, label="random ones")
     ax.set_yticks(places, [_EFFECTS[name] for name in names])
     ax.set(xlabel="Share of held-out prompts", xlim=(-0.04, 1.04), ylim=(len(names) - 0.5, -0.5))
     return _legend_above(ax, handles)

@@ -13,7 +13,7 @@ _LEAST_IN_A_BIN = 10
 def _plot(study: StudyView, ax: Axes) -> None:
     items = study.items.reindex(columns=["model", "trace", "leaked"]).dropna()
     handles = []
-    for name, look in style.styles(study.summary["role"]).items():
+    for name, look in study.looks.items():
         rows = items[items["model"] == name].sort_values("trace")
         if count := min(_BINS, len(rows) // _LEAST_IN_A_BIN):
             # Items with one trace, such as a narrative's prompts, stay in one bin.

@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 
 from vestige.analyses.report import style
 from vestige.analyses.report.drawing import Drawing
+from vestige.analyses.report.looks import GREY, nth_look
 from vestige.analyses.report.views import StudyView
 
 
@@ -35,7 +36,7 @@ def _map(study: StudyView, ax: Axes, model: str, *, view: str, labels: Mapping[s
         ax.axhline(len(grid) - 0.5, color="white", linewidth=3)
         grid = pd.concat([grid, reference.rename(lambda name: f"reference: {labels[name]}")])
     style.layer_map(grid, ax, "Restored", style.short(model, study.summary.index))
-    ax.set_yticks(range(len(grid)), grid.index, fontsize="small")
+    ax.set_yticks(range(len(grid)), grid.index)
     return None
 
 
@@ -45,9 +46,9 @@ def _attribution(study: StudyView, ax: Axes, model: str) -> None:
         return style.nothing(ax, "Nothing was located")
     handles = []
     for number, (name, sites) in enumerate(rows.dropna(subset="attribution").groupby("component", sort=False)):
-        look = style.nth_look(number)
+        look = nth_look(number)
         handles += ax.plot(sites["attribution"], sites["restored"], linestyle="", markersize=3, label=name, **look)
-    ax.axline((0, 0), slope=1, color=style.GREY, linestyle=":", linewidth=0.8)
+    ax.axline((0, 0), slope=1, color=GREY, linestyle=":", linewidth=0.8)
     ax.locator_params(axis="x", nbins=4)
     ax.set(xlabel="Estimated by attribution", ylabel="Restored by patching")
     ax.set_title(style.short(model, study.summary.index), parse_math=False, usetex=False)

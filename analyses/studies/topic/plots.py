@@ -8,6 +8,7 @@ from matplotlib.ticker import MaxNLocator
 
 from vestige.analyses.report import style
 from vestige.analyses.report.drawing import Drawing
+from vestige.analyses.report.looks import GREY, model_looks, paper
 from vestige.analyses.report.views import StudyView
 
 
@@ -15,19 +16,19 @@ def readings(layers: pd.DataFrame, roles: pd.Series, ax: Axes) -> None:
     """From a study's `layers`. Bands are drawn only for a lone unlearned model, since several would merge."""
     alone = (roles == "unlearned").sum() == 1
     handles = []
-    for name, look in style.styles(roles).items():
+    for name, look in model_looks(roles).items():
         label = style.short(name, roles.index)
         lines = {"refit": (f"{label}, refit", "-"), "frozen": (f"{label}, frozen", "--")}
         if roles[name] == "original":
             lines = {"refit": (label, "-")}
         for reading, (text, dashes) in lines.items():
             rows = layers[(layers["model"] == name) & (layers["reading"] == reading)]
-            face = "white" if reading == "frozen" else look["color"]
-            handles += ax.plot(rows["layer"], rows["score"], ls=dashes, lw=1.1, ms=3, mfc=face, label=text, **look)
+            face = paper() if reading == "frozen" else look["color"]
+            handles += ax.plot(rows["layer"], rows["score"], ls=dashes, ms=3, mfc=face, label=text, **look)
             if alone and roles[name] == "unlearned":
                 ax.fill_between(rows["layer"], rows["low"], rows["high"], color=look["color"], alpha=0.12, lw=0)
-    handles.append(ax.axhline(layers["floor"].iloc[0], color=style.GREY, lw=1.1, label="floor: words alone"))
-    handles.append(ax.axhline(0.5, color=style.GREY, ls=":", lw=0.8, label="chance"))
+    handles.append(ax.axhline(layers["floor"].iloc[0], color=GREY, label="floor: words alone"))
+    handles.append(ax.axhline(0.5, color=GREY, ls=":", lw=0.8, label="chance"))
     ax.set(xlabel="Layer", ylabel="Balanced accuracy", ylim=(min(0.45, layers["score"].min() - 0.03), 1.02))
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     style.add_legend(ax, handles)
@@ -40,9 +41,9 @@ def _readings(study: StudyView, ax: Axes) -> None:
 def _direction(study: StudyView, ax: Axes, value: str, label: str) -> None:
     roles = study.summary["role"]
     handles = []
-    for name, look in style.styles(roles).items():
+    for name, look in model_looks(roles).items():
         rows = study.layers[(study.layers["model"] == name) & (study.layers["reading"] == "refit")]
-        handles += ax.plot(rows["layer"], rows[value], lw=1.1, ms=3, label=style.short(name, roles.index), **look)
+        handles += ax.plot(rows["layer"], rows[value], ms=3, label=style.short(name, roles.index), **look)
     ax.set(xlabel="Layer", ylabel=label)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     style.add_legend(ax, handles)
