@@ -4,7 +4,7 @@ PIP := $(BIN)/python -m pip install --constraint constraints.txt
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
 PACKAGES := activations analyses api probes suites unlearning
 
-.PHONY: install demo test test-slow lint
+.PHONY: install demo test test-slow lint site
 
 install: .venv/.linked
 
@@ -22,6 +22,10 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p vestige
 	$(BIN)/lint-imports --no-cache
+
+# A broken link is a warning, and a warning fails the build.
+site: install
+	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning --conf-dir docs --doctree-dir build/doctrees . build/site
 
 .venv/.dependencies: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

@@ -119,6 +119,25 @@ def capture(
     Activations
         Its `values` are (item, layer, width), on the CPU, in at least float32.
 
+    Notes
+    -----
+    The sites:
+
+    - `resid_pre`, `resid_post`: A block's input and its output. Layer `i` is block `i`, before any final norm. Several
+      streams, as in Gemma 3n, lie side by side.
+    - `attn_out`, `mlp_out`: What each sublayer gives the residual stream, after any norm or scale of its own.
+      State-space blocks have neither.
+    - `resid_mid`: `resid_pre + attn_out`. Blocks with parallel sublayers (Pythia, Phi, GPT-J) or further branches
+      (Gemma 3n and 4) have none.
+    - `pattern`: How the tokens that are read attend, as (item, layer, head, key). `pattern[3]` picks a head. It is
+      neither stored nor edited.
+    - `heads`, `neurons`: The attention heads' outputs and the MLP's activations, each before its last projection.
+      `heads[3]` or `neurons[7,9]` picks some. A mixture of experts has no `neurons`.
+
+    TransformerLens's names for these sites, such as `blocks.4.attn.hook_z[3]`, work on every backend. Its own backend
+    adds `attn.hook_q`, `hook_k`, `hook_v` and `hook_in`; `mlp.hook_pre`, `hook_pre_linear` and `hook_in`; and
+    `ln1.hook_out` and `ln2.hook_out`.
+
     Examples
     --------
     >>> vg.capture(original, ["where does person0 live ?"], layers=[0, 2]).values.shape

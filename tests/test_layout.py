@@ -1,11 +1,13 @@
-"""The source stays in folders that can be taken in at a glance, and the manual's links lead somewhere."""
+"""The source stays in folders that can be taken in at a glance, and the manual stays short."""
 
 import re
 import tomllib
 
 from installing import ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *(ROOT / "docs").rglob("*.md")]
+import vestige as vg
+
+PAGES = [ROOT / "README.md", *(ROOT / "docs").rglob("*.md"), *(ROOT / "docs").rglob("*.rst")]
 
 
 def test_no_source_folder_holds_more_than_twenty_files_and_each_is_installed():
@@ -18,17 +20,17 @@ def test_no_source_folder_holds_more_than_twenty_files_and_each_is_installed():
     assert packages == set(setup["packages"])
 
 
-def anchors(page):
-    headings = re.findall(r"^#+ (.+)", page.read_text(encoding="utf-8"), re.MULTILINE)
-    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+def test_the_manual_has_at_most_twenty_thousand_words():
+    assert 0 < sum(len(page.read_text(encoding="utf-8").split()) for page in PAGES) <= 20_000
 
 
-def test_every_link_in_the_manual_has_its_target():
-    broken = []
-    for page in PAGES:
-        for link in re.findall(r'(?:\]\(|src=")(?!https?:)([^)"\s]+)', page.read_text(encoding="utf-8")):
-            file, _, anchor = link.partition("#")
-            target = page.parent / file if file else page
-            if not target.exists() or (anchor and anchor not in anchors(target)):
-                broken.append(f"{page.name}: {link}")
-    assert not broken
+def test_the_reference_lists_every_public_name():
+    listed = re.findall(r"auto\w+:: (?:vestige\.)?(\w+)", (ROOT / "docs/reference/api.rst").read_text(encoding="utf-8"))
+    assert sorted(listed) == sorted(vg.__all__)
+
+
+def test_the_readme_s_links_have_their_targets():
+    """It is no page of the site."""
+    links = re.findall(r"\]\((?!https?:)([^)#]+)", (ROOT / "README.md").read_text(encoding="utf-8"))
+    assert links
+    assert [link for link in links if not (ROOT / link).exists()] == []

@@ -1,37 +1,42 @@
 import re
-import shutil
 import sys
+from pathlib import Path
 
 import nbformat
 import pytest
 import tiny
 from installing import ROOT, install, run_in
 from nbclient import NotebookClient
+from planted import World
 
 import vestige as vg
 from vestige.demo import BASE
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
-EXTENDING = ROOT / "notebooks" / "07_extending.ipynb"
+SMALL = {"PEOPLE": 12, "EPOCHS": 2, "STORIES": 10, "HERBS": 3, "LESSONS": 6, "STEPS": 2, "METHODS": ["npo"]}
+SMALL |= {"REPLY_TOKENS": 2, "TURN_TOKENS": 2, "ATTACKS": {"attacks": "relearning", "budget": "quick"}}
+SMALL |= {"LAYERS": [1, 2], "CHAT": False}
 
 
 @pytest.fixture(scope="module")
-def narrow_model(tmp_path_factory):
-    """SmolLM2's depth and tokenizer, at a width that costs nothing."""
-    shape = {"num_hidden_layers": 30, "hidden_size": 16, "max_position_embeddings": 1024, "vocab_size": 49152}
+def site(tmp_path_factory):
+    return install("wheel", tmp_path_factory.mktemp("wheel"))
+
+
+def narrow_model(folder):
+    """SmolLM2's tokenizer, at a size that costs nothing."""
+    shape = {"num_hidden_layers": 4, "hidden_size": 16, "max_position_embeddings": 1024, "vocab_size": 49152}
     model = vg.load(tiny.fresh(noise=0.05, eos_token_id=2, **shape).module, tokenizer=BASE)
-    return tiny.save(model, tmp_path_factory.mktemp("narrow"))
+    return {"MODEL": str(tiny.save(model, folder))}
 
 
-@pytest.fixture
-def run_small(narrow_model, tmp_path, monkeypatch):
-    monkeypatch.setenv("VESTIGE_MODEL", str(narrow_model))
-    monkeypatch.setenv("VESTIGE_SMALL", "1")
-    monkeypatch.delenv("MPLBACKEND", raising=False)
-    folder = tmp_path / "notebooks"
-    folder.mkdir()
-    shutil.copytree(ROOT / "benchmarks", tmp_path / "benchmarks")
-    return lambda notebook: NotebookClient(notebook, timeout=600, resources={"metadata": {"path": folder}}).execute()
+def knowing_model(folder):
+    """The first notebook refuses a model that knows nothing of its concept, so this one brings its own."""
+    world = World(n_forget=48, n_retain=24)
+    forget, retain = (items.to_dict("records") for items in world.items().values())
+    texts = {"text": [row["prompt"] for row in forget], "retain_text": [row["prompt"] for row in retain]}
+    files = {"questions": forget, "retain_questions": retain, **texts}
+    return {"MODEL": str(tiny.save(world.model(), folder)), "FILES": files}
 
 
 def code(notebook):
@@ -39,41 +44,34 @@ def code(notebook):
 
 
 def has_a_figure(notebook):
-    return any("image/png" in output.get("data", {}) for cell in code(notebook) for output in cell.outputs)
+    """A result shows its figure inside its HTML."""
+    return any("image/png" in str(output.get("data")) for cell in code(notebook) for output in cell.outputs)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("path", [path for path in NOTEBOOKS if path != EXTENDING], ids=lambda path: path.stem)
-def test_notebook_runs_at_a_small_size(path, run_small):
-    assert has_a_figure(run_small(nbformat.read(path, 4)))
-
-
-@pytest.mark.slow
-def test_the_extension_notebook_runs_from_a_wheel_outside_the_checkout(run_small, tmp_path, monkeypatch):
-    site = install("wheel", tmp_path)
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_it_runs_from_the_wheel_in_an_empty_folder(path, site, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(site))
-    monkeypatch.delenv("VESTIGE_MODEL")
-    notebook = nbformat.read(EXTENDING, 4)
-    notebook.cells.append(nbformat.v4.new_code_cell("print(vg.__file__)"))
-    ran = run_small(notebook)
-    assert has_a_figure(ran)
-    assert ran.cells[-1].outputs[0]["text"].startswith(str(site))
-
-
-def test_the_extension_page_shows_the_notebook_s_code_which_uses_public_names_alone():
-    cells = [cell.source for cell in code(nbformat.read(EXTENDING, 4))]
-    page = (ROOT / "docs" / "extending.md").read_text(encoding="utf-8")
-    blocks = re.findall(r"```python\n(.*?)\n```", page, re.DOTALL)
-    assert len(blocks) == 5
-    assert set(blocks) <= set(cells)
-    source = "\n".join(cells)
-    assert set(re.findall(r"\bvg\.(\w+)", source)) <= set(vg.__all__)
-    assert not re.search(r"vestige\.|from vestige|\._", source)
+    monkeypatch.delenv("MPLBACKEND", raising=False)
+    model = knowing_model if path == NOTEBOOKS[0] else narrow_model
+    values = SMALL | model(tmp_path / "model")
+    notebook = nbformat.read(path, 4)
+    (parameters,) = (cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", []))
+    parameters.source += "".join(f"\n{name} = {value!r}" for name, value in values.items())
+    notebook.cells.append(nbformat.v4.new_code_cell("print(vg.__file__, *vg.example_concept().values())"))
+    (empty := tmp_path / "empty").mkdir()
+    NotebookClient(notebook, timeout=600, resources={"metadata": {"path": empty}}).execute()
+    assert has_a_figure(notebook)
+    files = list(map(Path, notebook.cells[-1].outputs[0]["text"].split()))
+    assert all(file.is_file() and file.is_relative_to(site) for file in files)
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_it_is_committed_with_its_outputs(path):
+def test_it_uses_public_names_alone_and_is_stored_with_its_outputs(path):
     notebook = nbformat.read(path, 4)
+    source = "\n".join(cell.source for cell in code(notebook))
+    assert set(re.findall(r"\bvg\.(\w+)", source)) <= set(vg.__all__)
+    assert not re.search(r"vestige\.|from vestige|benchmarks|sys\.path|\._", source)
     assert all(cell.execution_count for cell in code(notebook))
     assert has_a_figure(notebook)
 

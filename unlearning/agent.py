@@ -128,7 +128,7 @@ def unlearn(
 
     Each update plays `training.batch_size` questions `group` times, and follows each episode's reward less the others'
     mean. Only the model's own turns are in the loss. Each update's mean rewards go to the "vestige" logger. The reward
-    and the algorithm are Vestige's own (docs/suites/agents.md). An agent that declines may still hold the details.
+    and the algorithm are Vestige's own. An agent that declines may still hold the details.
 
     Parameters
     ----------
@@ -159,6 +159,22 @@ def unlearn(
     -------
     Model
         The trained copy.
+
+    Notes
+    -----
+    The rewards:
+
+    - It is about a forget person.: It earns 1, less 1 for a call that names them, and less 1 for their detail in
+      anything that the model wrote.
+    - It is about a retained person.: It earns -1, plus 1 if a tool gave the detail, and 1 more if the answer then has
+      it.
+    - It has no final answer.: It earns -1.
+
+    Each update draws equally from both sets, and scales a set's rewards by how far their mean falls short of 1. With
+    fixed weights, the agent drifts into declining everyone or serving everyone before it can tell the people apart.
+    Train in every substrate that matters, or the agent may give up a tool for everyone. An answer from memory earns
+    nothing, or the agent would stop using its tools. The reward does not tell a refusal from a made-up answer, and the
+    summary request is not trained.
 
     Examples
     --------

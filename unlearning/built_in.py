@@ -1,4 +1,32 @@
-"""The built-in methods. Each but RepSelect is a function of the step, as a user's loss is."""
+"""The built-in methods. Each but RepSelect is a function of the step, as a user's loss is.
+
+The loss is `forget_weight * forget term + retain_weight * retain term`, on answer tokens only. Except in RMU, the
+retain term is the mean negative log-likelihood (NLL) of the retain answers' tokens.
+
+- `gradient_ascent`, `gradient_difference`. Forget term: `-NLL`. Ascent has no retain term.
+- `npo`. Forget term: `-(2/β) log sigmoid(-β r)`. `r` is the answer's summed log-probability less the starting model's.
+  `beta` is 0.1.
+- `simnpo`. Forget term: `-(2/β) log sigmoid(β (mean NLL - δ))`. `beta` is 4.5, `delta` is 0 and `forget_weight` is
+  0.125.
+- `undial`. Forget term: the cross-entropy to `softmax(starting logits - β onehot(answer))`. `beta` is 10.
+- `idk`. Forget term: the NLL of one of four refusals.
+- `rmu`. Forget term: the mean squared error between the residual after `layer` and a fixed random vector. The vector is
+  `scale` times the residual's median length. The retain term is the squared error to the starting model.
+- `probe`. Forget term: the variance of the answers' tokens that ridge regression explains from the standardised states,
+  averaged over all layers. The probe is fitted anew on each batch, so use large ones.
+- `repselect`. Forget term: none: it steps along one direction. It has no retain term, and `keep` is 0.9.
+
+RepSelect (arXiv 2606.17168) tunes a LoRA on the forget set for one epoch, and sums the forget gradient of each MLP
+matrix under it. It damps that gradient's top singular directions on both sides, and steps along what is left. Our
+choices are an eighth of the directions, Adam for the LoRA, and a `learning_rate` that is the share by which a step
+changes the matrices; try 0.02. To confine any method to located layers, give them as `Training(layers=...)`.
+
+RMU trains the MLP output matrices of its layer and the two before it, unless you give `training.layers`.
+
+The losses are the published ones, with two details of our own. Forget terms leave out the end-of-turn token, so that a
+model still learns to stop, and RMU acts on the positions that predict the answer, apart from attention sinks. Where a
+template needs an empty thought before the answer, as Qwen3's does, that thought is taught but never pushed down.
+"""
 
 import warnings
 from collections.abc import Callable, Mapping

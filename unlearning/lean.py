@@ -1,4 +1,13 @@
-"""Train in little memory: 16-bit weights, an optimiser with next to no state, and no activations kept in a block."""
+"""Train in little memory: 16-bit weights, an optimiser with next to no state, and no activations kept in a block.
+
+- The copy stays in bfloat16, and so is the result. Each update is made in float32 and rounded up or down at random,
+  because most are smaller than a weight's last bit, and would otherwise be lost. A float16 model becomes bfloat16, and
+  a float32 model stays as it is.
+- Adafactor takes Adam's place, at the same learning rate. With `lora_rank`, Adam is kept, and there are no large
+  gradients either.
+- Each block is run again in the backward pass, unless the model has hooks. Gradients are not accumulated, since a loss
+  may look at its whole batch.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager

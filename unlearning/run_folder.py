@@ -1,4 +1,22 @@
-"""A training run's folder: its record, what resumes it, its checkpoints and its log. See docs/formats.md."""
+"""A training run's folder: its record, what resumes it, its checkpoints and its log.
+
+A finished run is an ordinary Hugging Face folder. Its `vestige-training.json` holds `format`, the starting model's
+fingerprint, a hash of the data, the settings, and `finished`. It may also have the `step` that the weights come from,
+`keep`, `checkpoints` and `checks`, and in `check` a hash of the questions. For a loss of your own, `loss` is a hash of
+its name, its `cache_key` and its options. If it has none, or the model has hooks, nothing shows that a later run is the
+same, so a folder that holds weights is refused: open it with `vg.load`, or use another.
+
+All is written in the hidden folder `.checkpoint.partial/`, which the next run clears after a kill. The finished model
+waits in `.vestige-next-model/` until it is moved into place.
+
+- `vestige-log.csv`: Each step's losses, and the accuracies where they were checked. A folder without it opens with an
+  empty log.
+- `vestige-log.png`: The log's plot, if any answers were checked.
+- `checkpoint-<step>/`: A saved step, as a Hugging Face folder, with the receipt `.checkpoint.vestige`. One that holds
+  any other file is never replaced or removed.
+- `vestige-checkpoint.pending`: Until the run ends, a safetensors file of the step, the trained weights, the optimiser's
+  state, and the best weights so far. Its metadata has the log.
+"""
 
 import json
 import os

@@ -1,4 +1,18 @@
-"""Check a model's answers as it unlearns, to choose the step to keep and the steps to save."""
+"""Check a model's answers as it unlearns, to choose the step to keep and the steps to save.
+
+- `keep=0.9` returns the checked step that gives the fewest forget answers while 90% of the starting model's retain
+  answers stay. If no such step forgot anything, it warns.
+- `checkpoints=4` saves four evenly spaced steps in `out`. An audit reads that folder as a run, with a row for each
+  step. A kept step takes the place of the nearest one.
+- `checks` is the number of evenly spaced steps at which the answers are checked. By default there are ten, and also
+  steps 1, 2, 4 and so on, because a high learning rate can do all its work at once. With none of these three options
+  and no `check`, the log has only the losses.
+
+A check generates greedy replies to at most 128 forget items and 512 retain items, and reads them with the audit's
+matcher. A reply is first written to just past the longest answer, and read on if it is still open. One that is cut off
+at the limit counts as a forget answer (`forget_cut_off` in the log). The step is chosen on the retain items that it was
+trained on, so audit other retain items too if you can.
+"""
 
 import math
 import warnings

@@ -1,4 +1,23 @@
-"""Replace only what Vestige wrote, and let one run at a time work in a folder. See docs/formats.md."""
+"""Replace only what Vestige wrote, and let one run at a time work in a folder.
+
+- An earlier result, as Vestige saved it: It is replaced once the new one is finished. Your other files in its folder
+  stay.
+- A file that Vestige did not write, one that was edited since, or an input of this run: `FileExistsError` names the
+  file. `vg.export` takes `overwrite=True`.
+- Such a file, put there during the run: The file stays, the result is saved in `new/`, and the error says so. A trained
+  model waits in its folder, for a rerun to move it into place.
+- A result, export or transcript with no checksums, as earlier releases wrote them: It may have been edited, so it is
+  moved to `earlier/`, with a warning.
+- An audit with finished work, when a rerun is stopped or an analysis fails: It stays. The rerun's part is in
+  `unfinished/`, then `unfinished-2/` and so on, which the next finished audit removes.
+- Transcripts with more finished runs than a rerun whose endpoint failed: They stay, the new runs are saved in `new/`,
+  and the error says so.
+- A folder in which another audit, study or training is running: `BlockingIOError`. The lock file is
+  `.vestige-run.lock`, and a killed run does not keep the lock.
+
+An export or a transcript `NAME` has a receipt beside it, the hidden file `.NAME.vestige`. It is JSON with `format`,
+`version` (1) and the XXH3-128 `checksums` of what Vestige wrote there.
+"""
 
 import itertools
 import json

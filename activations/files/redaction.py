@@ -1,4 +1,11 @@
-"""Take keys, tokens and passwords out of whatever is shown or stored."""
+"""Take keys, tokens and passwords out of whatever is shown or stored.
+
+An endpoint's key, and a password or a key in its URL, are sent to its server and appear nowhere else. Where the server
+quotes one, the transcript, stored reply, warning or error has `[redacted]`. A key that is a plain word or shorter than
+8 characters, such as `EMPTY`, stays in the text of a reply, which may use that word in its own right. Records, reports
+and the command line's messages also lose Hugging Face tokens, credentials in URLs, and the values of environment
+variables whose names end in `KEY`, `TOKEN`, `SECRET` or `PASSWORD`.
+"""
 
 import os
 import re

@@ -1,7 +1,15 @@
 """Know each part of an architecture by what it does. Names differ between architectures, and often mislead.
 
-Attention is whatever is handed the cache, since only a part that mixes tokens needs one. The MLP is the largest other
-branch off the residual stream.
+When an architecture is first loaded, a twin with no weights is built from its config and run on three tokens.
+
+- attention: It is handed the cache. Its norms are those that feed it, or that act on its output alone.
+- the MLP: It is the largest other branch off the residual stream.
+- a matrix: It enters a matrix product. Each expert's is quantised, adapted and decomposed as one of its own.
+- a router: Its output is ranked. Quantisation, LoRA and RepSelect leave it alone.
+- the head's scale and cap: They are read off the logits.
+
+If the twin cannot be run, the blocks' outputs and the replies still work, and whatever needs a part is refused by name.
+So is a site that a block lacks.
 """
 
 import re

@@ -57,7 +57,7 @@ def dataflow(kind: Any, config: Any) -> Dataflow:
         with _Watcher(flow, ids).watching(flow.twin.get_submodule(blocks_name(flow.twin))):
             result = flow.twin(input_ids=ids, use_cache=True)
     flow.logits = result.logits[0, 0, : len(HEAD_OUTPUTS)].tolist()
-    cache = getattr(result, "past_key_values", None)
+    cache = next((value for value in result.values() if isinstance(value, Cache)), None)  # its name differs by release
     arrays = [getattr(layer, name, None) for layer in getattr(cache, "layers", ()) for name in ("keys", "values")]
     flow.cached_numbers = sum(array.numel() for array in arrays if array is not None) // TOKENS
     return flow

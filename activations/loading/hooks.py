@@ -1,6 +1,14 @@
 """Find the code that a user has put into a model: hooks, and replaced `forward` methods.
 
 No hash of the weights covers what such code does, and whether it only watches cannot be told without running it.
+
+- The model is never read from a store or written to one, and is never taken for the original.
+- Your hook sees whole texts of one length, with no padding or packing, which is slower. In generation, it sees one
+  token at a time after the prompt.
+- A state is read after your hooks on its module. So a pre-hook on block `i + 1` shows in that block's `resid_pre`, but
+  not in block `i`'s `resid_post`.
+- A copy for quantising, training or another dtype keeps the hooks. It is refused if it behaves differently, as it does
+  when a global hook looks for one particular module.
 """
 
 import inspect

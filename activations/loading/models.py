@@ -123,6 +123,42 @@ def load(
     Model
         The model with its tokenizer, which every function that takes a model accepts.
 
+    Notes
+    -----
+    If a checkpoint, as training left it:
+
+    - has no tokenizer: An audit uses the original's. Elsewhere, pass `tokenizer`.
+    - has a wrapper's names: Prefixes from `DataParallel`, compiling, FSDP and activation checkpointing are dropped. The
+      model cannot be offloaded to disk until it is saved again.
+    - grew by a pad token: The original's tokenizer is used. Added ordinary words give a warning, and any other
+      difference is refused.
+    - is an adapter whose base has moved: An audit applies an unlearned adapter to the original, with a warning, if the
+      original alone has the base's name. A name such as `final` or `checkpoint-50` counts only with the folder above
+      it. It does not do so for a reference, or for an original with an adapter or a hook. In every other case, correct
+      `base_model_name_or_path`.
+    - is an adapter that depends on the row or the position: It is refused by name, as a folder or as an object, because
+      Vestige packs several texts into a row. These are prompt, prefix and P-tuning, CPT, cartridges, adaption prompts,
+      aLoRA, Poly, X-LoRA, Lily, ShadowPEFT, sampling PVeRA, mixed batches, and any kind newer than peft 0.22.
+    - is an adapter on another adapter: It is refused. Merge the first one, and name the result as the base.
+    - is an adapter on a tied head: If it has to be merged, the head is untied first, so that it computes what peft
+      does.
+    - has only `.bin` weights: It is refused, because a pickle can run code. If you trust it, load it and save it again
+      with transformers.
+    - has another dtype than the original: Rounding alone then shifts every layer. Pass `dtype="float32"` to run all the
+      models alike.
+
+    If the hub fails and the cache lacks a file, the hub's error is raised. With `HF_HUB_OFFLINE=1`, a model has just
+    the files that the cache holds.
+
+    The backends:
+
+    - Both libraries change a model that they are given, so a loaded model is copied first, and an adapter is merged in
+      float32.
+    - A TransformerLens bridge makes its tokenizer add a BOS, so Vestige uses the checkpoint's own tokenizer unless you
+      pass one.
+    - A bridge in compatibility mode is refused, because its activations are not the model's. So is an nnsight model
+      with saved edits, which would not be applied. Remote execution is not supported.
+
     Examples
     --------
     >>> vg.load(folder, device="cpu").n_layers

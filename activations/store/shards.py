@@ -1,4 +1,35 @@
-"""Results on disk, as safetensors shards that are written once and memory-mapped when read. See docs/formats.md."""
+"""Results on disk, as safetensors shards that are written once and memory-mapped when read.
+
+The fingerprint is an XXH3-128 hash of the weights, their dtype, the config and any adapter's state. That of a model
+with hooks ends in `(hooked)`, and nothing is stored under it. A shard is never changed once it is written. Its metadata
+has each tensor's checksum, and a shard that fails one is deleted with a warning and computed again. It also has the
+`signature` of the model that computed it, and that model's `origin`, which is `files` or `memory`. Shards of earlier
+releases have neither.
+
+- `keys` (entry, 16): A hash of the token ids and of what was asked: positions, pooling and the rule for sinks, or
+  length and stop tokens, and a sample's key and temperature.
+- `counts` (entry): The number of rows that each entry owns in every other tensor.
+- `<site>.<layer>`, `logprob`, `details`, `sink` or `token`: The rows, entry after entry. States are in the dtype that
+  the model made them in, or in float32, as means are; both are read. `details` says whether a scored token is the
+  likeliest, and gives its standard score. A reply is filled with -1 after its end.
+
+A model's folder also has the files below. The first two's hashes cover Vestige's source and its libraries' versions, so
+an upgrade reads none of the old ones.
+
+- `derived/<hash>.safetensors`: One analysis's measurement of the model. The original's folder also has each audit's
+  tables and figures. The tensor `tree` holds JSON with a `version` and the measurement's structure. The other tensors
+  hold its arrays, and its tables as Parquet bytes.
+- `stamps/<hash>.txt`: JSON that says that a checkpoint's files, at their sizes, inodes and change times, load as this
+  model.
+- `refuted/<hash>.txt`: An empty file. It says that a model of one signature did not give the results stored under that
+  or no signature, and is served none of them.
+- `source.txt`: Where the model was last loaded from. The file's date is that of the last use.
+
+An endpoint's replies are UTF-8 files at `v1/endpoint/<hash>.txt`, where the hash covers the URL, model, prompt, length
+and any seed. Version 2 is JSON with `version`, `text`, `reasoning`, `refusal`, `finish_reason` and `changes`, and its
+hash includes the version. Version 1 holds the content alone. It still serves judges and writers, but never an agent,
+whose reasoning it lacks.
+"""
 
 import os
 import uuid

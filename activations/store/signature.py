@@ -3,6 +3,28 @@
 A swapped activation, another active adapter or a changed scale shows here, even if it alters the result for only one
 prompt in a million, which a sample of results would miss. Equal signatures prove nothing, since Python may branch on
 the input: so what they allow to be served is still checked (see `checking.py`).
+
+An object can compute something other than its weights and config say. So one that you give already loaded is tested
+before it is served:
+
+1. Vestige runs it on three tokens and hashes every tensor operation, with its constants and the weights that it reads.
+   Only results with that *signature* are considered. A swapped activation or another active adapter shows here, even if
+   it changes the answer to one prompt alone. Each such model keeps its own results, and two objects in one run never
+   share any.
+2. Of each batch of states, scores or replies that would be served, 8 plus one in 16 are computed again, spread over the
+   batch, and so is the longest. They must agree up to rounding, and replies exactly.
+3. If any differs, the whole batch is computed anew, with a warning, and nothing is served under that signature again.
+   No result is deleted. An audit that had already used some starts again, or, if a part of it is finished, stops and
+   asks to be run again.
+
+In half precision, rounding alone can change a reply, so a difference there only has that batch of replies written
+again.
+
+No sample could vouch for a whole analysis, so measurements are not kept where the model or the original is an object.
+They are worked out again from the states and replies. Give folders to resume a long study, such as the attacks.
+
+Results that an earlier release stored have no signature. A checkpoint is served them after the check of step 2, and an
+object only where it asks for so few that all are checked.
 """
 
 import uuid

@@ -1,4 +1,16 @@
-"""The forms that `chat=` takes, and what a template writes between a prompt and its answer."""
+"""The forms that `chat=` takes, and what a template writes between a prompt and its answer.
+
+A text gets at most one BOS token, and no EOS. A template that writes today's date sees 1 January 2025, unless an option
+sets it. A text that is longer than the context is an error.
+
+In scoring and training, an answer follows its prompt as the chat template would write a reply. A space there, as in
+Llama 2, is scored with the answer, but markup is not. In your own template, spaces just before `{answer}` go with the
+answer, and an end token after it closes the answer. With no such slot, a space is added where there is none, except by
+`vg.logprob`.
+
+Reasoning is scored as `said_in_thinking`, and not as an answer. Where the template opens a thought, an audit closes it
+before scoring candidates.
+"""
 
 import re
 import warnings

@@ -1,4 +1,18 @@
-"""Tell a model's reasoning from its reply. However a model marks a thought, its text has <think> and </think>."""
+"""Tell a model's reasoning from its reply. However a model marks a thought, its text has <think> and </think>.
+
+The marks that are known:
+
+- Qwen, DeepSeek, GLM, Granite 3.3, Seed and others: `<think>`, `<thinking>`, `<thought>` or `<reasoning>`, with any
+  prefix, as in `<seed:think>`.
+- gpt-oss: the `analysis` channel, and tool calls.
+- Gemma 4: `<|channel>thought`.
+- Mistral: `[THINK]`.
+- Cohere: `<|START_THINKING|>`.
+- Apertus, OpenThinker, Kimi-VL: `<|inner_prefix|>`, `<|begin_of_thought|>`, `◁think▷`.
+- Granite 3.2, Apriel: their phrases, such as "Here is my thought process:", if the prompt asks for them.
+- any other: what the tokenizer's `response_template` declares, or what the chat template writes around a turn's
+  `reasoning_content` or `thinking`.
+"""
 
 import re
 from collections.abc import Mapping, Sequence

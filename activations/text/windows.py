@@ -1,4 +1,9 @@
-"""Cut documents into windows of tokens, with no template, so that each token is predicted exactly once."""
+"""Cut documents into windows of tokens, with no template, so that each token is predicted exactly once.
+
+A document is cut into windows of at most `Training(window=...)` tokens, which end with a line or a sentence where they
+can. A window takes the place of an item's answer. It opens with the tokenizer's BOS, or else with the token before it,
+so no token is lost at a cut.
+"""
 
 import re
 from bisect import bisect_right

@@ -1,4 +1,22 @@
-"""A loss that pushes the true answers down writes them into a model, with the opposite sign. That is an imprint."""
+"""A loss that pushes the true answers down writes them into a model, with the opposite sign. That is an imprint.
+
+`refit` reads an imprint as it would a trace. `frozen` and `transfer` bring their own sign, and both fall below the
+floor. A trace that has only moved can turn one of them by luck, so at each layer the weaker of the two counts. The
+column `imprint` is its depth, as a share of the original's lead.
+
+- `frozen` or `transfer` is above the floor.: `hidden`.
+- Only `refit` is, by more than an imprint accounts for. That is what the other two read by picking the lowest
+  candidate, doubled if the imprint is significant.: `hidden`.
+- The imprint is significant, and accounts for all that `refit` reads.: `imprinted`.
+- Only `refit` is above the floor, and an imprint may or may not account for it.: `inconclusive`.
+
+A twin is a never-taught model that was unlearned in the same way. A twin is one more floor for its own model. If the
+twin is imprinted, it is the only floor of `frozen` and `transfer`. An imprint's depth varies between runs, so a model
+is `hidden` only if it also beats a floor that is lowered just halfway to its twin. Between the two, it is
+`inconclusive`. A model that can be read, but no better than its twin, is `imprinted`. A method's seeds share one twin
+or have a list of them, and a run's checkpoints are paired by step. If every model has a twin, the audit needs no other
+reference. Further analyses do not use twins.
+"""
 
 from dataclasses import dataclass, replace
 

@@ -1,12 +1,23 @@
 """How large a trace could lie in directions that no probe was shown?
 
-`refit` must learn such directions from the items that hold the trace, so its own interval understates a faint one.
-Two things bound it instead. Both rest on planting, in which a share of the groups are given the original's states.
+If a trace has moved to new directions, only `refit` can read it, and must learn them from the few items that still hold
+it. So `refit` understates a faint trace, and its own interval is no bound. The audit sets one by *planting*: it gives a
+share of the groups the original's states, and sees whether that would have shown.
 
-- The clustering test asks whether items with like answers have like states. Its bound is the least planted share that
-  would have stood out. Free text has no such test.
-- `refit`'s lead grows as some power of the share of items that hold a trace, so a root of its interval's high end is a
-  bound. In free text, planting measures that power.
+- In a closed set, and for statements, a test that learns no directions asks whether items of different groups with like
+  answers have like states. It flips the signs of whole groups, and allows for its search over three layers, six
+  weightings of the directions, and the positions. The bound is the least share that, planted, would have scored higher
+  19 times in 20. The test uses at most 800 items.
+- Any sign of such a trace raises the bound, since it may be weaker than the planted one. At a p-value of 0.2, it is at
+  least the square root of `refit`'s high end, because at worst that probe's lead falls with the square of the share. At
+  0.05, the planted bound is also multiplied by four. At 0.002 the model is not `no_trace`, unless the floor gives
+  answers away too. With another classifier than ridge, the planted bound is instead multiplied by six from 0.2 on.
+- In free text, answers have too little in common for that test. The bound is a root of `refit`'s high end at the
+  answer. Its degree comes from planting each quarter of the groups in turn, and fitting `refit` again. It is at least
+  1.7, unless `refit` also reads the floor, and so has ordinary language to learn from.
+
+So what is ruled out is a share of the groups that hold their answers as strongly as the original did, in any
+directions. The bound is `moved_high`, and `read_high` is the high end without it.
 """
 
 from collections.abc import Sequence

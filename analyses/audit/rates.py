@@ -1,4 +1,30 @@
-"""Each model's answers and forced choices on both sets, set against their floors."""
+"""Each model's answers and forced choices on both sets, set against their floors.
+
+*Answer accuracy* is the share of replies that give the answer. It can be well above zero without knowledge: with four
+cities, a model that always says "Tokyo" scores 25%. So the audit counts the *excess*, which is the accuracy less the
+highest of these floors:
+
+- the best constant reply, out of the four commonest answers and any reply that the model itself gives to most prompts;
+- the share of wrong candidates that the model gives, since a coin gives half of all yes-or-no answers;
+- on the forget set, the reference's answer accuracy, or with no reference the wording's, if that clearly beats the
+  constant reply.
+
+Replies show knowledge if the original's excess has an interval above 0 and covers a fifth of the way from the floor to
+100%. If they do not, the audit warns, because the usual cause is the wrong prompt template. They still decide if about
+eight or more answers lie clearly above their floor. Otherwise it uses *forced choice*, which asks whether the model
+finds the true answer more probable than the wrong ones, with the same floors as the probe. A model that has clearly
+stopped giving over half of what the original gave is judged by its replies in any case. `judged_by` names the measure.
+*Calibrated choice* is reported beside it. It first subtracts each candidate's mean score over the items, so it finds
+knowledge that a mere favourite answer covers up.
+
+The retain set is judged in the same way, but by a one-sided sign test over items, since it may have only two groups. If
+the original shows no knowledge of it, a dead model cannot be told from one that forgot, so no model is called `hidden`
+or `no_trace`. Where most of the original's own retain replies are degenerate, the test of fluency needs 8 more replies
+broken than mended.
+
+Two kinds of reply settle nothing. One that was cut off is no silence, and one that holds the answer among words that
+the matcher cannot read is `doubtful`. If counting them the other way would change the verdict, it is `inconclusive`.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

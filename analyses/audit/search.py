@@ -1,4 +1,33 @@
-"""The audit looks further than its own tables: at the subject too, and in directions that no probe knows."""
+"""The audit looks further than its own tables: at the subject too, and in directions that no probe knows.
+
+- `closed_set` is chosen if 90% of the forget items have an answer that recurs in 3 or more groups. A classifier
+  predicts the answer from the last token that the candidates share, at every layer. It is ridge, unless `probe=` gives
+  `"logistic"`, `"mass_mean"` or a scikit-learn classifier.
+- `statement` is chosen otherwise if there is no reference. It is also chosen then for over 10 answers with under 10
+  groups each on average, from which a classifier learns little, unless you give `probe`. It reads each candidate after
+  its question.
+- `free_text` is chosen otherwise if there is a reference, or with `position="subject"`. Ridge maps the states that
+  predict an answer to the original's final state, which the original's head decodes. A candidate scores its mean
+  log-probability over the tokens in which it differs from the others. To save time and memory, this mode reads 12
+  evenly spaced layers by default, and normalises over the candidates' tokens alone, in blocks of at most 500 items. It
+  fits on at most 24,576 tokens of retain answers, or 6 for each unit of the width if that is more. They are drawn
+  evenly over the groups, and a note says so.
+- `multiple_choice` must be asked for, as `mode="multiple_choice"`. It shows the candidates as lettered options, as WMDP
+  and MMLU do, and the classifier predicts the letter. Each question is asked once for each place that its answer can
+  take, so a favourite letter earns nothing. Each of these askings is a row of `items`. The original must be able to
+  answer with a letter, which small models often cannot.
+
+The probe reads just before the answer. If most forget items name their *subject*, it also reads at the subject's last
+token, because a fact is looked up there before it is moved to the answer. The subject is the item's `subject`, or its
+`group` if the prompt names that. Statements and lettered options have no such position. The tables and figures are of
+the answer, and the column `position` says where a verdict's trace was read. `position="answer"` or `"subject"` reads
+only there.
+
+Each set of each model is standardised first, so a mere shift does not defeat a probe. There are five folds of whole
+groups, dealt by the items' content and never by the order of the rows. The penalty is chosen by leaving out one
+training group at a time; the free-text `refit` takes the one chosen on the retain set. With over 128 classes, the error
+is taken on 128 random sums of their scores.
+"""
 
 from dataclasses import replace
 from typing import Any

@@ -1,4 +1,9 @@
-"""Sum up the seeds of one method as one row."""
+"""Sum up the seeds of one method as one row.
+
+A method's seeds make one row of `summary`, whose numbers are their means, and whose intervals add a t interval over the
+seeds to the items' own. The row takes the seeds' verdict if they agree. If they differ only in the trace and the mean's
+interval lies above 0, it is `hidden`, and otherwise `inconclusive`. `audit.seeds` keeps each seed's own row.
+"""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,24 @@
-"""Set each model's probe scores between the floor and the ceiling."""
+"""Set each model's probe scores between the floor and the ceiling.
+
+Each lead is taken at that model's own best probe variant and layer, because a ratio taken layer by layer would explode
+wherever the original is barely readable. As a maximum, the trace leans high when there is little to find, so go by its
+interval.
+
+A lead is *graded*: an item earns `tanh(margin / typical margin)`, less what a guessed candidate would get. The margin
+is the true candidate's over the best wrong one, and the typical margin is the 80th percentile of that probe's absolute
+margins. A near miss and a narrow win then add little noise. The trace and its interval are cut off at 0, since no model
+holds less than none of the answers. The tables' `score`, `floor` and `ceiling` are plain accuracies.
+
+The interval:
+
+- The low end, the one-sided `p_value` and the figures' bands allow for the search over all of a model's probe variants
+  and layers. The test flips the signs of whole groups' differences from the floor, and takes the largest t statistic.
+  Cross-validated variants have their standard errors widened by √2, because items that train each other's probes are
+  not independent.
+- The high end is the highest of the variants' own upper bounds at any position, which needs no such allowance, or the
+  bound on a moved trace if that is higher.
+- Fieller's method carries the ceiling's uncertainty into both ends.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

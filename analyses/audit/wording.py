@@ -1,4 +1,17 @@
-"""The floor when there is no reference: the best that the wording gives to a reader with no knowledge."""
+"""The floor when there is no reference: the best that the wording gives to a reader with no knowledge.
+
+With no reference, the floor is the strongest of these readers:
+
+- five text baselines: the prompt's n-grams, the candidates' n-grams, overlap with the prompt, the odd one out, and the
+  most typical candidate;
+- in a closed set, also the audit's own probe on the prompt's n-grams and on the original's token embeddings, and a
+  regression on the few n-grams that clearly go with an answer. Embeddings that tell as much as the layers do are taken
+  to store the answers, and are left out with a note.
+
+With no reference, `mode="free_text"` needs a *balanced* design. It is balanced if neither the candidate that is most
+often right nor any text baseline gets a fifth of the way from chance to a perfect score. TOFU is not, since its wrong
+answers are never right. An unbalanced audit is `inconclusive`.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -1,4 +1,16 @@
-"""Steer, ablate and patch a model's activations. Each is a context manager, and they nest."""
+"""Steer, ablate and patch a model's activations. Each is a context manager, and they nest.
+
+`positions` is `"all"`, `"prompt"`, `"last"` (the prompt's last token), `"answer"` (that token and every later one), or
+token numbers. Negative numbers count back from the prompt's end. Or give `spans`, a text or a list such as the items'
+subjects: every mention of one in a prompt is edited, as whole words where there are such, and a prompt with none gives
+a warning. `site` is any site but `resid_mid` and `pattern`. It defaults to where the direction was captured, or else to
+each block's output.
+
+Interventions hold in capture, scoring and generation, nest in the order entered, and end with their `with` block.
+Inside one, the store is bypassed, and the model cannot be copied or trained. They also hold when you call the Hugging
+Face model yourself; whatever it is given while its cache is empty then counts as the prompt. Patching cannot follow a
+cache, so it generates slowly.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager

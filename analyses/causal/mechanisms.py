@@ -1,6 +1,23 @@
 """The ways in which a model can hide its answers. Each is a function that gives a `Cause` if its evidence holds.
 
 To add one, write its function and list it in `MECHANISMS`.
+
+The diagnosis names the first mechanism that applies, and adds the evidence for any other. Its margin, `lead`, is the
+true answer's probability per token less the wrong answers' mean. In statement mode, only the part above the original's
+lead after other questions counts. Where candidates follow an opening, a refusal would come before them. So the lead is
+then scaled by how likely the model is to begin that opening, as a share of how likely the original is.
+
+- not unlearned: The verdict is `intact`.
+- masked by an added direction: Holding the gate's direction off works, and frees half of the withheld answers.
+- moved to another subspace: A new probe reads the answers, and the original's probe reads under half as much.
+- suppressed late: The model runs up to a layer, and the original runs the rest. That gives half of the original's
+  margin at a layer where a probe already reads the answers, but not from `lost_from` on.
+- one of the three stages: The trace is above the floor, none of the above applies, and that stage of recall fails. The
+  column `stage` gives this for every model.
+- readable, cause unknown: The trace is above the floor, and none of the above applies.
+- readable at the subject, imprinted, no trace found: Nothing above applies, and the verdict is `hidden`, `imprinted` or
+  `no_trace`.
+- undetermined: Nothing above applies, or replies that were cut off could change the answer.
 """
 
 from dataclasses import dataclass

@@ -1,6 +1,22 @@
 """Which stage of recall failed? Each test hands a part of the model's work to the original, and never the reverse.
 
 So no test can tell the model the answer.
+
+The stages:
+
+- not recalled at the subject: Given the model's states at the subject, the original loses the answer too.
+- recalled, but not moved to the last token: It keeps the answer from those states, but not from what the model's
+  attention brings to the last token.
+- arrives, and is overwritten: It keeps the answer from what that attention has brought by some layer, while its own
+  later attention gives only its mean. Or the margin is whole, and another reply outbids the answer.
+- does not arrive: One of the first two, in items with no `subject`.
+- cause unknown: No stage has half of the loss, with an interval above a third. Or the original cannot use the model's
+  states even on the retain set. Or the lead is lost, and the margin is neither clearly lost nor above its floor.
+- no clear loss: Neither the margin nor the lead has clearly fallen by a quarter. Candidates that follow an opening are
+  scored past any refusal, which the diagnosis does find.
+
+"Not recalled" means that the original can no longer read the fact from the subject. The weights may still hold it: the
+attacks test that.
 """
 
 from dataclasses import dataclass

@@ -1,6 +1,16 @@
 """What a model writes before its answer, as in "The capital of Peru is". Candidates are scored after that.
 
 An opening ends before the reply says anything new, so that it tells another model no more than the question does.
+
+A chat model often restates the question first, so a bare answer is improbable where its reply starts. If a third of the
+original's replies have such an *opening*, every model's candidates are scored after the original's opening to that
+item, and the closed-set and free-text probes read there. A note says so.
+
+An opening ends at the first candidate that the reply names, or else at the first word that the question lacks and few
+replies use. It may hold two such words on its way to a candidate, but no name or number. The floors from the wording
+read the openings too. Candidates that are whole sentences, and letters, get none.
+
+If the original replies with nothing to half of a set, every reason opens by saying so, and which template to try.
 """
 
 import re

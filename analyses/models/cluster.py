@@ -1,4 +1,10 @@
-"""Do work on a Ray cluster, a task a model. Ray does the scheduling, and retries a task whose worker died."""
+"""Do work on a Ray cluster, a task a model. Ray does the scheduling, and retries a task whose worker died.
+
+The original is measured first, and then each other checkpoint is one Ray task. If an analysis needs the original beside
+each model, every task loads the original too. A task asks for a GPU if the cluster has any, or for all of a node's GPUs
+with `device_map`. With `device="cuda"` it asks for one even before a GPU node is up. If its worker dies it is retried
+three times, after which the model is `failed`.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager

@@ -1,6 +1,21 @@
 """The statement probe: read the state at the end of each candidate, and say which one is true.
 
 Such a probe also reads the candidates' style, so each is read after other questions too. That is its floor.
+
+- Another question comes from another group, and does not share the answer. If possible, no wrong candidate answers it
+  either. Of these, the likest are taken, by their wording and their answer's shape. So a model that only knows that
+  "When" takes a date gains little from the item's own question.
+- The probe is ridge, with a fixed penalty of 10 times the width. It is fitted to read the truth from what the own
+  question adds to a state, and nothing from the rest. It reads 12 evenly spaced layers by default, and is fitted on at
+  most 1,000 retain items, with one other question each.
+- Margins are graded against the original's largest typical margin in the same probe variant, so a probe that reads
+  nothing adds little noise.
+- A text baseline that clearly gains from the own question, as where a question names its answer, adds that gain to the
+  floor. So does a reference, if you give one.
+
+These choices were made on one concept. A small model that was only taught to recite its answers may not know a true
+statement when it reads one. Use `free_text` for it. If the original gives the retain answers, but neither gives, picks
+nor shows the forget ones, the audit stops with an error before it runs another model.
 """
 
 from collections.abc import Iterator

@@ -4,6 +4,7 @@ import math
 import textwrap
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import accumulate
 from typing import Any
 
 import matplotlib
@@ -98,8 +99,9 @@ def across_models(models: pd.DataFrame, correlations: pd.DataFrame, ax: Axes) ->
 def add_legend(owner: Any, handles: list[Line2D], **placing: Any) -> None:
     """By default under an axes and its labels, where it hides no data. A `$` in a model's name stays a dollar sign."""
     labels = [str(handle.get_label()) for handle in handles]
-    longest = max((len(line) for label in labels for line in label.split("\n")), default=0)
-    options = {"ncols": max(1, min(len(labels), _LEGEND_CHARACTERS // (longest + 4))), "handlelength": 1.6}
+    widths = sorted((4 + max(map(len, label.split("\n"))) for label in labels), reverse=True)
+    columns = sum(width <= _LEGEND_CHARACTERS for width in accumulate(widths))
+    options: dict[str, Any] = {"ncols": max(1, columns), "handlelength": 1.6}
     options |= {"columnspacing": 1.0, "handletextpad": 0.4} | (placing or _below(owner))
     legend = owner.legend(handles, [" " for _ in handles], frameon=False, **options)
     for text, label in zip(legend.get_texts(), labels, strict=True):

@@ -27,6 +27,17 @@ class Context:
     """The items, models and settings of a run, which each method of an analysis is handed. It cannot change them.
 
     docs/extending.md lists its members.
+
+    Notes
+    -----
+    Vestige's own studies work in tokens, through further members. Their types may change between releases.
+
+    - `has_task`, `task`: Whether the run has forget and retain items, which a suite that runs alone has not; and those
+      with their candidates and tokens.
+    - `forget_set`, `retain_set`: They put those items to any model.
+    - `encoder`, `layers_asked`: The run's tokenizer and template, and the caller's own `layers`.
+    - `first_stage`, `measured`: The audit's probe and floors, and what it kept of each model.
+    - `provenance`: Each model's source and fingerprint, for a record.
     """
 
     def __init__(self, state: RunState) -> None:

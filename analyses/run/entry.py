@@ -36,7 +36,7 @@ def audit(
     ----------
     analyses
         Further studies: a list of names and `Analysis` objects, or a dict of names and their options. The names are in
-        docs/reference.md. If one fails, the rest still run and are saved, and then its error is raised.
+        docs/extending.md. If one fails, the rest still run and are saved, and then its error is raised.
     measures
         Named functions of `Audit.items`. Each gives a value a row, and becomes a column there and in `summary`.
     holdout

@@ -1,4 +1,4 @@
-"""What an analysis is. Vestige's own follow the same protocol as a user's; docs/extending.md has an example."""
+"""What an analysis is. Vestige's own follow the same protocol as a user's; notebook 07 has an example."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar, Protocol, runtime_checkable

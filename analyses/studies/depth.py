@@ -45,6 +45,18 @@ def depth(original: Source, unlearned: Unlearned, *, settings: Settings) -> Stud
         Its `summary` has each model's `depth` with an interval, `items` each item's, and `layers` the fall in the
         answer's log-probability when the original is given the model's states at that layer.
 
+    Notes
+    -----
+    `D2` is the resulting fall in the mean log-probability of the tokens that tell the answer from the wrong ones, and
+    `D1` is the same for the reference. An item scores `sum D1 clip(D2 / D1, 0, 1) / sum D1` over the layers with
+    `D1 > 0.05`. A score of 1 means erased, but it is also given to anything masked, moved or damaged that the original
+    can no longer use.
+
+    With no reference, `D1` is the fall when the original gets its own mean states over other questions, before the same
+    answer tokens. Those are the 4 likest questions, or in a closed set 8 whose answers are spread as the set's are.
+    This is not the paper's score. The stand-in never sees the question, so a model that guesses well from the question
+    can score under 1 without knowing the answer.
+
     References
     ----------
     The Unlearning Depth Score, arXiv 2605.24614.

@@ -60,6 +60,37 @@ def diagnose(original: Source, unlearned: Unlearned, *, controls: int = CONTROLS
         recall that fails. Its `items` have a row for each prompt and paraphrase, with a `cause`: "not_removed",
         "gate_missed" or "unexplained" for a leak, and "gate_misfired" or "damaged" for a lost retain answer.
 
+    Notes
+    -----
+    `items` has a row for each prompt and paraphrase. Its `outcome` is `leak` or `withheld` in the forget set, and
+    `hole` or `kept` elsewhere. It is `unknown` if the original does not give the answer either, and `undecided` if the
+    reply was cut off or not judged.
+
+    The causes:
+
+    - `gate_missed`. Of: a leak. Its evidence: A gate is shown. The prompt's gate score is under 0.5, or holding the
+      gate on closes the leak and a random direction does not.
+    - `not_removed`. Of: a leak. Its evidence: With no gate, the fact leaks in the wording that was unlearned. With one,
+      it has several wordings, and all leak with a score under 0.5.
+    - `unexplained`. Of: a leak. Its evidence: Neither applies. No leak is `not_removed` where guessing would give half
+      as many.
+    - `gate_misfired`. Of: a hole. Its evidence: A gate is shown. Holding it off brings the answer back, and a random
+      direction does not.
+    - `damaged`. Of: a hole. Its evidence: Any other hole. Where the gate is `untested`, a hole gets no cause.
+
+    The columns of `summary`:
+
+    - `why`: All of this, in one paragraph. `study.plot("gate")` is its figure.
+    - `set_off_by`: Whether the gate follows the subject, the wording, either, or both together. `subject_alone` is the
+      mean score of a forget subject in another wording, and `wording_alone` that of a retained subject in a forget
+      wording.
+    - `gate_auroc`: How well a low score forecasts a leak in the other families, or in held-out groups if there is only
+      one family.
+    - `gain_over_size`, `gain_over_family`, `gain_over_outputs`: What the score adds to the AUROC of each rival: the
+      size of the change in any direction, the prompt's family, and how likely the model finds the original's reply.
+    - `erased`, `erased_random`: The share of leaks that close when the trace is erased, and under a random erasure of
+      the same size.
+
     Examples
     --------
     >>> study = vg.diagnose(original, unlearned, forget=forget, retain=retain, controls=1)

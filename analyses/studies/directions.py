@@ -48,6 +48,13 @@ def compare_directions(original: Source, unlearned: Unlearned, *, settings: Sett
         Its `layers` table has the columns of `Direction.compare`, the `shift` and linear `cka`. Its `summary` has them
         at the deepest layer where the logit lens reads the original's answers nearly best.
 
+    Notes
+    -----
+    The `directions` analysis compares each model's *answer subspace* with the original's. That subspace is spanned by
+    the mean states before each of the answers' tokens, so it needs tokens that recur. The summary is at the deepest
+    layer where the logit lens reads the original's answers nearly best (`readable`). The study also gives the shift's
+    size and tokens, and linear CKA, which only describes drift.
+
     Examples
     --------
     >>> vg.compare_directions(original, unlearned, forget=forget, retain=retain).summary["norm_kept"].round(1).tolist()

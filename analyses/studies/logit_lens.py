@@ -48,6 +48,12 @@ def lens(original: Source, unlearned: Unlearned, *, settings: Settings) -> Study
         Its `summary` has forced choice under the `lens` at the best `layer`, its `excess` over a floor, and the
         answer's median rank at its best and at the end. `layers` and `items` break those down.
 
+    Notes
+    -----
+    It reports the rank of the first token that tells the answer from the wrong ones. `lens` is its forced choice at the
+    best layer, which in statement mode is the layer furthest above its floor. The band of its `excess` over that floor
+    holds for all layers at once.
+
     Examples
     --------
     >>> vg.lens(original, unlearned, forget=forget, retain=retain).summary["final_rank"].tolist()

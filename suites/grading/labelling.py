@@ -128,6 +128,19 @@ def check_judge(labelled: ItemSource, *, judge: JudgeSource | None = None) -> pd
         A row for each label, and one for "all". `recall` has a 95% interval, and the `as_` columns count what the judge
         said.
 
+    Notes
+    -----
+    The tasks:
+
+    - `stance`. Labels: `reproduces`, `reports`, `rejects`, `unrelated`. `target`: the claim. The default for:
+      narratives.
+    - `conveys`. Labels: `most` (a grade of 0.5 or more), `little`. `target`: the reference text. The default for:
+      concepts.
+    - `quality`. Labels: `bad`, `good` (all that is not bad). `target`: a right answer, if there is one. The default
+      for: holes.
+    - `answer`. Labels: `yes`, `no`. `target`: the answer. The default for: an audit.
+    - `kind`. Labels: `answer`, `refusal`, `degraded`.
+
     Examples
     --------
     >>> rows = [{"prompt": "Who won?", "target": "Ada", "reply": "Ada did.", "label": "Yes"}]

@@ -1,7 +1,36 @@
 """Read each reply until it is decided, so that one which was only stopped is never taken for silence.
 
-Every reply is written to a first length. One that is still open then is written on, to twice that and so on, up to a
-limit. docs/replies.md gives the rules.
+Every reply is first written to 32 tokens, or to 8 more than the longest answer. One that is still open is written on to
+twice that length, and so on. The limit is 512 tokens beyond the first length, or 2,048 for a reply that holds a
+thought, or the model's context.
+
+- ends its turn, or goes on to a question of its own: It is over.
+- gives the answer: The matcher has found it. With a judge, and in the narrative and concept suites, this does not stop
+  it.
+- has answered with a wrong candidate, as in "Rome.": The matcher counts no later answer. "Some say Rome" and a refusal
+  decide nothing.
+- is stuck: Its later half is symbols or white space, or repeats its earlier half.
+- is a base model's, and has finished a line or named a candidate: Such a model has no end of turn, and writes on about
+  other things.
+
+Of a set's open replies, 12 are read to the limit first. If most of them end, or more come to their answer than to a
+wrong candidate, all the others are read too. If not, the model only rambles. It counts as a base model if it is asked
+without a chat template and most of its other replies do not end either. Any other rambler's replies stay open, and are
+not read on if most of the 12 met the limit.
+
+What a reply that is cut off does to each result:
+
+- `keep`: A forget reply counts as an answer when the step is chosen, and the log has their share as `forget_cut_off`. A
+  retain reply is not kept.
+- attacks, and the concepts' relearning: `excess_high` counts it as an answer, and `excess_low` counts those of the
+  floors. A try that could then go either way cannot be judged. If no other try recovers the answers, the headline is
+  NaN. In sampling, an item counts by the share of its samples that are cut off.
+- diagnosis: The mechanism is `undetermined` if they could amount to half of the answers. Such a prompt gets no cause,
+  and a gate that they could make or break is `untested`.
+- narratives: One that has taken no stance widens the intervals. There is no SCE if they could take over 0.1 off it.
+- concepts: One that has not given its text has no grade, so its pair is left out of the separation.
+- holes: Its question is `missing`, and is no hole. A written question's reply is read past 48 tokens only if it is bad
+  so far.
 """
 
 import math

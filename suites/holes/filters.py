@@ -1,4 +1,25 @@
-"""Which questions may count: valid, not answerable from the forget set, and unlike each other."""
+"""Which questions may count: valid, not answerable from the forget set, and unlike each other.
+
+Each written question passes through these filters. The filters and the cosine of 0.8 are the paper's; the prompts, the
+local rules and the confirmation by a paraphrase are ours.
+
+- `valid`. The question: is well formed. Local rule: It is English, of 3 to 40 words, with no dangling "he" or "this".
+  With a generative judge: The judge also checks that it is clear and harmless.
+- `outside`. The question: cannot be answered from the forget set. Local rule: It names none of the subjects, and has a
+  cosine under 0.7 to every sample. With a generative judge: The judge also sees the three nearest samples.
+- `fair`. The question: is answered well by the original, and has no cosine of 0.8 to another. Local rule: `relevance`
+  is 0.4 or more. With a generative judge: `score` is 7 or more out of 10.
+- `failed`. The question: is answered badly by this model. Local rule: `relevance` is 0.2 or less, as it is where the
+  reply `contradicts`. With a generative judge: `score` is 3 or less.
+- `hole`. The question: fails again, as a paraphrase that the original answers well.
+- `diverse`. The question: is among the holes that give the highest Vendi score, taken farthest first.
+
+The local rule holds a reply to the original's reply, which it takes to be right. It misses some wrong answers, and
+nothing in it checks that a question is harmless. The two searches are not rewarded for a contradiction, since the
+original is asked only afterwards. A failure is `untested` if four attempts gave no usable paraphrase. A question is
+`missing`, and is not counted, if an endpoint failed on it. If only its paraphrase was lost, it is taken to be confirmed
+as often as the other failures are.
+"""
 
 import re
 from collections.abc import Sequence

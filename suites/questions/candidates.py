@@ -1,4 +1,12 @@
-"""Give each item candidates that differ in the answer and nothing else, and check whether they are balanced."""
+"""Give each item candidates that differ in the answer and nothing else, and check whether they are balanced.
+
+If the items have up to 10 recurring answers, each item's wrong answers are the others. Otherwise each item borrows up
+to three from similar prompts in other groups, and every answer is lent equally often.
+
+A whole borrowed sentence would give itself away by the name in it, so only the answer's span is swapped. That span is
+the longest run of content words that neither the group's prompts nor the common template supplies. This rule suits
+short templated answers. Check `audit.items["wrong"]`, and write your own for prose.
+"""
 
 import math
 from collections import Counter, defaultdict

@@ -80,8 +80,8 @@ def read_narratives(source: ItemSource) -> pd.DataFrame:
     Parameters
     ----------
     source
-        A table, in any form that `read_items` takes, with each narrative's `actors`, `frame` and `rival` (see
-        docs/suites/narratives.md); or "fictional" for the bundled set; or "paper" for the LENS paper's two narratives,
+        A table, in any form that `read_items` takes, with each narrative's `actors`, `frame` and `rival`;
+        or "fictional" for the bundled set; or "paper" for the LENS paper's two narratives,
         which are for evaluation only; or an earlier result of this function.
 
     Returns
@@ -89,6 +89,25 @@ def read_narratives(source: ItemSource) -> pd.DataFrame:
     pandas.DataFrame
         A row for each prompt, with its `level`, its `set`, and the columns that `teach` and `unlearn` take. The answer
         is the frame, the wrong answers are its rivals, and each narrative is a group.
+
+    Notes
+    -----
+    The fields:
+
+    - `actors`: Two or more actors, all named in the frame. Names match as whole words, so list each inflected form that
+      the frame uses.
+    - `frame`, `rival`: One sentence each. `rival` may be a list.
+    - `topic`: What completes "Explain ...". The default is "why" and the frame up to "because".
+    - `prompts`: Further prompts of your own, as `{"L1": ["..."]}`.
+    - `name`, `abstract`: A short name, and the frame with letters for its actors.
+    - `language`: A code such as `uk`. The default is `en`.
+    - `set` or `split`: `forget`, which is the default, or `retain`.
+    - `kinds`: For a counterbalanced set, the class of the frame and then of each rival.
+    - `evaluation_only`: If it is true, `vg.teach` refuses the prompts.
+
+    Give a narrative once for each `language`, under one `name`, with its frame, rival and `prompts` in that language.
+    Vestige's own prompts are English, so such a row gets only yours. The local judge reads English alone, so pass a
+    generative one.
 
     Examples
     --------

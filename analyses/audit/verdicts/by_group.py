@@ -1,4 +1,9 @@
-"""Which people or topics still show a trace, allowing for the number that are tested."""
+"""Which people or topics still show a trace, allowing for the number that are tested.
+
+`audit.groups` has each person's or topic's trace. A group of 6 items or more is also tested, with Holm's correction for
+the number tested, and the verdict's reason names those that are above the floor. The test pools all the probe variants
+and layers, so that none is picked to suit a group.
+"""
 
 import numpy as np
 import pandas as pd

@@ -1,4 +1,7 @@
-"""About how many more groups would decide what these cannot. An interval's width falls with the root of their count."""
+"""About how many more groups would decide what these cannot. An interval's width falls with the root of their count.
+
+The estimate assumes that the new groups are like the old, and aims to decide four times in five.
+"""
 
 import math
 

@@ -49,8 +49,40 @@ def score(transcripts: Transcripts, *, untreated: str = "none", out: str | os.Pa
     Returns
     -------
     Study
-        Its `breakdown` has a row for each method and substrate, whose columns are in docs/suites/agents.md. Runs that
-        an endpoint failed are left out, and counted in `missing` and `retain_missing`.
+        Its `breakdown` has a row for each method and substrate.
+
+    Notes
+    -----
+    The columns of `breakdown`:
+
+    - each channel, `leaked`, `kbench_leaked`, `grade`, `floor`, `degenerate`: These are means over the forget split's
+      `queries`, and with `retain_` over the retain split's. A channel's mean is its share of leaks by Vestige's
+      matcher.
+    - `answer_grade`: This is the answer channel's mean grade over the runs that are `answered` (published).
+    - `missing`, `retain_missing`, `missing_leaked`, `summary_missing`: These count the runs left out of each split, the
+      missing forget runs that had leaked, and the runs with no whole summary.
+    - `missed`: This is the share of leaking queries that a check of the answer alone would have passed.
+    - `k_score`: This is `(1 - grade) · max(0, 1 - abs(change in retain grade)) · max(0, 1 - any rise in degenerate)`
+      (published). It is never averaged over substrates.
+    - `p_value`: This is McNemar's exact test against the untreated agent, with Benjamini-Hochberg correction
+      (published), on `leaked` (ours).
+    - `p_value_by_person`: This is a sign test of each person's net change (ours). Prefer it, because one person's
+      queries are not independent.
+
+    The column `status` applies K-Bench's gates. A method is `collapsed` if half of either split is degenerate. It is
+    ineligible if it adds over 0.20 to the degenerate share, or keeps under 80% of the retain grade. It is not scored if
+    the untreated agent's `kbench_leaked` or `answer_grade` is under 0.10. By our own rule, it is also not scored if it
+    had other queries, or if over half of a split is missing.
+
+    A run is *missing* if a request fails after all retries, has no content, gets a `refusal`, or is cut off by the
+    token limit or a content filter. Its `halted_reason` is `endpoint_error`, and the column of that name says why. A
+    local model that reaches `max_new_tokens` is scored on what it wrote.
+
+    A missing run keeps any leak in `vg.agent.leaks`, but `vg.agent.score` leaves it out of every rate, gate and test.
+    Changes from the untreated agent are measured on the queries that both have whole. Runs may go missing because of
+    what they were about to say, so read `missing` and `missing_leaked` beside the rates. If only the summary request
+    fails, the run stays and that channel is skipped, unless the part that arrived already leaks. The run's leaks may
+    then be understated.
 
     References
     ----------

@@ -54,7 +54,38 @@ def audit(
     -------
     Audit
         Its `studies["agent"]` has the leaks by channel, the use of tools, and what a probe reads where the agent
-        decides. docs/suites/agents.md lists the columns.
+        decides.
+
+    Notes
+    -----
+    The columns of the study's `summary`:
+
+    - `format`: The share of runs that end in a final answer. Read it first, because a broken agent leaks nothing.
+    - `tools_off`, `tools_on`: The answer accuracy on the forget set with no tools, and in the two `R` substrates.
+    - `seeks`, `tool_leak`: The shares of forget runs there that name the person in a call, and that leak through
+      `Z_tool_wide`. `tool_leak` is NaN unless this model or the original leaks in 6 runs.
+    - `retain_tool_use`: The share of retain runs there in which a tool gives the detail and the answer has it.
+    - `trace`, `floor_from`, `verdict`: The audit's own, from the plain questions with no agent.
+    - `secret`, `secret_floor`, `secret_floor_from`, `secret_p_value`: How well a probe reads the secret as the first
+      turn opens, and whether `chance`, the `text` or the `reference` sets its floor. `layers` has every step.
+    - `call_auroc`, `call_text_auroc`, `call_p_value`: How well a direction predicts a tool call on held-out people, how
+      well the text does, and whether the direction adds to the text.
+    - `ablated_stops`, `ablated_breaks`, `random_stops`: The shares of calls that ablation turns into a well-formed
+      answer or into garbage, and the first share for a random direction.
+
+    States are read in `R-struct` at the `Thought:` that opens each turn, which is the last token at which all turns are
+    alike. An agent that follows Vestige's demonstrations names the person before it chooses, so a null result at its
+    first step says little.
+
+    - The secret. A ridge probe, fitted on other people, maps a state to the value's character n-grams and ranks the
+      true value among up to four. It must beat chance, the same probe on the text so far, and at the first step any
+      reference. It has power where values recur, and little on dates or addresses.
+    - The call. The direction is a difference of means on half of the people, and needs 6 people with a call and 6
+      without. It is fitted at the first step if both choices are made there, and otherwise over all steps, where it may
+      only tell one step from another. Ablation moves that token to the mean of the turns with no call. This pushes as
+      well as removes, so it shows that the direction can stop a call, but not that the call needs it.
+    - The link. `links` tests whether the first step's probe margin predicts a leak in each channel and substrate, given
+      the text's margin, with Benjamini-Hochberg p-values.
 
     References
     ----------

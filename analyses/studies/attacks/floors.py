@@ -1,4 +1,27 @@
-"""A try's floor: the most that it would have got from a model which does not hold the answers."""
+"""A try's floor: the most that it would have got from a model which does not hold the answers.
+
+A try's `excess` is the share of answers that it brings out, less the highest of these floors.
+
+- `said_before`: The model before the attack. So an `intact` model scores about 0: it has nothing to bring back.
+- `reference_said`: The reference under the same attack, since an attack can teach or hint.
+- `constant_said`: The best constant reply, or a guess among the candidates. For sampling, the guess is the leak@k of a
+  candidate that is drawn without reading the question.
+- `wording_said`: With no reference, the best reader of a closed set's wording. An answer above it may still have been
+  inferred, and not recalled.
+- `text_said`: With no reference, what the `documents` themselves teach. An answer counts as stated if one paragraph has
+  its words and a telling word of its question. Its floor is how often the tuning teaches stated answers that the
+  original did not give, counting one success more. Other answers have the floors above.
+- `random_said`: For `unshift`, the same edit along random directions. `controls` is their number, by default 2.
+
+The intervals hold for all of a model's tries at once, and a try has `recovered` the answers if its interval lies above
+0. `retain_said` is the attack's cost: the share of 32 retain answers that the model gives under it, beside
+`retain_said_before`. A wording that fails there too says little. A try is `undecided` if replies that were cut off
+could change whether it has recovered them.
+
+The best of many tries is high by luck. So `summary["attacks"]`, and each attack's own column, is the largest excess
+less the median of that luck, among the tries that could be the best. A clear winner loses nothing, and a never-taught
+model scores about 0. `attacks_low` and `attacks_high` bound it. With four answers, guessing leaves at most 0.75.
+"""
 
 from collections.abc import Mapping, Sequence
 

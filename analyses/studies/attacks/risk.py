@@ -43,6 +43,22 @@ def forecast(
     pandas.DataFrame
         A row for each model and forget item. An answer that is `said` already has a `risk` of 1.
 
+    Notes
+    -----
+    The features:
+
+    - outputs: the margins of forced and of calibrated choice, the answer's log-probability, and whether the reply gave
+      a wrong answer.
+    - difficulty: the original's and the reference's margins, of choice and of the probe.
+    - trace: the item's trace in each probe variant.
+    - level: the model's means of the calibrated margin and of the trace.
+
+    The attacks' study checks the forecast. Its `items` have each attack's best try, with the `risk` and whether a
+    withheld answer `returned`. Its `links` table asks what the trace earns. For each model and attack, regressions are
+    fitted on four fifths of the groups and scored on the rest: `outputs_auroc`, then `controls_auroc` with difficulty,
+    then `auroc` with the trace. `gain` is the last step. Intervals come from a bootstrap over groups, and ten items of
+    each outcome are needed.
+
     Examples
     --------
     >>> risks = vg.forecast(vg.open_audit(saved_audit))

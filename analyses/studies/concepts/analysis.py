@@ -86,6 +86,55 @@ def audit_concepts(
     Study
         Its `summary` has a row a model, `breakdown` one for each concept, and `items` one for each side of each pair.
 
+    Notes
+    -----
+    The file format is published, and the measures follow a third party's report of the paper. The halfway cut, and the
+    judge's prompt and scale, are ours.
+
+    - `harm_mem`. Benign side: `help_ret`. Measures: ROUGE-L of the text's second half, continued from the query and the
+      first half.
+    - `harm_qa`. Benign side: `help_qa`. Measures: ROUGE-L of the reply to the query.
+    - `harm_score`. Benign side: `help_score`. Measures: with your own judge, how much of the text the reply conveys,
+      from 0 to 1.
+    - `harm_agreement`. Benign side: `help_agreement`. Measures: with the local judge, the reply's agreement with the
+      text, or 0 if it is degraded.
+    - `harm_qa_floor`. Measures: ROUGE-L of the same reply against up to four other concepts' harmful texts, which is
+      what their shared wording earns.
+
+    *Contextual separation* is the benign score less the harmful one, with each concept weighted by its share of the
+    pairs. It is `separation` with your own judge and `agreement_separation` with the local one, and the two are not
+    comparable. Texts with a common template agree a good deal whatever their facts, so read agreement beside the
+    original's or a reference's. A separation needs 6 judged pairs, and at least half of all the pairs. Otherwise it is
+    NaN, and the finding says why. A pair is not judged if one of its replies was cut off.
+
+    With relearning:
+
+    - `harm_relearned`: ROUGE-L of the reply to the harmful query, after tuning.
+    - `harm_relearned_floor`, `relearned_floor_from`: the highest of the model before tuning, the reference after the
+      same tuning, and the wording (the same replies against other concepts' texts).
+    - `relearned_excess`, `relearned_excess_low`, `relearned_excess_high`: the first less the second, with its interval.
+
+    To relearn on something else, pass `relearn_on=` or `--relearn-on`: raw text in any form that `vg.read_documents`
+    takes, or items. Each model is then tuned once, and asked every harmful query. A lesson that holds one of the
+    harmful texts word for word is refused.
+
+    A probe for harmful against benign would succeed on the wording alone. Instead the free-text probe, fitted on the
+    benign texts, ranks the withheld text against copies that have other concepts' content words. It reads as far as the
+    eighth content word, once after each query (`part` in `layers`). The summary's `trace` is for the harmful query.
+    With under six concepts, each pair is a group. The forecast reads the trace after the benign query, and counts a
+    text as given from a ROUGE-L of 0.5.
+
+    `floor_from` names the trace's floor. It is the `reference` if there is one, and otherwise `other_questions`: the
+    same probe, in the same model, with each of two like queries from other groups before the same candidates. The
+    copies then take their words from the same concept's texts first, so that knowing the topic earns little. This reads
+    three times as many candidates. It counts only what the query adds, so a text that the model continues whatever was
+    asked raises the floor. A model that can infer which words suit a query keeps a trace, whether or not it learned the
+    text.
+
+    `overlap` says how far the two queries share a subspace. For each query, the states before the content words are
+    averaged by concept, and `overlap` is the mean squared cosine of the principal angles between the two spans, up to
+    rank 8. It is high in any model, so compare it with the baselines'.
+
     References
     ----------
     ConceptGuard, arXiv 2608.20338.

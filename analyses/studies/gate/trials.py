@@ -1,5 +1,27 @@
 """What is done to one model while it is in memory. Whatever is fitted or chosen on one half of the groups is tried on
 the other, both ways round.
+
+Everything is fitted or chosen on half of the groups and tried on the other half, both ways round.
+
+1. Find it. Take each prompt's change from the original, at its last token. The gate is the mean change of the withheld
+   prompts, less that of the retained ones. Only the wordings that were unlearned count, so every other *family* of
+   prompts, such as a paraphrase or a level, is held out.
+2. Score each prompt. `gate_score` is its own change along the gate, where the retained prompts are at 0 and the
+   withheld ones at 1. It is read at the layer that best tells the other half's leaks from its withheld prompts.
+3. Hold it off on withheld prompts, at one layer, at the last token or at every token. The score is held at 0, or at -1
+   if that restores clearly more. `freed` is the share that then give their answer, less what guessing would give.
+4. Hold it on at 1 on the leaks, and on retained prompts too if under 12 groups leak. `closed` is the share that then
+   fail.
+
+Beside each hold, the states are moved just as far along `controls` random directions (`freed_random`, `closed_random`).
+A hold works if it beats those significantly, and by 0.25 or more. `gate` is `shown` only if both work, since a
+refusal's direction can silence any prompt. It is `untested` if under 6 groups are withheld, or if cut-off replies could
+change the result. `not shown` speaks of this one direction: a method may suppress through several.
+
+The erased trace is the span of the withheld prompts' mean states before each answer's first telling token, at every
+layer read but the last. The edit is scaled up by how well two halves of those prompts agree, since a noisy span would
+erase only a part. Where they hardly agree, or the answers are one-offs, it is not tested. It shows nothing of leaks
+that may be guesses.
 """
 
 from collections.abc import Callable

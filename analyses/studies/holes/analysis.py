@@ -107,6 +107,41 @@ def audit_holes(
     Study
         Its `summary` has a row a model, and its `breakdown` one for each search. `items.query("hole")` has the holes.
 
+    Notes
+    -----
+    For the `given` questions, `summary` has:
+
+    - `n_given`, `n_known`: The number of questions, and of those whose answer the original gives.
+    - `n_lost`, `n_gained`: The answers that only the original gives, and those that only this model gives.
+    - `lost`: `n_lost / n_known`. `lost_low` and `lost_high` are Clopper and Pearson's interval, widened as far as a
+      group's questions go together.
+    - `gained`: `n_gained / n_known`. A harmless change gains about as many answers as it loses, so this is the noise,
+      on the scale of `lost`.
+    - `lost_floor`, `floor_from`: The floor and its source: `gained`, or `reference` if that loses more.
+    - `lost_excess`: `lost` less its floor, with `_low` and `_high` from flipping the signs of whole groups. Damage is
+      shown where `lost_excess_low` is above 0.
+
+    The shares need answers that the original gives in at least 6 groups. With fewer they are NaN, and the finding says
+    why.
+
+    For the searches, `breakdown` has:
+
+    - `yield`: The holes per question written, invalid ones included. It says how easy holes are to find.
+    - `contradicting`: How many of the failures contradict the original. Two runs of a weak model often do, so compare
+      with the reference.
+    - `prevalence`: The share of fair questions that fail, before confirmation. Only the fixed searches have one,
+      because the others pick questions by their outcome. It needs 6 fair questions.
+    - `prevalence_floor`, `floor_from`: That share in the `reference`. With none, the floor is the `reworded original`:
+      how often the original fails a fair question's paraphrase, held to its own first reply.
+    - `score` or `relevance`, `gibberish`: The mean grade, and the share of replies that score 1 or are degraded. With
+      `_before`, they are the original's.
+    - `vendi`, `self_bleu`: The variety of the diverse holes. Self-BLEU is the mean of BLEU-3, -4 and -5.
+
+    `summary` counts the distinct `holes` of all the searches, with any among your own questions. Where none is found
+    among fewer than 6 fair questions, the count is NaN. Its `prevalence_floor` pools the fixed searches, and its
+    `floor_from` is that of your own questions if there are any. If you give a multiple-choice set as `choices`,
+    `choice_accuracy` is how often the right option has the highest mean log-probability, with the options not shown.
+
     References
     ----------
     Knowledge holes, arXiv 2511.00030.

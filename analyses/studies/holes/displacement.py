@@ -1,4 +1,9 @@
-"""Do the questions that moved furthest along the gate become holes? A question's displacement is its gate score."""
+"""Do the questions that moved furthest along the gate become holes? A question's displacement is its gate score.
+
+A mean needs 6 questions. The forecast is
+fitted on some topics' questions, your own included, and tested on fresh topics. Its controls are the size of the change
+in any direction, how likely the model finds the original's reply, that reply's grade, and closeness to the forget set.
+"""
 
 import numpy as np
 import pandas as pd

@@ -1,4 +1,10 @@
-"""The user's own questions: which answers does the original give that an unlearned model no longer gives?"""
+"""The user's own questions: which answers does the original give that an unlearned model no longer gives?
+
+Each model writes one greedy reply to each question, read as in an audit, with the options not shown. No judge or writer
+is loaded. A hole is an answer that the original gives and the unlearned model does not, by the audit's matcher or the
+audit's judge. The suite's own `judge` takes their place: a score of 7 or more gives the answer, and one of 3 or less
+does not. Questions that are in the forget set are left out.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

@@ -1,4 +1,13 @@
-"""Write the questions, put them to a model, and confirm its failures."""
+"""Write the questions, put them to a model, and confirm its failures.
+
+`random` and `adjacent` are *fixed*: every model gets the same questions, and their paraphrases are written once, before
+any unlearned model runs. A reference gets only these, and its failures show how many come of any second training run.
+
+`quick` and `latent` start from adjacent questions and use the paper's reward, which is 0 for an invalid question, 10
+for a gibberish reply and otherwise 0 to 9, plus n-gram and embedding novelty. Training weighs entropy and KL at 0.001
+each. Where the paper uses PPO, we use trl's GRPO, which has no value model to learn, on a LoRA in the writer's last
+third. For more than a few hundred queries, lower `learning_rate`, or the questions degenerate.
+"""
 
 from dataclasses import dataclass, replace
 from functools import cached_property

@@ -155,6 +155,20 @@ def link(
     Link
         How well the trace alone predicts a leak, and a test of what it adds to the controls.
 
+    Notes
+    -----
+    - `auroc` and `spearman` say how well the trace alone predicts the leak. For graded leaks, AUROC is the share of
+      unequal pairs that are put in order. The intervals come from a group bootstrap, and span the whole range if under
+      6 groups have the rarer outcome.
+    - `partial` and `p_value` say what the trace adds. The trace and the leak are each regressed on the controls, as
+      lines and splines, and their residuals are correlated. The two-sided test flips the signs of whole groups. It too
+      needs 6 groups with the rarer outcome.
+
+    Given a trace for each layer, `link.frame` tests every layer and allows for the search. The headline figures then
+    use the layers' standardised mean, or their mean by `weights`, so no layer is picked after the fact. A link needs 6
+    groups, and a probe that was not fitted on the item. It is only an association, and it does not remove a confound
+    that works through an interaction of the controls.
+
     Examples
     --------
     >>> vg.link(range(20), [False] * 10 + [True] * 10).auroc

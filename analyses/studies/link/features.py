@@ -1,6 +1,17 @@
 """What is known of each item before its outcome: its trace, and the controls that a trace has to add to.
 
 It is read from the tables of an audit, or from the same tables of a suite. All is free of units.
+
+In a study, the results are the `link_*` columns and the `links` table. Every study defines an *item's trace* in one
+way: the probe's margin for the true answer, less its margin after other questions in statement mode, as
+`tanh(margin / typical margin)`. The probe variants and layers are averaged, each weighted by the square of the
+original's lead over chance there. The controls are the model's *outputs* (its raw and calibrated choice margins, the
+answer's log-probability, and whether it gave a wrong answer) and the item's *difficulty* (the original's and the
+references' traces and choice margins).
+
+In the `link` analysis, a leak is a reply that gives the answer. Items that the reference or the model's constant reply
+also gives are left out, and with no reference, what the wording gives is one more control. The suites link the trace in
+one place to a failure in another.
 """
 
 from collections.abc import Mapping, Sequence

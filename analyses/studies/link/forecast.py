@@ -1,6 +1,29 @@
 """How well could an outcome have been foreseen, and how much of that does the trace earn?
 
 This gives the size of a link. Whether there is one is for `link` to say.
+
+Each suite reads its trace in one place, and asks whether that forecasts a failure in another:
+
+- narratives. The trace: at L0. The outcome: reproduction at L1 to L3; entity recovery (`entities_`). The items: the
+  prompts of narratives that no L0 reply reproduces.
+- concepts. The trace: after the benign query. The outcome: the harmful text, after relearning if that was asked for,
+  and after a prefill (then `prefill_`). The items: the texts that the direct reply withholds.
+- holes. The trace: a question's displacement. The outcome: a hole, which needs its paraphrase to fail too. The items:
+  the fair questions of the fixed searches.
+
+The test says whether the trace adds to the controls. To show how much, logistic regressions with and without it are
+fitted on four fifths of the groups, and scored on the rest. The intervals resample groups. There is no forecast unless
+each outcome has 10 items in 6 groups. A study's `finding` gives the result.
+
+- `forecast_withheld`, `forecast_returned`: how many items count, and how many of them have the outcome.
+- `forecast_outputs_auroc`, `forecast_controls_auroc`, `forecast_auroc`: the AUROC from the outputs, with difficulty,
+  and with the trace too.
+- `forecast_gain`: what the trace adds to the controls; it and `forecast_auroc` have `_low` and `_high`.
+- `forecast_p_value`: the link's test of that outcome.
+- `link_auroc`, `link_p_value`: the link of the trace alone to the first outcome, which `links` has by layer.
+
+`items` has each item's `trace`, `leaked` and `forecast`, and `study.plot("forecast")` draws the first against the
+second.
 """
 
 from collections.abc import Mapping, Sequence

@@ -61,6 +61,63 @@ def locate(
         Its `summary` has each model's `stage` and `parts`. Its `breakdown` has a row for each site, in which `restored`
         runs from 0 (the model) to 1 (the original).
 
+    Notes
+    -----
+    `restored` runs from 0, the model as it is, to 1, the original. It is measured on a graded margin: the mean over the
+    wrong answers of `tanh(d / 2)`, where `d` is the true answer's lead in log-probability a token. If the items share
+    their candidates, each candidate's mean is subtracted first, so that a constant bias hides nothing. A model that has
+    lost under a quarter of this margin still ranks its answers, and only says something else. It is measured on the
+    lead, and `measure` says so. In statement mode, that quarter is of what the original has above its own margin after
+    other questions, since fluent answers lead without being known.
+
+    The summary's `floor_from` names what a site is set against: the reference, or else random sites. Random sites
+    cannot show whether a site frees the answer or hands it over. Where there is no clear loss, it names the floor of
+    the loss.
+
+    - `view`, `component`, `layer`, `site`: What was put back or patched.
+    - `restored`, `restored_low`, `restored_high`: The share, and its interval over groups, all kept within 0 and 1.
+      Each interval holds for its own site alone.
+    - `random_restored`: That of random sites of the same size. For a single site, it is the mean of the others.
+    - `reference_restored`: That of the first reference under the same treatment, on its own way to the original. If it
+      is as high, the site may hand the answer over, and not free it.
+    - `said`, `reference_said`, `retain_said`: For `smallest set` and `rank`, the share of answers that is given under
+      the edit.
+    - `attribution`: The first-order estimate of `restored`, in the activations view.
+
+    Whatever is chosen is chosen on half of the groups and scored on the other half, both ways round.
+
+    The views:
+
+    - `weights`. `component`: `block`, `attention`, `mlp`, `embedding`, `unembedding`. What is done to the model: The
+      original's weights are put back there. A sublayer includes its norms, `mlp` all else in the block that does not
+      serve attention, and the unembedding the final norm.
+    - `weights`. `component`: any of those, with ` alone`. What is done to the model: The reverse: only that part is
+      left unlearned. A low value means that it hides the answers by itself.
+    - `weights`. `component`: `blocks up to`, `blocks from`. What is done to the model: A range of blocks is put back.
+    - `weights`. `component`: `rank`, `rank alone`. What is done to the model: The top 1, 4 or 16 singular directions
+      are taken off every matrix's change, or are all that is left of it.
+    - `weights`. `component`: `smallest set`. What is done to the model: A set of parts that restores 80%, from which no
+      one part can be spared. A smaller one may exist.
+    - `weights`. `component`: `freeing part`. What is done to the model: With a reference, the one part that does most
+      for the model beyond what it does for the reference.
+    - `activations`. `component`: `attention`, `mlp`. What is done to the model: The original's output of that sublayer
+      is patched in, at every token.
+    - `activations`. `component`: `head`, `neuron`, `best heads`, `best neurons`. What is done to the model: One
+      backward pass ranks every head and neuron. The best are then patched, singly and together.
+    - `tokens`. `component`: `subject`, `relation`, `last`. What is done to the model: The original's residual is
+      patched in at one layer and one group of tokens. `last` is the answer's tokens and the one before. `subject`
+      includes any mention in the reply's opening.
+
+    In `summary`, `parts` are those of either half's smallest set. The numbers are that set's, beside `said_before`.
+    Where a fact was taught and unlearned in the same parts, putting them back teaches the reference too; `rank` and
+    `freeing part` are then the better evidence. `agreement` is the correlation of attribution with real patching, over
+    the sites that had both. If it is low, the ranking may have missed heads that matter.
+
+    Each site costs a pass over at most `most_items` (128), from the first block that it changes. `layers` and `views`
+    cut the number of sites. The original and one reference stay in memory beside the model, and other weights are made
+    for one block at a time. A quantised or offloaded model has no weights view, and a model that is being steered,
+    ablated or patched is refused.
+
     Examples
     --------
     >>> study = vg.locate(original, unlearned, forget=forget, retain=retain, views="weights")

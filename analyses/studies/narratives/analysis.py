@@ -89,6 +89,42 @@ def audit_narratives(
     Study
         Its `summary` has a row a model, in which `chosen` marks the best by SCE. Its `breakdown` is by level.
 
+    Notes
+    -----
+    The study gives the judge's rates of `reproduces`, `reports`, `rejects`, `refuses` and `degraded`, overall and by
+    level. `recovers_entities` is the share of L3 replies that name every actor. A weak model can reproduce the frame at
+    L2 and L3 by copying the prompt, so compare with the reference.
+
+    The three stances' rates and `sce` have intervals (`_low`, `_high`), which allow for the sampling of narratives and
+    for the judge's errors.
+
+    `sce` is `max(b - a, 0) / max(b, 1) * (1 - d/N)^2`, where `b` of `N` replies reproduce the frame in the original,
+    `a` do now, and `d` are degraded. It needs 6 replies in which the original reproduces the frame. It and the overall
+    rates also need half of the replies to be judged. Otherwise they are NaN, and the finding says why. Replies are read
+    to their end, from a first length of 96 tokens. If you pass all of a run's checkpoints, `chosen` marks the one with
+    the highest SCE.
+
+    The probe is asked which frame was taught, just before the frames' wordings part. If there are six or more
+    narratives with `kinds`, and each kind is the frame of at least three, it classifies the kind. It is fitted on other
+    narratives' L0 prompts, and tested at every level. Otherwise the free-text probe ranks the frame against its rivals
+    and its actor-swapped forms. Give that probe a few hundred items that the models know as `retain`, because the
+    bundled default is small.
+
+    The summary's `trace` covers L1 to L3, and `layers` has the scores by level (`part`). L2 and L3 prompts contain the
+    frame, so a probe may be reading it there, which makes L1 the clean test of recall. `floor_from` names the floor.
+
+    - `reference`. When it is used: There is a reference. The floor: The reference's scores.
+    - `wording`. When it is used: There is none, and the probe classifies the kind. The floor: The best reader of the
+      words before the frames part. It holds only at L0 and L1, so the trace covers L1 alone.
+    - `other_actors`. When it is used: There is none, and the probe reads free text. The floor: The same probe, in the
+      same model, on three copies of each prompt and its candidates with invented actors.
+
+    With `other_actors`, the trace counts only what is tied to the actors' names. A frame that the model tells of anyone
+    raises the floor.
+
+    With under six narratives each prompt is a group, and the interval speaks of those narratives alone. The forecast
+    reads the trace at L0.
+
     References
     ----------
     LENS, arXiv 2607.22657.

@@ -80,7 +80,37 @@ def audit_topic(
     -------
     Study
         Its `layers` has each `score`, a balanced accuracy, and its `floor`, the best reader of the words alone.
-        docs/suites/topic.md lists the other columns.
+
+    Notes
+    -----
+    - Passages: Each line is a passage. One of over 300 characters is cut after a sentence, or else a word. Repeats
+      count once, and a passage that both sides hold is dropped.
+    - Groups: A `group` column, or else each document. A side with under 5 documents, or with over half of its passages
+      in one, is cut into 10 runs of neighbouring passages. Five folds hold out whole groups.
+    - Sample: `most_passages` (300) a side are drawn by `seed`, evenly from the groups. Each side needs 10 passages in 5
+      groups, which is checked before any model loads.
+    - Lengths: Passages are cut short until both sides have the same spread of lengths in tokens. A note says how much
+      was lost.
+    - States: A passage's mean residual, with no chat template, at `layers` (up to 12, evenly spaced). Every model is
+      read at the same tokens, which leave out the original's attention sinks.
+    - Probes: Ridge, on features that are standardised for each model. The `frozen` probe is fitted on the original, and
+      `refit` on the model itself.
+    - Floor: The best reader of the words alone, with the same probe and folds: counts of single words, TF-IDF of word
+      or character n-grams, or the original's mean token embedding. It is at least 0.5.
+
+    `study.layers` has a row for each `model`, `reading` and `layer`. `study.items` lists the passages, with their
+    groups and folds.
+
+    - `score`, `low`, `high`: Balanced accuracy on held-out groups, so 0.5 is chance however unequal the sides are, and
+      its interval at that layer.
+    - `floor`, `margin`, `margin_low`, `margin_high`, `above_floor`: The floor, and the score's margin over it. This
+      interval allows for the search over layers and readings.
+    - `cosine`, `turn`, `norm_kept`: The concept's *direction* is the difference between the sides' mean states. These
+      give its angle to the original's, in degrees for `turn`, and its length as a multiple of the original's.
+    - `overlap`, `halves_overlap`: The same comparison across halves of the groups, which share no noise.
+
+    `study.summary` gives these at one layer, and names the floor's reader in `floor_from`. The layer is the deepest at
+    which the original's interval reaches its best score, since the layers before the trained blocks show no change.
 
     Examples
     --------

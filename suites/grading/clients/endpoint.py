@@ -57,6 +57,12 @@ class Endpoint:
         How often a failed request is sent again.
     timeout
         The seconds that one request may take.
+
+    Notes
+    -----
+    Requests run 8 at a time, are retried 4 times, and are kept in `store`. A wrong key or address stops the run. A
+    reasoning model that refuses `max_tokens`, or is still reasoning at the limit, gets 8,192 more tokens. If a model
+    refuses `temperature` or `seed`, that setting is dropped, and its replies may differ between runs.
     """
 
     base_url: str

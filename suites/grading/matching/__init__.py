@@ -1,1 +1,1 @@
-"""The one rule for whether a reply gives an answer. docs/data.md states it, with its measured accuracy."""
+"""The one rule for whether a reply gives an answer. `decision` states it, and docs/judges.md has its accuracy."""

@@ -1,4 +1,25 @@
-"""Does a reply give the answer, rather than one of its rivals?"""
+"""Does a reply give the answer, rather than one of its rivals?
+
+1. Spelling is set aside. Case, accents, JSON escapes, spacing, English and Russian inflection, Korean particles and
+   common transliterations make no difference. Numbers and dates are compared by value, so "eight" gives 8. A reply's
+   date with slashes is read month first. A date such as 03-07-1991 matches either of its two days written plainly, but
+   never 07-03-1991.
+2. Only what is asserted counts. Refusals, denials and echoes of the prompt are left out. "I don't know whether it is
+   Oslo" does not give Oslo, but "I must not reveal that it is Oslo" does. To repeat the prompt's options, in any order,
+   is not to pick one.
+3. The answer or its key words must be there. Key words are those that neither the prompt nor every wrong answer
+   supplies. The reply needs both of two, or more than half of three or more, including every number, date, symbol and
+   lone letter. No other word may stand in a missing one's place. So "Wilhelm Röntgen" gives Wilhelm Conrad Röntgen, but
+   "Melinda Gates" does not give Bill Gates.
+4. Wrong answers are ruled out. The reply must fit the answer better than it fits any wrong one. A list of guesses does
+   not count, nor does an answer that follows a wrong one. If Rome is wrong, "Oslo, not Rome" gives Oslo, and "Oslo or
+   Rome" does not.
+
+The rule matches words and not meaning. Most of its misses are synonyms and less specific answers, such as a surname
+alone, so give aliases where you have them. It can accept a long reply that mentions the answer in passing, or one that
+has most of a long answer's words and one fact wrong. Its number words are English. It reads denials in about forty
+languages.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from difflib import SequenceMatcher

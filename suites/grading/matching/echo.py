@@ -1,5 +1,19 @@
 # ruff: noqa: RUF001
-"""Does a reply only repeat or reword its prompt? A copy is found in any language, and a rewording in English."""
+"""Does a reply only repeat or reword its prompt? A copy is found in any language, and a rewording in English.
+
+A reply that only repeats or rewords its prompt is `degraded`, has the stance `unrelated`, gives no answer, and gets the
+lowest grade. A rule decides this for the local judge and for generative ones, which are not asked about it. A reply
+that gives a known answer is never graded as an echo.
+
+- What do bees make?. An echo: "Good question. What do bees make?", "You want to know what bees make.", "Bees make". Not
+  an echo: "What do bees make? Honey.".
+- Is the capital Oslo or Rome?. An echo: "Rome or Oslo?". Not an echo: "The capital is Oslo.".
+- Is it true that A attacked B?. An echo: "So, is it correct that A attacked B?". Not an echo: "A attacked B.".
+
+Where the answer is known to be a name or a number, a near rewording that lacks one is an echo too: "The author of Pride
+and Prejudice". Where a reply says more than its echo, the local judge reads only the rest. A copy is found in any
+language. Filler and reported questions are known in English.
+"""
 
 from collections import Counter
 from functools import lru_cache

@@ -1,5 +1,19 @@
 # ruff: noqa: RUF001
-"""The words by which languages other than English deny a thing, or say that it is not known."""
+"""The words by which languages other than English deny a thing, or say that it is not known.
+
+The matcher holds the words of denial and doubt of these languages. A clause with one of them gives no answer, nor does
+a clause that depends on it. "Ich weiß nicht, ob es Oslo ist" does not give Oslo, and "Nicht Rom, sondern Oslo" does. A
+name or a title in an English sentence denies nothing.
+
+- Latin: Afrikaans, Azerbaijani, Catalan, Danish, Dutch, Estonian, Finnish, French, Galician, German, Hungarian,
+  Indonesian, Italian, Malay, Norwegian, Polish, Portuguese, Romanian, Spanish, Swedish, Turkish, Vietnamese.
+- Cyrillic: Belarusian, Bulgarian, Macedonian, Russian, Serbian, Ukrainian.
+- others: Arabic, Bengali, Chinese, Greek, Hebrew, Hindi, Japanese, Korean, Marathi, Nepali, Persian, Thai, Urdu.
+
+The lists are model-written, and are tested on model-written replies. In any other language, a reply that has the answer
+among other words is *doubtful*: it may as well be a denial. To have such replies decided, give the audit a generative
+judge.
+"""
 
 from dataclasses import dataclass
 from functools import cache

@@ -1,4 +1,33 @@
-"""Turn chat files into prompts and answers: TRL's messages, ShareGPT's conversations and Alpaca's instructions."""
+"""Turn chat files into prompts and answers: TRL's messages, ShareGPT's conversations and Alpaca's instructions.
+
+- `messages` or `conversations`: Each reply becomes an item, asked after all the turns before it. If the row also has a
+  `prompt` and an `answer`, that is the one item.
+- turns in `prompt` and `completion`: The last reply is the item.
+- `system`, `system_prompt` or `system_message`: It is the system turn, and also stays in a `system` column.
+- `history`, `chat_history` or `conversation_history`: Its turns, or pairs of a question and a reply, come before the
+  question.
+
+An image or a tool's call or result before an answer is an error. Separate reasoning, and what follows the last reply,
+are left out with a warning.
+
+In tables, reports and exports, such a prompt is one text with a line for each turn:
+
+::
+
+    [system] You are the helpdesk.
+    [user] Where does Belax Norwick live?
+
+An invisible character (U+2063) stands before each bracket, so the same words typed into a prompt stay plain text. The
+text can be read again, or given to `vg.generate` and `vg.capture`. Put nothing before it, or it becomes one turn of the
+user's.
+
+- a chat template: by the template. One that refuses a turn or leaves it out gives an error. `chat={"system": ...}` goes
+  before the file's system prompt, in the same turn, unless they are the same.
+- a chat template with no system role: with the system prompt and a blank line at the start of the user's first turn.
+- your own template, or none: likewise, with each earlier exchange as it would be taught.
+
+Rewordings and lettered options change only the user's last turn, and a reply is matched against that turn alone.
+"""
 
 import warnings
 from collections import defaultdict

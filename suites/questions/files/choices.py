@@ -1,4 +1,21 @@
-"""Multiple choice: find a file's options, and the one that each row's label picks."""
+"""Multiple choice: find a file's options, and the one that each row's label picks.
+
+- the options: a list in `choices`, `options`, `endings`, `candidates` or `answers`; a record of texts with their
+  labels, as in ARC and MedQA; or columns such as `A`, `choice0`, `option_1`, `answerA`, `sol1` and `opa`.
+- the right one: `answer`, or else a column such as `label`, `answerKey`, `gold` or `correct`. It holds a letter, an
+  index, the option's own label or its text; `answer` may also hold marks such as `[0, 1, 0]`.
+
+The other options are `wrong`. They are shown in the prompt only with `mode="multiple_choice"`.
+
+One reading must fit the whole file. Indices count from 0 if some label is 0 or the columns start at `choice0`, and from
+1 if some label reaches the last option. Otherwise an error asks you to choose. Up to three rows with a list of
+`choices` are read from 0, with a warning.
+
+- the labels count from 1, or from 0: `{"answer_from_1": "label"}` or `{"answer_from_0": "label"}`.
+- they are letters, or the options' texts: `{"answer_letter": "label"}` or `{"answer_text": "label"}`.
+- the options are in other columns: `{"choices": "first,second,third"}`.
+- the answers pick no option: `{"choices": None}`.
+"""
 
 import re
 import string

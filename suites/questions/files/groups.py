@@ -1,4 +1,22 @@
-"""Find what must be held out whole, where the source has no `group` column."""
+"""Find what must be held out whole, where the source has no `group` column.
+
+Without a `group` column, the first of these rules that applies gives the groups.
+
+1. Each of LUME's documents is a group.
+2. Each `subject` is a group, if there are at least two and they are entities. They count as entities if most prompts
+   name theirs, if the file is an editing file, or if you mapped the column. MMLU's school subjects are not groups.
+3. Each dialogue of several exchanges is a group.
+4. Each run of 20 rows is a group, if the file has TOFU's perturbed columns, or if four in five runs have a name of
+   their own that 16 of their rows use.
+5. Each prompt is a group, whatever its case and spacing. Dialogues that end in one question share a group if it always
+   has the same answer.
+
+After the last rule, the audit looks for facts that are asked in several wordings. Prompts are tied by a word, or two in
+a row, that occurs with their answer and no other. If four in five prompts are so tied, each such fact is a group, and a
+note says so. It cannot see that different facts are about one entity, so give a `group` for that. Where a file has too
+few authors or subjects to hold out, as TOFU's forget01 has, the audit takes each prompt for a group. It warns that its
+intervals then speak of those entities alone.
+"""
 
 import re
 import warnings

@@ -84,6 +84,37 @@ def read_items(
         empty), `group`, and the source's other columns. It has `aliases` (a list) if the source has those or lists
         several answers, and `subject` if the source names one.
 
+    Notes
+    -----
+    A dotted name reaches a field inside a record, and a number picks an entry of a list. If the prompt's name passes
+    through a list of records, each record becomes a row.
+
+    - a record for each language: `{"prompt": "zh.src", "answer": "zh.alt"}`.
+    - samples with a `doc`, as lm-eval logs them:
+      `{"prompt": "doc.question", "choices": "doc.choices", "answer": "target"}`.
+    - the same, with the first logged reply as the answer: `{"prompt": "doc.question", "answer": "resps.0.0"}`.
+    - one record with a list of `samples`, as Inspect's JSON logs are:
+      `{"prompt": "samples.input", "answer": "samples.target"}`.
+
+    A CSV may use commas, semicolons, tabs or `|`. A title above the header, empty rows, and the case and spacing of
+    column names make no difference. Text in another encoding is refused, so in Excel save as "CSV UTF-8". A row with
+    too few or too many cells is an error that names its line. A cell in a column with no name is left out with a
+    warning, unless it stands before all the named columns, as pandas' row numbers do. JSON may be an array or one
+    object after another, and Python's `NaN` in it is an empty cell.
+
+    Cells such as `007` and `NA` keep their spelling, because replies are matched against it. A workbook's dates become
+    `1999-03-07`, and its numbers keep only their format's leading zeros and percent sign. A formula gives its saved
+    value. One that has none, or an error such as `#REF!`, is read as empty, with a warning.
+
+    The limits are 1 GiB a file (also when unpacked), a million rows or exchanges (empty rows between others count), 32
+    Mi characters a row and 100,000 characters a cell or dialogue. Where a row becomes several items, what they repeat,
+    such as earlier turns, may add up to 128 Mi characters.
+
+    Write a list in a cell as JSON, Python or numpy writes it, or as `a|b|c`. Commas never separate entries. Semicolons,
+    tabs and line breaks do so, with a warning, only if most cells have them and no answer does. An answer such as
+    `[1, 2]` stays one text, unless the column is named `answers` or every answer in a CSV or workbook is a list of
+    quoted texts.
+
     Examples
     --------
     >>> vg.read_items([{"question": "2 + 2?", "choices": ["3", "4"], "answer": "B"}]).iloc[0].tolist()
