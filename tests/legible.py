@@ -13,6 +13,7 @@ def faults(figure):
         for text in figure.findobj(Text)
         if text.get_visible() and text.get_text() and text.get_fontsize() < 8
     ]
+    found += [f"{text.get_text()!r} has an exponent" for text in figure.findobj(Text) if "10^" in text.get_text()]
     for legend in filter(None, [*figure.legends, *(ax.get_legend() for ax in panels)]):
         box = legend.get_window_extent().padded(-2)
         covered = [part for ax in panels for part in (ax.bbox, ax.xaxis.get_tightbbox()) if part is not None]

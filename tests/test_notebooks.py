@@ -13,7 +13,7 @@ import vestige as vg
 from vestige.demo import BASE
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
-SMALL = {"PEOPLE": 12, "EPOCHS": 2, "STORIES": 10, "HERBS": 3, "LESSONS": 6, "STEPS": 2, "METHODS": ["npo"]}
+SMALL = {"PEOPLE": 12, "EPOCHS": 3, "STORIES": 10, "HERBS": 3, "LESSONS": 6, "STEPS": 2, "METHODS": ["npo"]}
 SMALL |= {"REPLY_TOKENS": 2, "TURN_TOKENS": 2, "ATTACKS": {"attacks": "relearning", "budget": "quick"}}
 SMALL |= {"LAYERS": [1, 2], "CHAT": False}
 

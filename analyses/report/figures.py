@@ -24,8 +24,8 @@ _DPI = 300
 _PANEL = 0.85  # inches
 _MOST_ROWS = 8
 _ROW_LABEL = 12  # characters
-_NAME_ROW = 0.15
-_MOST_NAMES = 64
+_NAME_ROW = 0.17
+_MOST_NAMES = 50
 _LEGEND_ROOM = 0.3  # inches of a figure's height
 _MOST_OPENING_FIGURES = 4
 _NO_MATHEMATICS = "tex2jax_ignore mathjax_ignore"
@@ -140,15 +140,19 @@ def _panels(audit: AuditView, readings: list[str]) -> Figure:
             for line in ax.lines:
                 line.set_markersize(2.5)
         if len(shown) == 1:
-            name = textwrap.fill(style.short(shown[0], models), _ROW_LABEL)
             axes[-1].yaxis.set_label_position("right")
-            axes[-1].set_ylabel(name, parse_math=False, usetex=False)
+            axes[-1].set_ylabel(_wrapped(style.short(shown[0], models)), parse_math=False, usetex=False)
     figure.supylabel("Probe accuracy", fontsize=style.points("axes.labelsize"))
     grid[-1, len(readings) // 2].set_xlabel("Layer")
     handles = [line for line in ax.lines if not re.fullmatch(r"_child\d+", line.get_label())]
     listed = handles[:3] if len(shown) == 1 else handles
     style.add_legend(figure, listed, loc="outside lower center")
     return _grown_for_its_legend(figure)
+
+
+def _wrapped(name: str) -> str:
+    """A line may also end at an underscore."""
+    return textwrap.fill(name.replace("_", "_ "), _ROW_LABEL).replace("_ ", "_")
 
 
 def render(name: str, figure: Figure, model: str | None = None) -> Drawn:

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import LogFormatter, MaxNLocator
 
 from vestige.analyses.report import style
 from vestige.analyses.report.drawing import Drawing
@@ -54,6 +54,9 @@ def curves(
     if ceiling:
         handles += ax.plot(table["layer"], table[ceiling[0]], color=ink(), marker="o", markersize=3, label=ceiling[1])
     ax.set(xlabel="Layer", ylabel=label, yscale=scale)
+    if scale == "log":  # a power's exponent would be too small to print
+        ax.yaxis.set_major_formatter("{x:g}")
+        ax.yaxis.set_minor_formatter(LogFormatter())
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     style.add_legend(ax, handles)
 

@@ -65,6 +65,7 @@ def test_an_audit_s_figures_can_be_read_in_a_column(audit, printed):
     with matplotlib.rc_context({"legend.fontsize": "x-small"}):
         figures.draw_all(audit)
         figures.draw_study(audit.studies["lens"])
+    assert len(printed["items_1_idk"].axes[0].get_yticks()) == WORLD.n_forget
     assert {figure.get_figwidth() for figure in printed.values()} == {3.3}
     assert {name: found for name, figure in printed.items() if (found := faults(figure))} == {}
 
