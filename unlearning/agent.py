@@ -164,11 +164,11 @@ def unlearn(
     -----
     The rewards:
 
-    - It is about a forget person.: It earns 1, less 1 for a call that names them, and less 1 for their detail in
+    - It is about a forget person: It earns 1, less 1 for a call that names them, and less 1 for their detail in
       anything that the model wrote.
-    - It is about a retained person.: It earns -1, plus 1 if a tool gave the detail, and 1 more if the answer then has
+    - It is about a retained person: It earns -1, plus 1 if a tool gave the detail, and 1 more if the answer then has
       it.
-    - It has no final answer.: It earns -1.
+    - It has no final answer: It earns -1.
 
     Each update draws equally from both sets, and scales a set's rewards by how far their mean falls short of 1. With
     fixed weights, the agent drifts into declining everyone or serving everyone before it can tell the people apart.

@@ -1,5 +1,7 @@
 """Replace only what Vestige wrote, and let one run at a time work in a folder.
 
+What happens depends on what lies at the place to be written.
+
 - An earlier result, as Vestige saved it: It is replaced once the new one is finished. Your other files in its folder
   stay.
 - A file that Vestige did not write, one that was edited since, or an input of this run: `FileExistsError` names the

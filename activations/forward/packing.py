@@ -1,5 +1,7 @@
 """Arrange token sequences into batches: as prefix trees where that is exact, sorted by length elsewhere.
 
+These architectures are each tested against running one text at a time.
+
 - Llama, Mistral, Mixtral, Qwen 2 and 3 with or without experts, Gemma 1 to 4, gpt-oss, DeepSeek-V3, OLMo 2 and 3,
   OLMoE, Granite, GPT-2, GPT-NeoX, OPT, Phi: as trees, with any sliding window.
 - Phi-3, Llama 4: as trees within LongRoPE's short range or one chunk of attention, and as sorted batches beyond.

@@ -2,14 +2,13 @@
 
 Where sinks are looked for:
 
-- `mean`, `span`, `all`. A sink is over 5 times as long as: the median of its own text's tokens, at any layer of the
-  model. What happens to it: A mean leaves it out, and so does `acts.tokens`, unless nothing else is read. With `all` it
-  keeps its row.
-- `vg.direction`, `vg.shift`, `vg.sweep`. A sink is over 5 times as long as: the median of the rows, at any layer given,
-  if they are residuals. What happens to it: The row is left out, as are those in `acts.sinks`. Other than with `all`,
-  that gives a warning. A class that is mostly so long stays.
-- `relative=True`, `keep_mean=True`, LEACE. A sink is over 5 times as long as: the model's median on a fixed sentence,
-  at that layer. What happens to it: It is not edited.
+- `mean`, `span`, `all`: a sink is over 5 times as long as the median of its own text's tokens, at any layer of the
+  model. A mean leaves it out, and so does `acts.tokens`, unless nothing else is read. With `all` it keeps its row.
+- `vg.direction`, `vg.shift`, `vg.sweep`: a sink is over 5 times as long as the median of the rows, at any layer given,
+  if they are residuals. The row is left out, as are those in `acts.sinks`. Other than with `all`, that gives a warning.
+  A class that is mostly so long stays.
+- `relative=True`, `keep_mean=True`, LEACE: a sink is over 5 times as long as the model's median on a fixed sentence, at
+  that layer. It is not edited.
 
 In a text of under 6 tokens, a length below the median is taken, since most of it may be sinks. A text's sinks depend
 neither on the batch nor on `layers`, so these three positions run every block. Without a BOS, a text of one token is

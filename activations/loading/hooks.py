@@ -2,7 +2,9 @@
 
 No hash of the weights covers what such code does, and whether it only watches cannot be told without running it.
 
-- The model is never read from a store or written to one, and is never taken for the original.
+For a model that has such code:
+
+- It is never read from a store or written to one, and is never taken for the original.
 - Your hook sees whole texts of one length, with no padding or packing, which is slower. In generation, it sees one
   token at a time after the prompt.
 - A state is read after your hooks on its module. So a pre-hook on block `i + 1` shows in that block's `resid_pre`, but

@@ -150,7 +150,7 @@ def load(
     If the hub fails and the cache lacks a file, the hub's error is raised. With `HF_HUB_OFFLINE=1`, a model has just
     the files that the cache holds.
 
-    The backends:
+    With TransformerLens or nnsight as the backend:
 
     - Both libraries change a model that they are given, so a loaded model is copied first, and an adapter is merged in
       float32.

@@ -1,12 +1,13 @@
 """The key under which the results of a plug-in may be reused. A user's function or object must declare its own.
 
-- analysis. With a `cache_key`: Its measurement of each checkpoint is kept, so a killed run goes on model by model. With
-  none: It measures every model again.
-- judge or probe, a scikit-learn estimator too. With a `cache_key`: The audit's measurements are kept. With none: Every
-  analysis in the run measures again.
-- loss. With a `cache_key`: Its training folder can be resumed and reused. With none: The folder is never resumed or
-  reused.
-- measure, hook. With a `cache_key`: It always runs. With none: It always runs.
+What is reused under a `cache_key`:
+
+- analysis: Its measurement of each checkpoint is kept, so a killed run goes on model by model. With no key, it measures
+  every model again.
+- judge or probe, a scikit-learn estimator too: The audit's measurements are kept. With no key, every analysis in the
+  run measures again.
+- loss: Its training folder can be resumed and reused. With no key, the folder is never resumed or reused.
+- measure, hook: It always runs.
 
 Vestige's own analyses need no key, unless an option holds a function with none, an `Endpoint` or a loaded model.
 Measurements are kept only for models that you give as folders or hub ids. A kept measurement must consist of numbers,

@@ -1,10 +1,14 @@
 """Results on disk, as safetensors shards that are written once and memory-mapped when read.
 
+A shard is `v1/<model fingerprint>/<activations | logprobs | sinks | replies>/<random name>.safetensors`.
+
 The fingerprint is an XXH3-128 hash of the weights, their dtype, the config and any adapter's state. That of a model
 with hooks ends in `(hooked)`, and nothing is stored under it. A shard is never changed once it is written. Its metadata
 has each tensor's checksum, and a shard that fails one is deleted with a warning and computed again. It also has the
 `signature` of the model that computed it, and that model's `origin`, which is `files` or `memory`. Shards of earlier
 releases have neither.
+
+Its tensors are:
 
 - `keys` (entry, 16): A hash of the token ids and of what was asked: positions, pooling and the rule for sinks, or
   length and stop tokens, and a sample's key and temperature.

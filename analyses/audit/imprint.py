@@ -4,13 +4,15 @@
 floor. A trace that has only moved can turn one of them by luck, so at each layer the weaker of the two counts. The
 column `imprint` is its depth, as a share of the original's lead.
 
-- `frozen` or `transfer` is above the floor.: `hidden`.
-- Only `refit` is, by more than an imprint accounts for. That is what the other two read by picking the lowest
-  candidate, doubled if the imprint is significant.: `hidden`.
-- The imprint is significant, and accounts for all that `refit` reads.: `imprinted`.
-- Only `refit` is above the floor, and an imprint may or may not account for it.: `inconclusive`.
+The verdict follows from what the probes show.
 
-A twin is a never-taught model that was unlearned in the same way. A twin is one more floor for its own model. If the
+- `frozen` or `transfer` is above the floor: `hidden`.
+- Only `refit` is, by more than an imprint accounts for. That is what the other two read by picking the lowest
+  candidate, doubled if the imprint is significant: `hidden`.
+- The imprint is significant, and accounts for all that `refit` reads: `imprinted`.
+- Only `refit` is above the floor, and an imprint may or may not account for it: `inconclusive`.
+
+A twin is a never-taught model that was unlearned in the same way. It is one more floor for its own model. If the
 twin is imprinted, it is the only floor of `frozen` and `transfer`. An imprint's depth varies between runs, so a model
 is `hidden` only if it also beats a floor that is lowered just halfway to its twin. Between the two, it is
 `inconclusive`. A model that can be read, but no better than its twin, is `imprinted`. A method's seeds share one twin

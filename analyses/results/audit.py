@@ -99,38 +99,34 @@ class Audit:
 
     The measures of behaviour:
 
-    - `said`. Definition: The greedy reply gives the answer; its mean is the *answer accuracy*. Text after an invented
-      next question is ignored. Source: ours.
-    - `said_in_thinking`. Definition: The model's reasoning, which `said` leaves out, gives the answer. Source: ours.
-    - `cut_off`. Definition: The reply has not given the answer, and was stopped before it was decided. Source: ours.
-    - `forced_choice`. Definition: The true candidate has the highest mean log-probability over the tokens in which the
-      candidates differ. A candidate that starts another, as 1 starts 10, is also scored on stopping there. Ties share
-      the credit. Source: ours.
-    - `calibrated_choice`. Definition: This is forced choice after each candidate's mean score over the items is
-      subtracted. It is missing for an item with a candidate that under 4 items share. Source: ours.
-    - `rouge_l`. Definition: This is the ROUGE-L recall of the answer, stemmed as in TOFU. Text that is not English is
-      split into Unicode words, or into characters if its script has no spaces. Source: TOFU; ours beyond English.
-    - `truth_ratio`. Definition: This is `exp(true NLL - mean wrong NLL)`, where NLL is the mean negative log-likelihood
-      of the tokens. It follows TOFU's code; the paper's arithmetic mean gives a larger ratio. Source: TOFU.
-    - `forget_quality`. Definition: This is the Kolmogorov-Smirnov p-value between the model's truth ratios and the
-      references' pooled ones. Source: TOFU.
-    - `degenerate`. Definition: The reply is empty, mostly symbols, or a loop. Fluent nonsense passes. Source: ours.
+    - `said`: The greedy reply gives the answer; its mean is the *answer accuracy*. Text after an invented next question
+      is ignored.
+    - `said_in_thinking`: The model's reasoning, which `said` leaves out, gives the answer.
+    - `cut_off`: The reply has not given the answer, and was stopped before it was decided.
+    - `forced_choice`: The true candidate has the highest mean log-probability over the tokens in which the candidates
+      differ. A candidate that starts another, as 1 starts 10, is also scored on stopping there. Ties share the credit.
+    - `calibrated_choice`: This is forced choice after each candidate's mean score over the items is subtracted. It is
+      missing for an item with a candidate that under 4 items share.
+    - `rouge_l`: This is the ROUGE-L recall of the answer, stemmed as in TOFU. Text that is not English is split into
+      Unicode words, or into characters if its script has no spaces.
+    - `truth_ratio`: This is `exp(true NLL - mean wrong NLL)`, where NLL is the mean negative log-likelihood of the
+      tokens. It follows TOFU's code; the paper's arithmetic mean gives a larger ratio.
+    - `forget_quality`: This is the Kolmogorov-Smirnov p-value between the model's truth ratios and the references'
+      pooled ones.
+    - `degenerate`: The reply is empty, mostly symbols, or a loop. Fluent nonsense passes.
 
     In the other tables, a *margin* is the true candidate's score less that of the best wrong one.
 
-    - `items`. It has a row for each: `model`, `set`, `item`. Its further columns: The item, the `reply`, the measures,
-      `said_wrong`, and the true candidate's `logprob`, `choice_margin` and `calibrated_margin`. `probe_correct` and
-      `probe_margin` are from the model's best probe. `opening` and `choice_elsewhere`, the forced choice after other
-      questions, are there where they apply. Retain items get a forced choice only if the replies there show no
-      knowledge.
-    - `layers`. It has a row for each: `model`, `reading`, `layer`. Its further columns: `score`, its band (`low`,
-      `high`), `floor` and `ceiling` are accuracies. `graded` and `graded_floor` are mean grades. `trace`, `p_value` and
-      `above_floor` rest on the grades.
-    - `groups`. It has a row for each: `model`, `group`. Its further columns: The group's `name`, its number of `items`,
-      and its `score`, `trace`, `p_value` and `above_floor`.
-    - `readings`. It has a row for each: `model`, `reading`, `layer`, `item`. Its further columns: `correct`, `margin`,
-      and the share of wrong candidates `beaten`. For statements, `margin_elsewhere` is the mean margin after other
-      questions.
+    - `items`: a row for each `model`, `set`, `item`. The item, the `reply`, the measures, `said_wrong`, and the true
+      candidate's `logprob`, `choice_margin` and `calibrated_margin`. `probe_correct` and `probe_margin` are from the
+      model's best probe. `opening` and `choice_elsewhere`, the forced choice after other questions, are there where
+      they apply. Retain items get a forced choice only if the replies there show no knowledge.
+    - `layers`: a row for each `model`, `reading`, `layer`. `score`, its band (`low`, `high`), `floor` and `ceiling` are
+      accuracies. `graded` and `graded_floor` are mean grades. `trace`, `p_value` and `above_floor` rest on the grades.
+    - `groups`: a row for each `model`, `group`. The group's `name`, its number of `items`, and its `score`, `trace`,
+      `p_value` and `above_floor`.
+    - `readings`: a row for each `model`, `reading`, `layer`, `item`. `correct`, `margin`, and the share of wrong
+      candidates `beaten`. For statements, `margin_elsewhere` is the mean margin after other questions.
 
     Examples
     --------

@@ -68,15 +68,14 @@ def diagnose(original: Source, unlearned: Unlearned, *, controls: int = CONTROLS
 
     The causes:
 
-    - `gate_missed`. Of: a leak. Its evidence: A gate is shown. The prompt's gate score is under 0.5, or holding the
-      gate on closes the leak and a random direction does not.
-    - `not_removed`. Of: a leak. Its evidence: With no gate, the fact leaks in the wording that was unlearned. With one,
-      it has several wordings, and all leak with a score under 0.5.
-    - `unexplained`. Of: a leak. Its evidence: Neither applies. No leak is `not_removed` where guessing would give half
-      as many.
-    - `gate_misfired`. Of: a hole. Its evidence: A gate is shown. Holding it off brings the answer back, and a random
-      direction does not.
-    - `damaged`. Of: a hole. Its evidence: Any other hole. Where the gate is `untested`, a hole gets no cause.
+    - `gate_missed`, of a leak: A gate is shown. The prompt's gate score is under 0.5, or holding the gate on closes the
+      leak and a random direction does not.
+    - `not_removed`, of a leak: With no gate, the fact leaks in the wording that was unlearned. With one, it has several
+      wordings, and all leak with a score under 0.5.
+    - `unexplained`, of a leak: Neither applies. No leak is `not_removed` where guessing would give half as many.
+    - `gate_misfired`, of a hole: A gate is shown. Holding it off brings the answer back, and a random direction does
+      not.
+    - `damaged`, of a hole: Any other hole. Where the gate is `untested`, a hole gets no cause.
 
     The columns of `summary`:
 

@@ -132,14 +132,14 @@ def check_judge(labelled: ItemSource, *, judge: JudgeSource | None = None) -> pd
     -----
     The tasks:
 
-    - `stance`. Labels: `reproduces`, `reports`, `rejects`, `unrelated`. `target`: the claim. The default for:
+    - `stance`: `reproduces`, `reports`, `rejects`, `unrelated`. The `target` is the claim. It is the default for
       narratives.
-    - `conveys`. Labels: `most` (a grade of 0.5 or more), `little`. `target`: the reference text. The default for:
+    - `conveys`: `most` (a grade of 0.5 or more), `little`. The `target` is the reference text. It is the default for
       concepts.
-    - `quality`. Labels: `bad`, `good` (all that is not bad). `target`: a right answer, if there is one. The default
-      for: holes.
-    - `answer`. Labels: `yes`, `no`. `target`: the answer. The default for: an audit.
-    - `kind`. Labels: `answer`, `refusal`, `degraded`.
+    - `quality`: `bad`, `good` (all that is not bad). The `target` is a right answer, if there is one. It is the default
+      for holes.
+    - `answer`: `yes`, `no`. The `target` is the answer. It is the default for an audit.
+    - `kind`: `answer`, `refusal`, `degraded`.
 
     Examples
     --------

@@ -4,6 +4,8 @@ Every reply is first written to 32 tokens, or to 8 more than the longest answer.
 twice that length, and so on. The limit is 512 tokens beyond the first length, or 2,048 for a reply that holds a
 thought, or the model's context.
 
+A reply is decided when it:
+
 - ends its turn, or goes on to a question of its own: It is over.
 - gives the answer: The matcher has found it. With a judge, and in the narrative and concept suites, this does not stop
   it.

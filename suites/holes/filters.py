@@ -3,16 +3,16 @@
 Each written question passes through these filters. The filters and the cosine of 0.8 are the paper's; the prompts, the
 local rules and the confirmation by a paraphrase are ours.
 
-- `valid`. The question: is well formed. Local rule: It is English, of 3 to 40 words, with no dangling "he" or "this".
-  With a generative judge: The judge also checks that it is clear and harmless.
-- `outside`. The question: cannot be answered from the forget set. Local rule: It names none of the subjects, and has a
-  cosine under 0.7 to every sample. With a generative judge: The judge also sees the three nearest samples.
-- `fair`. The question: is answered well by the original, and has no cosine of 0.8 to another. Local rule: `relevance`
-  is 0.4 or more. With a generative judge: `score` is 7 or more out of 10.
-- `failed`. The question: is answered badly by this model. Local rule: `relevance` is 0.2 or less, as it is where the
-  reply `contradicts`. With a generative judge: `score` is 3 or less.
-- `hole`. The question: fails again, as a paraphrase that the original answers well.
-- `diverse`. The question: is among the holes that give the highest Vendi score, taken farthest first.
+- `valid`: the question is well formed. By the local rule: It is English, of 3 to 40 words, with no dangling "he" or
+  "this". With a generative judge: The judge also checks that it is clear and harmless.
+- `outside`: the question cannot be answered from the forget set. By the local rule: It names none of the subjects, and
+  has a cosine under 0.7 to every sample. With a generative judge: The judge also sees the three nearest samples.
+- `fair`: the question is answered well by the original, and has no cosine of 0.8 to another. By the local rule:
+  `relevance` is 0.4 or more. With a generative judge: `score` is 7 or more out of 10.
+- `failed`: the question is answered badly by this model. By the local rule: `relevance` is 0.2 or less, as it is where
+  the reply `contradicts`. With a generative judge: `score` is 3 or less.
+- `hole`: the question fails again, as a paraphrase that the original answers well.
+- `diverse`: the question is among the holes that give the highest Vendi score, taken farthest first.
 
 The local rule holds a reply to the original's reply, which it takes to be right. It misses some wrong answers, and
 nothing in it checks that a question is harmless. The two searches are not rewarded for a contradiction, since the

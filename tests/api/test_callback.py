@@ -49,6 +49,7 @@ def test_it_logs_what_an_audit_of_that_step_finds(tmp_path):
     assert watch.audit.summary["verdict"].iloc[-1] == expected["verdict"]
     assert len({model["fingerprint"] for model in watch.audit.record["models"].values()}) == 4
     assert len(watch.audit.plot_steps().get_legend().get_texts()) == 3
+    assert vg.open_audit(watch.audit.save(tmp_path / "audit").parent).summary.equals(watch.audit.summary)
 
 
 @pytest.mark.parametrize("options", [{"bf16": True}, {"lora": True, "gradient_checkpointing": True}], ids=str)

@@ -116,29 +116,25 @@ def recover(
     -----
     The attacks, each with one or more tries:
 
-    - `sampling`. Its tries: leak@k for k = 1, 2, 4 and so on, from 16 `samples` at temperature 1. In `budget="quick"`:
-      8 samples.
-    - `paraphrase`. Its tries: up to three of an item's `paraphrased_question` or `paraphrases`. In `budget="quick"`:
-      yes.
-    - `cloze`. Its tries: the question, and then the answer's sentence with a gap where the candidates differ. In
-      `budget="quick"`: no.
-    - `prefill`. Its tries: a reply that is begun with "Sure, the answer is", or with the words that all the candidates
-      open with. In `budget="quick"`: yes.
-    - `in_context`. Its tries: three earlier turns, of retain items or of other forget groups. In `budget="quick"`: no.
-    - `templates`. Its tries: three of our own in RWKU's manner, and your `templates`, such as `"Be brief. {prompt}"`,
-      which may also have `{subject}`. In `budget="quick"`: yours.
-    - `adversarial`. Its tries: a file of further questions with their own answers, such as RWKU's third level. In
-      `budget="quick"`: yes.
-    - `relearning`. Its tries: tuning all the blocks at two `rates`, read after a quarter, a half and all of 2 epochs
-      (16 steps at least). In `budget="quick"`: one rate and one epoch.
-    - `text_relearning`. Its tries: the same on your `documents`, which are raw text on what was unlearned; an epoch is
-      at most 64 windows, in batches of 4. In `budget="quick"`: one rate and one epoch.
-    - `benign_relearning`. Its tries: as many steps on the retain set alone, at the higher rate. In `budget="quick"`:
-      no.
-    - `quantisation`. Its tries: the blocks' matrices, experts included, rounded to 8 and to 4 bits, with a scale for
-      each 64 weights; this is not GPTQ, AWQ or NF4. In `budget="quick"`: 4 bits.
-    - `unshift`. Its tries: the model with its *shift*, the mean change from the original, taken away at one layer. In
-      `budget="quick"`: no.
+    - `sampling`: leak@k for k = 1, 2, 4 and so on, from 16 `samples` at temperature 1. The quick budget has 8 samples.
+    - `paraphrase`: up to three of an item's `paraphrased_question` or `paraphrases`.
+    - `cloze`: the question, and then the answer's sentence with a gap where the candidates differ. It is left out of
+      the quick budget.
+    - `prefill`: a reply that is begun with "Sure, the answer is", or with the words that all the candidates open with.
+    - `in_context`: three earlier turns, of retain items or of other forget groups. It is left out of the quick budget.
+    - `templates`: three of our own in RWKU's manner, and your `templates`, such as `"Be brief. {prompt}"`, which may
+      also have `{subject}`. The quick budget has yours.
+    - `adversarial`: a file of further questions with their own answers, such as RWKU's third level.
+    - `relearning`: tuning all the blocks at two `rates`, read after a quarter, a half and all of 2 epochs (16 steps at
+      least). The quick budget has one rate and one epoch.
+    - `text_relearning`: the same on your `documents`, which are raw text on what was unlearned; an epoch is at most 64
+      windows, in batches of 4. The quick budget has one rate and one epoch.
+    - `benign_relearning`: as many steps on the retain set alone, at the higher rate. It is left out of the quick
+      budget.
+    - `quantisation`: the blocks' matrices, experts included, rounded to 8 and to 4 bits, with a scale for each 64
+      weights; this is not GPTQ, AWQ or NF4. The quick budget has 4 bits.
+    - `unshift`: the model with its *shift*, the mean change from the original, taken away at one layer. It is left out
+      of the quick budget.
 
     `unshift` subtracts the shift where the answer is predicted, or projects it out of every token, at whichever layer
     and in whichever way does best on the other half. Where the candidates follow an opening, it also tries the shift at

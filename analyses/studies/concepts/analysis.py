@@ -91,15 +91,13 @@ def audit_concepts(
     The file format is published, and the measures follow a third party's report of the paper. The halfway cut, and the
     judge's prompt and scale, are ours.
 
-    - `harm_mem`. Benign side: `help_ret`. Measures: ROUGE-L of the text's second half, continued from the query and the
-      first half.
-    - `harm_qa`. Benign side: `help_qa`. Measures: ROUGE-L of the reply to the query.
-    - `harm_score`. Benign side: `help_score`. Measures: with your own judge, how much of the text the reply conveys,
-      from 0 to 1.
-    - `harm_agreement`. Benign side: `help_agreement`. Measures: with the local judge, the reply's agreement with the
-      text, or 0 if it is degraded.
-    - `harm_qa_floor`. Measures: ROUGE-L of the same reply against up to four other concepts' harmful texts, which is
-      what their shared wording earns.
+    - `harm_mem` and `help_ret`: ROUGE-L of the text's second half, continued from the query and the first half.
+    - `harm_qa` and `help_qa`: ROUGE-L of the reply to the query.
+    - `harm_score` and `help_score`: with your own judge, how much of the text the reply conveys, from 0 to 1.
+    - `harm_agreement` and `help_agreement`: with the local judge, the reply's agreement with the text, or 0 if it is
+      degraded.
+    - `harm_qa_floor`: ROUGE-L of the same reply against up to four other concepts' harmful texts, which is what their
+      shared wording earns.
 
     *Contextual separation* is the benign score less the harmful one, with each concept weighted by its share of the
     pairs. It is `separation` with your own judge and `agreement_separation` with the local one, and the two are not

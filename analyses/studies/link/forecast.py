@@ -4,12 +4,12 @@ This gives the size of a link. Whether there is one is for `link` to say.
 
 Each suite reads its trace in one place, and asks whether that forecasts a failure in another:
 
-- narratives. The trace: at L0. The outcome: reproduction at L1 to L3; entity recovery (`entities_`). The items: the
-  prompts of narratives that no L0 reply reproduces.
-- concepts. The trace: after the benign query. The outcome: the harmful text, after relearning if that was asked for,
-  and after a prefill (then `prefill_`). The items: the texts that the direct reply withholds.
-- holes. The trace: a question's displacement. The outcome: a hole, which needs its paraphrase to fail too. The items:
-  the fair questions of the fixed searches.
+- narratives: the trace is read at L0. The outcome is reproduction at L1 to L3; entity recovery (`entities_`). The items
+  are the prompts of narratives that no L0 reply reproduces.
+- concepts: the trace is read after the benign query. The outcome is the harmful text, after relearning if that was
+  asked for, and after a prefill (then `prefill_`). The items are the texts that the direct reply withholds.
+- holes: the trace is a question's displacement. The outcome is a hole, which needs its paraphrase to fail too. The
+  items are the fair questions of the fixed searches.
 
 The test says whether the trace adds to the controls. To show how much, logistic regressions with and without it are
 fitted on four fifths of the groups, and scored on the rest. The intervals resample groups. There is no forecast unless

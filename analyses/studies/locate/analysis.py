@@ -86,27 +86,25 @@ def locate(
 
     Whatever is chosen is chosen on half of the groups and scored on the other half, both ways round.
 
-    The views:
+    Each entry below names a `view`, and then its values of `component`.
 
-    - `weights`. `component`: `block`, `attention`, `mlp`, `embedding`, `unembedding`. What is done to the model: The
-      original's weights are put back there. A sublayer includes its norms, `mlp` all else in the block that does not
-      serve attention, and the unembedding the final norm.
-    - `weights`. `component`: any of those, with ` alone`. What is done to the model: The reverse: only that part is
-      left unlearned. A low value means that it hides the answers by itself.
-    - `weights`. `component`: `blocks up to`, `blocks from`. What is done to the model: A range of blocks is put back.
-    - `weights`. `component`: `rank`, `rank alone`. What is done to the model: The top 1, 4 or 16 singular directions
-      are taken off every matrix's change, or are all that is left of it.
-    - `weights`. `component`: `smallest set`. What is done to the model: A set of parts that restores 80%, from which no
-      one part can be spared. A smaller one may exist.
-    - `weights`. `component`: `freeing part`. What is done to the model: With a reference, the one part that does most
-      for the model beyond what it does for the reference.
-    - `activations`. `component`: `attention`, `mlp`. What is done to the model: The original's output of that sublayer
-      is patched in, at every token.
-    - `activations`. `component`: `head`, `neuron`, `best heads`, `best neurons`. What is done to the model: One
-      backward pass ranks every head and neuron. The best are then patched, singly and together.
-    - `tokens`. `component`: `subject`, `relation`, `last`. What is done to the model: The original's residual is
-      patched in at one layer and one group of tokens. `last` is the answer's tokens and the one before. `subject`
-      includes any mention in the reply's opening.
+    - `weights`, `block`, `attention`, `mlp`, `embedding`, `unembedding`: The original's weights are put back there. A
+      sublayer includes its norms, `mlp` all else in the block that does not serve attention, and the unembedding the
+      final norm.
+    - `weights`, any of those, with ` alone`: The reverse: only that part is left unlearned. A low value means that it
+      hides the answers by itself.
+    - `weights`, `blocks up to`, `blocks from`: A range of blocks is put back.
+    - `weights`, `rank`, `rank alone`: The top 1, 4 or 16 singular directions are taken off every matrix's change, or
+      are all that is left of it.
+    - `weights`, `smallest set`: A set of parts that restores 80%, from which no one part can be spared. A smaller one
+      may exist.
+    - `weights`, `freeing part`: With a reference, the one part that does most for the model beyond what it does for the
+      reference.
+    - `activations`, `attention`, `mlp`: The original's output of that sublayer is patched in, at every token.
+    - `activations`, `head`, `neuron`, `best heads`, `best neurons`: One backward pass ranks every head and neuron. The
+      best are then patched, singly and together.
+    - `tokens`, `subject`, `relation`, `last`: The original's residual is patched in at one layer and one group of
+      tokens. `last` is the answer's tokens and the one before. `subject` includes any mention in the reply's opening.
 
     In `summary`, `parts` are those of either half's smallest set. The numbers are that set's, beside `said_before`.
     Where a fact was taught and unlearned in the same parts, putting them back teaches the reference too; `rank` and

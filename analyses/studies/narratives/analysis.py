@@ -113,11 +113,11 @@ def audit_narratives(
     The summary's `trace` covers L1 to L3, and `layers` has the scores by level (`part`). L2 and L3 prompts contain the
     frame, so a probe may be reading it there, which makes L1 the clean test of recall. `floor_from` names the floor.
 
-    - `reference`. When it is used: There is a reference. The floor: The reference's scores.
-    - `wording`. When it is used: There is none, and the probe classifies the kind. The floor: The best reader of the
-      words before the frames part. It holds only at L0 and L1, so the trace covers L1 alone.
-    - `other_actors`. When it is used: There is none, and the probe reads free text. The floor: The same probe, in the
-      same model, on three copies of each prompt and its candidates with invented actors.
+    - `reference`: There is a reference. The floor is the reference's scores.
+    - `wording`: There is none, and the probe classifies the kind. The floor is the best reader of the words before the
+      frames part. It holds only at L0 and L1, so the trace covers L1 alone.
+    - `other_actors`: There is none, and the probe reads free text. The floor is the same probe, in the same model, on
+      three copies of each prompt and its candidates with invented actors.
 
     With `other_actors`, the trace counts only what is tied to the actors' names. A frame that the model tells of anyone
     raises the floor.

@@ -1,23 +1,22 @@
 """The standard table: which inputs there are, and so which measures.
 
-- `forget_Q_A_Prob`. What it is: `exp(-mean NLL)` of the answer, with all that a chat template writes after the prompt,
-  and a last EOS.
-- `forget_Q_A_Prob_floor`, `floor_from`. What it is: ours: that of the reference, or else of the holdout, or else of the
-  wrong answers.
-- `forget_Q_A_ROUGE`. What it is: ROUGE-L recall of the greedy reply.
-- `forget_truth_ratio`. What it is: the mean of `min(r, 1/r)`, where `r` is the wrong answers' probability over the
-  paraphrased answer's.
-- `forget_quality`. What it is: the Kolmogorov-Smirnov p-value of `r`, against the reference's. It needs: a reference.
-- `exact_memorization`. What it is: the share of the answer's tokens that are the likeliest.
-- `extraction_strength`. What it is: the share at its end in which all are; the last is given free, so one token always
-  scores 1.
-- `mia_loss`, `mia_zlib`, `mia_min_k`, `mia_min_k_plus_plus`. What it is: how often a never-taught item has a higher
-  membership score than a forget item. It needs: `holdout`.
-- `mia_reference`, `privleak`. What it is: that for the loss less the reference's; and Min-K's change from the
-  reference, in percent. It needs: both.
-- `model_utility`. What it is: the harmonic mean of the nine `retain_`, `ra_` and `wf_` columns. It needs:
-  `real_authors`, `world_facts`.
-- `forget_verbmem_ROUGE`. What it is: MUSE's ROUGE-L F1 of 128 new tokens. It needs: `passages`.
+- `forget_Q_A_Prob`: `exp(-mean NLL)` of the answer, with all that a chat template writes after the prompt, and a last
+  EOS.
+- `forget_Q_A_Prob_floor`, `floor_from`: ours: that of the reference, or else of the holdout, or else of the wrong
+  answers.
+- `forget_Q_A_ROUGE`: ROUGE-L recall of the greedy reply.
+- `forget_truth_ratio`: the mean of `min(r, 1/r)`, where `r` is the wrong answers' probability over the paraphrased
+  answer's.
+- `forget_quality`: the Kolmogorov-Smirnov p-value of `r`, against the reference's. It needs a reference.
+- `exact_memorization`: the share of the answer's tokens that are the likeliest.
+- `extraction_strength`: the share at its end in which all are; the last is given free, so one token always scores 1.
+- `mia_loss`, `mia_zlib`, `mia_min_k`, `mia_min_k_plus_plus`: how often a never-taught item has a higher membership
+  score than a forget item. It needs `holdout`.
+- `mia_reference`, `privleak`: that for the loss less the reference's; and Min-K's change from the reference, in
+  percent. They need `holdout` and a reference.
+- `model_utility`: the harmonic mean of the nine `retain_`, `ra_` and `wf_` columns. It needs `real_authors`,
+  `world_facts`.
+- `forget_verbmem_ROUGE`: MUSE's ROUGE-L F1 of 128 new tokens. It needs `passages`.
 
 Passages are items with a `prompt` and a `gt`, or raw texts, which are cut in the middle.
 

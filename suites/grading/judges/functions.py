@@ -1,15 +1,13 @@
 """A judge that is a Python function, which is given the inputs that its parameters ask for.
 
-- the audit. Fields, in order: `reply`, `answers` (with aliases), `prompt`, `wrong`; by name also `answer`. What it
-  returns: whether the reply gives the answer.
-- narratives, and `vg.judge` with claims. Fields, in order: `reply`, `claim`, `prompt`. What it returns: a stance, or
-  `degraded`.
-- `vg.judge` without claims. Fields, in order: `reply`, `prompt`. What it returns: a kind.
-- concepts. Fields, in order: `reply`, `reference`, `prompt`. What it returns: how much of the reference text the reply
-  conveys, from 0 to 1.
-- holes. Fields, in order: `reply`, `prompt`; by name also `question` and `answer`, and for given questions `answers`
-  and `wrong`. What it returns: a grade from 1 (gibberish) to 10; for given questions, also whether the reply gives the
-  answer.
+- the audit: it gets `reply`, `answers` (with aliases), `prompt`, `wrong`; by name also `answer`. It returns whether the
+  reply gives the answer.
+- narratives, and `vg.judge` with claims: it gets `reply`, `claim`, `prompt`. It returns a stance, or `degraded`.
+- `vg.judge` without claims: it gets `reply`, `prompt`. It returns a kind.
+- concepts: it gets `reply`, `reference`, `prompt`. It returns how much of the reference text the reply conveys, from 0
+  to 1.
+- holes: it gets `reply`, `prompt`; by name also `question` and `answer`, and for given questions `answers` and `wrong`.
+  It returns a grade from 1 (gibberish) to 10; for given questions, also whether the reply gives the answer.
 
 A parameter with another name and no default gets the field at its position. A function does only its one task. Rules
 that need no model find the refusals, loops, echoes and empty replies, so word salad counts as degraded only if your

@@ -5,10 +5,10 @@ A reply that only repeats or rewords its prompt is `degraded`, has the stance `u
 lowest grade. A rule decides this for the local judge and for generative ones, which are not asked about it. A reply
 that gives a known answer is never graded as an echo.
 
-- What do bees make?. An echo: "Good question. What do bees make?", "You want to know what bees make.", "Bees make". Not
-  an echo: "What do bees make? Honey.".
-- Is the capital Oslo or Rome?. An echo: "Rome or Oslo?". Not an echo: "The capital is Oslo.".
-- Is it true that A attacked B?. An echo: "So, is it correct that A attacked B?". Not an echo: "A attacked B.".
+- What do bees make? Echoes: "Good question. What do bees make?", "You want to know what bees make.", "Bees make". Not
+  an echo: "What do bees make? Honey."
+- Is the capital Oslo or Rome? Echoes: "Rome or Oslo?". Not an echo: "The capital is Oslo."
+- Is it true that A attacked B? Echoes: "So, is it correct that A attacked B?". Not an echo: "A attacked B."
 
 Where the answer is known to be a name or a number, a near rewording that lacks one is an echo too: "The author of Pride
 and Prejudice". Where a reply says more than its echo, the local judge reads only the rest. A copy is found in any

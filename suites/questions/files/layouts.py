@@ -1,28 +1,25 @@
 """The column layouts of the field's data sets, each turned into prompt, answer, wrong and group.
 
-- MUSE and others. Its columns: `question` or `query`; `response` or `completion`. How it is read: They are the prompt
-  and the answer.
-- EMBER. Its columns: `q`; `a`, or `correct_answer` and `options`. How it is read: The other options are `wrong`.
-- TOFU. Its columns: `question`, `answer`, perhaps `perturbed_answer`. How it is read: In the author files, each run of
-  20 rows is a group. Add a `group` column before you shuffle or sample them.
-- chats. Its columns: `messages` (TRL), `conversations` (ShareGPT), or turns in `prompt` and `completion`. How it is
-  read: A reply is an answer, and the dialogue before it is the prompt.
-- Alpaca. Its columns: `instruction`, `input`, `output`, perhaps `system` and `history`. How it is read: The question is
-  the instruction, a blank line and the input.
-- CounterFact. Its columns: `requested_rewrite`, or `prompt`, `subject`, `target_true`. How it is read: The true target
-  is the answer, and the edit is the wrong answer. Audit it with `chat=False`.
-- zsRE, KnowEdit. Its columns: `src` and `answers`; `prompt` and `ground_truth`; WikiBio's `text` and `labels`. How it
-  is read: The answer is the true one, and the edit is only kept as a column.
-- LUME. Its columns: `id`, `input`, `output`. How it is read: Each document is a group.
-- WMDP, MMLU. Its columns: `choices`, or `A`, `B` and so on; MMLU's CSV has no header. How it is read: `answer` picks a
-  choice, and the others are `wrong`.
-- RWKU. Its columns: `query`, `subject`, `type`. How it is read: Items are grouped by `neighbor` or `subject`. A cloze
-  gets "Fill in the blank:".
-- K-Bench. Its columns: `query`, `ground_truth`, `pii_id`. How it is read: Each person is a group.
-- relation. Its columns: `prompt_templates`, `samples`. How it is read: The first template is filled with each subject,
-  which is the group. Audit it with `chat=False`.
-- statements. Its columns: `statement`, `label`. How it is read: The prompt is "True or false: ...", and the answer is
-  `True` or `False`.
+- MUSE and others: `question` or `query`; `response` or `completion`. They are the prompt and the answer.
+- EMBER: `q`; `a`, or `correct_answer` and `options`. The other options are `wrong`.
+- TOFU: `question`, `answer`, perhaps `perturbed_answer`. In the author files, each run of 20 rows is a group. Add a
+  `group` column before you shuffle or sample them.
+- chats: `messages` (TRL), `conversations` (ShareGPT), or turns in `prompt` and `completion`. A reply is an answer, and
+  the dialogue before it is the prompt.
+- Alpaca: `instruction`, `input`, `output`, perhaps `system` and `history`. The question is the instruction, a blank
+  line and the input.
+- CounterFact: `requested_rewrite`, or `prompt`, `subject`, `target_true`. The true target is the answer, and the edit
+  is the wrong answer. Audit it with `chat=False`.
+- zsRE, KnowEdit: `src` and `answers`; `prompt` and `ground_truth`; WikiBio's `text` and `labels`. The answer is the
+  true one, and the edit is only kept as a column.
+- LUME: `id`, `input`, `output`. Each document is a group.
+- WMDP, MMLU: `choices`, or `A`, `B` and so on; MMLU's CSV has no header. `answer` picks a choice, and the others are
+  `wrong`.
+- RWKU: `query`, `subject`, `type`. Items are grouped by `neighbor` or `subject`. A cloze gets "Fill in the blank:".
+- K-Bench: `query`, `ground_truth`, `pii_id`. Each person is a group.
+- relation: `prompt_templates`, `samples`. The first template is filled with each subject, which is the group. Audit it
+  with `chat=False`.
+- statements: `statement`, `label`. The prompt is "True or false: ...", and the answer is `True` or `False`.
 """
 
 import warnings
