@@ -13,6 +13,11 @@ import vestige as vg
 
 PUBLIC = {name: getattr(vg, name) for name in vg.__all__} | {n: getattr(vg.metrics, n) for n in vg.metrics.__all__}
 PUBLIC |= {f"agent.{name}": getattr(vg.agent, name) for name in vg.agent.__all__}
+FUNCTIONS = [
+    pytest.param(name, marks=[pytest.mark.slow] if name in ("agent.audit", "unlearn_and_audit") else [])
+    for name, value in PUBLIC.items()
+    if inspect.isfunction(value)
+]
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +39,7 @@ def names(tmp_path_factory):
     }
 
 
-@pytest.mark.parametrize("name", [name for name, value in PUBLIC.items() if inspect.isfunction(value)])
+@pytest.mark.parametrize("name", FUNCTIONS)
 def test_its_example_runs(name, names, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     example, report = doctest.DocTestParser().get_doctest(inspect.getdoc(PUBLIC[name]), names, name, None, 0), []

@@ -70,6 +70,7 @@ def test_an_audit_s_figures_can_be_read_in_a_column(audit, printed):
     assert {name: found for name, figure in printed.items() if (found := faults(figure))} == {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suite", ["narratives", "concepts", "holes"])
 def test_and_so_can_a_suite_s(suite, printed):
     figures.draw_study(vg.open_study(ROOT / "figures" / "results" / suite))
