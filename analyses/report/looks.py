@@ -8,7 +8,7 @@ import matplotlib
 import pandas as pd
 
 GREY = "#777777"
-# Okabe and Ito's palette, and three of Tol's. The markers repeat the distinction for print in grey. There is one more
+# Okabe and Ito's palette, and three more. The markers repeat the distinction for print in grey. There is one more
 # of them, so ninety looks differ in one or the other.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#882255", "#999933", "#7755CC")
 _MARKERS = ("s", "^", "D", "v", "P", "X", "<", ">", "p", "*")

@@ -55,12 +55,17 @@ def layer_map(
     ax = prepared(ax)
     ax.grid(False)
     image = ax.imshow(grid.to_numpy(float), aspect="auto", cmap=cmap, vmin=vmin, vmax=1, interpolation="nearest")
-    ticks = range(0, grid.shape[1], math.ceil(grid.shape[1] / 6))
-    ax.set_xticks(ticks, [str(grid.columns[tick]) for tick in ticks])
-    ax.set_xlabel("Layer")
+    name_layers(ax, grid.columns, most=6)
     ax.set_title(title, parse_math=False, usetex=False)
     ax.figure.colorbar(image, ax=ax, label=label)
     return ax
+
+
+def name_layers(ax: Axes, layers: pd.Index, most: int) -> None:
+    """Under a heat map with a column for each."""
+    ticks = range(0, len(layers), math.ceil(len(layers) / most))
+    ax.set_xticks(ticks, [str(layers[tick]) for tick in ticks])
+    ax.set_xlabel("Layer")
 
 
 def link(

@@ -1,6 +1,5 @@
 """Heat maps over a prompt's tokens and the layers."""
 
-import math
 from collections.abc import Sequence
 
 import pandas as pd
@@ -33,11 +32,9 @@ def side_by_side(frame: pd.DataFrame, label: str, axes: Sequence[Axes] | None, l
         sinks = table[table["sink"]]
         places = (grid.columns.get_indexer(sinks["layer"]), grid.index.get_indexer(sinks["position"]))
         ax.plot(*places, "X", color="white", markeredgecolor="black", markeredgewidth=0.4, markersize=4)
-        ticks = range(0, grid.shape[1], math.ceil(grid.shape[1] / _TICKS))
-        ax.set_xticks(ticks, [str(grid.columns[tick]) for tick in ticks])
+        style.name_layers(ax, grid.columns, _TICKS)
         ax.set_yticks(range(len(tokens)), map(_visible, tokens), parse_math=False, usetex=False)
         ax.tick_params("y", length=0, labelleft=ax is panels[0])
-        ax.set_xlabel("Layer")
         ax.set_title(style.short(str(model), models), parse_math=False, usetex=False)
     bar = ax.figure.colorbar(image, ax=panels, location="bottom", aspect=30, extend="both")
     bar.set_label(label, parse_math=False, usetex=False)

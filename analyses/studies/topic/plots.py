@@ -2,21 +2,22 @@
 
 from functools import partial
 
-import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from vestige.analyses.report import style
 from vestige.analyses.report.drawing import Drawing
-from vestige.analyses.report.looks import GREY, model_looks, paper
+from vestige.analyses.report.looks import GREY, paper
 from vestige.analyses.report.views import StudyView
 
 
-def readings(layers: pd.DataFrame, roles: pd.Series, ax: Axes) -> None:
-    """From a study's `layers`. Bands are drawn only for a lone unlearned model, since several would merge."""
+def _readings(study: StudyView, ax: Axes) -> None:
+    """Bands are drawn only for a lone unlearned model, since several would merge."""
+    layers = study.layers
+    roles = study.summary["role"]
     alone = (roles == "unlearned").sum() == 1
     handles = []
-    for name, look in model_looks(roles).items():
+    for name, look in study.looks.items():
         label = style.short(name, roles.index)
         lines = {"refit": (f"{label}, refit", "-"), "frozen": (f"{label}, frozen", "--")}
         if roles[name] == "original":
@@ -34,14 +35,10 @@ def readings(layers: pd.DataFrame, roles: pd.Series, ax: Axes) -> None:
     style.add_legend(ax, handles)
 
 
-def _readings(study: StudyView, ax: Axes) -> None:
-    readings(study.layers, study.summary["role"], ax)
-
-
 def _direction(study: StudyView, ax: Axes, value: str, label: str) -> None:
     roles = study.summary["role"]
     handles = []
-    for name, look in model_looks(roles).items():
+    for name, look in study.looks.items():
         rows = study.layers[(study.layers["model"] == name) & (study.layers["reading"] == "refit")]
         handles += ax.plot(rows["layer"], rows[value], ms=3, label=style.short(name, roles.index), **look)
     ax.set(xlabel="Layer", ylabel=label)
